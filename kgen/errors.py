@@ -1,0 +1,21 @@
+"""The errors and warnings that kgen raises."""
+
+
+class KgenError(Exception):
+    """Any error that a user can cause."""
+
+
+class SpecError(KgenError):
+    """A spec that cannot be read or does not make sense."""
+
+
+class TensorError(KgenError):
+    """A tensor that does not fit its op."""
+
+
+class TargetError(KgenError):
+    """A compiler, processor or device that is missing, or that refused the work."""
+
+
+class KgenWarning(UserWarning):
+    """kgen went on, by a way that the user should know of."""

@@ -1,0 +1,1 @@
+"""What every format and op means, in NumPy: the oracle for all kernels."""

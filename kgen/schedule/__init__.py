@@ -1,0 +1,1 @@
+"""Legal candidates, cost models, launch grids and workspace sizes."""

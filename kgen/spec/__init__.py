@@ -1,0 +1,1 @@
+"""YAML to checked records: dtypes, grids, expressions, formats and ops."""

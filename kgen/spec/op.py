@@ -1,0 +1,130 @@
+"""The checked record of an op. Sizes are always called M, N and K here, whatever the spec called them.
+
+| kind        | operands                 | output | fusion reads          |
+| matmul      | x [M, K] and w [N, K]    | [M, N] | `acc` and the extras  |
+| dequantize  | w [N, K], in a format    | [N, K] | nothing               |
+| elementwise | x [M, N]                 | [M, N] | x and the extras      |
+
+An extra input has the layout [M, N], [M], [N] or [].
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING, Literal
+
+from kgen.spec.dtypes import F32, DType
+from kgen.spec.expr import Expr
+
+if TYPE_CHECKING:
+    from kgen.spec.format import Format
+
+Kind = Literal["matmul", "dequantize", "elementwise"]
+Rounding = Literal["half_even", "half_away", "half_toward_zero", "floor", "ceil", "away", "toward_zero"]
+
+
+@dataclass(frozen=True)
+class Grid:
+    """How codes map to values: value = (code - zero_point) * scale."""
+
+    low: float  # the range that an output's codes are clamped to
+    high: float
+    axis: str | None = None  # "M" or "N"; None is one scale for the tensor
+    symmetric: bool = False  # no zero point; always so for FP8
+    accumulator: bool = False  # i32 codes whose scale is the product of the operands' scales
+    dynamic: bool = False  # an elementwise output, symmetric and per M, whose scales are computed and returned
+    rounding: Rounding = "half_even"
+    zero_point_first: bool = False  # the zero point is added before rounding
+
+
+@dataclass(frozen=True)
+class Slot:
+    """An array that a caller passes or gets back."""
+
+    name: str
+    dtype: DType
+    layout: tuple[str, ...]
+    role: Literal["data", "scale", "zero_point"] = "data"
+
+
+@dataclass(frozen=True)
+class Tensor:
+    name: str
+    dtype: DType  # u8 for a tensor in a format
+    layout: tuple[str, ...]
+    grid: Grid | None = None
+    format: Format | None = None
+    transposed: bool = False  # the caller's array has the two axes of `layout` swapped
+    choices: tuple[DType, ...] = ()  # on x: the float types that it may have; `dtype` is the current one
+    follows_x: bool = False  # the type is whichever x has
+    compute_block: int = 0  # on x: quantized to int8 inside the kernel, with one scale for this many values
+
+    @property
+    def scale(self) -> Slot | None:
+        if self.grid is None or self.grid.accumulator:
+            return None
+        return Slot(f"{self.name}_scale", F32, (self.grid.axis,) if self.grid.axis else (), "scale")
+
+    @property
+    def zero_point(self) -> Slot | None:
+        if self.grid is None or self.grid.accumulator or self.grid.symmetric:
+            return None
+        return Slot(f"{self.name}_zero_point", self.dtype, (self.grid.axis,) if self.grid.axis else (), "zero_point")
+
+    @property
+    def slot(self) -> Slot:
+        return Slot(self.name, self.dtype, self.layout)
+
+    @property
+    def grid_slots(self) -> tuple[Slot, ...]:
+        return tuple(slot for slot in (self.scale, self.zero_point) if slot)
+
+
+@dataclass(frozen=True)
+class Op:
+    name: str
+    kind: Kind
+    inputs: tuple[Tensor, ...]  # the operands first, in the order of the table above
+    output: Tensor
+    fusion: Expr | None
+    launch: tuple[tuple[str, str, tuple[int, ...]], ...] = ()  # (target, setting, allowed values)
+
+    @property
+    def x(self) -> Tensor:
+        """The activations of a matmul, or the first input of an elementwise op."""
+        return self.inputs[0]
+
+    @property
+    def w(self) -> Tensor:
+        """The weights of a matmul or a dequantize."""
+        return self.inputs[1 if self.kind == "matmul" else 0]
+
+    @property
+    def extras(self) -> tuple[Tensor, ...]:
+        return self.inputs[2 if self.kind == "matmul" else 1 :]
+
+    @property
+    def is_dynamic(self) -> bool:
+        return bool(self.output.grid and self.output.grid.dynamic)
+
+    @property
+    def input_slots(self) -> tuple[Slot, ...]:
+        """Every array that a caller passes, but for weights in a format, whose format names their arrays."""
+        slots = [slot for t in self.inputs if not t.format for slot in (t.slot, *t.grid_slots)]
+        return (*slots, *(() if self.is_dynamic else self.output.grid_slots))
+
+    @property
+    def output_slots(self) -> tuple[Slot, ...]:
+        return (self.output.slot, *(self.output.grid_slots if self.is_dynamic else ()))
+
+    def with_x_dtype(self, dtype: DType) -> Op:
+        """This op for one of the types in `x.choices`."""
+
+        def retyped(tensor: Tensor) -> Tensor:
+            return replace(tensor, dtype=dtype) if tensor is self.x or tensor.follows_x else tensor
+
+        return replace(self, inputs=tuple(map(retyped, self.inputs)), output=retyped(self.output))
+
+    def allowed(self, target: str, setting: str) -> tuple[int, ...] | None:
+        """The values that the spec's `launch` leaves for a setting; None if it says nothing."""
+        return next((values for t, s, values in self.launch if (t, s) == (target, setting)), None)

@@ -1,0 +1,11 @@
+import os
+import tempfile
+
+import hypothesis
+
+_cache = tempfile.TemporaryDirectory(prefix="kgen-tests-")
+os.environ["KGEN_CACHE"] = os.environ.setdefault("KGEN_TEST_CACHE", _cache.name)
+os.environ.pop("KGEN_PATH", None)
+
+hypothesis.settings.register_profile("kgen", derandomize=True, deadline=None, database=None)
+hypothesis.settings.load_profile("kgen")
