@@ -1,0 +1,84 @@
+"""Finds spec files: by path, in the folders of KGEN_PATH, or among the built-in ones."""
+
+import os
+from functools import lru_cache
+from pathlib import Path
+from typing import Literal
+
+from kgen.errors import SpecError
+from kgen.spec.document import brief, read_document, suggest
+
+SpecKind = Literal["op", "format"]
+Stamp = tuple[int, int, int] | None
+SUFFIXES = (".yaml", ".yml")
+
+_PACKAGE = Path(__file__).resolve().parent.parent
+BUILT_IN = _PACKAGE / "specs" if (_PACKAGE / "specs").is_dir() else _PACKAGE.parent / "specs"
+
+
+def kgen_path() -> list[Path]:
+    """The folders that KGEN_PATH names. An empty entry does not stand for the current folder."""
+    entries = os.environ.get("KGEN_PATH", "").split(os.pathsep)
+    return [Path(os.path.abspath(os.path.expanduser(entry))) for entry in entries if entry]
+
+
+def spec_folders(kind: SpecKind) -> list[Path]:
+    """Where specs are looked up by name, first match first."""
+    folders = [folder for root in kgen_path() for folder in (root, root / f"{kind}s", root / "specs" / f"{kind}s")]
+    return [*folders, BUILT_IN / f"{kind}s"]
+
+
+def stamp(path: str | Path) -> Stamp:
+    """What changes when a file is edited or a folder gains a file."""
+    try:
+        status = os.stat(path)
+    except (OSError, ValueError):
+        return None
+    return status.st_mtime_ns, status.st_size, status.st_ino
+
+
+def is_path(name_or_path: str | os.PathLike[str]) -> bool:
+    return not isinstance(name_or_path, str) or os.sep in name_or_path or name_or_path.lower().endswith(SUFFIXES)
+
+
+def is_spec_file(path: Path) -> bool:
+    """Hidden files are left out: editors and archivers keep their own data in them."""
+    return path.suffix.lower() in SUFFIXES and not path.name.startswith(".") and os.path.isfile(path)
+
+
+def list_specs(kind: SpecKind) -> dict[str, Path]:
+    """Every spec of a kind, by the name that it declares. A built-in one is named as its file is, and is not read."""
+    found: dict[str, Path] = {}
+    for folder in spec_folders(kind):
+        for path in filter(is_spec_file, sorted(folder.glob("*"))):
+            name = path.stem if folder.parent == BUILT_IN else _declared_name(path, kind, stamp(path))
+            if name:
+                found.setdefault(name, path)
+    return found
+
+
+@lru_cache(maxsize=4096)
+def _declared_name(path: Path, kind: SpecKind, _: Stamp) -> str | None:
+    """An unreadable file goes by its stem, so that its error reaches whoever asks for it, and nobody else."""
+    try:
+        name = read_document(path).data.get(kind)
+    except SpecError:
+        return path.stem
+    return name if isinstance(name, str) else None
+
+
+def find_spec(kind: SpecKind, name_or_path: str | os.PathLike[str], relative_to: Path | None = None) -> Path:
+    """The file of a spec. A relative path starts from `relative_to`, a folder or a file in it, or else from here."""
+    if not isinstance(name_or_path, str | os.PathLike):
+        raise SpecError(f"expected the name or path of the {kind}, not {brief(name_or_path)}")
+    if is_path(name_or_path):
+        path = Path(os.path.expanduser(name_or_path))
+        if relative_to is not None:
+            path = (relative_to if relative_to.is_dir() else relative_to.parent) / path
+        if not os.path.isfile(path):
+            raise SpecError(f"{path}: no such {kind} file")
+        return path
+    name, known = str(name_or_path), list_specs(kind)
+    if found := known.get(name) or known.get(name.lower()):
+        return found
+    raise SpecError(f"unknown {kind} {brief(name)}. {suggest(name, known)}")
