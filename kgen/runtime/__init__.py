@@ -1,0 +1,6 @@
+"""Running ops: `prepare` packs a layer's constants once, and `dispatch` runs it."""
+
+from kgen.runtime.api import dispatch, prepare
+from kgen.runtime.prepared import Prepared
+
+__all__ = ["Prepared", "dispatch", "prepare"]

@@ -12,7 +12,7 @@ from kgen.spec.op import Op
 
 @dataclass(frozen=True)
 class Constants:
-    """What `prepare` was given, checked, as host arrays. They may be the caller's own: a backend copies what it keeps."""
+    """What `prepare` was given, checked, as host arrays. A backend copies what it keeps."""
 
     n: int | None  # None only for an elementwise op none of whose constants has that axis
     k: int

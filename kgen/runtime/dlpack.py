@@ -1,0 +1,61 @@
+"""Reads DLPack capsules. NumPy's own reader knows neither device memory nor bf16 and FP8."""
+
+import ctypes
+from typing import Any, NamedTuple
+
+import ml_dtypes
+import numpy as np
+
+from kgen.errors import TensorError
+
+HOST_KINDS = (1, 3)  # kDLCPU, kDLCUDAHost
+CUDA_KINDS = (2, 13)  # kDLCUDA, kDLCUDAManaged
+
+_NUMPY_KINDS = {0: "i", 1: "u", 2: "f"}
+_OTHER_TYPES = {4: ml_dtypes.bfloat16, 6: np.bool_, 10: ml_dtypes.float8_e4m3fn, 12: ml_dtypes.float8_e5m2}
+
+
+class _DLTensor(ctypes.Structure):
+    _fields_ = (
+        ("data", ctypes.c_void_p),
+        ("device_kind", ctypes.c_int32),
+        ("device", ctypes.c_int32),
+        ("rank", ctypes.c_int32),
+        ("type_code", ctypes.c_uint8),
+        ("bits", ctypes.c_uint8),
+        ("lanes", ctypes.c_uint16),
+        ("shape", ctypes.POINTER(ctypes.c_int64)),
+        ("strides", ctypes.POINTER(ctypes.c_int64)),
+        ("byte_offset", ctypes.c_uint64),
+    )
+
+
+_capsule_pointer = ctypes.PYFUNCTYPE(ctypes.POINTER(_DLTensor), ctypes.py_object, ctypes.c_char_p)(
+    ("PyCapsule_GetPointer", ctypes.pythonapi)
+)
+
+
+class Exported(NamedTuple):
+    pointer: int
+    dtype: np.dtype
+    shape: tuple[int, ...]
+    strides: tuple[int, ...] | None  # in bytes; None is row-major
+    capsule: object  # never marked as consumed, so the memory lives exactly as long as this does
+
+
+def export(name: str, tensor: Any, **options: int) -> Exported:
+    try:
+        capsule = tensor.__dlpack__(**options)
+    except (BufferError, RuntimeError, TypeError) as error:
+        raise TensorError(f"{name} cannot be read through DLPack: {error}") from error
+    record = _capsule_pointer(capsule, b"dltensor").contents
+    if record.type_code in _NUMPY_KINDS and record.bits >= 8 and record.lanes == 1:
+        dtype = np.dtype(f"{_NUMPY_KINDS[record.type_code]}{record.bits // 8}")
+    elif record.type_code in _OTHER_TYPES:
+        dtype = np.dtype(_OTHER_TYPES[record.type_code])
+    else:
+        raise TensorError(f"{name} has an element type that kgen does not know (DLPack code {record.type_code})")
+    axes = range(record.rank)
+    strides = tuple(record.strides[axis] * dtype.itemsize for axis in axes) if record.strides else None
+    shape = tuple(record.shape[axis] for axis in axes)
+    return Exported((record.data or 0) + record.byte_offset, dtype, shape, strides, capsule)

@@ -1,0 +1,113 @@
+"""Where a call's tensors live: how they are made contiguous, allocated and handed back."""
+
+import sys
+from collections.abc import Callable, Mapping
+from typing import Any, Protocol
+
+import numpy as np
+
+from kgen.errors import TensorError
+from kgen.runtime.backend import Plan
+from kgen.runtime.tensors import Array, is_torch, torch_dtypes
+
+
+class Memory(Protocol):
+    """Made anew for each call, from the tensor whose kind the result takes."""
+
+    def readable(self, name: str, array: Array, shape: tuple[int, ...]) -> Any:
+        """The array as a plan needs it: contiguous, aligned, and of this shape. It is copied only if it must be."""
+
+    def writable(self, name: str, array: Array, shape: tuple[int, ...], inputs: Mapping[str, Any]) -> Any:
+        """The caller's output as a plan needs it; None if the plan must write elsewhere first."""
+
+    def empty(self, shape: tuple[int, ...], dtype: np.dtype) -> Array: ...
+
+    def copy(self, source: Array, destination: Array) -> None: ...
+
+    def deliver(self, array: Array) -> Any:
+        """What `empty` gave, as the caller's kind of tensor."""
+
+    def workspace(self, array: Array, needed: int, tensors: Mapping[str, Any]) -> Any: ...
+
+    def run(self, plan: Plan, tensors: Mapping[str, Any], workspace: Any) -> None: ...
+
+
+def check_workspace(size: int, needed: int, is_contiguous: bool, overlapped: str | None) -> None:
+    if size < needed:
+        raise TensorError(f"workspace has {size} bytes; this call needs {needed} (see workspace_bytes)")
+    if not is_contiguous:
+        raise TensorError("workspace must be contiguous and writable")
+    if overlapped:
+        raise TensorError(f"workspace shares memory with {overlapped}")
+
+
+def check_host_output(name: str, array: np.ndarray) -> None:
+    if not array.flags.writeable:
+        raise TensorError(f"{name} is read-only")
+    if not array.flags.c_contiguous:
+        check_distinct_elements(name, array.shape, array.strides)
+
+
+def check_distinct_elements(name: str, shape: tuple[int, ...], strides: tuple[int, ...]) -> None:
+    if any(size > 1 and stride == 0 for size, stride in zip(shape, strides, strict=True)):
+        raise TensorError(f"{name} is a broadcast view, whose elements share memory")
+
+
+def _as_torch(array: np.ndarray) -> Any:
+    bits = sys.modules["torch"].from_numpy(array.view(f"i{array.dtype.itemsize}"))
+    return bits.view(torch_dtypes()[array.dtype])
+
+
+def host_kind(like: Any) -> Callable[[np.ndarray], Any] | None:
+    """What turns a NumPy array into a tensor of the same library as `like`; None if it is to stay as it is."""
+    if is_torch(like):
+        return _as_torch
+    if hasattr(like, "__array_namespace__") and not isinstance(like, np.ndarray | np.generic):
+        return like.__array_namespace__().asarray
+    return None
+
+
+def _on_host(name: str, array: Array) -> np.ndarray:
+    if not isinstance(array, np.ndarray):
+        raise TensorError(f'{name} is on a GPU, but this op was prepared for the host. Prepare it with target="cuda"')
+    return array
+
+
+class HostMemory:
+    def __init__(self, like: Any) -> None:
+        self._convert = None if type(like) is np.ndarray else host_kind(like)
+
+    def readable(self, name: str, array: Array, shape: tuple[int, ...]) -> np.ndarray:
+        array = _on_host(name, array)
+        flags = array.flags
+        if not (flags.c_contiguous and flags.aligned):
+            array = array.copy()
+        return array if array.shape == shape else array.reshape(shape)
+
+    def writable(self, name: str, array: Array, shape: tuple[int, ...], inputs: Mapping[str, Any]) -> Any:
+        array = _on_host(name, array)
+        if not array.flags.carray:
+            check_host_output(name, array)
+            return None
+        for other in inputs.values():
+            if np.may_share_memory(array, other):
+                return None
+        return array if array.shape == shape else array.reshape(shape)
+
+    def empty(self, shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
+        return np.empty(shape, dtype)
+
+    def copy(self, source: Any, destination: Any) -> None:
+        destination[...] = source.reshape(destination.shape)
+
+    def deliver(self, array: Any) -> Any:
+        return self._convert(array) if self._convert else array
+
+    def workspace(self, array: Array, needed: int, tensors: Mapping[str, Any]) -> np.ndarray:
+        array = _on_host("workspace", array)
+        overlapped = next((name for name, other in tensors.items() if np.may_share_memory(array, other)), None)
+        check_workspace(array.nbytes, needed, array.flags.c_contiguous and array.flags.writeable, overlapped)
+        return array
+
+    def run(self, plan: Plan, tensors: Mapping[str, Any], workspace: Any) -> None:
+        plan.run(tensors, workspace)

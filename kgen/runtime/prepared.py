@@ -1,0 +1,175 @@
+"""An op with its constants packed for one target."""
+
+from __future__ import annotations
+
+import copy
+import warnings
+from collections.abc import Callable, Collection, Mapping
+from typing import Any
+
+import numpy as np
+
+from kgen.errors import KgenError, KgenWarning, TargetError, TensorError
+from kgen.runtime import checks, records
+from kgen.runtime.backend import Backend, Constants, Plan, Unusable
+from kgen.runtime.memory import Memory
+from kgen.runtime.signature import Output, Signature, read_signature
+from kgen.runtime.tensors import Array, adopt
+from kgen.schedule.choice import Choice
+from kgen.spec.op import Op
+
+_SIGNATURES_KEPT = 1024
+
+
+class Prepared:
+    """What `prepare` returns. It holds its own copy of the constants, and may be run from several threads."""
+
+    def __init__(
+        self,
+        op: Op,
+        constants: Constants,
+        names: Collection[str],
+        backend: Backend,
+        memory_like: Callable[[Any], Memory],
+        like: Any,
+    ) -> None:
+        self.op = op
+        self.backend = backend
+        self._names = frozenset(names)
+        self._n, self._k = constants.n, constants.k
+        self._memory_like = memory_like
+        self._like = like  # of the kind that results take when there is no x
+        self._x_name = op.x.name
+        self._pinned: Choice | None = None
+        self._plans: dict[tuple, tuple[Signature, Choice | None, Plan | None]] = {}
+        self._generation = records.generation()
+
+    def __repr__(self) -> str:
+        return f"<prepared {self.op.name} N={self._n} K={self._k} on {self.target}>"
+
+    @property
+    def target(self) -> str:
+        return self.backend.target
+
+    @property
+    def packed_bytes(self) -> int:
+        """The memory that the constants take on the target."""
+        return self.backend.packed_bytes
+
+    def workspace_bytes(self, tensors: Mapping[str, Any]) -> int:
+        """The length of `workspace` that a call with these tensors needs. It also compiles and loads its kernels."""
+        plan = self._planned(_adopted(tensors))[2]
+        return plan.workspace_bytes if plan else 0
+
+    def signature(self, tensors: Mapping[str, Any]) -> Signature:
+        return read_signature(self.op, self._names, self._n, self._k, _adopted(tensors))
+
+    def candidates(self, tensors: Mapping[str, Any]) -> list[Choice]:
+        """Every way to run a call with these tensors, the cost model's favourite first."""
+        signature = self.signature(tensors)
+        return [] if _is_empty(signature) else list(self.backend.candidates(signature.op, signature.shape))
+
+    def choice(self, tensors: Mapping[str, Any]) -> Choice | None:
+        """The way that a call with these tensors runs; None if it has nothing to do."""
+        return self._planned(_adopted(tensors))[1]
+
+    def pinned(self, choice: Choice) -> Prepared:
+        """The same layer, sharing its packed constants, that always runs one of the candidates."""
+        layer = copy.copy(self)
+        layer._pinned, layer._plans = choice, {}
+        return layer
+
+    def _planned(self, arrays: Mapping[str, Array]) -> tuple[Signature, Choice | None, Plan | None]:
+        if self._generation != (generation := records.generation()):
+            self._generation, self._plans = generation, {}
+        key = tuple([(name, type(array), array.dtype, array.shape) for name, array in arrays.items()])
+        if (planned := self._plans.get(key)) is None:
+            signature = read_signature(self.op, self._names, self._n, self._k, arrays)
+            planned = (signature, None, None) if _is_empty(signature) else (signature, *self._select(signature))
+            if len(self._plans) >= _SIGNATURES_KEPT:
+                self._plans = {}
+            self._plans[key] = planned
+        return planned
+
+    def _select(self, signature: Signature) -> tuple[Choice, Plan]:
+        """A stored winner if it is still legal, then the cost model's order."""
+        op, shape = signature.op, signature.shape
+        choices = list(self.backend.candidates(op, shape))
+        if self._pinned:
+            if self._pinned not in choices:
+                raise KgenError(f"{self._pinned} is not a candidate for {op.name} at {shape}")
+            choices = [self._pinned]
+        elif len(choices) > 1 and (stored := records.lookup(self.backend.tuning_key(op), shape)):
+            choices.sort(key=lambda choice: str(choice) != stored)
+        failure = "there is no candidate"
+        for choice in choices:
+            try:
+                return choice, self.backend.plan(op, shape, choice)
+            except Unusable as reason:
+                failure = f"{choice}: {reason}"
+                if not self._pinned:
+                    warnings.warn(f"{op.name} on {self.target} passes over {failure}", KgenWarning, stacklevel=5)
+        raise TargetError(f"{op.name} cannot run on {self.target} at {shape}; {failure}")
+
+    def _run(self, tensors: Mapping[str, Any], out: Any, workspace: Any) -> Any:
+        arrays = _adopted(tensors)
+        signature, _, plan = self._planned(arrays)
+        memory = self._memory_like(tensors.get(self._x_name, self._like))
+        for slot, shape, transposed, by_value in signature.inputs:
+            array: Any = arrays[slot.name]
+            if by_value:
+                array = checks.fit_values(slot, array, shape)
+            arrays[slot.name] = memory.readable(slot.name, array.T if transposed else array, shape)
+
+        outputs = signature.outputs
+        if out is None:
+            results = [memory.empty(output.caller_shape, output.slot.dtype.numpy) for output in outputs]
+            for output, result in zip(outputs, results, strict=True):
+                arrays[output.slot.name] = memory.readable(output.slot.name, result, output.shape)
+            copies = []
+        else:
+            copies = _place_outputs(memory, outputs, out, arrays)
+
+        if workspace is not None:
+            workspace = memory.workspace(adopt("workspace", workspace), plan.workspace_bytes if plan else 0, arrays)
+        if plan:
+            memory.run(plan, arrays, workspace)
+        elif signature.shape.m and len(outputs) > 1:  # rows with no elements have the scale of all-zero ones
+            memory.copy(np.ones(signature.shape.m, np.float32), arrays[outputs[1].slot.name])
+        if out is None:
+            return memory.deliver(results[0]) if len(results) == 1 else tuple(map(memory.deliver, results))
+        for source, destination in copies:
+            memory.copy(source, destination)
+        return out
+
+
+def _is_empty(signature: Signature) -> bool:
+    return 0 in signature.outputs[0].shape
+
+
+def _adopted(tensors: Mapping[str, Any]) -> dict[str, Array]:
+    if type(tensors) is not dict and not isinstance(tensors, Mapping):
+        raise TensorError(f'tensors are given by name, as in {{"x": x}}, not as a {type(tensors).__name__}')
+    return {name: value if type(value) is np.ndarray else adopt(name, value) for name, value in tensors.items()}
+
+
+def _place_outputs(
+    memory: Memory, outputs: tuple[Output, ...], out: Any, arrays: dict[str, Any]
+) -> list[tuple[Array, Array]]:
+    """Adds the caller's outputs to `arrays`, and returns the copies that must follow the run."""
+    given = out if type(out) is tuple else (out,)
+    if len(given) != len(outputs):
+        raise TensorError(f"out must be ({', '.join(output.slot.name for output in outputs)})")
+    copies = []
+    for (slot, shape, caller_shape), value in zip(outputs, given, strict=True):
+        if isinstance(value, list | np.generic | float | int):
+            raise TensorError(f"out is a {type(value).__name__}; expected an array")
+        array = adopt("out", value)
+        if array.dtype != slot.dtype.numpy or array.shape != caller_shape:
+            raise TensorError(f"out is {checks.described(array)}; {slot.name} is {slot.dtype}{list(caller_shape)}")
+        target = memory.writable("out", array, shape, arrays)
+        if target is None:
+            target = memory.empty(shape, array.dtype)
+            copies.append((target, array))
+        arrays[slot.name] = target
+    return copies

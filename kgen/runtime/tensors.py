@@ -1,0 +1,157 @@
+"""Callers' tensors as kgen sees them: NumPy arrays on the host, and DeviceArrays on a GPU. Nothing is copied."""
+
+from __future__ import annotations
+
+import math
+import sys
+from functools import cache
+from types import SimpleNamespace
+from typing import Any
+
+import numpy as np
+
+from kgen.errors import TensorError
+from kgen.runtime import dlpack
+from kgen.spec.dtypes import BY_NUMPY
+
+
+class DeviceArray:
+    """A view of CUDA memory."""
+
+    __slots__ = ("device", "dtype", "owner", "pointer", "shape", "strides")
+
+    def __init__(
+        self,
+        pointer: int,
+        dtype: np.dtype,
+        shape: tuple[int, ...],
+        strides: tuple[int, ...] | None,
+        device: int,
+        owner: Any,
+    ) -> None:
+        self.pointer = pointer
+        self.dtype = dtype
+        self.shape = shape
+        self.strides = strides  # in bytes; None if row-major with no gaps
+        self.device = device
+        self.owner = owner  # keeps the memory alive
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * self.dtype.itemsize
+
+    @property
+    def byte_strides(self) -> tuple[int, ...]:
+        return self.strides or _row_major(self.shape, self.dtype.itemsize)
+
+    @property
+    def T(self) -> DeviceArray:
+        shape = self.shape[::-1]
+        strides = _gaps(shape, self.byte_strides[::-1], self.dtype.itemsize)
+        return DeviceArray(self.pointer, self.dtype, shape, strides, self.device, self.owner)
+
+    @property
+    def span(self) -> tuple[int, int]:
+        """The first address of the view, and one past its last."""
+        if self.strides is None:
+            return self.pointer, self.pointer + self.nbytes
+        reaches = [(size - 1) * stride for size, stride in zip(self.shape, self.strides, strict=True)]
+        low, high = sum(min(reach, 0) for reach in reaches), sum(max(reach, 0) for reach in reaches)
+        return self.pointer + low, self.pointer + high + self.dtype.itemsize
+
+    @property
+    def __cuda_array_interface__(self) -> dict[str, Any]:
+        data = (self.pointer, False)
+        return {"version": 3, "shape": self.shape, "strides": self.strides, "typestr": self.dtype.str, "data": data}
+
+
+Array = np.ndarray | DeviceArray
+
+
+def _row_major(shape: tuple[int, ...], itemsize: int) -> tuple[int, ...]:
+    return tuple(math.prod(shape[axis + 1 :]) * itemsize for axis in range(len(shape)))
+
+
+def _gaps(shape: tuple[int, ...], strides: tuple[int, ...] | None, itemsize: int) -> tuple[int, ...] | None:
+    """`strides`, or None if they say nothing but row-major."""
+    if strides is None or 0 in shape:
+        return None
+    steps = zip(shape, strides, _row_major(shape, itemsize), strict=True)
+    return None if all(size == 1 or stride == dense for size, stride, dense in steps) else strides
+
+
+@cache
+def torch_dtypes() -> dict[np.dtype, Any]:
+    torch = sys.modules["torch"]
+    return {dtype: getattr(torch, dtype.name) for dtype in BY_NUMPY}
+
+
+@cache
+def _numpy_dtypes() -> dict[Any, np.dtype]:
+    return {theirs: ours for ours, theirs in torch_dtypes().items()}
+
+
+def is_torch(value: Any) -> bool:
+    torch = sys.modules.get("torch")
+    return torch is not None and isinstance(value, torch.Tensor)
+
+
+def is_cupy(value: Any) -> bool:
+    cupy = sys.modules.get("cupy")
+    return cupy is not None and isinstance(value, cupy.ndarray)
+
+
+def adopt(name: str, value: Any) -> Array:
+    """A view of whatever the caller passed."""
+    if type(value) is np.ndarray or type(value) is DeviceArray:
+        return value
+    if is_torch(value):
+        # PyTorch's and CuPy's own attributes are several times quicker than DLPack, and touch no stream.
+        if value.is_cuda and not value.is_sparse and (dtype := _numpy_dtypes().get(value.dtype)) is not None:
+            strides = None if value.is_contiguous() else tuple(step * dtype.itemsize for step in value.stride())
+            return DeviceArray(value.data_ptr(), dtype, tuple(value.shape), strides, value.get_device(), value)
+        value = value.detach()
+    elif is_cupy(value):
+        strides = None if value.flags.c_contiguous else value.strides
+        return DeviceArray(value.data.ptr, value.dtype, value.shape, strides, value.device.id, value)
+    if hasattr(value, "__dlpack__") and not isinstance(value, np.ndarray):
+        return _adopt_dlpack(name, value)
+    try:
+        array = np.asarray(value)
+    except ValueError as error:
+        raise TensorError(f"{name} is not an array: {error}") from error
+    if array.dtype.kind in "OUS":
+        raise TensorError(f"{name} is a {type(value).__name__}; expected an array, or a tensor with DLPack")
+    return array
+
+
+def _adopt_dlpack(name: str, value: Any) -> Array:
+    try:
+        kind, device = value.__dlpack_device__()
+    except (BufferError, ValueError) as error:
+        raise TensorError(f"{name} cannot be read through DLPack: {error}") from error
+    if kind in dlpack.CUDA_KINDS:
+        pointer, dtype, shape, strides, capsule = dlpack.export(name, value, stream=1)  # the legacy default stream
+        return DeviceArray(pointer, dtype, shape, _gaps(shape, strides, dtype.itemsize), device, (value, capsule))
+    if kind not in dlpack.HOST_KINDS:
+        raise TensorError(f"{name} is on a device that is neither the host nor CUDA (DLPack type {int(kind)})")
+    pointer, dtype, shape, strides, capsule = dlpack.export(name, value)
+    if 0 in shape:
+        return np.empty(shape, dtype)
+    layout = {"version": 3, "data": (pointer, False), "shape": shape, "strides": strides}
+    holder = SimpleNamespace(__array_interface__={**layout, "typestr": f"u{dtype.itemsize}"}, capsule=capsule)
+    return np.asarray(holder).view(dtype)
+
+
+def to_host(name: str, value: Any) -> np.ndarray:
+    """The tensor's values; from a GPU, a copy."""
+    array = adopt(name, value)
+    if isinstance(array, np.ndarray):
+        return array
+    from kgen.runtime.cuda.memory import download
+
+    return download(array)
