@@ -47,11 +47,11 @@ def is_spec_file(path: Path) -> bool:
 
 
 def list_specs(kind: SpecKind) -> dict[str, Path]:
-    """Every spec of a kind, by the name that it declares. A built-in one is named as its file is, and is not read."""
+    """Every spec of a kind, by the name that it declares. A built-in format is named as its file, and is not read."""
     found: dict[str, Path] = {}
     for folder in spec_folders(kind):
         for path in filter(is_spec_file, sorted(folder.glob("*"))):
-            name = path.stem if folder.parent == BUILT_IN else _declared_name(path, kind, stamp(path))
+            name = path.stem if folder == BUILT_IN / "formats" else _declared_name(path, kind, stamp(path))
             if name:
                 found.setdefault(name, path)
     return found

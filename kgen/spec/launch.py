@@ -1,0 +1,5 @@
+"""The settings that a spec's `launch` may narrow, by target."""
+
+LAUNCH_SETTINGS: dict[str, tuple[str, ...]] = {
+    "cuda": ("tile_m", "tile_n", "stages", "split"),
+}
