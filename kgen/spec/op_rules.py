@@ -25,6 +25,8 @@ class Refusal(SpecError):
 
 def check_op(op: Op) -> None:
     _check_names(op)
+    if op.output.transposed:
+        raise Refusal(_keys(op, op.output, "layout"), "the output cannot be transposed. Swap these two axes")
     if op.kind == "dequantize":
         _check_dequantize(op)
         return

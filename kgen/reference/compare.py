@@ -1,0 +1,134 @@
+"""Judges a kernel's output against the reference. Tests, tuning and the check of a new GPU all use this."""
+
+import numpy as np
+
+from kgen.reference.ops import Arrays, Problem, product, run_reference
+from kgen.spec.op import Op
+
+SUM_TOLERANCE = 2**-20  # of sum(abs(x) * abs(w)), for a float sum taken in any order
+
+_FULL_PRODUCTS = 1 << 30  # up to these sizes every element is checked
+_FULL_ELEMENTS = 1 << 22
+_SAMPLED_ROWS = 96
+_SAMPLED_COLUMNS = 384
+_SPREAD = np.linspace(-1, 1, 5)
+_POISON = 0xA5
+
+
+def poisoned(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
+    """An output in which an element that was never written stands out: NaN, or for integers a fixed pattern."""
+    array = np.empty(shape, dtype)
+    array.reshape(-1).view(np.uint8)[:] = _POISON if array.dtype.kind in "iu" else 0xFF
+    return array
+
+
+def mismatch(op: Op, arrays: Arrays, blocks: Arrays | None, got: Arrays, *, slack: float = 0.0) -> str | None:
+    """What is wrong with the outputs `got`, or None.
+
+    They must equal the reference, with NaN equal to NaN and -0 to 0. The exception is a matmul of floats: its output
+    must be one that a sum within (SUM_TOLERANCE + slack) * sum(abs(x) * abs(w)) of the true sum would give.
+    Of a large problem, a spread of rows and columns is checked, and then whatever still looks poisoned.
+    """
+    problem = Problem(op, arrays, blocks or {})
+    shape = problem.shape
+    for slot in op.output_slots:
+        if slot.name not in got:
+            return f"{slot.name} is missing"
+        array, expected = got[slot.name], shape[: len(slot.layout)]
+        if array.shape != expected or array.dtype != slot.dtype.numpy:
+            return f"{slot.name} is {array.dtype}{list(array.shape)}; expected {slot.dtype.numpy}{list(expected)}"
+    rows, columns = _sample(problem)
+    found = _check(problem, got, rows, columns, slack)
+    if found or (len(rows), len(columns)) == shape:
+        return found
+    return _check(problem, got, *_suspects(got[op.output.name]), slack)
+
+
+def _sample(problem: Problem) -> tuple[np.ndarray, np.ndarray]:
+    op, (rows, columns) = problem.op, problem.shape
+    if op.kind != "matmul":
+        return _spread(rows, max(_FULL_ELEMENTS // max(columns, 1), 8)), np.arange(columns)
+    depth = problem.arrays[op.x.name].shape[1]
+    if rows * columns * depth <= _FULL_PRODUCTS and max(rows * columns, columns * depth) <= _FULL_ELEMENTS:
+        return np.arange(rows), np.arange(columns)
+    return _spread(rows, _SAMPLED_ROWS), _spread(columns, _SAMPLED_COLUMNS)
+
+
+def _spread(total: int, count: int) -> np.ndarray:
+    """A run at each edge, where tiles are partial, and one index from each stretch between."""
+    if total <= count:
+        return np.arange(total)
+    edge, stretches = np.arange(count // 6), np.linspace(0, total, count - count // 3 + 1).astype(np.int64)
+    between = np.random.default_rng(0).integers(stretches[:-1], stretches[1:])
+    return np.unique(np.concatenate([edge, between, total - 1 - edge]))
+
+
+def _suspects(y: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The rows and the columns that have most elements with the bits of poison."""
+    bits = f"u{y.itemsize}"
+    marked = y.view(bits) == poisoned((1,), y.dtype).view(bits)
+    rows = np.argsort(-np.count_nonzero(marked, axis=1))[:8]
+    rows = np.sort(rows[marked[rows].any(axis=1)])
+    return rows, np.sort(np.argsort(-np.count_nonzero(marked[rows], axis=0))[:_SAMPLED_COLUMNS])
+
+
+def _check(whole: Problem, got: Arrays, rows: np.ndarray, columns: np.ndarray, slack: float) -> str | None:
+    op = whole.op
+    if not len(rows):
+        return None
+    if op.kind == "matmul":
+        problem = whole.cut(rows, columns)
+    else:
+        columns = np.arange(whole.shape[1])
+        problem = whole.cut(slice(None), rows) if op.kind == "dequantize" else whole.cut(rows, slice(None))
+    if op.kind == "matmul" and not op.x.dtype.is_integer:
+        ranges = {op.output.name: _reachable(problem, SUM_TOLERANCE + slack)}
+    else:
+        ranges = {name: (_real(y),) * 3 for name, y in run_reference(op, problem.arrays, problem.blocks).items()}
+    for name, (low, expected, high) in ranges.items():
+        indices = (rows, columns)[: expected.ndim]
+        actual = _real(got[name][np.ix_(*indices)])
+        wrong = ~(((low <= actual) & (actual <= high)) | (np.isnan(actual) & np.isnan(expected)))
+        if wrong.any():
+            at = np.unravel_index(wrong.argmax(), wrong.shape)
+            place = ", ".join(str(index[i]) for index, i in zip(indices, at, strict=True))
+            allowed = f" (from {low[at]:.9g} to {high[at]:.9g})" if low[at] < high[at] else ""
+            return (
+                f"{name}[{place}] is {actual[at]:.10g}; expected {expected[at]:.10g}{allowed}. "
+                f"{wrong.sum()} of {wrong.size} checked elements are wrong"
+            )
+    return None
+
+
+def _real(array: np.ndarray) -> np.ndarray:
+    with np.errstate(invalid="ignore"):
+        return array.astype(np.float64)
+
+
+def _reachable(problem: Problem, tolerance: float) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """The least, the true and the greatest output of a float matmul."""
+    low, expected, high = (np.empty(problem.shape) for _ in range(3))
+    for down, across, tile, x, w in problem.tiles():
+        sums = product(x, w)
+        # Below float32's normal range each product is rounded to a fixed step, not to a share of its size.
+        reach = product(np.abs(x), np.abs(w)) * tolerance + x.shape[1] * 2.0**-149
+        reach[~np.isfinite(reach)] = 0
+        outputs = np.stack([_real(tile.finish(sums + reach * side)) for side in _SPREAD])
+        expected[down, across] = outputs[len(_SPREAD) // 2]
+        low[down, across], high[down, across] = np.fmin.reduce(outputs), np.fmax.reduce(outputs)
+    return _step(problem.op, low, -1), expected, _step(problem.op, high, 1)
+
+
+def _step(op: Op, values: np.ndarray, direction: int) -> np.ndarray:
+    """One step of the output's type further, since a fusion need not be monotonic between the sums that were tried.
+
+    For float32 it is several steps, as the functions themselves are only that smooth.
+    """
+    dtype = op.output.dtype
+    if dtype.is_integer:
+        return values + direction
+    with np.errstate(all="ignore"):
+        typed = values.astype(dtype.numpy)
+        for _ in range(4 if dtype.size == 4 else 1):
+            typed = np.nextafter(typed, np.array(direction * dtype.high, dtype.numpy))
+    return (np.fmax if direction > 0 else np.fmin)(_real(typed), values)

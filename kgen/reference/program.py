@@ -1,0 +1,43 @@
+"""Evaluates a float32 program, with the bits that every kernel must give."""
+
+from collections.abc import Callable, Mapping
+
+import numpy as np
+
+from kgen.spec.program import Program, Step
+
+_PRIMITIVES: dict[str, Callable[..., np.ndarray]] = {
+    "add": np.add,
+    "sub": np.subtract,
+    "mul": np.multiply,
+    "div": np.divide,
+    "min": lambda a, b: np.where(a < b, a, b),
+    "max": lambda a, b: np.where(a > b, a, b),
+    "abs": np.abs,
+    "if_less": lambda a, b, p, q: np.where(a < b, p, q),
+    "if_nan": lambda a, p, q: np.where(np.isnan(a), p, q),
+    "exponent": lambda a: (a.view(np.uint32) << np.uint32(23)).view(np.float32),
+}
+
+
+def evaluate(program: Program, arrays: Mapping[str, np.ndarray], sums: np.ndarray | None = None) -> np.ndarray:
+    """The result, which broadcasts to [M, N]. `arrays` has each slot that the program loads, in the slot's layout."""
+    last_use = {argument: index for index, step in enumerate(program.steps) for argument in step.arguments}
+    values: dict[int, np.ndarray] = {}
+    with np.errstate(all="ignore"):
+        for index, step in enumerate(program.steps):
+            if step.arguments:
+                values[index] = _PRIMITIVES[step.primitive](*(values[argument] for argument in step.arguments))
+            else:
+                values[index] = _source(step, arrays, sums)
+            for argument in set(step.arguments):
+                if last_use[argument] == index:
+                    del values[argument]
+    return values[len(program.steps) - 1]
+
+
+def _source(step: Step, arrays: Mapping[str, np.ndarray], sums: np.ndarray | None) -> np.ndarray:
+    if step.primitive == "constant":
+        return np.full((1, 1), step.detail, np.float32)
+    value = np.asarray(sums if step.primitive == "sum" else arrays[str(step.detail)]).astype(np.float32, copy=False)
+    return value.reshape(-1, 1) if step.axes == "M" else np.atleast_2d(value)

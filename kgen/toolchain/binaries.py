@@ -1,0 +1,70 @@
+"""From a source to its binary: out of a finished build, out of the cache, or by compiling it."""
+
+import importlib
+import platform
+from pathlib import Path
+from typing import Protocol, cast
+
+from kgen.emitters.source import Source
+from kgen.spec.search import kgen_path
+from kgen.toolchain import cache
+from kgen.toolchain.manifest import read_manifest
+
+_COMPILERS = {"c": "kgen.toolchain.cc", "cuda": "kgen.toolchain.nvrtc"}
+
+
+class Compiler(Protocol):
+    """What each target's toolchain module offers."""
+
+    SOURCE_SUFFIX: str
+    BINARY_SUFFIX: str
+
+    def flags(self, source: Source) -> tuple[str, ...]:
+        """Needs no compiler."""
+
+    def compiler_version(self) -> str: ...
+
+    def compile_into(self, source: Source, folder: Path) -> None:
+        """Writes NAME + BINARY_SUFFIX, and perhaps files with the same stem that must stay beside it."""
+
+
+def compiler(target: str) -> Compiler:
+    return cast(Compiler, importlib.import_module(_COMPILERS[target]))
+
+
+def digest(source: Source) -> str:
+    """All that decides a binary, but for the compiler's version: a build must be of use where there is no compiler."""
+    host = f"{platform.system()} {platform.machine()}" if source.target == "c" else ""
+    parts = (source.name, source.target, source.machine, host, *compiler(source.target).flags(source), source.text)
+    return cache.checksum("\0".join(parts).encode())[:32]
+
+
+def binary(source: Source) -> Path:
+    return _from_a_build(source) or compiled(source)
+
+
+def compiled(source: Source) -> Path:
+    """The binary in the cache, by the compiler that is installed now."""
+    tools = compiler(source.target)
+    folder = cache.entry(_cache_key(source), lambda empty: tools.compile_into(source, empty))
+    return folder / f"{source.name}{tools.BINARY_SUFFIX}"
+
+
+def cached_files(source: Source) -> list[Path] | None:
+    """The binary and the files beside it, if the cache has them."""
+    folder = cache.entry_folder(_cache_key(source))
+    names = cache.entry_files(folder)
+    return [folder / name for name in names] if names else None
+
+
+def _cache_key(source: Source) -> str:
+    return cache.checksum(f"{digest(source)} {compiler(source.target).compiler_version()}".encode())[:32]
+
+
+def _from_a_build(source: Source) -> Path | None:
+    for folder in kgen_path():
+        manifest = read_manifest(folder)
+        kernel = manifest.kernels.get(digest(source)) if manifest else None
+        if kernel and kernel.binary in kernel.files and cache.is_intact(folder, kernel.files):
+            return folder / kernel.binary
+    return None

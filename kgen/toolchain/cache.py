@@ -1,0 +1,107 @@
+"""The folder in which compiled kernels and tuning records outlive a process.
+
+An entry is built aside and published by one rename, with a checksum for each file. So a reader needs no lock, and
+whatever a killed process or a failing disk leaves behind is a miss.
+"""
+
+import hashlib
+import json
+import os
+import shutil
+import uuid
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+
+import platformdirs
+
+from kgen.errors import TargetError
+
+VERSION = 1
+_CHECKSUMS = "checksums.json"
+
+
+def cache_folder() -> Path:
+    """It may not exist yet."""
+    root = os.environ.get("KGEN_CACHE") or platformdirs.user_cache_dir("kgen")
+    return Path(os.path.abspath(os.path.expanduser(root)), f"v{VERSION}")
+
+
+def checksum(content: bytes) -> str:
+    return hashlib.sha256(content).hexdigest()
+
+
+def is_intact(folder: Path, checksums: Mapping[str, str]) -> bool:
+    try:
+        return all(checksum((folder / name).read_bytes()) == expected for name, expected in checksums.items())
+    except OSError:
+        return False
+
+
+def write_whole(path: Path, content: bytes) -> None:
+    """Replaces a file at once. A process that has the old one open or mapped keeps it."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    aside = path.with_name(f".{uuid.uuid4().hex}.tmp")
+    try:
+        aside.write_bytes(content)
+        aside.replace(path)
+    finally:
+        aside.unlink(missing_ok=True)
+
+
+@contextmanager
+def writing() -> Iterator[None]:
+    """Turns a full or read-only cache into an error that says so."""
+    try:
+        yield
+    except OSError as error:
+        raise TargetError(
+            f"cannot write to the cache in {cache_folder()}: {error.strerror or error}. "
+            "Free some space, or name another folder in KGEN_CACHE"
+        ) from error
+
+
+def entry_files(folder: Path) -> dict[str, str] | None:
+    """The checksums of an entry's files, by name; None if the entry is missing or damaged."""
+    try:
+        checksums = json.loads((folder / _CHECKSUMS).read_bytes())
+    except (OSError, ValueError):
+        return None
+    return checksums if isinstance(checksums, dict) and checksums and is_intact(folder, checksums) else None
+
+
+def entry_folder(key: str) -> Path:
+    return cache_folder() / "kernels" / key
+
+
+def entry(key: str, fill: Callable[[Path], None]) -> Path:
+    """The folder for `key`. If it is missing or damaged, `fill` writes its files into an empty one."""
+    folder = entry_folder(key)
+    if entry_files(folder):
+        return folder
+    import filelock  # slow to import, and of no use on a hit
+
+    aside = cache_folder() / "work" / key
+    with writing():
+        aside.parent.mkdir(parents=True, exist_ok=True)
+        folder.parent.mkdir(exist_ok=True)
+        # The kernel drops this lock when its process dies.
+        with filelock.FileLock(aside.with_name(f"{key}.lock")):
+            if not entry_files(folder):
+                _publish(folder, aside, fill)
+    return folder
+
+
+def _publish(folder: Path, aside: Path, fill: Callable[[Path], None]) -> None:
+    shutil.rmtree(aside, ignore_errors=True)
+    # A compiler can outlive a build that was killed, so no two attempts share a folder.
+    attempt = aside / uuid.uuid4().hex[:8]
+    attempt.mkdir(parents=True)
+    try:
+        fill(attempt)
+        checksums = {path.name: checksum(path.read_bytes()) for path in sorted(attempt.iterdir())}
+        (attempt / _CHECKSUMS).write_text(json.dumps(checksums, indent=1))
+        shutil.rmtree(folder, ignore_errors=True)
+        attempt.rename(folder)
+    finally:
+        shutil.rmtree(aside, ignore_errors=True)

@@ -1,0 +1,64 @@
+"""`manifest.json`: what a finished build holds. Paths in it start from the build's folder, so a build can be moved."""
+
+from functools import lru_cache
+from pathlib import Path, PurePosixPath
+from typing import Annotated, Literal
+
+import pydantic
+
+from kgen.spec.search import Stamp, stamp
+
+NAME = "manifest.json"
+SUBFOLDERS = ("c", "cuda", "specs")
+
+
+def _inside_the_build(path: str) -> str:
+    parts = PurePosixPath(path).parts
+    if len(parts) < 2 or parts[0] not in SUBFOLDERS or ".." in parts:
+        raise ValueError("not a file of the build")
+    return path
+
+
+BuildPath = Annotated[str, pydantic.AfterValidator(_inside_the_build)]
+
+
+class Kernel(pydantic.BaseModel, defer_build=True):
+    """One translation unit, compiled."""
+
+    name: str
+    target: str
+    machine: str
+    compiler: str
+    binary: BuildPath
+    files: dict[BuildPath, str]  # the source, the binary and what lies beside it, with their SHA-256
+
+
+class BuiltOp(pydantic.BaseModel, defer_build=True):
+    kernels: dict[str, list[str]] = {}  # by "c:avx2" or "cuda:sm_80": keys of Manifest.kernels
+    skipped: dict[str, str] = {}  # likewise: why it cannot run the op
+
+
+class Manifest(pydantic.BaseModel, defer_build=True):
+    version: Literal[1]
+    kgen: str
+    ops: dict[str, BuiltOp]
+    kernels: dict[str, Kernel]  # by the digest of their source
+    specs: dict[BuildPath, str] = {}  # the specs of ops that are not built in, with their SHA-256
+
+    @property
+    def files(self) -> dict[str, str]:
+        return {path: sha for kernel in self.kernels.values() for path, sha in kernel.files.items()} | self.specs
+
+
+def read_manifest(folder: Path) -> Manifest | None:
+    """None if the folder has no manifest, or one that is damaged or of a later version."""
+    seen = stamp(folder / NAME)
+    return _read(folder / NAME, seen) if seen else None
+
+
+@lru_cache(maxsize=32)
+def _read(path: Path, _: Stamp) -> Manifest | None:
+    try:
+        return Manifest.model_validate_json(path.read_bytes())
+    except (OSError, pydantic.ValidationError):
+        return None
