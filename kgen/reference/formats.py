@@ -1,0 +1,151 @@
+"""What a weight format means: its `value`, evaluated in float64 and rounded once."""
+
+import numpy as np
+
+from kgen.errors import SpecError, TensorError
+from kgen.spec.expr import Binary, Call, Expr, Name, Number
+from kgen.spec.format import Blocks, Format
+from kgen.spec.format_bits import FLOAT_DTYPES, read_field, spelled, type_values, unsigned, write_field
+from kgen.spec.format_layout import FLOAT_BITS, Field
+from kgen.spec.format_value import ASSEMBLERS, spread
+
+OPERATORS = {"+": np.add, "-": np.subtract, "*": np.multiply}
+_WEIGHTS_AT_ONCE = 1 << 16
+_RANDOM_WEIGHTS = 1 << 21  # past this many, random rows repeat
+_USUAL_RMS = 0.1
+
+Patterns = dict[str, np.ndarray]  # the bits of each field: [rows, blocks, entries], or [rows, 1, 1]
+
+
+def dequantize(fmt: Format, blocks: Blocks) -> np.ndarray:
+    """float32 [N, K]."""
+    n, k = fmt.shape(blocks)
+    result = np.empty((n, k), np.float32)
+    step = max(1, _WEIGHTS_AT_ONCE // max(k, 1))
+    for start in range(0, n if k else 0, step):
+        rows = slice(start, start + step)
+        patterns = {field.name: read_field(field, fmt.region(field, blocks, rows)) for field in fmt.fields}
+        with np.errstate(over="ignore"):
+            result[rows] = evaluate(fmt, patterns).reshape(-1, k)
+    return result
+
+
+def evaluate(fmt: Format, patterns: Patterns) -> np.ndarray:
+    """float64 [rows, blocks, weights]."""
+    scope = fmt.scope
+
+    def value(expr: Expr) -> np.ndarray:
+        expr = scope.resolve(expr)
+        if codebook := scope.codebook(expr):
+            found = codebook[0][value(codebook[1]).astype(np.intp)]
+            return found.reshape(*found.shape[:2], -1)
+        match expr:
+            case Number(number):
+                return np.full((1, 1, 1), number)
+            case Name(name):
+                return spelled(scope.fields[name].type, patterns[name])
+            case Binary(operator, left, right):
+                entries = scope.entries(expr)
+                return OPERATORS[operator](spread(value(left), entries), spread(value(right), entries))
+            case Call("concat", arguments):
+                return np.concatenate([value(argument) for argument in arguments], axis=-1)
+            case Call("wrap", (argument, Number(bits))):
+                return value(argument) % 2**bits
+        assert isinstance(expr, Call) and expr.function in ASSEMBLERS
+        pieces = [scope.fields[str(argument)] for argument in expr.arguments]
+        return spelled(expr.function, assemble(pieces, [patterns[p.name] for p in pieces], scope.entries(expr)))
+
+    try:
+        with np.errstate(invalid="ignore", over="ignore"):
+            return value(fmt.value)
+    except SpecError as error:
+        raise fmt.value_error(error, type(error)) from None
+
+
+def assemble(pieces: list[Field], patterns: list[np.ndarray], entries: int) -> np.ndarray:
+    """`entries` words a block, each made of an equal share of every piece's entries, low bits first."""
+    words, shift = np.zeros((*patterns[0].shape[:2], entries), np.uint32), 0
+    for piece, bits in zip(pieces, patterns, strict=True):
+        share = piece.count // entries
+        for entry in range(share):
+            words |= bits[..., entry::share].astype(np.uint32) << shift
+            shift += piece.bits
+    return words.astype(unsigned(shift))
+
+
+def disassemble(pieces: list[Field], words: np.ndarray) -> Patterns:
+    """The inverse of `assemble`."""
+    patterns, shift = {}, 0
+    for piece in pieces:
+        share = piece.count // words.shape[-1]
+        shifts = (shift + piece.bits * np.arange(share)).astype(np.uint32)
+        patterns[piece.name] = (words[..., None] >> shifts & (1 << piece.bits) - 1).reshape(*words.shape[:2], -1)
+        shift += share * piece.bits
+    return patterns
+
+
+def nearest_patterns(kind: str, values: np.ndarray) -> np.ndarray:
+    """The bits of the finite numbers of a float type that are nearest to `values`."""
+    if kind in ASSEMBLERS:
+        limit = 65504.0 if kind == "f16" else 3.38e38
+        return np.clip(values, -limit, limit).astype(FLOAT_DTYPES[kind]).view(unsigned(FLOAT_BITS[kind]))
+    known, first = np.unique(type_values(kind), return_index=True)
+    usable = known < 2.0**128  # which NaN is not
+    known, first = known[usable], first[usable]
+    return first[np.searchsorted((known[1:] + known[:-1]) / 2, values)].astype(np.uint8)
+
+
+def random_blocks(fmt: Format, n: int, k: int, rng: np.random.Generator) -> Blocks:
+    """Valid blocks with every code and sub-scale drawn evenly, and floats that give weights of ordinary size."""
+    if k % fmt.weights:
+        raise TensorError(f"K = {k} is not whole blocks of {fmt.name}, which have {fmt.weights} weights")
+    if not n or not k:
+        return fmt.zero_blocks(n, k)
+    drawn = min(n, max(_RANDOM_WEIGHTS // k, 16) | 1)  # odd, so that the repeats do not line up with a tile
+    sample = _draw(fmt, 4, max(1, 1024 // fmt.weights), 0, np.random.default_rng(0))
+    # Floats multiply each other in some formats, so the size that suits them all is searched for.
+    exponent = min(range(-20, 1), key=lambda trial: _oddness(fmt, sample, trial))
+    patterns = _draw(fmt, drawn, k // fmt.weights, exponent, rng)
+    blocks = fmt.zero_blocks(drawn, k)
+    for field in fmt.fields:
+        write_field(field, fmt.region(field, blocks), patterns[field.name])
+    for part in fmt.parts:
+        if part.per_tensor:
+            blocks[part.key][1:] = blocks[part.key][0]
+    return blocks if drawn == n else {key: rows[np.arange(n) % drawn] for key, rows in blocks.items()}
+
+
+def _oddness(fmt: Format, codes: Patterns, exponent: int) -> float:
+    rows, count, _ = codes[next(field.name for field in fmt.fields if field.place == "block")].shape
+    values = evaluate(fmt, codes | _draw_floats(fmt, rows, count, exponent, np.random.default_rng(0)))
+    with np.errstate(all="ignore"):
+        return float(np.nan_to_num(abs(np.log(np.sqrt(np.mean(values**2)) / _USUAL_RMS)), nan=np.inf))
+
+
+def _shape(field: Field, rows: int, count: int) -> tuple[int, int, int]:
+    return rows, count if field.place == "block" else 1, field.count
+
+
+def _draw(fmt: Format, rows: int, count: int, exponent: int, rng: np.random.Generator) -> Patterns:
+    patterns = {}
+    for field in fmt.fields:
+        choices = 3 if field.type == "trit" else 1 << field.bits
+        bits = rng.integers(0, choices, _shape(field, rows, count), unsigned(field.bits))
+        patterns[field.name] = np.where(bits & 0x7F == 0x7F, 0, bits) if field.type == "e4m3" else bits
+    return patterns | _draw_floats(fmt, rows, count, exponent, rng)
+
+
+def _draw_floats(fmt: Format, rows: int, count: int, exponent: int, rng: np.random.Generator) -> Patterns:
+    def draw(kind: str, shape: tuple[int, int, int]) -> np.ndarray:
+        floor = -8 if kind.endswith("e4m3") else -127  # below it, E4M3 has too few values to vary
+        values = 2.0 ** (max(exponent, floor) + rng.uniform(-1, 1, shape))
+        return nearest_patterns(kind, values if kind[0] == "u" else values * rng.choice([-1, 1], shape))
+
+    patterns = {}
+    for field in fmt.fields:
+        if field.is_float and field.type != "e2m1" and field.count < fmt.weights:
+            patterns[field.name] = draw(field.type, _shape(field, rows, count))
+    for call in fmt.scope.assembled:
+        pieces = [fmt.scope.fields[str(argument)] for argument in call.arguments]
+        patterns |= disassemble(pieces, draw(call.function, (rows, count, fmt.scope.entries(call))))
+    return patterns

@@ -1,0 +1,279 @@
+"""Between the arrays that checkpoints hold and a format's canonical blocks."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Mapping
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from kgen.errors import TensorError
+from kgen.spec.format_bits import FLOAT_DTYPES, pack_stream, type_values, unpack_stream, unsigned
+from kgen.spec.format_layout import BLOCKS, TYPE_BITS, Part
+
+if TYPE_CHECKING:
+    from kgen.spec.format import Blocks, Format
+
+_WORD_BYTES = 4
+_ROWS_AT_ONCE = 256  # a multiple of 32, so that rows packed along N start on a word
+
+
+def array_names(fmt: Format, tensor: str, given: Collection[str]) -> tuple[str, ...]:
+    found = [tensor] if tensor in given else []
+    for name in _names(fmt):
+        # A bare name may belong to another input, so it counts only when the weights are not under `tensor`.
+        keys = [f"{tensor}_{name}", *([name] if tensor not in given or fmt.parts[0].name == BLOCKS else [])]
+        found += [key for key in keys if key in given and name != BLOCKS and key not in found][:1]
+    return tuple(found)
+
+
+def check_arrays(fmt: Format, tensor: str, given: Mapping[str, Any]) -> tuple[int, int, Blocks]:
+    whole = given.get(tensor)
+    if isinstance(whole, Mapping) and whole.keys() == {part.key for part in fmt.parts}:
+        return _check_canonical(fmt, tensor, whole)
+    arrays = _collect(fmt, tensor, given)
+    lead = fmt.parts[0]
+    n, count = _measure(fmt, lead, *arrays[lead.name])
+    if lead.along_n:  # its last word may be padded, so an array that is not packed that way knows N better
+        others = [arrays[p.name][1] for p in fmt.parts if p.transposed and not p.along_n and p.name in arrays]
+        n = next((array.shape[1] for array in others if array.ndim == 2), n)
+    blocks = {}
+    for part in fmt.parts:
+        if part.name in arrays:
+            blocks[part.key] = _canonical(part, *arrays[part.name], n, count, is_lead=part is lead)
+        else:
+            patterns = np.full((1, _entries(part, count)), part.default, np.uint32)
+            blocks[part.key] = np.repeat(_from_patterns(part, patterns, count), n, axis=0)
+    if fmt.group_index in arrays:
+        label, index = arrays[fmt.group_index]
+        if not np.array_equal(index, np.arange(count * fmt.weights) // fmt.weights):
+            raise TensorError(
+                f"{label}: expected k // {fmt.weights} for each of {count * fmt.weights} columns. Act-order (desc_act) "
+                f"weights are not supported: sort the columns of the weights and of x by {fmt.group_index} first"
+            )
+    return n, count * fmt.weights, blocks
+
+
+def stored_arrays(fmt: Format, blocks: Blocks) -> np.ndarray | dict[str, np.ndarray]:
+    """Canonical blocks as a checkpoint holds them: one array, or one for each part by its name."""
+    count = fmt.shape(blocks)[1] // fmt.weights
+    arrays = {part.name: _stored(part, blocks[part.key], count) for part in fmt.parts}
+    if list(arrays) == [BLOCKS]:
+        return arrays[BLOCKS]
+    return {name: arrays[name] for name in _names(fmt) if name in arrays}
+
+
+def _names(fmt: Format) -> list[str]:
+    """Of the arrays, in the order of the layout."""
+    return [*dict.fromkeys(field.part for field in fmt.fields), *([fmt.group_index] if fmt.group_index else [])]
+
+
+def _describe(array: np.ndarray) -> str:
+    return f"{array.dtype} {list(array.shape)}"
+
+
+def _collect(fmt: Format, tensor: str, given: Mapping[str, Any]) -> dict[str, tuple[str, np.ndarray]]:
+    """By name: what to call each array in a message, and the array."""
+    names, found = _names(fmt), {}
+    for key in array_names(fmt, tensor, given):
+        value = given[key]
+        if key != tensor:
+            found[key if key in names else key.removeprefix(f"{tensor}_")] = key, value
+        elif isinstance(value, Mapping):
+            if stray := [name for name in value if name not in names]:
+                raise TensorError(f"{tensor}: {fmt.name} has no array {stray[0]!r}. It has: {', '.join(names)}")
+            found |= {name: (f"{tensor}[{name!r}]", array) for name, array in value.items()}
+        elif isinstance(value, tuple) and len(value) <= len(names):
+            found |= {
+                name: (f"{tensor}[{i}]", array) for i, (name, array) in enumerate(zip(names, value, strict=False))
+            }
+        else:
+            found[fmt.parts[0].name] = tensor, value
+    for part in fmt.parts:
+        if part.name not in found and part.default is None:
+            keys = {name: tensor if name == BLOCKS else f"{tensor}_{name}" for name in names}
+            raise TensorError(f"{keys[part.name]}: missing. Weights in {fmt.name} are: {', '.join(keys.values())}")
+    for label, value in found.values():
+        if not isinstance(value, np.ndarray | np.generic | float | int):
+            raise TensorError(f"{label}: expected an array, got {type(value).__name__}")
+    return {
+        name: (label, np.asarray(value, np.float32 if type(value) is float else None))
+        for name, (label, value) in found.items()
+    }
+
+
+def _check_canonical(fmt: Format, tensor: str, blocks: Mapping[str, Any]) -> tuple[int, int, Blocks]:
+    if all(isinstance(rows, np.ndarray) and rows.dtype == np.uint8 and rows.ndim == 2 for rows in blocks.values()):
+        n, k = fmt.shape(dict(blocks))
+        if k >= 0 and all(blocks[part.key].shape == (n, part.row_bytes(k // fmt.weights)) for part in fmt.parts):
+            return n, k, {key: np.ascontiguousarray(rows) for key, rows in blocks.items()}
+    raise TensorError(f"{tensor}: these are not whole blocks of {fmt.name}")
+
+
+def _measure(fmt: Format, part: Part, label: str, array: np.ndarray) -> tuple[int, int]:
+    """N and the number of blocks in a row, from the array with the largest blocks."""
+    wanted = "[K, N], packed in 32-bit words" if part.transposed else "uint8 [N, bytes a row]"
+    if array.ndim != 2 and (array.ndim != 3 or part.name == BLOCKS or part.transposed):
+        raise TensorError(f"{label}: expected {fmt.name} weights as {wanted}, got {_describe(array)}")
+    if part.name == BLOCKS and array.dtype != np.uint8:
+        raise TensorError(
+            f"{label}: expected {fmt.name} weights as {wanted}, got {_describe(array)}. "
+            "To make them from floats, use kgen.load_format(...).quantize"
+        )
+    bits = _item_bits(part, array)
+    if part.along_n:
+        n, row_bits = array.shape[1] * bits // _element_bits(part), array.shape[0] * _element_bits(part)
+    else:
+        shape = array.shape[::-1] if part.transposed else array.shape
+        n, row_bits = shape[0], int(np.prod(shape[1:])) * bits
+    count, rest = divmod(row_bits - 8 * part.row_bytes(0), part.block_bits)
+    if rest or count < 0:
+        once = f", and {part.row_bytes(0)} more for the row" if part.row_bytes(0) else ""
+        raise TensorError(
+            f"{label}: a row of {_describe(array)} has {row_bits / 8:g} bytes, which is not whole blocks of "
+            f"{fmt.name}: {part.block_bytes} bytes for every {fmt.weights} weights{once}. "
+            "Is the buffer truncated, or in another format?"
+        )
+    return n, count
+
+
+def _element_bits(part: Part) -> int:
+    return TYPE_BITS[part.element] if part.element else 8
+
+
+def _entries(part: Part, count: int) -> int:
+    """In a row of a part that has an element type."""
+    return (part.head_bits + count * part.block_bits) // _element_bits(part)
+
+
+def _holds_values(part: Part, array: np.ndarray) -> bool:
+    """Whether the array's type says that it has one number an item, as float32 and ml_dtypes' int4 do."""
+    return part.element is not None and array.dtype.kind not in "iu"
+
+
+def _item_bits(part: Part, array: np.ndarray) -> int:
+    return _element_bits(part) if _holds_values(part, array) else 8 * array.itemsize
+
+
+def _canonical(part: Part, label: str, array: np.ndarray, n: int, count: int, is_lead: bool) -> np.ndarray:
+    if part.name == BLOCKS:
+        return np.ascontiguousarray(array)
+    rows = 1 if part.per_tensor else n
+    array = array.astype(array.dtype.newbyteorder("="), copy=False) if not array.dtype.isnative else array
+    result = _converted(part, label, array, rows, count, is_lead)
+    if result is None:
+        model = _stored(part, np.zeros((1 if part.per_tensor else n, part.row_bytes(count)), np.uint8), count)
+        raise TensorError(
+            f"{label}: expected {_describe(model)} for {n} rows of {count} blocks, got {_describe(array)}"
+        )
+    return np.repeat(result, n, axis=0) if part.per_tensor else result
+
+
+def _converted(part: Part, label: str, array: np.ndarray, n: int, count: int, is_lead: bool) -> np.ndarray | None:
+    """Canonical rows, or None if the array has no shape that fits."""
+    entries, bits = _entries(part, count), _element_bits(part)
+    if part.along_n and not _holds_values(part, array):
+        words = -(-n * bits // 32)
+        fits = array.dtype.kind in "iu" and array.itemsize == _WORD_BYTES and array.shape == (entries, words)
+        return _from_columns(part, array, n, count) if fits else None
+    if part.transposed and array.ndim == 2:
+        array = array.T
+    flat = array.ndim < 2 and (not part.transposed or entries == 1)
+    if (array.size % n if n else array.size) if flat else (array.ndim < 2 or len(array) != n):
+        return None
+    if n == 0:
+        return np.zeros((0, part.row_bytes(count)), np.uint8)
+    array = array.reshape(n, array.size // n)
+    if _holds_values(part, array):
+        return _from_patterns(part, _patterns(part, label, array), count) if array.shape[1] == entries else None
+    if array.dtype.kind not in "iu" or (part.element in FLOAT_DTYPES and array.itemsize not in (1, bits // 8)):
+        return None
+    row_bits = part.head_bits + count * part.block_bits
+    one_each = bool(part.element) and not is_lead and array.shape[1] == entries and part.element not in FLOAT_DTYPES
+    fills = array.shape[1] == -(-row_bits // (8 * array.itemsize))
+    if one_each and (not fills or (entries == 1 and array.itemsize > 1)) and str(part.element)[1:].isdigit():
+        return _from_patterns(part, _patterns(part, label, array), count)
+    if not fills:
+        return None
+    data = np.ascontiguousarray(array).view(np.uint8)
+    if part.block_bits % 8 == 0:
+        return np.ascontiguousarray(data[:, : part.row_bytes(count)])
+    stream = np.unpackbits(data, axis=1, count=row_bits, bitorder="little").reshape(n, count, part.block_bits)
+    return np.packbits(stream, axis=2, bitorder="little").reshape(n, part.row_bytes(count))
+
+
+def _patterns(part: Part, label: str, array: np.ndarray) -> np.ndarray:
+    """The bit patterns of an array of numbers, each of which the field's type must hold exactly."""
+    assert part.element
+    if array.dtype.kind in "bcOSUMm" or array.dtype.names:
+        raise TensorError(f"{label}: expected numbers of type {part.element}, got {_describe(array)}")
+    with np.errstate(all="ignore"):
+        if part.element in FLOAT_DTYPES:
+            values = np.ascontiguousarray(array.astype(FLOAT_DTYPES[part.element], copy=False))
+            patterns = values.view(unsigned(_element_bits(part)))
+        else:
+            known = type_values(part.element)
+            order = np.argsort(known, kind="stable").astype(unsigned(_element_bits(part)))
+            patterns = order.take(np.searchsorted(known[order], array.astype(np.float32)), mode="clip")
+            values = known[patterns]
+        if values.dtype != array.dtype and not np.array_equal(values.astype(float), array.astype(float), True):
+            raise TensorError(f"{label}: got {_describe(array)} with values that {part.element} does not hold exactly")
+    return patterns
+
+
+def _from_patterns(part: Part, patterns: np.ndarray, count: int) -> np.ndarray:
+    bits = _element_bits(part)
+    if bits in (8, 16, 32):
+        return np.ascontiguousarray(patterns, unsigned(bits)).view(np.uint8)
+    if part.block_bits:
+        patterns = patterns.reshape(len(patterns), count, part.block_bits // bits)
+    return pack_stream(patterns, bits).reshape(len(patterns), part.row_bytes(count))
+
+
+def _from_columns(part: Part, words: np.ndarray, n: int, count: int) -> np.ndarray:
+    bits, result = _element_bits(part), np.empty((n, part.row_bytes(count)), np.uint8)
+    for start in range(0, n, _ROWS_AT_ONCE):
+        data = np.ascontiguousarray(words[:, start * bits // 32 : (start + _ROWS_AT_ONCE) * bits // 32]).view(np.uint8)
+        slots = _slots(part, min(_ROWS_AT_ONCE, n - start))
+        if 8 % bits:
+            patterns = unpack_stream(data, bits, data.shape[1] * 8 // bits).T[slots]
+        else:
+            byte, shift = np.divmod(slots * bits, 8)
+            patterns = np.ascontiguousarray(data.T)[byte] >> shift.astype(np.uint8)[:, None] & (1 << bits) - 1
+        result[start : start + _ROWS_AT_ONCE] = _from_patterns(part, patterns, count)
+    return result
+
+
+def _slots(part: Part, n: int) -> np.ndarray:
+    """Where each of n rows is in a stream that is packed along N."""
+    rows = np.arange(n)
+    if not part.order:
+        return rows
+    return rows - rows % len(part.order) + np.argsort(part.order)[rows % len(part.order)]
+
+
+def _stored(part: Part, rows: np.ndarray, count: int) -> np.ndarray:
+    if part.name == BLOCKS:
+        return rows
+    if part.per_tensor:
+        rows = rows[:1] if len(rows) else np.zeros((1, rows.shape[1]), np.uint8)
+    n, bits = len(rows), _element_bits(part)
+    if part.along_n:
+        data = rows.reshape(n, count, part.block_bytes) if part.block_bits else rows
+        patterns = unpack_stream(data, bits, (part.block_bits or part.head_bits) // bits)
+        word = len(part.order) or 1
+        columns = np.zeros((_entries(part, count), -(-n // word) * word), patterns.dtype)
+        columns[:, _slots(part, n)] = patterns.reshape(n, len(columns)).T
+        return pack_stream(columns, bits, _WORD_BYTES).view(np.int32)
+    if part.block_bits % 8:
+        stream = np.unpackbits(rows.reshape(n, count, part.block_bytes), 2, part.block_bits, "little")
+        rows = np.packbits(stream.reshape(n, count * part.block_bits), axis=1, bitorder="little")
+    if part.element in FLOAT_DTYPES:
+        rows = rows.view(FLOAT_DTYPES[part.element])
+    elif part.transposed:
+        rows = np.pad(rows, ((0, 0), (0, -rows.shape[1] % _WORD_BYTES))).view(np.int32)
+    elif part.element in ("i8", "i16", "u16"):
+        rows = rows.view(f"{part.element[0]}{bits // 8}")
+    if not part.block_bits and rows.shape[1] == 1:
+        return rows.reshape(() if part.per_tensor else n)
+    return np.ascontiguousarray(rows.T) if part.transposed else rows
