@@ -1,0 +1,1 @@
+"""Decodes PTX text into instructions for the interpreter."""

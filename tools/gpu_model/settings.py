@@ -1,0 +1,64 @@
+"""What the model pretends to be, and how it schedules."""
+
+import json
+import os
+from dataclasses import dataclass
+
+KIB = 1024
+SETTINGS_VARIABLE = "KGEN_GPU_MODEL_SETTINGS"
+ORDERS = ("forward", "reverse")
+DELIVERIES = ("late", "immediate")
+
+
+@dataclass(frozen=True)
+class Architecture:
+    major: int
+    minor: int
+    shared_per_sm: int
+    threads_per_sm: int
+    blocks_per_sm: int
+
+    @property
+    def shared_per_block(self) -> int:
+        return self.shared_per_sm - KIB
+
+    def runs(self, target: str) -> bool:
+        """Whether it loads a cubin built for `target`, such as sm_80 or sm_90a."""
+        major, minor = divmod(int(target.removeprefix("sm_").rstrip("af")), 10)
+        return major == self.major and (minor == self.minor if target.endswith("a") else minor <= self.minor)
+
+
+ARCHITECTURES = {
+    "sm_80": Architecture(8, 0, 164 * KIB, 2048, 32),
+    "sm_89": Architecture(8, 9, 100 * KIB, 1536, 24),
+    "sm_90a": Architecture(9, 0, 228 * KIB, 2048, 32),
+    "sm_100a": Architecture(10, 0, 228 * KIB, 2048, 32),
+    "sm_120": Architecture(12, 0, 100 * KIB, 1536, 24),
+}
+
+
+@dataclass(frozen=True)
+class Settings:
+    arch: str = "sm_90a"
+    order: str = "forward"
+    delivery: str = "late"
+    devices: int = 1
+    sm_count: int = 4
+    memory: int = 8 << 30
+
+    def __post_init__(self) -> None:
+        for name, choices in (("arch", ARCHITECTURES), ("order", ORDERS), ("delivery", DELIVERIES)):
+            if getattr(self, name) not in choices:
+                raise ValueError(f"{name} is {getattr(self, name)!r}; choose from {', '.join(choices)}")
+        for name in ("devices", "sm_count", "memory"):
+            if getattr(self, name) < 1:
+                raise ValueError(f"{name} is {getattr(self, name)}; it must be at least 1")
+
+    @property
+    def architecture(self) -> Architecture:
+        return ARCHITECTURES[self.arch]
+
+
+def inherited_settings() -> Settings:
+    """The settings that tools/emulate-gpu gave this process, else the defaults."""
+    return Settings(**json.loads(os.environ.get(SETTINGS_VARIABLE, "{}")))
