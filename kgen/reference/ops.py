@@ -8,6 +8,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from kgen.reference.activations import quantized_values
+from kgen.reference.formats import dequantize
 from kgen.reference.program import evaluate
 from kgen.spec.dtypes import F32, I32
 from kgen.spec.epilogue import epilogue
@@ -78,10 +79,8 @@ class Problem:
         if op.kind == "elementwise":
             rows, columns = self.arrays[op.x.name].shape
             return rows, columns
-        n = len(next(iter(self.blocks.values())) if op.w.format else self.arrays[op.w.name])
-        if op.kind == "matmul":
-            return len(self.arrays[op.x.name]), n
-        return n, self.cut(_ALL, slice(0, 1)).weights().shape[1]
+        n, k = op.format.shape(dict(self.blocks)) if op.format else self.arrays[op.w.name].shape
+        return (len(self.arrays[op.x.name]), n) if op.kind == "matmul" else (n, k)
 
     def cut(self, rows: Index, columns: Index) -> Problem:
         """The problem for some of M and some of N."""
@@ -109,10 +108,8 @@ class Problem:
                 yield down, across, tile, x, w
 
     def weights(self) -> np.ndarray:
-        from kgen.reference.formats import dequantize
-
-        assert self.op.w.format is not None
-        return dequantize(self.op.w.format, self.blocks)
+        assert self.op.format is not None
+        return dequantize(self.op.format, dict(self.blocks))
 
     def centred(self, operand: Tensor) -> np.ndarray:
         with np.errstate(invalid="ignore"):

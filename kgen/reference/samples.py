@@ -5,6 +5,7 @@ from dataclasses import replace
 
 import numpy as np
 
+from kgen.reference.formats import random_blocks
 from kgen.reference.ops import Problem, run_reference
 from kgen.spec.dtypes import F32, DType
 from kgen.spec.op import Op, Tensor
@@ -48,13 +49,10 @@ class _Sampler:
 
     def add(self, tensor: Tensor) -> None:
         shape = self.shape(tensor.layout)
-        drawn = (_drawn_rows(*shape), shape[1]) if len(shape) == 2 else shape
         if tensor.format:
-            from kgen.reference.formats import random_blocks
-
-            blocks = random_blocks(tensor.format, drawn[0], drawn[1], self.rng)
-            self.blocks = {name: _repeated(array, shape[0]) for name, array in blocks.items()}
+            self.blocks = random_blocks(tensor.format, shape[0], shape[1], self.rng)
             return
+        drawn = (_drawn_rows(*shape), shape[1]) if len(shape) == 2 else shape
         data, spread = self.codes(tensor, drawn) if tensor.dtype.is_integer else self.floats(tensor.dtype, drawn)
         self.arrays[tensor.name] = _repeated(data, shape[0]) if len(shape) == 2 else data
         if slot := tensor.zero_point:

@@ -45,6 +45,7 @@ class Format:
     group_index: str | None = field(compare=False, repr=False)  # an optional array that must be k // weights
     path: Path = field(compare=False, repr=False)
     value_line: int = field(compare=False, repr=False)
+    arguments: tuple[tuple[str, str], ...] = field(compare=False, repr=False, default=())  # as given to `read_format`
 
     @property
     def bits_per_weight(self) -> float:
@@ -149,7 +150,7 @@ def _read(path: Path, _: Stamp, arguments: tuple[tuple[str, str], ...]) -> Forma
     meaning = repr((weights, fields, parts, scope.tables, scope.lets, value, file.group_index))
     digest = hashlib.sha256(meaning.encode()).hexdigest()[:32]
     line_number = document.lines.get(("value",), 1)
-    return Format(name, digest, weights, fields, parts, scope, value, file.group_index, path, line_number)
+    return Format(name, digest, weights, fields, parts, scope, value, file.group_index, path, line_number, arguments)
 
 
 @contextmanager

@@ -1,25 +1,30 @@
 """The ops that kgen knows, by name or by path."""
 
-from __future__ import annotations
-
 import os
 import re
 from collections.abc import Iterable, Iterator
-from functools import lru_cache
+from functools import cache, lru_cache
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from kgen.errors import SpecError
 from kgen.spec.document import brief, read_document, suggest
+from kgen.spec.format import Format, read_format
 from kgen.spec.op import Op
 from kgen.spec.op_reader import OpFile, read_op_file
 from kgen.spec.op_schema import ANY_FORMAT, PLACEHOLDER
-from kgen.spec.search import Stamp, find_spec, is_path, is_spec_file, kgen_path, list_specs, spec_folders, stamp
+from kgen.spec.search import (
+    BUILT_IN,
+    Stamp,
+    find_spec,
+    is_path,
+    is_spec_file,
+    kgen_path,
+    list_specs,
+    spec_folders,
+    stamp,
+)
 
-if TYPE_CHECKING:
-    from kgen.spec.format import Format
-
-__all__ = ["find_spec", "list_specs", "load_op", "load_ops", "op_for_format", "op_names"]
+__all__ = ["find_spec", "is_built_in", "list_specs", "load_op", "load_ops", "op_for_format", "op_names"]
 
 FORMAT_FAMILIES = ("linear_{format}", "linear_{format}_a8", "dequantize_{format}")
 
@@ -38,7 +43,7 @@ def load_op(name_or_path: str | os.PathLike[str]) -> Op:
     file, format_name = _single(find_spec("op", name_or_path)) if by_path else _named(wanted)
     weights = _format(file, format_name) if format_name else None
     op = file.op(weights)
-    watched = [file.document.path, *([_format_path(file, format_name)] if format_name else [])]
+    watched = [file.document.path, *([weights.path] if weights else [])]
     if kgen_path():
         watched += [*spec_folders("op"), *spec_folders("format")]
     _loaded[key] = op, [(path, stamp(path)) for path in dict.fromkeys(map(os.path.abspath, watched))]
@@ -56,7 +61,7 @@ def load_ops(*paths: str | os.PathLike[str]) -> list[Op]:
     files = list(dict.fromkeys(file for path in paths for file in _spec_files(Path(os.path.expanduser(path)))))
     documents = [read_document(file) for file in files]
     format_files = [d.path for d in documents if "format" in d.data and "op" not in d.data]
-    formats = [_read_format(path) for path in format_files]
+    formats = [read_format(path) for path in format_files]
     ops: dict[str, Op] = {}
     homes: dict[str, Path] = {}
 
@@ -88,6 +93,24 @@ def op_names() -> list[str]:
     return list(dict.fromkeys(names))
 
 
+def is_built_in(op: Op) -> bool:
+    """Whether every installation of kgen has this very op."""
+    weights = op.format
+    if weights and (weights.arguments or not weights.path.is_relative_to(BUILT_IN)):
+        return False
+    return any(
+        file.spec.op.replace(PLACEHOLDER, weights.name if weights else PLACEHOLDER) == op.name
+        and bool(file.formats) == bool(weights)
+        and file.op(weights) == op
+        for file in _built_in_files()
+    )
+
+
+@cache
+def _built_in_files() -> list[OpFile]:
+    return [read_op_file(path) for path in (BUILT_IN / "ops").glob("*.yaml")]
+
+
 def _op_file(path: Path) -> OpFile:
     return _cached_op_file(path, stamp(path))
 
@@ -97,21 +120,11 @@ def _cached_op_file(path: Path, _: Stamp) -> OpFile:
     return read_op_file(path)
 
 
-def _read_format(name_or_path: str | Path, relative_to: Path | None = None) -> Format:
-    from kgen.spec.format import read_format  # an op with no format need not load the format language
-
-    return read_format(name_or_path, relative_to)
-
-
-def _format_path(file: OpFile, written: str) -> Path:
+def _format(file: OpFile, written: str) -> Format:
     try:
-        return find_spec("format", written, file.document.path)
+        return read_format(written, file.document.path)
     except SpecError as error:
         raise file.document.error(file.format_keys, str(error)) from None
-
-
-def _format(file: OpFile, written: str) -> Format:
-    return _read_format(_format_path(file, written))
 
 
 def _single(path: Path) -> tuple[OpFile, str | None]:
@@ -128,7 +141,7 @@ def _member_names(file: OpFile) -> dict[str, str]:
     members = {name: name for name in list_specs("format")} if ANY_FORMAT in file.formats else {}
     for written in file.formats:
         if written != ANY_FORMAT:
-            members[_format(file, written).name if is_path(written) else written.lower()] = written
+            members[_format(file, written).name if is_path(written) or "(" in written else written.lower()] = written
     return members
 
 
@@ -145,6 +158,8 @@ def _named(name: str) -> tuple[OpFile, str | None]:
             members, member = _member_names(file), name[len(before) : len(name) - len(after)]
             if written := members.get(member) or members.get(member.lower()):
                 return file, written
+            if ANY_FORMAT in file.formats and member.endswith(")") and member.partition("(")[0] in members:
+                return file, member
     hint = suggest(name, op_names())
     raise SpecError(
         f"unknown op {brief(name)}. {hint} (give a spec of your own by path, or by its folder in KGEN_PATH)"
@@ -157,7 +172,7 @@ def _members(file: OpFile, nearby: list[Format]) -> Iterator[Op]:
     yield from (file.op(_format(file, written)) for written in file.formats if written != ANY_FORMAT)
     if ANY_FORMAT in file.formats:
         formats = {weights.name: weights for weights in nearby}
-        formats |= {name: _read_format(path) for name, path in list_specs("format").items() if name not in formats}
+        formats |= {name: read_format(path) for name, path in list_specs("format").items() if name not in formats}
         yield from _that_apply((file, weights) for weights in formats.values())
 
 

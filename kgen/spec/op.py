@@ -100,6 +100,11 @@ class Op:
         return self.inputs[1 if self.kind == "matmul" else 0]
 
     @property
+    def format(self) -> Format | None:
+        """Of the weights, if the op has any in a format."""
+        return next((tensor.format for tensor in self.inputs if tensor.format), None)
+
+    @property
     def extras(self) -> tuple[Tensor, ...]:
         return self.inputs[2 if self.kind == "matmul" else 1 :]
 

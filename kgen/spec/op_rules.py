@@ -49,6 +49,8 @@ def _check_names(op: Op) -> None:
     tensors = (*op.inputs, op.output)
     taken = {"acc": "the matmul's sum", **dict.fromkeys(FUNCTIONS, "a function")}
     taken |= {slot.name: f"part of the grid of {t.name}" for t in tensors for slot in t.grid_slots}
+    if op.format:
+        taken |= {f"{op.w.name}_{part.name}": f"an array of {op.format.name}" for part in op.format.parts}
     for tensor in tensors:
         if tensor.name in taken:
             raise Refusal(_keys(op, tensor), f"the name {tensor.name} is taken by {taken[tensor.name]}. Choose another")

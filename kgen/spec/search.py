@@ -11,6 +11,7 @@ from kgen.spec.document import brief, read_document, suggest
 SpecKind = Literal["op", "format"]
 Stamp = tuple[int, int, int] | None
 SUFFIXES = (".yaml", ".yml")
+RESOLVED = "resolved"  # where a finished build keeps the specs that it was made from
 
 _PACKAGE = Path(__file__).resolve().parent.parent
 BUILT_IN = _PACKAGE / "specs" if (_PACKAGE / "specs").is_dir() else _PACKAGE.parent / "specs"
@@ -24,8 +25,9 @@ def kgen_path() -> list[Path]:
 
 def spec_folders(kind: SpecKind) -> list[Path]:
     """Where specs are looked up by name, first match first."""
-    folders = [folder for root in kgen_path() for folder in (root, root / f"{kind}s", root / "specs" / f"{kind}s")]
-    return [*folders, BUILT_IN / f"{kind}s"]
+    roots, subfolder = kgen_path(), f"{kind}s"
+    written = [folder for root in roots for folder in (root, root / subfolder)]
+    return [*written, *(root / RESOLVED / subfolder for root in roots), BUILT_IN / subfolder]
 
 
 def stamp(path: str | Path) -> Stamp:

@@ -2,13 +2,14 @@
 
 import importlib
 import platform
+import shutil
 from pathlib import Path
 from typing import Protocol, cast
 
 from kgen.emitters.source import Source
 from kgen.spec.search import kgen_path
 from kgen.toolchain import cache
-from kgen.toolchain.manifest import read_manifest
+from kgen.toolchain.manifest import Kernel, read_manifest
 
 _COMPILERS = {"c": "kgen.toolchain.cc", "cuda": "kgen.toolchain.nvrtc"}
 
@@ -57,8 +58,25 @@ def cached_files(source: Source) -> list[Path] | None:
     return [folder / name for name in names] if names else None
 
 
+def adopt(source_digest: str, kernel: Kernel, build: Path) -> None:
+    """Gives the cache a build's kernel, unless it has it."""
+    stem = kernel.binary.rpartition(".")[0]
+
+    def copy(folder: Path) -> None:
+        for name in kernel.files:
+            shutil.copyfile(build / name, folder / (kernel.name + name.removeprefix(stem)))
+
+    key = _key(source_digest, kernel.compiler)
+    if not cache.entry_folder(key).exists():
+        cache.entry(key, copy)
+
+
 def _cache_key(source: Source) -> str:
-    return cache.checksum(f"{digest(source)} {compiler(source.target).compiler_version()}".encode())[:32]
+    return _key(digest(source), compiler(source.target).compiler_version())
+
+
+def _key(source_digest: str, compiler_version: str) -> str:
+    return cache.checksum(f"{source_digest} {compiler_version}".encode())[:32]
 
 
 def _from_a_build(source: Source) -> Path | None:

@@ -6,10 +6,10 @@ from typing import Annotated, Literal
 
 import pydantic
 
-from kgen.spec.search import Stamp, stamp
+from kgen.spec.search import RESOLVED, Stamp, stamp
 
 NAME = "manifest.json"
-SUBFOLDERS = ("c", "cuda", "specs")
+SUBFOLDERS = ("c", "cuda", RESOLVED)
 
 
 def _inside_the_build(path: str) -> str:
@@ -33,15 +33,18 @@ class Kernel(pydantic.BaseModel, defer_build=True):
     files: dict[BuildPath, str]  # the source, the binary and what lies beside it, with their SHA-256
 
 
-class BuiltOp(pydantic.BaseModel, defer_build=True):
-    kernels: dict[str, list[str]] = {}  # by "c:avx2" or "cuda:sm_80": keys of Manifest.kernels
-    skipped: dict[str, str] = {}  # likewise: why it cannot run the op
+class Variant(pydantic.BaseModel, defer_build=True):
+    """An op on one machine."""
+
+    inputs: str  # a digest of the spec and of the generator
+    kernels: list[str] = []  # keys of Manifest.kernels
+    skipped: str | None = None  # why the machine cannot run the op
 
 
 class Manifest(pydantic.BaseModel, defer_build=True):
     version: Literal[1]
     kgen: str
-    ops: dict[str, BuiltOp]
+    ops: dict[str, dict[str, Variant]]  # by name, then by machine, as in "c:avx2" or "cuda:sm_80"
     kernels: dict[str, Kernel]  # by the digest of their source
     specs: dict[BuildPath, str] = {}  # the specs of ops that are not built in, with their SHA-256
 

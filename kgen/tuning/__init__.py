@@ -1,1 +1,5 @@
 """Search and measurement."""
+
+from kgen.tuning.search import Tuned, tune
+
+__all__ = ["Tuned", "tune"]

@@ -1,0 +1,95 @@
+"""`kgen build`."""
+
+import re
+import time
+from collections import defaultdict
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from kgen.cli.options import named_ops
+from kgen.cli.terminal import counted, progress
+from kgen.errors import TargetError
+from kgen.spec.library import load_ops
+from kgen.spec.search import is_path
+from kgen.toolchain import build as builder
+from kgen.toolchain import cc
+from kgen.toolchain.build import Machine, Report
+
+DEFAULT_FOLDER = Path("generated")
+DEFAULT_ARCH = "sm_80"
+
+
+def build(
+    specs: Annotated[list[str], typer.Argument(help="Spec files, folders of them, or names of ops.")],
+    output: Annotated[Path, typer.Option("--output", "-o", help="The folder of the build.")] = DEFAULT_FOLDER,
+    target: Annotated[str, typer.Option(help="Any of c, cuda, or instruction sets such as c:avx2.")] = "c,cuda",
+    arch: Annotated[str | None, typer.Option(help="Such as sm_80,sm_90a. Default: this GPU's, else sm_80.")] = None,
+    jobs: Annotated[int | None, typer.Option("--jobs", "-j", min=1, help="Default: one for each core.")] = None,
+) -> None:
+    """Checks specs, emits C and CUDA, compiles them, and writes manifest.json."""
+    from kgen.runtime.cpu.threads import available_cores
+
+    start = time.perf_counter()
+    machines = _machines(target, arch)
+    paths = [spec for spec in specs if is_path(spec) or Path(spec).is_dir()]
+    named = named_ops([spec for spec in specs if spec not in paths])
+    ops = list({op.name: op for op in (*named, *load_ops(*paths))}.values())
+    with progress() as show:
+        report = builder.build(ops, output, machines, jobs or available_cores(), show)
+    _print_skipped(report)
+    if report.failures:
+        raise TargetError(f"{counted(len(report.failures), 'kernel')} did not compile. The first: {report.failures[0]}")
+    kernels = len(report.manifest.kernels)
+    removed = f", {counted(report.removed, 'stale file')} removed" if report.removed else ""
+    print(
+        f"Built {counted(len(ops), 'op')} for {', '.join(map(str, machines))} in {output}: "
+        f"{counted(kernels, 'source')}, {report.compiled} compiled{removed}, {time.perf_counter() - start:.1f} s"
+    )
+
+
+def _items(text: str) -> list[str]:
+    return re.findall(r"[^,\s]+", text.lower()) or [text]
+
+
+def _machines(targets: str, archs: str | None) -> list[Machine]:
+    machines = []
+    for item in _items(targets):
+        target, _, isa = item.partition(":")
+        if target == "c":
+            cc.missing_features(isa or "portable")  # refuses an unknown one
+            machines.append(Machine("c", isa or cc.host_isa()))
+        elif item == "cuda":
+            machines += [Machine("cuda", arch) for arch in _archs(archs)]
+        elif target == "tpc":
+            raise TargetError("the Gaudi target, tpc, is not in this release. The targets are c and cuda")
+        else:
+            raise TargetError(f"there is no target {item!r}. The targets are c and cuda")
+    if archs and not any(machine.target == "cuda" for machine in machines):
+        raise TargetError("--arch is for CUDA. Add cuda to --target, or name an instruction set as in --target c:avx2")
+    return list(dict.fromkeys(machines))
+
+
+def _archs(text: str | None) -> list[str]:
+    if text is None:
+        from kgen.runtime.cuda import local_arch
+
+        return [local_arch() or DEFAULT_ARCH]
+    for arch in (archs := _items(text)):
+        if not re.fullmatch(r"sm_[0-9]{2,3}[af]?", arch):
+            raise TargetError(f"{arch!r} is not a CUDA architecture. Write one as sm_80 or sm_90a")
+    return archs
+
+
+def _print_skipped(report: Report) -> None:
+    skipped = defaultdict(list)
+    for name, variants in report.manifest.ops.items():
+        for machine, variant in variants.items():
+            if variant.skipped:
+                skipped[machine, variant.skipped].append(name)
+    for (machine, reason), names in skipped.items():
+        more = f" and {len(names) - 3} more" if len(names) > 3 else ""
+        print(f"Skipped {', '.join(names[:3])}{more} for {machine}: {reason}")
+    if not report.manifest.kernels and not report.failures:
+        raise TargetError("nothing was built: no target can run these ops")

@@ -1,0 +1,120 @@
+"""`kgen explain`."""
+
+from typing import Annotated
+
+import typer
+
+from kgen.cli.options import Shapes, Target, XType, named_ops
+from kgen.cli.terminal import counted, print_table
+from kgen.runtime import records
+from kgen.schedule.choice import Shape
+from kgen.spec.document import read_document
+from kgen.spec.epilogue import epilogue
+from kgen.spec.format import read_format
+from kgen.spec.op import Op, Tensor
+from kgen.spec.program import Program
+from kgen.spec.search import find_spec, is_path, list_specs
+from kgen.tuning.search import open_workbench
+from kgen.tuning.shapes import parse_sizes, shapes_for, shown
+
+_OPERATORS = {"add": "+", "sub": "-", "mul": "*", "div": "/"}
+_MOST_CANDIDATES = 8
+
+
+def explain(
+    name: Annotated[str, typer.Argument(help="An op or a format, by name or path.")],
+    shape: Shapes = None,
+    target: Target = "c",
+    dtype: XType = None,
+    steps: Annotated[bool, typer.Option("--steps", help="List the float32 steps of the epilogue.")] = False,
+) -> None:
+    """Shows what an op or a format became, and why."""
+    if _is_format(name):
+        from kgen.cli.explain_format import show
+
+        show(read_format(name))
+        return
+    sizes = [parse_sizes(text) for text in shape or ()]
+    for op in named_ops([name]):
+        _print_op(op, steps)
+        for case in shapes_for(op, sizes):
+            _print_selection(op, case, target, dtype)
+
+
+def _is_format(name: str) -> bool:
+    base = name.rpartition("(")[0].strip() if name.endswith(")") else name
+    if not is_path(base):
+        return base.lower() in list_specs("format")
+    return "format" in read_document(find_spec("op", base)).data
+
+
+def _print_op(op: Op, list_steps: bool) -> None:
+    print(f"{op.name}: {op.kind}\n")
+    rows = [row for tensor in op.inputs for row in _rows(op, tensor)]
+    print_table(("tensor", "type", "layout", "meaning"), [*rows, *_rows(op, op.output)])
+    if op.fusion is None:
+        return
+    plan = epilogue(op)
+    print(f"\nFusion: {op.fusion}")
+    if op.kind == "matmul":
+        exact = "exact, in integers" if op.x.dtype.is_integer else "in float32"
+        print(f"Sum: {exact}" + (f", with {plan.bias.name} added before any rounding" if plan.bias else ""))
+    if plan.program:
+        each = sum(step.axes == "MN" and bool(step.arguments) for step in plan.program.steps)
+        print(
+            f"Epilogue: {counted(each, 'float32 operation')} for each element, then one conversion to {op.output.dtype}"
+        )
+        if list_steps:
+            print("\n".join(f"  {line}" for line in _listing(plan.program)))
+    for target, setting, values in op.launch:
+        print(f"Launch: on {target}, {setting} is {' or '.join(map(str, values))}")
+
+
+def _rows(op: Op, tensor: Tensor) -> list[tuple[str, ...]]:
+    layout = f"[{', '.join(tensor.layout[::-1] if tensor.transposed else tensor.layout)}]"
+    if tensor.format:
+        return [(tensor.name, tensor.format.name, layout, f"{tensor.format.bits_per_weight:g} bits a weight")]
+    dtype = f"as {op.x.name}" if tensor.follows_x else " or ".join(map(str, tensor.choices or [tensor.dtype]))
+    notes = ["the output"] if tensor is op.output else []
+    if tensor.compute_block:
+        notes.append(f"quantized to i8 in blocks of {tensor.compute_block}")
+    if grid := tensor.grid:
+        code = f"(code - {tensor.zero_point.name})" if tensor.zero_point else "code"
+        notes.append(f"{code} * {tensor.scale.name}" if tensor.scale else "codes on the accumulator's grid")
+        if tensor is op.output and tensor.scale:
+            notes.append(f"rounded {grid.rounding.replace('_', ' ')} into [{grid.low:g}, {grid.high:g}]")
+    returned = "computed and returned" if tensor.grid and tensor.grid.dynamic else ""
+    slots = [(slot.name, str(slot.dtype), f"[{', '.join(slot.layout)}]", returned) for slot in tensor.grid_slots]
+    return [(tensor.name, dtype, layout, "; ".join(notes)), *slots]
+
+
+def _listing(program: Program) -> list[str]:
+    names, lines = [], []
+    for step in program.steps:
+        if not step.arguments:
+            names.append(f"{step.detail:.9g}" if step.primitive == "constant" else str(step.detail or step.primitive))
+            continue
+        arguments, operator = [names[argument] for argument in step.arguments], _OPERATORS.get(step.primitive)
+        text = f" {operator} ".join(arguments) if operator else f"{step.primitive}({', '.join(arguments)})"
+        names.append(f"t{len(lines)}")
+        lines.append(f"{names[-1]} = {text}")
+    return [*lines, f"result = {names[-1]}"]
+
+
+def _print_selection(op: Op, shape: Shape, target: str, dtype: str | None) -> None:
+    bench = open_workbench(op, shape, target, dtype)
+    candidates = [str(choice) for choice in bench.candidates]
+    stored = records.lookup(bench.tuning_key, shape)
+    if stored in candidates:
+        chosen, reason = stored, f"a tuning record for up to {counted(records.bucket(shape.m), 'row')} names it"
+    else:
+        chosen = candidates[0] if candidates else None
+        reason = "the cost model ranks it first, and nothing is tuned" if len(candidates) > 1 else "there is no other"
+    print(f"\n{shown(op, shape)} on {bench.layer.target}, with {bench.layer.packed_bytes:,} bytes packed:")
+    for rank, candidate in enumerate(candidates):
+        if candidate == chosen:
+            print(f"  * {candidate}  (chosen: {reason})")
+        elif rank < _MOST_CANDIDATES:
+            print(f"    {candidate}")
+    if len(candidates) > _MOST_CANDIDATES:
+        print(f"    ... {len(candidates)} candidates in all")

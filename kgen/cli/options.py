@@ -1,0 +1,30 @@
+"""The arguments that several commands take."""
+
+import os
+from typing import Annotated
+
+import typer
+
+from kgen.spec.library import load_op, load_ops
+from kgen.spec.op import Op
+from kgen.spec.search import is_path, list_specs
+
+Shapes = Annotated[
+    list[str] | None,
+    typer.Option("--shape", help="Such as M=1,N=4096,K=4096; may be repeated. An axis left out takes usual sizes."),
+]
+Target = Annotated[str, typer.Option(help="c, cuda, or one instruction set, such as c:avx2.")]
+XType = Annotated[str | None, typer.Option("--dtype", help="The type of x, for an op that takes several.")]
+
+
+def named_ops(names: list[str]) -> list[Op]:
+    """Ops by name, or by the path of a spec or a folder of them. A format stands for its standard ops."""
+    ops: list[Op] = []
+    for name in names:
+        if name in (formats := list_specs("format")):
+            ops += load_ops(formats[name])
+        elif is_path(name) or os.path.isdir(name):
+            ops += load_ops(name)
+        else:
+            ops.append(load_op(name))
+    return list(dict.fromkeys(ops))

@@ -1,0 +1,228 @@
+"""Builds ops into a folder of sources and binaries, which KGEN_PATH can then name."""
+
+import importlib
+import json
+from collections import Counter
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from functools import cache as cached
+from pathlib import Path
+from typing import NamedTuple
+
+import kgen
+from kgen.emitters.source import Source
+from kgen.errors import KgenError, SpecError, TargetError
+from kgen.spec.library import is_built_in
+from kgen.spec.op import Op
+from kgen.spec.op_writer import op_text
+from kgen.spec.search import BUILT_IN, RESOLVED
+from kgen.toolchain import binaries, cache, manifest
+from kgen.toolchain.manifest import Kernel, Manifest, Variant
+from kgen.toolchain.workers import Workers
+
+Progress = Callable[[str, int, int], None]  # the stage, how many steps are done, and how many there are
+
+
+class Machine(NamedTuple):
+    target: str
+    name: str  # an instruction set or an architecture
+
+    def __str__(self) -> str:
+        return f"{self.target}:{self.name}"
+
+
+@dataclass
+class Report:
+    manifest: Manifest
+    compiled: int = 0
+    removed: int = 0
+    failures: list[str] = field(default_factory=list)
+
+
+def build(
+    ops: Sequence[Op], folder: Path, machines: Sequence[Machine], jobs: int = 1, progress: Progress | None = None
+) -> Report:
+    """Makes `folder` hold exactly these ops. Only what has changed is emitted, and only what is new is compiled."""
+    try:
+        with Workers(jobs) as workers:
+            return _Build(folder, machines, workers, progress or (lambda *_: None)).run(ops)
+    except OSError as error:
+        raise TargetError(f"cannot write the build in {folder}: {error.strerror or error}") from error
+
+
+class _Build:
+    def __init__(self, folder: Path, machines: Sequence[Machine], workers: Workers, progress: Progress) -> None:
+        self.folder, self.machines, self.workers, self.progress = folder, machines, workers, progress
+        self.compilers = {machine.target: binaries.compiler(machine.target).compiler_version() for machine in machines}
+        self.old = _previous(folder)
+        self.new = _empty_manifest()
+        self.report = Report(self.new)
+        self.intact = {
+            digest: kernel
+            for digest, kernel in self.old.kernels.items()
+            if kernel.compiler == self.compilers.get(kernel.target) and cache.is_intact(folder, kernel.files)
+        }
+
+    def run(self, ops: Sequence[Op]) -> Report:
+        self.folder.mkdir(parents=True, exist_ok=True)
+        sources = self.emit(self.outdated(ops))
+        for variants in self.new.ops.values():
+            wanted = (digest for variant in variants.values() for digest in variant.kernels)
+            self.new.kernels |= {digest: self.intact[digest] for digest in wanted if digest in self.intact}
+        for digest, kernel in self.new.kernels.items():
+            binaries.adopt(digest, kernel, self.folder)
+        self.compile({digest: source for digest, source in sources.items() if digest not in self.intact})
+        for op in ops:
+            self.keep_specs(op)
+        self.new.kernels = dict(sorted(self.new.kernels.items(), key=lambda item: item[1].binary))
+        self.write(manifest.NAME, self.new.model_dump_json(indent=1).encode())
+        self.remove_stale()
+        return self.report
+
+    def outdated(self, ops: Sequence[Op]) -> list[tuple[Op, Machine]]:
+        """What must be emitted. The rest is carried over from the last build."""
+        tasks = []
+        for op in ops:
+            variants = self.new.ops[op.name] = {}
+            inputs = _fingerprint(op)
+            for machine in self.machines:
+                old = self.old.ops.get(op.name, {}).get(str(machine))
+                if (
+                    old
+                    and old.inputs == inputs
+                    and not old.skipped
+                    and all(digest in self.intact for digest in old.kernels)
+                ):
+                    variants[str(machine)] = old
+                else:
+                    variants[str(machine)] = Variant(inputs=inputs)
+                    tasks.append((op, machine))
+        return tasks
+
+    def emit(self, tasks: list[tuple[Op, Machine]]) -> dict[str, Source]:
+        sources: dict[str, Source] = {}
+        for done, ((op, machine), result) in enumerate(self.workers.map(_emit, tasks, fewest=24), 1):
+            variant = self.new.ops[op.name][str(machine)]
+            if isinstance(result, str):
+                variant.skipped = result
+            else:
+                variant.kernels = list(result)
+                sources |= result
+            self.progress("Emitting", done, len(tasks))
+        return sources
+
+    def compile(self, sources: dict[str, Source]) -> None:
+        stems = self.stems(sources)
+        # The longest come first, so that no process is left with a long one at the end.
+        missing = sorted((s for s in sources.values() if not binaries.cached_files(s)), key=lambda s: -len(s.text))
+        for done, (source, failure) in enumerate(self.workers.map(_compile, missing, fewest=3), 1):
+            if failure:
+                self.report.failures.append(f"{source.name} for {source.machine}: {failure}")
+            else:
+                self.report.compiled += 1
+            self.progress("Compiling", done, len(missing))
+        for digest, source in sources.items():
+            if files := binaries.cached_files(source):
+                self.new.kernels[digest] = self.place(source, stems[digest], files)
+
+    def stems(self, sources: dict[str, Source]) -> dict[str, str]:
+        """Where each source's files go. Sources that share a name are told apart by their digests."""
+        plain = {
+            digest: f"{s.target}/{s.name}" + ("" if s.machine in s.name else f"_{s.machine}")
+            for digest, s in sources.items()
+        }
+        kept = (kernel.binary.rpartition(".")[0] for kernel in self.new.kernels.values())
+        uses = Counter(stem.lower() for stem in (*plain.values(), *kept))
+        return {digest: stem if uses[stem.lower()] == 1 else f"{stem}_{digest[:8]}" for digest, stem in plain.items()}
+
+    def place(self, source: Source, stem: str, files: list[Path]) -> Kernel:
+        tools = binaries.compiler(source.target)
+        contents = {stem + path.name.removeprefix(source.name): path.read_bytes() for path in files}
+        contents[stem + tools.SOURCE_SUFFIX] = source.text.encode()
+        return Kernel(
+            name=source.name,
+            target=source.target,
+            machine=source.machine,
+            compiler=self.compilers[source.target],
+            binary=stem + tools.BINARY_SUFFIX,
+            files={name: self.write(name, content) for name, content in contents.items()},
+        )
+
+    def keep_specs(self, op: Op) -> None:
+        """Lets a process that has only the build find the op by name."""
+        if is_built_in(op):
+            return
+        reference = None
+        if op.format and not op.format.path.is_relative_to(BUILT_IN):
+            content = op.format.path.read_bytes()
+            reference = f"../formats/{op.format.name}_{cache.checksum(content)[:8]}.yaml"
+            name = f"{RESOLVED}/{reference.removeprefix('../')}"
+            self.new.specs[name] = self.write(name, content)
+        name = f"{RESOLVED}/ops/{op.name}.yaml"
+        self.new.specs[name] = self.write(name, op_text(op, reference).encode())
+
+    def write(self, name: str, content: bytes) -> str:
+        """Leaves a file that is already right alone, so that `make` sees no change."""
+        checksum = cache.checksum(content)
+        if not cache.is_intact(self.folder, {name: checksum}):
+            cache.write_whole(self.folder / name, content)
+        return checksum
+
+    def remove_stale(self) -> None:
+        """Only what the last build wrote, and nobody has changed since."""
+        current = self.new.files
+        for name, checksum in self.old.files.items():
+            if name not in current and cache.is_intact(self.folder, {name: checksum}):
+                (self.folder / name).unlink(missing_ok=True)
+                self.report.removed += 1
+
+
+def _emit(task: tuple[Op, Machine]) -> dict[str, Source] | str:
+    """The sources by digest, or why the machine cannot run the op."""
+    op, machine = task
+    try:
+        sources = importlib.import_module(f"kgen.emitters.{machine.target}").default_sources(op, machine.name)
+    except TargetError as reason:
+        return str(reason)
+    except SpecError as reason:
+        if not is_built_in(op):
+            raise
+        return str(reason)  # its codebook comes from a package that is not installed
+    return {binaries.digest(source): source for source in sources}
+
+
+def _compile(source: Source) -> str | None:
+    try:
+        binaries.compiled(source)
+    except KgenError as failure:
+        return str(failure)
+    return None
+
+
+def _empty_manifest() -> Manifest:
+    return Manifest(version=1, kgen=kgen.__version__, ops={}, kernels={})
+
+
+def _previous(folder: Path) -> Manifest:
+    if found := manifest.read_manifest(folder):
+        return found
+    try:
+        data = json.loads((folder / manifest.NAME).read_bytes())
+    except (OSError, ValueError):
+        return _empty_manifest()
+    if not (isinstance(data, dict) and "kgen" in data and data.get("version") == 1):
+        raise KgenError(f"{folder / manifest.NAME} was not written by this kgen. Name another folder with -o")
+    return _empty_manifest()
+
+
+def _fingerprint(op: Op) -> str:
+    """Changes with anything that could change the op's sources."""
+    return cache.checksum(f"{_generator_digest()} {op!r}".encode())[:32]
+
+
+@cached
+def _generator_digest() -> str:
+    package = Path(kgen.__file__).parent
+    layers = (package / layer for layer in ("spec", "reference", "packing", "schedule", "emitters", "toolchain"))
+    files = sorted(path for layer in layers for path in layer.rglob("*.*") if "__pycache__" not in path.parts)
+    return cache.checksum(b"\0".join(path.read_bytes() for path in files))

@@ -1,0 +1,41 @@
+"""Shapes as users write them, and the ones that stand in when they name none."""
+
+import re
+
+from kgen.errors import KgenError
+from kgen.runtime.checks import MAX_SIZE
+from kgen.schedule.choice import Shape
+from kgen.spec.op import Op
+
+USUAL_ROWS = (1, 16, 512)  # decoding, a batch of decodes, and a prompt
+USUAL_WIDTH = 4096
+
+_AXES = {"matmul": "MNK", "dequantize": "NK", "elementwise": "MN"}
+
+
+def parse_sizes(text: str) -> dict[str, int]:
+    """From "M=1,N=4096,K=4096", or "1x4096x4096". An axis may be left out of the first form."""
+    spelled = text.strip().upper()
+    if whole := re.fullmatch(r"(\d+)X(\d+)X(\d+)", spelled):
+        spelled = "M={},N={},K={}".format(*whole.groups())
+    items = [re.fullmatch(r"\s*([MNK])\s*=\s*([0-9]{1,10})\s*", item) for item in spelled.split(",")]
+    sizes = {item[1]: int(item[2]) for item in items if item}
+    if len(sizes) != len(items) or not all(0 < size <= MAX_SIZE for size in sizes.values()):
+        raise KgenError(f"cannot read the shape {text!r}. Give each axis once, from 1 up, as in M=1,N=4096,K=4096")
+    return sizes
+
+
+def shapes_for(op: Op, given: list[dict[str, int]]) -> list[Shape]:
+    """The op's shapes for these sizes. An axis that is not given takes its usual sizes; one that the op lacks is 1."""
+    block = op.format.weights if op.format else 1
+    shapes = []
+    for sizes in given or [{}]:
+        for rows in USUAL_ROWS:
+            full = {"M": rows, "N": USUAL_WIDTH, "K": -(-USUAL_WIDTH // block) * block} | sizes
+            shapes.append(Shape(*(full[axis] if axis in _AXES[op.kind] else 1 for axis in "MNK")))
+    return list(dict.fromkeys(shapes))
+
+
+def shown(op: Op, shape: Shape) -> str:
+    """With only the axes that the op has."""
+    return ",".join(f"{axis}={size}" for axis, size in zip("MNK", shape, strict=True) if axis in _AXES[op.kind])
