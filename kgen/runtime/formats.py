@@ -1,0 +1,75 @@
+"""`load_format`: a weight format as users hold it."""
+
+import os
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from kgen.errors import TensorError
+from kgen.packing.normal import normal_form
+from kgen.reference.formats import dequantize
+from kgen.runtime.checks import described
+from kgen.runtime.tensors import to_host
+from kgen.spec.format import Format, read_format
+from kgen.spec.format_arrays import stored_arrays
+from kgen.spec.library import op_for_format
+from kgen.spec.op import Op
+
+
+class WeightFormat:
+    """What `load_format` returns."""
+
+    def __init__(self, spec: Format) -> None:
+        normal_form(spec)  # a format that no kernel could run is refused now, not at its first use
+        self._spec = spec
+
+    def __repr__(self) -> str:
+        return f"<format {self.name}: {self.bits_per_weight:g} bits a weight in blocks of {self.weights}>"
+
+    @property
+    def name(self) -> str:
+        return self._spec.name
+
+    @property
+    def weights(self) -> int:
+        """How many weights a block holds. K is a multiple of it."""
+        return self._spec.weights
+
+    @property
+    def bits_per_weight(self) -> float:
+        """Leaving out what a row or the tensor stores once."""
+        return self._spec.bits_per_weight
+
+    def op(self, family: str = "linear_F") -> Op:
+        """This format's op of a family, such as "linear_F_a8" or "dequantize_F", for `prepare` or `dispatch`."""
+        return op_for_format(family, self._spec)
+
+    def quantize(self, values: Any) -> Any:
+        """Floats [N, K] as uint8 [N, bytes a row]; a split format gives a dict with an array for each layout line."""
+        from kgen.runtime.quantizer.rows import quantize
+
+        array = to_host("values", values)
+        if array.ndim != 2 or not np.can_cast(array.dtype, np.longdouble) or array.dtype.kind in "biu":
+            raise TensorError(f"values is {described(array)}; expected floats [N, K]")
+        if array.shape[1] % self.weights:
+            raise TensorError(
+                f"values is {described(array)}: a row of {array.shape[1]} is not whole blocks of {self.name}, "
+                f"which have {self.weights} weights. Pad the rows, or use a format with a smaller block"
+            )
+        return stored_arrays(self._spec, quantize(self._spec, array))
+
+    def dequantize(self, blocks: Any) -> np.ndarray:
+        """float32 [N, K], from what `quantize` gives or a checkpoint holds."""
+        if isinstance(blocks, Mapping):
+            blocks = {name: to_host(f"blocks[{name!r}]", array) for name, array in blocks.items()}
+        elif isinstance(blocks, tuple):
+            blocks = tuple(to_host("blocks", array) for array in blocks)
+        else:
+            blocks = to_host("blocks", blocks)
+        return dequantize(self._spec, self._spec.check_arrays("blocks", {"blocks": blocks})[2])
+
+
+def load_format(name_or_path: str | os.PathLike[str], /, **parameters: int | str) -> WeightFormat:
+    """A format by its name or its spec's path, as in `load_format("q4_k")` or `load_format("gptq", group=64)`."""
+    return WeightFormat(read_format(name_or_path, None, **parameters))
