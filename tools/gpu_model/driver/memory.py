@@ -2,19 +2,22 @@
 
 import bisect
 import weakref
+from collections import Counter
 from ctypes import c_int, c_uint64
 from dataclasses import dataclass
 
 import numpy as np
 
-from ..abi import Int, call, write
+from ..abi import Int, Unsigned, call, read, write
 from ..codes import POISON, Status
 from ..errors import CallError, require
 from ..state import state
 from .devices import context_of, current_device
 from .streams import Stream, find_stream, forbid_during_capture, submit
 
+_FIRST_ADDRESS = 0x2000_0000_0000
 _SPACING = 1 << 24
+_NO_ORDINAL = -2  # CU_DEVICE_INVALID
 _ALIGNMENT = 256  # all that the driver promises, so addresses get no more
 
 
@@ -30,18 +33,21 @@ class Allocation:
 class Heap:
     def __init__(self) -> None:
         self.allocations: list[Allocation] = []  # in order of address
-        self._next = 0x2000_0000_0000
+        self.used: Counter[int] = Counter()  # bytes, by device
+        self._next = _FIRST_ADDRESS
 
-    def used(self, device: int) -> int:
-        return sum(a.data.size for a in self.allocations if a.device == device and a.counted)
+    def has_issued(self, address: int) -> bool:
+        """Whether it is a device address, live or not."""
+        return _FIRST_ADDRESS <= address < self._next
 
     def allocate(self, size: int, device: int, read_only: bool = False, counted: bool = True) -> Allocation:
-        require(size <= state.settings.memory - self.used(device), Status.OUT_OF_MEMORY, f"{size} bytes are not free")
+        require(size <= state.settings.memory - self.used[device], Status.OUT_OF_MEMORY, f"{size} bytes are not free")
         data = np.full((size + 1) // 2, POISON, np.uint16).view(np.uint8)[:size]
         allocation = Allocation(self._next + _ALIGNMENT, device, data, read_only, counted)
         self._next += (size // _SPACING + 2) * _SPACING
         self.allocations.append(allocation)
         if counted:
+            self.used[device] += size
             counters = state.counters
             counters.allocations += 1
             counters.live_bytes += size
@@ -58,7 +64,9 @@ class Heap:
         if not allocation or allocation.base != address:
             raise CallError(Status.INVALID_VALUE, f"{address:#x} is not the start of a live allocation")
         del self.allocations[bisect.bisect_left(self.allocations, address, key=lambda allocation: allocation.base)]
-        state.counters.live_bytes -= allocation.data.size if allocation.counted else 0
+        if allocation.counted:
+            self.used[allocation.device] -= allocation.data.size
+            state.counters.live_bytes -= allocation.data.size
 
     def view(self, address: int, size: int) -> np.ndarray:
         """The bytes at a device address, which must lie within one allocation."""
@@ -114,24 +122,35 @@ def free_in_stream(address: int, handle: int) -> None:
 
 @call("cuMemGetInfo")
 def memory_info(free_out: int, total_out: int) -> None:
-    write(c_uint64, free_out, max(0, state.settings.memory - heap.used(current_device())))
+    write(c_uint64, free_out, max(0, state.settings.memory - heap.used[current_device()]))
     write(c_uint64, total_out, state.settings.memory)
+
+
+def _describe(out: int, attribute: int, address: int, allocation: Allocation | None) -> None:
+    device, base, size = (allocation.device, allocation.base, allocation.data.size) if allocation else (0, 0, 0)
+    values = {
+        1: (c_uint64, context_of(device)),  # CONTEXT
+        2: (c_int, 2),  # MEMORY_TYPE, which is DEVICE
+        3: (c_uint64, address),  # DEVICE_POINTER
+        8: (c_int, 0),  # IS_MANAGED
+        9: (c_int, device),  # DEVICE_ORDINAL
+        11: (c_uint64, base),  # RANGE_START_ADDR
+        12: (c_uint64, size),  # RANGE_SIZE
+    }
+    require(attribute in values, Status.INVALID_VALUE, f"pointer attribute {attribute} is not modelled")
+    kind, value = values[attribute]
+    write(kind, out, value if allocation else _NO_ORDINAL if attribute == 9 else 0)
 
 
 @call("cuPointerGetAttribute")
 def pointer_attribute(out: int, attribute: Int, address: int) -> None:
     allocation = heap.find(address)
-    if not allocation:
-        raise CallError(Status.INVALID_VALUE, f"{address:#x} is not device memory")
-    values = {
-        1: (c_uint64, context_of(allocation.device)),  # CONTEXT
-        2: (c_int, 2),  # MEMORY_TYPE, which is DEVICE
-        3: (c_uint64, address),  # DEVICE_POINTER
-        8: (c_int, 0),  # IS_MANAGED
-        9: (c_int, allocation.device),  # DEVICE_ORDINAL
-        11: (c_uint64, allocation.base),  # RANGE_START_ADDR
-        12: (c_uint64, allocation.data.size),  # RANGE_SIZE
-    }
-    require(attribute in values, Status.INVALID_VALUE, f"pointer attribute {attribute} is not modelled")
-    kind, value = values[attribute]
-    write(kind, out, value)
+    require(allocation, Status.INVALID_VALUE, f"{address:#x} is not device memory")
+    _describe(out, attribute, address, allocation)
+
+
+@call("cuPointerGetAttributes")
+def pointer_attributes(count: Unsigned, attributes: int, outs: int, address: int) -> None:
+    """Unlike the call for one attribute, this succeeds for any address."""
+    for attribute, out in zip(read(c_int * count, attributes), read(c_uint64 * count, outs), strict=True):
+        _describe(out, attribute, address, heap.find(address))
