@@ -1,6 +1,5 @@
 """`kgen autotune`."""
 
-import sys
 from functools import partial
 from pathlib import Path
 from typing import Annotated
@@ -8,20 +7,20 @@ from typing import Annotated
 import typer
 
 from kgen.cli.build import DEFAULT_FOLDER
-from kgen.cli.options import Shapes, Target, XType, named_ops
+from kgen.cli.options import Shapes, Target, XType, named_cases, op_cases
 from kgen.cli.terminal import counted, duration, progress
 from kgen.errors import KgenError, TargetError
 from kgen.spec.library import load_op
 from kgen.spec.op import Op
 from kgen.spec.search import RESOLVED, kgen_path
 from kgen.toolchain.manifest import read_manifest
-from kgen.tuning import tune
-from kgen.tuning.shapes import parse_sizes, shapes_for, shown
+from kgen.tuning.search import search
+from kgen.tuning.shapes import shown
 
 
 def autotune(
-    ops: Annotated[
-        list[str] | None, typer.Argument(help="Names of ops, or paths of specs. Default: a build's.")
+    names: Annotated[
+        list[str] | None, typer.Argument(help="Names of ops, paths of specs, or .gguf files. Default: a build's ops.")
     ] = None,
     shape: Shapes = None,
     target: Target = "c",
@@ -29,14 +28,13 @@ def autotune(
     build: Annotated[Path | None, typer.Option(help="Default: the builds in KGEN_PATH, else generated.")] = None,
 ) -> None:
     """Checks each way to run an op against the reference, times it, and stores the fastest for the dispatcher."""
-    sizes = [parse_sizes(text) for text in shape or ()]
-    chosen = named_ops(ops) if ops else _built_ops(build, target.partition(":")[0])
-    cases = [(op, case) for op in chosen for case in shapes_for(op, sizes)]
-    for number, (op, case) in enumerate(cases, 1):
-        label = f"{op.name} {shown(op, case)}"
-        with progress() as show:
-            report = partial(show, f"Tuning {label} ({number} of {len(cases)})") if sys.stderr.isatty() else None
-            tuned = tune(op, case, target=target, dtype=dtype, progress=report)
+    cases = named_cases(names, shape) if names else op_cases(_built_ops(build, target.partition(":")[0]), shape)
+    total = sum(len(case.shapes) for case in cases)
+    benches = (bench for case in cases for bench in case.workbenches(target, dtype))
+    for number, bench in enumerate(benches, 1):
+        label = f"{bench.op.name} {shown(bench.op, bench.shape)}"
+        with progress(logged=False) as show:
+            tuned = search(bench, partial(show, f"Tuning {label} ({number} of {total})"))
         gain = f"{tuned.gain:.2f}x the default, {tuned.default}" if tuned.best != tuned.default else "the default"
         print(
             f"{label} on {tuned.target}: {tuned.best}, {duration(tuned.seconds[tuned.best])} "
@@ -45,7 +43,7 @@ def autotune(
         )
         for choice, reason in tuned.rejected.items():
             print(f"  rejected {choice}: {reason}")
-    print(f"Stored {counted(len(cases), 'record')}")
+    print(f"Stored {counted(total, 'record')}")
 
 
 def _built_ops(folder: Path | None, target: str) -> list[Op]:

@@ -4,18 +4,17 @@ from typing import Annotated
 
 import typer
 
-from kgen.cli.options import Shapes, Target, XType, named_ops
+from kgen.cli.options import Shapes, Target, XType, named_ops, op_cases
 from kgen.cli.terminal import counted, print_table
 from kgen.runtime import records
-from kgen.schedule.choice import Shape
 from kgen.spec.document import read_document
 from kgen.spec.epilogue import epilogue
 from kgen.spec.format import read_format
 from kgen.spec.op import Op, Tensor
 from kgen.spec.program import Program
 from kgen.spec.search import find_spec, is_path, list_specs
-from kgen.tuning.search import open_workbench
-from kgen.tuning.shapes import parse_sizes, shapes_for, shown
+from kgen.tuning.shapes import shown
+from kgen.tuning.workbench import Workbench
 
 _OPERATORS = {"add": "+", "sub": "-", "mul": "*", "div": "/"}
 _MOST_CANDIDATES = 8
@@ -34,11 +33,10 @@ def explain(
 
         show(read_format(name))
         return
-    sizes = [parse_sizes(text) for text in shape or ()]
-    for op in named_ops([name]):
-        _print_op(op, steps)
-        for case in shapes_for(op, sizes):
-            _print_selection(op, case, target, dtype)
+    for case in op_cases(named_ops([name]), shape):
+        _print_op(case.op, steps)
+        for bench in case.workbenches(target, dtype):
+            _print_selection(bench)
 
 
 def _is_format(name: str) -> bool:
@@ -101,8 +99,8 @@ def _listing(program: Program) -> list[str]:
     return [*lines, f"result = {names[-1]}"]
 
 
-def _print_selection(op: Op, shape: Shape, target: str, dtype: str | None) -> None:
-    bench = open_workbench(op, shape, target, dtype)
+def _print_selection(bench: Workbench) -> None:
+    op, shape = bench.op, bench.shape
     candidates = [str(choice) for choice in bench.candidates]
     stored = records.lookup(bench.tuning_key, shape)
     if stored in candidates:

@@ -8,6 +8,8 @@ import typer
 from kgen.spec.library import load_op, load_ops
 from kgen.spec.op import Op
 from kgen.spec.search import is_path, list_specs
+from kgen.tuning.cases import Case, model_cases
+from kgen.tuning.shapes import parse_sizes, shapes_for
 
 Shapes = Annotated[
     list[str] | None,
@@ -28,3 +30,20 @@ def named_ops(names: list[str]) -> list[Op]:
         else:
             ops.append(load_op(name))
     return list(dict.fromkeys(ops))
+
+
+def op_cases(ops: list[Op], shapes: list[str] | None) -> list[Case]:
+    sizes = [parse_sizes(text) for text in shapes or ()]
+    return [Case(op, shapes_for(op, sizes)) for op in ops]
+
+
+def named_cases(names: list[str], shapes: list[str] | None) -> list[Case]:
+    """Ops as `named_ops` finds them, and then the matrices of GGUF files."""
+    models = [name for name in dict.fromkeys(names) if name.lower().endswith(".gguf")]
+    cases = op_cases(named_ops([name for name in names if name not in models]), shapes)
+    for path in models:
+        found, left_out = model_cases(path, [parse_sizes(text) for text in shapes or ()])
+        cases += found
+        for reason in left_out:
+            print(f"Skipped: {reason}")
+    return cases

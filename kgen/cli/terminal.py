@@ -24,11 +24,14 @@ def print_table(headings: Sequence[str], rows: Iterable[Sequence[object]], numer
 
 
 @contextmanager
-def progress() -> Iterator[Callable[[str, int, int], None]]:
-    """Gives a function of a stage, the steps done and their total. It draws a bar, or in a log a line now and then."""
+def progress(logged: bool = True) -> Iterator[Callable[[str, int, int], None]]:
+    """Gives a function of a stage, the steps done and their total.
+
+    On a terminal it draws a bar. Elsewhere it prints a line now and then, if `logged`.
+    """
     console = Console(stderr=True)
     if not console.is_terminal:
-        yield _log
+        yield _log if logged else lambda *_: None
         return
     columns = (TextColumn("{task.description}", markup=False), BarColumn(), MofNCompleteColumn(), TimeElapsedColumn())
     # Drawn only when told, since a drawing thread would disturb timings.

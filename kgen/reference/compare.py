@@ -1,5 +1,7 @@
 """Judges a kernel's output against the reference. Tests, tuning and the check of a new GPU all use this."""
 
+from dataclasses import replace
+
 import numpy as np
 
 from kgen.reference.ops import Arrays, Problem, product, run_reference
@@ -11,6 +13,7 @@ _FULL_PRODUCTS = 1 << 30  # up to these sizes every element is checked
 _FULL_ELEMENTS = 1 << 22
 _SAMPLED_ROWS = 96
 _SAMPLED_COLUMNS = 384
+_MEASURED_ROWS = 32
 _SPREAD = np.linspace(-1, 1, 5)
 _POISON = 0xA5
 
@@ -42,6 +45,29 @@ def mismatch(op: Op, arrays: Arrays, blocks: Arrays | None, got: Arrays, *, slac
     if found or (len(rows), len(columns)) == shape:
         return found
     return _check(problem, got, *_suspects(got[op.output.name]), slack)
+
+
+def relative_error(op: Op, arrays: Arrays, blocks: Arrays | None, y: np.ndarray) -> float:
+    """The norm of the output's error over that of the output, on a spread of its rows and columns.
+
+    The truth is the reference with the activations as they are, so this includes the cost of `compute: i8`.
+    """
+    exact = replace(op, inputs=(replace(op.x, compute_block=0), *op.inputs[1:]))
+    rows, columns = _spread(y.shape[0], _MEASURED_ROWS), _spread(y.shape[1], _SAMPLED_COLUMNS)
+    problem, columns = _part(Problem(exact, arrays, blocks or {}), rows, columns)
+    expected = _real(run_reference(exact, problem.arrays, problem.blocks)[op.output.name])
+    finite = np.isfinite(expected)
+    error = np.linalg.norm(_real(y[np.ix_(rows, columns)])[finite] - expected[finite])
+    with np.errstate(divide="ignore"):
+        return float(error and error / np.linalg.norm(expected[finite]))
+
+
+def _part(whole: Problem, rows: np.ndarray, columns: np.ndarray) -> tuple[Problem, np.ndarray]:
+    """The problem for these rows and columns of the output, and its columns: only a matmul can leave some out."""
+    if whole.op.kind == "matmul":
+        return whole.cut(rows, columns), columns
+    problem = whole.cut(slice(None), rows) if whole.op.kind == "dequantize" else whole.cut(rows, slice(None))
+    return problem, np.arange(whole.shape[1])
 
 
 def _sample(problem: Problem) -> tuple[np.ndarray, np.ndarray]:
@@ -76,11 +102,7 @@ def _check(whole: Problem, got: Arrays, rows: np.ndarray, columns: np.ndarray, s
     op = whole.op
     if not len(rows):
         return None
-    if op.kind == "matmul":
-        problem = whole.cut(rows, columns)
-    else:
-        columns = np.arange(whole.shape[1])
-        problem = whole.cut(slice(None), rows) if op.kind == "dequantize" else whole.cut(rows, slice(None))
+    problem, columns = _part(whole, rows, columns)
     if op.kind == "matmul" and not op.x.dtype.is_integer:
         ranges = {op.output.name: _reachable(problem, SUM_TOLERANCE + slack)}
     else:

@@ -8,6 +8,7 @@ import numpy as np
 from kgen.reference.formats import random_blocks
 from kgen.reference.ops import Problem, run_reference
 from kgen.spec.dtypes import F32, DType
+from kgen.spec.format import Blocks
 from kgen.spec.op import Op, Tensor
 
 _DRAWN_ELEMENTS = 1 << 21  # a larger array repeats its rows
@@ -15,13 +16,15 @@ _PROBE = slice(0, 48)
 
 
 def sample_inputs(
-    op: Op, shape: tuple[int, int, int], seed: int = 0, extreme: bool = False
+    op: Op, shape: tuple[int, int, int], seed: int = 0, extreme: bool = False, blocks: Blocks | None = None
 ) -> tuple[dict[str, np.ndarray], dict[str, np.ndarray]]:
     """The arrays of an op's input slots, and its weights' blocks if they are in a format. `shape` is (M, N, K).
 
     With `extreme`, codes and zero points lie at the ends of their ranges, and floats have outliers and runs of zeros.
+    `blocks` are weights to use in place of random ones.
     """
     sampler = _Sampler(op, dict(zip("MNK", shape, strict=True)), np.random.default_rng(seed), extreme)
+    sampler.blocks = blocks or {}
     for tensor in op.inputs:
         sampler.add(tensor)
     if op.output.scale and not op.is_dynamic:
@@ -50,7 +53,7 @@ class _Sampler:
     def add(self, tensor: Tensor) -> None:
         shape = self.shape(tensor.layout)
         if tensor.format:
-            self.blocks = random_blocks(tensor.format, shape[0], shape[1], self.rng)
+            self.blocks = self.blocks or random_blocks(tensor.format, shape[0], shape[1], self.rng)
             return
         drawn = (_drawn_rows(*shape), shape[1]) if len(shape) == 2 else shape
         data, spread = self.codes(tensor, drawn) if tensor.dtype.is_integer else self.floats(tensor.dtype, drawn)

@@ -4,8 +4,11 @@ import itertools
 import statistics
 import time
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from functools import cache
 from pathlib import Path
+
+import threadpoolctl
 
 _ROUNDS = 5
 _ROUND_SECONDS = 0.01
@@ -24,6 +27,16 @@ def time_calls(calls: Sequence[Callable[[], object]]) -> float:
             count, spent = count + 1, time.perf_counter() - start
         rounds.append(spent / count)
     return statistics.median(rounds)
+
+
+def quiet_blas() -> AbstractContextManager:
+    """For the reference's products: BLAS threads spin long after their work, on cores that are about to be timed."""
+    return _thread_pools().limit(limits=1, user_api="blas")
+
+
+@cache
+def _thread_pools() -> threadpoolctl.ThreadpoolController:
+    return threadpoolctl.ThreadpoolController()
 
 
 @cache

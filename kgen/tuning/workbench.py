@@ -1,18 +1,26 @@
 """One op at one shape, on data and buffers of its own, for checking and timing its candidates."""
 
-from collections.abc import Callable, Mapping, Sequence
-from functools import cached_property, partial
+import copy
+import itertools
+import math
+import os
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from kgen.reference.compare import mismatch, poisoned
-from kgen.reference.ops import Arrays
+from kgen.errors import TensorError
+from kgen.reference.compare import mismatch, poisoned, relative_error
+from kgen.reference.ops import Arrays, Problem
 from kgen.reference.samples import sample_inputs
 from kgen.runtime import Prepared, dispatch, prepare
+from kgen.runtime.checks import check_sizes
 from kgen.schedule.choice import Choice, Shape
 from kgen.spec.dtypes import DType
+from kgen.spec.format import Blocks
 from kgen.spec.op import Op
+from kgen.spec.op_schema import dtype_named
 from kgen.tuning import clock
 
 _FEW_ROWS = 16  # up to here a layer's time is that of fetching its weights, which a model does not find in cache
@@ -58,15 +66,36 @@ def bound_call(layer: Prepared, tensors: Mapping[str, Any], device: Device) -> C
 
 
 class Workbench:
-    def __init__(self, op: Op, shape: Shape, target: str | None = None, x_dtype: DType | None = None) -> None:
+    """`blocks` are weights in the op's format, to use in place of random ones."""
+
+    def __init__(
+        self,
+        op: Op,
+        shape: Shape,
+        target: str | None = None,
+        x_dtype: DType | None = None,
+        blocks: Blocks | None = None,
+    ) -> None:
         self.op = op.with_x_dtype(x_dtype) if x_dtype in op.x.choices and x_dtype else op
         self.shape = shape
-        self.arrays, self.blocks = sample_inputs(self.op, shape)
-        constants, tensors = as_given(self.op, self.arrays, self.blocks)
-        self._prepare = partial(prepare, op, constants, target=target)
+        with clock.quiet_blas():
+            self.arrays, self.blocks = sample_inputs(self.op, shape, blocks=blocks)
+        self._prepare = partial(prepare, op, as_given(self.op, self.arrays, self.blocks)[0], target=target)
         self.layer = self._prepare()
+        self._layers = [self.layer]
         self.device = device_of(self.layer)
-        self.tensors = {name: self.device.put(array) for name, array in tensors.items()}
+        self.tensors = self._tensors()
+
+    def _tensors(self) -> dict[str, Any]:
+        return {name: self.device.put(array) for name, array in as_given(self.op, self.arrays, self.blocks)[1].items()}
+
+    def with_rows(self, m: int) -> "Workbench":
+        """For the first `m` rows, with the same packed weights."""
+        bench = copy.copy(self)
+        bench.shape = self.shape._replace(m=m)
+        bench.arrays = dict(Problem(self.op, self.arrays, self.blocks).cut(slice(m), slice(None)).arrays)
+        bench.tensors = bench._tensors()
+        return bench
 
     @property
     def candidates(self) -> list[Choice]:
@@ -76,13 +105,14 @@ class Workbench:
     def tuning_key(self) -> str:
         return self.layer.backend.tuning_key(self.layer.signature(self.tensors).op)
 
-    @cached_property
+    @property
     def copies(self) -> list[Prepared]:
         """Enough equal layers that, taken in turn, each finds its weights where a model's layer would."""
         size = self.layer.packed_bytes
         is_cold = self.shape.m <= _FEW_ROWS and size >= _SMALL_BYTES and self.layer.target != "reference"
         count = -(-min(3 * self.device.cache_bytes, _MOST_COLD_BYTES) // size) if is_cold else 1
-        return [self.layer, *(self._prepare() for _ in range(count - 1))]
+        self._layers += [self._prepare() for _ in range(count - len(self._layers))]
+        return self._layers[:count]
 
     def run(self, choice: Choice) -> dict[str, np.ndarray]:
         layer = self.layer.pinned(choice)
@@ -91,8 +121,17 @@ class Workbench:
         return {slot.name: self.device.get(value) for slot, value in zip(self.op.output_slots, results, strict=True)}
 
     def mismatch(self, choice: Choice) -> str | None:
+        return self.fault(self.run(choice))
+
+    def fault(self, outputs: Arrays) -> str | None:
+        """What is wrong with the outputs of `run`, or None."""
         slack = getattr(self.layer.backend, "slack", None)
-        return mismatch(self.op, self.arrays, self.blocks, self.run(choice), slack=slack(self.op) if slack else 0.0)
+        with clock.quiet_blas():
+            return mismatch(self.op, self.arrays, self.blocks, outputs, slack=slack(self.op) if slack else 0.0)
+
+    def error(self, outputs: Arrays) -> float:
+        with clock.quiet_blas():
+            return relative_error(self.op, self.arrays, self.blocks, outputs[self.op.output.name])
 
     def seconds(self, choice: Choice) -> float:
         layers = [layer.pinned(choice) for layer in self.copies]
@@ -100,3 +139,31 @@ class Workbench:
         for layer in layers:
             layer.workspace_bytes(self.tensors)  # plans it, so that no timed call does
         return self.device.time_calls([partial(call, layer) for layer in layers])
+
+
+def open_workbenches(
+    op: Op, shapes: Sequence[Shape], target: str | None, dtype: str | None, blocks: Blocks | None = None
+) -> Iterator[Workbench]:
+    """One for each shape. `dtype` names the type of x, for an op that takes several."""
+    x_dtype = dtype_named(dtype) if dtype else None
+    if dtype and (x_dtype is None or (op.x.choices and x_dtype not in op.x.choices)):
+        options = " or ".join(map(str, op.x.choices or [op.x.dtype]))
+        raise TensorError(f"{op.x.name} of {op.name} cannot be {dtype!r}. It is {options}")
+    for _, same_weights in itertools.groupby(shapes, key=lambda shape: shape[1:]):
+        cases = list(same_weights)
+        largest = max(cases)
+        check_sizes(op, *largest)
+        _check_memory(op, largest)
+        bench = Workbench(op, largest, target, x_dtype, blocks)
+        yield from (bench.with_rows(case.m) for case in cases)
+
+
+def _check_memory(op: Op, shape: Shape) -> None:
+    """The system grants more than it has, and then kills the process that uses it."""
+    sizes = dict(zip("MNK", shape, strict=True))
+    needed = 0.0
+    for tensor in (*op.inputs, op.output):
+        each = tensor.format.bits_per_weight / 8 if tensor.format else tensor.dtype.size
+        needed += 2 * each * math.prod(sizes[axis] for axis in tensor.layout)  # as given, and as packed or checked
+    if needed > (memory := os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")):
+        raise TensorError(f"{op.name} at {shape} needs {needed / 2**30:,.0f} GiB; there are {memory / 2**30:,.0f}")

@@ -1,0 +1,57 @@
+"""`kgen bench`."""
+
+from collections import Counter
+from typing import Annotated
+
+import typer
+
+from kgen.cli.options import Shapes, Target, XType, named_cases
+from kgen.cli.terminal import duration, print_table, progress
+from kgen.tuning.cases import Case
+from kgen.tuning.measure import Measurement, checked_error, measure
+from kgen.tuning.shapes import shown
+
+USUAL_OPS = ["linear_w8a8", "linear_q4_k_a8", "linear_q4_k"]
+_FIGURES = ("time", "GOP/s", "GB/s", "error")
+
+
+def bench(
+    names: Annotated[
+        list[str] | None,
+        typer.Argument(help=f"Names of ops, paths of specs, or .gguf files. Default: {', '.join(USUAL_OPS)}."),
+    ] = None,
+    shape: Shapes = None,
+    target: Target = "c",
+    dtype: XType = None,
+) -> None:
+    """Checks ops against the reference, and prints their error and speed."""
+    cases = named_cases(names or USUAL_OPS, shape)
+    rows, ran_on = [], target
+    passes: Counter[tuple[bool, int]] = Counter()  # the seconds of all matrices, by int8 activations or not, and M
+    with progress(logged=False) as show:
+        for done, case in enumerate(cases):
+            show(f"Running {case.op.name}", done, len(cases))
+            others = max(map(checked_error, case.other_matrices(target, dtype)), default=0.0)
+            for workbench in case.workbenches(target, dtype):
+                found, ran_on = measure(workbench), workbench.layer.target
+                figures = _figures(found._replace(error=max(found.error, others)))
+                rows.append((_weights(case), case.op.name, shown(case.op, workbench.shape), *figures, found.choice))
+                if case.matrices:
+                    passes[bool(case.op.x.compute_block), workbench.shape.m] += len(case.matrices) * found.seconds
+    first = 0 if passes else 1
+    print_table(("weights", "op", "shape", *_FIGURES, "kernel")[first:], [row[first:] for row in rows], _FIGURES)
+    print(f"\nOn {ran_on}, every result agrees with the reference. Error is relative, with x taken as exact.")
+    for (is_int8, m), seconds in passes.items():
+        print(f"All matrices in turn, by {'linear_F_a8' if is_int8 else 'linear_F'} at M={m}: {duration(seconds)}")
+
+
+def _weights(case: Case) -> str:
+    more = f" and {len(case.matrices) - 1} more" if len(case.matrices) > 1 else ""
+    name = next(iter(case.matrices), "random")
+    return (name if name.isprintable() else ascii(name)) + more
+
+
+def _figures(found: Measurement) -> tuple[str, ...]:
+    rate = f"{found.operations / found.seconds / 1e9:,.1f}" if found.operations else ""
+    error = f"{found.error:.1e}" if found.error else "0"
+    return duration(found.seconds), rate, f"{found.traffic / found.seconds / 1e9:,.1f}", error

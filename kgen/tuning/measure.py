@@ -1,0 +1,42 @@
+"""The error and the speed of an op, run as the dispatcher would run it."""
+
+import math
+from typing import NamedTuple
+
+from kgen.errors import TargetError
+from kgen.schedule.choice import Choice
+from kgen.tuning.shapes import shown
+from kgen.tuning.workbench import Workbench
+
+
+class Measurement(NamedTuple):
+    choice: Choice
+    error: float
+    seconds: float
+    operations: int  # multiplications and additions; 0 unless the op is a matmul
+    traffic: int  # the bytes that a call must read or write
+
+
+def checked_error(bench: Workbench) -> float:
+    """Raises if the kernel does not agree with the reference: a wrong answer has no speed worth showing."""
+    choice = _choice(bench)
+    outputs = bench.run(choice)
+    if fault := bench.fault(outputs):
+        where = f"{bench.op.name} at {shown(bench.op, bench.shape)} on {bench.layer.target} ({choice})"
+        raise TargetError(f"{where} does not agree with the reference: {fault}")
+    return bench.error(outputs)
+
+
+def measure(bench: Workbench) -> Measurement:
+    choice, error = _choice(bench), checked_error(bench)
+    outputs = bench.layer.signature(bench.tensors).outputs
+    written = sum(math.prod(output.shape) * output.slot.dtype.size for output in outputs)
+    traffic = bench.layer.packed_bytes + sum(tensor.nbytes for tensor in bench.tensors.values()) + written
+    operations = 2 * math.prod(bench.shape) if bench.op.kind == "matmul" else 0
+    return Measurement(choice, error, bench.seconds(choice), operations, traffic)
+
+
+def _choice(bench: Workbench) -> Choice:
+    choice = bench.layer.choice(bench.tensors)
+    assert choice is not None, "a workbench is never empty"
+    return choice
