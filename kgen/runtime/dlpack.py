@@ -11,6 +11,7 @@ from kgen.errors import TensorError
 HOST_KINDS = (1, 3)  # kDLCPU, kDLCUDAHost
 CUDA_KINDS = (2, 13)  # kDLCUDA, kDLCUDAManaged
 
+_READ_ONLY = 1
 _NUMPY_KINDS = {0: "i", 1: "u", 2: "f"}
 _OTHER_TYPES = {4: ml_dtypes.bfloat16, 6: np.bool_, 10: ml_dtypes.float8_e4m3fn, 12: ml_dtypes.float8_e5m2}
 
@@ -30,7 +31,19 @@ class _DLTensor(ctypes.Structure):
     )
 
 
-_capsule_pointer = ctypes.PYFUNCTYPE(ctypes.POINTER(_DLTensor), ctypes.py_object, ctypes.c_char_p)(
+class _Versioned(ctypes.Structure):
+    _fields_ = (
+        ("major", ctypes.c_uint32),
+        ("minor", ctypes.c_uint32),
+        ("manager", ctypes.c_void_p),
+        ("deleter", ctypes.c_void_p),
+        ("flags", ctypes.c_uint64),
+        ("tensor", _DLTensor),
+    )
+
+
+_capsule_name = ctypes.PYFUNCTYPE(ctypes.c_char_p, ctypes.py_object)(("PyCapsule_GetName", ctypes.pythonapi))
+_capsule_pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(
     ("PyCapsule_GetPointer", ctypes.pythonapi)
 )
 
@@ -41,14 +54,25 @@ class Exported(NamedTuple):
     shape: tuple[int, ...]
     strides: tuple[int, ...] | None  # in bytes; None is row-major
     capsule: object  # never marked as consumed, so the memory lives exactly as long as this does
+    read_only: bool
 
 
 def export(name: str, tensor: Any, **options: int) -> Exported:
     try:
-        capsule = tensor.__dlpack__(**options)
+        try:
+            capsule = tensor.__dlpack__(max_version=(1, 0), **options)  # only this version exports read-only memory
+        except TypeError:
+            capsule = tensor.__dlpack__(**options)
     except (BufferError, RuntimeError, TypeError) as error:
         raise TensorError(f"{name} cannot be read through DLPack: {error}") from error
-    record = _capsule_pointer(capsule, b"dltensor").contents
+    kind = _capsule_name(capsule)
+    address = _capsule_pointer(capsule, kind)
+    if kind == b"dltensor":
+        record, read_only = _DLTensor.from_address(address), False
+    elif kind == b"dltensor_versioned" and (versioned := _Versioned.from_address(address)).major == 1:
+        record, read_only = versioned.tensor, bool(versioned.flags & _READ_ONLY)
+    else:
+        raise TensorError(f"{name} gave a DLPack capsule that is used up, or of a version after 1")
     if record.type_code in _NUMPY_KINDS and record.bits >= 8 and record.lanes == 1:
         dtype = np.dtype(f"{_NUMPY_KINDS[record.type_code]}{record.bits // 8}")
     elif record.type_code in _OTHER_TYPES:
@@ -58,4 +82,4 @@ def export(name: str, tensor: Any, **options: int) -> Exported:
     axes = range(record.rank)
     strides = tuple(record.strides[axis] * dtype.itemsize for axis in axes) if record.strides else None
     shape = tuple(record.shape[axis] for axis in axes)
-    return Exported((record.data or 0) + record.byte_offset, dtype, shape, strides, capsule)
+    return Exported((record.data or 0) + record.byte_offset, dtype, shape, strides, capsule, read_only)

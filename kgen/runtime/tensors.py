@@ -135,14 +135,14 @@ def _adopt_dlpack(name: str, value: Any) -> Array:
     except (BufferError, ValueError) as error:
         raise TensorError(f"{name} cannot be read through DLPack: {error}") from error
     if kind in dlpack.CUDA_KINDS:
-        pointer, dtype, shape, strides, capsule = dlpack.export(name, value, stream=1)  # the legacy default stream
+        pointer, dtype, shape, strides, capsule, _ = dlpack.export(name, value, stream=1)  # the legacy default stream
         return DeviceArray(pointer, dtype, shape, _gaps(shape, strides, dtype.itemsize), device, (value, capsule))
     if kind not in dlpack.HOST_KINDS:
         raise TensorError(f"{name} is on a device that is neither the host nor CUDA (DLPack type {int(kind)})")
-    pointer, dtype, shape, strides, capsule = dlpack.export(name, value)
+    pointer, dtype, shape, strides, capsule, read_only = dlpack.export(name, value)
     if 0 in shape:
         return np.empty(shape, dtype)
-    layout = {"version": 3, "data": (pointer, False), "shape": shape, "strides": strides}
+    layout = {"version": 3, "data": (pointer, read_only), "shape": shape, "strides": strides}
     holder = SimpleNamespace(__array_interface__={**layout, "typestr": f"u{dtype.itemsize}"}, capsule=capsule)
     return np.asarray(holder).view(dtype)
 
