@@ -106,8 +106,25 @@ def _prepare(op: Op, given: Mapping[str, Any], target: str | None, device: int |
     else:
         from kgen.runtime import cpu
 
-        backend = cpu.open_backend(op, constants, target.partition(":")[2] or None)
+        backend = cpu.open_backend(op, constants, target.partition(":")[2] or _built_isa(op))
     return Prepared(op, constants, given, backend, HostMemory, like)
+
+
+def _built_isa(op: Op) -> str | None:
+    """With no compiler, the best instruction set that a build has and this processor runs. Otherwise None."""
+    from kgen.toolchain import binaries, cc
+
+    built = binaries.built_machines(op.name)
+    runnable = [
+        name[2:] for name in TARGETS if name in built and name[:2] == "c:" and not cc.missing_features(name[2:])
+    ]
+    if not runnable or cc.host_isa() in runnable:
+        return None
+    try:
+        cc.compiler_version()
+    except TargetError:
+        return runnable[-1]
+    return None
 
 
 def _of_same_kind(given: Mapping[str, Any]) -> Any:

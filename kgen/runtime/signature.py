@@ -64,7 +64,8 @@ def read_signature(op: Op, constants: Collection[str], n: int | None, k: int, gi
     for slot in op.input_slots:
         if slot.name in given:
             array = given[slot.name]
-            by_value = isinstance(array, np.ndarray) and (slot.role != "data" or not slot.layout)
+            is_converted = slot.layout == ("N",) and array.dtype != slot.dtype.numpy  # as `prepare` would convert it
+            by_value = isinstance(array, np.ndarray) and (slot.role != "data" or not slot.layout or is_converted)
             if array.dtype != slot.dtype.numpy and not by_value:
                 raise checks.wrong_type(slot, array)
             fitted = checks.fit_shape(slot, array, rows, shape.n, k)

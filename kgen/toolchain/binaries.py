@@ -44,6 +44,14 @@ def binary(source: Source) -> Path:
     return _from_a_build(source) or compiled(source)
 
 
+def built_machines(op_name: str) -> set[str]:
+    """Those, such as "c:avx2", for which the builds in KGEN_PATH have the op."""
+    manifests = filter(None, map(read_manifest, kgen_path()))
+    return {
+        machine for found in manifests for machine, variant in found.ops.get(op_name, {}).items() if variant.kernels
+    }
+
+
 def compiled(source: Source) -> Path:
     """The binary in the cache, by the compiler that is installed now."""
     tools = compiler(source.target)

@@ -1,9 +1,12 @@
 """Builds ops into a folder of sources and binaries, which KGEN_PATH can then name."""
 
+import fcntl
 import importlib
 import json
+import os
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from functools import cache as cached
 from pathlib import Path
@@ -44,10 +47,23 @@ def build(
 ) -> Report:
     """Makes `folder` hold exactly these ops. Only what has changed is emitted, and only what is new is compiled."""
     try:
-        with Workers(jobs) as workers:
+        with _locked(folder), Workers(jobs) as workers:
             return _Build(folder, machines, workers, progress or (lambda *_: None)).run(ops)
     except OSError as error:
         raise TargetError(f"cannot write the build in {folder}: {error.strerror or error}") from error
+
+
+@contextmanager
+def _locked(folder: Path) -> Iterator[None]:
+    """Builds into one folder take turns. The lock is on the folder itself, and dies with its process."""
+    folder.mkdir(parents=True, exist_ok=True)
+    descriptor = os.open(folder, os.O_RDONLY)
+    try:
+        with suppress(OSError):  # some network file systems cannot lock a folder
+            fcntl.flock(descriptor, fcntl.LOCK_EX)
+        yield
+    finally:
+        os.close(descriptor)
 
 
 class _Build:
@@ -64,7 +80,6 @@ class _Build:
         }
 
     def run(self, ops: Sequence[Op]) -> Report:
-        self.folder.mkdir(parents=True, exist_ok=True)
         sources = self.emit(self.outdated(ops))
         for variants in self.new.ops.values():
             wanted = (digest for variant in variants.values() for digest in variant.kernels)
