@@ -10,7 +10,7 @@ import os
 import shutil
 import uuid
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import platformdirs
@@ -34,7 +34,7 @@ def checksum(content: bytes) -> str:
 def is_intact(folder: Path, checksums: Mapping[str, str]) -> bool:
     try:
         return all(checksum((folder / name).read_bytes()) == expected for name, expected in checksums.items())
-    except OSError:
+    except (OSError, ValueError):
         return False
 
 
@@ -47,6 +47,12 @@ def write_whole(path: Path, content: bytes) -> None:
         aside.replace(path)
     finally:
         aside.unlink(missing_ok=True)
+
+
+def write_if_possible(path: Path, content: bytes) -> None:
+    """For what only saves time: with a full or read-only cache, it is worked out again in each process."""
+    with suppress(OSError):
+        write_whole(path, content)
 
 
 @contextmanager
