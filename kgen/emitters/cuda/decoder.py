@@ -1,0 +1,160 @@
+"""From the stored factors of a slab to each piece's scale and offset, as lines of CUDA."""
+
+import math
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from kgen.emitters.cuda.literals import c_float, c_word
+from kgen.packing.form import Factor, Term
+from kgen.packing.slabs import Entry, Record, SlabLayout
+from kgen.spec.dtypes import F32
+
+
+class _Range(NamedTuple):
+    """Numbers that are an odd multiple, up to `odd`, of a power of two that is at least `step`."""
+
+    odd: int
+    step: float
+    largest: float
+
+
+_FLOAT32 = _Range(2**24 - 1, 2.0**-149, F32.high)
+_FLOAT_RANGES = {
+    "f32": _FLOAT32,
+    "f16": _Range(2**11 - 1, 2.0**-24, 65504),
+    "bf16": _Range(2**8 - 1, 2.0**-133, 255 * 2.0**120),
+    "e4m3": _Range(15, 2.0**-9, 448),
+    "ue4m3": _Range(15, 2.0**-9, 480),
+    "ue8m0": _Range(1, 2.0**-128, 2.0**127),  # halved, as scale_from_ue8m0 gives it
+}
+_READERS = {"f32": "__uint_as_float({})", "bf16": "__uint_as_float(({}) << 16)"}
+
+
+@dataclass(frozen=True)
+class PartCode:
+    member: str  # of Slab
+    size: int
+    offset: int
+    record: str  # the index of this lane's
+
+
+@dataclass(frozen=True)
+class DecoderCode:
+    parts: tuple[PartCode, ...]
+    masks: tuple[str, ...]  # for each plane, its bits in every cell of a vector
+    tables: tuple[Factor, ...]
+    float_types: tuple[str, ...]
+    real: str
+    lines: tuple[str, ...]
+
+
+def decoder_code(layout: SlabLayout, exact: bool, level_unit: float = 1.0) -> DecoderCode:
+    """With `exact`, a weight is rounded only once. `level_unit` is what the levels were divided by."""
+    form = layout.form
+    scale = Term(form.scale.constant * level_unit, form.scale.factors)
+    fits_float = len(layout.offsets) <= 1 and all(map(_is_exact_in_float32, (scale, *layout.offsets)))
+    real = "double" if exact and not fits_float else "float"
+    every_cell = sum(1 << bit for bit in range(0, 32, layout.cell))
+    return DecoderCode(
+        parts=tuple(
+            PartCode(_member(record, part.first), part.size, part.offset, _record_index(record))
+            for record in layout.records
+            for part in record.parts
+        ),
+        masks=tuple(c_word((2**plane.width - 1 << plane.low_bit) * every_cell) for plane in layout.planes),
+        tables=tuple(factor for factor in form.factors if factor.table),
+        float_types=tuple(factor.float_type for factor in form.factors if factor.float_type),
+        real=real,
+        lines=(*_factor_lines(layout), "Scales scales;", *_piece_lines(layout, scale, real)),
+    )
+
+
+def _member(record: Record, first_byte: int) -> str:
+    return f"{({4: 'own', 2: 'pair', 1: 'row'})[record.owners]}_bits{first_byte}"
+
+
+def _record_index(record: Record) -> str:
+    return "lane" if record.owners == 4 else f"lane / {4 // record.owners}"
+
+
+def _variable(factor: Factor, index: int, half: int) -> str:
+    return f"{factor.name}_{index}_{half}"
+
+
+def _stored_bits(record: Record, entry: Entry) -> str:
+    end = entry.bit + entry.factor.bits
+    parts = [part for part in record.parts if entry.bit < 8 * (part.first + part.size) and 8 * part.first < end]
+    shifts = ((f"slab.{_member(record, part.first)}", entry.bit - 8 * part.first) for part in parts)
+    joined = " | ".join(word if not by else f"{word} >> {by}" if by > 0 else f"{word} << {-by}" for word, by in shifts)
+    if end == 8 * (parts[-1].first + parts[-1].size):
+        return joined
+    return f"{joined if len(parts) == 1 else f'({joined})'} & {2**entry.factor.bits - 1:#x}"
+
+
+def _factor_lines(layout: SlabLayout) -> list[str]:
+    lines = []
+    for record in layout.records:
+        for entry in record.entries:
+            factor, bits = entry.factor, _stored_bits(record, entry)
+            if factor.float_type:
+                value = _READERS.get(factor.float_type, f"scale_from_{factor.float_type}({{}})").format(bits)
+            elif factor.table:
+                value = f"{factor.name}_table[{bits}]"
+            elif abs(factor.low) < 2**22:
+                # A whole number in the mantissa of 2^23 costs less than a conversion.
+                value = f"__uint_as_float({bits} | 0x4b000000) - {c_float(2**23 - factor.low)}"
+            else:
+                value = f"float(int({bits}) + {factor.low})"
+            lines.append(f"const float {_variable(factor, entry.index, entry.half)} = {value};")
+    return lines
+
+
+def _piece_lines(layout: SlabLayout, scale: Term, real: str) -> list[str]:
+    counts = dict(layout.counts)
+
+    def value(factor: Factor, piece: int, half: int) -> str:
+        return _variable(factor, piece * counts[factor] // layout.pieces, half)
+
+    def product(term: Term, piece: int, half: int) -> str:
+        constant = _constant(term)
+        first = [repr(constant)] if real == "double" else [c_float(constant)] if constant != 1 else []
+        return " * ".join([*first, *(value(factor, piece, half) for factor in term.factors)]) or "1.0f"
+
+    lines = []
+    for piece in range(layout.lane_pieces):
+        for half in range(2):
+            at = f"[{piece}][{half}]"
+            lines.append(f"scales.scale{at} = {product(scale, piece, half)};")
+            if layout.offsets:
+                lines.append(f"scales.offset{at} = {' + '.join(product(t, piece, half) for t in layout.offsets)};")
+            if layout.zero:
+                lines.append(f"scales.zero{at} = {value(layout.zero, piece, half)};")
+    return lines
+
+
+def _constant(term: Term) -> float:
+    return float(term.constant) * 2 ** sum(factor.float_type == "ue8m0" for factor in term.factors)
+
+
+def _range_of(values: tuple[float, ...]) -> _Range:
+    ratios = [abs(value).as_integer_ratio() for value in values if value] or [(1, 1)]
+    return _Range(
+        max(top // (top & -top) for top, _ in ratios),
+        min((top & -top) / bottom for top, bottom in ratios),
+        max(map(abs, values)),
+    )
+
+
+def _is_exact_in_float32(term: Term) -> bool:
+    """Whether every partial product is, from the constant on."""
+    ranges = [_range_of((_constant(term),))]
+    for factor in term.factors:
+        if factor.float_type:
+            ranges.append(_FLOAT_RANGES[factor.float_type])
+        elif factor.table:
+            ranges.append(_range_of(factor.table))
+        else:
+            largest = max(abs(factor.low), abs(factor.low + 2**factor.bits - 1))
+            ranges.append(_Range(largest, 1.0, largest))
+    products = (_Range(*map(math.prod, zip(*ranges[: end + 1], strict=True))) for end in range(len(ranges)))
+    return all(r.odd <= _FLOAT32.odd and r.step >= _FLOAT32.step and r.largest <= _FLOAT32.largest for r in products)

@@ -1,0 +1,122 @@
+"""An op's epilogue as lines of CUDA, and the arrays that those lines read."""
+
+from dataclasses import dataclass
+
+from kgen.emitters.cuda.literals import c_float
+from kgen.packing.offsets import Folding
+from kgen.schedule.cuda.steps import epilogue_slots
+from kgen.spec.dtypes import DType
+from kgen.spec.epilogue import epilogue
+from kgen.spec.op import Op, Slot
+from kgen.spec.program import Program, Step
+
+_SPELLINGS = {
+    "sum": "(float)sum",
+    "add": "{} + {}",
+    "sub": "{} - {}",
+    "mul": "{} * {}",
+    "div": "{} / {}",
+    "min": "{0} < {1} ? {0} : {1}",
+    "max": "{0} > {1} ? {0} : {1}",
+    "abs": "fabsf({})",
+    "if_less": "{} < {} ? {} : {}",
+    "if_nan": "{0} != {0} ? {1} : {2}",
+    "exponent": "__uint_as_float(__float_as_uint({}) << 23)",
+}
+
+
+@dataclass(frozen=True)
+class Statements:
+    lines: tuple[str, ...]
+    value: str
+
+
+@dataclass(frozen=True)
+class EpilogueCode:
+    run: int
+    is_integer: bool  # the sums are
+    result: Statements | None  # None: the output is the sum itself
+    peak: Statements | None
+    bias: str | None
+    read_types: tuple[DType, ...]
+    row_slots: tuple[Slot, ...]
+    computed_slots: tuple[Slot, ...]
+    element_slots: tuple[Slot, ...]
+    column_arrays: tuple[tuple[str, str, int], ...]  # member of Columns, field of Args, bytes of an element
+    extremes: tuple[str, ...]  # which of min_or_nan and max_or_nan are called
+    divides_to_grid: bool
+
+
+def epilogue_code(op: Op, folding: Folding, run: int) -> EpilogueCode:
+    lowered, slots = epilogue(op), epilogue_slots(op, folding)
+    is_integer = op.kind == "matmul" and op.x.dtype.is_integer
+    result, peak = (_statements(op, program) if program else None for program in (lowered.program, lowered.peak))
+    text = "".join(line for statements in (result, peak) if statements for line in statements.lines)
+    columns = [(f"{slot.name}_items", f"{slot.name}_data", slot.dtype.size) for slot in slots if slot.layout == ("N",)]
+    if is_integer:
+        columns.append(("offsets", "offsets", 4))
+    if folding.x_zero_point:
+        columns.append(("sums", "column_sums", 4))
+    if folding.row_sums:
+        columns.append(("weight_zeros", "weight_zeros", 4))
+    return EpilogueCode(
+        run=run,
+        is_integer=is_integer,
+        result=result,
+        peak=peak,
+        bias=lowered.bias.name if lowered.bias else None,
+        read_types=tuple(dict.fromkeys(slot.dtype for slot in slots)),
+        row_slots=tuple(slot for slot in slots if "N" not in slot.layout),
+        computed_slots=op.output_slots[1:],
+        element_slots=tuple(slot for slot in slots if len(slot.layout) == 2),
+        column_arrays=tuple(columns),
+        extremes=tuple(name for name in ("min", "max") if f"{name}_or_nan(" in text),
+        divides_to_grid="divide_to_grid(" in text,
+    )
+
+
+def _statements(op: Op, program: Program) -> Statements:
+    slots = {slot.name: slot for slot in (*op.input_slots, *op.output_slots)}
+    divisors = _divisors(program)
+    names: list[str] = []
+    lines = []
+    for index, step in enumerate(program.steps):
+        if step.primitive == "constant":
+            assert isinstance(step.detail, float)
+            names.append(c_float(step.detail))
+            continue
+        if step.primitive == "load":
+            spelling = _load(slots[str(step.detail)])
+        elif step.primitive in ("min", "max") and index not in divisors:
+            # One instruction, which differs only in the sign of a zero. Nothing but a division can tell.
+            spelling = f"{step.primitive}_or_nan({{}}, {{}})"
+        elif step.primitive == "div" and _rounds_to_nearest_code(op, program.steps[step.arguments[1]]):
+            spelling = "divide_to_grid({}, {})"
+        else:
+            spelling = _SPELLINGS[step.primitive]
+        names.append(f"v{len(lines)}")
+        lines.append(f"const float {names[-1]} = {spelling.format(*(names[a] for a in step.arguments))};")
+    return Statements(tuple(lines), names[-1])
+
+
+def _load(slot: Slot) -> str:
+    if "N" not in slot.layout:
+        return f"row.{slot.name}_value"
+    return f"from_{slot.dtype}({'' if 'M' in slot.layout else 'columns.'}{slot.name}_items[i])"
+
+
+def _divisors(program: Program) -> set[int]:
+    """The steps on which some divisor depends."""
+    found = {step.arguments[1] for step in program.steps if step.primitive == "div"}
+    for index in reversed(range(len(program.steps))):
+        if index in found:
+            found.update(program.steps[index].arguments)
+    return found
+
+
+def _rounds_to_nearest_code(op: Op, divisor: Step) -> bool:
+    """Whether this is the division by the output's scale, and a quotient that is tiny or huge needs no last bit."""
+    output = op.output
+    if not (output.scale and output.grid and divisor.primitive == "load" and divisor.detail == output.scale.name):
+        return False
+    return output.dtype.is_fp8 or (output.dtype.is_integer and output.grid.rounding.startswith("half"))

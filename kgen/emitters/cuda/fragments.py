@@ -1,0 +1,71 @@
+"""The constants with which a slab's codes become 16-bit floats in registers."""
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+
+from kgen.emitters.cuda.literals import c_word
+from kgen.packing.slabs import SlabLayout
+from kgen.schedule.cuda.tiles import Operand
+from kgen.spec.dtypes import BF16, F16, DType
+
+_MANTISSA_BITS = {F16: 10, BF16: 7}
+_MOST_PARTS = 3  # which hold any float32
+
+
+@dataclass(frozen=True)
+class FragmentCode:
+    ones: str
+    # Evenly spaced levels.
+    splits_top_bit: bool = False
+    addend: float = 0.0  # from a decoded code to its level, at the first of `powers`
+    powers: tuple[str, ...] = ()
+    addends: tuple[str, ...] = ()
+    # Levels in a table.
+    unit: float = 1.0  # a power of two that they were divided by
+    parts: tuple[tuple[int, ...], ...] = ()  # the bits of each level's first term, second term and so on
+    byte_tables: tuple[tuple[tuple[str, ...], ...], ...] = ()  # by part, then low and high bytes, four to a word
+
+
+def fragment_code(layout: SlabLayout, operand: Operand) -> FragmentCode:
+    return _by_addition(layout, operand.dtype) if layout.cell == 16 else _by_table(layout, operand)
+
+
+def _pair(value: float, dtype: DType) -> str:
+    return c_word(int(np.array(value, dtype.numpy).view(np.uint16)) * 0x10001)
+
+
+def _by_addition(layout: SlabLayout, dtype: DType) -> FragmentCode:
+    bits, lowest, mantissa = layout.form.bits, layout.form.levels[0], _MANTISSA_BITS[dtype]
+    if bits > mantissa:
+        return FragmentCode(_pair(1, dtype), True, lowest + 128, addends=(_pair(lowest + 128, dtype),))
+    places = mantissa // bits if len(layout.planes) == 1 and not layout.zero else 1
+    powers = [2.0 ** (mantissa - place * bits) for place in range(places)]
+    return FragmentCode(
+        _pair(1, dtype),
+        addend=lowest - powers[0],
+        powers=tuple(_pair(power, dtype) for power in powers),
+        addends=tuple(_pair(lowest - power, dtype) for power in powers),
+    )
+
+
+def _by_table(layout: SlabLayout, operand: Operand) -> FragmentCode:
+    dtype, rest = operand.dtype, np.array(layout.form.levels, np.float64)
+    unit = 1.0
+    if dtype == F16 and layout.form.kind != "int8_table":
+        unit = math.ldexp(1.0, math.frexp(np.abs(rest).max())[1] - 15)  # the top of f16's narrow range
+    rest /= unit
+    parts: list[np.ndarray] = []
+    while not parts or (rest.any() and len(parts) < _MOST_PARTS and not operand.rounds_levels):
+        term = np.clip(rest, dtype.low, dtype.high).astype(dtype.numpy)
+        parts.append(term.view(np.uint16))
+        rest -= term.astype(np.float64)
+    tables = []
+    if layout.cell == 4:
+        for part in parts:
+            low_and_high = np.pad(part, (0, 16 - len(part))).view(np.uint8).reshape(16, 2).T.copy()
+            tables.append(tuple(tuple(map(c_word, words)) for words in low_and_high.view(np.uint32).tolist()))
+    return FragmentCode(
+        _pair(1, dtype), unit=unit, parts=tuple(tuple(part.tolist()) for part in parts), byte_tables=tuple(tables)
+    )

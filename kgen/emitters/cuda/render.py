@@ -1,0 +1,86 @@
+"""Fills a skeleton in."""
+
+import re
+from functools import cache, lru_cache
+from typing import Any
+
+import jinja2
+
+from kgen.emitters.cuda.decoder import decoder_code
+from kgen.emitters.cuda.epilogue import epilogue_code
+from kgen.emitters.cuda.fragments import fragment_code
+from kgen.emitters.cuda.literals import c_float, ptx_type
+from kgen.emitters.source import Source, templates
+from kgen.packing.slabs import DEPTH, ROWS, SlabLayout
+from kgen.schedule.cuda import tiles as records
+from kgen.schedule.cuda.launches import Kernel
+from kgen.schedule.cuda.machine import usual_machine
+from kgen.spec.op import Op
+
+
+@cache
+def _environment() -> jinja2.Environment:
+    environment = templates("kgen.emitters.cuda")
+    environment.filters |= {"c_float": c_float, "ptx": ptx_type}
+    return environment
+
+
+@lru_cache(maxsize=1024)
+def kernel_source(kernel: Kernel) -> Source:
+    tiles, op, name = kernel.tiles, kernel.op, _name(kernel)
+    heading = _tensor_lines(op) if op else []
+    context: dict[str, Any] = {
+        "name": name,
+        "kernel": kernel,
+        "t": tiles,
+        "op": op,
+        "folding": kernel.folding,
+        "overlaps": usual_machine(kernel.arch).has_clusters,
+        "depth": DEPTH,
+        "k_bytes": records.K_BYTES,
+        "swizzle_alignment": records.SWIZZLE_ALIGNMENT,
+    }
+    if op:
+        run = tiles.run if isinstance(tiles, records.RowTiles) else records.RUN
+        context["e"] = epilogue_code(op, kernel.folding, run)
+    if isinstance(tiles, records.SlabTiles):
+        context["f"] = fragments = fragment_code(tiles.layout, tiles.operand)
+        context["d"] = decoder_code(tiles.layout, exact=False, level_unit=fragments.unit)
+    elif isinstance(tiles, records.DecodeTiles):
+        context["d"] = decoder_code(tiles.layout, tiles.exact)
+    if isinstance(tiles, records.SlabTiles | records.DecodeTiles):
+        heading += _layout_lines(tiles.layout)
+    text = _environment().get_template(f"{kernel.skeleton}.cu.j2").render(context, heading=heading)
+    return Source(name, "cuda", kernel.arch, re.sub(r"\n{3,}", "\n\n", text).rstrip() + "\n")
+
+
+def _name(kernel: Kernel) -> str:
+    tiles, op = kernel.tiles, kernel.op
+    words: list[object] = [op.name, op.x.dtype, kernel.skeleton] if op else [kernel.skeleton]
+    match tiles:
+        case records.DenseTiles():
+            words += [f"{tiles.tile_m}x{tiles.tile_n}", f"{tiles.stages}stages"]
+        case records.SlabTiles():
+            words += [f"{tiles.tile_m}x{tiles.tile_n}", f"{tiles.warps_n}x{tiles.warps_k}warps"]
+        case records.DecodeTiles():
+            words += [f"{tiles.layout.form.bits}bit", "to", tiles.dtype]
+        case records.SplitTiles():
+            words += [tiles.x_type, *(["a8"] if tiles.block else [])]
+    return "_".join(map(str, words))
+
+
+def _tensor_lines(op: Op) -> list[str]:
+    return [
+        f"{tensor.name}: {'packed ' if tensor.format else tensor.dtype}[{', '.join(tensor.layout)}]"
+        + "".join(f", {slot.name}[{', '.join(slot.layout)}]" for slot in tensor.grid_slots)
+        for tensor in (*op.inputs, op.output)
+    ]
+
+
+def _layout_lines(layout: SlabLayout) -> list[str]:
+    planes = " + ".join(str(plane.width) for plane in layout.planes)
+    factors = ", ".join(f"{count} x {factor.name} ({factor.bits} bits)" for factor, count in layout.counts)
+    return [
+        f"A slab is {ROWS}x{DEPTH} weights in {layout.size} bytes: codes of {planes} bits, in fragment order.",
+        *([f"Then, for each of its rows: {factors}."] if factors else []),
+    ]

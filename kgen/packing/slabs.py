@@ -1,0 +1,167 @@
+"""Where the bits of a format lie on a GPU.
+
+Weights are cut into slabs of 16 rows by 256 columns, each of which one warp reads whole. Lane 4g + t holds what the
+A operand of `mma.m16n8k16` wants from it: for each of 16 steps, rows g and g + 8 of columns 2t, 2t + 1, 2t + 8 and
+2t + 9. So no weight ever moves between lanes.
+
+Codes come first, in planes of 8, 4, 2 and 1 bits. Shifting and masking one word of each plane gives a *vector*:
+several codes, one to a *cell*. The cell's width suits the decoder: 16 bits where codes are ORed into a pair of
+halves, 4 where they select bytes for `prmt`, 8 where they index a table in memory.
+
+Factors follow. A slab's row is cut into *pieces* that have one scale each. The four lanes that share a row each
+store and decode a quarter of its pieces, and trade the results.
+"""
+
+import math
+from dataclasses import dataclass
+from functools import lru_cache
+
+from kgen.packing.form import WHOLE_ROW, Factor, NormalForm, Term
+
+ROWS = 16
+DEPTH = 256
+LANES = 32
+_PIECES = (128, 64, 32, 16)
+_SECTOR = 32  # bytes; slabs start on one
+_BF16_WHOLE = 256  # bf16 holds every whole number up to this
+
+
+@dataclass(frozen=True)
+class Plane:
+    width: int
+    low_bit: int  # of the code
+    first_word: int  # among a lane's words
+
+
+@dataclass(frozen=True)
+class Entry:
+    """One stored factor in a record."""
+
+    factor: Factor
+    index: int  # among this record's entries of that factor, along K
+    half: int  # 0 for row g, 1 for row g + 8
+    bit: int
+
+
+@dataclass(frozen=True)
+class Part:
+    """Bytes [first, first + size) of each record of a kind. They lie side by side, from `offset` in the slab."""
+
+    first: int
+    size: int
+    offset: int
+
+
+@dataclass(frozen=True)
+class Record:
+    """The factors that 4 / owners neighbouring lanes all read."""
+
+    owners: int
+    entries: tuple[Entry, ...]
+    parts: tuple[Part, ...]
+
+    @property
+    def size(self) -> int:
+        return sum(part.size for part in self.parts)
+
+
+@dataclass(frozen=True)
+class SlabLayout:
+    form: NormalForm
+    group: int  # weights that share their scales, the activations' included
+    padded_group: int  # the columns that they take; activations are spread out to match
+    piece: int
+    cell: int
+    zero: Factor | None  # subtracted from levels as they are decoded
+    offsets: tuple[Term, ...]  # multiplied by sums of activations
+    planes: tuple[Plane, ...]
+    counts: tuple[tuple[Factor, int], ...]  # entries in one row of a slab
+    records: tuple[Record, ...]
+    size: int  # bytes
+
+    @property
+    def pieces(self) -> int:
+        return DEPTH // self.piece
+
+    @property
+    def lane_pieces(self) -> int:
+        return max(1, self.pieces // 4)
+
+    @property
+    def code_words(self) -> int:
+        return 4 * self.form.bits
+
+    def padded_depth(self, k: int) -> int:
+        return k if self.group == self.padded_group else k // self.group * self.padded_group
+
+    def slabs(self, k: int) -> int:
+        """Along one row."""
+        return -(-self.padded_depth(k) // DEPTH)
+
+    def packed_bytes(self, n: int, k: int) -> int:
+        return -(-n // ROWS) * self.slabs(k) * self.size
+
+    def code_position(self, plane: Plane, step: int, far: int, half: int, odd: int) -> tuple[int, int]:
+        """(word, bit) of the code in row g + 8 * half, column 16 * step + 8 * far + 2t + odd."""
+        vector, cell = {
+            16: (4 * step + 2 * far + half, odd),
+            8: (2 * step + far, 2 * half + odd),
+            4: (step, 4 * far + 2 * odd + half),
+        }[self.cell]
+        word, place = divmod(vector, self.cell // plane.width)
+        return plane.first_word + word, cell * self.cell + place * plane.width
+
+
+@lru_cache(maxsize=256)
+def slab_layout(form: NormalForm, activation_block: int = 0) -> SlabLayout:
+    group = math.gcd(form.group, activation_block) or _PIECES[0]
+    piece = min(_PIECES, key=lambda size: -group % size)
+    padded_group = group + -group % piece
+
+    zero = form.zero if form.zero and _subtracts_exactly(form, form.zero) else None
+    cell = 16 if zero or _subtracts_exactly(form, None) else 4 if form.bits <= 4 else 8
+    planes, low_bit = [], 0
+    for width in (8, 4, 2, 1):
+        if form.bits & width:
+            planes.append(Plane(width, low_bit, 4 * low_bit))
+            low_bit += width
+
+    pieces = DEPTH // piece
+    counts = {}
+    for factor in form.factors:
+        sharing = pieces if factor.span == WHOLE_ROW else factor.span // group * padded_group // piece
+        counts[factor] = pieces // math.gcd(sharing, pieces)
+    records, end = _records(counts, ROWS * DEPTH * form.bits // 8)
+    offsets = () if zero else form.offsets
+    size = end + -end % _SECTOR
+    return SlabLayout(
+        form, group, padded_group, piece, cell, zero, offsets, tuple(planes), tuple(counts.items()), records, size
+    )
+
+
+def _subtracts_exactly(form: NormalForm, zero: Factor | None) -> bool:
+    """Whether levels can be made from codes by bf16 additions that never round."""
+    if form.kind != "affine":
+        return False
+    shifts = [form.levels[0] - z for z in ((zero.low, zero.low + 2**zero.bits - 1) if zero else (0,))]
+    added = 128 if form.bits == 8 else -128  # what the decoder adds besides the shift
+    return all(abs(shift + term) <= _BF16_WHOLE for shift in shifts for term in (0, 2**form.bits - 1, added))
+
+
+def _records(counts: dict[Factor, int], offset: int) -> tuple[tuple[Record, ...], int]:
+    records = []
+    for owners in (4, 2, 1):
+        entries, bit = [], 0
+        for factor in sorted((f for f in counts if min(counts[f], 4) == owners), key=lambda f: -f.bits):
+            for index in range(counts[factor] // owners):
+                for half in range(2):
+                    entries.append(Entry(factor, index, half, bit))
+                    bit += factor.bits
+        parts, first, size = [], 0, -(-bit // 8)
+        while first < size:
+            width = next(width for width in (4, 2, 1) if first + width <= size)
+            parts.append(Part(first, width, offset))
+            first, offset = first + width, offset + width * 8 * owners
+        if entries:
+            records.append(Record(owners, tuple(entries), tuple(parts)))
+    return tuple(records), offset

@@ -1,0 +1,107 @@
+"""A GPU: its context, what it is, and a stream for kgen's own work."""
+
+import sys
+import threading
+import weakref
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from functools import cache
+
+from kgen.errors import TargetError
+from kgen.runtime.cuda.driver import call, cu
+from kgen.schedule.cuda.machine import arch_name, usual_machine
+
+
+class _Stream:
+    def __init__(self) -> None:
+        stream = call(cu.cuStreamCreate, cu.CUstream_flags.CU_STREAM_NON_BLOCKING)
+        self.handle = int(stream)
+        weakref.finalize(self, cu.cuStreamDestroy, stream).atexit = False  # type: ignore[misc]
+
+
+class Device:
+    def __init__(self, index: int) -> None:
+        self.index = index
+        self._handle = call(cu.cuDeviceGet, index)
+        arch = arch_name(self._attribute("COMPUTE_CAPABILITY_MAJOR"), self._attribute("COMPUTE_CAPABILITY_MINOR"))
+        self.machine = replace(
+            usual_machine(arch),
+            multiprocessors=self._attribute("MULTIPROCESSOR_COUNT"),
+            shared_bytes=self._attribute("MAX_SHARED_MEMORY_PER_BLOCK_OPTIN"),
+        )
+        self.name = call(cu.cuDeviceGetName, 256, self._handle).partition(b"\0")[0].decode(errors="replace")
+        # All that can change a kernel's speed or its result.
+        self.identity = f"{self.name} {arch} {self.machine.multiprocessors} driver {call(cu.cuDriverGetVersion)}"
+        self._context = call(cu.cuDevicePrimaryCtxRetain, self._handle)
+        self._context_address = int(self._context)
+        self._thread = threading.local()
+
+    def _attribute(self, name: str) -> int:
+        return call(cu.cuDeviceGetAttribute, getattr(cu.CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}"), self._handle)
+
+    @property
+    def is_current(self) -> bool:
+        return int(call(cu.cuCtxGetCurrent)) == self._context_address
+
+    @contextmanager
+    def current(self) -> Iterator[None]:
+        """Leaves the caller's current device as it was."""
+        call(cu.cuCtxPushCurrent, self._context)
+        try:
+            yield
+        finally:
+            cu.cuCtxPopCurrent()
+
+    @contextmanager
+    def setting_up(self) -> Iterator[None]:
+        """For allocating, loading and probing, which must not break a graph that the caller is capturing."""
+        with self.current():
+            mode = call(cu.cuThreadExchangeStreamCaptureMode, cu.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED)
+            try:
+                yield
+            finally:
+                cu.cuThreadExchangeStreamCaptureMode(mode)
+
+    @property
+    def own_stream(self) -> int:
+        """This thread's. It waits for no other stream, and none for it."""
+        if not hasattr(self._thread, "stream"):
+            with self.setting_up():
+                self._thread.stream = _Stream()
+        return self._thread.stream.handle
+
+    def wait_for(self, stream: int) -> None:
+        with self.setting_up():
+            call(cu.cuStreamSynchronize, stream)
+
+
+def open_device(index: int | None) -> Device:
+    """With no index, the caller's current one."""
+    count = _device_count()
+    if index is None:
+        index = _current_index()
+    if not 0 <= index < count:
+        raise TargetError(f"there is no GPU {index}; the driver has {count}")
+    return _device(index)
+
+
+_device = cache(Device)
+
+
+@cache
+def _device_count() -> int:
+    try:
+        (status,) = cu.cuInit(0)
+    except RuntimeError as error:
+        raise TargetError('no GPU for target="cuda": the NVIDIA driver is not installed') from error
+    if status or not (count := call(cu.cuDeviceGetCount)):
+        raise TargetError(f'no GPU for target="cuda": the driver finds none that it can use ({status.name})')
+    return count
+
+
+def _current_index() -> int:
+    torch = sys.modules.get("torch")
+    if torch and torch.cuda.is_initialized():
+        return torch.cuda.current_device()  # which need not have a context yet
+    return int(call(cu.cuCtxGetDevice)) if int(call(cu.cuCtxGetCurrent)) else 0

@@ -1,0 +1,114 @@
+"""One call's tensors on a GPU. What is already contiguous there is never copied."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from kgen.errors import TensorError
+from kgen.runtime.cuda import buffers
+from kgen.runtime.cuda.device import Device, open_device
+from kgen.runtime.cuda.libraries import library_of
+from kgen.runtime.cuda.strided import copy_view
+from kgen.runtime.memory import check_distinct_elements, check_host_output, check_workspace
+from kgen.runtime.tensors import Array, DeviceArray
+
+_VECTOR = 16  # bytes
+
+
+def download(array: DeviceArray) -> np.ndarray:
+    device = open_device(array.device)
+    like = array.owner if hasattr(array.owner, "shape") else array
+    return buffers.read(device, array, library_of(device, like).stream)
+
+
+def _overlap(a: DeviceArray, b: Any) -> bool:
+    if type(b) is not DeviceArray:
+        return False
+    (a_first, a_end), (b_first, b_end) = a.span, b.span
+    return a_first < b_end and b_first < a_end
+
+
+class DeviceMemory:
+    """Arrays keep the caller's shape: a plan reads only their addresses."""
+
+    def __init__(self, device: Device, like: Any) -> None:
+        self._device = device
+        self._library = library_of(device, like)
+
+    def readable(self, name: str, array: Array, shape: tuple[int, ...]) -> Array:
+        if isinstance(array, np.ndarray):
+            if not shape:
+                return array  # a launch takes it by value
+            copy = self._scratch_like(array)
+            buffers.write(self._device, copy.pointer, [array], self._library.stream)
+            return copy
+        self._check_device(name, array)
+        return array if array.strides is None and not array.pointer % array.dtype.itemsize else self._dense(array)
+
+    def writable(self, name: str, array: Array, shape: tuple[int, ...], inputs: Mapping[str, Any]) -> Array | None:
+        if isinstance(array, np.ndarray):
+            check_host_output(name, array)
+            return None
+        self._check_device(name, array)
+        if array.strides is not None:
+            check_distinct_elements(name, array.shape, array.strides)
+            return None
+        for other in inputs.values():
+            if _overlap(array, other):
+                return None
+        return None if array.pointer % array.dtype.itemsize else array
+
+    def empty(self, shape: tuple[int, ...], dtype: np.dtype) -> DeviceArray:
+        return self._library.empty(shape, dtype)
+
+    def copy(self, source: Array, destination: Array) -> None:
+        dense = self.readable("the result", source, (source.size,))
+        assert isinstance(dense, DeviceArray)
+        view = DeviceArray(dense.pointer, dense.dtype, destination.shape, None, dense.device, dense.owner)
+        if isinstance(destination, np.ndarray):
+            destination[...] = buffers.read(self._device, view, self._library.stream)
+        else:
+            copy_view(self._device, view, destination, self._library.stream)
+            self._library.finish()
+
+    def deliver(self, array: Any) -> Any:
+        return self._library.deliver(array)
+
+    def workspace(self, array: Array, needed: int, tensors: Mapping[str, Any]) -> DeviceArray | None:
+        if isinstance(array, np.ndarray):
+            if not self._library.on_host:
+                raise TensorError("workspace is on the host; expected it on the GPU, with the other tensors")
+            check_workspace(array.nbytes, needed, array.flags.c_contiguous and array.flags.writeable, None)
+            return None  # a call that copies its tensors to the GPU and back finds room there too
+        self._check_device("workspace", array)
+        overlapped = next((name for name, other in tensors.items() if _overlap(array, other)), None)
+        check_workspace(array.nbytes, needed, array.strides is None, overlapped)
+        return array
+
+    def run(self, plan: Any, tensors: Mapping[str, Any], workspace: DeviceArray | None) -> None:
+        library, given = self._library, tensors
+        if workspace is None and plan.workspace_bytes:
+            workspace = library.scratch(plan.workspace_bytes)
+        if moved := [name for name in plan.aligned_slots if name in given and given[name].pointer % _VECTOR]:
+            tensors = {**given, **{name: self._dense(given[name]) for name in moved}}
+        plan.launch(tensors, workspace.pointer if workspace else 0, library.stream)
+        if plan.output_name in moved:
+            copy_view(self._device, tensors[plan.output_name], given[plan.output_name], library.stream)
+        library.finish()
+
+    def _check_device(self, name: str, array: DeviceArray) -> None:
+        if array.device != self._device.index:
+            raise TensorError(
+                f"{name} is on GPU {array.device}, but this op was prepared on GPU {self._device.index}. "
+                "Prepare one for each GPU"
+            )
+
+    def _scratch_like(self, array: Array) -> DeviceArray:
+        room = self._library.scratch(array.nbytes)
+        return DeviceArray(room.pointer, array.dtype, array.shape, None, room.device, room.owner)
+
+    def _dense(self, array: DeviceArray) -> DeviceArray:
+        copy = self._scratch_like(array)
+        copy_view(self._device, array, copy, self._library.stream)
+        return copy

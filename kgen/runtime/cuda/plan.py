@@ -1,0 +1,98 @@
+"""A choice's steps, loaded and bound to an op's constants."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from kgen.runtime.backend import Unusable
+from kgen.runtime.cuda import cublaslt
+from kgen.runtime.cuda.device import Device
+from kgen.runtime.cuda.kernels import Launcher
+from kgen.runtime.cuda.tensor_maps import tensor_map
+from kgen.runtime.cuda.weights import Weights
+from kgen.runtime.tensors import DeviceArray
+from kgen.schedule.cuda.launches import WORKSPACE, WORKSPACE_ALIGNMENT, Buffer, Gemm, Launch, Scalar, Steps, TensorMap
+from kgen.spec.op import Op
+
+
+class _Addresses:
+    """Where one call's buffers are. A slot with no axes that came from the host has a value instead."""
+
+    __slots__ = ("pointers", "scalars")
+
+    def __init__(self, pointers: dict[str | None, int], scalars: dict[str, float]) -> None:
+        self.pointers, self.scalars = pointers, scalars
+
+    def of(self, buffer: Buffer) -> int:
+        return self.pointers.get(buffer.name, 0) + buffer.offset
+
+    def resolve(self, argument: Buffer | Scalar | TensorMap) -> Any:
+        if type(argument) is Buffer:
+            return self.pointers.get(argument.name, 0) + argument.offset
+        if type(argument) is Scalar:
+            return self.scalars.get(argument.name, 0.0)
+        assert isinstance(argument, TensorMap)
+        return tensor_map(self.of(argument.buffer), argument.rows, argument.row_bytes, argument.box_rows)
+
+
+class _KernelStep:
+    def __init__(self, device: Device, step: Launch) -> None:
+        self._launcher = Launcher(device, step.kernel, step.blocks, step.threads, step.shared_bytes, step.cluster)
+        if step.persistent:
+            self._launcher.keep_resident()
+        self._arguments: list[Any] = list(step.arguments.values())
+
+    def launch(self, addresses: _Addresses, stream: int) -> None:
+        resolve = addresses.resolve
+        self._launcher.launch([value if type(value) is int else resolve(value) for value in self._arguments], stream)
+
+
+class _LibraryStep:
+    def __init__(self, device: Device, step: Gemm, workspace_offset: int) -> None:
+        algorithms = cublaslt.algorithms(device, step.problem)
+        if step.algorithm >= len(algorithms):
+            raise Unusable("cuBLASLt has no such algorithm")
+        self.matmul = cublaslt.Matmul(device, step.problem, algorithms[step.algorithm])
+        self._step = step
+        self._workspace = Buffer(WORKSPACE, workspace_offset) if self.matmul.workspace_bytes else Buffer(None)
+
+    def launch(self, addresses: _Addresses, stream: int) -> None:
+        step, pointers = self._step, addresses.pointers
+        alpha: float = 1
+        for name in (step.x_scale, step.w_scale):
+            alpha *= addresses.scalars.get(name or "", 1)
+        scales = (pointers.get(step.x_scale, 0), pointers.get(step.w_scale, 0))
+        x, w, out, workspace = map(addresses.of, (step.x, step.w, step.out, self._workspace))
+        self.matmul.launch(x, w, out, scales, alpha, workspace, stream)
+
+
+class CudaPlan:
+    def __init__(self, device: Device, op: Op, weights: Weights, steps: Steps) -> None:
+        self._device, self._weights = device, weights
+        self._steps = [
+            _KernelStep(device, step) if isinstance(step, Launch) else _LibraryStep(device, step, steps.workspace_bytes)
+            for step in steps.steps
+        ]
+        size = steps.workspace_bytes + sum(s.matmul.workspace_bytes for s in self._steps if isinstance(s, _LibraryStep))
+        self.workspace_bytes = size and size + WORKSPACE_ALIGNMENT - 1
+        self.output_name = op.output.name
+        self.aligned_slots = steps.aligned_slots
+
+    def run(self, tensors: Mapping[str, Any], workspace: DeviceArray | None) -> None:
+        self.launch(tensors, workspace.pointer if workspace else 0, self._device.own_stream)
+
+    def launch(self, tensors: Mapping[str, Any], workspace: int, stream: int) -> None:
+        """Neither allocates nor waits."""
+        if not self._device.is_current:
+            with self._device.current():
+                return self.launch(tensors, workspace, stream)
+        pointers: dict[Any, int] = self._weights.pointers.copy()
+        pointers[WORKSPACE] = workspace + -workspace % WORKSPACE_ALIGNMENT
+        scalars = self._weights.scalars
+        for name, array in tensors.items():
+            if type(array) is DeviceArray:
+                pointers[name] = array.pointer
+            else:
+                scalars = scalars | {name: float(array.item())}
+        addresses = _Addresses(pointers, scalars)
+        for step in self._steps:
+            step.launch(addresses, stream)

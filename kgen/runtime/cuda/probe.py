@@ -1,0 +1,86 @@
+"""Checks kernels against the reference, once on each kind of device, before they first run for a caller."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from kgen.emitters.cuda import kernel_source
+from kgen.packing.slabs import DEPTH
+from kgen.reference.compare import mismatch, poisoned
+from kgen.reference.samples import sample_inputs
+from kgen.runtime.backend import Constants, Unusable
+from kgen.runtime.cuda import buffers, cublaslt
+from kgen.runtime.cuda.device import Device
+from kgen.runtime.cuda.plan import CudaPlan
+from kgen.runtime.cuda.weights import Weights
+from kgen.schedule.choice import Choice, Shape
+from kgen.schedule.cuda.launches import Gemm, Steps
+from kgen.schedule.cuda.problem import Problem, rounding_slack
+from kgen.schedule.cuda.steps import steps_for
+from kgen.spec.epilogue import epilogue
+from kgen.toolchain import cache
+from kgen.toolchain.binaries import digest
+
+_ROWS, _COLUMNS, _DEPTH = 80, 80, 1024
+
+_verdicts: dict[str, str | None] = {}
+
+
+def require_right(device: Device, problem: Problem, weights: Weights, choice: Choice, steps: Steps) -> None:
+    """Raises Unusable if the choice gets a small problem wrong. Only a pass is remembered on disk."""
+    key = cache.checksum(" ".join([device.identity, *_what_runs(steps)]).encode())[:32]
+    if key not in _verdicts:
+        mark = cache.cache_folder() / "probes" / key
+        _verdicts[key] = None if mark.exists() else _fault(device, problem, weights, choice)
+        if _verdicts[key] is None and not mark.exists():
+            cache.write_if_possible(mark, b"")
+    if fault := _verdicts[key]:
+        raise Unusable(f"on {device.name} it fails a check against the reference: {fault}")
+
+
+def _what_runs(steps: Steps) -> list[str]:
+    return [
+        f"cuBLASLt {cublaslt.version()} {step.problem.x_type} {step.problem.out_type} {step.problem.vector_scales}"
+        if isinstance(step, Gemm)
+        else f"{digest(kernel_source(step.kernel))} {step.cluster > 1}"
+        for step in steps.steps
+    ]
+
+
+def _small_shape(problem: Problem) -> Shape:
+    """Sizes are cut by whole tiles, so that what was ragged stays so and the same kernels run."""
+
+    def cut(size: int, most: int, unit: int) -> int:
+        return min(size, max(most // unit, 1) * unit + size % unit)
+
+    m, n, k = problem.shape
+    block = problem.op.format.weights if problem.op.format else 1
+    return Shape(cut(m, _ROWS, 16), cut(n, _COLUMNS, 16), cut(k, _DEPTH, math.lcm(block, DEPTH)))
+
+
+def _fault(device: Device, problem: Problem, like: Weights, choice: Choice) -> str | None:
+    op, shape = problem.op, _small_shape(problem)
+    arrays, blocks = sample_inputs(op, shape)
+    given = like.given
+    if like.folding.wide_bias and (bias := epilogue(op).bias):
+        given -= {bias.name}
+    weights = Weights(op, Constants(shape.n, shape.k, {name: arrays[name] for name in given}, blocks), device)
+    small = Problem(op, shape, problem.machine, weights.folding)
+    if choice.kernel == "cublaslt":
+        assert small.gemm
+        if not cublaslt.algorithms(device, small.gemm):
+            return None
+        choice = Choice.of("cublaslt", algorithm=0)
+    plan = CudaPlan(device, op, weights, steps_for(small, choice))
+
+    sizes = dict(zip("MNK", shape, strict=True))
+    outputs = {s.name: poisoned(tuple(sizes[axis] for axis in s.layout), s.dtype.numpy) for s in op.output_slots}
+    inputs = {name: array for name, array in arrays.items() if name not in given}
+    put: Callable[[np.ndarray], Any] = lambda array: buffers.upload(device, array)  # noqa: E731
+    tensors = {name: put(array) for name, array in (inputs | outputs).items()}
+    workspace = put(poisoned((plan.workspace_bytes,), np.dtype(np.uint8)))
+    plan.run(tensors, workspace)
+    got = {name: buffers.read(device, tensors[name], device.own_stream) for name in outputs}
+    return mismatch(op, arrays, blocks, got, slack=rounding_slack(op))

@@ -1,0 +1,29 @@
+"""Copies between views on one GPU."""
+
+from kgen.errors import TensorError
+from kgen.packing.offsets import Folding
+from kgen.runtime.cuda.device import Device
+from kgen.runtime.cuda.kernels import Launcher
+from kgen.runtime.tensors import DeviceArray
+from kgen.schedule.cuda.launches import FieldKind, Kernel, ceil_div
+from kgen.schedule.cuda.tiles import CopyTiles
+
+_TILES = CopyTiles()
+_FIELDS: list[tuple[str, FieldKind]] = [("from", "pointer"), ("to", "pointer"), ("count", "long")]
+_FIELDS += [(f"{name}{axis}", "long") for axis in range(_TILES.axes) for name in ("length", "from_step", "to_step")]
+_FIELDS += [("size", "int")]
+
+
+def copy_view(device: Device, source: DeviceArray, destination: DeviceArray, stream: int) -> None:
+    """Both have the same shape and type."""
+    if not source.size:
+        return
+    axes = [axis for axis in zip(source.shape, source.byte_strides, destination.byte_strides, strict=True) if axis[0] > 1]
+    if len(axes) > _TILES.axes:
+        raise TensorError(f"a strided tensor on a GPU may have {_TILES.axes} axes, not {len(axes)}. Make it contiguous")
+    axes = axes[::-1] + [(1, 0, 0)] * (_TILES.axes - len(axes))
+    kernel = Kernel("copy", device.machine.arch, _TILES, None, Folding(), tuple(_FIELDS))
+    launcher = Launcher(device, kernel, ceil_div(source.size, _TILES.threads), _TILES.threads)
+    steps = (number for axis in axes for number in axis)
+    with device.current():
+        launcher.launch([source.pointer, destination.pointer, source.size, *steps, source.dtype.itemsize], stream)

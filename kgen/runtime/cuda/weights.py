@@ -1,0 +1,68 @@
+"""An op's constants on a GPU, in one allocation."""
+
+from collections.abc import Iterable, Iterator, Mapping
+
+import numpy as np
+
+from kgen.packing.cuda import pack_rows, pack_slabs, padded
+from kgen.packing.offsets import Folding, fold_offsets
+from kgen.runtime.backend import Constants
+from kgen.runtime.cuda import buffers
+from kgen.runtime.cuda.device import Device
+from kgen.schedule.cuda import launches as names
+from kgen.schedule.cuda.launches import round_up
+from kgen.schedule.cuda.problem import weight_layout
+from kgen.spec.dtypes import F16, U8
+from kgen.spec.op import Op
+
+_ALIGNMENT = 256
+_LEAST_F16_ROW = 2.0**-10  # most of a smaller row would be subnormal in f16, and lose bits
+
+
+class Weights:
+    def __init__(self, op: Op, constants: Constants, device: Device) -> None:
+        self.folding = Folding()
+        self.fit_f16 = True
+        self.given = frozenset(constants.arrays)
+        self.scalars = {name: float(array) for name, array in constants.arrays.items() if not array.shape}
+        arrays = {name: array for name, array in constants.arrays.items() if array.ndim == 1}
+        if op.kind == "matmul" and op.x.dtype.is_integer:
+            arrays |= self._fold(op, constants.arrays)
+        contents: dict[str, tuple[int, Iterable[np.ndarray]]] = {}
+        if op.kind != "elementwise":
+            contents[names.PACKED] = self._packed(op, constants)
+        contents |= {name: (array.nbytes, [array]) for name, array in arrays.items()}
+
+        self.allocation = buffers.Allocation(device, sum(round_up(size, _ALIGNMENT) for size, _ in contents.values()))
+        self.pointers: dict[str, int] = {}
+        pointer = self.allocation.pointer
+        for name, (size, chunks) in contents.items():
+            buffers.write(device, pointer, chunks, device.own_stream)
+            self.pointers[name] = pointer
+            pointer += round_up(size, _ALIGNMENT)
+
+    def _packed(self, op: Op, constants: Constants) -> tuple[int, Iterable[np.ndarray]]:
+        n, k = constants.n or 0, constants.k
+        if not op.format:
+            return padded(n) * padded(k), pack_rows(constants.arrays[op.w.name])
+        layout = weight_layout(op)
+        return layout.packed_bytes(n, k), self._noting_range(pack_slabs(op.format, constants.blocks, n, k, layout))
+
+    def _noting_range(self, chunks: Iterable[tuple[np.ndarray, np.ndarray]]) -> Iterator[np.ndarray]:
+        for chunk, bounds in chunks:
+            self.fit_f16 &= bool(((bounds == 0) | ((bounds >= _LEAST_F16_ROW) & (bounds <= F16.high))).all())
+            yield chunk
+
+    def _fold(self, op: Op, constants: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
+        offsets = fold_offsets(op, constants)
+        self.folding = offsets.left
+        arrays = {names.OFFSET: offsets.offset}
+        if self.folding.x_zero_point:
+            arrays[names.COLUMN_SUMS] = offsets.column_sums
+        if self.folding.row_sums:
+            arrays[names.W_ZERO_POINT] = offsets.w_zero_point
+        if op.x.dtype == U8:
+            # Row sums are of x as it was given, so only the products need making up for.
+            plain_sums = offsets.column_sums + offsets.w_zero_point * np.int32(constants[op.w.name].shape[1])
+            arrays[names.FLIPPED_OFFSET] = offsets.offset + 128 * plain_sums
+        return arrays

@@ -1,0 +1,131 @@
+"""An op at one shape on one GPU, and what follows from that for every choice."""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+from kgen.errors import TargetError
+from kgen.packing.cuda import padded
+from kgen.packing.normal import normal_form
+from kgen.packing.offsets import Folding
+from kgen.packing.slabs import SlabLayout, slab_layout
+from kgen.schedule.choice import Choice, Shape
+from kgen.schedule.cuda.launches import GemmProblem
+from kgen.schedule.cuda.machine import Machine
+from kgen.schedule.cuda.tiles import DenseTiles, MmaTiles, Operand, SlabTiles, WgmmaTiles
+from kgen.spec.dtypes import BF16, F16, F32, I8, I32, DType
+from kgen.spec.epilogue import ACC
+from kgen.spec.op import Op
+
+_DECODES_FIRST_FROM = 33  # rows. Under this, writing all weights out costs more than the whole product
+
+
+def weight_layout(op: Op) -> SlabLayout:
+    assert op.w.format
+    return slab_layout(normal_form(op.w.format), op.x.compute_block)
+
+
+def check_supported(op: Op, machine: Machine) -> None:
+    if machine.capability < 89 and any(tensor.dtype.is_fp8 for tensor in (*op.inputs, op.output)):
+        raise TargetError(f"{op.name} uses FP8, which {machine.arch} does not have. It needs sm_89 or later")
+
+
+def may_round_weights(op: Op) -> bool:
+    """Rounding weights to x's type is allowed where the output is rounded as coarsely anyway."""
+    coarse = op.output.dtype in (op.x.dtype, BF16) or op.output.dtype.is_fp8
+    return op.x.dtype in (F16, BF16) and coarse and not op.x.compute_block
+
+
+def rounding_slack(op: Op) -> float:
+    """How far a float sum may stray beyond float32's own rounding, as a share of sum(abs(x) * abs(w))."""
+    if op.kind != "matmul":
+        return 0.0
+    if op.x.dtype.is_fp8:
+        return 2.0**-10  # the tensor cores add up each 128 products with about 14 bits
+    return (2.0**-8 if op.x.dtype == BF16 else 2.0**-10) if may_round_weights(op) else 0.0
+
+
+@dataclass(frozen=True)
+class Problem:
+    op: Op
+    shape: Shape
+    machine: Machine
+    folding: Folding = Folding()  # noqa: RUF009 (frozen)
+    weights_fit_f16: bool = True
+
+    @cached_property
+    def layout(self) -> SlabLayout:
+        return weight_layout(self.op)
+
+    @cached_property
+    def operand(self) -> Operand:
+        x = self.op.x
+        if x.compute_block:
+            return Operand(BF16, planes=1, scaled=True, rounds_levels=False)
+        if x.dtype == F32:
+            return Operand(BF16, planes=3, scaled=False, rounds_levels=False)
+        return Operand(x.dtype, planes=1, scaled=False, rounds_levels=may_round_weights(self.op))
+
+    @property
+    def can_decode_first(self) -> bool:
+        fits = self.weights_fit_f16 or self.op.x.dtype != F16
+        return fits and may_round_weights(self.op) and self.shape.m >= _DECODES_FIRST_FROM and self.shape.k > 0
+
+    @property
+    def dense_types(self) -> tuple[DType, DType]:
+        """Of the operands of a dense kernel. Weights in a format are decoded to x's type first."""
+        return self.op.x.dtype, self.op.x.dtype if self.op.w.format else self.op.w.dtype
+
+    @property
+    def row_bytes(self) -> int:
+        """Of both operands of a dense kernel."""
+        return padded(self.shape.k * self.op.x.dtype.size)
+
+    @property
+    def sum_pitch(self) -> int:
+        """Of sums that wait in the workspace for their epilogue."""
+        return padded(self.shape.n)
+
+    @cached_property
+    def library_finishes(self) -> bool:
+        """Whether cuBLASLt can write the output itself."""
+        op = self.op
+        plain = op.fusion == ACC and op.output.grid is None and self.shape.n == self.sum_pitch
+        if not plain or op.x.dtype.is_integer:
+            return False
+        if op.w.format:
+            return op.output.dtype == op.x.dtype
+        axes = tuple(scale and scale.layout for scale in (op.x.scale, op.w.scale))
+        by_vector = axes == (("M",), ("N",)) and self.machine.capability == 90
+        return op.output.dtype in (F16, BF16, F32) and (by_vector or not any(axes))
+
+    @cached_property
+    def gemm(self) -> GemmProblem | None:
+        """What to ask of cuBLASLt; None if it has nothing for these types."""
+        if self.op.kind != "matmul" or not self.shape.k:
+            return None
+        op, (x_type, w_type) = self.op, self.dense_types
+        if x_type.is_integer:
+            if w_type != I8:
+                return None
+            x_type = I8
+        elif op.w.format and not self.can_decode_first:
+            return None
+        out_type = op.output.dtype if self.library_finishes else I32 if x_type.is_integer else F32
+        by_vector = self.library_finishes and bool(op.x.scale and op.x.scale.layout)
+        k = self.row_bytes // x_type.size
+        return GemmProblem(self.shape.m, self.sum_pitch, k, x_type, w_type, out_type, by_vector)
+
+    def dense_tiles(self, choice: Choice) -> DenseTiles:
+        tile_m, tile_n, stages = choice["tile_m"], choice["tile_n"], choice["stages"]
+        if choice.kernel == "wgmma":
+            warps = 4 if tile_m <= 64 else 8
+            return WgmmaTiles(
+                *self.dense_types, tile_m, tile_n, stages, warps, 1, choice["cluster"], not self.op.w.format
+            )
+        warps_m = 1 if tile_m <= 32 else 2
+        warps_n = 2 if tile_n <= 64 and tile_m > 32 else min(4, tile_n // 16)
+        return MmaTiles(*self.dense_types, tile_m, tile_n, stages, warps_m, warps_n)
+
+    def slab_tiles(self, choice: Choice) -> SlabTiles:
+        settings = (choice[name] for name in ("tile_m", "tile_n", "warp_tiles", "warps_k", "stages"))
+        return SlabTiles(self.layout, self.operand, *settings)

@@ -1,0 +1,239 @@
+"""Turns a choice into launches. The workspace is laid out here and nowhere else."""
+
+from collections.abc import Hashable
+from dataclasses import replace
+from typing import Any
+
+from kgen.packing.cuda import padded
+from kgen.packing.offsets import Folding
+from kgen.packing.slabs import DEPTH, ROWS
+from kgen.schedule.choice import Choice
+from kgen.schedule.cuda import launches as names
+from kgen.schedule.cuda.launches import (
+    FIELD_KINDS,
+    Argument,
+    Buffer,
+    Gemm,
+    Kernel,
+    Launch,
+    Scalar,
+    Steps,
+    TensorMap,
+    ceil_div,
+    round_up,
+)
+from kgen.schedule.cuda.problem import Problem
+from kgen.schedule.cuda.tiles import (
+    K_BYTES,
+    RUN,
+    WARP,
+    DecodeTiles,
+    MmaTiles,
+    RowTiles,
+    SplitTiles,
+    WgmmaTiles,
+)
+from kgen.spec.dtypes import U8
+from kgen.spec.epilogue import epilogue
+from kgen.spec.op import Op, Slot
+
+_NOTHING = Buffer(None)
+_MAX_INT = 2**31 - 2**16
+
+
+def epilogue_slots(op: Op, folding: Folding) -> tuple[Slot, ...]:
+    """The inputs that an epilogue reads."""
+    lowered = epilogue(op)
+    read = {name for program in (lowered.program, lowered.peak) if program for name in program.loads}
+    if folding.x_zero_point and op.x.zero_point:
+        read.add(op.x.zero_point.name)
+    if folding.wide_bias and lowered.bias:
+        read.add(lowered.bias.name)
+    return tuple(slot for slot in op.input_slots if slot.name in read)
+
+
+def steps_for(problem: Problem, choice: Choice) -> Steps:
+    writer = _Writer(problem)
+    match problem.op.kind:
+        case "elementwise":
+            writer.elementwise()
+        case "dequantize":
+            writer.decode(Buffer(problem.op.output.name), problem.shape.k, problem.shape.n, exact=True)
+        case _ if choice.kernel == "slabs":
+            writer.slabs(choice)
+        case _:
+            writer.dense(choice)
+    return Steps(tuple(writer.steps), writer.workspace_bytes, tuple(writer.aligned_slots))
+
+
+class _Writer:
+    def __init__(self, problem: Problem) -> None:
+        self.problem = problem
+        self.op = problem.op
+        self.m, self.n, self.k = problem.shape
+        self.steps: list[Launch | Gemm] = []
+        self.workspace_bytes = 0
+        self.aligned_slots: list[str] = []
+        self.row_sums = _NOTHING
+        self.offset = Buffer(names.OFFSET)
+
+    def reserve(self, size: int) -> Buffer:
+        start = self.workspace_bytes
+        self.workspace_bytes += round_up(size, names.WORKSPACE_ALIGNMENT)
+        return Buffer(names.WORKSPACE, start)
+
+    def launch(
+        self, skeleton: str, tiles: Hashable, arguments: dict[str, Argument], finishes: bool = False, **grid: Any
+    ) -> None:
+        if finishes:
+            arguments = self.epilogue_arguments() | arguments
+        order = list(FIELD_KINDS)
+        arguments = dict(sorted(arguments.items(), key=lambda item: order.index(type(item[1]))))
+        fields = tuple((name, FIELD_KINDS[type(value)]) for name, value in arguments.items())
+        op, folding = (self.op, self.problem.folding) if finishes else (None, Folding())
+        if op and op.format and skeleton != "slabs":
+            op = replace(op, name="decoded")  # so that all formats share this kernel
+        kernel = Kernel(skeleton, self.problem.machine.arch, tiles, op, folding, fields)
+        self.steps.append(Launch(kernel, arguments, **grid))
+
+    def epilogue_arguments(self) -> dict[str, Argument]:
+        op, folding = self.op, self.problem.folding
+        arguments: dict[str, Argument] = {"m": self.m, "n": self.n}
+        for slot in (*epilogue_slots(op, folding), *op.output_slots):
+            arguments[f"{slot.name}_data"] = Buffer(slot.name)
+            if not slot.layout:
+                arguments[f"{slot.name}_value"] = Scalar(slot.name)
+        if op.kind == "matmul" and op.x.dtype.is_integer:
+            arguments["offsets"] = self.offset
+            if folding.x_zero_point:
+                arguments["column_sums"] = Buffer(names.COLUMN_SUMS)
+            if folding.row_sums:
+                arguments |= {"row_sums": self.row_sums, "weight_zeros": Buffer(names.W_ZERO_POINT)}
+        return arguments
+
+    def elementwise(self) -> None:
+        run = 16 if self.op.output.dtype.size == 1 else RUN
+        tiles = RowTiles(run)
+        if self.op.is_dynamic:
+            threads = min(tiles.threads, round_up(ceil_div(self.n, run), WARP))
+            self.launch("dynamic", tiles, {}, finishes=True, blocks=self.m, threads=threads)
+            return
+        broadcasts = any(len(slot.layout) == 1 for slot in self.op.input_slots)
+        if not broadcasts and self.m * self.n <= _MAX_INT:
+            self.m, self.n = 1, self.m * self.n  # one long row has no ragged or misaligned runs but its last
+        self.stream(tiles, {})
+
+    def stream(self, tiles: RowTiles, arguments: dict[str, Argument]) -> None:
+        blocks = ceil_div(self.m * ceil_div(self.n, tiles.run), tiles.threads)
+        self.launch("stream", tiles, arguments, finishes=True, blocks=blocks, threads=tiles.threads)
+
+    def partial_sums(self, parts: int) -> dict[str, Argument]:
+        """Room for sums whose epilogue runs in a later kernel. With no parts, the matmul finishes them itself."""
+        pitch = self.problem.sum_pitch
+        return {"sums": self.reserve(parts * self.m * pitch * 4) if parts else _NOTHING, "sum_pitch": pitch}
+
+    def finish(self, sums: dict[str, Argument], parts: int) -> None:
+        if parts:
+            self.stream(RowTiles(RUN, 128, reads_sums=True), sums | {"parts": parts})
+
+    def decode(self, out: Buffer, pitch: int, rows: int, exact: bool) -> None:
+        layout = self.problem.layout
+        tiles = DecodeTiles(layout, self.op.output.dtype if exact else self.op.x.dtype, exact)
+        slabs = layout.slabs(self.k)
+        count = ceil_div(self.n, ROWS) * slabs
+        arguments: dict[str, Argument] = {"w": Buffer(names.PACKED), "out": out}
+        arguments |= {"n": rows, "k": self.k, "pitch": pitch, "slabs": slabs}
+        self.launch("decode", tiles, arguments, blocks=ceil_div(count, tiles.warps), threads=tiles.threads)
+
+    def dense_activations(self, flip: bool) -> Buffer:
+        """x in aligned rows, and its row sums if the epilogue needs them."""
+        x, pitch, size = Buffer(self.op.x.name), self.problem.row_bytes, self.k * self.op.x.dtype.size
+        staged = self.reserve(self.m * pitch) if flip or pitch != size else _NOTHING
+        if self.problem.folding.row_sums:
+            self.row_sums = self.reserve(self.m * 4)
+        if staged.name or self.row_sums.name:
+            tiles = RowTiles(16, 128)
+            arguments: dict[str, Argument] = {"x": x, "staged": staged, "row_sums": self.row_sums}
+            arguments |= {"size": size, "pitch": pitch, "flip": int(flip), "is_signed": int(self.op.x.dtype != U8)}
+            self.launch("stage_rows", tiles, arguments, blocks=self.m, threads=tiles.threads)
+        if staged.name:
+            return staged
+        self.aligned_slots.append(self.op.x.name)
+        return x
+
+    def dense(self, choice: Choice) -> None:
+        problem, pitch = self.problem, self.problem.row_bytes
+        flip = choice.kernel == "cublaslt" and self.op.x.dtype == U8
+        x, w = self.dense_activations(flip), Buffer(names.PACKED)
+        if self.op.w.format:
+            w = self.reserve(padded(self.n) * pitch)
+            self.decode(w, pitch // 2, padded(self.n), exact=False)
+        if choice.kernel == "cublaslt":
+            self.offset = Buffer(names.FLIPPED_OFFSET if flip else names.OFFSET)
+            self.library(choice["algorithm"], x, w)
+            return
+
+        tiles, k_tiles = problem.dense_tiles(choice), ceil_div(pitch, K_BYTES)
+        split = min(choice["split"], k_tiles)
+        parts = split if split > 1 else 0
+        sums = self.partial_sums(parts)
+        tiles_m, tiles_n = ceil_div(self.m, tiles.tile_m), ceil_div(self.n, tiles.tile_n)
+        arguments = sums | {"k_tiles": k_tiles, "split": split, "tiles_n": tiles_n}
+        grid: dict[str, Any] = {}
+        if isinstance(tiles, WgmmaTiles):
+            tiles_m = round_up(tiles_m, tiles.cluster)
+            arguments["x"] = TensorMap(x, self.m, pitch, tiles.tile_m)
+            arguments["w"] = TensorMap(w, self.n, pitch, tiles.tile_n // tiles.cluster)
+            grid = {"cluster": tiles.cluster, "persistent": True}
+        else:
+            assert isinstance(tiles, MmaTiles)
+            arguments |= {"x": x, "w": w, "pitch": pitch}
+        grid |= {"blocks": tiles_m * tiles_n * split, "threads": tiles.threads, "shared_bytes": tiles.shared_bytes}
+        self.launch(choice.kernel, tiles, arguments | {"tiles_m": tiles_m}, finishes=True, **grid)
+        self.finish(sums, parts)
+
+    def library(self, algorithm: int, x: Buffer, w: Buffer) -> None:
+        gemm, op = self.problem.gemm, self.op
+        assert gemm
+        if self.problem.library_finishes:
+            x_scale, w_scale = (slot.name if slot else None for slot in (op.x.scale, op.w.scale))
+            self.steps.append(Gemm(gemm, algorithm, x, w, Buffer(op.output.name), x_scale, w_scale))
+            self.aligned_slots += [op.output.name, *([x_scale] if x_scale and gemm.vector_scales else [])]
+            return
+        sums = self.partial_sums(1)
+        assert isinstance(sums["sums"], Buffer)
+        self.steps.append(Gemm(gemm, algorithm, x, w, sums["sums"]))
+        self.finish(sums, 1)
+
+    def slab_activations(self, tile_m: int) -> dict[str, Argument]:
+        """x as planes of 16-bit rows that are spaced like the weights."""
+        x, layout, operand = self.op.x, self.problem.layout, self.problem.operand
+        if not operand.scaled and x.dtype == operand.dtype and layout.group == layout.padded_group and self.k % 8 == 0:
+            self.aligned_slots.append(x.name)
+            return {"x": Buffer(x.name), "depth": self.k}
+        depth = layout.slabs(self.k) * DEPTH
+        staged: dict[str, Argument] = {"x": self.reserve(operand.planes * self.m * depth * 2), "depth": depth}
+        if operand.scaled:
+            pitch = round_up(self.m, tile_m)
+            staged |= {"x_scales": self.reserve(depth // layout.piece * pitch * 4), "scale_pitch": pitch}
+        if depth:
+            tiles = SplitTiles(x.dtype, operand, layout.group, layout.padded_group, layout.piece, x.compute_block)
+            blocks = ceil_div(self.m * depth // RUN, tiles.threads)
+            arguments = staged | {"source": Buffer(x.name), "m": self.m, "k": self.k}
+            self.launch("split_x", tiles, arguments, blocks=blocks, threads=tiles.threads)
+        return staged
+
+    def slabs(self, choice: Choice) -> None:
+        tiles = self.problem.slab_tiles(choice)
+        activations = self.slab_activations(tiles.tile_m)
+        split = choice["split"]
+        cluster = split if self.problem.machine.has_clusters else 1
+        parts = split if split > cluster else 0
+        sums = self.partial_sums(parts)
+        tiles_m = ceil_div(self.m, tiles.tile_m)
+        arguments = activations | sums | {"w": Buffer(names.PACKED), "slabs": tiles.layout.slabs(self.k)}
+        arguments |= {"split": split, "tiles_m": tiles_m, "ahead": choice["ahead"], "early": choice["early"]}
+        blocks = tiles_m * ceil_div(self.n, tiles.tile_n) * split
+        grid = {"blocks": blocks, "threads": tiles.threads, "shared_bytes": tiles.shared_bytes(cluster)}
+        self.launch("slabs", tiles, arguments, finishes=True, cluster=cluster, **grid)
+        self.finish(sums, parts)

@@ -1,0 +1,206 @@
+"""How each skeleton divides its work. Templates and launches read their sizes from these records alone."""
+
+from dataclasses import dataclass
+
+from kgen.packing.slabs import DEPTH, ROWS, SlabLayout
+from kgen.spec.dtypes import DType
+
+WARP = 32
+RUN = 8  # consecutive outputs that one thread of a matmul finishes
+K_BYTES = 128  # of each row in one stage of a dense kernel, which is one line of the 128-byte swizzle
+SWIZZLE_ALIGNMENT = 1024
+
+# tile_m and tile_n
+MMA_SHAPES = ((16, 32), (16, 64), (32, 64), (32, 128), (64, 64), (64, 128), (128, 128), (128, 256))
+WGMMA_SHAPES = ((16, 32), (16, 64), (16, 128), (64, 32), (64, 64), (64, 128), (128, 64), (128, 128), (128, 256), (256, 128))
+# tile_m, tile_n, warp_tiles and warps_k
+SLAB_SHAPES = (
+    *((8, 16, 1, 8), (8, 32, 1, 4), (8, 64, 1, 2), (8, 64, 2, 4)),
+    *((16, 32, 1, 4), (16, 64, 2, 4), (16, 128, 2, 2)),
+    *((32, 64, 1, 2), (32, 128, 2, 2), (64, 128, 1, 1)),
+)
+
+
+@dataclass(frozen=True)
+class DenseTiles:
+    """Plain operands, through `mma.sync` or `wgmma`."""
+
+    x_type: DType
+    w_type: DType
+    tile_m: int
+    tile_n: int
+    stages: int
+    warps_m: int
+    warps_n: int
+
+    @property
+    def warp_m(self) -> int:
+        return max(16, self.tile_m // self.warps_m)
+
+    @property
+    def warp_n(self) -> int:
+        return self.tile_n // self.warps_n
+
+    @property
+    def warps(self) -> int:
+        return self.warps_m * self.warps_n
+
+    @property
+    def stage_bytes(self) -> int:
+        return (self.tile_m + self.tile_n) * K_BYTES
+
+    @property
+    def slice_columns(self) -> int:
+        """A warp turns its sums into runs through shared memory, 16 rows by this many columns at a time."""
+        return min(64, self.warp_n)
+
+    @property
+    def slice_bytes(self) -> int:
+        return 16 * self.slice_columns * 4
+
+    @property
+    def fits_registers(self) -> bool:
+        return True
+
+
+@dataclass(frozen=True)
+class MmaTiles(DenseTiles):
+    @property
+    def threads(self) -> int:
+        return self.warps * WARP
+
+    @property
+    def shared_bytes(self) -> int:
+        return max(self.stages * self.stage_bytes, self.warps * self.slice_bytes)
+
+
+@dataclass(frozen=True)
+class WgmmaTiles(DenseTiles):
+    cluster: int  # blocks, along M, that each load a part of one weight tile for all
+    constant_weights: bool  # no earlier kernel writes them, so loading may start before that kernel ends
+
+    @property
+    def shares_registers(self) -> bool:
+        """Two multiplying warpgroups need the loading one to give up its registers."""
+        return self.warps > 4
+
+    @property
+    def threads(self) -> int:
+        return (self.warps + (4 if self.shares_registers else 1)) * WARP
+
+    @property
+    def fits_registers(self) -> bool:
+        """FP8 needs a second set of sums for one band."""
+        return (self.warp_m // 16 + self.x_type.is_fp8) * self.warp_n // 2 <= 192
+
+    @property
+    def slices_offset(self) -> int:
+        return self.stages * self.stage_bytes
+
+    @property
+    def barriers_offset(self) -> int:
+        return self.slices_offset + self.warps * self.slice_bytes
+
+    @property
+    def shared_bytes(self) -> int:
+        return self.barriers_offset + 2 * 8 * self.stages + SWIZZLE_ALIGNMENT
+
+
+@dataclass(frozen=True)
+class Operand:
+    """Activations as the slab kernel multiplies them."""
+
+    dtype: DType  # f16 or bf16
+    planes: int  # f32 is the exact sum of three bf16
+    scaled: bool  # int8 codes held in bf16, with a scale for each piece
+    rounds_levels: bool  # a level that `dtype` cannot hold may be rounded to it
+
+
+@dataclass(frozen=True)
+class SlabTiles:
+    """Weights in a format, decoded in registers."""
+
+    layout: SlabLayout
+    operand: Operand
+    tile_m: int
+    tile_n: int
+    warp_tiles: int  # slabs, along N, that a warp multiplies at once
+    warps_k: int
+    stages: int
+
+    x_pitch = DEPTH * 2 + 16  # the padding spreads the 8 rows of an ldmatrix over all banks
+    sum_pitch = ROWS + 4  # floats
+
+    @property
+    def row_tiles(self) -> int:
+        return self.tile_n // ROWS
+
+    @property
+    def warps_n(self) -> int:
+        return self.row_tiles // self.warp_tiles
+
+    @property
+    def threads(self) -> int:
+        return self.warps_n * self.warps_k * WARP
+
+    @property
+    def fits_registers(self) -> bool:
+        return True
+
+    @property
+    def plane_bytes(self) -> int:
+        return self.tile_m * self.x_pitch
+
+    @property
+    def window_bytes(self) -> int:
+        """The activations that meet one slab."""
+        scales = self.layout.pieces * self.tile_m * 4 if self.operand.scaled else 0
+        return self.operand.planes * self.plane_bytes + scales
+
+    @property
+    def sums_offset(self) -> int:
+        return self.stages * self.warps_k * self.window_bytes
+
+    def shared_bytes(self, cluster: int) -> int:
+        slots = -(-self.row_tiles // cluster) * cluster * self.warps_k
+        return self.sums_offset + slots * self.tile_m * self.sum_pitch * 4
+
+
+@dataclass(frozen=True)
+class DecodeTiles:
+    layout: SlabLayout
+    dtype: DType
+    exact: bool  # each weight is rounded once, as `dequantize` promises
+
+    warps = 4
+    threads = warps * WARP
+    columns = 64  # that a warp turns from fragments into rows at a time
+
+
+@dataclass(frozen=True)
+class SplitTiles:
+    """Float activations made ready for the slab kernel."""
+
+    x_type: DType
+    operand: Operand
+    group: int
+    padded_group: int
+    piece: int
+    block: int  # of int8 activations, or 0
+
+    threads = 128
+
+
+@dataclass(frozen=True)
+class RowTiles:
+    """Kernels that stream over rows."""
+
+    run: int
+    threads: int = 256
+    reads_sums: bool = False
+
+
+@dataclass(frozen=True)
+class CopyTiles:
+    axes = 8
+    threads = 256
