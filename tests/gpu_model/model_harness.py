@@ -69,11 +69,7 @@ def download(address, shape, dtype):
     return array
 
 
-def launch(function, *arguments, grid=(1,), block=32, shared=0, stream=0, cluster=0, programmatic=False):
-    """Each argument is an integer of up to 64 bits, or bytes."""
-    blobs = [a if isinstance(a, bytes) else a.to_bytes(8, "little") for a in arguments]
-    buffers = [ctypes.create_string_buffer(blob) for blob in blobs]
-    pointers = (ctypes.c_void_p * len(buffers))(*map(ctypes.addressof, buffers))
+def launch_config(grid=(1,), block=32, shared=0, stream=0, cluster=0, programmatic=False):
     config = driver.CUlaunchConfig()
     config.gridDimX, config.gridDimY, config.gridDimZ = (*grid, 1, 1)[:3]
     config.blockDimX, config.blockDimY, config.blockDimZ = block, 1, 1
@@ -85,7 +81,15 @@ def launch(function, *arguments, grid=(1,), block=32, shared=0, stream=0, cluste
     overlapped.value.programmaticStreamSerializationAllowed = 1
     config.attrs = [clustered] * bool(cluster) + [overlapped] * programmatic
     config.numAttrs = bool(cluster) + programmatic
-    check(driver.cuLaunchKernelEx(config, function, ctypes.addressof(pointers), 0))
+    return config
+
+
+def launch(function, *arguments, **shape):
+    """Each argument is an integer of up to 64 bits, or bytes."""
+    blobs = [a if isinstance(a, bytes) else a.to_bytes(8, "little") for a in arguments]
+    buffers = [ctypes.create_string_buffer(blob) for blob in blobs]
+    pointers = (ctypes.c_void_p * len(buffers))(*map(ctypes.addressof, buffers))
+    check(driver.cuLaunchKernelEx(launch_config(**shape), function, ctypes.addressof(pointers), 0))
 
 
 def run(function, shape, dtype, *inputs, **options):

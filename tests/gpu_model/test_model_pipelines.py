@@ -69,7 +69,7 @@ def test_a_wrong_wait_count_shows_only_with_late_delivery():
         (wgmma_is_right, {"EARLY_RELEASE": 1}, "overwritten while this wgmma was in flight"),
         (wgmma_is_right, {"NO_LAST_WAIT": 1}, "accumulator of a wgmma in flight"),
         (wgmma_is_right, {"NO_FULL_WAIT": 1}, "more arrivals at an mbarrier"),
-        (wgmma_is_right, {"NO_FIRST_CLUSTER_SYNC": 1}, "mbarrier .* is not initialized"),
+        (wgmma_is_right, {"NO_FIRST_CLUSTER_SYNC": 1}, "rank 1 may not have started"),
         (wgmma_is_right, {"STAGE_BYTES": 81 * 128}, "LAUNCH_TIMEOUT.*try_wait.*deadlock"),
     ],
 )

@@ -7,11 +7,11 @@ SHARED_BASE = 1024  # the driver keeps the first kibibyte of shared memory
 TENSOR_MAP_MAGIC = 0x70616D726F736E65
 
 OPERATIONS = """
-    nop bra exit trap sleep clock mov pack unpack selp slct set setp testp cvt cvt_pack
-    add sub add_sat sub_sat mul_lo mul_hi mul_wide mad_lo mad_hi mad_wide div rem abs neg min max sad dp4a dp2a
-    and or xor not cnot shl shr shf popc clz brev bfind bfe bfi prmt lop3
+    nop bra branch_index exit trap sleep clock mov pack unpack selp slct set setp testp cvt cvt_pack
+    add sub add_sat sub_sat mul_lo mul_hi mul_wide mad_lo mad_hi mad_wide mul24 div rem abs neg min max sad dp4a dp2a
+    and or xor not cnot shl shr shf popc clz brev bfind bfe bfi bmsk szext prmt lop3
     fadd fsub fmul fma fdiv fmin fmax fabs fneg copysign rcp sqrt rsqrt ex2 lg2 sin cos tanh
-    ld st atom to_generic from_generic isspacep mapa dependency_wait proxy_fence
+    ld st atom to_generic from_generic isspacep mapa dependency_wait dependency_trigger proxy_fence
     shfl vote redux elect activemask ldmatrix stmatrix movmatrix mma wgmma wgmma_fence wgmma_commit wgmma_wait
     warp_sync bar_sync bar_red bar_arrive cluster_arrive cluster_wait setmaxnreg
     mbarrier_init mbarrier_inval mbarrier_expect mbarrier_arrive mbarrier_wait
@@ -30,6 +30,7 @@ ROUNDINGS = ("rn", "rz", "rm", "rp", "rna")
 COMBINES = ("add", "min", "max", "and", "or", "xor", "inc", "dec", "exch", "cas")
 SHUFFLES = ("up", "down", "bfly", "idx")
 VOTES = ("all", "any", "uni", "ballot")
+PERMUTATIONS = ("free", "f4e", "b4e", "rc8", "ecl", "ecr", "rc16")
 CLASSES = ("finite", "infinite", "number", "notanumber", "normal", "subnormal")
 
 # Special registers take a warp's first slots. Slot 0 receives results that nobody wants.

@@ -7,6 +7,7 @@ static void settle_warp(Warp *w) {
     u32 released = 0;
     EACH_LANE(l, w->syncing) if (!(w->sync_members[l] & w->live & ~w->syncing)) released |= 1u << l;
     w->syncing &= ~released, w->asleep &= ~released;
+    if (released & w->dependency_met) w->dependency_met |= released;
 }
 
 OPERATION(warp_sync) {
@@ -23,6 +24,7 @@ static void release(Warp *w, u32 id, const Barrier *barrier) {
         EACH_LANE(l, w->at_barrier[id]) OPERAND(0)[l] = value;
         w->reduction = NULL;
     }
+    learn_from_block(w, w->at_barrier[id]);
     w->asleep &= ~w->at_barrier[id];
     w->at_barrier[id] = 0;
     w->arrived &= ~(1u << id);
@@ -91,6 +93,8 @@ OPERATION(cluster_arrive) {
 
 OPERATION(cluster_wait) {
     if (mask & ~w->cluster_released) retry(w, mask & ~w->cluster_released);
+    w->block->knows_peers |= (mask & w->cluster_released) != 0;
+    learn_from_block(w, mask & w->cluster_released);
     w->cluster_released &= ~mask;
 }
 

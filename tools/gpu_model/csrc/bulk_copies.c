@@ -59,7 +59,7 @@ static void send(Warp *w, const Instruction *in, u32 lane, u8 *bytes, u32 size, 
     }
     u32 ranks = OPERAND(barrier_operand + 2)[lane] & 0xffff;
     if (ranks >> cluster->size) fault(w, lane, STATUS_ILLEGAL_ADDRESS, "multicast mask 0x%x in a cluster of %u", ranks, cluster->size);
-    EACH_LANE(rank, ranks) send_to(w, lane, &cluster->blocks[rank], transfer, alignment);
+    EACH_LANE(rank, ranks) send_to(w, lane, peer(w, lane, rank), transfer, alignment);
 }
 
 static u32 bulk_size(Warp *w, u32 lane, u32 size) {
@@ -85,13 +85,13 @@ OPERATION(bulk_store) {
 
 /* A prefetch moves nothing that a kernel can see, so it is no use of the previous kernel's memory. */
 OPERATION(bulk_prefetch) {
-    bool met = w->block->dependency_met;
-    w->block->dependency_met = true;
+    u32 met = w->dependency_met;
+    w->dependency_met = ALL_LANES;
     EACH_LANE(l, mask) {
         u32 size = bulk_size(w, l, OPERAND(2)[l]);
         if (size) locate(w, l, SPACE_GLOBAL, ADDRESS(0, l), size, 16, false);
     }
-    w->block->dependency_met = met;
+    w->dependency_met = met;
 }
 
 /* The instruction's mode is its rank. */

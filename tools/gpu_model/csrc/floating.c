@@ -49,10 +49,11 @@ static u64 element(const Instruction *in, u64 a, u64 b, u64 c) {
 
 static void general(Warp *w, const Instruction *in, u32 mask) {
     bool directed = in->type == TYPE_F64 && in->mode != ROUNDING_RN;
+    const int half = type_bits[in->type];
     if (directed) set_host_rounding(in->mode);
     u64 *result = OPERAND(0), *a = OPERAND(1), *b = OPERAND_OR_LAST(2), *c = OPERAND_OR_LAST(3);
     EACH_LANE(l, mask) {
-        u64 high = HAS(PACKED) ? element(in, a[l] >> 16, b[l] >> 16, c[l] >> 16) << 16 : 0;
+        u64 high = HAS(PACKED) ? element(in, a[l] >> half, b[l] >> half, c[l] >> half) << half : 0;
         result[l] = high | element(in, a[l], b[l], c[l]);
     }
     if (directed) set_host_rounding(ROUNDING_RN);
@@ -60,7 +61,7 @@ static void general(Warp *w, const Instruction *in, u32 mask) {
 
 #define COMMON(name, expression)                                                                              \
     OPERATION(name) {                                                                                         \
-        if (in->type == TYPE_F32 && in->mode == ROUNDING_RN && !HAS(FTZ) && !HAS(SAT)) MAP(f32_bits(expression)); \
+        if (in->type == TYPE_F32 && in->mode == ROUNDING_RN && !HAS(FTZ) && !HAS(SAT) && !HAS(PACKED)) MAP(f32_bits(expression)); \
         else general(w, in, mask);                                                                            \
     }
 COMMON(fadd, as_f32(a) + as_f32(b))

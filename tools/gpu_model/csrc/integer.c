@@ -22,11 +22,13 @@ static inline bool less(u64 a, u64 b, int type) {
 }
 
 #define TYPED(name, expression) OPERATION(name) { const int type = in->type; (void)type; MAP(expression); }
+#define RESULT(function, shift) (function(a >> shift, b >> shift, type) & negative ? 0 : function(a >> shift, b >> shift, type))
 #define PAIRWISE(name, function)                                                                   \
     OPERATION(name) {                                                                              \
         const int type = in->type;                                                                 \
-        if (HAS(PACKED)) MAP(function(a >> 16, b >> 16, type) << 16 | (function(a, b, type) & 0xffff)); \
-        else MAP(function(a, b, type));                                                            \
+        const u64 negative = HAS(RELU) ? sign_bit(type) : 0;                                       \
+        if (HAS(PACKED)) MAP(RESULT(function, 16) << 16 | (RESULT(function, 0) & 0xffff));         \
+        else MAP(RESULT(function, 0));                                                             \
     }
 static inline u64 sum(u64 a, u64 b, int type) { return a + b; }
 static inline u64 least(u64 a, u64 b, int type) { return less(a, b, type) ? a : b; }
@@ -120,8 +122,24 @@ TYPED(brev, reverse_bits(a, type_bits[type]))
 TYPED(bfind, find_bit(a, in))
 TYPED(bfe, extract_field(a, b & 0xff, c & 0xff, type))
 TYPED(bfi, insert_field(a, b, c & 0xff, d & 0xff))
-TYPED(prmt, permute_bytes(b << 32 | (u32)a, c))
 TYPED(lop3, apply_truth_table(a, b, c, d))
+
+/* The mode is an index into PERMUTATIONS of codes.py. All but the first pick among four fixed selectors. */
+OPERATION(prmt) {
+    static const u64 selectors[] = {0, 0x6543543243213210, 0x0123701267015670, 0x3333222211110000,
+                                    0x3333322232113210, 0x3210221011100000, 0x3232101032321010};
+    const u64 fixed = selectors[in->mode];
+    MAP(permute_bytes(b << 32 | (u32)a, fixed ? fixed >> 16 * (c & 3) : c));
+}
+
+#define WIDTH(operand) (HAS(CLAMP) && (u32)(operand) > 31 ? 32 : (operand) & 31)
+OPERATION(bmsk) { MAP(low_bits(WIDTH(b)) << WIDTH(a)); }
+OPERATION(szext) { MAP(extract_field(a, 0, WIDTH(b), in->type)); }
+
+/* mul24, and mad24, which has a third source. */
+OPERATION(mul24) {
+    MAP((extract_field(a, 0, 24, in->type) * extract_field(b, 0, 24, in->type) >> (HAS(HI) ? 16 : 0)) + (in->count > 3 ? c : 0));
+}
 
 OPERATION(dp4a) {
     const u32 a_sign = is_signed(in->type) << 7, b_sign = is_signed(in->source_type) << 7;

@@ -66,6 +66,7 @@ OPERATION(mbarrier_wait) {
         while (barrier->phase == parity && deliver_transfer(w, l, offset)) {}
         OPERAND(0)[l] = barrier->phase != parity;
         if (barrier->phase == parity) w->polled = true, w->waited_at = in;
+        else learn_from_block(w, 1u << l);
     }
 }
 

@@ -38,7 +38,7 @@ static u8 *locate_global(Warp *w, u32 lane, u64 address, u32 size, u32 alignment
               write ? "write" : "read", size, address, (i64)offset, region->size);
     check_alignment(w, lane, "global", address, alignment);
     if (write && region->read_only) fault(w, lane, STATUS_ILLEGAL_ADDRESS, "write to a parameter or constant");
-    if (!w->block->dependency_met &&
+    if (!(w->dependency_met >> lane & 1) &&
         (overlaps(region->earlier[1], address, size) || (write && overlaps(region->earlier[0], address, size))))
         fault(w, lane, STATUS_LAUNCH_FAILED, "%s memory that the previous kernel may still be using, before griddepcontrol.wait",
               write ? "writes" : "reads");
@@ -48,13 +48,19 @@ static u8 *locate_global(Warp *w, u32 lane, u64 address, u32 size, u32 alignment
     return region->host + offset;
 }
 
+Block *peer(Warp *w, u32 lane, u32 rank) {
+    if (rank != w->block->rank && !w->block->knows_peers)
+        fault(w, lane, STATUS_ILLEGAL_ADDRESS, "cluster rank %u may not have started: no cluster barrier has completed", rank);
+    return &w->block->cluster->blocks[rank];
+}
+
 Block *shared_owner(Warp *w, u32 lane, int space, u64 address) {
     u32 tag = (u32)address >> RANK_SHIFT;
     if (tag == 0 || tag == w->block->rank + 1) return w->block;
     if (space == SPACE_SHARED || tag > w->block->cluster->size)
         fault(w, lane, STATUS_ILLEGAL_ADDRESS, "out-of-bounds shared address 0x%x: not in this %s", (u32)address,
               space == SPACE_SHARED ? "block" : "cluster");
-    return &w->block->cluster->blocks[tag - 1];
+    return peer(w, lane, tag - 1);
 }
 
 u8 *locate_shared(Warp *w, u32 lane, Block *owner, u32 offset, u32 size, u32 alignment) {
@@ -185,5 +191,10 @@ OPERATION(mapa) {
     MAP((in->space == SPACE_GENERIC ? SHARED_WINDOW : 0) | ((u32)b + 1) << RANK_SHIFT | SHARED_OFFSET(a));
 }
 
-OPERATION(dependency_wait) { w->block->dependency_met = true; }
+OPERATION(dependency_wait) {
+    w->dependency_met |= mask, w->block->dependency_met = true;
+    launch->waited_first |= !w->block->has_triggered;
+}
+
+OPERATION(dependency_trigger) { w->block->has_triggered = true; }
 OPERATION(proxy_fence) { w->block->proxy_epoch++; }

@@ -51,6 +51,7 @@ typedef struct {
     Region *regions;
     u32 region_count, slots, grid[3], block[3], cluster[3];
     u32 shared_bytes, dynamic_bytes, local_bytes, registers, resident_clusters, sm_count, reverse, late;
+    u32 waited_first; /* set once a block has met its dependency before letting the next kernel start */
     i32 status, line;
     char message[2048];
 } Launch;
@@ -75,6 +76,7 @@ typedef struct {
     u32 retry;        /* lanes that must execute the instruction again */
     bool regroup;     /* the instruction changed which lanes can run */
     bool polled;      /* it read a value that it may be spinning on */
+    u32 dependency_met; /* lanes that have executed griddepcontrol.wait, or synchronized after another did */
     u32 loops, register_limit;
     u32 at_barrier[BARRIERS], arrived; /* lanes in each barrier; barriers that have counted this warp */
     const Instruction *reduction;
@@ -100,7 +102,8 @@ struct Block {
     Barrier barriers[BARRIERS];
     List transfers; /* bulk copies in flight to this block */
     i32 spare_registers;
-    bool dependency_met;
+    bool dependency_met, has_triggered; /* by any of its threads */
+    bool knows_peers;                   /* it has passed a cluster barrier, so the other blocks have started */
 };
 
 struct Cluster {
@@ -165,8 +168,11 @@ void run_warp(Warp *w);
 u32 true_lanes(const u64 *predicate);
 static inline void retry(Warp *w, u32 lanes) { w->retry = lanes, w->regroup = true, w->waited_at = w->at; }
 
+static inline void learn_from_block(Warp *w, u32 lanes) { w->dependency_met |= w->block->dependency_met ? lanes : 0; }
+
 /* memory.c */
 void poison(u8 *bytes, size_t size);
+Block *peer(Warp *w, u32 lane, u32 rank);
 Block *shared_owner(Warp *w, u32 lane, int space, u64 address);
 u8 *locate_shared(Warp *w, u32 lane, Block *owner, u32 offset, u32 size, u32 alignment);
 u8 *locate(Warp *w, u32 lane, int space, u64 address, u32 size, u32 alignment, bool write);

@@ -78,6 +78,10 @@ static void run_lanes(Warp *w, u32 mask, u32 pc, u32 others) {
             if (yield) w->paused |= active;
             return;
         }
+        if (in->op == OP_BRANCH_INDEX) {
+            set_pc(w, mask, pc + 1);
+            return op_branch_index(w, in, active);
+        }
         if (in->members && missing_members(w, in, active)) {
             u32 waiting = lanes_at(w, w->paused, pc);
             if (waiting) {
@@ -110,6 +114,16 @@ void run_warp(Warp *w) {
 }
 
 OPERATION(bra) {} /* taken in run_lanes */
+
+/* Operands: the index, and the length of the table of branches at the target. */
+OPERATION(branch_index) {
+    EACH_LANE(l, mask) {
+        u32 index = OPERAND(0)[l];
+        if (index >= OPERAND(1)[l]) fault(w, l, STATUS_ILLEGAL_INSTRUCTION, "branch index %u is past the table", index);
+        w->pc[l] = in->target + index;
+    }
+}
+
 OPERATION(nop) {}
 OPERATION(sleep) { w->polled = true; }
 OPERATION(trap) { fault(w, FIRST_LANE(mask), STATUS_LAUNCH_FAILED, "trap"); }

@@ -11,10 +11,15 @@ def vector(address: int, data_type: int, count: int) -> np.ndarray:
     return heap.view(address, count * DTYPES[data_type].itemsize).view(DTYPES[data_type])
 
 
+def extent(layout: Layout) -> int:
+    """The bytes from a matrix's first element to the end of its last."""
+    return ((layout["columns"] - 1) * layout["leading"] + layout["rows"]) * DTYPES[layout["type"]].itemsize
+
+
 def _matrix(address: int, layout: Layout) -> np.ndarray:
-    rows, columns, leading = layout["rows"], layout["columns"], layout["leading"]
-    flat = vector(address, layout["type"], (columns - 1) * leading + rows)
-    return np.ndarray((rows, columns), flat.dtype, flat.view(np.uint8), 0, (flat.itemsize, leading * flat.itemsize))
+    dtype = DTYPES[layout["type"]]
+    shape, strides = (layout["rows"], layout["columns"]), (dtype.itemsize, layout["leading"] * dtype.itemsize)
+    return np.ndarray(shape, dtype, heap.view(address, extent(layout)), 0, strides)
 
 
 def _operand(problem: Problem, name: str, address: int) -> np.ndarray:

@@ -12,7 +12,7 @@ from ..driver.modules import report_fault
 from ..driver.streams import Stream, find_stream, submit
 from ..errors import CallError, require
 from ..state import LaunchRecord, state
-from .compute import multiply, vector
+from .compute import extent, multiply, vector
 from .descriptors import Handle, LtStatus, Preference
 from .problem import BIAS, DEVICE_POINTERS, DTYPES, OUTER_VECTOR, Problem, supported
 
@@ -136,6 +136,11 @@ def matmul(
             heap.view(workspace, needed).fill(0xFF)
             on_device = (vector(pointer, problem.operation["scale_type"], 1).item() for pointer in (alpha, beta))
             multiply(problem, addresses, *(factors or on_device))
+            for name in "abd":
+                span = [addresses[name], addresses[name] + extent(problem.layouts[name])]
+                allocation = heap.find(span[0])
+                assert allocation
+                on.note_use(allocation.base, [0, 0, *span] if name == "d" else [*span, 0, 0])
         except CallError as error:
             report_fault(error.status, f"cublasLtMatmul: {error}")
 

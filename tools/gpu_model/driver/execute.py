@@ -15,7 +15,7 @@ from .modules import Function, report_fault
 from .streams import Stream
 
 _PARAMETER_ADDRESS = 0x1000_0000_0000  # below the heap
-_TOUCHED = slice(4, 8)  # the words of a Region in csrc/model.h that the interpreter fills in
+_TOUCHED = [4, 5, 6, 7]  # the words of a Region in csrc/model.h that the interpreter fills in
 _UNTOUCHED = [0] * 4
 
 
@@ -27,7 +27,7 @@ class _Launch(ctypes.Structure):
         *((name, c_uint32) for name in ("region_count", "slots")),
         *((name, c_uint32 * 3) for name in ("grid", "block", "cluster")),
         *((name, c_uint32) for name in ("shared_bytes", "dynamic_bytes", "local_bytes", "registers")),
-        *((name, c_uint32) for name in ("resident_clusters", "sm_count", "reverse", "late")),
+        *((name, c_uint32) for name in ("resident_clusters", "sm_count", "reverse", "late", "waited_first")),
         *((name, c_int32) for name in ("status", "line")),
         ("message", ctypes.c_char * 2048),
     )
@@ -72,7 +72,10 @@ def execute(function: Function, geometry: Geometry, parameters: bytes, stream: S
     )
     assert state.interpreter
     state.interpreter.run_grid(ctypes.byref(launch))
-    stream.in_use = {int(row[0]): row[_TOUCHED].tolist() for row in regions[regions[:, _TOUCHED].any(axis=1)]}
+    if launch.waited_first or not geometry.programmatic:
+        stream.in_use = {}  # otherwise the next kernel may overlap the earlier ones too
+    for base, *spans in regions[regions[:, _TOUCHED].any(axis=1)][:, [0, *_TOUCHED]].tolist():
+        stream.note_use(base, spans)
     if launch.status:
         statement = " ".join(module.ptx.text.split("\n")[launch.line - 1].split())[:120]
         place = f"kernel {name} in {module.path}, PTX line {launch.line} `{statement}`"

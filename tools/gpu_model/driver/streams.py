@@ -21,8 +21,12 @@ class Stream:
     blocking: bool  # whether it synchronizes with the legacy stream
     handle: int = 0
     capture: "Capture | None" = None
-    # What the last work read and wrote in each allocation, if it was a kernel that nobody has waited for.
+    # By allocation, where the reads and the writes of kernels that may still be running begin and end.
     in_use: dict[int, list[int]] = field(default_factory=dict)
+
+    def note_use(self, base: int, spans: list[int]) -> None:
+        pairs = zip((min, max, min, max), self.in_use.get(base, spans), spans, strict=True)
+        self.in_use[base] = [pick(old or new, new or old) for pick, old, new in pairs]  # 0 is no address
 
 
 Work = Callable[[Stream], None]

@@ -1,6 +1,6 @@
 """Opcodes that compute on a lane's own registers."""
 
-from ..codes import CLASSES, ROUNDINGS, TYPES, Flag, Outcome
+from ..codes import CLASSES, PERMUTATIONS, ROUNDINGS, TYPES, Flag, Outcome
 from .form import Form, Modifiers
 
 _LESS, _EQUAL, _GREATER = Outcome.LESS, Outcome.EQUAL, Outcome.GREATER
@@ -30,6 +30,8 @@ def _number(m: Modifiers) -> Form:
         return _floating(m, "fma" if m.name == "mad" else f"f{m.name}", kind)
     if m.name in ("mul", "mad"):
         return Form(f"{m.name}_{m.need('lo', 'hi', 'wide')}", kind)
+    if m.name in ("min", "max"):
+        m.flag("relu")
     return Form(f"{m.name}_sat" if m.name in ("add", "sub") and m.take("sat") else m.name, kind)
 
 
@@ -42,11 +44,26 @@ def _bfind(m: Modifiers) -> Form:
     return _plain(m)
 
 
+def _narrow_product(m: Modifiers) -> Form:
+    m.flag("hi")
+    m.take("lo")
+    return Form("mul24", m.type())
+
+
+def _field(m: Modifiers) -> Form:
+    m.flag("clamp")
+    m.take("wrap")
+    return _plain(m)
+
+
+def _prmt(m: Modifiers) -> Form:
+    return Form("prmt", m.type(), mode=PERMUTATIONS.index(m.take(*PERMUTATIONS) or "free"))
+
+
 def _funnel_shift(m: Modifiers) -> Form:
     m.flag_as("l", Flag.LEFT)
-    m.flag("clamp")
-    m.drop({"r", "wrap"})
-    return _plain(m)
+    m.take("r")
+    return _field(m)
 
 
 def _two_types(m: Modifiers) -> Form:
@@ -81,7 +98,8 @@ DECODERS = {
     **dict.fromkeys(("add", "sub", "mul", "mad", "div", "min", "max", "abs", "neg"), _number),
     **dict.fromkeys(("fma", "rcp", "sqrt", "rsqrt", "ex2", "lg2", "sin", "cos", "tanh", "copysign"), _float_only),
     **dict.fromkeys(("mov", "selp", "rem", "sad", "and", "or", "xor", "not", "cnot", "shl", "shr"), _plain),
-    **dict.fromkeys(("popc", "clz", "brev", "bfe", "bfi", "prmt", "lop3"), _plain),
+    **dict.fromkeys(("popc", "clz", "brev", "bfe", "bfi", "lop3"), _plain),
+    **{"mul24": _narrow_product, "mad24": _narrow_product, "bmsk": _field, "szext": _field, "prmt": _prmt},
     **dict.fromkeys(("dp4a", "dp2a", "slct"), _two_types),
     **{"set": _compare, "setp": _compare, "testp": _testp, "cvt": _cvt, "bfind": _bfind, "shf": _funnel_shift},
 }

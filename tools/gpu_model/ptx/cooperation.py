@@ -9,6 +9,12 @@ def _control(m: Modifiers) -> Form:
     return Form({"ret": "exit", "nanosleep": "sleep"}.get(m.name, m.name), has_result=False)
 
 
+def _indexed_branch(m: Modifiers) -> Form:
+    m.need("idx")
+    m.take("uni")
+    return Form("branch_index", has_result=False)
+
+
 def _fence(m: Modifiers) -> Form:
     orders_shared = "proxy" in m.left and m.take("async") and "global" not in m.left
     m.left.clear()
@@ -16,7 +22,9 @@ def _fence(m: Modifiers) -> Form:
 
 
 def _grid_dependency(m: Modifiers) -> Form:
-    return Form("dependency_wait" if m.need("wait", "launch_dependents") == "wait" else "nop", has_result=False)
+    return Form(
+        f"dependency_{'wait' if m.need('wait', 'launch_dependents') == 'wait' else 'trigger'}", has_result=False
+    )
 
 
 def _barrier(m: Modifiers) -> Form:
@@ -106,5 +114,5 @@ DECODERS = {
     **dict.fromkeys(("ldmatrix", "stmatrix", "movmatrix"), _matrix_move),
     **{"bar": _barrier, "barrier": _barrier, "mbarrier": _mbarrier, "fence": _fence, "membar": _fence},
     **{"griddepcontrol": _grid_dependency, "setmaxnreg": _setmaxnreg, "activemask": _activemask},
-    **{"mma": _mma, "wgmma": _wgmma},
+    **{"mma": _mma, "wgmma": _wgmma, "brx": _indexed_branch},
 }

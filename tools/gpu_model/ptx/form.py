@@ -16,7 +16,7 @@ _SPACES = {
 _TYPE_NAMES = {
     **{name: name for name in TYPES},
     **{f"b{bits}": f"u{bits}" for bits in (8, 16, 32, 64)},
-    **{f"{name}x2": name for name in ("f16", "bf16", "e4m3", "e5m2", "s16", "u16")},
+    **{f"{name}x2": name for name in ("f32", "f16", "bf16", "e4m3", "e5m2", "s16", "u16")},
 }
 # The model's memory is sequentially consistent and has no caches, so these change nothing.
 _ORDERING = {"weak", "volatile", "relaxed", "acquire", "release", "acq_rel", "sc", "cta", "cluster", "gpu", "gl", "sys"}

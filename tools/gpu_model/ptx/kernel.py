@@ -14,6 +14,7 @@ PARAMETERS = "<parameters>"  # the symbol of the parameter block
 
 _STATEMENT = re.compile(r"(\s*)(?:([{};])|([\w$]+)\s*:|(?:@(!?)\s*([\w$%]+)\s+)?([\w.:]+)([^;]*);|(\S))")
 _OPERAND = re.compile(r"\[[^]]*\]|[^\s,{}|]+")
+_BRANCH_TABLE = re.compile(r"([\w$]+)\s*:\s*\.branchtargets([^;]*);")
 _NUMBERS = {name: number for number, name in enumerate(OPERATIONS)}
 _CLOCKS = {"%clock", "%clock64", "%globaltimer"}
 
@@ -52,6 +53,7 @@ class _Decoder:
         self.line = entry.line
         self.labels: list[dict[str, int]] = [{}]
         self.branches: list[tuple[list[int], str, list[dict[str, int]]]] = []
+        self.tables = dict(_BRANCH_TABLE.findall(entry.body) if ".branchtargets" in entry.body else ())
         self._place_variables(module)
 
     def _place_variables(self, module: PtxModule) -> None:
@@ -97,7 +99,7 @@ class _Decoder:
             self.slots.declare(opcode + text)
         elif opcode == ".param":
             raise UnsupportedPtx("function calls are not modelled; mark device functions __forceinline__")
-        elif opcode not in (".shared", ".local", ".pragma"):
+        elif opcode not in (".shared", ".local", ".pragma", ".branchtargets"):
             raise UnsupportedPtx(f"the directive {opcode} is not modelled")
 
     def _emit(
@@ -133,14 +135,25 @@ class _Decoder:
                 slots.append(self.slots.value(token, 64 if wide else 32))
         return slots
 
+    def _branch(self, label: str, flags: int = 0, guard: int = 0) -> None:
+        self._emit(Form("bra"), [], 0, "bra", flags, guard)
+        self.branches.append((self.code[-1], label, self.labels.copy()))
+
     def _instruction(self, form: Form, text: str, guard_name: str, negated: bool) -> None:
         if form.op == "nop":
             return
         guard = self.slots.value(guard_name) if guard_name else 0
         op, flags = form.op, int(Flag.NEGATED) if negated else 0
         if op == "bra":
-            self._emit(form, [], 0, op, flags, guard)
-            self.branches.append((self.code[-1], text, self.labels.copy()))
+            return self._branch(text, flags, guard)
+        if op == "branch_index":
+            index, table = _OPERAND.findall(text)
+            labels = _OPERAND.findall(self.tables[table])
+            self._emit(form, [self.slots.value(index), self.slots.constant(len(labels))], 0, op, flags, guard)
+            self.code[-1][-1] = len(self.code) + 1  # a table of branches, which lanes that the guard excludes jump over
+            self._emit(Form("bra", vector=len(self.code) + 1 + len(labels)), [], 0)
+            for label in labels:
+                self._branch(label)
             return
         operands = self._operands(form, text)
         results = 0
