@@ -18,9 +18,17 @@ INTERPRETER = "libinterpreter.so"
 
 # Contraction would fuse a multiply and an add that the PTX keeps apart.
 _INTERPRETER_FLAGS = [
-    *("-O2", "-ftree-vectorize", "-ffp-contract=off", "-fno-math-errno", "-fno-strict-aliasing", "-fwrapv"),
+    *(
+        "-O2",
+        "-ftree-vectorize",
+        "-fno-trapping-math",
+        "-ffp-contract=off",
+        "-fno-math-errno",
+        "-fno-strict-aliasing",
+        "-fwrapv",
+    ),
     *("-fvisibility=hidden", "-Wall"),
-    *(["-march=native"] if platform.machine() == "x86_64" else []),
+    *(["-march=native", "-mprefer-vector-width=512"] if platform.machine() == "x86_64" else []),
 ]
 
 

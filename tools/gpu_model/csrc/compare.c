@@ -9,11 +9,19 @@ static int float_outcome(const Instruction *in, u64 a_bits, u64 b_bits) {
 static void compare(Warp *w, const Instruction *in, int shift, u64 *restrict holds) {
     const u64 *a = OPERAND(in->results), *b = OPERAND(in->results + 1);
     u64 accepted = in->mode, bits = low_bits(type_bits[in->type]), sign = sign_bit(in->type);
+    u64 less = !!(accepted & OUTCOME_LESS), equal = !!(accepted & OUTCOME_EQUAL), more = !!(accepted & OUTCOME_GREATER);
+    if (in->type == TYPE_F32 && !HAS(FTZ)) {
+        const u32 unordered = !!(accepted & OUTCOME_UNORDERED);
+        for (int l = 0; l < 32; l++) {
+            const float x = as_f32(a[l]), y = as_f32(b[l]);
+            holds[l] = pick(x < y, less, pick(x == y, equal, pick(x > y, more, unordered)));
+        }
+        return;
+    }
     if (is_float(in->type)) {
         for (int l = 0; l < 32; l++) holds[l] = (float_outcome(in, a[l] >> shift, b[l] >> shift) & accepted) != 0;
         return;
     }
-    u64 less = !!(accepted & OUTCOME_LESS), equal = !!(accepted & OUTCOME_EQUAL), more = !!(accepted & OUTCOME_GREATER);
     for (int l = 0; l < 32; l++) {
         u64 x = (a[l] & bits) ^ sign, y = (b[l] & bits) ^ sign;
         holds[l] = x < y ? less : x == y ? equal : more;
@@ -33,6 +41,7 @@ static void outcomes(Warp *w, const Instruction *in, Register holds[2]) {
 }
 
 OPERATION(setp) {
+    if (in->count == 3 && mask == ALL_LANES) return compare(w, in, 0, OPERAND(0));
     Register holds[2];
     outcomes(w, in, holds);
     for (int i = 0; i < in->results; i++) commit(OPERAND(i), holds[i], mask);

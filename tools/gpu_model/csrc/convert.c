@@ -47,12 +47,38 @@ static u64 convert(const Instruction *in, u64 bits) {
     return clamp_to((__int128)fmax(fmin(value, 0x1p65), -0x1p65), to);
 }
 
+/* The forms that kernels spend their time in. Returns whether this is one. */
+static bool convert_quickly(Warp *w, const Instruction *in, u32 mask) {
+    const int to = in->type, from = in->source_type;
+#define FORM(to_type, from_type, form_flags, expression)                                           \
+    if (to == TYPE_##to_type && from == TYPE_##from_type && (in->flags & ~FLAG_NEGATED) == (form_flags)) { \
+        MAP(expression);                                                                           \
+        return true;                                                                               \
+    }
+    if (in->mode != ROUNDING_RN) return false;
+    FORM(F32, S32, 0, f32_bits((i32)a))
+    FORM(F32, U32, 0, f32_bits((u32)a))
+    FORM(F32, S16, 0, f32_bits((int16_t)a))
+    FORM(F32, U16, 0, f32_bits((uint16_t)a))
+    FORM(F32, S64, 0, f32_bits((i64)a))
+    FORM(F32, F16, 0, f32_bits(from_f16(a)))
+    FORM(F32, F32, FLAG_INTEGRAL, f32_bits(rintf(as_f32(a))))
+    FORM(F32, F64, 0, f32_bits(as_f64(a)))
+    FORM(F64, F32, 0, f64_bits(as_f32(a)))
+    FORM(F16, F32, FLAG_PACKED, to_f16(as_f32(a)) << 16 | to_f16(as_f32(b)))
+    FORM(BF16, F32, FLAG_PACKED, to_bf16(as_f32(a)) << 16 | to_bf16(as_f32(b)))
+    FORM(E4M3, F32, FLAG_PACKED | FLAG_SATFINITE, to_nearest(as_f32(a), 3, 4, 0x7e) << 8 | to_nearest(as_f32(b), 3, 4, 0x7e))
+    FORM(E5M2, F32, FLAG_PACKED | FLAG_SATFINITE, to_nearest(as_f32(a), 2, 5, 0x7b) << 8 | to_nearest(as_f32(b), 2, 5, 0x7b))
+    FORM(F16, E4M3, FLAG_PACKED, to_f16(from_e4m3((u32)a >> 8)) << 16 | to_f16(from_e4m3(a)))
+    return false;
+}
+
 OPERATION(cvt) {
     const int to = in->type, from = in->source_type;
     if (!is_float(to) && !is_float(from) && !HAS(SAT)) {
         MAP(extend(extend(a, from), to));
-    } else if (from == TYPE_S32 && to == TYPE_F32 && in->mode == ROUNDING_RN && !HAS(SAT)) {
-        MAP(f32_bits((i32)a));
+    } else if (convert_quickly(w, in, mask)) {
+        return;
     } else if (!HAS(PACKED)) {
         MAP(convert(in, a));
     } else if (in->count == 3) { /* the first source goes to the high half */

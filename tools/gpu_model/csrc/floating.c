@@ -59,17 +59,61 @@ static void general(Warp *w, const Instruction *in, u32 mask) {
     if (directed) set_host_rounding(ROUNDING_RN);
 }
 
-#define COMMON(name, expression)                                                                              \
-    OPERATION(name) {                                                                                         \
-        if (in->type == TYPE_F32 && in->mode == ROUNDING_RN && !HAS(FTZ) && !HAS(SAT) && !HAS(PACKED)) MAP(f32_bits(expression)); \
-        else general(w, in, mask);                                                                            \
+/* Where a result in f32 fits the narrow format, no second rounding has touched it. Returns whether all results do. */
+#define FUSE_PAIRS(type)                                                                                            \
+    static bool fuse_##type##_pairs(Warp *w, const Instruction *in, u32 mask) {                                     \
+        const u64 *a = OPERAND(1), *b = OPERAND(2), *c = OPERAND(3);                                                \
+        u32 differences = 0;                                                                                        \
+        Register pairs;                                                                                             \
+        for (int l = 0; l < 32; l++) {                                                                              \
+            const u32 x = a[l], y = b[l], z = c[l];                                                                 \
+            const float low = fmaf(from_##type(x), from_##type(y), from_##type(z));                                 \
+            const float high = fmaf(from_##type(x >> 16), from_##type(y >> 16), from_##type(z >> 16));              \
+            differences |= raw_bits(from_##type(to_##type(low))) ^ raw_bits(low);                                   \
+            differences |= raw_bits(from_##type(to_##type(high))) ^ raw_bits(high);                                 \
+            pairs[l] = to_##type(high) << 16 | to_##type(low);                                                      \
+        }                                                                                                           \
+        if (!differences) commit(OPERAND(0), pairs, mask);                                                          \
+        return !differences;                                                                                        \
+    }
+FUSE_PAIRS(f16)
+FUSE_PAIRS(bf16)
+
+static bool is_plain(const Instruction *in, int type, int flags) {
+    return in->type == type && in->mode == ROUNDING_RN && (in->flags & ~(FLAG_NEGATED | FLAG_NAN)) == flags;
+}
+
+OPERATION(fma) {
+    if (is_plain(in, TYPE_F16, FLAG_PACKED) && fuse_f16_pairs(w, in, mask)) return;
+    if (is_plain(in, TYPE_BF16, FLAG_PACKED) && fuse_bf16_pairs(w, in, mask)) return;
+    if (is_plain(in, TYPE_F32, 0)) MAP(f32_bits(fmaf(as_f32(a), as_f32(b), as_f32(c))));
+    else general(w, in, mask);
+}
+
+/* Floats order like these integers, with -0 below +0. */
+static inline i32 rank_of(u32 bits) { return bits ^ (u32)((i32)bits >> 31) >> 1; }
+
+static inline u32 extreme_f32(u32 a, u32 b, bool greatest, u32 nan_bits) {
+    const bool a_is_nan = (a & 0x7fffffff) > 0x7f800000, b_is_nan = (b & 0x7fffffff) > 0x7f800000;
+    const u32 ordered = pick((rank_of(a) < rank_of(b)) == greatest, b, a);
+    return pick(a_is_nan, b | nan_bits, pick(b_is_nan, a | nan_bits, ordered));
+}
+
+#define COMMON(name, expression)                                                         \
+    OPERATION(name) {                                                                    \
+        __attribute__((unused)) const u32 nan_bits = HAS(NAN) ? 0x7fffffff : 0;          \
+        if (is_plain(in, TYPE_F32, 0) && in->count <= 3) MAP(f32_bits(expression));      \
+        else general(w, in, mask);                                                       \
     }
 COMMON(fadd, as_f32(a) + as_f32(b))
 COMMON(fsub, as_f32(a) - as_f32(b))
 COMMON(fmul, as_f32(a) * as_f32(b))
 COMMON(fdiv, as_f32(a) / as_f32(b))
-COMMON(fma, fmaf(as_f32(a), as_f32(b), as_f32(c)))
+COMMON(rcp, 1 / as_f32(a))
+COMMON(fabs, fabsf(as_f32(a)))
+COMMON(fneg, -as_f32(a))
+COMMON(fmin, as_f32(extreme_f32(a, b, false, nan_bits)))
+COMMON(fmax, as_f32(extreme_f32(a, b, true, nan_bits)))
 
 #define RARE(name) OPERATION(name) { general(w, in, mask); }
-RARE(rcp) RARE(sqrt) RARE(rsqrt) RARE(ex2) RARE(lg2) RARE(sin) RARE(cos) RARE(tanh)
-RARE(fmin) RARE(fmax) RARE(fabs) RARE(fneg) RARE(copysign)
+RARE(sqrt) RARE(rsqrt) RARE(ex2) RARE(lg2) RARE(sin) RARE(cos) RARE(tanh) RARE(copysign)

@@ -2,8 +2,6 @@
 
 #include <fenv.h>
 
-float f16_values[1 << 16], e4m3_values[256];
-
 typedef struct {
     int mantissa, exponent;
 } Format;
@@ -14,22 +12,6 @@ static const Format formats[] = {
 };
 
 static int least_exponent(Format format) { return 2 - (1 << (format.exponent - 1)); }
-
-static float finite_value(u32 bits, Format format) {
-    int exponent = bits >> format.mantissa & low_bits(format.exponent);
-    u32 significand = (bits & low_bits(format.mantissa)) | (exponent != 0) << format.mantissa;
-    float value = ldexpf(significand, (exponent ? exponent - 1 : 0) + least_exponent(format) - format.mantissa);
-    return bits >> (format.mantissa + format.exponent) ? -value : value;
-}
-
-__attribute__((constructor)) static void fill_tables(void) {
-    for (u32 bits = 0; bits < 1 << 16; bits++) {
-        float value = finite_value(bits, formats[TYPE_F16]);
-        f16_values[bits] = (bits & 0x7fff) > 0x7c00 ? NAN : (bits & 0x7fff) == 0x7c00 ? value * INFINITY : value;
-    }
-    for (u32 bits = 0; bits < 256; bits++)
-        e4m3_values[bits] = (bits & 0x7f) == 0x7f ? NAN : finite_value(bits, formats[TYPE_E4M3]);
-}
 
 static u64 narrow(double value, int type, int rounding, bool keep_finite) {
     Format format = formats[type];

@@ -70,7 +70,7 @@ OPERATION(activemask) { EACH_LANE(l, mask) OPERAND(0)[l] = mask; }
 #define COLUMN(lane, half) (HAS(TRANS) ? (lane) >> 2 : 2 * ((lane) & 3) + (half))
 
 static void locate_rows(Warp *w, const Instruction *in, int matrices, bool write, uint16_t **rows) {
-    for (int l = 0; l < 8 * matrices; l++) rows[l] = (uint16_t *)locate(w, l, in->space, ADDRESS(in->results, l), 16, 16, write);
+    locate_lanes(w, in, in->results, in->space, low_bits(8 * matrices), 16, write, (u8 **)rows);
 }
 
 OPERATION(ldmatrix) {
@@ -78,8 +78,10 @@ OPERATION(ldmatrix) {
     locate_rows(w, in, in->results, false, rows);
     for (int j = 0; j < in->results; j++) {
         u64 *result = OPERAND(j);
-        for (int l = 0; l < 32; l++)
-            result[l] = rows[8 * j + ROW(l, 0)][COLUMN(l, 0)] | (u32)rows[8 * j + ROW(l, 1)][COLUMN(l, 1)] << 16;
+        uint16_t matrix[8][8];
+        for (int row = 0; row < 8; row++) memcpy(matrix[row], rows[8 * j + row], 16);
+        if (!HAS(TRANS)) for (int l = 0; l < 32; l++) result[l] = ((u32 *)matrix)[l];
+        else for (int l = 0; l < 32; l++) result[l] = matrix[ROW(l, 0)][COLUMN(l, 0)] | (u32)matrix[ROW(l, 1)][COLUMN(l, 1)] << 16;
     }
 }
 
@@ -95,5 +97,6 @@ OPERATION(stmatrix) {
 OPERATION(movmatrix) {
     const u64 *source = OPERAND(1);
 #define HALF(half) (source[4 * ROW(lane, half) + COLUMN(lane, half) / 2] >> 16 * (COLUMN(lane, half) & 1) & 0xffff)
-    MAP(HALF(0) | HALF(1) << 16);
+    for (int lane = 0; lane < 32; lane++) scratch[lane] = HALF(0) | HALF(1) << 16;
+    commit(OPERAND(0), scratch, mask);
 }

@@ -133,19 +133,20 @@ static inline u64 *slot_values(const Warp *w, i32 slot) {
 #define ADDRESS(i, lane) (OPERAND(i)[lane] + OPERAND((i) + 1)[lane])
 #define HAS(flag) (in->flags & FLAG_##flag)
 
+extern Register scratch;
 void commit(u64 *restrict result, const u64 *restrict values, u32 mask);
 
-/* Sets operand 0 to an expression of the sources a, b, c and d. All lanes compute it, so that the loop vectorizes. */
-#define MAP(expression)                                                                                          \
-    do {                                                                                                         \
-        const u64 *a_ = OPERAND_OR_LAST(in->results), *b_ = OPERAND_OR_LAST(in->results + 1);                    \
-        const u64 *c_ = OPERAND_OR_LAST(in->results + 2), *d_ = OPERAND_OR_LAST(in->results + 3);                \
-        Register values_;                                                                                        \
-        for (int lane = 0; lane < 32; lane++) {                                                                  \
-            __attribute__((unused)) u64 a = a_[lane], b = b_[lane], c = c_[lane], d = d_[lane];                  \
-            values_[lane] = (expression);                                                                        \
-        }                                                                                                        \
-        commit(OPERAND(0), values_, mask);                                                                       \
+/* Sets operand 0 to an expression of a lane's sources a, b, c and d. All lanes compute it, so that the loop vectorizes. */
+#define MAP(expression)                                                                           \
+    do {                                                                                          \
+        const u64 *a_ = OPERAND_OR_LAST(in->results), *b_ = OPERAND_OR_LAST(in->results + 1);     \
+        const u64 *c_ = OPERAND_OR_LAST(in->results + 2), *d_ = OPERAND_OR_LAST(in->results + 3); \
+        u64 *values_ = mask == ALL_LANES ? OPERAND(0) : scratch;                                  \
+        _Pragma("GCC ivdep") for (int lane = 0; lane < 32; lane++) {                              \
+            __attribute__((unused)) u64 a = a_[lane], b = b_[lane], c = c_[lane], d = d_[lane];   \
+            values_[lane] = (expression);                                                         \
+        }                                                                                         \
+        if (mask != ALL_LANES) commit(OPERAND(0), scratch, mask);                                 \
     } while (0)
 
 /* Types. */
@@ -170,12 +171,13 @@ static inline void retry(Warp *w, u32 lanes) { w->retry = lanes, w->regroup = tr
 
 static inline void learn_from_block(Warp *w, u32 lanes) { w->dependency_met |= w->block->dependency_met ? lanes : 0; }
 
-/* memory.c */
+/* addresses.c */
 void poison(u8 *bytes, size_t size);
 Block *peer(Warp *w, u32 lane, u32 rank);
 Block *shared_owner(Warp *w, u32 lane, int space, u64 address);
 u8 *locate_shared(Warp *w, u32 lane, Block *owner, u32 offset, u32 size, u32 alignment);
 u8 *locate(Warp *w, u32 lane, int space, u64 address, u32 size, u32 alignment, bool write);
+void locate_lanes(Warp *w, const Instruction *in, int operand, int space, u32 mask, u32 size, bool write, u8 **places);
 void note_shared_store(Block *block, u32 offset);
 /* Where the 32, 64 or 128 byte swizzle puts a shared address; a width of 16 is no swizzle. */
 static inline u32 swizzle(u32 address, u32 width) { return address ^ ((address >> 7 & (width / 16 - 1)) << 4); }
@@ -187,10 +189,11 @@ bool deliver_transfer(Warp *w, u32 lane, u32 barrier);
 void drop_transfers(Block *block);
 
 /* mma.c, wgmma.c */
-#define MAX_DEPTH 64
-typedef float Column __attribute__((vector_size(64))); /* the 16 rows of a warp's tile */
-void unpack_word(u32 word, int type, float *values);
-void gather_a(Warp *w, const Instruction *in, int first, int count, Column *a);
-void multiply_tile(const Column *a, float b[8][MAX_DEPTH], int depth, Column product[8]);
-void accumulate_tile(Warp *w, const Instruction *in, const Column product[8], int result, int addend);
+#define ROW_WORDS 8 /* no shape is more than 32 bytes deep */
+typedef struct {
+    float values[8][ROW_WORDS][16]; /* by element of a word, word and row */
+} TileA;
+void gather_a(Warp *w, const Instruction *in, int first, int count, u32 words[ROW_WORDS][16]);
+void unpack_a(const Instruction *in, u32 words[ROW_WORDS][16], bool negated, TileA *a);
+void multiply_tile(Warp *w, const Instruction *in, const TileA *a, u32 b[8][ROW_WORDS], int result, int addend);
 void check_accumulator_use(Warp *w, const Instruction *in, u32 mask);

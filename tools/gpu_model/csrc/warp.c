@@ -9,9 +9,10 @@
 static void (*const operations[])(Warp *, const Instruction *, u32) = {OPERATIONS(X)};
 #undef X
 
+_Alignas(64) Register scratch;
+
 void commit(u64 *restrict result, const u64 *restrict values, u32 mask) {
-    if (mask == ALL_LANES) for (int l = 0; l < 32; l++) result[l] = values[l];
-    else EACH_LANE(l, mask) result[l] = values[l];
+    for (u64 l = 0; l < 32; l++) result[l] ^= (result[l] ^ values[l]) & -((u64)mask >> l & 1);
 }
 
 u32 true_lanes(const u64 *predicate) {

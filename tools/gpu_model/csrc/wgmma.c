@@ -4,7 +4,6 @@
 #include "model.h"
 
 #define WARPGROUP 4
-#define ROW_WORDS 8   /* every shape is 32 bytes deep */
 #define WAITING_TURNS 3 /* lets other warps act on a stage that was released too early */
 
 typedef struct {
@@ -13,7 +12,7 @@ typedef struct {
     u32 group;
 } Product;
 
-static u32 chunk_address(u64 descriptor, u32 row, u32 chunk) {
+static inline u32 chunk_address(u64 descriptor, u32 row, u32 chunk) {
     static const u32 widths[] = {16, 128, 64, 32};
     u32 start = (descriptor & 0x3fff) << 4, leading = (descriptor >> 16 & 0x3fff) << 4, stride = (descriptor >> 32 & 0x3fff) << 4;
     u32 width = widths[descriptor >> 62];
@@ -23,17 +22,20 @@ static u32 chunk_address(u64 descriptor, u32 row, u32 chunk) {
 /* Copies rows of a shared operand and returns their checksum. */
 static u64 read_rows(Warp *w, u64 descriptor, u32 first, u32 count, u32 (*rows)[ROW_WORDS], bool check_fence) {
     Block *block = w->block;
+    const u32 end = SHARED_BASE + launch->shared_bytes;
     u64 checksum = 0;
     if (descriptor >> 49 & 7) fault(w, 0, STATUS_NOT_SUPPORTED, "a wgmma descriptor with a base offset is not modelled");
     for (u32 row = 0; row < count; row++) {
+#pragma GCC unroll 2
         for (u32 chunk = 0; chunk < 2; chunk++) {
             u32 address = chunk_address(descriptor, first + row, chunk);
-            const u64 *words = (u64 *)locate_shared(w, 0, block, address, 16, 16);
+            if (address < SHARED_BASE || address + 16 > end) locate_shared(w, 0, block, address, 16, 16);
+            const u64 *words = (u64 *)(block->shared + address);
             if (check_fence && block->write_epochs[address / 16] == block->proxy_epoch)
                 fault(w, 0, STATUS_LAUNCH_FAILED, "wgmma reads shared offset %u, stored with no fence.proxy.async since",
                       address - SHARED_BASE);
             memcpy(&rows[row][4 * chunk], words, 16);
-            checksum = (checksum << 7 | checksum >> 57) * 0x9e3779b97f4a7c15ull + words[0] + words[1] * 0xc2b2ae3d27d4eb4full;
+            checksum = (checksum << 7 | checksum >> 57) + (words[0] * 0x9e3779b97f4a7c15ull + words[1] * 0xc2b2ae3d27d4eb4full);
         }
     }
     return checksum;
@@ -56,32 +58,20 @@ static u64 uniform(Warp *w, const u64 *values) {
 OPERATION(wgmma) {
     if ((w->index | (WARPGROUP - 1)) >= w->block->warp_count) fault(w, 0, STATUS_ILLEGAL_INSTRUCTION, "wgmma in a partial warpgroup");
     if (!w->product_fenced) fault(w, 0, STATUS_LAUNCH_FAILED, "wgmma with no wgmma.fence before it");
-    const int b_operand = in->results + (HAS(A_IN_REGISTERS) ? 4 : 1), per_word = 32 / type_bits[in->type];
-    const int depth = ROW_WORDS * per_word;
+    const int b_operand = in->results + (HAS(A_IN_REGISTERS) ? 4 : 1);
     Product product = {in, 0, uniform(w, OPERAND(b_operand)), 0, w->product_groups};
     if (!HAS(A_IN_REGISTERS)) product.a_descriptor = uniform(w, OPERAND(in->results));
     u32 a_rows[16][ROW_WORDS], b_rows[256][ROW_WORDS];
     product.checksum = read_operands(w, &product, a_rows, b_rows, true);
     *(Product *)append(&w->products, sizeof product) = product;
 
-    Column a[MAX_DEPTH], tile[8];
-    float rows[8][MAX_DEPTH];
-    if (HAS(A_IN_REGISTERS)) gather_a(w, in, in->results, 4, a);
-    else for (int row = 0; row < 16; row++) {
-        for (int word = 0; word < ROW_WORDS; word++) unpack_word(a_rows[row][word], in->type, &rows[0][word * per_word]);
-        for (int k = 0; k < depth; k++) a[k][row] = rows[0][k];
-    }
-    if (is_float(in->type) && (i32)OPERAND(b_operand + 2)[0] != (i32)OPERAND(b_operand + 3)[0])
-        for (int k = 0; k < depth; k++) a[k] = -a[k];
-
+    u32 words[ROW_WORDS][16];
+    TileA a;
+    if (HAS(A_IN_REGISTERS)) gather_a(w, in, in->results, 4, words);
+    else for (int i = 0; i < 16 * ROW_WORDS; i++) words[i / 16][i % 16] = a_rows[i % 16][i / 16];
+    unpack_a(in, words, is_float(in->type) && (i32)OPERAND(b_operand + 2)[0] != (i32)OPERAND(b_operand + 3)[0], &a);
     bool accumulate = OPERAND(b_operand + 1)[0] & 1;
-    for (int first = 0; first < in->results; first += 4) {
-        for (int n = 0; n < 8; n++)
-            for (int word = 0; word < ROW_WORDS; word++)
-                unpack_word(b_rows[2 * first + n][word], in->source_type, &rows[n][word * per_word]);
-        multiply_tile(a, rows, depth, tile);
-        accumulate_tile(w, in, tile, first, accumulate ? first : -1);
-    }
+    for (int first = 0; first < in->results; first += 4) multiply_tile(w, in, &a, b_rows + 2 * first, first, accumulate ? first : -1);
     if (!w->product_marks) w->product_marks = calloc(launch->slots, sizeof(u32));
     for (int i = 0; i < in->results; i++) w->product_marks[SLOT(i)] = w->product_groups + 1;
 }
