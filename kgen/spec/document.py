@@ -6,6 +6,7 @@ Scalars follow YAML 1.2, so `N`, `y`, `no` and `on` are text and `1e-3` is a num
 import difflib
 import re
 import typing
+import unicodedata
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -29,13 +30,19 @@ _WORDS = {"": None, "~": None, "null": None, "true": True, "false": False}
 _INTEGER = re.compile(r"[-+]?([0-9]{1,40}|0x[0-9a-fA-F]{1,32})")
 _FLOAT = re.compile(r"[-+]?([0-9]+(\.[0-9]*)?|\.[0-9]+)([eE][-+]?[0-9]+)?")
 _MOST_OPTIONS = 12
+_SLIPS = (
+    (r" *\t\s*[^#\s]", "this line is indented with a tab. Use spaces"),
+    (r" *```", "this line is a Markdown fence. Remove it"),
+    (r"[^#]*[^\S \t\r]", "this line has a no-break space, or another that YAML does not know. Use plain spaces"),
+    (r"[ -]*\w+:[^\s:]", "this line needs a space after its colon"),
+)
 
 
 def suggest(word: object, options: Iterable[str]) -> str:
     """The sentence that follows "unknown ...": the nearest option, or else all of them."""
     known = list(options)
     lowered = {option.lower(): option for option in known}
-    if nearest := difflib.get_close_matches(str(word).lower()[:100], lowered, n=1):
+    if nearest := difflib.get_close_matches(unicodedata.normalize("NFKC", str(word)[:100]).lower(), lowered, n=1):
         return f"Did you mean {lowered[nearest[0]]!r}?"
     more = ", ..." if len(known) > _MOST_OPTIONS else ""
     return f"Use one of: {', '.join(known[:_MOST_OPTIONS])}{more}" if known else "Remove it"
@@ -104,8 +111,12 @@ def _error(path: Path, line: int, keys: Keys, problem: str) -> SpecError:
 
 def _syntax_error(path: Path, content: bytes, error: yaml.MarkedYAMLError) -> SpecError:
     line = error.problem_mark.line if error.problem_mark else 0
-    if re.match(rb" *\t", b"".join(content.splitlines()[line : line + 1])):
-        return _error(path, line + 1, (), "this line is indented with a tab. Use spaces")
+    lines = content.decode("utf-8-sig", errors="replace").split("\n")
+    # The parser can pass over the line that is at fault, and stop on the next.
+    for number, text in reversed(list(enumerate(lines[: line + 1], 1))[-2:]):
+        for pattern, problem in _SLIPS:
+            if re.match(pattern, text):
+                return _error(path, number, (), problem)
     context = f" ({error.context}, from line {error.context_mark.line + 1})" if error.context_mark else ""
     return _error(path, line + 1, (), f"not valid YAML: {error.problem}{context}")
 

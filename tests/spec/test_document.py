@@ -59,6 +59,9 @@ def test_an_error_names_the_line_of_the_nearest_key(read):
     [
         ("a: 1\nb: 2\na: 3", ":3: a: duplicate key, first given on line 1"),
         ("a:\n\tb: 1", ":2: this line is indented with a tab"),
+        ("```yaml\na: 1\n```", ":1: this line is a Markdown fence"),
+        ("a:\xa01\nb: 2", ":1: this line has a no-break space"),
+        ("a: 1\nb:2\nc: 3", ":2: this line needs a space after its colon"),
         ("a: [1, 2\nb: 3", "not valid YAML"),
         ("a: 1\n# caf\xe9 x\n".encode("latin-1"), ":2: not text .* UTF-8"),
         ("", "a spec is a list of"),
