@@ -16,9 +16,10 @@ _AXES = {"matmul": "MNK", "dequantize": "NK", "elementwise": "MN"}
 def parse_sizes(text: str) -> dict[str, int]:
     """From "M=1,N=4096,K=4096", or "1x4096x4096". An axis may be left out of the first form."""
     spelled = text.strip().upper()
-    if whole := re.fullmatch(r"(\d+)X(\d+)X(\d+)", spelled):
+    if whole := re.fullmatch(r"(\d+)\s*[X,\xd7]\s*(\d+)\s*[X,\xd7]\s*(\d+)", spelled):
         spelled = "M={},N={},K={}".format(*whole.groups())
-    items = [re.fullmatch(r"\s*([MNK])\s*=\s*([0-9]{1,10})\s*", item) for item in spelled.split(",")]
+    words = re.findall(r"[^,\s]+", re.sub(r"\s*=\s*", "=", spelled)) or [""]
+    items = [re.fullmatch(r"([MNK])=([0-9]{1,10})", word) for word in words]
     sizes = {item[1]: int(item[2]) for item in items if item}
     if len(sizes) != len(items) or not all(0 < size <= MAX_SIZE for size in sizes.values()):
         raise KgenError(f"cannot read the shape {text!r}. Give each axis once, from 1 up, as in M=1,N=4096,K=4096")
