@@ -87,7 +87,7 @@ def _print_skipped(report: Report) -> None:
     for name, variants in report.manifest.ops.items():
         for machine, variant in variants.items():
             if variant.skipped:
-                skipped[machine, variant.skipped].append(name)
+                skipped[machine, re.sub(f"^{name} ", "it ", variant.skipped)].append(name)
     for (machine, reason), names in skipped.items():
         more = f" and {len(names) - 3} more" if len(names) > 3 else ""
         print(f"Skipped {', '.join(names[:3])}{more} for {machine}: {reason}")
