@@ -1,0 +1,28 @@
+"""The examples in the manual run as they are written."""
+
+import re
+
+import numpy as np
+from commands import ROOT
+
+from kgen.spec.library import load_op, load_ops
+
+
+def blocks(page, language):
+    return re.findall(rf"```{language}\n(.*?)```", (ROOT / "docs" / page).read_text(encoding="utf-8"), re.DOTALL)
+
+
+def test_the_specs(tmp_path):
+    whole, launch, family = blocks("specs.md", "yaml")
+    for name, text in {"whole": whole, "launch": whole + launch, "family": family}.items():
+        (tmp_path / f"{name}.yaml").write_text(text)
+    assert load_op(tmp_path / "whole.yaml") == load_op("linear_w8a8")
+    assert load_op(tmp_path / "launch.yaml").allowed("cuda", "stages") == (3, 4)
+    assert [op.name for op in load_ops(tmp_path / "family.yaml")] == ["gate_q4_k", "gate_q6_k"]
+
+
+def test_the_python():
+    [code], names = blocks("python.md", "python"), {}
+    exec(code, names)
+    exact = names["x"] @ names["kgen"].load_format("q4_k").dequantize(names["blocks"]).T
+    assert np.linalg.norm(names["y"] - exact) < 0.01 * np.linalg.norm(exact)

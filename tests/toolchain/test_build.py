@@ -1,0 +1,206 @@
+import hashlib
+import json
+import os
+import shutil
+
+import pytest
+from commands import ROOT, finish, kgen, start
+from op_specs import spec_text
+
+from kgen.toolchain import cc
+
+NO_COMPILER = "/no/such/compiler"
+RUN = """
+import sys
+import numpy as np
+from kgen import KgenError
+from kgen.runtime import dispatch, prepare
+
+try:
+    layer = prepare(sys.argv[1], {}, target=sys.argv[2])
+    print(dispatch(layer, {"x": np.array([[1, -2]], np.float32)}).tolist(), layer.target)
+except KgenError as error:
+    print(type(error).__name__, error)
+"""
+
+
+def write_op(folder, name, fusion):
+    text = spec_text("elementwise", "dtype: f32, layout: [M, N]", fusion, x="dtype: f32, layout: [M, N]")
+    (folder / f"{name}.yaml").write_text(text.replace("op: test", f"op: {name}"))
+
+
+@pytest.fixture
+def specs(tmp_path):
+    (folder := tmp_path / "specs").mkdir()
+    write_op(folder, "twice", "x * 2")
+    write_op(folder, "positive", "relu(x)")
+    return folder
+
+
+@pytest.fixture
+def out(tmp_path):
+    return tmp_path / "out"
+
+
+def build(specs, out, target="c:portable", status=0):
+    return kgen("build", specs, "-o", out, "--target", target, "-j", 1, status=status)
+
+
+def manifest(out):
+    return json.loads((out / "manifest.json").read_text())
+
+
+def files_of(out, op):
+    built = manifest(out)
+    digests = [digest for variant in built["ops"][op].values() for digest in variant["kernels"]]
+    return [out / name for digest in digests for name in built["kernels"][digest]["files"]]
+
+
+def stamps(out):
+    return {path: (path.stat().st_mtime_ns, path.stat().st_ino) for path in out.rglob("*") if path.is_file()}
+
+
+def assert_whole(out):
+    """The folder holds what its manifest lists, and nothing else."""
+    built = manifest(out)
+    listed = {name: sha for kernel in built["kernels"].values() for name, sha in kernel["files"].items()}
+    held = {str(path.relative_to(out)): hashlib.sha256(path.read_bytes()).hexdigest() for path in stamps(out)}
+    del held["manifest.json"]
+    assert held == listed | built["specs"]
+
+
+def run(op, target="c", **variables):
+    return finish(start("-c", RUN, op, target, **variables)).strip()
+
+
+def test_a_build_has_sources_and_binaries_for_each_target(specs, out):
+    kgen("build", specs, "-o", out, "--arch", "sm_80,sm_90a", "-j", 2)
+    assert_whole(out)
+    machines = {f"c:{cc.host_isa()}", "cuda:sm_80", "cuda:sm_90a"}
+    assert {name: set(variants) for name, variants in manifest(out)["ops"].items()} == dict.fromkeys(
+        ("twice", "positive"), machines
+    )
+    files = files_of(out, "twice")
+    assert {(path.parent.name, path.suffix) for path in files} >= {
+        *(("c", ".c"), ("c", ".so"), ("cuda", ".cu"), ("cuda", ".cubin"))
+    }
+    assert all(path.read_bytes().startswith(b"\x7fELF") for path in files if path.suffix in (".so", ".cubin"))
+
+
+def test_only_what_changed_is_built_again(specs, out, monkeypatch):
+    build(specs, out)
+    before, twice = stamps(out), [path.read_bytes() for path in files_of(out, "twice")]
+    with monkeypatch.context() as patch:
+        patch.setattr("kgen.toolchain.build._emit", lambda _: pytest.fail("emitted with nothing changed"))
+        assert " 0 compiled" in build(specs, out).out
+    assert stamps(out) == before
+
+    write_op(specs, "twice", "x * 3")
+    build(specs, out)
+    assert all(stamps(out)[path] == before[path] for path in files_of(out, "positive"))
+    assert [path.read_bytes() for path in files_of(out, "twice")] != twice
+    assert_whole(out)
+
+
+def test_stale_files_go_and_the_users_own_stay(specs, out):
+    build(specs, out)
+    edited, *stale = files_of(out, "twice")
+    edited.write_text("mine now")
+    (notes := out / "c/notes.txt").write_text("mine")
+    (specs / "twice.yaml").unlink()
+    assert "stale file" in build(specs, out).out
+    assert not any(path.exists() for path in stale)
+    assert (edited.read_text(), notes.read_text(), list(manifest(out)["ops"])) == ("mine now", "mine", ["positive"])
+
+
+def test_damage_to_a_build_is_mended(specs, out):
+    build(specs, out)
+    for path in (*files_of(out, "twice"), out / "manifest.json"):
+        path.write_bytes(path.read_bytes()[:100])
+        build(specs, out)
+        assert_whole(out)
+
+
+def test_a_manifest_of_something_else_is_left_alone(specs, out):
+    out.mkdir()
+    (out / "manifest.json").write_text('{"name": "my app"}')
+    assert "was not written by this kgen" in build(specs, out, status=1).err
+    assert manifest(out) == {"name": "my app"}
+
+
+def test_a_manifest_cannot_make_a_build_remove_files_outside_it(specs, out):
+    build(specs, out)
+    outside = specs / "twice.yaml"
+    listed = {"c/../../specs/twice.yaml": hashlib.sha256(outside.read_bytes()).hexdigest()}
+    (out / "manifest.json").write_text(json.dumps(manifest(out) | {"specs": listed}))
+    build(specs, out)
+    assert outside.exists()
+
+
+def test_a_new_compiler_or_new_flags_are_a_miss(specs, out, monkeypatch):
+    build(specs, out)
+    monkeypatch.setattr(cc, "compiler_version", lambda: f"a compiler for {out}")
+    assert " 0 compiled" not in build(specs, out).out
+    usual = cc.flags
+    monkeypatch.setattr(cc, "flags", lambda source: [*usual(source), "-g"])
+    monkeypatch.setattr("kgen.toolchain.build._generator_digest", lambda: "with the new flag")
+    assert " 0 compiled" not in build(specs, out).out
+    assert_whole(out)
+
+
+def test_a_failed_compile_is_reported_and_tried_again(specs, out, tmp_path, monkeypatch):
+    monkeypatch.setenv("KGEN_CACHE", str(tmp_path / "cache"))
+    with monkeypatch.context() as patch:
+        patch.setattr(cc, "flags", lambda _: ["--no-such-flag"])
+        assert "did not compile" in build(specs, out, status=1).err
+    build(specs, out)
+    assert files_of(out, "twice")
+
+
+def test_builds_at_the_same_time(specs, out, tmp_path):
+    arguments = ("-m", "kgen", "build", "-o", out, "--target", "c:portable")
+    wanted = (specs, specs / "twice.yaml", specs / "positive.yaml")
+    for process in [start(*arguments, spec, KGEN_CACHE=tmp_path / "cache") for spec in wanted]:
+        finish(process)
+    assert_whole(out)
+
+
+def test_a_moved_build_runs_with_no_specs_no_compiler_and_no_cache(specs, out, tmp_path):
+    build(specs, out)
+    shutil.rmtree(specs)
+    moved = out.rename(tmp_path / "a folder; $(with) 'marks'")
+    alone = {"KGEN_PATH": moved, "KGEN_CACHE": tmp_path / "cache", "CC": NO_COMPILER}
+    assert run("twice", **alone) == "[[2.0, -4.0]] c:portable"
+
+    for path in files_of(moved, "twice"):
+        os.truncate(path, 100)
+    assert run("twice", **alone).startswith(f"TargetError no C compiler: cannot run '{NO_COMPILER}'")
+    assert run("twice", "c:portable", KGEN_PATH=moved) == "[[2.0, -4.0]] c:portable"
+
+
+def test_a_build_brings_its_format_and_serves_every_shape(out, tmp_path):
+    (specs := tmp_path / "specs").mkdir()
+    for name in ("ffn_up.yaml", "my_format.yaml"):
+        shutil.copy(ROOT / "examples" / name, specs)
+    build(specs / "ffn_up.yaml", out, "c")
+    shutil.rmtree(specs)
+    shapes = [f"--shape={shape}" for shape in ("1x40x64", "3x7x128", "16x64x256", "130x200x192")]
+    alone = {"KGEN_PATH": out, "KGEN_CACHE": tmp_path / "cache", "CC": NO_COMPILER}
+    assert finish(start("-m", "kgen", "bench", "ffn_up", *shapes, **alone)).count("ffn_up") == len(shapes)
+
+
+def test_no_compiler_is_said_plainly(specs, out, monkeypatch):
+    monkeypatch.setenv("CC", NO_COMPILER)
+    assert "Install gcc or clang, or name one in CC" in build(specs, out, status=1).err
+
+
+@pytest.mark.skipif(shutil.which("nvidia-smi") is not None, reason="this machine has a driver")
+def test_no_gpu_is_said_plainly(specs):
+    said = run(specs / "twice.yaml", "cuda", LD_LIBRARY_PATH="")
+    assert said.startswith("TargetError") and "GPU" in said
+
+
+def test_an_instruction_set_that_this_processor_lacks_is_never_loaded(specs):
+    isa = next(isa for isa in ("neon", "avx2") if cc.missing_features(isa))
+    said = run(specs / "twice.yaml", f"c:{isa}")
+    assert said.startswith("TargetError") and cc.missing_features(isa)[0] in said
