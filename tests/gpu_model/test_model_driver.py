@@ -1,6 +1,7 @@
 """The driver calls, through the real bindings."""
 
 import ctypes
+from contextlib import nullcontext
 
 import numpy as np
 import pytest
@@ -180,3 +181,37 @@ def test_events_time_a_stream(stream, counts):
     check(driver.cuEventRecord(end, stream))
     assert check(driver.cuEventElapsedTime(start, end)) > 0
     assert gpu_model.counters.launches[-1].stream == int(stream)
+
+
+def wait_by_event(first, second):
+    event = check(driver.cuEventCreate(0))
+    check(driver.cuEventRecord(event, first))
+    check(driver.cuStreamWaitEvent(second, event, 0))
+
+
+@pytest.mark.parametrize(
+    ("between", "is_ordered"),
+    [
+        (lambda first, second: None, False),
+        (lambda first, second: driver.cuStreamSynchronize(second), False),
+        (lambda first, second: wait_by_event(second, first), False),
+        (lambda first, second: driver.cuStreamSynchronize(first), True),
+        (lambda first, second: driver.cuCtxSynchronize(), True),
+        (wait_by_event, True),
+    ],
+)
+def test_streams_that_share_memory_must_be_ordered(counts, between, is_ordered):
+    kernel, (first, second) = load(SOURCE), (check(driver.cuStreamCreate(1)) for _ in range(2))
+    check(driver.cuMemsetD32Async(counts, 4, 32, first))
+    launch(kernel, counts + 128, stream=second)
+    between(first, second)
+    with nullcontext() if is_ordered else pytest.raises(DriverError, match="no event or synchronization between"):
+        launch(kernel, counts, stream=second)
+
+
+def test_the_legacy_stream_waits_for_blocking_streams_only(stream, counts):
+    launch(load(SOURCE), counts, stream=stream)
+    assert download(counts, 1, np.int32) == 1
+    launch(load(SOURCE), counts, stream=check(driver.cuStreamCreate(1)))
+    with pytest.raises(DriverError, match=r"a copy in stream 0x0 reads memory that stream .* writes"):
+        download(counts, 1, np.int32)

@@ -49,6 +49,12 @@ KERNEL neighbour(int *out, int synchronize) {
     if (synchronize) __syncthreads();
     if (T == 32) *out = box;
 }
+KERNEL swap(int *out, int synchronize) {
+    __shared__ volatile int boxes[32];
+    boxes[T] = T;
+    if (synchronize) __syncwarp();
+    out[T] = boxes[T ^ 16];
+}
 KERNEL uneven(int *out) {
     if (T < 32) asm volatile("bar.sync 1, 64;");
     else asm volatile("bar.sync 2, 64;");
@@ -81,8 +87,9 @@ def test_operations_across_lanes():
         *(x[np.where(LANES % 16 < 3, LANES, LANES - 3)], x[np.where(LANES > 28, LANES, LANES + 3)]),
         *(x.sum(), x.view(np.uint32).max(), x.reshape(2, 16).min(1).repeat(16), sum((x < 0) << LANES), sum(x < 0)),
     ]
-    got = run(kernel("lanes"), (9, 32), np.int32, x)
-    np.testing.assert_array_equal(got, np.array(np.broadcast_arrays(*expected)).astype(np.int32))
+    for _ in each_schedule():
+        got = run(kernel("lanes"), (9, 32), np.int32, x)
+        np.testing.assert_array_equal(got, np.array(np.broadcast_arrays(*expected)).astype(np.int32))
 
 
 def test_lanes_part_and_meet_again():
@@ -133,6 +140,12 @@ def test_a_kernel_that_counts_on_warp_order_is_wrong_in_one_order():
     for order, _ in each_schedule():
         assert run(kernel("neighbour"), 1, np.int32, 1, block=64) == 7
         assert (run(kernel("neighbour"), 1, np.int32, 0, block=64) == 7) == (order == "forward")
+
+
+def test_a_kernel_that_counts_on_lockstep_is_wrong_in_reverse_order():
+    for order, _ in each_schedule():
+        assert np.array_equal(run(kernel("swap"), 32, np.int32, 1), LANES ^ 16)
+        assert np.array_equal(run(kernel("swap"), 32, np.int32, 0), LANES ^ 16) == (order == "forward")
 
 
 def test_a_deadlock_names_each_place_of_waiting():

@@ -1,6 +1,7 @@
 """Joins the stand-in libraries' C symbols to the Python functions that implement them."""
 
 import ctypes
+import gc
 import inspect
 import sys
 import threading
@@ -18,7 +19,7 @@ Unsigned = Annotated[int, ctypes.c_uint32]
 
 Implementation = TypeVar("Implementation", bound=Callable[..., int | None])
 _CALLS: dict[str, tuple[Callable[..., int | None], list[Any]]] = {}
-_LOCK = threading.RLock()  # reentrant, because a finalizer may call the driver during another call
+_LOCK = threading.RLock()
 
 
 def call(*names: str) -> Callable[[Implementation], Implementation]:
@@ -59,6 +60,8 @@ def handler(symbol: bytes, arguments: Any) -> int:
     function, types = _CALLS[name]
     with _LOCK:
         state.counters.calls[name] += 1
+        was_collecting = gc.isenabled()
+        gc.disable()  # a caller's finalizer could free memory in the middle of this call
         try:
             return function(*(kind(arguments[i]).value for i, kind in enumerate(types))) or 0
         except CallError as error:
@@ -68,3 +71,6 @@ def handler(symbol: bytes, arguments: Any) -> int:
             traceback.print_exc(file=sys.stderr)
             state.last_error = (Status.UNKNOWN, f"{name}: the model itself failed with {error!r}")
             return Status.UNKNOWN
+        finally:
+            if was_collecting:
+                gc.enable()

@@ -1,5 +1,6 @@
 """Compiles the interpreter and the two stand-in libraries, once for each version of their sources."""
 
+import hashlib
 import os
 import platform
 import shlex
@@ -7,11 +8,12 @@ import subprocess
 import tempfile
 from pathlib import Path
 
+import platformdirs
 from filelock import FileLock
 
 from . import abi, codes
-from .cache import PACKAGE, cache_folder, digest, sources
 
+PACKAGE = Path(__file__).resolve().parent
 DRIVER = "libcuda.so.1"
 CUBLASLT = "libcublasLt.so.13"
 INTERPRETER = "libinterpreter.so"
@@ -32,6 +34,10 @@ _INTERPRETER_FLAGS = [
 ]
 
 
+def cache_folder() -> Path:
+    return Path(os.environ.get("KGEN_GPU_MODEL_CACHE") or platformdirs.user_cache_dir("kgen-gpu-model")).absolute()
+
+
 def _processor() -> str:
     lines = Path("/proc/cpuinfo").read_text().splitlines()
     return next((line for line in lines if line.startswith("flags")), platform.machine())
@@ -46,7 +52,8 @@ def _compile(folder: Path, library: str, *arguments: str | Path) -> None:
 def library_folder() -> Path:
     """The folder with all three libraries."""
     headers = {"codes.h": codes.header(), "calls.h": abi.header()}
-    key = digest([*headers.values(), *sources("csrc/*", "shims/*", "build.py"), _processor()])
+    sources = [path.read_text() for name in ("csrc/*", "shims/*", "build.py") for path in sorted(PACKAGE.glob(name))]
+    key = hashlib.sha256("\0".join([*headers.values(), *sources, _processor()]).encode()).hexdigest()[:24]
     folder = cache_folder() / f"lib-{key}"
     if folder.exists():
         return folder

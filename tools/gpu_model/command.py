@@ -6,8 +6,7 @@ import json
 import os
 import sys
 
-from .build import library_folder
-from .cache import PACKAGE, cache_folder
+from .build import PACKAGE, cache_folder, library_folder
 from .settings import ARCHITECTURES, DELIVERIES, ORDERS, SETTINGS_VARIABLE, Settings
 
 

@@ -2,9 +2,10 @@
 
 import ctypes
 import itertools
+import sys
 from collections import Counter
 from dataclasses import dataclass, field
-from typing import TypeVar
+from typing import NoReturn, TypeVar
 
 from .codes import Status
 from .errors import CallError
@@ -73,3 +74,9 @@ class State:
 
 
 state = State()
+
+
+def report_fault(status: int, message: str) -> NoReturn:
+    state.faults.append(message)
+    print(f"gpu model: {message}", file=sys.stderr)
+    raise CallError(status, message)

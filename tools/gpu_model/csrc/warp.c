@@ -1,9 +1,11 @@
 /* One warp's turn. Every lane has its own program counter. The runnable lanes with the lowest one go first, so that
- * lanes meet again after a branch; lanes that block or spin stand aside for the others. */
+ * lanes meet again after a branch; lanes that block or spin stand aside for the others. In reverse order half the
+ * lanes run ahead as far as they can, which shows a missing __syncwarp. */
 #include "model.h"
 
 #define LOOPS_PER_TURN 4096
 #define LONG_TURN_ROUNDS 8 /* what a turn that ran out of loops adds to `idle`, so that an endless loop is caught */
+#define EARLY_LANES 0x96696996u /* flipping any bit of a lane's number leads to the other half */
 
 #define X(name) op_##name,
 static void (*const operations[])(Warp *, const Instruction *, u32) = {OPERATIONS(X)};
@@ -93,6 +95,7 @@ static void run_lanes(Warp *w, u32 mask, u32 pc, u32 others) {
         } else {
             if (w->products.count && in->op != OP_WGMMA) check_accumulator_use(w, in, active);
             operations[in->op](w, in, active);
+            if (in->members && launch->reverse) w->regroup = true;
         }
         if (w->regroup) {
             set_pc(w, mask, pc + 1);
@@ -109,6 +112,7 @@ static void run_lanes(Warp *w, u32 mask, u32 pc, u32 others) {
 void run_warp(Warp *w) {
     w->paused = 0;
     for (u32 ready; (ready = w->live & ~w->asleep & ~w->paused);) {
+        if (launch->reverse && ready & EARLY_LANES) ready &= EARLY_LANES;
         u32 pc = lowest_pc(w, ready), mask = lanes_at(w, ready, pc);
         run_lanes(w, mask, pc, lowest_pc(w, ready & ~mask));
     }

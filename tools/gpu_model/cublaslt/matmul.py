@@ -7,11 +7,11 @@ from dataclasses import dataclass
 
 from ..abi import Int, call, read, write
 from ..driver.devices import current_device
-from ..driver.memory import heap
-from ..driver.modules import report_fault
+from ..driver.memory import heap, note_use
+from ..driver.ordering import Use
 from ..driver.streams import Stream, find_stream, submit
 from ..errors import CallError, require
-from ..state import LaunchRecord, state
+from ..state import LaunchRecord, report_fault, state
 from .compute import extent, multiply, vector
 from .descriptors import Handle, LtStatus, Preference
 from .problem import BIAS, DEVICE_POINTERS, DTYPES, OUTER_VECTOR, Problem, supported
@@ -136,13 +136,11 @@ def matmul(
             heap.view(workspace, needed).fill(0xFF)
             on_device = (vector(pointer, problem.operation["scale_type"], 1).item() for pointer in (alpha, beta))
             multiply(problem, addresses, *(factors or on_device))
-            for name in "abd":
-                span = [addresses[name], addresses[name] + extent(problem.layouts[name])]
-                allocation = heap.find(span[0])
-                assert allocation
-                on.note_use(allocation.base, [0, 0, *span] if name == "d" else [*span, 0, 0])
         except CallError as error:
             report_fault(error.status, f"cublasLtMatmul: {error}")
+        uses = [Use(addresses[x], addresses[x] + extent(problem.layouts[x]), writes=x == "d") for x in "abd"]
+        for use in uses + [Use(workspace, workspace + needed, writes=True)] * bool(needed):
+            note_use(on, use, "cublasLtMatmul", is_kernel=True)
 
     try:
         submit(find_stream(stream), run)

@@ -2,14 +2,15 @@
 
 import time
 from ctypes import c_float, c_uint64
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from ..abi import Unsigned, call, write
 from ..codes import Status
 from ..errors import require
 from ..state import state
 from .devices import current_device
-from .streams import Capture, Stream, captures, find_stream, forbid_during_capture, note_synchronization, submit
+from .ordering import Moment, wait_on_host
+from .streams import Capture, Stream, captures, find_stream, forbid_during_capture, submit
 
 _DISABLE_TIMING = 2
 
@@ -20,6 +21,7 @@ class Event:
     timed: bool
     seconds: float | None = None
     capture: Capture | None = None
+    moment: Moment = field(default_factory=dict)
 
 
 @call("cuEventCreate")
@@ -39,7 +41,7 @@ def record_event(handle: int, stream_handle: int) -> None:
     event.capture, event.seconds = stream.capture, None
 
     def stamp(_: Stream) -> None:
-        event.seconds = time.perf_counter()
+        event.seconds, event.moment = time.perf_counter(), stream.now()
 
     if not stream.capture:
         submit(stream, stamp)
@@ -55,18 +57,22 @@ def wait_for_event(stream_handle: int, handle: int) -> None:
     elif stream.capture and event.seconds is not None:
         stream.capture.invalidated = True
         require(False, Status.STREAM_CAPTURE_ISOLATION, "the event was recorded outside the capture")
+    elif not stream.capture:
+        stream.follow(event.moment)
 
 
 @call("cuEventQuery")
 def query_event(handle: int) -> None:
-    require(not state.get(handle, Event).capture, Status.CAPTURED_EVENT, "the event was last recorded in a capture")
+    event = state.get(handle, Event)
+    require(not event.capture, Status.CAPTURED_EVENT, "the event was last recorded in a capture")
     forbid_during_capture()
+    wait_on_host(event.moment)
 
 
 @call("cuEventSynchronize")
 def synchronize_event(handle: int) -> None:
     query_event(handle)
-    note_synchronization()
+    state.counters.synchronizations += 1
 
 
 @call("cuEventElapsedTime")

@@ -8,15 +8,15 @@ import numpy as np
 from ..codes import Status
 from ..errors import require
 from ..ptx.kernel import PARAMETERS
-from ..state import LaunchRecord, state
+from ..state import LaunchRecord, report_fault, state
 from .geometry import Geometry, resident_clusters
-from .memory import Allocation, heap
-from .modules import Function, report_fault
+from .memory import Allocation, heap, note_use
+from .modules import Function
+from .ordering import Use
 from .streams import Stream
 
 _PARAMETER_ADDRESS = 0x1000_0000_0000  # below the heap
-_TOUCHED = [4, 5, 6, 7]  # the words of a Region in csrc/model.h that the interpreter fills in
-_UNTOUCHED = [0] * 4
+_REGION = np.dtype([("base", "u8"), ("fixed", "3u8"), ("touched", "(2,2)u8"), ("earlier", "(2,2)u8")])  # csrc/model.h
 
 
 class _Launch(ctypes.Structure):
@@ -33,12 +33,12 @@ class _Launch(ctypes.Structure):
     )
 
 
-def _region_table(allocations: list[Allocation], in_use: dict[int, list[int]]) -> np.ndarray:
-    rows = [
-        [a.base, a.data.size, a.data.ctypes.data, a.read_only, *_UNTOUCHED, *in_use.get(a.base, _UNTOUCHED)]
-        for a in allocations
-    ]
-    return np.array(rows, np.uint64)
+def _region_table(allocations: list[Allocation], in_use: dict[int, dict[bool, Use]]) -> np.ndarray:
+    regions = np.frombuffer(bytearray().join([allocation.region for allocation in allocations]), _REGION)
+    for base, uses in in_use.items():
+        for use in uses.values():
+            regions["earlier"][regions["base"] == base, int(use.writes)] = use.begin, use.end
+    return regions
 
 
 def execute(function: Function, geometry: Geometry, parameters: bytes, stream: Stream) -> None:
@@ -50,7 +50,6 @@ def execute(function: Function, geometry: Geometry, parameters: bytes, stream: S
     addresses = module.addresses | {"": 0, PARAMETERS: _PARAMETER_ADDRESS}
     values = [(addresses[symbol] + offset) % 2**64 for symbol, offset in function.constants]
     constants = np.array(values, np.uint64).repeat(32)
-    # This list keeps the memory alive, should a finalizer free some while the kernel runs.
     allocations = [Allocation(_PARAMETER_ADDRESS, module.device, np.frombuffer(parameters, np.uint8), True, False)]
     allocations += [allocation for allocation in heap.allocations if allocation.device == module.device]
     regions = _region_table(allocations, stream.in_use if geometry.programmatic else {})
@@ -74,9 +73,10 @@ def execute(function: Function, geometry: Geometry, parameters: bytes, stream: S
     state.interpreter.run_grid(ctypes.byref(launch))
     if launch.waited_first or not geometry.programmatic:
         stream.in_use = {}  # otherwise the next kernel may overlap the earlier ones too
-    for base, *spans in regions[regions[:, _TOUCHED].any(axis=1)][:, [0, *_TOUCHED]].tolist():
-        stream.note_use(base, spans)
     if launch.status:
         statement = " ".join(module.ptx.text.split("\n")[launch.line - 1].split())[:120]
         place = f"kernel {name} in {module.path}, PTX line {launch.line} `{statement}`"
         report_fault(launch.status, f"{place}, {launch.message.decode()}")
+    for index, writes in np.argwhere(regions["touched"][:, :, 1]).tolist():
+        begin, end = regions["touched"][index, writes].tolist()
+        note_use(stream, Use(begin, end, bool(writes)), f"kernel {name}", is_kernel=True)

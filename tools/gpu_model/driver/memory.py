@@ -1,10 +1,12 @@
 """Device memory. Its addresses mean nothing to the host, lie far apart, and are never used twice."""
 
 import bisect
+import struct
 import weakref
 from collections import Counter
 from ctypes import c_int, c_uint64
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from functools import cached_property
 
 import numpy as np
 
@@ -13,7 +15,8 @@ from ..codes import POISON, Status
 from ..errors import CallError, require
 from ..state import state
 from .devices import context_of, current_device
-from .streams import Stream, find_stream, forbid_during_capture, submit
+from .ordering import History, Use
+from .streams import Stream, find_stream, finish_device, forbid_during_capture, submit
 
 _FIRST_ADDRESS = 0x2000_0000_0000
 _SPACING = 1 << 24
@@ -28,6 +31,12 @@ class Allocation:
     data: np.ndarray
     read_only: bool
     counted: bool  # False for a module's variables
+    history: History = field(default_factory=dict)
+
+    @cached_property
+    def region(self) -> bytes:
+        """Region in csrc/model.h, with empty spans."""
+        return struct.pack("4Q64x", self.base, self.data.size, self.data.ctypes.data, self.read_only)
 
 
 class Heap:
@@ -81,6 +90,13 @@ class Heap:
 heap = Heap()
 
 
+def note_use(stream: Stream, use: Use, what: str, is_kernel: bool = False) -> None:
+    if allocation := heap.find(use.begin):
+        if is_kernel:
+            stream.keep_in_use(allocation.base, use)
+        stream.record(allocation.history, use, what)
+
+
 @call("cuMemAlloc")
 def allocate(out: int, size: int) -> None:
     device = current_device()
@@ -92,6 +108,8 @@ def allocate(out: int, size: int) -> None:
 @call("cuMemFree")
 def free(address: int) -> None:
     forbid_during_capture()
+    if allocation := heap.find(address):
+        finish_device(allocation.device)
     if address:
         heap.free(address)
 

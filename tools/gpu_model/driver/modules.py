@@ -3,32 +3,23 @@
 import ctypes
 import math
 import os
-import sys
 from ctypes import c_int, c_uint64
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import NoReturn
 
 import numpy as np
 
 from ..abi import Int, call, write
 from ..codes import Status
 from ..errors import CallError, UnsupportedPtx, require
-from ..ptx.kernel import lay_out, round_up
+from ..ptx.kernel import decode_kernel, lay_out, round_up
 from ..ptx.module import Entry, PtxModule, parse_module
-from ..ptx.stored import load_kernel
-from ..state import state
+from ..state import report_fault, state
 from .cubin import Resources, read_resources
 from .devices import DEFAULT_SHARED_LIMIT, MAX_BLOCK, REGISTERS_PER_SM, current_device
 from .memory import heap
 
 _MAX_DYNAMIC_SHARED, _CARVEOUT, _NON_PORTABLE_CLUSTERS = 8, 9, 14  # function attributes that can be set
-
-
-def report_fault(status: int, message: str) -> NoReturn:
-    state.faults.append(message)
-    print(f"gpu model: {message}", file=sys.stderr)
-    raise CallError(status, message)
 
 
 @dataclass
@@ -44,7 +35,7 @@ class Module:
 
 class Function:
     def __init__(self, module: Module, entry: Entry) -> None:
-        kernel = load_kernel(module.ptx, entry)
+        kernel = decode_kernel(module.ptx, entry)
         self.module, self.entry = module, entry
         self.resources = module.resources[entry.name]
         self.code = np.array(kernel.code, np.int32)

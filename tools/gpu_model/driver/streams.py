@@ -10,23 +10,17 @@ from ..codes import Status
 from ..errors import CallError, require
 from ..state import state
 from .devices import context_of, current_device
+from .ordering import Timeline, wait_on_host
 
 GLOBAL, THREAD_LOCAL, RELAXED = range(3)  # capture modes
 _LEGACY, _PER_THREAD = 1, 2  # the handles of the default streams; 0 is the legacy one too
 
 
-@dataclass(eq=False)
-class Stream:
+@dataclass(eq=False, kw_only=True)
+class Stream(Timeline):
     device: int
     blocking: bool  # whether it synchronizes with the legacy stream
-    handle: int = 0
     capture: "Capture | None" = None
-    # By allocation, where the reads and the writes of kernels that may still be running begin and end.
-    in_use: dict[int, list[int]] = field(default_factory=dict)
-
-    def note_use(self, base: int, spans: list[int]) -> None:
-        pairs = zip((min, max, min, max), self.in_use.get(base, spans), spans, strict=True)
-        self.in_use[base] = [pick(old or new, new or old) for pick, old, new in pairs]  # 0 is no address
 
 
 Work = Callable[[Stream], None]
@@ -56,7 +50,7 @@ def find_stream(handle: int) -> Stream:
         return state.get(handle, Stream)
     device, per_thread = current_device(), handle == _PER_THREAD
     key = (device, threading.get_ident() if per_thread else 0)
-    return _defaults.setdefault(key, Stream(device, True, _PER_THREAD if per_thread else 0))
+    return _defaults.setdefault(key, Stream(handle=_PER_THREAD if per_thread else 0, device=device, blocking=True))
 
 
 def _spoil(spoiled: list[Capture], status: Status, message: str) -> None:
@@ -79,11 +73,21 @@ def forbid_during_capture() -> None:
         _spoil(affected, Status.STREAM_CAPTURE_UNSUPPORTED, "not permitted while a stream is capturing")
 
 
+def _follow_implicitly(stream: Stream) -> None:
+    """The legacy stream and the blocking ones wait for each other."""
+    _unfinished.difference_update([other for other in _unfinished if other.finished == other.latest])
+    for other in _unfinished:
+        if stream.blocking and other.blocking and stream.device == other.device and 0 in (stream.handle, other.handle):
+            stream.follow(other.now())
+
+
 def submit(stream: Stream, work: Work, is_kernel: bool = False) -> None:
     _spoil(_blocked_by_legacy(stream), Status.STREAM_CAPTURE_IMPLICIT, "the legacy stream would wait for a capture")
 
     def run(on: Stream) -> None:
+        _follow_implicitly(on)
         _unfinished.add(on)
+        on.latest += 1
         if not is_kernel:
             on.in_use = {}
         work(on)
@@ -95,15 +99,15 @@ def submit(stream: Stream, work: Work, is_kernel: bool = False) -> None:
         run(stream)
 
 
-def note_synchronization() -> None:
-    state.counters.synchronizations += 1
-    while _unfinished:
-        _unfinished.pop().in_use = {}
+def finish_device(device: int) -> None:
+    for stream in _unfinished:
+        if stream.device == device:
+            wait_on_host(stream.now())
 
 
 @call("cuStreamCreate", "cuStreamCreateWithPriority")
 def create_stream(out: int, flags: Unsigned) -> None:
-    stream = Stream(current_device(), blocking=not flags & 1)
+    stream = Stream(device=current_device(), blocking=not flags & 1)
     stream.handle = state.add(stream)
     write(c_uint64, out, stream.handle)
 
@@ -131,12 +135,14 @@ def query_stream(handle: int) -> None:
     _spoil([stream.capture] if stream.capture else [], Status.STREAM_CAPTURE_UNSUPPORTED, "the stream is capturing")
     _spoil(_blocked_by_legacy(stream), Status.STREAM_CAPTURE_IMPLICIT, "the legacy stream would wait for a capture")
     forbid_during_capture()
+    _follow_implicitly(stream)
+    wait_on_host(stream.now())
 
 
 @call("cuStreamSynchronize")
 def synchronize_stream(handle: int) -> None:
     query_stream(handle)
-    note_synchronization()
+    state.counters.synchronizations += 1
 
 
 @call("cuCtxSynchronize")
@@ -144,7 +150,8 @@ def synchronize_context() -> None:
     device = current_device()
     active = [capture for capture in captures if capture.streams[0].device == device]
     _spoil(active, Status.STREAM_CAPTURE_UNSUPPORTED, "a stream of this context is capturing")
-    note_synchronization()
+    finish_device(device)
+    state.counters.synchronizations += 1
 
 
 def _capture_mode(mode: int) -> int:

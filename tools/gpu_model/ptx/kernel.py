@@ -21,8 +21,6 @@ _CLOCKS = {"%clock", "%clock64", "%globaltimer"}
 
 @dataclass
 class Kernel:
-    """Plain data, so that it can be stored as JSON."""
-
     code: list[list[int]]  # rows of Instruction in csrc/model.h
     operands: list[int]
     constants: list[tuple[str, int]]  # a symbol or "", and what is added to its address
