@@ -10,6 +10,7 @@ from kgen.errors import TensorError
 from kgen.packing.normal import normal_form
 from kgen.reference.formats import dequantize
 from kgen.runtime.checks import described
+from kgen.runtime.tensor_files import holds_floats
 from kgen.runtime.tensors import to_host
 from kgen.spec.format import Format, read_format
 from kgen.spec.format_arrays import stored_arrays
@@ -50,13 +51,8 @@ class WeightFormat:
         from kgen.runtime.quantizer.rows import quantize
 
         array = to_host("values", values)
-        if array.ndim != 2 or not np.can_cast(array.dtype, np.longdouble) or array.dtype.kind in "biu":
+        if array.ndim != 2 or not holds_floats(array):
             raise TensorError(f"values is {described(array)}; expected floats [N, K]")
-        if array.shape[1] % self.weights:
-            raise TensorError(
-                f"values is {described(array)}: a row of {array.shape[1]} is not whole blocks of {self.name}, "
-                f"which have {self.weights} weights. Pad the rows, or use a format with a smaller block"
-            )
         return stored_arrays(self._spec, quantize(self._spec, array))
 
     def dequantize(self, blocks: Any) -> np.ndarray:

@@ -98,7 +98,7 @@ class _GgufTable(pydantic.BaseModel, extra="forbid", strict=True):
     shape: list[pydantic.PositiveInt] = pydantic.Field(min_length=2, max_length=2)
 
 
-def read_format(name_or_path: str | os.PathLike[str], relative_to: Path | None = None, **arguments: Any) -> Format:
+def read_format(name_or_path: str | os.PathLike[str], relative_to: Path | None = None, /, **arguments: Any) -> Format:
     """The format of a name or path, which may end in arguments, as `gptq(group=64)` does."""
     if isinstance(name_or_path, str) and (instance := _INSTANCE.fullmatch(name_or_path[:4096])):
         pairs = [_ARGUMENT.fullmatch(text) for text in instance[2].split(",") if text.strip()]

@@ -1,0 +1,129 @@
+"""Quantizes a matrix, a few rows at a time on each thread."""
+
+import math
+import os
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+
+from kgen.errors import TensorError
+from kgen.packing.inverse import invert
+from kgen.packing.normal import factor_values
+from kgen.packing.recipe import run
+from kgen.reference.formats import Patterns, dequantize
+from kgen.runtime.quantizer.model import Model, model_of
+from kgen.runtime.quantizer.search import Search, Setting
+from kgen.spec.format import Blocks, Format
+from kgen.spec.format_bits import write_field
+
+_WEIGHTS_AT_ONCE = 1 << 18
+_VECTOR_WEIGHTS_AT_ONCE = 1 << 15
+_NEAR_OVERFLOW = 2.0**124
+_MOST_RETREATS = 40
+_CLIPPING = 1.5  # times the error of the same weights made smaller
+_ROUNDING = 0.02  # a relative error that the rounding of a scale can explain
+
+
+def quantize(fmt: Format, values: np.ndarray) -> Blocks:
+    """`values` is [N, K] of any float type."""
+    n, k = values.shape
+    if k % fmt.weights:
+        raise TensorError(
+            f"a row of {k} values is not whole blocks of {fmt.name}, which have {fmt.weights} weights. "
+            "Pad the rows, or use a format with a smaller block"
+        )
+    blocks = fmt.zero_blocks(n, k)
+    if not values.size:
+        return blocks
+    model = model_of(fmt)
+    step = max(1, (_WEIGHTS_AT_ONCE if model.coder.is_quick else _VECTOR_WEIGHTS_AT_ONCE) // k)
+    chunks = [slice(start, start + step) for start in range(0, n, step)]
+    lows, highs = row_ends(values)
+    extreme_rows = [int(lows.argmin()), int(highs.argmax())]
+    for row in dict.fromkeys(extreme_rows):
+        _check_range(model, values[row : row + 1].astype(np.float32), row)
+    fixed: Setting = {}
+    if any(knob.per_tensor for knob in model.knobs):
+        sample = values[np.unique([*extreme_rows, *range(0, n, len(chunks))])].astype(np.float32)
+        with np.errstate(all="ignore"):
+            fixed = {knob: value for knob, value in Search(model, sample, {}).run().items() if knob.per_tensor}
+
+    def fill(rows: slice) -> None:
+        for key, array in _finite_rows(model, values[rows].astype(np.float32), fixed).items():
+            blocks[key][rows] = array
+
+    with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
+        list(pool.map(fill, chunks))
+    return blocks
+
+
+def row_ends(values: np.ndarray) -> np.ndarray:
+    """[2, N]: the least and the greatest weight of each row. Refuses weights that are not finite."""
+    ends, step = np.empty((2, len(values))), max(1, _WEIGHTS_AT_ONCE // values.shape[1])
+    for start in range(0, len(values), step):
+        rows = slice(start, start + step)
+        with np.errstate(over="ignore", invalid="ignore"):
+            weights = values[rows].astype(np.float32, copy=False)
+            ends[:, rows] = weights.min(axis=1), weights.max(axis=1)
+        if not np.isfinite(ends[:, rows]).all():
+            row, column = np.argwhere(~np.isfinite(weights))[0] + (start, 0)
+            raise TensorError(f"values[{row}, {column}] is {values[row, column]!s}; expected a finite float32")
+    return ends
+
+
+def _check_range(model: Model, weights: np.ndarray, row: int) -> None:
+    """Refuses a row that the format would clip, which shows in its doing much better on a smaller copy."""
+    column = int(np.abs(weights).argmax())
+    peak = abs(float(weights[0, column]))
+    if peak <= model.safe_size:
+        return
+    smaller = np.ldexp(weights, math.floor(math.log2(model.safe_size / peak)))
+    if peak > 2 * model.largest_size or _error(model, weights) > _CLIPPING * _error(model, smaller) + _ROUNDING:
+        raise TensorError(
+            f"values[{row}, {column}] is {weights[0, column]:g}, which is too large for the scales of "
+            f"{model.fmt.name}. Scale the tensor down, or use a format with wider scales"
+        )
+
+
+def _error(model: Model, weights: np.ndarray) -> float:
+    exact = weights.astype(np.float64)
+    lost = dequantize(model.fmt, _finite_rows(model, weights.copy(), {})) - exact
+    return math.sqrt((lost**2).sum() / (exact**2).sum())
+
+
+def _finite_rows(model: Model, weights: np.ndarray, fixed: Setting) -> Blocks:
+    """The nearest level to a weight at the end of float32's range may lie past it. Such weights are drawn in."""
+    with np.errstate(all="ignore"):
+        found = _quantize_rows(model, weights, fixed)
+        for _ in range(_MOST_RETREATS if max(weights.max(), -weights.min()) > _NEAR_OVERFLOW else 0):
+            if not (overflowed := ~np.isfinite(dequantize(model.fmt, found))).any():
+                break
+            weights[overflowed] *= 0.9
+            found = _quantize_rows(model, weights, fixed)
+    return found
+
+
+def _quantize_rows(model: Model, weights: np.ndarray, fixed: Setting) -> Blocks:
+    fmt, (n, k) = model.fmt, weights.shape
+    search = Search(model, weights, fixed)
+    patterns: Patterns = {}
+    setting = search.run()
+    for knob in model.knobs:
+        stored = knob.stored(setting[knob])
+        stored = stored.reshape(n, -1, knob.step.entries) if knob.step.entries else np.resize(stored, (n, 1, 1))
+        patterns |= invert(knob.step, stored)
+    # Where factors share a field they cannot all have what was wanted, so codes are picked for what they did get.
+    blocks = _written(fmt, patterns, n, k)
+    stored_setting = {
+        knob: factor_values(knob.factor, run(knob.step, fmt, blocks, slice(None)).reshape(n, -1)).astype(float)
+        for knob in model.knobs
+    }
+    return _written(fmt, search.groups.encode(*search.scales_and_offsets(stored_setting)) | patterns, n, k)
+
+
+def _written(fmt: Format, patterns: Patterns, n: int, k: int) -> Blocks:
+    blocks = fmt.zero_blocks(n, k)
+    for field in fmt.fields:
+        if field.name in patterns:
+            write_field(field, fmt.region(field, blocks), patterns[field.name])
+    return blocks

@@ -1,0 +1,72 @@
+"""Picks codes in native code, for formats in which each weight's code is free of the others."""
+
+import numpy as np
+
+from kgen.packing.inverse import invert, reachable
+from kgen.packing.recipe import Step, step_dtype
+from kgen.reference.formats import Patterns
+from kgen.runtime.quantizer.coder import Freedom, Sums
+from kgen.runtime.quantizer.native import call, lanes, words
+
+_STARTS = 12
+
+
+class ScalarCoder:
+    is_quick = True
+
+    def __init__(self, step: Step, levels: np.ndarray) -> None:
+        """`levels` has an entry for each result of `step`; NaN marks one that is not to be used."""
+        codes = reachable(step)
+        codes = codes[np.isfinite(levels[codes])]
+        self.levels, first = np.unique(levels[codes].astype(np.float32), return_index=True)
+        self.step, self.codes = step, codes[first].astype(step_dtype(step))
+        self.mean_level = float(self.levels.mean())
+
+    def groups(self, weights: np.ndarray, length: int) -> "_Groups":
+        return _Groups(self, np.ascontiguousarray(weights, np.float32), length)
+
+
+class _Groups:
+    def __init__(self, coder: ScalarCoder, weights: np.ndarray, length: int) -> None:
+        self.coder, self.length = coder, length
+        self.shape = len(weights), weights.shape[1] // length
+        self.count = weights.size // length
+        tiles = -(-self.count // lanes())
+        self.x, self.sizes = np.zeros(tiles * lanes() * length, np.float32), np.ones(tiles * lanes())
+        call("kgen_arrange", weights, self.count, length, self.x, self.sizes)
+        self.inverse_sizes = 1 / self.sizes
+        evenly_spaced = bool((np.diff(coder.levels) == 1).all())
+        self.record = np.array(words(tiles, length, self.x, len(coder.levels), evenly_spaced, coder.levels), np.uint64)
+
+    def fit(self, freedom: Freedom) -> tuple[np.ndarray, np.ndarray]:
+        levels = self.coder.levels
+        reach = np.ptp(levels) if freedom.has_offset else np.abs(levels).max()
+        spacing = max(np.ptp(levels) / max(len(levels) - 1, 1) / reach if reach else 0, 1 / 24)
+        # The longer a group, the more it gains by clipping its largest weights.
+        clipping = 1.2 * max(1, np.log2(self.length) - 4)
+        starts = np.geomspace(1 / (1 + clipping * spacing), 1 + min(spacing, 0.5), _STARTS)
+        starts = np.append(1, starts).astype(np.float32)
+        signs = freedom.scale_sign, freedom.has_offset, freedom.offset_sign, freedom.through_zero
+        record = np.array(words(len(starts), starts, *signs), np.int64)
+        scales, offsets = np.empty((2, len(self.sizes)), np.float32)
+        call("kgen_fit", self.record, record, scales, offsets)
+        return self._trimmed(scales * self.sizes), self._trimmed(offsets * self.sizes)
+
+    def measure(self, scales: np.ndarray, offsets: np.ndarray) -> Sums:
+        sums = np.empty((len(Sums._fields), len(self.sizes)))
+        call("kgen_measure", self.record, self.sizes, self.inverse_sizes, *map(self._padded, (scales, offsets)), sums)
+        return Sums(*map(self._trimmed, sums))
+
+    def encode(self, scales: np.ndarray, offsets: np.ndarray) -> Patterns:
+        positions = np.empty(self.x.size, np.uint8)
+        call("kgen_round", self.record, self.inverse_sizes, *map(self._padded, (scales, offsets)), positions)
+        codes = self.coder.codes.take(positions[: self.count * self.length])
+        return invert(self.coder.step, codes.reshape(self.shape[0], -1, self.coder.step.entries))
+
+    def _padded(self, values: np.ndarray) -> np.ndarray:
+        padded = np.zeros(len(self.sizes))
+        self._trimmed(padded)[...] = values
+        return padded
+
+    def _trimmed(self, values: np.ndarray) -> np.ndarray:
+        return values[: self.count].reshape(self.shape)
