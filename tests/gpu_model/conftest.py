@@ -1,9 +1,8 @@
 import dataclasses
 
+import gpu_model
 import pytest
 from cuda.bindings import driver
-
-import gpu_model
 from gpu_model.settings import Settings
 
 

@@ -5,10 +5,9 @@ import functools
 import tempfile
 from pathlib import Path
 
+import gpu_model
 import numpy as np
 from cuda.bindings import driver, nvrtc
-
-import gpu_model
 
 KERNELS = Path(__file__).parent / "kernels"
 Result = driver.CUresult

@@ -3,12 +3,11 @@
 import math
 from fractions import Fraction
 
+import gpu_model
 import ml_dtypes
 import numpy as np
 import pytest
 from model_harness import load, run
-
-import gpu_model
 
 COUNT = 1024
 f16, f32, f64, bf16 = np.float16, np.float32, np.float64, ml_dtypes.bfloat16
@@ -184,7 +183,7 @@ def kernel_source(index, instruction, result, sources, _):
     sizes = [dtype.itemsize * count for dtype, count in map(elements, [result, *sources])]
     if "%" not in instruction:
         instruction += " " + ", ".join(f"%{i}" for i in range(len(sizes))) + ";"
-    operands = [f'{"h r l".split()[size // 4]}"(p{i}[threadIdx.x])' for i, size in enumerate(sizes)]
+    operands = [f'{"hrl"[size // 4]}"(p{i}[threadIdx.x])' for i, size in enumerate(sizes)]
     parameters = ", ".join(f"u{8 * size} *p{i}" for i, size in enumerate(sizes))
     inputs = ", ".join(f'"{operand}' for operand in operands[1:])
     return f'KERNEL case{index}({parameters}) {{ asm("{instruction}" : "={operands[0]} : {inputs}); }}\n'

@@ -1,5 +1,6 @@
 """The cuBLASLt stand-in, through nvmath's bindings."""
 
+import gpu_model
 import ml_dtypes
 import numpy as np
 import pytest
@@ -7,8 +8,6 @@ from model_harness import DriverError, download, launch, load, upload
 from nvmath import CudaDataType
 from nvmath.bindings import cublas
 from nvmath.bindings import cublasLt as lt
-
-import gpu_model
 
 TYPES = {
     "s8": (np.int8, CudaDataType.CUDA_R_8I),

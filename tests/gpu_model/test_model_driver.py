@@ -3,12 +3,11 @@
 import ctypes
 from contextlib import nullcontext
 
+import gpu_model
 import numpy as np
 import pytest
 from cuda.bindings import driver
 from model_harness import DriverError, check, compile_cubin, download, launch, launch_config, load, tensor_map, upload
-
-import gpu_model
 
 SOURCE = "KERNEL __launch_bounds__(128) kernel(int *out) { out[threadIdx.x] += 1; }"
 Mode, Memory = driver.CUstreamCaptureMode, driver.CUmemorytype

@@ -122,7 +122,8 @@ def test_tensor_copies_swizzle_and_fill_with_zeros(mode, width):
         __shared__ u64 barrier;
         mbarrier_init(shared_address(&barrier), 1);
         mbarrier_expect(shared_address(&barrier), bytes);
-        asm volatile("cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1, {16, -3}], [%2];"
+        asm volatile("cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes"
+                     " [%0], [%1, {16, -3}], [%2];"
                      :: "r"(shared_address(tile)), "l"(&map), "r"(shared_address(&barrier)) : "memory");
         mbarrier_wait(shared_address(&barrier), 0);
         for (int i = 0; i < bytes; i++) out[i] = tile[i];
@@ -139,7 +140,8 @@ def test_transposing_matrix_moves():
         u32 fragment, row = shared_address(tile) + threadIdx.x % 8 * 16;
         tile[threadIdx.x] = in[threadIdx.x];
         __syncwarp();
-        asm volatile("ldmatrix.sync.aligned.m8n8.x1.trans.shared.b16 {%0}, [%1];" : "=r"(fragment) : "r"(row) : "memory");
+        asm volatile("ldmatrix.sync.aligned.m8n8.x1.trans.shared.b16 {%0}, [%1];"
+                     : "=r"(fragment) : "r"(row) : "memory");
         ((u32 *)out)[threadIdx.x] = fragment;
         asm volatile("stmatrix.sync.aligned.m8n8.x1.shared.b16 [%1], {%0};" :: "r"(fragment), "r"(row) : "memory");
         ((u32 *)out)[32 + threadIdx.x] = tile[threadIdx.x];

@@ -2,11 +2,10 @@
 
 import struct
 
+import gpu_model
 import numpy as np
 import pytest
 from model_harness import DriverError, each_schedule, load, run, tensor_map, upload
-
-import gpu_model
 
 
 def operands(m, n, depth):

@@ -1,10 +1,9 @@
 """Control flow, operations across lanes, and faults in a kernel's use of memory and of its neighbours."""
 
+import gpu_model
 import numpy as np
 import pytest
 from model_harness import DriverError, each_schedule, launch, load, run, upload
-
-import gpu_model
 
 LANES = np.arange(32)
 SOURCE = """

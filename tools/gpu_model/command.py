@@ -4,6 +4,7 @@ import argparse
 import dataclasses
 import json
 import os
+import subprocess
 import sys
 
 from .build import PACKAGE, cache_folder, library_folder
@@ -39,7 +40,10 @@ def main() -> None:
         Settings(**options)
     except ValueError as error:
         parser.error(str(error))
-    search_path = [str(library_folder()), os.environ.get("LD_LIBRARY_PATH")]
+    try:
+        search_path = [str(library_folder()), os.environ.get("LD_LIBRARY_PATH")]
+    except (OSError, subprocess.CalledProcessError) as error:
+        sys.exit(f"emulate-gpu: cannot build the model, which needs GCC and a cache folder: {error}")
     environment = os.environ | {
         "KGEN_GPU_MODEL": "1",
         "KGEN_GPU_MODEL_CACHE": str(cache_folder()),

@@ -17,8 +17,9 @@ DEVICE u64 descriptor(u32 address) { return (address & 0x3ffff) >> 4 | 64ull << 
 
 DEVICE void release(u32 barrier) {
     if (threadIdx.x < 2)
-        asm volatile("mbarrier.arrive.release.cluster.shared::cluster.b64 _, [%0];" ::"r"(in_block(barrier, threadIdx.x))
-                     : "memory");
+        asm volatile(
+            "mbarrier.arrive.release.cluster.shared::cluster.b64 _, [%0];" ::"r"(in_block(barrier, threadIdx.x))
+            : "memory");
 }
 
 KERNEL kernel(int *out, const __grid_constant__ Arguments args) {
@@ -39,12 +40,15 @@ KERNEL kernel(int *out, const __grid_constant__ Arguments args) {
             const u32 stage = step % 2, tile = shared_address(tiles[stage]);
             mbarrier_wait(empty + 8 * stage, (step / 2 & 1) ^ 1);
             mbarrier_expect(full + 8 * stage, STAGE_BYTES);
-            asm volatile("cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster "
-                         "[%0], [%1, {%2, %3}], [%4], %5;" ::"r"(tile + rank * 32 * 128), "l"(&args.a), "r"(step * 128),
-                         "r"(row + 32 * rank), "r"(full + 8 * stage), "h"((u16)3) : "memory");
+            asm volatile(
+                "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster "
+                "[%0], [%1, {%2, %3}], [%4], %5;" ::"r"(tile + rank * 32 * 128),
+                "l"(&args.a), "r"(step * 128), "r"(row + 32 * rank), "r"(full + 8 * stage), "h"((u16)3)
+                : "memory");
             asm volatile("cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes "
-                         "[%0], [%1, {%2, %3}], [%4];" ::"r"(tile + 64 * 128), "l"(&args.b), "r"(step * 128), "r"(column),
-                         "r"(full + 8 * stage) : "memory");
+                         "[%0], [%1, {%2, %3}], [%4];" ::"r"(tile + 64 * 128),
+                         "l"(&args.b), "r"(step * 128), "r"(column), "r"(full + 8 * stage)
+                         : "memory");
         }
     } else if (threadIdx.x < 128) {
         int d[8] = {};
@@ -55,9 +59,10 @@ KERNEL kernel(int *out, const __grid_constant__ Arguments args) {
 #endif
             asm volatile("wgmma.fence.sync.aligned;" ::: "memory");
             for (int k = 0; k < 4; k++)
-                asm volatile("wgmma.mma_async.sync.aligned.m64n16k32.s32.s8.s8 {%0, %1, %2, %3, %4, %5, %6, %7}, %8, %9, 1;"
-                             : "+r"(d[0]), "+r"(d[1]), "+r"(d[2]), "+r"(d[3]), "+r"(d[4]), "+r"(d[5]), "+r"(d[6]), "+r"(d[7])
-                             : "l"(descriptor(tile) + 2 * k), "l"(descriptor(tile + 64 * 128) + 2 * k));
+                asm volatile(
+                    "wgmma.mma_async.sync.aligned.m64n16k32.s32.s8.s8 {%0, %1, %2, %3, %4, %5, %6, %7}, %8, %9, 1;"
+                    : "+r"(d[0]), "+r"(d[1]), "+r"(d[2]), "+r"(d[3]), "+r"(d[4]), "+r"(d[5]), "+r"(d[6]), "+r"(d[7])
+                    : "l"(descriptor(tile) + 2 * k), "l"(descriptor(tile + 64 * 128) + 2 * k));
             asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory");
 #ifdef EARLY_RELEASE
             release(empty + 8 * stage);

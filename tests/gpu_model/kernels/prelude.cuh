@@ -28,4 +28,6 @@ DEVICE u32 in_block(u32 address, u32 rank) {
     return address;
 }
 
-DEVICE void cluster_sync() { asm volatile("barrier.cluster.arrive.aligned; barrier.cluster.wait.aligned;" ::: "memory"); }
+DEVICE void cluster_sync() {
+    asm volatile("barrier.cluster.arrive.aligned; barrier.cluster.wait.aligned;" ::: "memory");
+}

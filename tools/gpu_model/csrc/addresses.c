@@ -34,13 +34,15 @@ static u8 *locate_global(Warp *w, u32 lane, u64 address, u32 size, u32 alignment
     u64 offset = address - region->base;
     if (offset >= region->size || size > region->size - offset)
         fault(w, lane, STATUS_ILLEGAL_ADDRESS,
-              "out-of-bounds global %s of %u bytes at 0x%" PRIx64 ": offset %" PRId64 " from an allocation of %" PRIu64 " bytes",
+              "out-of-bounds global %s of %u bytes at 0x%" PRIx64 ": offset %" PRId64 " from an allocation of %" PRIu64
+              " bytes",
               write ? "write" : "read", size, address, (i64)offset, region->size);
     check_alignment(w, lane, "global", address, alignment);
     if (write && region->read_only) fault(w, lane, STATUS_ILLEGAL_ADDRESS, "write to a parameter or constant");
     if (!(w->dependency_met >> lane & 1) &&
         (overlaps(region->earlier[1], address, size) || (write && overlaps(region->earlier[0], address, size))))
-        fault(w, lane, STATUS_LAUNCH_FAILED, "%s memory that the previous kernel may still be using, before griddepcontrol.wait",
+        fault(w, lane, STATUS_LAUNCH_FAILED,
+              "%s memory that the previous kernel may still be using, before griddepcontrol.wait",
               write ? "writes" : "reads");
     Span *touched = &region->touched[write];
     if (!touched->end || address < touched->begin) touched->begin = address;
@@ -50,7 +52,8 @@ static u8 *locate_global(Warp *w, u32 lane, u64 address, u32 size, u32 alignment
 
 Block *peer(Warp *w, u32 lane, u32 rank) {
     if (rank != w->block->rank && !w->block->knows_peers)
-        fault(w, lane, STATUS_ILLEGAL_ADDRESS, "cluster rank %u may not have started: no cluster barrier has completed", rank);
+        fault(w, lane, STATUS_ILLEGAL_ADDRESS, "cluster rank %u may not have started: no cluster barrier has completed",
+              rank);
     return &w->block->cluster->blocks[rank];
 }
 
@@ -65,7 +68,8 @@ Block *shared_owner(Warp *w, u32 lane, int space, u64 address) {
 
 u8 *locate_shared(Warp *w, u32 lane, Block *owner, u32 offset, u32 size, u32 alignment) {
     if (!owner->live_warps)
-        fault(w, lane, STATUS_ILLEGAL_ADDRESS, "access to the shared memory of cluster rank %u, which has exited", owner->rank);
+        fault(w, lane, STATUS_ILLEGAL_ADDRESS, "access to the shared memory of cluster rank %u, which has exited",
+              owner->rank);
     if (offset < SHARED_BASE || (u64)offset + size > SHARED_BASE + launch->shared_bytes)
         fault(w, lane, STATUS_ILLEGAL_ADDRESS, "out-of-bounds shared access of %u bytes at offset %d of %u", size,
               (i32)offset - SHARED_BASE, launch->shared_bytes);
@@ -118,7 +122,9 @@ void locate_lanes(Warp *w, const Instruction *in, int operand, int space, u32 ma
         const u64 address = addresses[l] = ((first ^ ((first ^ base[l]) & -((u64)mask >> l & 1))) + offset) & width;
         low = address < low ? address : low, high = address > high ? address : high, bits |= address;
     }
-    u8 *lowest = bits & (size - 1) || high >> 62 || (high - low) >> 31 ? NULL : locate_range(w, space, mask, low, high - low + size, write);
+    u8 *lowest = bits & (size - 1) || high >> 62 || (high - low) >> 31
+                     ? NULL
+                     : locate_range(w, space, mask, low, high - low + size, write);
     if (lowest) {
         for (int l = 0; l < 32; l++) places[l] = lowest + (addresses[l] - low);
         if (write && space == SPACE_SHARED) EACH_LANE(l, mask) note_shared_store(w->block, addresses[l]);
@@ -128,7 +134,9 @@ void locate_lanes(Warp *w, const Instruction *in, int operand, int space, u32 ma
     EACH_LANE(l, ~mask) places[l] = places[FIRST_LANE(mask)];
 }
 
-static u64 window_of(int space) { return space == SPACE_LOCAL ? LOCAL_WINDOW : space == SPACE_GLOBAL ? 0 : SHARED_WINDOW; }
+static u64 window_of(int space) {
+    return space == SPACE_LOCAL ? LOCAL_WINDOW : space == SPACE_GLOBAL ? 0 : SHARED_WINDOW;
+}
 
 OPERATION(to_generic) {
     const u64 window = window_of(in->space);

@@ -34,8 +34,10 @@ static void release(Warp *w, u32 id, const Barrier *barrier) {
 static void settle_block(Warp *w, u32 id) {
     Block *block = w->block;
     Barrier *barrier = &block->barriers[id];
-    if (w->live && w->at_barrier[id] == w->live && !(w->arrived >> id & 1)) w->arrived |= 1u << id, barrier->arrived += 32;
-    if (!barrier->arrived || barrier->arrived < (barrier->expected ? barrier->expected : 32 * block->live_warps)) return;
+    if (w->live && w->at_barrier[id] == w->live && !(w->arrived >> id & 1))
+        w->arrived |= 1u << id, barrier->arrived += 32;
+    if (!barrier->arrived || barrier->arrived < (barrier->expected ? barrier->expected : 32 * block->live_warps))
+        return;
     for (u32 i = 0; i < block->warp_count; i++)
         if (block->warps[i].arrived >> id & 1) release(&block->warps[i], id, barrier);
     *barrier = (Barrier){0};
@@ -43,8 +45,10 @@ static void settle_block(Warp *w, u32 id) {
 
 /* Reads the barrier's number and, if `counted`, its thread count. */
 static u32 enter(Warp *w, const Instruction *in, u32 mask, bool counted) {
-    u32 lane = FIRST_LANE(mask), id = OPERAND(in->results)[lane], expected = counted ? OPERAND(in->results + 1)[lane] : 0;
-    if (id >= BARRIERS || expected % 32) fault(w, lane, STATUS_ILLEGAL_INSTRUCTION, "no barrier %u of %u threads", id, expected);
+    u32 lane = FIRST_LANE(mask), id = OPERAND(in->results)[lane],
+        expected = counted ? OPERAND(in->results + 1)[lane] : 0;
+    if (id >= BARRIERS || expected % 32)
+        fault(w, lane, STATUS_ILLEGAL_INSTRUCTION, "no barrier %u of %u threads", id, expected);
     Barrier *barrier = &w->block->barriers[id];
     u32 everyone = 32 * w->block->warp_count;
     if (barrier->arrived && (barrier->expected ? barrier->expected : everyone) != (expected ? expected : everyone))
@@ -117,7 +121,8 @@ OPERATION(exit) {
     idle = 0;
     if (!w->live && !--block->live_warps) {
         if (block->transfers.count)
-            fault(w, FIRST_LANE(mask), STATUS_LAUNCH_FAILED, "the block exits with a bulk copy to its shared memory in flight");
+            fault(w, FIRST_LANE(mask), STATUS_LAUNCH_FAILED,
+                  "the block exits with a bulk copy to its shared memory in flight");
         block->cluster->live_blocks--;
     }
     settle_warp(w);

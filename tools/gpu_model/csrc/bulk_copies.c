@@ -54,11 +54,13 @@ static void send(Warp *w, const Instruction *in, u32 lane, u8 *bytes, u32 size, 
     if (!HAS(MULTICAST)) {
         Block *owner = shared_owner(w, lane, in->space, target);
         if (owner != shared_owner(w, lane, in->space, barrier))
-            fault(w, lane, STATUS_ILLEGAL_ADDRESS, "the target and the mbarrier of a bulk copy are in different blocks");
+            fault(w, lane, STATUS_ILLEGAL_ADDRESS,
+                  "the target and the mbarrier of a bulk copy are in different blocks");
         return send_to(w, lane, owner, transfer, alignment);
     }
     u32 ranks = OPERAND(barrier_operand + 2)[lane] & 0xffff;
-    if (ranks >> cluster->size) fault(w, lane, STATUS_ILLEGAL_ADDRESS, "multicast mask 0x%x in a cluster of %u", ranks, cluster->size);
+    if (ranks >> cluster->size)
+        fault(w, lane, STATUS_ILLEGAL_ADDRESS, "multicast mask 0x%x in a cluster of %u", ranks, cluster->size);
     EACH_LANE(rank, ranks) send_to(w, lane, peer(w, lane, rank), transfer, alignment);
 }
 
@@ -110,7 +112,8 @@ static void move_box(Warp *w, const Instruction *in, u32 lane, int operand, u32 
     const TensorMap *map = tensor_map(w, in, lane, operand, &size);
     u32 row_bytes = map->box[0] * map->strides[0];
     i64 first_byte = (i64)(i32)OPERAND(operand + 2)[lane] * (i64)map->strides[0], end = map->sizes[0] * map->strides[0];
-    if (first_byte % 16) fault(w, lane, STATUS_MISALIGNED_ADDRESS, "misaligned box: it starts at byte %ld of a row", (long)first_byte);
+    if (first_byte % 16)
+        fault(w, lane, STATUS_MISALIGNED_ADDRESS, "misaligned box: it starts at byte %ld of a row", (long)first_byte);
     for (u32 row = 0; row < size / row_bytes; row++) {
         u64 address = map->base;
         bool inside = true;

@@ -51,7 +51,9 @@ OPERATION(setp) {
 OPERATION(set) {
     Register holds[2];
     outcomes(w, in, holds);
-    u64 truth = is_float(in->source_type) ? write_float(1, in->source_type, ROUNDING_RN, 0) : HAS(PACKED) ? 0xffff : ~0ull;
+    u64 truth = is_float(in->source_type) ? write_float(1, in->source_type, ROUNDING_RN, 0)
+                : HAS(PACKED)             ? 0xffff
+                                          : ~0ull;
     MAP(holds[0][lane] * truth | (HAS(PACKED) ? holds[1][lane] * truth << 16 : 0));
 }
 

@@ -67,8 +67,10 @@ static bool convert_quickly(Warp *w, const Instruction *in, u32 mask) {
     FORM(F64, F32, 0, f64_bits(as_f32(a)))
     FORM(F16, F32, FLAG_PACKED, to_f16(as_f32(a)) << 16 | to_f16(as_f32(b)))
     FORM(BF16, F32, FLAG_PACKED, to_bf16(as_f32(a)) << 16 | to_bf16(as_f32(b)))
-    FORM(E4M3, F32, FLAG_PACKED | FLAG_SATFINITE, to_nearest(as_f32(a), 3, 4, 0x7e) << 8 | to_nearest(as_f32(b), 3, 4, 0x7e))
-    FORM(E5M2, F32, FLAG_PACKED | FLAG_SATFINITE, to_nearest(as_f32(a), 2, 5, 0x7b) << 8 | to_nearest(as_f32(b), 2, 5, 0x7b))
+    FORM(E4M3, F32, FLAG_PACKED | FLAG_SATFINITE,
+         to_nearest(as_f32(a), 3, 4, 0x7e) << 8 | to_nearest(as_f32(b), 3, 4, 0x7e))
+    FORM(E5M2, F32, FLAG_PACKED | FLAG_SATFINITE,
+         to_nearest(as_f32(a), 2, 5, 0x7b) << 8 | to_nearest(as_f32(b), 2, 5, 0x7b))
     FORM(F16, E4M3, FLAG_PACKED, to_f16(from_e4m3((u32)a >> 8)) << 16 | to_f16(from_e4m3(a)))
     return false;
 }

@@ -17,7 +17,8 @@ OPERATION(cp_async) {
     const bool sized = in->count - !!HAS(CACHE_HINT) > 5;
     EACH_LANE(l, mask) {
         u32 present = !sized ? size : HAS(PREDICATE) ? (OPERAND(5)[l] & 1 ? 0 : size) : (u32)OPERAND(5)[l];
-        if (present > size) fault(w, l, STATUS_ILLEGAL_INSTRUCTION, "a source size of %u in a copy of %u bytes", present, size);
+        if (present > size)
+            fault(w, l, STATUS_ILLEGAL_INSTRUCTION, "a source size of %u in a copy of %u bytes", present, size);
         u8 *target = locate(w, l, SPACE_SHARED, ADDRESS(0, l), size, size, true);
         Copy copy = {.offset = target - w->block->shared, .size = size, .lane = l, .group = w->copy_groups[l]};
         if (present) memcpy(copy.bytes, locate(w, l, SPACE_GLOBAL, ADDRESS(2, l), present, size, false), present);

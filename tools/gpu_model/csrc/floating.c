@@ -42,8 +42,9 @@ static __attribute__((noinline)) double evaluate(const Instruction *in, double a
 
 static u64 element(const Instruction *in, u64 a, u64 b, u64 c) {
     int type = in->type, flags = in->flags;
-    double value = HAS(FTZ) ? evaluate(in, read_float(a, type, flags), read_float(b, type, flags), read_float(c, type, flags))
-                            : evaluate(in, widen(a, type), widen(b, type), widen(c, type));
+    double value =
+        HAS(FTZ) ? evaluate(in, read_float(a, type, flags), read_float(b, type, flags), read_float(c, type, flags))
+                 : evaluate(in, widen(a, type), widen(b, type), widen(c, type));
     return write_float(value, type, in->mode, flags);
 }
 

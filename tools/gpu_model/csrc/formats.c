@@ -56,7 +56,10 @@ u64 write_float(double value, int type, int rounding, int flags) {
 
 void set_host_rounding(int rounding) {
     static const int modes[] = {
-        [ROUNDING_RN] = FE_TONEAREST, [ROUNDING_RZ] = FE_TOWARDZERO, [ROUNDING_RM] = FE_DOWNWARD, [ROUNDING_RP] = FE_UPWARD,
+        [ROUNDING_RN] = FE_TONEAREST,
+        [ROUNDING_RZ] = FE_TOWARDZERO,
+        [ROUNDING_RM] = FE_DOWNWARD,
+        [ROUNDING_RP] = FE_UPWARD,
     };
     fesetround(modes[rounding]);
 }

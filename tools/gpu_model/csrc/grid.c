@@ -1,5 +1,5 @@
-/* Runs a grid. One cluster runs at a time, each warp as far as it can go; the next joins it only if it stalls, up to the
- * number that the device could hold at once. */
+/* Runs a grid. One cluster runs at a time, each warp as far as it can go; the next joins it only if it stalls, up to
+ * the number that the device could hold at once. */
 #include <stdarg.h>
 #include <stdio.h>
 
@@ -51,7 +51,8 @@ void fault(const Warp *w, u32 lane, int status, const char *format, ...) {
 }
 
 void *append(List *list, size_t item_size) {
-    if (list->count == list->capacity) list->items = realloc(list->items, (list->capacity = 2 * list->capacity + 16) * item_size);
+    if (list->count == list->capacity)
+        list->items = realloc(list->items, (list->capacity = 2 * list->capacity + 16) * item_size);
     return (u8 *)list->items + list->count++ * item_size;
 }
 
@@ -123,8 +124,12 @@ static void start_cluster(u32 place, u64 index) {
         unflatten(rank, launch->cluster, block->id);
         for (int d = 0; d < 3; d++) block->id[d] += cluster->id[d] * launch->cluster[d];
         for (u32 i = 0; i < warp_count; i++, registers += launch->slots) {
-            block->warps[i] = (Warp){.registers = registers, .block = block, .index = i, .live = low_bits(threads - 32 * i),
-                                     .local = poisoned(32 * launch->local_bytes), .register_limit = launch->registers};
+            block->warps[i] = (Warp){.registers = registers,
+                                     .block = block,
+                                     .index = i,
+                                     .live = low_bits(threads - 32 * i),
+                                     .local = poisoned(32 * launch->local_bytes),
+                                     .register_limit = launch->registers};
             set_special_registers(&block->warps[i]);
         }
     }

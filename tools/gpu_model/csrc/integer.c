@@ -22,7 +22,8 @@ static inline bool less(u64 a, u64 b, int type) {
 }
 
 #define TYPED(name, expression) OPERATION(name) { const int type = in->type; (void)type; MAP(expression); }
-#define RESULT(function, shift) (function(a >> shift, b >> shift, type) & negative ? 0 : function(a >> shift, b >> shift, type))
+#define RESULT(function, shift) \
+    (function(a >> shift, b >> shift, type) & negative ? 0 : function(a >> shift, b >> shift, type))
 #define PAIRWISE(name, function)                                                                   \
     OPERATION(name) {                                                                              \
         const int type = in->type;                                                                 \
@@ -112,7 +113,8 @@ static inline u64 permute_bytes(u64 bytes, u64 selectors) {
 static inline u64 apply_truth_table(u64 a, u64 b, u64 c, u64 table) {
     u64 result = 0;
 #pragma GCC unroll 8
-    for (int row = 0; row < 8; row++) result |= -(table >> row & 1) & (row & 4 ? a : ~a) & (row & 2 ? b : ~b) & (row & 1 ? c : ~c);
+    for (int row = 0; row < 8; row++)
+        result |= -(table >> row & 1) & (row & 4 ? a : ~a) & (row & 2 ? b : ~b) & (row & 1 ? c : ~c);
     return result;
 }
 
@@ -138,7 +140,8 @@ OPERATION(szext) { MAP(extract_field(a, 0, WIDTH(b), in->type)); }
 
 /* mul24, and mad24, which has a third source. */
 OPERATION(mul24) {
-    MAP((extract_field(a, 0, 24, in->type) * extract_field(b, 0, 24, in->type) >> (HAS(HI) ? 16 : 0)) + (in->count > 3 ? c : 0));
+    MAP((extract_field(a, 0, 24, in->type) * extract_field(b, 0, 24, in->type) >> (HAS(HI) ? 16 : 0)) +
+        (in->count > 3 ? c : 0));
 }
 
 OPERATION(dp4a) {

@@ -81,7 +81,9 @@ OPERATION(ldmatrix) {
         uint16_t matrix[8][8];
         for (int row = 0; row < 8; row++) memcpy(matrix[row], rows[8 * j + row], 16);
         if (!HAS(TRANS)) for (int l = 0; l < 32; l++) result[l] = ((u32 *)matrix)[l];
-        else for (int l = 0; l < 32; l++) result[l] = matrix[ROW(l, 0)][COLUMN(l, 0)] | (u32)matrix[ROW(l, 1)][COLUMN(l, 1)] << 16;
+        else
+            for (int l = 0; l < 32; l++)
+                result[l] = matrix[ROW(l, 0)][COLUMN(l, 0)] | (u32)matrix[ROW(l, 1)][COLUMN(l, 1)] << 16;
     }
 }
 
@@ -90,7 +92,8 @@ OPERATION(stmatrix) {
     locate_rows(w, in, in->count - 2, true, rows);
     for (int j = 0; j < in->count - 2; j++)
         for (int l = 0; l < 32; l++)
-            for (int half = 0; half < 2; half++) rows[8 * j + ROW(l, half)][COLUMN(l, half)] = OPERAND(2 + j)[l] >> 16 * half;
+            for (int half = 0; half < 2; half++)
+                rows[8 * j + ROW(l, half)][COLUMN(l, half)] = OPERAND(2 + j)[l] >> 16 * half;
     idle = 0;
 }
 

@@ -24,8 +24,10 @@ static Mbarrier *mbarrier_operand(Warp *w, const Instruction *in, u32 lane) {
 
 static void update(Warp *w, u32 lane, Mbarrier *barrier, u32 arrivals, i64 bytes) {
     if (arrivals > barrier->pending)
-        fault(w, lane, STATUS_LAUNCH_FAILED, "more arrivals at an mbarrier than the %u it expects", (u32)barrier->expected);
-    if (llabs(barrier->bytes + bytes) > COUNT_LIMIT) fault(w, lane, STATUS_LAUNCH_FAILED, "an mbarrier's byte count overflows");
+        fault(w, lane, STATUS_LAUNCH_FAILED, "more arrivals at an mbarrier than the %u it expects",
+              (u32)barrier->expected);
+    if (llabs(barrier->bytes + bytes) > COUNT_LIMIT)
+        fault(w, lane, STATUS_LAUNCH_FAILED, "an mbarrier's byte count overflows");
     barrier->pending -= arrivals;
     barrier->bytes += bytes;
     if (!barrier->pending && !barrier->bytes) barrier->phase ^= 1, barrier->pending = barrier->expected;
@@ -39,7 +41,8 @@ void complete_bytes(Warp *w, u32 lane, Block *owner, u32 barrier, u32 bytes) {
 OPERATION(mbarrier_init) {
     EACH_LANE(l, mask) {
         u32 count = OPERAND(2)[l];
-        if (count < 1 || count > COUNT_LIMIT) fault(w, l, STATUS_ILLEGAL_INSTRUCTION, "an mbarrier cannot count %u arrivals", count);
+        if (count < 1 || count > COUNT_LIMIT)
+            fault(w, l, STATUS_ILLEGAL_INSTRUCTION, "an mbarrier cannot count %u arrivals", count);
         *(Mbarrier *)locate(w, l, in->space, ADDRESS(0, l), 8, 8, true) =
             (Mbarrier){.pending = count, .expected = count, .state = INITIALIZED};
     }

@@ -32,7 +32,8 @@ OPERATION(ld) {
             const u64 size = type_bits[in->type] / 8, value = load(places[0] + i * size, size);
             for (int l = 0; l < 32; l++) values[l] = value;
         } else {
-            WITH_CONSTANT_SIZE(_Pragma("GCC unroll 8") for (int l = 0; l < 32; l++) values[l] = load(places[l] + i * size, size))
+            WITH_CONSTANT_SIZE(_Pragma("GCC unroll 8") for (int l = 0; l < 32; l++) values[l] =
+                                   load(places[l] + i * size, size))
         }
         if (sign) for (int l = 0; l < 32; l++) values[l] = (values[l] ^ sign) - sign;
         if (mask != ALL_LANES) commit(OPERAND(i), scratch, mask);
@@ -82,7 +83,8 @@ OPERATION(atom) {
         u8 *bytes = locate(w, l, in->space, ADDRESS(in->results, l), total, total, true);
         for (int i = 0; i < in->target; i++, bytes += size) {
             u64 old = load(bytes, size);
-            store(bytes, size, atomic_update(in, old, OPERAND(in->results + 2 + i)[l], OPERAND_OR_LAST(in->results + 3)[l]));
+            store(bytes, size,
+                  atomic_update(in, old, OPERAND(in->results + 2 + i)[l], OPERAND_OR_LAST(in->results + 3)[l]));
             if (load(bytes, size) != old) idle = 0;
             if (in->results) OPERAND(i)[l] = old;
         }

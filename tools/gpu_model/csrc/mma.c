@@ -6,7 +6,12 @@
 
 /* The element that starts at bit `shift` of each word. */
 static void unpack(const u32 *restrict words, int type, u32 shift, float *restrict values) {
-#define EACH(expression) for (int i = 0; i < WORDS; i++) { const u32 bits = words[i] >> shift; values[i] = (expression); } break
+#define EACH(expression)                    \
+    for (int i = 0; i < WORDS; i++) {       \
+        const u32 bits = words[i] >> shift; \
+        values[i] = (expression);           \
+    }                                       \
+    break
     const i32 field = low_bits(type_bits[type]), sign = sign_bit(type);
     switch (type) {
     case TYPE_E4M3: EACH(from_e4m3(bits));

@@ -136,7 +136,8 @@ static inline u64 *slot_values(const Warp *w, i32 slot) {
 extern Register scratch;
 void commit(u64 *restrict result, const u64 *restrict values, u32 mask);
 
-/* Sets operand 0 to an expression of a lane's sources a, b, c and d. All lanes compute it, so that the loop vectorizes. */
+/* Sets operand 0 to an expression of a lane's sources a, b, c and d. All lanes compute it, so that the loop vectorizes.
+ */
 #define MAP(expression)                                                                           \
     do {                                                                                          \
         const u64 *a_ = OPERAND_OR_LAST(in->results), *b_ = OPERAND_OR_LAST(in->results + 1);     \

@@ -48,7 +48,8 @@ static u32 missing_members(Warp *w, const Instruction *in, u32 active) {
         needed |= members[l];
     }
     if (HAS(WHOLE_WARP) && w->live != ALL_LANES)
-        fault(w, FIRST_LANE(active), STATUS_ILLEGAL_INSTRUCTION, "needs all 32 lanes, but only 0x%08x are running", w->live);
+        fault(w, FIRST_LANE(active), STATUS_ILLEGAL_INSTRUCTION, "needs all 32 lanes, but only 0x%08x are running",
+              w->live);
     return needed & w->live & ~active;
 }
 

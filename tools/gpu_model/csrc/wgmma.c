@@ -14,7 +14,8 @@ typedef struct {
 
 static inline u32 chunk_address(u64 descriptor, u32 row, u32 chunk) {
     static const u32 widths[] = {16, 128, 64, 32};
-    u32 start = (descriptor & 0x3fff) << 4, leading = (descriptor >> 16 & 0x3fff) << 4, stride = (descriptor >> 32 & 0x3fff) << 4;
+    u32 start = (descriptor & 0x3fff) << 4, leading = (descriptor >> 16 & 0x3fff) << 4,
+        stride = (descriptor >> 32 & 0x3fff) << 4;
     u32 width = widths[descriptor >> 62];
     return swizzle(start + row / 8 * stride + row % 8 * width + chunk * (width == 16 ? leading : 16), width);
 }
@@ -24,7 +25,8 @@ static u64 read_rows(Warp *w, u64 descriptor, u32 first, u32 count, u32 (*rows)[
     Block *block = w->block;
     const u32 end = SHARED_BASE + launch->shared_bytes;
     u64 checksum = 0;
-    if (descriptor >> 49 & 7) fault(w, 0, STATUS_NOT_SUPPORTED, "a wgmma descriptor with a base offset is not modelled");
+    if (descriptor >> 49 & 7)
+        fault(w, 0, STATUS_NOT_SUPPORTED, "a wgmma descriptor with a base offset is not modelled");
     for (u32 row = 0; row < count; row++) {
 #pragma GCC unroll 2
         for (u32 chunk = 0; chunk < 2; chunk++) {
@@ -32,10 +34,11 @@ static u64 read_rows(Warp *w, u64 descriptor, u32 first, u32 count, u32 (*rows)[
             if (address < SHARED_BASE || address + 16 > end) locate_shared(w, 0, block, address, 16, 16);
             const u64 *words = (u64 *)(block->shared + address);
             if (check_fence && block->write_epochs[address / 16] == block->proxy_epoch)
-                fault(w, 0, STATUS_LAUNCH_FAILED, "wgmma reads shared offset %u, stored with no fence.proxy.async since",
-                      address - SHARED_BASE);
+                fault(w, 0, STATUS_LAUNCH_FAILED,
+                      "wgmma reads shared offset %u, stored with no fence.proxy.async since", address - SHARED_BASE);
             memcpy(&rows[row][4 * chunk], words, 16);
-            checksum = (checksum << 7 | checksum >> 57) + (words[0] * 0x9e3779b97f4a7c15ull + words[1] * 0xc2b2ae3d27d4eb4full);
+            checksum = (checksum << 7 | checksum >> 57) +
+                       (words[0] * 0x9e3779b97f4a7c15ull + words[1] * 0xc2b2ae3d27d4eb4full);
         }
     }
     return checksum;
@@ -44,8 +47,9 @@ static u64 read_rows(Warp *w, u64 descriptor, u32 first, u32 count, u32 (*rows)[
 static u64 read_operands(Warp *w, const Product *product, u32 (*a)[ROW_WORDS], u32 (*b)[ROW_WORDS], bool check_fence) {
     const Instruction *in = product->in;
     u64 checksum = read_rows(w, product->b_descriptor, 0, 2 * in->results, b, check_fence);
-    return HAS(A_IN_REGISTERS) ? checksum
-                               : checksum + 3 * read_rows(w, product->a_descriptor, w->index % WARPGROUP * 16, 16, a, check_fence);
+    return HAS(A_IN_REGISTERS)
+               ? checksum
+               : checksum + 3 * read_rows(w, product->a_descriptor, w->index % WARPGROUP * 16, 16, a, check_fence);
 }
 
 static u64 uniform(Warp *w, const u64 *values) {
@@ -56,7 +60,8 @@ static u64 uniform(Warp *w, const u64 *values) {
 
 /* Operands: D; A as 4 registers or a descriptor; B's descriptor; whether to add to D; for floats, A's and B's signs. */
 OPERATION(wgmma) {
-    if ((w->index | (WARPGROUP - 1)) >= w->block->warp_count) fault(w, 0, STATUS_ILLEGAL_INSTRUCTION, "wgmma in a partial warpgroup");
+    if ((w->index | (WARPGROUP - 1)) >= w->block->warp_count)
+        fault(w, 0, STATUS_ILLEGAL_INSTRUCTION, "wgmma in a partial warpgroup");
     if (!w->product_fenced) fault(w, 0, STATUS_LAUNCH_FAILED, "wgmma with no wgmma.fence before it");
     const int b_operand = in->results + (HAS(A_IN_REGISTERS) ? 4 : 1);
     Product product = {in, 0, uniform(w, OPERAND(b_operand)), 0, w->product_groups};
@@ -71,7 +76,8 @@ OPERATION(wgmma) {
     else for (int i = 0; i < 16 * ROW_WORDS; i++) words[i / 16][i % 16] = a_rows[i % 16][i / 16];
     unpack_a(in, words, is_float(in->type) && (i32)OPERAND(b_operand + 2)[0] != (i32)OPERAND(b_operand + 3)[0], &a);
     bool accumulate = OPERAND(b_operand + 1)[0] & 1;
-    for (int first = 0; first < in->results; first += 4) multiply_tile(w, in, &a, b_rows + 2 * first, first, accumulate ? first : -1);
+    for (int first = 0; first < in->results; first += 4)
+        multiply_tile(w, in, &a, b_rows + 2 * first, first, accumulate ? first : -1);
     if (!w->product_marks) w->product_marks = calloc(launch->slots, sizeof(u32));
     for (int i = 0; i < in->results; i++) w->product_marks[SLOT(i)] = w->product_groups + 1;
 }
@@ -81,7 +87,8 @@ void check_accumulator_use(Warp *w, const Instruction *in, u32 mask) {
     for (int i = in->results; i < in->count; i++)
         if (SLOT(i) > 0 && w->product_marks[SLOT(i)] > w->products_retired) mark = w->product_marks[SLOT(i)];
     if (mark && in->op != OP_MOV)
-        fault(w, FIRST_LANE(mask), STATUS_LAUNCH_FAILED, "reads the accumulator of a wgmma in flight, before wgmma.wait_group");
+        fault(w, FIRST_LANE(mask), STATUS_LAUNCH_FAILED,
+              "reads the accumulator of a wgmma in flight, before wgmma.wait_group");
     for (int i = 0; i < in->results; i++) w->product_marks[SLOT(i)] = mark;
 }
 
