@@ -2,17 +2,24 @@
 
 import numpy as np
 
-from kgen.spec.format_bits import read_field, unsigned
-from kgen.spec.format_layout import Field
+from kgen.spec.format_bits import leading_trits, read_field, unsigned
+from kgen.spec.format_layout import TRITS_A_BYTE, Field
 
 
 def extract(field: Field, data: np.ndarray) -> np.ndarray:
     """What `read_field` gives, as a new contiguous array."""
     bits, size = field.bits, field.count * field.bits
-    if field.type == "trit" or field.start % 8 or size % 8 or bits not in (1, 2, 4, 8, 16, 32) or not data.size:
-        return np.ascontiguousarray(read_field(field, data))
     shape = (*data.shape[:2], field.count)
-    if field.axes in ((), ((field.count, bits),)):
+    if field.type == "trit" and data.size:
+        return np.ascontiguousarray(_trits(field, data).reshape(*data.shape[:2], -1)[..., : field.count])
+    if field.start % 8 or size % 8 or bits not in (*range(1, 9), 16, 32) or not data.size:
+        return np.ascontiguousarray(read_field(field, data))
+    is_plain = field.axes in ((), ((field.count, bits),))
+    if bits in (3, 5, 6, 7):
+        if not is_plain or field.count % 8:
+            return np.ascontiguousarray(read_field(field, data))
+        return _uneven(_copy(data, field.start // 8, size // 8), bits).reshape(shape)
+    if is_plain:
         packed = _copy(data, field.start // 8, size // 8)
         return (packed.view(unsigned(bits)) if bits >= 8 else _plain(packed, bits)).reshape(shape)
     stripe = field.axes[-1][0]
@@ -40,6 +47,30 @@ def _plain(packed: np.ndarray, bits: int) -> np.ndarray:
         wide &= ((1 << half) - 1) * 0x0101
         packed = wide.view(np.uint8)
     return packed
+
+
+def _uneven(packed: np.ndarray, bits: int) -> np.ndarray:
+    """Eight entries fill `bits` bytes. They are read as one word, whose halves are then moved apart three times."""
+    padded = np.concatenate([packed, np.zeros(8, np.uint8)])
+    words = np.ndarray(packed.size // bits, "<u8", padded, strides=(bits,)).copy()
+    for kept, lane in ((4 * bits, 64), (2 * bits, 32), (bits, 16)):
+        mask = sum((1 << kept) - 1 << start for start in range(0, 64, lane))
+        upper = words << lane // 2 - kept
+        upper &= mask << lane // 2
+        words &= mask
+        words |= upper
+    return words.view(np.uint8)
+
+
+def _trits(field: Field, data: np.ndarray) -> np.ndarray:
+    """Every digit of the field's bytes, in the order of its entries."""
+    runs, _, stripe = (length for length, _ in field.axes)
+    fraction = _copy(data, field.start // 8, runs * stripe)
+    result = np.empty((fraction.size // stripe, TRITS_A_BYTE), f"V{stripe}")
+    for digit in range(TRITS_A_BYTE):
+        result[:, digit] = leading_trits(fraction).view(result.dtype)
+        fraction *= 3
+    return result.view(np.uint8)
 
 
 def _striped(packed: np.ndarray, bits: int, stripe: int) -> np.ndarray:

@@ -132,6 +132,9 @@ def _remap(step: Remap, source: np.ndarray) -> np.ndarray:
     if table.dtype == source.dtype and np.array_equal(table, np.arange(len(table)) ^ table[0]):
         source ^= table[0]
         return source
+    if table.dtype == source.dtype and np.array_equal(table, np.arange(len(table)) + table[0]):
+        source += table[0]
+        return source
     if table.itemsize == source.itemsize == 1:  # several times faster than `take`, which widens every index
         translated = bytearray(source.data).translate(table.tobytes().ljust(256))
         return np.frombuffer(translated, np.uint8).reshape(source.shape)

@@ -114,12 +114,14 @@ def _read(path: Path, _: Stamp, arguments: tuple[tuple[str, str], ...]) -> Forma
     document = read_document(path)
     if "op" in document.data:
         raise document.error(("op",), "this is an op spec, where a format is needed")
+    if isinstance(document.data.get("layout"), dict):
+        raise document.error(("layout",), "fields are a list, since their order matters. Start each line with `- `")
     file = document.validate(_FormatFile)
-    names: list[Keys] = [("format", file.format), *([("group_index", file.group_index)] if file.group_index else [])]
-    names += [(key, name) for key in ("parameters", "tables", "let") for name in getattr(file, key)]
-    for keys in names:
-        if not NAME.fullmatch(str(keys[1])):
-            raise document.error(keys, f"{brief(keys[1])} is not a name. Use up to 64 ASCII letters, digits and _")
+    names: list[tuple[Keys, str | None]] = [(("format",), file.format), (("group_index",), file.group_index)]
+    names += [((key, name), name) for key in ("parameters", "tables", "let") for name in getattr(file, key)]
+    for keys, word in names:
+        if word is not None and not NAME.fullmatch(word):
+            raise document.error(keys, f"{brief(word)} is not a name. Use up to 64 ASCII letters, digits and _")
     name, parameters = _instance(document, file, dict(arguments))
 
     def filled(text: object, keys: Keys) -> str:

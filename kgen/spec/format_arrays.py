@@ -235,6 +235,12 @@ def _from_columns(part: Part, words: np.ndarray, n: int, count: int) -> np.ndarr
     for start in range(0, n, _ROWS_AT_ONCE):
         data = np.ascontiguousarray(words[:, start * bits // 32 : (start + _ROWS_AT_ONCE) * bits // 32]).view(np.uint8)
         slots = _slots(part, min(_ROWS_AT_ONCE, n - start))
+        if bits == 4 and part.block_bits % 8 == 0 < part.block_bits:
+            # Neighbours along K are paired into their bytes first, which leaves half as much to transpose.
+            even, odd = data[0::2], data[1::2]
+            paired = np.hstack([even & 0x0F | odd * 16, even >> 4 | odd & 0xF0])
+            result[start : start + _ROWS_AT_ONCE] = paired.T[slots // 2 + slots % 2 * data.shape[1]]
+            continue
         if 8 % bits:
             patterns = unpack_stream(data, bits, data.shape[1] * 8 // bits).T[slots]
         else:

@@ -1,11 +1,14 @@
 """Reads and writes the bits of a format's fields, and says what numbers they spell."""
 
+import math
 from functools import cache
+from typing import Any
 
 import ml_dtypes
 import numpy as np
+from numpy.lib.stride_tricks import as_strided
 
-from kgen.spec.format_layout import TRITS_A_BYTE, TYPE_BITS, Field, Part
+from kgen.spec.format_layout import TRITS_A_BYTE, TYPE_BITS, Axes, Field, Part
 
 FLOAT_DTYPES: dict[str, np.dtype] = {
     "f32": np.dtype(np.float32),
@@ -77,31 +80,41 @@ def gather(data: np.ndarray, positions: np.ndarray, bits: int) -> np.ndarray:
     return value.astype(unsigned(bits), copy=False)
 
 
-def scatter(data: np.ndarray, positions: np.ndarray, bits: int, patterns: np.ndarray) -> None:
-    """The inverse of `gather`, into bits that are zero. Equal shifts never share a byte, so each is one step."""
-    first, shifts = np.divmod(positions, 8)
-    for shift in np.unique(shifts).tolist():
-        chosen = np.flatnonzero(shifts == shift)
-        value = patterns.take(chosen, axis=-1)
+def scatter(data: np.ndarray, start: int, axes: Axes, bits: int, patterns: np.ndarray) -> None:
+    """The inverse of `gather`, into bits that are zero, for entries placed as a `Field`'s are.
+
+    Entries that are whole bytes apart have one shift, and are written in one step through a strided view.
+    """
+    grid = patterns.reshape(*patterns.shape[:-1], *(length for length, _ in axes))
+    periods = [8 // math.gcd(stride, 8) for _, stride in axes]
+    strides = (*data.strides[:-1], *(math.lcm(stride, 8) // 8 for _, stride in axes))
+    for phases in np.ndindex(*map(min, periods, grid.shape[patterns.ndim - 1 :])):
+        first, shift = divmod(start + sum(phase * stride for phase, (_, stride) in zip(phases, axes, strict=True)), 8)
+        chosen: Any = (..., *(slice(phase, None, period) for phase, period in zip(phases, periods, strict=True)))
+        value = grid[chosen]
         for byte in range(-(-(shift + bits) // 8)):
             piece = value >> 8 * byte - shift if byte else value << shift
-            data[..., first[chosen] + byte] |= piece.astype(np.uint8, copy=False)
+            view = as_strided(data[..., first + byte :], (*data.shape[:-1], *value.shape[data.ndim - 1 :]), strides)
+            view |= piece.astype(np.uint8, copy=False)
 
 
 def read_field(field: Field, data: np.ndarray) -> np.ndarray:
     """The bit patterns [..., entries] of a field, from its `region`."""
     if field.type != "trit":
         return gather(data, field.positions, field.bits)
-    # A byte is a fraction of 256 whose leading base-3 digits are the trits; a wrapping product drops those before.
     byte, digit = np.divmod(field.positions, 8)
-    fraction = data.take(byte, axis=-1) * _POWERS_OF_3[digit]
+    return leading_trits(data.take(byte, axis=-1) * _POWERS_OF_3[digit])
+
+
+def leading_trits(fraction: np.ndarray) -> np.ndarray:
+    """A byte is a fraction of 256 whose leading base-3 digits are the trits. A wrapping product drops the first."""
     return (fraction > 85).view(np.uint8) + (fraction > 170).view(np.uint8)
 
 
 def write_field(field: Field, data: np.ndarray, patterns: np.ndarray) -> None:
     """The inverse of `read_field`, into bits that are zero."""
     if field.type != "trit":
-        scatter(data, field.positions, field.bits, patterns.astype(unsigned(field.bits), copy=False))
+        scatter(data, field.start, field.axes, field.bits, patterns.astype(unsigned(field.bits), copy=False))
         return
     byte, digit = np.divmod(field.positions, 8)
     total = np.zeros(data.shape, np.uint16)
@@ -121,10 +134,5 @@ def pack_stream(patterns: np.ndarray, bits: int, multiple: int = 1) -> np.ndarra
     count = patterns.shape[-1]
     size = -(-count * bits // (8 * multiple)) * multiple
     data = np.zeros((*patterns.shape[:-1], size), np.uint8)
-    if 8 % bits == 0:
-        for slot in range(8 // bits):
-            piece = patterns[..., slot :: 8 // bits]
-            data[..., : piece.shape[-1]] |= piece.astype(np.uint8, copy=False) << slot * bits
-    else:
-        scatter(data, np.arange(count) * bits, bits, patterns.astype(unsigned(bits), copy=False))
+    scatter(data, 0, ((count, bits),), bits, patterns.astype(unsigned(bits), copy=False))
     return data

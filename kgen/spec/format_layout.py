@@ -22,6 +22,7 @@ BLOCKS = "blocks"  # the part that holds the interleaved fields of a format that
 NAME = re.compile(r"[A-Za-z_][A-Za-z0-9_]{0,63}")
 
 Place = Literal["block", "head", "tail"]
+Axes = tuple[tuple[int, int], ...]  # (length, stride in bits)
 
 _MEMBER = re.compile(r"\s*(\w+)\s*(?:\[([^\]]*)\])?\s*")
 _LINE = re.compile(r"(?:\((?P<members>[^()]*)\)|(?P<type>\w+))\s*(?:\[(?P<count>[^\]]*)\])?(?P<options>.*)")
@@ -44,7 +45,7 @@ class Field:
     part: str
     place: Place
     start: int
-    axes: tuple[tuple[int, int], ...]  # (length, stride in bits)
+    axes: Axes
     count: int  # of entries; only the last byte of an array of trits leaves it below the product of the lengths
 
     @property
@@ -174,7 +175,7 @@ def _parse_line(names: list[str], text: str) -> _Line:
         return _trits(names[0], records, stripe or 1, options)
 
     width = sum(TYPE_BITS[kind] * length for kind, length in members)
-    axes: tuple[tuple[int, int], ...] = ((records, width),)
+    axes: Axes = ((records, width),)
     if stripe:
         if 8 % width:
             raise SpecError(f"`stripe` needs entries of 1, 2, 4 or 8 bits, not {width}. Split them into such fields")

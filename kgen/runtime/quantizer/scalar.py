@@ -9,6 +9,7 @@ from kgen.runtime.quantizer.coder import Freedom, Sums
 from kgen.runtime.quantizer.native import call, lanes, words
 
 _STARTS = 12
+_MOST_LEVELS = 256
 
 
 class ScalarCoder:
@@ -21,6 +22,8 @@ class ScalarCoder:
         self.levels, first = np.unique(levels[codes].astype(np.float32), return_index=True)
         self.step, self.codes = step, codes[first].astype(step_dtype(step))
         self.mean_level = float(self.levels.mean())
+        self.tables = np.full((2, _MOST_LEVELS), np.inf, np.float32)
+        self.tables[:, : len(self.levels)] = self.levels, np.append(-np.inf, self.levels[:-1] / 2 + self.levels[1:] / 2)
 
     def groups(self, weights: np.ndarray, length: int) -> "_Groups":
         return _Groups(self, np.ascontiguousarray(weights, np.float32), length)
@@ -36,7 +39,7 @@ class _Groups:
         call("kgen_arrange", weights, self.count, length, self.x, self.sizes)
         self.inverse_sizes = 1 / self.sizes
         evenly_spaced = bool((np.diff(coder.levels) == 1).all())
-        self.record = np.array(words(tiles, length, self.x, len(coder.levels), evenly_spaced, coder.levels), np.uint64)
+        self.record = np.array(words(tiles, length, self.x, len(coder.levels), evenly_spaced, *coder.tables), np.uint64)
 
     def fit(self, freedom: Freedom) -> tuple[np.ndarray, np.ndarray]:
         levels = self.coder.levels
