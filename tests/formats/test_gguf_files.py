@@ -1,0 +1,113 @@
+from pathlib import Path
+
+import check_gguf
+import gguf
+import ml_dtypes
+import numpy as np
+import pytest
+from format_samples import gaussian, relative_error, write_gguf
+
+import kgen
+from kgen.runtime import dispatch
+
+SLICES = Path(__file__).parents[3] / "shared" / "models" / "slices.gguf"
+Q4_0 = gguf.GGMLQuantizationType.Q4_0
+BLOCKS = gguf.quantize(gaussian(72, 64), Q4_0)
+WEIGHTS = gguf.dequantize(BLOCKS, Q4_0)
+NORM = gaussian(1, 64)[0]
+
+
+@pytest.fixture
+def model(tmp_path):
+    tensors = {
+        "blk.0.ffn_up.weight": (BLOCKS, "Q4_0"),
+        "blk.0.ffn_norm.weight": NORM,
+        "blk.1.ffn_up_exps.weight": (BLOCKS.reshape(3, 24, -1), "Q4_0"),
+        "half": WEIGHTS.astype(np.float16),
+        "brain": (WEIGHTS.astype(ml_dtypes.bfloat16).view(np.uint8), "BF16"),
+    }
+    return write_gguf(tmp_path / "model.gguf", tensors)
+
+
+def test_matrices_become_prepared_ops_and_the_rest_arrays(model):
+    layers, x = kgen.load_gguf(model), gaussian(3, 64, seed=1)
+    assert list(layers) == ["blk.0.ffn_up.weight", *(f"blk.1.ffn_up_exps.weight[{i}]" for i in range(3))]
+    assert relative_error(dispatch(layers["blk.0.ffn_up.weight"], {"x": x}), x @ WEIGHTS.T) < 1e-5
+    assert relative_error(dispatch(layers["blk.1.ffn_up_exps.weight[2]"], {"x": x}), x @ WEIGHTS[48:].T) < 1e-5
+    np.testing.assert_array_equal(layers.arrays["blk.0.ffn_norm.weight"], NORM, strict=True)
+    np.testing.assert_array_equal(layers.arrays["half"], WEIGHTS.astype(np.float16), strict=True)
+    np.testing.assert_array_equal(layers.arrays["brain"], WEIGHTS.astype(ml_dtypes.bfloat16), strict=True)
+
+
+def test_the_op_the_names_and_the_target_can_be_chosen(model):
+    layers = kgen.load_gguf(model, "dequantize_F", names="blk.0.*", target="reference")
+    (layer,) = layers.values()
+    assert (layer.op.name, layer.target, list(layers.arrays)) == (
+        "dequantize_q4_0",
+        "reference",
+        ["blk.0.ffn_norm.weight"],
+    )
+    np.testing.assert_array_equal(dispatch(layer, {}), WEIGHTS)
+    with pytest.raises(kgen.KgenError, match=r"no tensor 'blk.0.ffn_up'. Did you mean 'blk.0.ffn_up.weight'"):
+        kgen.load_gguf(model, names=["half", "blk.0.ffn_up"])
+    with pytest.raises(kgen.KgenError, match="linear_F"):
+        kgen.load_gguf(model, "linear_w8a8")
+
+
+def test_any_shard_loads_the_whole_model(tmp_path):
+    write_gguf(tmp_path / "model.gguf", {name: (BLOCKS, "Q4_0") for name in "abc"}, split_max_tensors=2)
+    shard = tmp_path / "model-00002-of-00002.gguf"
+    assert list(kgen.load_gguf(shard, target="reference")) == ["a", "b", "c"]
+    shard.unlink()
+    with pytest.raises(kgen.KgenError, match=f"{shard.name}: cannot be read"):
+        kgen.load_gguf(tmp_path / "model-00001-of-00002.gguf")
+
+
+def test_a_file_cut_short_anywhere_is_refused(model, tmp_path):
+    content, cut = model.read_bytes(), tmp_path / "cut.gguf"
+    for size in [*range(0, 400, 7), len(content) // 2, len(content) - 1]:
+        cut.write_bytes(content[:size])
+        with pytest.raises(kgen.KgenError, match=r"cut\.gguf is (truncated|not a GGUF file)"):
+            kgen.load_gguf(cut, target="reference")
+
+
+def test_a_damaged_header_never_crashes(model, tmp_path):
+    content, damaged, refused = model.read_bytes(), tmp_path / "damaged.gguf", 0
+    for place in range(gguf.GGUFReader(model).data_offset):
+        damaged.write_bytes(content[:place] + b"\xff" + content[place + 1 :])
+        try:
+            kgen.load_gguf(damaged, target="reference")
+        except kgen.KgenError as error:
+            refused += "damaged.gguf" in str(error)
+    assert refused > 300
+
+
+def test_files_that_cannot_be_used_say_why(tmp_path):
+    pointer = tmp_path / "pointer.gguf"
+    pointer.write_text("version https://git-lfs.github.com/spec/v1\n")
+    swapped = write_gguf(tmp_path / "swapped.gguf", {"norm": NORM.copy()}, endianess=gguf.GGUFEndian.BIG)
+    unknown = write_gguf(tmp_path / "unknown.gguf", {"w": (np.zeros((2, 292), np.uint8), "Q8_K")})
+    for path, message in [
+        (pointer, "not a GGUF file"),
+        (swapped, "big-endian"),
+        (unknown, "w is Q8_K, which has no format"),
+        (tmp_path, "cannot be read"),
+        (None, "expected the path"),
+    ]:
+        with pytest.raises(kgen.KgenError, match=message):
+            kgen.load_gguf(path)
+
+
+def test_the_check_passes_a_model_and_fails_a_wrong_decoder(model, capsys, monkeypatch):
+    assert check_gguf.main([str(model), "--target", "reference"]) == 0
+    assert "4 of 4 matrices pass" in capsys.readouterr().out
+    right = gguf.dequantize
+    monkeypatch.setattr(gguf, "dequantize", lambda *arguments: np.nextafter(right(*arguments), 9))
+    assert check_gguf.main([str(model), "--target", "reference"]) == 1
+
+
+@pytest.mark.skipif(not SLICES.exists(), reason="needs the shared material beside the repository")
+def test_slices_of_real_models():
+    results = list(check_gguf.check_file(SLICES))
+    assert {result.type for result in results} == {"Q4_K", "Q6_K", "Q5_0", "Q8_0"}
+    assert [result for result in results if not result.passed] == []
