@@ -39,7 +39,7 @@ def pack_slabs(
 ) -> Iterator[tuple[np.ndarray, np.ndarray]]:
     """Consecutive chunks of the bytes [row tile, slab, layout.size], each with a bound on its rows' weights."""
     for rows in _row_chunks(n if k else 0, k):
-        weights = unpack(fmt, blocks, rows)
+        weights = unpack(fmt, dict(blocks), rows)
         yield _pack(weights, layout), _row_bounds(weights, layout.form)
 
 

@@ -79,7 +79,7 @@ def _statements(op: Op, program: Program) -> Statements:
     slots = {slot.name: slot for slot in (*op.input_slots, *op.output_slots)}
     divisors = _divisors(program)
     names: list[str] = []
-    lines = []
+    lines: list[str] = []
     for index, step in enumerate(program.steps):
         if step.primitive == "constant":
             assert isinstance(step.detail, float)

@@ -38,7 +38,9 @@ class Device:
         self._thread = threading.local()
 
     def _attribute(self, name: str) -> int:
-        return call(cu.cuDeviceGetAttribute, getattr(cu.CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}"), self._handle)
+        return call(
+            cu.cuDeviceGetAttribute, getattr(cu.CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}"), self._handle
+        )
 
     @property
     def is_current(self) -> bool:

@@ -1,8 +1,7 @@
 """Checks kernels against the reference, once on each kind of device, before they first run for a caller."""
 
 import math
-from collections.abc import Callable
-from typing import Any
+from functools import partial
 
 import numpy as np
 
@@ -78,7 +77,7 @@ def _fault(device: Device, problem: Problem, like: Weights, choice: Choice) -> s
     sizes = dict(zip("MNK", shape, strict=True))
     outputs = {s.name: poisoned(tuple(sizes[axis] for axis in s.layout), s.dtype.numpy) for s in op.output_slots}
     inputs = {name: array for name, array in arrays.items() if name not in given}
-    put: Callable[[np.ndarray], Any] = lambda array: buffers.upload(device, array)  # noqa: E731
+    put = partial(buffers.upload, device)
     tensors = {name: put(array) for name, array in (inputs | outputs).items()}
     workspace = put(poisoned((plan.workspace_bytes,), np.dtype(np.uint8)))
     plan.run(tensors, workspace)

@@ -18,7 +18,9 @@ def copy_view(device: Device, source: DeviceArray, destination: DeviceArray, str
     """Both have the same shape and type."""
     if not source.size:
         return
-    axes = [axis for axis in zip(source.shape, source.byte_strides, destination.byte_strides, strict=True) if axis[0] > 1]
+    axes = [
+        axis for axis in zip(source.shape, source.byte_strides, destination.byte_strides, strict=True) if axis[0] > 1
+    ]
     if len(axes) > _TILES.axes:
         raise TensorError(f"a strided tensor on a GPU may have {_TILES.axes} axes, not {len(axes)}. Make it contiguous")
     axes = axes[::-1] + [(1, 0, 0)] * (_TILES.axes - len(axes))

@@ -15,7 +15,7 @@ def describe(form: NormalForm) -> list[str]:
     layout = slab_layout(form)
     planes = " + ".join(str(plane.width) for plane in layout.planes)
     lines = [
-        f"{8 * layout.size / (ROWS * DEPTH):.4g} bits a weight, in mma fragment order; codes in planes of {planes} bits",
+        f"{8 * layout.size / (ROWS * DEPTH):.4g} bits a weight, in mma fragment order, in planes of {planes} bits",
         _DECODERS[layout.cell],
         f"tensor cores multiply levels, and each sum of {layout.piece} is scaled in float32",
     ]

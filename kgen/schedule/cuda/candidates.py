@@ -63,8 +63,15 @@ def _slab_choices(problem: Problem) -> Iterator[Choice]:
         splits = _splits(problem, ceil_div(m, tile_m) * ceil_div(n, tile_n), problem.layout.slabs(k) // warps_k)
         for stages, split in itertools.product(problem.op.allowed("cuda", "stages") or (2,), splits):
             choice = Choice.of(
-                "slabs", tile_m=tile_m, tile_n=tile_n, warp_tiles=warp_tiles, warps_k=warps_k, stages=stages, split=split,
-                ahead=0, early=1,
+                "slabs",
+                tile_m=tile_m,
+                tile_n=tile_n,
+                warp_tiles=warp_tiles,
+                warps_k=warps_k,
+                stages=stages,
+                split=split,
+                ahead=0,
+                early=1,
             )
             tiles = problem.slab_tiles(choice)
             fits = tiles.shared_bytes(split if machine.has_clusters else 1) <= machine.shared_bytes

@@ -11,4 +11,10 @@ def microseconds(problem: Problem, choice: Choice) -> float:
         return 1e9 + choice["algorithm"]
     blocks = ceil_div(m, choice["tile_m"]) * ceil_div(n, choice["tile_n"]) * choice["split"]
     area = (choice["tile_m"] + 64) * (choice["tile_n"] + 64)
-    return ceil_div(blocks, problem.machine.multiprocessors) * area * (k / choice["split"] + 512) / 1e7 / (2 if choice.kernel == "wgmma" else 1)
+    return (
+        ceil_div(blocks, problem.machine.multiprocessors)
+        * area
+        * (k / choice["split"] + 512)
+        / 1e7
+        / (2 if choice.kernel == "wgmma" else 1)
+    )

@@ -11,7 +11,7 @@ from kgen.packing.slabs import SlabLayout, slab_layout
 from kgen.schedule.choice import Choice, Shape
 from kgen.schedule.cuda.launches import GemmProblem
 from kgen.schedule.cuda.machine import Machine
-from kgen.schedule.cuda.tiles import DenseTiles, MmaTiles, Operand, SlabTiles, WgmmaTiles
+from kgen.schedule.cuda.tiles import MmaTiles, Operand, SlabTiles, WgmmaTiles
 from kgen.spec.dtypes import BF16, F16, F32, I8, I32, DType
 from kgen.spec.epilogue import ACC
 from kgen.spec.op import Op
@@ -115,7 +115,7 @@ class Problem:
         k = self.row_bytes // x_type.size
         return GemmProblem(self.shape.m, self.sum_pitch, k, x_type, w_type, out_type, by_vector)
 
-    def dense_tiles(self, choice: Choice) -> DenseTiles:
+    def dense_tiles(self, choice: Choice) -> MmaTiles | WgmmaTiles:
         tile_m, tile_n, stages = choice["tile_m"], choice["tile_n"], choice["stages"]
         if choice.kernel == "wgmma":
             warps = 4 if tile_m <= 64 else 8

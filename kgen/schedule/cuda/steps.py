@@ -219,7 +219,7 @@ class _Writer:
         if depth:
             tiles = SplitTiles(x.dtype, operand, layout.group, layout.padded_group, layout.piece, x.compute_block)
             blocks = ceil_div(self.m * depth // RUN, tiles.threads)
-            arguments = staged | {"source": Buffer(x.name), "m": self.m, "k": self.k}
+            arguments: dict[str, Argument] = {**staged, "source": Buffer(x.name), "m": self.m, "k": self.k}
             self.launch("split_x", tiles, arguments, blocks=blocks, threads=tiles.threads)
         return staged
 
@@ -231,7 +231,8 @@ class _Writer:
         parts = split if split > cluster else 0
         sums = self.partial_sums(parts)
         tiles_m = ceil_div(self.m, tiles.tile_m)
-        arguments = activations | sums | {"w": Buffer(names.PACKED), "slabs": tiles.layout.slabs(self.k)}
+        arguments: dict[str, Argument] = {**activations, **sums, "w": Buffer(names.PACKED)}
+        arguments["slabs"] = tiles.layout.slabs(self.k)
         arguments |= {"split": split, "tiles_m": tiles_m, "ahead": choice["ahead"], "early": choice["early"]}
         blocks = tiles_m * ceil_div(self.n, tiles.tile_n) * split
         grid = {"blocks": blocks, "threads": tiles.threads, "shared_bytes": tiles.shared_bytes(cluster)}

@@ -1,0 +1,76 @@
+"""Runs an op's kernels through `dispatch`, and judges them."""
+
+import os
+import warnings
+from unittest import mock
+
+import numpy as np
+import pytest
+
+from kgen.reference.compare import mismatch, poisoned
+from kgen.reference.samples import sample_inputs
+from kgen.runtime import dispatch, prepare
+from kgen.runtime.cuda.timing import to_device, to_host
+from kgen.schedule.cuda.candidates import generated_choices
+from kgen.spec.dtypes import DTYPES
+from kgen.spec.library import load_op
+from kgen.spec.op import Op
+from kgen.tuning.workbench import as_given
+
+ON_HARDWARE = os.environ.get("KGEN_TEST_GPU") == "1"
+ARCHS = ("sm_80", "sm_89", "sm_90a", "sm_100a", "sm_120")
+
+
+def on(arch, *values):
+    """A parameter set for one architecture of the model. A real GPU runs it whatever it is, unless it needs wgmma."""
+    marks = [] if ON_HARDWARE and "wgmma" not in values else [pytest.mark.arch(arch)]
+    return pytest.param(*values, marks=marks, id="-".join(map(str, (arch, *values))))
+
+
+class Case:
+    def __init__(self, op, shape, dtype=None, extreme=False, seed=0, edit=None, at_call=()):
+        """`edit` changes the sampled arrays and blocks. `at_call` names constants to withhold from `prepare`."""
+        self.spec = op if isinstance(op, Op) else load_op(op)
+        self.op = self.spec.with_x_dtype(DTYPES[dtype]) if dtype else self.spec
+        self.arrays, self.blocks = sample_inputs(self.op, shape, seed, extreme)
+        if edit:
+            edit(self.arrays, self.blocks)
+        self.constants, self.host_tensors = as_given(self.op, self.arrays, self.blocks)
+        self.host_tensors |= {name: self.constants.pop(name) for name in at_call}
+        self.layer = prepare(self.spec, self.constants, target="cuda")
+        self.tensors = {name: to_device(array) for name, array in self.host_tensors.items()}
+        self.signature = self.layer.signature(self.tensors)
+
+    def choices(self, kernel, **settings):
+        """Those of one kernel with these settings, also if the cost model would never offer them."""
+        problem = self.layer.backend.problem(self.op, self.signature.shape)
+        choices = self.layer.candidates(self.tensors) if kernel == "cublaslt" else generated_choices(problem)
+        return [c for c in choices if c.kernel == kernel and all(c[key] == v for key, v in settings.items())]
+
+    def one_of_each_kernel(self):
+        return list({choice.kernel: choice for choice in reversed(self.layer.candidates(self.tensors))}.values())
+
+    def run(self, choice=None):
+        layer = self.layer.pinned(choice) if choice else self.layer
+        offered = [choice] if choice else layer.candidates(self.tensors)
+        outputs = [to_device(poisoned(o.caller_shape, o.slot.dtype.numpy)) for o in self.signature.outputs]
+        with mock.patch.object(layer.backend, "candidates", return_value=offered), warnings.catch_warnings():
+            warnings.simplefilter("error")
+            workspace = to_device(poisoned((layer.workspace_bytes(self.tensors),), np.dtype(np.uint8)))
+            dispatch(layer, self.tensors, out=tuple(outputs), workspace=workspace)
+        return {o.slot.name: to_host(array) for o, array in zip(self.signature.outputs, outputs, strict=True)}
+
+    def fault(self, got, slack=None):
+        slack = self.layer.backend.slack(self.op) if slack is None else slack
+        return mismatch(self.op, self.arrays, self.blocks, got, slack=slack)
+
+    def check(self, choice=None, slack=None):
+        got = self.run(choice)
+        assert self.fault(got, slack) is None, choice or self.layer.choice(self.tensors)
+        return got[self.op.output.name]
+
+    def check_each_kernel(self):
+        return [self.check(choice) for choice in self.one_of_each_kernel()]
+
+    def on_the_cpu(self):
+        return dispatch(prepare(self.spec, self.constants, target=os.environ.get("TMP_C", "c")), self.host_tensors)

@@ -1,0 +1,98 @@
+"""Weights in a format: every shipped one, and random ones from the grammar."""
+
+import numpy as np
+import pytest
+from gpu_bench import ARCHS, Case, on
+from op_specs import matmul
+from random_formats import draw_format
+
+from kgen.packing.normal import normal_form
+from kgen.packing.slabs import slab_layout
+from kgen.spec.format import read_format
+from kgen.spec.library import load_op, op_for_format, op_names
+
+FORMATS = [name.removeprefix("dequantize_") for name in op_names() if name.startswith("dequantize_")]
+FORMATS = [name for name in FORMATS if load_op(f"dequantize_{name}").format]
+TYPES = ("bf16", "f16", "f32")
+
+
+def whole_blocks(op, least):
+    return -(-least // op.format.weights) * op.format.weights
+
+
+@pytest.mark.parametrize(("index", "name"), [on("sm_90a", *pair) for pair in enumerate(FORMATS)])
+def test_shipped_format(index, name):
+    k = whole_blocks(load_op(f"linear_{name}"), 600)
+    Case(f"dequantize_{name}", (1, 37, k)).check()
+    Case(f"linear_{name}", (1, 37, k), TYPES[index % 3]).check()
+    Case(f"linear_{name}_a8", (5, 37, k), TYPES[(index + 1) % 3], extreme=True).check()
+
+
+@pytest.mark.parametrize("seed", [on(ARCHS[seed % 5], seed) for seed in range(24)])
+def test_random_format(seed, tmp_path):
+    fmt = read_format(draw_format(seed, tmp_path))
+    linear = op_for_format("linear_{format}" + "_a8" * (seed % 2), fmt)
+    k = whole_blocks(linear, 300 + 17 * seed)
+    Case(op_for_format("dequantize_{format}", fmt), (1, 19, k), seed=seed).check()
+    Case(linear, (40 if seed % 6 == 4 else 1 + seed % 11, 19 + seed, k), TYPES[seed % 3], seed=seed).check_each_kernel()
+
+
+@pytest.mark.parametrize("name", ["q4_0", "q8_0", "q4_k", "q6_k", "mxfp4", "int4_g128"])
+def test_weights_stay_packed(name):
+    case = Case(f"dequantize_{name}", (1, 64, 2048))
+    assert case.layer.packed_bytes <= 1.03 * sum(array.nbytes for array in case.blocks.values())
+    assert case.layer.packed_bytes >= slab_layout(normal_form(case.op.format)).packed_bytes(64, 2048)
+
+
+def test_f32_activations_keep_their_precision():
+    case = Case("linear_q4_k", (3, 40, 1024), "f32")
+    expected = case.arrays["x"].astype(np.float64) @ Case("dequantize_q4_k", (1, 40, 1024)).check().T
+    y = case.check(slack=0)
+    assert y.dtype == np.float32
+    assert np.linalg.norm(y - case.on_the_cpu()) < 1e-5 * np.linalg.norm(expected)
+
+
+@pytest.mark.parametrize("name", ["linear_q4_k", "linear_q4_k_a8"])
+@pytest.mark.parametrize("size", [0.0, 1e-30, 1e9, 1e30])
+def test_activations_of_any_size_give_finite_sums(name, size):
+    def resize(arrays, blocks):
+        arrays["x"] *= np.float32(size)
+
+    assert np.isfinite(Case(name, (2, 20, 512), "f32", edit=resize).check()).all()
+
+
+@pytest.mark.parametrize("bits", [0x0000, 0x0001, 0x83FF, 0x7BFF])
+def test_zero_subnormal_and_largest_scales(bits):
+    def set_scales(arrays, blocks):
+        (rows,) = blocks.values()
+        rows.view(np.uint16)[:, ::9] = bits
+        if "x" in arrays:
+            arrays["x"] *= np.float16(1e-3 if bits == 0x7BFF else 1e3)
+
+    Case("dequantize_q4_0", (1, 20, 256), edit=set_scales).check()
+    Case("linear_q4_0", (40, 20, 256), "f16", edit=set_scales).check_each_kernel()
+
+
+@pytest.mark.parametrize("exponent", [0, 1, 254, 255])
+def test_the_ends_of_a_power_of_two_scale(exponent):
+    def set_scales(arrays, blocks):
+        (rows,) = blocks.values()
+        rows[:, ::17] = exponent
+
+    Case("dequantize_mxfp4", (1, 16, 64), edit=set_scales).check()
+
+
+def test_a_row_of_nan_stays_in_its_row():
+    def spoil(arrays, blocks):
+        arrays["x"][1, 7] = np.nan
+
+    for name in ("linear_q4_0", "linear_q4_0_a8"):
+        y = Case(name, (3, 20, 288), "bf16", edit=spoil).check().astype(np.float32)
+        assert np.isnan(y).all(axis=1).tolist() == [False, True, False]
+
+
+def test_a_finer_output_never_sees_rounded_weights():
+    op = matmul("dtype: bf16", "format: nf4", "dtype: f32", "silu(acc + b)", b="dtype: f32, layout: [N]")
+    case = Case(op, (40, 33, 512))
+    assert {choice.kernel for choice in case.layer.candidates(case.tensors)} == {"slabs"}
+    case.check(slack=0)

@@ -1,0 +1,133 @@
+"""Checks kgen on a real GPU, offline and in under 8 minutes, and writes one report."""
+
+import argparse
+import os
+import shutil
+import signal
+import subprocess
+import sys
+import tempfile
+import time
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from pathlib import Path
+
+from kgen.errors import KgenError
+from kgen.runtime.cuda import cublaslt
+from kgen.runtime.cuda.device import open_device
+from kgen.toolchain import nvrtc
+
+CHECKOUT = Path(__file__).resolve().parents[1]
+PYTEST = (sys.executable, "-m", "pytest", "-q", "--tb=short", "-p", "no:cacheprovider")
+SANITIZED = ("tests/cuda/test_cuda_tiles.py", "-k", "each_kind and sm_90a or slab_tiles or narrow")
+# The stages' limits add up to less than 8 minutes.
+TEST_SECONDS, SANITIZER_SECONDS, TUNING_SECONDS, BENCHMARK_SECONDS = 120, 70, 70, 200
+
+
+@dataclass(frozen=True)
+class Stage:
+    name: str
+    command: tuple[str, ...]
+    seconds: int
+    skipped: str = ""  # the reason
+
+
+@dataclass(frozen=True)
+class Outcome:
+    stage: Stage
+    verdict: str
+    seconds: float = 0.0
+    output: str = ""
+
+    @property
+    def failed(self) -> bool:
+        return self.verdict != "passed" and not self.stage.skipped
+
+
+def stages(on_model: bool) -> list[list[Stage]]:
+    """The stages of one list run side by side; those that time anything run alone."""
+    workers = str(min(12, os.cpu_count() or 1))
+    tests = ("tests/cuda/test_cuda_runtime.py",) if on_model else ("-n", workers, "tests/cuda")
+    sanitizer = shutil.which("compute-sanitizer") or shutil.which("compute-sanitizer", path="/usr/local/cuda/bin")
+    no_sanitizer = "it needs a real GPU" if on_model else "" if sanitizer else "compute-sanitizer is not installed"
+    # The probe of what the driver offers makes calls that are meant to fail.
+    watch = (str(sanitizer), "--error-exitcode=1", "--report-api-errors=no")
+    shapes = ["M=3,N=64,K=256"] if on_model else [f"M={m},N=4096,K=4096" for m in (1, 16, 512)]
+    ops = ("linear_w8a8_dynamic",) if on_model else ("linear_q4_0", "linear_w8a8_dynamic")
+    tune = (sys.executable, "-m", "kgen", "autotune", *ops, "--target=cuda", *(f"--shape={shape}" for shape in shapes))
+    bench = (sys.executable, "tools/bench_gpu.py", *(("--rehearse", *ops) if on_model else ()))
+    return [
+        [Stage("Tests", (*PYTEST, *tests), TEST_SECONDS)],
+        [
+            Stage(
+                f"compute-sanitizer {tool}",
+                (*watch, "--tool", tool, *PYTEST, *SANITIZED),
+                SANITIZER_SECONDS,
+                no_sanitizer,
+            )
+            for tool in ("memcheck", "racecheck", "synccheck")
+        ],
+        [Stage("Benchmark, untuned", bench, BENCHMARK_SECONDS)],
+        [Stage("Tuning", tune, TUNING_SECONDS)],
+    ]
+
+
+def run(stage: Stage, environment: dict[str, str]) -> Outcome:
+    if stage.skipped:
+        return Outcome(stage, f"skipped: {stage.skipped}")
+    start = time.monotonic()
+    with subprocess.Popen(
+        stage.command,
+        cwd=CHECKOUT,
+        env=environment,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+        text=True,
+        errors="replace",
+        start_new_session=True,
+    ) as process:
+        try:
+            output, _ = process.communicate(timeout=stage.seconds)
+            verdict = f"failed with status {process.returncode}" if process.returncode else "passed"
+        except subprocess.TimeoutExpired:
+            os.killpg(process.pid, signal.SIGKILL)
+            output, verdict = process.communicate()[0], "ran out of time"
+    return Outcome(stage, verdict, time.monotonic() - start, output)
+
+
+def report(heading: str, outcomes: list[Outcome]) -> str:
+    lines = ["# GPU check", "", heading, "", "| Stage | Result | Seconds |", "|---|---|---|"]
+    lines += [f"| {outcome.stage.name} | {outcome.verdict} | {outcome.seconds:.0f} |" for outcome in outcomes]
+    for outcome in outcomes:
+        if outcome.output:
+            lines += ["", f"## {outcome.stage.name}", "", "````", outcome.output.strip(), "````"]
+    return "\n".join(lines) + "\n"
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(prog="gpu-check", description=__doc__)
+    parser.add_argument("-o", "--output", type=Path, default=Path("gpu-report.md"), help="the report's path")
+    path = parser.parse_args().output
+    on_model = os.environ.get("KGEN_GPU_MODEL") == "1"
+    try:
+        heading = f"{open_device(None).identity}, {nvrtc.compiler_version()}, cuBLASLt {cublaslt.version()}."
+        if on_model:
+            heading += " This is a rehearsal on the CPU model: its times mean nothing."
+        outcomes: list[Outcome] = []
+        path.write_text(report(heading, outcomes))
+    except (KgenError, OSError) as error:
+        print(f"gpu-check: {error}", file=sys.stderr)
+        return 2
+    print(heading, flush=True)
+
+    with tempfile.TemporaryDirectory(prefix="kgen-check-") as cache, ThreadPoolExecutor() as pool:
+        search_path = os.pathsep.join(filter(None, [str(CHECKOUT), os.environ.get("PYTHONPATH")]))
+        environment = os.environ | {"KGEN_CACHE": cache, "KGEN_TEST_CACHE": cache, "PYTHONPATH": search_path}
+        environment |= {"PYTHONUNBUFFERED": "1", "OMP_NUM_THREADS": "1", "KGEN_TEST_GPU": "0" if on_model else "1"}
+        for group in stages(on_model):
+            for outcome in pool.map(lambda stage: run(stage, environment), group):
+                print(f"{outcome.stage.name}: {outcome.verdict} ({outcome.seconds:.0f} s)", flush=True)
+                outcomes.append(outcome)
+                path.write_text(report(heading, outcomes))
+    print(f"The report is in {path}")
+    return int(any(outcome.failed for outcome in outcomes))
