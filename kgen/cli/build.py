@@ -29,7 +29,7 @@ def build(
     jobs: Annotated[int | None, typer.Option("--jobs", "-j", min=1, help="Default: one for each core.")] = None,
 ) -> None:
     """Checks specs, emits C and CUDA, compiles them, and writes manifest.json."""
-    from kgen.runtime.cpu.threads import available_cores
+    from kgen.runtime.cpu.processor import thread_count
 
     start = time.perf_counter()
     machines = _machines(target, arch)
@@ -37,7 +37,7 @@ def build(
     named = named_ops([spec for spec in specs if spec not in paths])
     ops = list({op.name: op for op in (*named, *load_ops(*paths))}.values())
     with progress() as show:
-        report = builder.build(ops, output, machines, jobs or available_cores(), show)
+        report = builder.build(ops, output, machines, jobs or thread_count(), show)
     _print_skipped(report)
     if report.failures:
         raise TargetError(f"{counted(len(report.failures), 'kernel')} did not compile. The first: {report.failures[0]}")
