@@ -12,7 +12,7 @@ class Source:
     """One self-contained translation unit."""
 
     name: str  # an identifier that says what it holds, and the stem of its files
-    target: Literal["c", "cuda"]
+    target: Literal["c", "cuda", "tpc"]
     machine: str  # an instruction set such as "avx2", or an architecture such as "sm_90a"
     text: str
 

@@ -15,7 +15,7 @@ from kgen.runtime.tensors import DeviceArray, adopt, is_cupy, is_torch
 from kgen.spec.library import load_op
 from kgen.spec.op import Op
 
-TARGETS = ("c", "c:portable", "c:avx2", "c:avx512", "c:avx512vnni", "c:neon", "cuda", "reference")
+TARGETS = ("c", "c:portable", "c:avx2", "c:avx512", "c:avx512vnni", "c:neon", "cuda", "tpc:model", "reference")
 
 OpLike = str | os.PathLike[str] | Op
 
@@ -103,6 +103,10 @@ def _prepare(op: Op, given: Mapping[str, Any], target: str | None, device: int |
         from kgen.runtime import reference
 
         backend = reference.open_backend(op, constants)
+    elif target == "tpc:model":
+        from kgen.runtime.tpc.backend import ModelBackend
+
+        backend = ModelBackend(op, constants)
     else:
         from kgen.runtime import cpu
 

@@ -1,0 +1,26 @@
+"""Gaudi2: weights packed for a card, and the host model that runs kernels without one."""
+
+import os
+from collections.abc import Mapping
+from typing import Any
+
+from kgen.errors import KgenError, TensorError
+from kgen.packing import tpc as packing
+from kgen.runtime import checks
+from kgen.schedule.tpc.routes import routes
+from kgen.spec.library import load_op
+from kgen.spec.op import Op
+
+__all__ = ["pack"]
+
+
+def pack(op: str | os.PathLike[str] | Op, constants: Mapping[str, Any]) -> bytes:
+    """An op's weights as `kgen_gaudi_prepare` takes them. `constants` are as for `prepare`."""
+    record = op if isinstance(op, Op) else load_op(op)
+    routes(record)
+    if record.kind == "elementwise":
+        raise KgenError(f"{record.name} has no weights to pack")
+    checked = checks.check_constants(record, constants)
+    if not checked.n or not checked.k:
+        raise TensorError(f"{record.w.name} is empty, and a tensor on a Gaudi cannot be")
+    return packing.pack(record, checked.arrays, checked.blocks)
