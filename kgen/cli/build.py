@@ -26,13 +26,14 @@ def build(
     output: Annotated[Path, typer.Option("--output", "-o", help="The folder of the build.")] = DEFAULT_FOLDER,
     target: Annotated[str, typer.Option(help="Any of c, cuda, or instruction sets such as c:avx2.")] = "c,cuda",
     arch: Annotated[str | None, typer.Option(help="Such as sm_80,sm_90a. Default: this GPU's, else sm_80.")] = None,
+    complete: Annotated[bool, typer.Option("--complete", help="All C kernels, to run with no compiler.")] = False,
     jobs: Annotated[int | None, typer.Option("--jobs", "-j", min=1, help="Default: one for each core.")] = None,
 ) -> None:
     """Checks specs, emits C and CUDA, compiles them, and writes manifest.json."""
     from kgen.runtime.cpu.processor import thread_count
 
     start = time.perf_counter()
-    machines = _machines(target, arch)
+    machines = [machine._replace(is_complete=complete and machine.target == "c") for machine in _machines(target, arch)]
     paths = [spec for spec in specs if is_path(spec) or Path(spec).is_dir()]
     named = named_ops([spec for spec in specs if spec not in paths])
     ops = list({op.name: op for op in (*named, *load_ops(*paths))}.values())

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Protocol, cast
 
 from kgen.emitters.source import Source
+from kgen.errors import TargetError
 from kgen.spec.search import kgen_path
 from kgen.toolchain import cache
 from kgen.toolchain.manifest import Kernel, read_manifest
@@ -41,7 +42,15 @@ def digest(source: Source) -> str:
 
 
 def binary(source: Source) -> Path:
-    return _from_a_build(source) or compiled(source)
+    try:
+        return _from_a_build(source) or compiled(source)
+    except TargetError as error:
+        if source.target == "c" and any(map(read_manifest, kgen_path())):
+            raise TargetError(
+                f"{error}\nNo build in KGEN_PATH has an intact {source.name} for c:{source.machine}. "
+                "`kgen build --complete`, by this release, gives every kernel of an op"
+            ) from None
+        raise
 
 
 def built_machines(op_name: str) -> set[str]:

@@ -29,6 +29,7 @@ Progress = Callable[[str, int, int], None]  # the stage, how many steps are done
 class Machine(NamedTuple):
     target: str
     name: str  # an instruction set or an architecture
+    is_complete: bool = False  # for C: with the kernels that are otherwise left to their first use
 
     def __str__(self) -> str:
         return f"{self.target}:{self.name}"
@@ -99,8 +100,8 @@ class _Build:
         tasks = []
         for op in ops:
             variants = self.new.ops[op.name] = {}
-            inputs = _fingerprint(op)
             for machine in self.machines:
+                inputs = _fingerprint(op, machine)
                 old = self.old.ops.get(op.name, {}).get(str(machine))
                 if (
                     old
@@ -141,14 +142,16 @@ class _Build:
                 self.new.kernels[digest] = self.place(source, stems[digest], files)
 
     def stems(self, sources: dict[str, Source]) -> dict[str, str]:
-        """Where each source's files go. Sources that share a name are told apart by their digests."""
+        """Where each source's files go: where they were, or by its name, with its digest if that is shared."""
+        wanted = {*sources, *self.new.kernels}
+        kept = {digest: k.binary.rpartition(".")[0] for digest, k in self.old.kernels.items() if digest in wanted}
         plain = {
             digest: f"{s.target}/{s.name}" + ("" if s.machine in s.name else f"_{s.machine}")
             for digest, s in sources.items()
+            if digest not in kept
         }
-        kept = (kernel.binary.rpartition(".")[0] for kernel in self.new.kernels.values())
-        uses = Counter(stem.lower() for stem in (*plain.values(), *kept))
-        return {digest: stem if uses[stem.lower()] == 1 else f"{stem}_{digest[:8]}" for digest, stem in plain.items()}
+        uses = Counter(stem.lower() for stem in (*plain.values(), *kept.values()))
+        return kept | {d: stem if uses[stem.lower()] == 1 else f"{stem}_{d[:8]}" for d, stem in plain.items()}
 
     def place(self, source: Source, stem: str, files: list[Path]) -> Kernel:
         tools = binaries.compiler(source.target)
@@ -196,7 +199,10 @@ def _emit(task: tuple[Op, Machine]) -> dict[str, Source] | str:
     """The sources by digest, or why the machine cannot run the op."""
     op, machine = task
     try:
-        sources = importlib.import_module(f"kgen.emitters.{machine.target}").default_sources(op, machine.name)
+        if machine.is_complete:
+            sources = importlib.import_module(f"kgen.emitters.{machine.target}.complete").every_source(op, machine.name)
+        else:
+            sources = importlib.import_module(f"kgen.emitters.{machine.target}").default_sources(op, machine.name)
     except TargetError as reason:
         return str(reason)
     except SpecError as reason:
@@ -230,9 +236,9 @@ def _previous(folder: Path) -> Manifest:
     return _empty_manifest()
 
 
-def _fingerprint(op: Op) -> str:
+def _fingerprint(op: Op, machine: Machine) -> str:
     """Changes with anything that could change the op's sources."""
-    return cache.checksum(f"{_generator_digest()} {op!r}".encode())[:32]
+    return cache.checksum(f"{_generator_digest()} {machine!r} {op!r}".encode())[:32]
 
 
 @cached

@@ -22,6 +22,22 @@ try:
 except KgenError as error:
     print(type(error).__name__, error)
 """
+EVERY_CALL = """
+import numpy as np
+from kgen.runtime import dispatch, prepare
+from layers import Sample
+
+calls = 0
+for name, late in [("ffn_up", ()), ("linear_w8a8", ()), ("linear_w8a8", ("x_zero_point", "bias"))]:
+    for shape in [(1, 40, 64), (2, 7, 128), (3, 24, 64), (4, 48, 64), (5, 7, 64), (16, 32, 256), (130, 200, 192)]:
+        sample = Sample(name, shape)
+        tensors = sample.tensors | {key: sample.constants.pop(key) for key in late}
+        layer = prepare(name, sample.constants)
+        for choice in layer.candidates(tensors):
+            np.testing.assert_allclose(dispatch(layer.pinned(choice), tensors), sample.expected, atol=1e-4)
+            calls += 1
+print(calls)
+"""
 
 
 def write_op(folder, name, fusion):
@@ -104,7 +120,7 @@ def test_only_what_changed_is_built_again(specs, out, monkeypatch):
 
 def test_stale_files_go_and_the_users_own_stay(specs, out):
     build(specs, out)
-    edited, *stale = files_of(out, "twice")
+    edited, *stale = sorted({*files_of(out, "twice")} - {*files_of(out, "positive")})
     edited.write_text("mine now")
     (notes := out / "c/notes.txt").write_text("mine")
     (specs / "twice.yaml").unlink()
@@ -178,15 +194,12 @@ def test_a_moved_build_runs_with_no_specs_no_compiler_and_no_cache(specs, out, t
     assert run("twice", "c:portable", KGEN_PATH=moved) == "[[2.0, -4.0]] c:portable"
 
 
-def test_a_build_brings_its_format_and_serves_every_shape(out, tmp_path):
-    (specs := tmp_path / "specs").mkdir()
-    for name in ("ffn_up.yaml", "my_format.yaml"):
-        shutil.copy(ROOT / "examples" / name, specs)
-    build(specs / "ffn_up.yaml", out, "c")
+def test_a_complete_build_brings_its_format_and_serves_every_call(out, tmp_path):
+    specs = shutil.copytree(ROOT / "examples", tmp_path / "specs")
+    kgen("build", specs / "ffn_up.yaml", "linear_w8a8", "-o", out, "--target", "c", "--complete", "-j", 1)
     shutil.rmtree(specs)
-    shapes = [f"--shape={shape}" for shape in ("1x40x64", "3x7x128", "16x64x256", "130x200x192")]
-    alone = {"KGEN_PATH": out, "KGEN_CACHE": tmp_path / "cache", "CC": NO_COMPILER}
-    assert finish(start("-m", "kgen", "bench", "ffn_up", *shapes, **alone)).count("ffn_up") == len(shapes)
+    alone = {"KGEN_PATH": out, "KGEN_CACHE": tmp_path / "cache", "CC": NO_COMPILER, "PYTHONPATH": ROOT / "tests"}
+    assert int(finish(start("-c", EVERY_CALL, **alone))) > 20
 
 
 def test_no_compiler_is_said_plainly(specs, out, monkeypatch):
