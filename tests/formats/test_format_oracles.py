@@ -178,3 +178,8 @@ def test_a_scale_per_tensor(rng):
     levels = q.astype(np.uint8).view(ml_dtypes.float4_e2m1fn).astype(float)
     expected = float(np.float32(3e-5)) * scales.astype(float).repeat(16, 1) * levels
     np.testing.assert_array_equal(kgen.load_format("nvfp4_modelopt").dequantize(arrays), expected.astype(np.float32))
+
+
+def test_q1_0_has_a_set_bit_for_plus():
+    block = np.frombuffer(np.float16(2).tobytes() + b"\x05" + b"\x00" * 14 + b"\x80", np.uint8)
+    assert kgen.load_format("q1_0").dequantize(block[None])[0].tolist() == [2, -2, 2] + [-2] * 124 + [2]

@@ -62,7 +62,7 @@ def test_zeros_stay_zeros_and_tiny_weights_do_no_harm(name):
     got = fmt.dequantize(fmt.quantize(values))
     assert not got[0].any()
     assert np.abs(got[1]).max() < 1e-6 and np.abs(got[2]).max() < 1e-38
-    assert relative_error(got[3], values[3]) < 0.5
+    assert relative_error(got[3], values[3]) < 3 * 2**-fmt.bits_per_weight
     assert not fmt.dequantize(fmt.quantize(values * 0)).any()
 
 
@@ -129,6 +129,7 @@ def test_a_row_does_not_depend_on_its_neighbours_or_on_threads(monkeypatch):
     fmt, values = kgen.load_format("q2_k"), gaussian(9, 512)
     whole = fmt.quantize(values)
     monkeypatch.setattr(rows, "_WEIGHTS_AT_ONCE", 1024)
+    monkeypatch.setenv("KGEN_NUM_THREADS", "3")
     np.testing.assert_array_equal(fmt.quantize(values), whole)
     np.testing.assert_array_equal(fmt.quantize(values[4:5]), whole[4:5])
 

@@ -1,7 +1,6 @@
 """Quantizes a matrix, a few rows at a time on each thread."""
 
 import math
-import os
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -11,12 +10,13 @@ from kgen.packing.inverse import invert
 from kgen.packing.normal import factor_values
 from kgen.packing.recipe import run
 from kgen.reference.formats import Patterns, dequantize
+from kgen.runtime.cpu.processor import thread_count
 from kgen.runtime.quantizer.model import Model, model_of
 from kgen.runtime.quantizer.search import Search, Setting
 from kgen.spec.format import Blocks, Format
 from kgen.spec.format_bits import write_field
 
-_WEIGHTS_AT_ONCE = 1 << 18
+_WEIGHTS_AT_ONCE = 1 << 19  # with fewer, threads spend their time waiting for the GIL
 _VECTOR_WEIGHTS_AT_ONCE = 1 << 15
 _NEAR_OVERFLOW = 2.0**124
 _MOST_RETREATS = 40
@@ -52,7 +52,7 @@ def quantize(fmt: Format, values: np.ndarray) -> Blocks:
         for key, array in _finite_rows(model, values[rows].astype(np.float32), fixed).items():
             blocks[key][rows] = array
 
-    with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
+    with ThreadPoolExecutor(thread_count()) as pool:
         list(pool.map(fill, chunks))
     return blocks
 

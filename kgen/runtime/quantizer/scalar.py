@@ -9,6 +9,7 @@ from kgen.runtime.quantizer.coder import Freedom, Sums
 from kgen.runtime.quantizer.native import call, lanes, words
 
 _STARTS = 12
+_STARTS_WITH_OFFSET = 6  # each is tried at three offsets
 _MOST_LEVELS = 256
 
 
@@ -47,7 +48,8 @@ class _Groups:
         spacing = max(np.ptp(levels) / max(len(levels) - 1, 1) / reach if reach else 0, 1 / 24)
         # The longer a group, the more it gains by clipping its largest weights.
         clipping = 1.2 * max(1, np.log2(self.length) - 4)
-        starts = np.geomspace(1 / (1 + clipping * spacing), 1 + min(spacing, 0.5), _STARTS)
+        count = _STARTS_WITH_OFFSET if freedom.has_offset else _STARTS
+        starts = np.geomspace(1 / (1 + clipping * spacing), 1 + min(spacing, 0.5), count)
         starts = np.append(1, starts).astype(np.float32)
         signs = freedom.scale_sign, freedom.has_offset, freedom.offset_sign, freedom.through_zero
         record = np.array(words(len(starts), starts, *signs), np.int64)

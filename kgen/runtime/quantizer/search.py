@@ -9,13 +9,12 @@ import math
 
 import numpy as np
 
-from kgen.runtime.quantizer.coder import Freedom, Sums
+from kgen.runtime.quantizer.coder import Freedom
 from kgen.runtime.quantizer.knobs import Knob
 from kgen.runtime.quantizer.model import Model, Product, reach, span_of
 
 Setting = dict[Knob, np.ndarray]
 
-_ROUNDS = 2
 _BRANCHING_LEVELS = 3
 
 
@@ -36,8 +35,8 @@ class Search:
         self.sums = self.groups.measure(*self.scales_and_offsets(self.setting))
         free = [knob for knob in self.model.knobs if knob not in self.fixed]
         quick = self.model.coder.is_quick
-        for _ in range(_ROUNDS if quick else 1):
-            self._try_neighbours([knob for knob in free if not knob.is_fine], quick)
+        for thorough in (True, False) if quick else (False,):
+            self._try_neighbours([knob for knob in free if not knob.is_fine], thorough)
             for knob in free:
                 if knob.factor.float_type or (quick and knob not in self.model.scale.knobs):
                     self._try({knob: self._least_squares(knob)})
@@ -187,5 +186,6 @@ class Search:
         sums = self.groups.measure(*self.scales_and_offsets(self.setting | change))
         better = self._under(next(iter(change)), sums.error - self.sums.error) < 0
         self.setting |= self._where(better, change, self.setting)
-        each = self._each_group(better)
-        self.sums = Sums(*(np.where(each, new, old) for new, old in zip(sums, self.sums, strict=True)))
+        kept = np.flatnonzero(np.broadcast_to(self._each_group(better), self.shape))
+        for new, old in zip(sums, self.sums, strict=True):
+            old.put(kept, new.take(kept))
