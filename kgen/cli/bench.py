@@ -35,7 +35,9 @@ def bench(
             for workbench in case.workbenches(target, dtype):
                 found, ran_on = measure(workbench), workbench.layer.target
                 figures = _figures(found._replace(error=max(found.error, others)))
-                rows.append((_weights(case), case.op.name, shown(case.op, workbench.shape), *figures, found.choice))
+                rows.append(
+                    (_weights(case), case.op.name, shown(case.op, workbench.shape), *figures, found.choice.kernel)
+                )
                 if case.matrices:
                     passes[bool(case.op.x.compute_block), workbench.shape.m] += len(case.matrices) * found.seconds
     first = 0 if passes else 1
