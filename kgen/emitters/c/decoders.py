@@ -1,0 +1,206 @@
+"""C expressions that read packed weights: their codes, their factors, and the products of those."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from kgen.emitters.c.unit import literal, table
+from kgen.packing.cpu import Fragment, StripLayout, word_size
+from kgen.packing.form import Factor, Term
+from kgen.schedule.cpu.isa import Isa
+from kgen.schedule.cpu.method import Floats
+from kgen.schedule.cpu.strategy import Strategy, varying
+
+_LOADS = {1: "widen8", 2: "widen16", 4: "load"}
+_EVERY_BYTE = 0x01010101
+CONVERSIONS = {"bf16": "from_bf16", "e4m3": "from_e4m3", "ue4m3": "from_ue4m3", "ue8m0": "half_of_ue8m0"}
+
+
+@dataclass(frozen=True)
+class Decoder:
+    group: int
+    tables: list[str]
+    quads: list[str]  # the codes of each quad of `chunk`
+    byte_tables: int  # of 16 levels each
+    statements: list[str]  # that work out a record's factors
+    adds: bool = False  # something is added to each byte
+    weight: str = ""  # as a float, from `code` and `group`
+
+
+def shifted(expression: str, left: int) -> str:
+    return f"{expression} << {left}" if left > 0 else f"{expression} >> {-left}" if left else expression
+
+
+def float_table(name: str, values: Sequence[float]) -> str:
+    """Repeated to the length that `look_up_floats` reads."""
+    return table("float", name, map(literal, list(values) * max(1, 16 // len(values))))
+
+
+def far_offset(layout: StripLayout, factor: Factor, depth: str) -> str:
+    """Where in a strip a factor starts that is not in the records. It follows `StripLayout.strip_bytes`."""
+    parts = [f"{depth} / PERIOD * RECORD_BYTES"]
+    for earlier in layout.far_factors[: layout.far_factors.index(factor)]:
+        parts.append(f"{layout.lanes * word_size(earlier)} * {entry_count(earlier, depth)}")
+    return " + ".join(parts)
+
+
+def entry_count(factor: Factor, depth: str) -> str:
+    return f"(({depth} + {factor.span - 1}) / {factor.span})" if factor.span else "1"
+
+
+def _quads(layout: StripLayout) -> list[str]:
+    def bits(plane_index: int, quad: int) -> str:
+        plane = layout.planes[plane_index]
+        vector, shift = plane.position(quad)
+        word = f"load(chunk + {4 * layout.lanes * vector})"
+        mask = ((1 << plane.width) - 1 << plane.low_bit) * _EVERY_BYTE
+        return word if plane.width == 8 else f"({shifted(word, plane.low_bit - shift)} & 0x{mask:08X})"
+
+    return [" | ".join(bits(plane, quad) for plane in range(len(layout.planes))) for quad in range(8)]
+
+
+def _level_bytes(layout: StripLayout) -> tuple[list[str], int]:
+    levels = layout.form.levels
+    entries = [int(level - min(levels)) for level in levels] + [0] * (16 - len(levels))
+    return [table("uint8_t", "level_bytes", entries)], len(entries) // 16
+
+
+class _Factors:
+    """Statements that read the factors of a record, each entry once."""
+
+    def __init__(self, layout: StripLayout) -> None:
+        self.layout = layout
+        self.statements: list[str] = []
+        self.tables: dict[str, str] = {}
+        self._known: set[str] = set()
+
+    def _define(self, kind: str, factor: Factor, column: int, expression: str) -> str:
+        step = math.gcd(factor.span, self.layout.period)
+        name = f"{'value' if kind == 'vf' else 'whole'}_{factor.name}_{column // step}"
+        if name not in self._known:
+            self._known.add(name)
+            self.statements.append(f"const {kind} {name} = {expression};")
+        return name
+
+    def _address(self, factor: Factor, column: int) -> str:
+        """Of a factor that has words to itself."""
+        if factor in self.layout.fragments:
+            return f"record + {self.layout.fragments[factor][column // factor.span][0].offset}"
+        entry = f" + (first + {column}) / {factor.span} * {self.layout.lanes * word_size(factor)}"
+        return f"strip + {far_offset(self.layout, factor, 'step->padded_k')}{entry if factor.span else ''}"
+
+    def _stored(self, factor: Factor, column: int) -> str:
+        if factor not in self.layout.fragments:
+            return f"{_LOADS[word_size(factor)]}({self._address(factor, column)})"
+        return "(" + " | ".join(map(_fragment, self.layout.fragments[factor][column // factor.span])) + ")"
+
+    def whole(self, factor: Factor, column: int) -> str:
+        if not factor.is_integer:
+            return self._define("vu", factor, column, f"to_integer({self.value(factor, column)})")
+        low = f" {'-' if factor.low < 0 else '+'} {abs(factor.low)}" if factor.low else ""
+        return self._define("vu", factor, column, self._stored(factor, column) + low)
+
+    def value(self, factor: Factor, column: int) -> str:
+        if factor.is_integer:
+            expression = f"to_float({self.whole(factor, column)})"
+        elif factor.table:
+            name = f"table_{factor.name}"
+            self.tables[name] = float_table(name, factor.table)
+            expression = f"look_up_floats({name}, {len(factor.table)}, {self._stored(factor, column)})"
+        elif factor.float_type == "f16":
+            expression = f"widen_half({self._address(factor, column)})"
+        else:
+            expression = f"{CONVERSIONS.get(str(factor.float_type), '(vf)')}({self._stored(factor, column)})"
+        return self._define("vf", factor, column, expression)
+
+    def term(self, term: Term, column: int) -> str:
+        constant = term.constant * 2 ** sum(factor.float_type == "ue8m0" for factor in term.factors)
+        parts = [self.value(factor, column) for factor in term.factors]
+        return " * ".join(parts if parts and constant == 1 else [f"splat({literal(constant)})", *parts])
+
+    def product(self, factors: Sequence[Factor], column: int) -> str:
+        return " * ".join(self.whole(factor, column) for factor in factors) or "splat_bits(1)"
+
+    def set(self, target: str, expression: str) -> None:
+        self.statements.append(f"{target} = {expression};")
+
+
+def _fragment(fragment: Fragment) -> str:
+    word = f"{_LOADS[fragment.size]}(record + {fragment.offset})"
+    word = shifted(word, -fragment.shift)
+    if fragment.shift + fragment.bits < 8 * fragment.size:
+        word = f"({word} & {(1 << fragment.bits) - 1})"
+    return shifted(word, fragment.low_bit)
+
+
+def byte_decoder(strategy: Strategy) -> Decoder:
+    layout, sums = strategy.layout, strategy.sums
+    factors = _Factors(layout)
+    for index, column in enumerate(range(0, sums.period, sums.piece)):
+        factors.set(f"to->scales[{index}]", factors.term(strategy.scale, column))
+    _set_offsets(factors, strategy)
+
+    # byte = (code + least - zero) * folded - lowest
+    least, lowest = int(min(layout.form.levels)), strategy.lowest - 128 * strategy.flipped
+    adds = bool(strategy.zero or (strategy.folded and (least or lowest)))
+    for index, column in enumerate(range(0, sums.period, layout.group)):
+        times = factors.product(strategy.folded, column)
+        if strategy.folded:
+            factors.set(f"folds->times[{index}]", f"(vh)({times} << 16 | ({times} & 0xFFFF))")
+        if strategy.zero:
+            plus = f"(splat_bits({least}) - {factors.whole(strategy.zero, column)}) * {times} - (uint32_t){lowest}"
+            factors.set(f"const vu plus{index}", f"({plus}) * 0x101")
+            factors.set(f"folds->plus[{index}]", f"(vh)(plus{index} << 16 | (plus{index} & 0xFFFF))")
+        elif adds:
+            each, rest = (0x101 * number & 0xFFFF for number in (least, -lowest))
+            factors.set(f"folds->plus[{index}]", f"folds->times[{index}] * {each} + {rest}")
+    tables, count = _level_bytes(layout) if layout.form.kind == "int8_table" else ([], 0)
+    return Decoder(layout.group, [*tables, *factors.tables.values()], _quads(layout), count, factors.statements, adds)
+
+
+def _set_offsets(factors: _Factors, strategy: Strategy) -> None:
+    sums = strategy.sums
+    if sums.integer_offsets:
+        (term,) = strategy.offsets
+        narrow = varying(term, sums.block)
+        wide = Term(term.constant, tuple(factor for factor in term.factors if factor not in narrow))
+        for index, column in enumerate(range(0, sums.period, sums.block)):
+            factors.set(f"to->offset_scales[{index}]", factors.term(wide, column))
+        for index, column in enumerate(range(0, sums.period, 2 * sums.offset_span)):
+            low, high = (factors.product(narrow, at) for at in (column, column + sums.offset_span))
+            factors.set(f"to->offset_pairs[{index}]", f"({low} & 0xFFFF) | {high} << 16")
+    elif sums.offset_span:
+        for index, column in enumerate(range(0, sums.period, sums.offset_span)):
+            factors.set(f"to->offsets[{index}]", " + ".join(factors.term(term, column) for term in strategy.offsets))
+
+
+def _float_level(layout: StripLayout, isa: Isa) -> tuple[str, list[str], int]:
+    """The level of `code`, whose higher bytes hold other codes; the tables for that; how many are of bytes."""
+    form = layout.form
+    if form.kind == "float_table" or len(form.levels) <= isa.table_floats:
+        return f"look_up_floats(levels, {len(form.levels)}, code)", [float_table("levels", form.levels)], 0
+    level = "to_float(code & 0xFF)"
+    if least := min(form.levels):
+        level = f"({level} + {literal(least)})"
+    return level, *(_level_bytes(layout) if form.kind == "int8_table" else ([], 0))
+
+
+def float_decoder(method: Floats) -> Decoder:
+    layout, form = method.layout, method.layout.form
+    if method.code_type:
+        return Decoder(layout.group, [], _quads(layout), 0, [], weight=f"from_{method.code_type}(code)")
+    factors = _Factors(layout)
+    for index, column in enumerate(range(0, layout.period, layout.group)):
+        factors.set(f"to->scales[{index}]", factors.term(form.scale, column))
+        if form.zero:
+            factors.set(f"to->offsets[{index}]", factors.value(form.zero, column))
+        elif form.offsets:
+            factors.set(f"to->offsets[{index}]", " + ".join(factors.term(term, column) for term in form.offsets))
+    level, tables, count = _float_level(layout, method.isa)
+    scale, offset = "factors->scales[group]", "factors->offsets[group]"
+    if form.zero:
+        weight = f"({level} - {offset}) * {scale}"
+    else:
+        weight = f"multiply_add({level}, {scale}, {offset})" if form.offsets else f"{level} * {scale}"
+    tables = [*tables, *factors.tables.values()]
+    return Decoder(layout.group, tables, _quads(layout), count, factors.statements, weight=weight)

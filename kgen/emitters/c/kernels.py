@@ -1,0 +1,108 @@
+"""The units that a job is put together from. Each depends on as little as it can, so that ops share them."""
+
+from functools import cache, lru_cache
+
+from kgen.emitters.c import programs
+from kgen.emitters.c.decoders import byte_decoder, float_decoder
+from kgen.emitters.c.unit import literal, unit
+from kgen.emitters.source import Source
+from kgen.packing.cpu import QUAD
+from kgen.packing.offsets import Folding
+from kgen.schedule.cpu.isa import ISAS, Isa, Tile
+from kgen.schedule.cpu.job import ALIGNMENT, MOST_THREADS
+from kgen.schedule.cpu.method import Blocks, Floats, Integers, Method, method_for
+from kgen.schedule.cpu.strategy import Sums
+from kgen.spec.dtypes import DType
+from kgen.spec.op import Op
+
+_kept = lru_cache(maxsize=1024)
+
+
+@cache
+def runtime_source() -> Source:
+    summary = "The thread pool, and the loops around the kernels."
+    return unit("runtime", summary, ISAS["portable"], "runtime", most_threads=MOST_THREADS, alignment=ALIGNMENT)
+
+
+@_kept
+def elementwise_source(op: Op, isa: Isa) -> Source:
+    context = {"code": programs.elementwise_code(op), "peak": programs.peak_code(op)}
+    dynamic = {}
+    if op.is_dynamic and op.output.grid:
+        dynamic = {"high": literal(op.output.grid.high), "scale_slot": programs.slot_index(op, op.output_slots[1])}
+    name = f"map_{op.x.dtype}_to_{op.output.dtype}"
+    return unit(name, "An elementwise op.", isa, "elementwise", **context, **dynamic)
+
+
+@_kept
+def matmul_sources(
+    op: Op, isa: Isa, tile: Tile, is_direct: bool, folding: Folding | None, in_place: bool = False
+) -> dict[str, Source]:
+    """By the job's name for each function. `folding` is None unless the operands are integers."""
+    method = method_for(op, isa)
+    code = programs.matmul_code(op, folding)
+    sources = {"finish": unit(f"finish_{op.output.dtype}", "Turns sums into outputs.", isa, "finish", code=code)}
+    if not in_place:
+        sources["load"] = _load(method, op.x.dtype, op.x.compute_block, tile, bool(folding and folding.row_sums))
+    if isinstance(method, Integers):
+        return sources | {"multiply": _integer_tile(method, tile)}
+    label = op.format.name if op.format else op.w.dtype.name
+    if is_direct:
+        return sources | {"multiply": _weights(method, label, tile, is_direct=True)}
+    shared = _block_tile(method.strategy.sums, isa, tile) if isinstance(method, Blocks) else _float_tile(isa, tile)
+    return sources | {"decode": _weights(method, label, tile, is_direct=False), "multiply": shared}
+
+
+def _size(tile: Tile, isa: Isa) -> str:
+    return f"{tile.rows}x{tile.strips * isa.lanes}"
+
+
+@_kept
+def _load(method: Method, dtype: DType, block: int, tile: Tile, row_sums: bool) -> Source:
+    isa = method.isa
+    if isinstance(method, Integers):
+        flags = {"flip": bool(method.x_shift), "words": not isa.has_dot, "row_sums": row_sums}
+        return unit(f"load_{dtype}", "Readies rows of integers.", isa, "integer_load", **flags)
+    context = {"dtype": dtype, "block": block, "tile": tile}
+    if isinstance(method, Floats):
+        return unit(f"load_{dtype}_rows{tile.rows}", "Readies rows as float32.", isa, "float_load", **context)
+    name, summary = f"quantize_{dtype}_block{block}_rows{tile.rows}", "Quantizes rows to int8."
+    return unit(name, summary, isa, "block_load", sums=method.strategy.sums, lowest=method.strategy.lowest, **context)
+
+
+@_kept
+def _integer_tile(method: Integers, tile: Tile) -> Source:
+    name = f"tile_integer_{_size(tile, method.isa)}"
+    return unit(name, "Multiplies bytes exactly.", method.isa, "integer_tile", tile=tile, products=method.products)
+
+
+def _run(sums: Sums) -> int:
+    """The quads that are written out in a tile's innermost loop."""
+    return max(run for run in range(1, 9) if sums.piece // QUAD % run == 0 and run % sums.products.run == 0)
+
+
+@_kept
+def _block_tile(sums: Sums, isa: Isa, tile: Tile) -> Source:
+    name, summary = f"tile_piece{sums.piece}_{_size(tile, isa)}", "Multiplies decoded bytes by int8 activations."
+    return unit(name, summary, isa, "block_tile", tile=tile, sums=sums, run=_run(sums), is_direct=False)
+
+
+@_kept
+def _float_tile(isa: Isa, tile: Tile) -> Source:
+    return unit(f"tile_float_{_size(tile, isa)}", "Multiplies decoded floats.", isa, "float_tile", tile=tile)
+
+
+@_kept
+def _weights(method: Blocks | Floats, label: str, tile: Tile, is_direct: bool) -> Source:
+    """A kernel that reads packed weights: into a panel, or straight into the products of a few rows."""
+    kind = "bytes" if isinstance(method, Blocks) else "floats"
+    name = f"direct_{label}_{kind}_rows{tile.rows}" if is_direct else f"decode_{label}_{kind}"
+    summary = f"Decodes {label} to {kind}{', and multiplies them at once' if is_direct else ''}."
+    context = {"tile": tile, "layout": method.layout, "is_direct": is_direct}
+    if isinstance(method, Floats):
+        template, chains = "float_direct" if is_direct else "float_decode", max(1, 4 // tile.rows)
+        return unit(name, summary, method.isa, template, decoder=float_decoder(method), chains=chains, **context)
+    strategy = method.strategy
+    context |= {"decoder": byte_decoder(strategy), "strategy": strategy, "sums": strategy.sums}
+    template = "block_tile" if is_direct else "block_decode"
+    return unit(name, summary, method.isa, template, run=_run(strategy.sums), **context)

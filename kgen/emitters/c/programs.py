@@ -1,0 +1,148 @@
+"""Spells an op's epilogue in vector C, each step in the outermost loop that it can stand in."""
+
+import re
+from dataclasses import dataclass, field
+
+from kgen.emitters.c.unit import literal
+from kgen.packing.offsets import Folding
+from kgen.spec.dtypes import I32
+from kgen.spec.epilogue import epilogue
+from kgen.spec.op import Op, Slot
+from kgen.spec.program import Program, Step
+
+# Arrays that `prepare` folds. No slot of a spec can have such a name.
+OFFSET, COLUMN_SUMS, W_ZERO_POINT = (Slot(f"folded {name}", I32, ("N",)) for name in ("offset", "sums", "zero"))
+
+_FIRST_EXTRA = 3
+_SCALARS = {"f32": "float", "u8": "uint8_t", "i8": "int8_t", "u16": "uint16_t", "i16": "int16_t", "i32": "int32_t"}
+_SPELLINGS = {
+    "add": "{} + {}",
+    "sub": "{} - {}",
+    "mul": "{} * {}",
+    "div": "{} / {}",
+    "min": "minimum({}, {})",
+    "max": "maximum({}, {})",
+    "abs": "magnitude({})",
+    "if_less": "if_less({}, {}, {}, {})",
+    "if_nan": "if_nan({}, {}, {})",
+    "exponent": "(vf)((vu){} << 23)",
+}
+
+
+def extra_slots(op: Op, folding: Folding | None) -> tuple[Slot, ...]:
+    """The slots after y. `folding` is None unless the op is a matmul of integers."""
+    plan = epilogue(op)
+    names = list(plan.program.loads if plan.program else ())
+    folded = []
+    if folding:
+        folded = [OFFSET, *[COLUMN_SUMS] * folding.x_zero_point, *[W_ZERO_POINT] * folding.row_sums]
+        if folding.x_zero_point and op.x.zero_point:
+            names.append(op.x.zero_point.name)
+        if folding.wide_bias and plan.bias:
+            names.append(plan.bias.name)
+    slots = (slot for slot in (*op.input_slots, *op.output_slots[1:]) if slot.name in names and slot != op.x.slot)
+    return (*folded, *slots)
+
+
+@dataclass
+class Code:
+    """Statements by loop. They may read `m`, `n`, `count` and `width`, and a matmul's `sum`."""
+
+    slots: tuple[Slot, ...]
+    pointers: list[str] = field(default_factory=list)
+    once: list[str] = field(default_factory=list)
+    each_column: list[str] = field(default_factory=list)
+    each_row: list[str] = field(default_factory=list)
+    each_element: list[str] = field(default_factory=list)
+
+    def level(self, axes: str) -> list[str]:
+        return {"": self.once, "N": self.each_column, "M": self.each_row, "MN": self.each_element}[axes]
+
+    def pointer(self, slot: Slot, fixed: str = "") -> str:
+        index = fixed or (str(_FIRST_EXTRA + self.slots.index(slot)) if slot in self.slots else "SLOT_X")
+        name = f"slot{index}" if index.isdigit() else index[-1].lower()
+        line = f"void *const {name} = slots[{index}]; /* {re.sub(r'[^A-Za-z0-9_ ]', '?', slot.name)} */"
+        if line not in self.pointers:
+            self.pointers.append(line)
+        return name
+
+    def scalar(self, slot: Slot) -> str:
+        at, pointer = "m" if slot.layout else "0", self.pointer(slot)
+        kind = _SCALARS.get(slot.dtype.name)
+        return f"((const {kind} *){pointer})[{at}]" if kind else f"read_{slot.dtype}({pointer}, {at}, 1)[0]"
+
+    def read(self, slot: Slot) -> str:
+        if "N" not in slot.layout:
+            return f"splat({self.scalar(slot)})"
+        return f"read_{slot.dtype}({self.pointer(slot)}, {'m * width + n' if 'M' in slot.layout else 'n'}, count)"
+
+    def integers(self, name: str, slot: Slot) -> str:
+        self.each_column.append(f"const vu {name} = (vu)read_f32({self.pointer(slot)}, n, count);")
+        return name
+
+    def run(self, op: Op, program: Program, total: str = "") -> str:
+        """Adds the program's steps, and returns the name of its result."""
+        by_name = {slot.name: slot for slot in (*op.input_slots, *op.output_slots[1:])}
+
+        def spelled(step: Step) -> str:
+            if step.primitive == "constant":
+                return f"splat({literal(float(step.detail or 0))})"
+            if step.primitive == "load":
+                return self.read(by_name[str(step.detail)])
+            if step.primitive == "sum":
+                return total
+            return _SPELLINGS[step.primitive].format(*(f"t{argument}" for argument in step.arguments))
+
+        for index, step in enumerate(program.steps):
+            self.level(step.axes).append(f"const vf t{index} = {spelled(step)};")
+        return f"t{len(program.steps) - 1}"
+
+    def write(self, op: Op, value: str, dtype: str) -> None:
+        y = self.pointer(op.output.slot, "SLOT_Y")
+        self.each_element.append(f"write_{dtype}({y}, m * width + n, count, {value});")
+
+
+def matmul_code(op: Op, folding: Folding | None) -> Code:
+    code, plan = Code(extra_slots(op, folding)), epilogue(op)
+    bias = None
+    if folding:
+        code.each_row.append(f"sum += {code.integers('offset', OFFSET)};")
+        if folding.x_zero_point and op.x.zero_point:
+            sums = code.integers("column_sums", COLUMN_SUMS)
+            code.each_row.append(f"sum -= {sums} * (uint32_t){code.scalar(op.x.zero_point)};")
+        if folding.row_sums:
+            zero = code.integers("w_zero_point", W_ZERO_POINT)
+            code.each_row.append(f"sum -= {zero} * splat_word(step->x + (r + 1) * step->x_bytes - 4);")
+        if folding.wide_bias and plan.bias:
+            bias = code.integers("bias", plan.bias.slot)
+    if plan.program is None:
+        code.write(op, f"(vf)saturated_sum(sum, {bias})" if bias else "(vf)sum", "f32")  # which moves bits as they are
+    else:
+        total = f"wide_sum(sum, {bias})" if bias else "to_float(sum)" if folding else "(vf)sum"
+        code.write(op, code.run(op, plan.program, total), op.output.dtype.name)
+    return code
+
+
+def elementwise_code(op: Op) -> Code:
+    code, program = Code(extra_slots(op, None)), epilogue(op).program
+    assert program is not None
+    code.write(op, code.run(op, program), op.output.dtype.name)
+    return code
+
+
+def peak_code(op: Op) -> Code | None:
+    """For a dynamic output: raises `peak` to the largest size of a value."""
+    program = epilogue(op).peak
+    if program is None:
+        return None
+    code = Code(extra_slots(op, None))
+    size = f"magnitude({code.run(op, program)})"
+    code.each_element += [
+        f"const vf size = count < LANES ? if_less((vf)load(lane), splat((float)count), {size}, splat(0)) : {size};",
+        "peak = maximum(size, peak);",
+    ]
+    return code
+
+
+def slot_index(op: Op, slot: Slot) -> int:
+    return _FIRST_EXTRA + extra_slots(op, None).index(slot)

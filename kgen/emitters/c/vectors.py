@@ -1,0 +1,165 @@
+"""The vector operations that kernels are written in: each in portable C, and then each instruction set's own.
+
+Vectors are the compiler's generic ones: `vf` of floats, `vu` and `vi` of 32-bit integers, `vh` and `vs` of 16-bit.
+Instructions that no operator spells are inline assembly, because the intrinsics' header alone would take longer to
+compile than most kernels do.
+"""
+
+from kgen.schedule.cpu.isa import Isa
+
+_EACH = "for (int i = 0; i < LANES; i++)"
+
+# name: (result, parameters, portable body)
+OPERATIONS: dict[str, tuple[str, str, str]] = {
+    "load": ("vu", "const void *p", "vu r; memcpy(&r, p, sizeof r); return r;"),
+    "store": ("void", "void *p, vu a", "memcpy(p, &a, sizeof a);"),
+    "splat": ("vf", "float a", "return a - (vf){0};"),
+    "splat_bits": ("vu", "uint32_t a", "return a + (vu){0};"),
+    "splat_word": ("vu", "const void *p", "uint32_t a; memcpy(&a, p, 4); return splat_bits(a);"),
+    "to_float": ("vf", "vu a", "return __builtin_convertvector((vi)a, vf);"),
+    "to_integer": ("vu", "vf a", "return (vu)__builtin_convertvector(a, vi);"),
+    "choose": ("vu", "vi mask, vu p, vu q", "return ((vu)mask & p) | (~(vu)mask & q);"),
+    "if_less": ("vf", "vf a, vf b, vf p, vf q", "return (vf)choose(a < b, (vu)p, (vu)q);"),
+    "if_nan": ("vf", "vf a, vf p, vf q", "return (vf)choose(a != a, (vu)p, (vu)q);"),
+    "minimum": ("vf", "vf a, vf b", "return if_less(a, b, a, b);"),
+    "maximum": ("vf", "vf a, vf b", "return if_less(b, a, a, b);"),
+    "magnitude": ("vf", "vf a", "return (vf)((vu)a & 0x7FFFFFFF);"),
+    "larger_bits": ("vu", "vu a, vu b", "return choose((vi)a > (vi)b, a, b);"),
+    "multiply_add": ("vf", "vf a, vf b, vf c", "return a * b + c;"),
+    "widen8": ("vu", "const void *p", f"vu r; {_EACH} r[i] = ((const uint8_t *)p)[i]; return r;"),
+    "widen16": (
+        "vu",
+        "const void *p",
+        f"uint16_t a[LANES]; vu r; memcpy(a, p, sizeof a); {_EACH} r[i] = a[i]; return r;",
+    ),
+    "narrow8": ("void", "void *p, vu a", f"{_EACH} ((uint8_t *)p)[i] = (uint8_t)a[i];"),
+    "narrow16": ("void", "void *p, vu a", f"uint16_t r[LANES]; {_EACH} r[i] = (uint16_t)a[i]; memcpy(p, r, sizeof r);"),
+    "widen_half": ("vf", "const void *p", "return from_f16(widen16(p));"),
+    "narrow_half": ("void", "void *p, vf a", "narrow16(p, to_f16(a));"),
+    # Adds four products to each lane. The bytes of `a` are unsigned, unless the instruction set has a signed dot.
+    "dot_bytes": (
+        "vu",
+        "vu sum, vu a, vu b",
+        "vi even = (vi)((vs)((vh)a & 0xFF) * ((vs)((vh)b << 8) >> 8)); vi odd = (vi)((vs)((vh)a >> 8) * ((vs)b >> 8)); "
+        "return sum + (vu)((even >> 16) + (odd >> 16) + ((vi)((vu)even << 16) >> 16) + ((vi)((vu)odd << 16) >> 16));",
+    ),
+    # table[code] for each byte, from a table of 16.
+    "look_up_bytes": (
+        "vu",
+        "const uint8_t *table, vu codes",
+        "uint8_t r[4 * LANES]; store(r, codes); for (int i = 0; i < 4 * LANES; i++) r[i] = table[r[i] & 15]; "
+        "return load(r);",
+    ),
+    # table[index % count] for each lane. The count is a power of two, and the table has at least 16 entries.
+    "look_up_floats": (
+        "vf",
+        "const float *table, unsigned count, vu index",
+        f"vf r; {_EACH} r[i] = table[index[i] & (count - 1)]; return r;",
+    ),
+    # Only instruction sets that the schedule knows to have them get these.
+    "dot_words": ("vu", "vu sum, vu a, vu b", ""),
+    "pair_products": ("vu", "vu a, vu b", ""),
+    "add_pair_products": ("vu", "vu pairs, vu a, vu b", ""),
+    "pair_sums": ("vu", "vu pairs", ""),
+}
+
+
+def _x86(instruction: str, result: str = "vf") -> str:
+    return f'{result} r; __asm__("{instruction} %2, %1, %0" : "=v"(r) : "v"(a), "v"(b)); return r;'
+
+
+def _from_memory(instruction: str, size: str, result: str = "vu") -> str:
+    return f'{result} r; __asm__("{instruction} %1, %0" : "=v"(r) : "m"(BYTES(p, {size}))); return r;'
+
+
+def _into_sum(multiply: str, add: str, total: str) -> str:
+    code = f'"{multiply} %3, %2, %1; {add} %1, %0, %0"'
+    return f'vu t; __asm__({code} : "+v"({total}), "=&v"(t) : "v"(a), "v"(b)); return {total};'
+
+
+def _blend(predicate: int, second: str) -> str:
+    code = f'"vcmpps ${predicate}, %2, %1, %%k1; vblendmps %3, %4, %0%{{%%k1%}}"'
+    return f'vf r; __asm__({code} : "=v"(r) : "v"(a), "v"({second}), "v"(p), "v"(q) : "k1"); return r;'
+
+
+def _permute(table: str, into: str) -> str:
+    return f'__asm__("vpermps %2, %1, %0" : "=v"({into}) : "v"(index), "v"(load({table})));'
+
+
+_X86 = {
+    "minimum": _x86("vminps"),
+    "maximum": _x86("vmaxps"),
+    "larger_bits": _x86("vpmaxsd", "vu"),
+    "multiply_add": '__asm__("vfmadd231ps %2, %1, %0" : "+v"(c) : "v"(a), "v"(b)); return c;',
+    "widen8": _from_memory("vpmovzxbd", "LANES"),
+    "widen16": _from_memory("vpmovzxwd", "2 * LANES"),
+    "widen_half": _from_memory("vcvtph2ps", "2 * LANES", "vf"),
+    "narrow_half": '__asm__("vcvtps2ph $0, %1, %0" : "=m"(BYTES(p, 2 * LANES)) : "v"(a));',
+    "dot_words": _into_sum("vpmaddwd", "vpaddd", "sum"),
+    "pair_products": _x86("vpmaddubsw", "vu"),
+    "add_pair_products": _into_sum("vpmaddubsw", "vpaddw", "pairs"),
+    "pair_sums": "vu a = pairs, b = splat_bits(0x10001); " + _x86("vpmaddwd", "vu"),
+}
+_SHUFFLE = (
+    'vu a, b = codes; __asm__("{} %1, %0" : "=v"(a) : "m"(BYTES(table, 16))); ' + _x86("vpshufb", "vu")
+)  # fmt: skip
+_AVX2 = _X86 | {
+    "choose": 'vu r; __asm__("vblendvps %1, %2, %3, %0" : "=x"(r) : "x"(mask), "x"(p), "x"(q)); return r;',
+    "narrow8": 'vu t; a &= 0xFF; __asm__("vextracti128 $1, %1, %x2; vpackusdw %x2, %x1, %x1; vpackuswb %x1, %x1, %x1; '
+    'vmovq %x1, %0" : "=m"(BYTES(p, 8)), "+x"(a), "=&x"(t));',
+    "narrow16": 'vu t; a &= 0xFFFF; __asm__("vextracti128 $1, %1, %x2; vpackusdw %x2, %x1, %x1; vmovdqu %x1, %0" '
+    ': "=m"(BYTES(p, 16)), "+x"(a), "=&x"(t));',
+    "look_up_bytes": _SHUFFLE.format("vbroadcasti128"),
+    "look_up_floats": f"vf r, high; if (count > 16) {{ {_EACH} r[i] = table[index[i] & (count - 1)]; return r; }} "
+    f"{_permute('table', 'r')} if (count <= 8) return r; {_permute('table + 8', 'high')} "
+    "return (vf)choose((vi)(index << 28), (vu)high, (vu)r);",
+}
+_AVX512 = _X86 | {
+    "if_less": _blend(17, "b"),
+    "if_nan": _blend(3, "a"),
+    "narrow8": '__asm__("vpmovdb %1, %0" : "=m"(BYTES(p, LANES)) : "v"(a));',
+    "narrow16": '__asm__("vpmovdw %1, %0" : "=m"(BYTES(p, 2 * LANES)) : "v"(a));',
+    "look_up_bytes": _SHUFFLE.format("vbroadcasti32x4"),
+    "look_up_floats": f"vf r; if (count <= 16) {{ {_permute('table', 'r')} return r; }} "
+    "for (unsigned first = 0; first < count; first += 32) { vu part = index; "
+    '__asm__("vpermi2ps %2, %1, %0" : "+v"(part) : "v"(load(table + first)), "v"(load(table + first + 16))); '
+    "r = (vf)(first ? choose((index & (count - 32)) == first, part, (vu)r) : part); } return r;",
+}
+_AVX512_VNNI = _AVX512 | {
+    "dot_bytes": '__asm__("vpdpbusd %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b)); return sum;',
+    "dot_words": '__asm__("vpdpwssd %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b)); return sum;',
+}
+_NEON = {
+    "multiply_add": '__asm__("fmla %0.4s, %1.4s, %2.4s" : "+w"(c) : "w"(a), "w"(b)); return c;',
+    "widen8": 'vu r = splat_word(p); __asm__("uxtl %0.8h, %0.8b; uxtl %0.4s, %0.4h" : "+w"(r)); return r;',
+    "narrow8": '__asm__("xtn %0.4h, %0.4s; xtn %0.8b, %0.8h" : "+w"(a)); uint32_t r = a[0]; memcpy(p, &r, 4);',
+    "widen_half": 'double a; vf r; memcpy(&a, p, 8); __asm__("fcvtl %0.4s, %1.4h" : "=w"(r) : "w"(a)); return r;',
+    "narrow_half": 'double r; __asm__("fcvtn %0.4h, %1.4s" : "=w"(r) : "w"(a)); memcpy(p, &r, 8);',
+    "dot_bytes": '__asm__("sdot %0.4s, %1.16b, %2.16b" : "+w"(sum) : "w"(a), "w"(b)); return sum;',
+    "look_up_bytes": 'vu r; __asm__("tbl %0.16b, {%1.16b}, %2.16b" : "=w"(r) : "w"(load(table)), "w"(codes)); '
+    "return r;",
+}
+_TABLES = {"portable": {}, "avx2": _AVX2, "avx512": _AVX512, "avx512vnni": _AVX512_VNNI, "neon": _NEON}
+
+
+def definitions(isa: Isa) -> dict[str, str]:
+    """The C function for each operation that the instruction set has, by name."""
+    found = {}
+    for name, (result, parameters, portable) in OPERATIONS.items():
+        if body := _TABLES[isa.name].get(name, portable):
+            found[name] = f"INLINE {result} {name}({parameters}) {{\n{_laid_out(body)}\n}}"
+    return found
+
+
+def _laid_out(body: str) -> str:
+    """One statement a line."""
+    lines, line, nesting, indent = [], "", 0, 1
+    for word in body.split(" "):
+        line += word + " "
+        nesting += word.count("(") - word.count(")")
+        if nesting == 0 and (word in ("{", "}") or word.endswith(";")):
+            indent -= word == "}"
+            lines.append("    " * indent + line.rstrip())
+            indent += word == "{"
+            line = ""
+    return "\n".join(lines)

@@ -1,0 +1,172 @@
+"""Where the bits of weights lie on a CPU.
+
+Rows of weights are cut into *strips* of one row for each 32-bit lane of a vector. A lane holds a *quad*: four codes
+that are neighbours along K, one to a byte. So a dot-product instruction never sums across lanes.
+
+A strip is a run of *records*, each of `period` columns. A record has its factors and then its codes, in *chunks* of
+32 columns. A chunk has one vector for each bit of the code, in planes of 8, 4, 2 and 1 bits, so that a shift and a
+mask give any quad. Factors whose span does not divide the period, such as a row's scale, follow the last record.
+"""
+
+import math
+from dataclasses import dataclass, replace
+from functools import cached_property, lru_cache
+
+import numpy as np
+
+from kgen.packing.form import Factor, NormalForm
+
+QUAD = 4
+CHUNK = 32
+_PERIODS = range(CHUNK, 257, CHUNK)
+_HUGE_PAGE = 2 << 20
+_CACHE_LINE = 64
+
+
+@dataclass(frozen=True)
+class Plane:
+    width: int
+    low_bit: int  # of the code; also the plane's first vector in a chunk
+
+    def position(self, quad: int) -> tuple[int, int]:
+        """The vector of a chunk that holds one of its eight quads, and the bit of each byte at which it starts."""
+        vector, place = divmod(quad, 8 // self.width)
+        return self.low_bit + vector, place * self.width
+
+
+@dataclass(frozen=True)
+class Fragment:
+    """Some bits of a stored factor. They lie in a word of `size` bytes, of which each lane has one."""
+
+    offset: int  # of the first lane's word, in bytes from the start of the record
+    size: int
+    shift: int  # in the word
+    bits: int
+    low_bit: int  # of the factor
+
+
+@dataclass(frozen=True)
+class StripLayout:
+    form: NormalForm
+    lanes: int
+    period: int
+    recode: tuple[int, ...] | None = None  # what the packer stores for each of the format's codes
+
+    @property
+    def group(self) -> int:
+        """The columns of a record that share all their factors."""
+        return math.gcd(self.form.group, self.period)
+
+    @property
+    def planes(self) -> tuple[Plane, ...]:
+        widths = [width for width in (8, 4, 2, 1) if self.form.bits & width]
+        return tuple(Plane(width, sum(widths[:index])) for index, width in enumerate(widths))
+
+    @property
+    def far_factors(self) -> tuple[Factor, ...]:
+        return tuple(factor for factor in self.form.factors if not factor.span or self.period % factor.span)
+
+    @cached_property
+    def fragments(self) -> dict[Factor, tuple[tuple[Fragment, ...], ...]]:
+        """For each factor in a record, the fragments of each of its entries."""
+        near = sorted((f for f in self.form.factors if f not in self.far_factors), key=lambda f: -f.bits)
+        found, used = {}, 0
+        for factor in (f for f in near if f.bits == 8 * word_size(f)):
+            size, count = word_size(factor), self.period // factor.span
+            offsets = (self.lanes * (used + size * entry) for entry in range(count))
+            found[factor] = tuple((Fragment(offset, size, 0, factor.bits, 0),) for offset in offsets)
+            used += size * count
+        odd = [factor for factor in near if factor not in found]
+        words = _words(sum(factor.bits * self.period // factor.span for factor in odd))
+        bit = 0
+        for factor in odd:
+            starts = range(bit, bit := bit + factor.bits * self.period // factor.span, factor.bits)
+            found[factor] = tuple(self._cut(start, factor.bits, words, used) for start in starts)
+        return found
+
+    def _cut(self, start: int, bits: int, words: list[tuple[int, int]], used: int) -> tuple[Fragment, ...]:
+        fragments = []
+        for first, size in words:
+            low, high = max(start, 8 * first), min(start + bits, 8 * (first + size))
+            if low < high:
+                fragments.append(Fragment(self.lanes * (used + first), size, low - 8 * first, high - low, low - start))
+        return tuple(fragments)
+
+    @cached_property
+    def codes_offset(self) -> int:
+        fragments = (fragment for entries in self.fragments.values() for entry in entries for fragment in entry)
+        return max((fragment.offset + self.lanes * fragment.size for fragment in fragments), default=0)
+
+    @property
+    def chunk_bytes(self) -> int:
+        return self.lanes * QUAD * self.form.bits
+
+    @property
+    def record_bytes(self) -> int:
+        return self.codes_offset + self.period // CHUNK * self.chunk_bytes
+
+    def padded(self, k: int) -> int:
+        return k + -k % self.period
+
+    def strip_bytes(self, k: int) -> int:
+        depth = self.padded(k)
+        far = sum(word_size(factor) * (-(-depth // factor.span) if factor.span else 1) for factor in self.far_factors)
+        return depth // self.period * self.record_bytes + self.lanes * far
+
+
+def word_size(factor: Factor) -> int:
+    """The bytes of the narrowest integer that holds a stored factor."""
+    return 1 if factor.bits <= 8 else 2 if factor.bits <= 16 else 4
+
+
+def _words(bits: int) -> list[tuple[int, int]]:
+    """(first byte, size) of the words that hold a lane's stream of bits."""
+    words, first, total = [], 0, -(-bits // 8)
+    while first < total:
+        size = next(size for size in (4, 2, 1) if first + size <= total)
+        words.append((first, size))
+        first += size
+    return words
+
+
+@lru_cache(maxsize=512)
+def strip_layout(form: NormalForm, lanes: int, activation_block: int = 0) -> StripLayout:
+    """The layout whose records cut the fewest groups and blocks of activations, and then waste the least."""
+    recode = None
+    if form.kind == "int8_table" and form.bits == 8:  # a level takes no more room than its code
+        recode = tuple(int(level) + 128 for level in form.levels)
+        form = replace(form, kind="affine", levels=tuple(map(float, range(-128, 128))))
+    block = activation_block or form.weights
+
+    def merit(layout: StripLayout) -> tuple[int, ...]:
+        period, probe = layout.period, math.lcm(*_PERIODS, form.weights)
+        waste = 64 * layout.strip_bytes(probe) // smallest(probe)
+        return math.gcd(layout.group, block), math.gcd(period, block), -waste, -len(layout.far_factors), -period
+
+    def smallest(k: int) -> int:
+        return lanes * (k * form.bits + sum(f.bits * k // f.span for f in form.factors if f.span)) // 8
+
+    return max((StripLayout(form, lanes, period, recode) for period in _PERIODS), key=merit)
+
+
+def aligned_bytes(size: int) -> np.ndarray:
+    """Uninitialised memory on a cache line. A large one starts on a huge page, which NumPy asks the system for."""
+    boundary = _HUGE_PAGE if size >= _HUGE_PAGE else _CACHE_LINE
+    raw = np.empty(size + boundary, np.uint8)
+    start = -raw.ctypes.data % boundary
+    return raw[start : start + size]
+
+
+def pack_bytes(w: np.ndarray, lanes: int, padded_k: int, flip: bool = False) -> np.ndarray:
+    """Strips of one-byte weights [N, K] that have no factors. `flip` turns the top bit of each; padding is 0."""
+    n, k = w.shape
+    strips = -(-n // lanes)
+    packed = aligned_bytes(strips * lanes * padded_k)
+    quads = packed.view(np.uint32).reshape(strips, padded_k // QUAD, lanes)
+    step = max(1, (1 << 18) // (lanes * max(padded_k, 1)))
+    for first in range(0, strips, step):
+        rows, target = w[first * lanes : (first + step) * lanes].view(np.uint8), quads[first : first + step]
+        whole = np.zeros((len(target) * lanes, padded_k), np.uint8)
+        np.bitwise_xor(rows, 0x80 * flip, out=whole[: len(rows), :k])
+        target[...] = whole.view(np.uint32).reshape(len(target), lanes, padded_k // QUAD).transpose(0, 2, 1)
+    return packed

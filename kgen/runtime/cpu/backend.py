@@ -1,0 +1,167 @@
+"""An op's constants, packed for one instruction set, and the jobs that run on them."""
+
+import contextlib
+from collections.abc import Iterable, Sequence
+from functools import lru_cache
+
+import numpy as np
+
+from kgen.emitters.c import default_sources, kernels, programs, stored
+from kgen.errors import TargetError, TensorError
+from kgen.packing.cpu import aligned_bytes, pack_bytes
+from kgen.packing.offsets import Folding, fold_offsets
+from kgen.runtime.backend import Backend, Constants
+from kgen.runtime.cpu import native, processor
+from kgen.runtime.cpu.plan import CpuPlan
+from kgen.schedule.choice import Choice, Shape
+from kgen.schedule.cpu import blocking
+from kgen.schedule.cpu.isa import ISAS, Isa
+from kgen.schedule.cpu.job import Job, aligned
+from kgen.schedule.cpu.method import Blocks, Floats, Integers, method_for
+from kgen.spec.op import Op, Slot
+from kgen.toolchain import cache, cc
+
+
+def open_backend(op: Op, constants: Constants, isa: str | None) -> Backend:
+    """With no `isa`, for the best that this processor has."""
+    if isa and (missing := cc.missing_features(isa)):
+        raise TargetError(f'this processor cannot run c:{isa}: it lacks {", ".join(missing)}. Use target="c"')
+    return backend_for(op, constants, ISAS[isa or cc.host_isa()], native.bind)
+
+
+def backend_for(op: Op, constants: Constants, isa: Isa, bind: native.Binder) -> Backend:
+    kind = {"matmul": _Matmul, "dequantize": _Dequantize, "elementwise": _Elementwise}[op.kind]
+    return kind(op, constants, isa, bind)
+
+
+@lru_cache(maxsize=1024)
+def _kernels_key(op: Op, isa: str) -> str:
+    compiler = "no compiler"
+    with contextlib.suppress(TargetError):  # a finished build runs without one
+        compiler = cc.compiler_version()
+    text = "".join(source.text for source in default_sources(op, isa))
+    return f"{compiler}; {cache.checksum(text.encode())}"
+
+
+class _Cpu:
+    def __init__(self, op: Op, constants: Constants, isa: Isa, bind: native.Binder) -> None:
+        self.isa, self.bind = isa, bind
+        self.target = f"c:{isa.name}"
+        self.processor = processor.this_processor()
+        weights = op.w.name if op.kind == "matmul" else None
+        self.arrays = {name: array.copy() for name, array in constants.arrays.items() if name != weights}
+        self.pack(op, constants)
+        self.packed_bytes = sum(array.nbytes for array in self.arrays.values())
+
+    def pack(self, op: Op, constants: Constants) -> None:
+        """Adds to `arrays` whatever is made of the weights."""
+
+    def tuning_key(self, op: Op) -> str:
+        return f"{self.target}; {processor.model()}; {self.processor}; {_kernels_key(op, self.isa.name)}"
+
+    def candidates(self, op: Op, shape: Shape) -> Sequence[Choice]:
+        return blocking.map_candidates(op, shape, self.isa, self.processor)
+
+    def plan(self, op: Op, shape: Shape, choice: Choice) -> CpuPlan:
+        raise NotImplementedError
+
+    def bound(self, slots: Iterable[Slot]) -> list[np.ndarray | str]:
+        return [self.arrays.get(slot.name, slot.name) for slot in slots]
+
+
+class _Elementwise(_Cpu):
+    def plan(self, op: Op, shape: Shape, choice: Choice) -> CpuPlan:
+        m, n, _ = shape
+        extras = programs.extra_slots(op, None)
+        if all(len(slot.layout) != 1 for slot in extras):  # nothing tells one row from the next
+            m, n = 1, m * n
+        items, each = (m, n) if op.is_dynamic else (m * n, 1)
+        job = Job(m, n, 1, choice["threads"], items=items, task_items=blocking.items_a_task(each))
+        sources = {"each": kernels.elementwise_source(op, self.isa)}
+        return CpuPlan(self.bind, job, sources, [op.x.name, None, op.output.name, *self.bound(extras)])
+
+
+class _Dequantize(_Cpu):
+    """Its output runs along K, as stored weights do, so they are kept as they came."""
+
+    def pack(self, op: Op, constants: Constants) -> None:
+        self.arrays |= {key: part.copy() for key, part in constants.blocks.items()}
+
+    def plan(self, op: Op, shape: Shape, choice: Choice) -> CpuPlan:
+        assert op.format is not None
+        job = Job(*shape, choice["threads"], items=shape.n, task_items=blocking.items_a_task(shape.k))
+        sources = {"each": stored.dequantize_source(op.format, op.output.dtype, self.isa)}
+        parts = [self.arrays[part.key] for part in op.format.parts]
+        return CpuPlan(self.bind, job, sources, [None, None, op.output.name, *parts])
+
+
+class _Matmul(_Cpu):
+    def pack(self, op: Op, constants: Constants) -> None:
+        self.method = method = method_for(op, self.isa)
+        self.folding: Folding | None = None
+        if isinstance(method, Integers):
+            offsets = fold_offsets(op, constants.arrays, method.x_shift, method.w_shift)
+            self.folding = offsets.left
+            folded = {
+                programs.OFFSET: offsets.offset,
+                programs.COLUMN_SUMS: offsets.column_sums,
+                programs.W_ZERO_POINT: offsets.w_zero_point,
+            }
+            self.arrays |= {s.name: folded[s] for s in programs.extra_slots(op, self.folding) if s in folded}
+        elif op.format:
+            self.arrays[op.w.name] = self._pack_format(op, method, constants)
+            return
+        flip = isinstance(method, Integers) and bool(method.w_shift)
+        w = constants.arrays[op.w.name]
+        self.arrays[op.w.name] = pack_bytes(w, self.isa.lanes, method.padded(constants.k), flip)
+
+    def _pack_format(self, op: Op, method: Blocks | Floats, constants: Constants) -> np.ndarray:
+        assert op.format is not None and constants.n is not None
+        n, k, layout = constants.n, constants.k, method.layout
+        strips = -(-n // layout.lanes)
+        packed, has_nan = aligned_bytes(strips * layout.strip_bytes(k)), np.zeros(1, np.uint8)
+        job = Job(
+            m=1,
+            n=n,
+            k=k,
+            threads=blocking.threads_for(n * k / 16, self.processor.threads),
+            scratch_bytes=aligned(stored.pack_scratch_bytes(layout, k)),
+            items=strips,
+            task_items=blocking.items_a_task(layout.lanes * k),
+            padded_k=layout.padded(k),
+            strip_bytes=layout.strip_bytes(k),
+        )
+        parts = [np.ascontiguousarray(constants.blocks[part.key]) for part in op.format.parts]
+        sources = {"each": stored.pack_source(op.format, layout, self.isa)}
+        CpuPlan(self.bind, job, sources, [None, "w", "y", *parts]).run({"w": packed, "y": has_nan}, None)
+        if has_nan[0]:
+            raise TensorError(f"{op.w.name}: these {op.format.name} weights have a code that is NaN")
+        return packed
+
+    def candidates(self, op: Op, shape: Shape) -> Sequence[Choice]:
+        return blocking.matmul_candidates(op, self.method, shape, self.processor)
+
+    def plan(self, op: Op, shape: Shape, choice: Choice) -> CpuPlan:
+        method, folding, k = self.method, self.folding, shape.k
+        cut = blocking.blocking(method, shape, choice)
+        in_place = isinstance(method, Integers) and method.reads_in_place(k, bool(folding and folding.row_sums))
+        job = Job(
+            *shape,
+            threads=choice["threads"],
+            scratch_bytes=aligned(cut.panel_bytes + cut.sums_bytes),
+            load_threads=blocking.threads_for(shape.m * k / self.isa.lanes, choice["threads"]),
+            lanes=self.isa.lanes,
+            tile_rows=cut.tile.rows,
+            tile_strips=cut.tile.strips,
+            band_rows=cut.band_rows,
+            block_rows=cut.block_rows,
+            padded_k=method.padded(k),
+            depth=cut.depth,
+            strip_bytes=method.strip_bytes(k),
+            panel_bytes=cut.panel_bytes,
+            x_bytes=k if in_place else method.x_bytes(k),
+            loaded_bytes=0 if in_place else cut.band_rows * method.x_bytes(k),
+        )
+        sources = kernels.matmul_sources(op, self.isa, cut.tile, cut.is_direct, folding, in_place)
+        extras = self.bound(programs.extra_slots(op, folding))
+        return CpuPlan(self.bind, job, sources, [op.x.name, self.arrays[op.w.name], op.output.name, *extras])

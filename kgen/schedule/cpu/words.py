@@ -1,0 +1,51 @@
+"""A format's strategy, in words."""
+
+from kgen.packing.cpu import strip_layout
+from kgen.packing.form import NormalForm
+from kgen.schedule.cpu.isa import ISAS
+from kgen.schedule.cpu.strategy import Strategy, integer_strategy
+from kgen.spec.op_reader import COMPUTE_BLOCKS
+
+_ALSO = {"avx512vnni": "avx512vnni", "avx2": "avx2 and avx512", "neon": "neon"}
+
+
+def describe(form: NormalForm) -> list[str]:
+    """What the C kernels do with weights of this form, for the default block of int8 activations."""
+    layout = strip_layout(form, 1)
+    planes = " + ".join(str(plane.width) for plane in layout.planes)
+    bits = 8 * layout.record_bytes / layout.period
+    lines = [
+        f"packed in records of {layout.period} columns, with codes in planes of {planes} bits: {bits:g} bits a weight"
+        + "".join(f", and {factor.name} apart" for factor in layout.far_factors),
+        "float activations: weights are decoded to float32, and multiplied in float32",
+    ]
+    legal = [block for block in COMPUTE_BLOCKS if block % form.weights == 0 or form.weights % block == 0]
+    if not legal:
+        return lines
+    block = min(legal, key=lambda block: abs(block - form.weights))
+    for name, label in _ALSO.items():
+        strategy = integer_strategy(form, block, ISAS[name])
+        if strategy is None:
+            reason = "the levels are not bytes" if form.group % 4 == 0 else "a group is not a multiple of 4 weights"
+            return [*lines, f"int8 activations: multiplied in float32, since {reason}"]
+        lines.append(f"int8 activations on {label}: {'; '.join(_steps(strategy))}")
+    return lines
+
+
+def _steps(strategy: Strategy) -> list[str]:
+    sums = strategy.sums
+    steps = ["codes are looked up in a table of bytes"] if strategy.layout.form.kind == "int8_table" else []
+    if strategy.zero:
+        steps.append(f"{strategy.zero.name} is subtracted in the byte")
+    if strategy.folded:
+        steps.append(f"{' * '.join(factor.name for factor in strategy.folded)} is multiplied into the byte")
+    how = {
+        "dot": "byte dot products",
+        "pairs": f"byte pairs, which cannot saturate 16 bits in {4 * sums.products.run} weights,",
+        "words": "16-bit products, as byte pairs could saturate,",
+    }[sums.products.kind]
+    steps.append(f"{how} are summed in integers over {sums.piece} weights")
+    if sums.offset_span:
+        kind = "16-bit integers" if sums.integer_offsets else "floats"
+        steps.append(f"offsets meet sums of {sums.offset_span} activations as {kind}")
+    return steps
