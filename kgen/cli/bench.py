@@ -44,7 +44,7 @@ def bench(
     print_table(("weights", "op", "shape", *_FIGURES, "kernel")[first:], [row[first:] for row in rows], _FIGURES)
     print(f"\nOn {ran_on}, every result agrees with the reference. Error is relative, with x taken as exact.")
     for (is_int8, m), seconds in passes.items():
-        print(f"All matrices in turn, by {'linear_F_a8' if is_int8 else 'linear_F'} at M={m}: {duration(seconds)}")
+        print(f"The sum over all matrices, by {'linear_F_a8' if is_int8 else 'linear_F'} at M={m}: {duration(seconds)}")
 
 
 def _weights(case: Case) -> str:

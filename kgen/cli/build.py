@@ -1,5 +1,6 @@
 """`kgen build`."""
 
+import platform
 import re
 import time
 from collections import defaultdict
@@ -11,6 +12,7 @@ import typer
 from kgen.cli.options import named_ops
 from kgen.cli.terminal import counted, progress
 from kgen.errors import TargetError
+from kgen.schedule.cuda.machine import usual_machine
 from kgen.spec.library import load_ops
 from kgen.spec.search import is_path
 from kgen.toolchain import build as builder
@@ -59,8 +61,7 @@ def _machines(targets: str, archs: str | None) -> list[Machine]:
     for item in _items(targets):
         target, _, isa = item.partition(":")
         if target == "c":
-            cc.missing_features(isa or "portable")  # refuses an unknown one
-            machines.append(Machine("c", isa or cc.host_isa()))
+            machines.append(Machine("c", _checked_isa(isa) if isa else cc.host_isa()))
         elif item == "cuda":
             machines += [Machine("cuda", arch) for arch in _archs(archs)]
         elif target == "tpc":
@@ -72,6 +73,13 @@ def _machines(targets: str, archs: str | None) -> list[Machine]:
     return list(dict.fromkeys(machines))
 
 
+def _checked_isa(isa: str) -> str:
+    """A build may be for a processor other than this one, but not for another architecture."""
+    if cc.missing_features(isa) and (isa == "neon") != (platform.machine() in ("aarch64", "arm64")):
+        raise TargetError(f"c:{isa} is not for {platform.machine()}. Build it on a machine of its own architecture")
+    return isa
+
+
 def _archs(text: str | None) -> list[str]:
     if text is None:
         from kgen.runtime.cuda import local_arch
@@ -80,6 +88,7 @@ def _archs(text: str | None) -> list[str]:
     for arch in (archs := _items(text)):
         if not re.fullmatch(r"sm_[0-9]{2,3}[af]?", arch):
             raise TargetError(f"{arch!r} is not a CUDA architecture. Write one as sm_80 or sm_90a")
+        usual_machine(arch)  # refuses one that is too old
     return archs
 
 

@@ -56,6 +56,7 @@ def _print_op(op: Op, list_steps: bool) -> None:
     print(f"\nFusion: {op.fusion}")
     if op.kind == "matmul":
         exact = "exact, in integers" if op.x.dtype.is_integer else "in float32"
+        exact += ", over activations that are quantized to int8" if op.x.compute_block else ""
         print(f"Sum: {exact}" + (f", with {plan.bias.name} added before any rounding" if plan.bias else ""))
     if plan.program:
         each = sum(step.axes == "MN" and bool(step.arguments) for step in plan.program.steps)

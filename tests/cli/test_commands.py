@@ -44,7 +44,7 @@ def test_bench_runs_the_matrices_of_a_model(model):
     out = kgen("bench", model, "--shape", "M=1", "--shape", "M=5").out
     assert len(rows(out, "linear_q8_0_a8")) == len(rows(out, "linear_q8_0")) == 4
     assert r"'[bold]q\x1b[2J' and 1 more" in out and "experts[0] and 2 more" in out and "norm" not in out
-    assert "M=5,N=8,K=96" in out and "All matrices in turn, by linear_F at M=5" in out
+    assert "M=5,N=8,K=96" in out and "The sum over all matrices, by linear_F at M=5" in out
 
 
 @pytest.mark.skipif(not SLICES.exists(), reason="needs the shared models")
@@ -76,6 +76,8 @@ def test_explain_an_op():
         (("build", "linear_w8a8", "--target", "metal"), "there is no target 'metal'"),
         (("build", "linear_w8a8", "--target", "c:sse"), "there is no target 'c:sse'"),
         (("build", "linear_w8a8", "--arch", "ampere"), "'ampere' is not a CUDA architecture"),
+        (("build", "linear_w8a8", "--arch", "sm_61"), "It needs sm_80 or later"),
+        (("build", "linear_w8a8", "--target", "c:neon,c:avx2"), "Build it on a machine of its own architecture"),
         (("build", "linear_w8a8", "--target", "c", "--arch", "sm_80"), "--arch is for CUDA"),
         (("build", "linear_w8a8", "--target", "c", "-o", "file"), "cannot write the build in file"),
         (("build", "bad.yaml"), "bad.yaml:2: kind: unknown value 'matmull'. Did you mean 'matmul'?"),
