@@ -1,0 +1,37 @@
+"""Rewrites generated/samples/: a few generated sources, kept in the repository to be read."""
+
+import importlib
+import shutil
+from pathlib import Path
+
+from kgen.spec.library import load_op
+from kgen.toolchain.binaries import compiler
+
+FOLDER = Path(__file__).resolve().parents[1] / "generated" / "samples"
+SAMPLES = (
+    ("linear_w8a8", "c", "avx512vnni"),
+    ("linear_q4_k_a8", "c", "neon"),
+    ("linear_q4_k", "cuda", "sm_80"),
+    ("linear_fp8", "cuda", "sm_90a"),
+)
+
+
+def samples() -> dict[str, str]:
+    """By file name, the longest source that a build has for each op and machine."""
+    files = {}
+    for name, target, machine in SAMPLES:
+        sources = importlib.import_module(f"kgen.emitters.{target}").default_sources(load_op(name), machine)
+        files[f"{name}_{machine}{compiler(target).SOURCE_SUFFIX}"] = max((source.text for source in sources), key=len)
+    return files
+
+
+def main() -> None:
+    files = samples()
+    shutil.rmtree(FOLDER, ignore_errors=True)
+    FOLDER.mkdir(parents=True)
+    for name, text in files.items():
+        (FOLDER / name).write_text(text, encoding="utf-8")
+
+
+if __name__ == "__main__":
+    main()
