@@ -13,6 +13,10 @@ class TensorError(KgenError):
     """A tensor that does not fit its op."""
 
 
+class ModelError(KgenError):
+    """A model that cannot be read, is inconsistent, or needs what kgen lacks."""
+
+
 class TargetError(KgenError):
     """A compiler, processor or device that is missing, or that refused the work."""
 

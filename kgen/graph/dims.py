@@ -1,0 +1,193 @@
+"""Sizes that depend on a model's symbolic dimensions, such as `batch * (seq + 1)`.
+
+A size is an int or a polynomial in a canonical form, so equal sizes usually compare equal. What cannot be proved is
+assumed and recorded, and a graph is used only for input shapes that bear its assumptions out.
+"""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass
+from math import prod
+
+from kgen.errors import ModelError
+
+
+@dataclass(frozen=True)
+class _Quotient:
+    """Rounded down."""
+
+    top: Dim
+    bottom: Dim
+
+    def __str__(self) -> str:
+        return f"(({self.top})//({self.bottom}))"
+
+
+_Term = tuple[str | _Quotient, ...]
+
+
+@dataclass(frozen=True)
+class Symbolic:
+    terms: frozenset[tuple[_Term, int]]
+
+    def __add__(self, other: Dim) -> Dim:
+        return _total([*self.terms, *_terms(other)])
+
+    def __mul__(self, other: Dim) -> Dim:
+        return _total((tuple(sorted(a + b, key=str)), m * n) for a, m in self.terms for b, n in _terms(other))
+
+    __radd__ = __add__
+    __rmul__ = __mul__
+
+    def __neg__(self) -> Dim:
+        return self * -1
+
+    def __sub__(self, other: Dim) -> Dim:
+        return self + -other
+
+    def __rsub__(self, other: Dim) -> Dim:
+        return -self + other
+
+    def __floordiv__(self, other: Dim) -> Dim:
+        return _divide(self, other)
+
+    def __rfloordiv__(self, other: Dim) -> Dim:
+        return _divide(other, self)
+
+    def __repr__(self) -> str:
+        parts = ("*".join([*([str(n)] if n != 1 or not term else []), *map(str, term)]) for term, n in self.terms)
+        return "+".join(sorted(parts, reverse=True)).replace("+-", "-")
+
+
+Dim = int | Symbolic
+Shape = tuple[Dim, ...]
+
+
+def symbol(name: str) -> Symbolic:
+    return Symbolic(frozenset({((name,), 1)}))
+
+
+def _terms(size: Dim) -> Iterable[tuple[_Term, int]]:
+    return size.terms if isinstance(size, Symbolic) else [((), int(size))]
+
+
+def _total(terms: Iterable[tuple[_Term, int]]) -> Dim:
+    sums: dict[_Term, int] = {}
+    for term, count in terms:
+        sums[term] = sums.get(term, 0) + count
+    kept = {term: count for term, count in sums.items() if count}
+    return Symbolic(frozenset(kept.items())) if any(kept) else kept.get((), 0)
+
+
+def _divide(top: Dim, bottom: Dim) -> Dim:
+    if bottom == 0:
+        raise ModelError("a size is divided by 0")
+    dividend, divisor = list(_terms(top)), list(_terms(bottom))
+    if len(divisor) == 1:
+        factors, count = Counter(divisor[0][0]), divisor[0][1]
+        if all(n % count == 0 and Counter(term) >= factors for term, n in dividend):
+            return _total((tuple((Counter(term) - factors).elements()), n // count) for term, n in dividend)
+        if not factors and all(n % count == 0 for term, n in dividend if term):
+            return _total((term, n // count) for term, n in dividend)
+    return 1 if top == bottom else Symbolic(frozenset({((_Quotient(top, bottom),), 1)}))
+
+
+def size_of(size: Dim, sizes: Mapping[str, int]) -> int:
+    """Raises ZeroDivisionError where the size has no value."""
+
+    def factor(atom: str | _Quotient) -> int:
+        return sizes[atom] if isinstance(atom, str) else size_of(atom.top, sizes) // size_of(atom.bottom, sizes)
+
+    return sum(count * prod(map(factor, term)) for term, count in size.terms) if isinstance(size, Symbolic) else size
+
+
+def shape_of(shape: Iterable[Dim], sizes: Mapping[str, int]) -> tuple[int, ...]:
+    return tuple(size_of(size, sizes) for size in shape)
+
+
+def volume(shape: Iterable[Dim]) -> Dim:
+    total: Dim = 1
+    for size in shape:
+        total = total * size
+    return total
+
+
+class NeedsSizes(ModelError):
+    """The graph can be built only once the input shapes are known."""
+
+
+def fixed(size: Dim) -> int:
+    if isinstance(size, Symbolic):
+        raise NeedsSizes(f"the size {size} must be known")
+    return int(size)
+
+
+@dataclass(frozen=True)
+class Assumption:
+    size: Symbolic
+    relation: str  # to 0: "==", "!=" or ">="
+
+    def holds(self, sizes: Mapping[str, int]) -> bool:
+        try:
+            value = size_of(self.size, sizes)
+        except ZeroDivisionError:
+            return False
+        return _related(value, self.relation)
+
+
+def _related(value: int, relation: str) -> bool:
+    return {"==": value == 0, "!=": value != 0, ">=": value >= 0}[relation]
+
+
+_assumed: ContextVar[set[Assumption] | None] = ContextVar("assumed", default=None)
+
+
+@contextmanager
+def assuming() -> Iterator[set[Assumption]]:
+    """Collects what is assumed while a graph is built."""
+    assumptions: set[Assumption] = set()
+    token = _assumed.set(assumptions)
+    try:
+        yield assumptions
+    finally:
+        _assumed.reset(token)
+
+
+def assume(size: Dim, relation: str) -> bool:
+    """Whether `size` stands in `relation` to 0. A symbolic size is taken to."""
+    if not isinstance(size, Symbolic):
+        return _related(size, relation)
+    if (assumptions := _assumed.get()) is not None:
+        assumptions.add(Assumption(size, relation))
+    return True
+
+
+def same(a: Dim, b: Dim) -> bool:
+    return a == b or assume(a - b, "==")
+
+
+def at_most(a: Dim, b: Dim) -> bool:
+    """Whether a <= b. Unless it is plain, a symbolic size is assumed to lie above 0 and 1 and below other numbers."""
+    if isinstance(a, int) and isinstance(b, int):
+        return a <= b
+    if isinstance(a, int):
+        guess = a <= 1
+    elif isinstance(b, int):
+        guess = b > 1
+    else:
+        gap = b - a
+        guess = gap >= 0 if isinstance(gap, int) else sum(count for term, count in gap.terms if term) >= 0
+    assume(b - a if guess else a - b, ">=")
+    return guess
+
+
+def least(a: Dim, b: Dim) -> Dim:
+    return a if at_most(a, b) else b
+
+
+def greatest(a: Dim, b: Dim) -> Dim:
+    return b if at_most(a, b) else a
