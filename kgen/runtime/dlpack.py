@@ -13,7 +13,14 @@ CUDA_KINDS = (2, 13)  # kDLCUDA, kDLCUDAManaged
 
 _READ_ONLY = 1
 _NUMPY_KINDS = {0: "i", 1: "u", 2: "f"}
-_OTHER_TYPES = {4: ml_dtypes.bfloat16, 6: np.bool_, 10: ml_dtypes.float8_e4m3fn, 12: ml_dtypes.float8_e5m2}
+_OTHER_TYPES = {
+    4: ml_dtypes.bfloat16,
+    6: np.bool_,
+    10: ml_dtypes.float8_e4m3fn,
+    11: ml_dtypes.float8_e4m3fnuz,
+    12: ml_dtypes.float8_e5m2,
+    13: ml_dtypes.float8_e5m2fnuz,
+}
 
 
 class _DLTensor(ctypes.Structure):

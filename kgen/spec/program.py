@@ -14,11 +14,24 @@ same bits, and an emitter needs only one spelling for each primitive:
 | if_less(a, b, p, q) | a < b ? p : q                                                               |
 | if_nan(a, p, q)    | a is NaN ? p : q                                                             |
 | exponent(a)        | the float whose bits are those of `a` shifted left by 23                     |
+| sqrt(a)            | as IEEE 754                                                                  |
+
+A reduce or a pool has three more sources:
+
+| reduced            | the result of the stage whose number is `detail`                             |
+| count              | how many elements a mean divides by, converted to float32                    |
+| position           | the element's place among those that are reduced, converted to float32       |
+
+In an integer program every value is a wrapping int64, and `detail` of a constant is an int. There is no if_nan,
+exponent or sqrt. `div` rounds toward zero, with a / 0 = 0 and a / -1 = 0 - a. There are two more primitives:
+
+| shift_left(a, b), shift_right(a, b) | by b & 63 bits; the sign is copied in from the left         |
 """
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -39,6 +52,17 @@ class Program:
     """The last step is the result."""
 
     steps: tuple[Step, ...]
+    is_integer: bool = False
+
+    def along(self, axes_of: Callable[[str], str]) -> Program:
+        """With the `axes` that follow from those of each loaded slot, as `Geometry.varies` gives them."""
+        steps: list[Step] = []
+        for step in self.steps:
+            axes = "".join(sorted({axis for argument in step.arguments for axis in steps[argument].axes}))
+            if not step.arguments:
+                axes = axes_of(str(step.detail)) if step.primitive == "load" else step.axes
+            steps.append(replace(step, axes=axes))
+        return Program(tuple(steps), self.is_integer)
 
     @property
     def loads(self) -> tuple[str, ...]:
@@ -48,7 +72,8 @@ class Program:
 class Builder:
     """Collects steps, sharing equal ones."""
 
-    def __init__(self) -> None:
+    def __init__(self, is_integer: bool = False) -> None:
+        self.is_integer = is_integer
         self._steps: list[Step] = []
         self._known: dict[Step, int] = {}
 
@@ -61,6 +86,8 @@ class Builder:
     def value(self, operand: Value | float) -> Value:
         if isinstance(operand, Value):
             return operand
+        if self.is_integer:
+            return self.step(Step("constant", detail=int(operand)))
         with np.errstate(over="ignore"):
             return self.step(Step("constant", detail=float(np.float32(operand)) + 0.0))
 
@@ -68,6 +95,9 @@ class Builder:
         values = [self.value(operand) for operand in operands]
         axes = "".join(sorted({axis for value in values for axis in value.step.axes}))
         return self.step(Step(primitive, tuple(value.index for value in values), axes=axes))
+
+    def arguments(self, value: Value) -> list[Value]:
+        return [Value(self, index, self._steps[index]) for index in value.step.arguments]
 
     def finish(self, result: Value) -> Program:
         """The steps that `result` depends on."""
@@ -77,7 +107,8 @@ class Builder:
                 live.update(self._steps[index].arguments)
         place = {index: position for position, index in enumerate(sorted(live))}
         kept = (self._steps[index] for index in place)
-        return Program(tuple(Step(s.primitive, tuple(place[a] for a in s.arguments), s.detail, s.axes) for s in kept))
+        steps = (Step(s.primitive, tuple(place[a] for a in s.arguments), s.detail, s.axes) for s in kept)
+        return Program(tuple(steps), self.is_integer)
 
 
 @dataclass(frozen=True)
@@ -119,4 +150,6 @@ class Value:
         return self.builder.apply("if_less", self, bound, then, otherwise)
 
     def if_nan(self, then: Value | float, otherwise: Value | float) -> Value:
+        if self.builder.is_integer:
+            return self.builder.value(otherwise)
         return self.builder.apply("if_nan", self, then, otherwise)
