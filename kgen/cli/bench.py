@@ -1,6 +1,6 @@
 """`kgen bench`."""
 
-from collections import Counter
+from collections import defaultdict
 from typing import Annotated
 
 import typer
@@ -27,7 +27,7 @@ def bench(
     """Checks ops against the reference, and prints their error and speed."""
     cases = named_cases(names or USUAL_OPS, shape)
     rows, ran_on = [], target
-    passes: Counter[tuple[bool, int]] = Counter()  # the seconds of all matrices, by int8 activations or not, and M
+    passes: dict[tuple[bool, int], float] = defaultdict(float)  # seconds, by int8 activations or not, and by M
     with progress(logged=False) as show:
         for done, case in enumerate(cases):
             show(f"Running {case.op.name}", done, len(cases))

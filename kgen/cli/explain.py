@@ -88,7 +88,8 @@ def _rows(op: Op, tensor: Tensor) -> list[tuple[str, ...]]:
 
 
 def _listing(program: Program) -> list[str]:
-    names, lines = [], []
+    names: list[str] = []
+    lines: list[str] = []
     for step in program.steps:
         if not step.arguments:
             names.append(f"{step.detail:.9g}" if step.primitive == "constant" else str(step.detail or step.primitive))
@@ -105,9 +106,10 @@ def _print_selection(bench: Workbench) -> None:
     candidates = [str(choice) for choice in bench.candidates]
     stored = records.lookup(bench.tuning_key, shape)
     if stored in candidates:
-        chosen, reason = stored, f"a tuning record for up to {counted(records.bucket(shape.m), 'row')} names it"
+        chosen = stored
+        reason = f"a tuning record for up to {counted(records.bucket(shape.m), 'row')} names it"
     else:
-        chosen = candidates[0] if candidates else None
+        chosen = candidates[0]
         reason = "the cost model ranks it first, and nothing is tuned" if len(candidates) > 1 else "there is no other"
     print(f"\n{shown(op, shape)} on {bench.layer.target}, with {bench.layer.packed_bytes:,} bytes packed:")
     for rank, candidate in enumerate(candidates):

@@ -1,12 +1,13 @@
 """Evaluates a float32 program, with the bits that every kernel must give."""
 
 from collections.abc import Callable, Mapping
+from typing import Any
 
 import numpy as np
 
 from kgen.spec.program import Program, Step
 
-_PRIMITIVES: dict[str, Callable[..., np.ndarray]] = {
+_PRIMITIVES: dict[str, Callable[..., Any]] = {
     "add": np.add,
     "sub": np.subtract,
     "mul": np.multiply,

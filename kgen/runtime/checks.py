@@ -120,7 +120,7 @@ def check_constants(op: Op, given: Mapping[str, Any]) -> Constants:
         shape = fit_shape(slot, array, (), n or 0, k)
         if slot.layout != ("N", "K"):
             array = fit_values(slot, array, shape)
-        arrays[name] = np.require(array.reshape(shape), requirements="CA")
+        arrays[name] = np.require(array.reshape(shape), requirements=("C", "A"))
     return Constants(n, k, arrays, blocks)
 
 

@@ -138,12 +138,12 @@ class _Reader:
             return None
         data = self.value(next(self.events), ())
         for event in self.events:
-            if isinstance(event, yaml.CollectionStartEvent) or getattr(event, "value", ""):
+            if isinstance(event, yaml.CollectionStartEvent) or (isinstance(event, yaml.ScalarEvent) and event.value):
                 raise self.fail(event, (), "a second document starts here. Give each spec its own file")
         return data
 
     def fail(self, event: Any, keys: Keys, problem: str) -> SpecError:
-        return _error(self.path, event.start_mark.line + 1, keys, problem)
+        return _error(self.path, _line(event), keys, problem)
 
     def count(self, event: Any, keys: Keys, values: int, height: int) -> None:
         self.values += values
@@ -154,7 +154,7 @@ class _Reader:
             raise self.fail(event, keys, f"a spec may hold at most {MAX_VALUES} values, with aliases expanded")
 
     def value(self, event: Any, keys: Keys) -> Any:
-        self.lines.setdefault(keys, event.start_mark.line + 1)
+        self.lines.setdefault(keys, _line(event))
         if isinstance(event, yaml.AliasEvent):
             if event.anchor not in self.anchors:
                 raise self.fail(event, keys, f"*{event.anchor} names no finished anchor above it")
@@ -188,7 +188,7 @@ class _Reader:
             place = (*keys, event.value)
             if event.value in data:
                 raise self.fail(event, place, f"duplicate key, first given on line {self.lines[place]}. Remove one")
-            self.lines[place] = event.start_mark.line + 1
+            self.lines[place] = _line(event)
             data[event.value] = self.value(next(self.events), place)
         merged = data.pop("<<", [])
         for source in merged if isinstance(merged, list) else [merged]:
@@ -196,6 +196,10 @@ class _Reader:
                 raise _error(self.path, self.lines[*keys, "<<"], keys, "`<<` merges mappings only")
             data = source | data
         return data
+
+
+def _line(event: Any) -> int:
+    return event.start_mark.line + 1
 
 
 def _scalar(text: str) -> Any:

@@ -196,7 +196,7 @@ def _spec_files(path: Path) -> list[Path]:
         if not os.path.exists(path):
             raise SpecError(f"{path}: no such file or folder")
         return [path]
-    files = []
+    files: list[Path] = []
     for folder, subfolders, names in os.walk(path):
         # A build keeps copies of its specs, which are not to be built again.
         subfolders[:] = sorted(s for s in subfolders if s[0] != "." and not Path(folder, s, "manifest.json").exists())

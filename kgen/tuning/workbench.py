@@ -47,7 +47,7 @@ def device_of(layer: Prepared) -> Device:
 def as_given(op: Op, arrays: Arrays, blocks: Arrays) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
     """The reference's inputs as a caller gives them: those for `prepare`, and those for each call."""
     constants: dict[str, Any] = {op.w.name: blocks} if op.format else {}
-    tensors = {}
+    tensors: dict[str, np.ndarray] = {}
     swapped = {tensor.name for tensor in op.inputs if tensor.transposed}
     followers = {tensor.name for tensor in op.inputs if tensor.follows_x}
     for slot in op.input_slots:
