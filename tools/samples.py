@@ -8,20 +8,21 @@ from kgen.spec.library import load_op
 from kgen.toolchain.binaries import compiler
 
 FOLDER = Path(__file__).resolve().parents[1] / "generated" / "samples"
-SAMPLES = (
-    ("linear_w8a8", "c", "avx512vnni"),
-    ("linear_q4_k_a8", "c", "neon"),
-    ("linear_q4_k", "cuda", "sm_80"),
-    ("linear_fp8", "cuda", "sm_90a"),
+SAMPLES = (  # an op, a machine, and a word in the name of one of its kernels
+    ("linear_w8a8", "c", "avx512vnni", "tile"),
+    ("linear_q4_k_a8", "c", "neon", "direct"),
+    ("linear_q4_k", "cuda", "sm_80", "slabs"),
+    ("linear_fp8", "cuda", "sm_90a", "wgmma"),
 )
 
 
 def samples() -> dict[str, str]:
-    """By file name, the longest source that a build has for each op and machine."""
+    """By file name."""
     files = {}
-    for name, target, machine in SAMPLES:
+    for name, target, machine, word in SAMPLES:
         sources = importlib.import_module(f"kgen.emitters.{target}").default_sources(load_op(name), machine)
-        files[f"{name}_{machine}{compiler(target).SOURCE_SUFFIX}"] = max((source.text for source in sources), key=len)
+        text = next(source.text for source in sources if word in source.name)
+        files[f"{name}_{machine}{compiler(target).SOURCE_SUFFIX}"] = text
     return files
 
 
