@@ -26,12 +26,12 @@ DEFAULT_ARCH = "sm_80"
 def build(
     specs: Annotated[list[str], typer.Argument(help="Spec files, folders of them, or names of ops.")],
     output: Annotated[Path, typer.Option("--output", "-o", help="The folder of the build.")] = DEFAULT_FOLDER,
-    target: Annotated[str, typer.Option(help="Any of c, cuda, or instruction sets such as c:avx2.")] = "c,cuda",
+    target: Annotated[str, typer.Option(help="Any of c, cuda, tpc, or instruction sets such as c:avx2.")] = "c,cuda",
     arch: Annotated[str | None, typer.Option(help="Such as sm_80,sm_90a. Default: this GPU's, else sm_80.")] = None,
     complete: Annotated[bool, typer.Option("--complete", help="All C kernels, to run with no compiler.")] = False,
     jobs: Annotated[int | None, typer.Option("--jobs", "-j", min=1, help="Default: one for each core.")] = None,
 ) -> None:
-    """Checks specs, emits C and CUDA, compiles them, and writes manifest.json."""
+    """Checks specs, emits C, CUDA or TPC-C, compiles them, and writes manifest.json."""
     from kgen.runtime.cpu.processor import thread_count
 
     start = time.perf_counter()
@@ -44,6 +44,8 @@ def build(
     _print_skipped(report)
     if report.failures:
         raise TargetError(f"{counted(len(report.failures), 'kernel')} did not compile. The first: {report.failures[0]}")
+    if not all(kernel.compiler for kernel in report.manifest.kernels.values()):
+        print(f"There is no tpc-clang here, so {output / 'tpc'} has sources only. With Intel's SDK, run make in it")
     kernels = len(report.manifest.kernels)
     removed = f", {counted(report.removed, 'stale file')} removed" if report.removed else ""
     print(
@@ -64,10 +66,10 @@ def _machines(targets: str, archs: str | None) -> list[Machine]:
             machines.append(Machine("c", _checked_isa(isa) if isa else cc.host_isa()))
         elif item == "cuda":
             machines += [Machine("cuda", arch) for arch in _archs(archs)]
-        elif target == "tpc":
-            raise TargetError("the Gaudi target, tpc, is not in this release. The targets are c and cuda")
+        elif item == "tpc":
+            machines.append(Machine("tpc", "gaudi2"))
         else:
-            raise TargetError(f"there is no target {item!r}. The targets are c and cuda")
+            raise TargetError(f"there is no target {item!r}. The targets are c, cuda and tpc")
     if archs and not any(machine.target == "cuda" for machine in machines):
         raise TargetError("--arch is for CUDA. Add cuda to --target, or name an instruction set as in --target c:avx2")
     return list(dict.fromkeys(machines))

@@ -35,6 +35,9 @@ def explain(
         return
     for case in op_cases(named_ops([name]), shape):
         _print_op(case.op, steps)
+        if target == "tpc":
+            _print_gaudi_routes(case.op)
+            continue
         for bench in case.workbenches(target, dtype):
             _print_selection(bench)
 
@@ -99,6 +102,16 @@ def _listing(program: Program) -> list[str]:
         names.append(f"t{len(lines)}")
         lines.append(f"{names[-1]} = {text}")
     return [*lines, f"result = {names[-1]}"]
+
+
+def _print_gaudi_routes(op: Op) -> None:
+    from kgen.schedule.tpc import describe_routes
+    from kgen.schedule.tpc.routes import variants
+
+    for variant in variants(op):
+        lines = describe_routes(variant)
+        print("\nRoutes on Gaudi2" + (f", for {op.x.name} in {variant.x.dtype}:" if op.x.choices else ":"))
+        print("\n".join(f"  {line}" for line in lines))
 
 
 def _print_selection(bench: Workbench) -> None:

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 
 import kgen.schedule.cpu
 import kgen.schedule.cuda
+import kgen.schedule.tpc
 from kgen.cli.terminal import counted, print_table
 from kgen.packing.form import Factor, NormalForm, Term
 from kgen.packing.normal import normal_form
@@ -28,7 +29,7 @@ def show(fmt: Format) -> None:
     _print_bit_map(fmt)
     _print_arrays(fmt)
     _print_normal_form(fmt, form)
-    for target, schedule in (("c", kgen.schedule.cpu), ("cuda", kgen.schedule.cuda)):
+    for target, schedule in (("c", kgen.schedule.cpu), ("cuda", kgen.schedule.cuda), ("tpc", kgen.schedule.tpc)):
         print(f"\nStrategy on {target}:")
         for line in schedule.describe(form):
             print(textwrap.fill(line, 118, initial_indent="  ", subsequent_indent="    "))

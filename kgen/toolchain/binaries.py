@@ -12,7 +12,7 @@ from kgen.spec.search import kgen_path
 from kgen.toolchain import cache
 from kgen.toolchain.manifest import Kernel, read_manifest
 
-_COMPILERS = {"c": "kgen.toolchain.cc", "cuda": "kgen.toolchain.nvrtc"}
+_COMPILERS = {"c": "kgen.toolchain.cc", "cuda": "kgen.toolchain.nvrtc", "tpc": "kgen.toolchain.tpc"}
 
 
 class Compiler(Protocol):
@@ -24,7 +24,8 @@ class Compiler(Protocol):
     def flags(self, source: Source) -> tuple[str, ...]:
         """Needs no compiler."""
 
-    def compiler_version(self) -> str: ...
+    def compiler_version(self) -> str:
+        """Empty if the compiler is missing, and the target's sources are of use without it."""
 
     def compile_into(self, source: Source, folder: Path) -> None:
         """Writes NAME + BINARY_SUFFIX, and perhaps files with the same stem that must stay beside it."""

@@ -86,10 +86,14 @@ class _Build:
             wanted = (digest for variant in variants.values() for digest in variant.kernels)
             self.new.kernels |= {digest: self.intact[digest] for digest in wanted if digest in self.intact}
         for digest, kernel in self.new.kernels.items():
-            binaries.adopt(digest, kernel, self.folder)
+            if kernel.compiler:
+                binaries.adopt(digest, kernel, self.folder)
         self.compile({digest: source for digest, source in sources.items() if digest not in self.intact})
         for op in ops:
             self.keep_specs(op)
+        for machine in self.machines:
+            if machine.target == "tpc":
+                self.write_libraries([op for op in ops if self.new.ops[op.name][str(machine)].kernels])
         self.new.kernels = dict(sorted(self.new.kernels.items(), key=lambda item: item[1].binary))
         self.write(manifest.NAME, self.new.model_dump_json(indent=1).encode())
         self.remove_stale()
@@ -129,8 +133,9 @@ class _Build:
 
     def compile(self, sources: dict[str, Source]) -> None:
         stems = self.stems(sources)
+        compiled = [source for source in sources.values() if self.compilers[source.target]]
         # The longest come first, so that no process is left with a long one at the end.
-        missing = sorted((s for s in sources.values() if not binaries.cached_files(s)), key=lambda s: -len(s.text))
+        missing = sorted((s for s in compiled if not binaries.cached_files(s)), key=lambda s: -len(s.text))
         for done, (source, failure) in enumerate(self.workers.map(_compile, missing, fewest=3), 1):
             if failure:
                 self.report.failures.append(f"{source.name} for {source.machine}: {failure}")
@@ -138,33 +143,37 @@ class _Build:
                 self.report.compiled += 1
             self.progress("Compiling", done, len(missing))
         for digest, source in sources.items():
-            if files := binaries.cached_files(source):
-                self.new.kernels[digest] = self.place(source, stems[digest], files)
+            # Gaudi's sources are of use without their binaries, since they come with a Makefile.
+            if (files := binaries.cached_files(source)) or source.target == "tpc":
+                self.new.kernels[digest] = self.place(source, stems[digest], files or [])
 
     def stems(self, sources: dict[str, Source]) -> dict[str, str]:
         """Where each source's files go: where they were, or by its name, with its digest if that is shared."""
         wanted = {*sources, *self.new.kernels}
         kept = {digest: k.binary.rpartition(".")[0] for digest, k in self.old.kernels.items() if digest in wanted}
-        plain = {
-            digest: f"{s.target}/{s.name}" + ("" if s.machine in s.name else f"_{s.machine}")
-            for digest, s in sources.items()
-            if digest not in kept
-        }
+        plain = {digest: _plain_stem(s) for digest, s in sources.items() if digest not in kept}
         uses = Counter(stem.lower() for stem in (*plain.values(), *kept.values()))
         return kept | {d: stem if uses[stem.lower()] == 1 else f"{stem}_{d[:8]}" for d, stem in plain.items()}
 
     def place(self, source: Source, stem: str, files: list[Path]) -> Kernel:
         tools = binaries.compiler(source.target)
-        contents = {stem + path.name.removeprefix(source.name): path.read_bytes() for path in files}
-        contents[stem + tools.SOURCE_SUFFIX] = source.text.encode()
+        # The source is written first, so that `make` finds the binary newer.
+        contents = {stem + tools.SOURCE_SUFFIX: source.text.encode()}
+        contents |= {stem + path.name.removeprefix(source.name): path.read_bytes() for path in files}
         return Kernel(
             name=source.name,
             target=source.target,
             machine=source.machine,
-            compiler=self.compilers[source.target],
+            compiler=self.compilers[source.target] if files else "",
             binary=stem + tools.BINARY_SUFFIX,
             files={name: self.write(name, content) for name, content in contents.items()},
         )
+
+    def write_libraries(self, ops: Sequence[Op]) -> None:
+        from kgen.emitters.tpc.libraries import library_files
+
+        texts = {f"tpc/{name}": text for name, text in library_files(ops).items()}
+        self.new.libraries = {name: self.write(name, text.encode()) for name, text in texts.items()}
 
     def keep_specs(self, op: Op) -> None:
         """Lets a process that has only the build find the op by name."""
@@ -193,6 +202,12 @@ class _Build:
             if name not in current and cache.is_intact(self.folder, {name: checksum}):
                 (self.folder / name).unlink(missing_ok=True)
                 self.report.removed += 1
+
+
+def _plain_stem(source: Source) -> str:
+    if source.target == "tpc":  # where its Makefile looks
+        return f"tpc/kernels/{source.name}"
+    return f"{source.target}/{source.name}" + ("" if source.machine in source.name else f"_{source.machine}")
 
 
 def _emit(task: tuple[Op, Machine]) -> dict[str, Source] | str:

@@ -9,7 +9,7 @@ import pydantic
 from kgen.spec.search import RESOLVED, Stamp, stamp
 
 NAME = "manifest.json"
-SUBFOLDERS = ("c", "cuda", RESOLVED)
+SUBFOLDERS = ("c", "cuda", "tpc", RESOLVED)
 
 
 def _inside_the_build(path: str) -> str:
@@ -28,7 +28,7 @@ class Kernel(pydantic.BaseModel, defer_build=True):
     name: str
     target: str
     machine: str
-    compiler: str
+    compiler: str  # empty if it was not compiled, and `files` has the source alone
     binary: BuildPath
     files: dict[BuildPath, str]  # the source, the binary and what lies beside it, with their SHA-256
 
@@ -47,10 +47,12 @@ class Manifest(pydantic.BaseModel, defer_build=True):
     ops: dict[str, dict[str, Variant]]  # by name, then by machine, as in "c:avx2" or "cuda:sm_80"
     kernels: dict[str, Kernel]  # by the digest of their source
     specs: dict[BuildPath, str] = {}  # the specs of ops that are not built in, with their SHA-256
+    libraries: dict[BuildPath, str] = {}  # the sources of Gaudi's glue and host libraries, likewise
 
     @property
     def files(self) -> dict[str, str]:
-        return {path: sha for kernel in self.kernels.values() for path, sha in kernel.files.items()} | self.specs
+        of_kernels = {path: sha for kernel in self.kernels.values() for path, sha in kernel.files.items()}
+        return of_kernels | self.specs | self.libraries
 
 
 def read_manifest(folder: Path) -> Manifest | None:

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from kgen.emitters.source import templates
 from kgen.emitters.tpc.kernels import PACKAGE
 from kgen.packing.tpc import Packing
-from kgen.schedule.tpc.routes import Route, Value, kernels, routes, tensors
+from kgen.schedule.tpc.routes import Route, Value, kernels, routes, tensors, variants
 from kgen.spec.op import Op
 
 TPC_FLAGS = ("-Wall", "-Werror", "-march=gaudi2", "-O2")
@@ -19,6 +19,11 @@ class _Entry(NamedTuple):
     packing: Packing | None
     tensors: list[Value]
     routes: tuple[Route, ...]
+
+
+def library_files(ops: Sequence[Op]) -> dict[str, str]:
+    """By name, for a folder that has the ops' kernels under kernels/."""
+    return fixed_files() | table_files([variant for op in ops for variant in variants(op)]) if ops else {}
 
 
 def fixed_files() -> dict[str, str]:

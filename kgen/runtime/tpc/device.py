@@ -52,16 +52,16 @@ class _Card:
                 base().kgen_gaudi_close(self.handle)
 
 
-_CARD = _Card()
+CARD = _Card()
 
 
 class Layer:
     def __init__(self, library: OpLibrary, n: int, k: int, constants: Mapping[str, np.ndarray], batch: int = 1) -> None:
-        self._library, self._handle = library, c_void_p()
+        self._library, self.handle = library, c_void_p()
         with LOCK:
-            _CARD.take()
-            weakref.finalize(self, _CARD.give_back, self._handle).atexit = False
-            call("prepare", _CARD.handle, library.op, batch, n, k, *buffers(constants), byref(self._handle))
+            CARD.take()
+            weakref.finalize(self, CARD.give_back, self.handle).atexit = False
+            call("prepare", CARD.handle, library.op, batch, n, k, *buffers(constants), byref(self.handle))
 
     def run(self, m: int, route: str, tensors: Mapping[str, np.ndarray]) -> int:
         """Returns how many vector instructions the TPC kernels took."""
@@ -69,5 +69,5 @@ class Layer:
         with LOCK:
             model.kgen_model_use(self._library.glue)
             model.kgen_model_take_instructions()
-            call("run", self._handle, m, route.encode(), *buffers(tensors))
+            call("run", self.handle, m, route.encode(), *buffers(tensors))
             return model.kgen_model_take_instructions()

@@ -16,7 +16,7 @@ from kgen.spec.program import Program, Step
 ANY_ROWS = 2**31 - 1
 _TILE = 4 * WORDS  # the columns of a member: whole vectors of every type
 _ROWS = 4  # that share each decoded weight, with their sums in registers
-_FEW_ROWS = 8  # past two passes over the packed weights, decoding them once for the matrix engine is less work
+FEW_ROWS = 8  # past two passes over the packed weights, decoding them once for the matrix engine is less work
 _SUM = Program((Step("sum", axes="MN"),))
 _ONE = Axis("1")
 
@@ -53,10 +53,10 @@ def routes(op: Op) -> tuple[Route, ...]:
     elif op.kind == "elementwise":
         found = (Route("elementwise", ANY_ROWS, (_elementwise(op),)),)
     elif op.kind != "matmul":
-        raise TargetError(f"kgen has no Gaudi kernel for a {op.kind}")
+        raise TargetError(f"kgen has no Gaudi kernel for the kind {op.kind!r}")
     else:
         fused = _integer if op.x.dtype.is_integer else _fused
-        found = (Route("one_row", 1, fused(op, 1)), Route("few_rows", _FEW_ROWS, fused(op, _ROWS)))
+        found = (Route("one_row", 1, fused(op, 1)), Route("few_rows", FEW_ROWS, fused(op, _ROWS)))
         if op.x.dtype.is_integer:  # which the matrix engine does not take
             found = (found[0], replace(found[1], name="many_rows", most_rows=ANY_ROWS))
         else:
