@@ -117,7 +117,7 @@ def test_every_op_reads_back_from_its_text():
         (W8A8, "per_tensor", "per-tensor", r":4: inputs.x.grid: .* Did you mean 'per_tensor'\?"),
         (W8A8, "per: N", "per: K", "K is summed over"),
         (W8A8, "per: N", "per: M", "no axis 'M'"),
-        (W8A8, "per: N", "per: N, bits: 9", "2 to 8 bits"),
+        (W8A8, "per: N", "per: N, bits: 9", "1 to 8 bits"),
         (W8A8, "per: N", "per: N, range: [5, 1]", "within"),
         (W8A8, "per: N", "per: N, dynamic: true", "only the output of an elementwise op"),
         (W8A8, "[N, K]", "[N, D]", "sums over one axis"),
@@ -183,3 +183,13 @@ def test_a_spec_with_words_swapped_is_an_op_or_a_spec_error():
         assert op_from(op_text(op)) == op
         assert op.kind == "dequantize" or epilogue(op)
     assert accepted > 50
+
+
+def test_reserved_words_as_names():
+    whole = "dtype: f32, layout: [M, N]"
+    op = op_from(spec_text("elementwise", whole, **{"in": whole}))
+    assert op_from(op_text(op)) == op
+    with pytest.raises(SpecError, match="'lambda' is a reserved word"):
+        op_from(spec_text("elementwise", whole, "x * lambda", x=whole, **{"lambda": whole}))
+    with pytest.raises(SpecError, match="the name u8 is taken by a dtype"):
+        op_from(spec_text("elementwise", whole, u8=whole))
