@@ -13,6 +13,7 @@ class Machine:
     bytes_per_us: float  # from device memory
     cycles_per_us: float
     mma_rate: int  # 16-bit multiply-adds a cycle on one multiprocessor, through mma.sync
+    peak_rate: int  # the same, through the best instruction that it has
 
     @property
     def capability(self) -> int:
@@ -32,12 +33,12 @@ class Machine:
 _USUAL = {
     machine.arch: machine
     for machine in (
-        Machine("sm_80", 108, 163 << 10, 1.8e6, 1410, 1024),
-        Machine("sm_86", 84, 99 << 10, 0.7e6, 1700, 256),
-        Machine("sm_89", 142, 99 << 10, 0.8e6, 2500, 256),
-        Machine("sm_90a", 132, 227 << 10, 3.0e6, 1750, 1280),
-        Machine("sm_100a", 148, 227 << 10, 7.0e6, 1850, 1024),
-        Machine("sm_120", 170, 99 << 10, 1.6e6, 2400, 256),
+        Machine("sm_80", 108, 163 << 10, 1.8e6, 1410, 1024, 1024),
+        Machine("sm_86", 84, 99 << 10, 0.7e6, 1700, 256, 256),
+        Machine("sm_89", 142, 99 << 10, 0.8e6, 2500, 256, 256),
+        Machine("sm_90a", 132, 227 << 10, 3.0e6, 1750, 1280, 2048),
+        Machine("sm_100a", 148, 227 << 10, 7.0e6, 1850, 1024, 4096),
+        Machine("sm_120", 170, 99 << 10, 1.6e6, 2400, 256, 256),
     )
 }
 

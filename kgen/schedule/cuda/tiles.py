@@ -144,8 +144,15 @@ class SlabTiles:
         return self.warps_n * self.warps_k * WARP
 
     @property
+    def registers(self) -> int:
+        """About as many as a thread takes: two slabs, and its sums with what feeds them."""
+        octets = self.tile_m // 8
+        slabs = self.warp_tiles * (2 * self.layout.code_words + 8 + 8 * octets)
+        return 16 + slabs + 4 * octets * (self.operand.planes + bool(self.layout.offsets))
+
+    @property
     def fits_registers(self) -> bool:
-        return True
+        return self.registers <= 208
 
     @property
     def plane_bytes(self) -> int:
