@@ -18,7 +18,7 @@ def limits(dtype: np.dtype) -> tuple[float, float]:
     if is_float(dtype):
         high = float(ml_dtypes.finfo(dtype).max)
         return -high, high
-    return int(np.iinfo(dtype).min), int(np.iinfo(dtype).max)
+    return (0, 1) if dtype == BOOL else (int(np.iinfo(dtype).min), int(np.iinfo(dtype).max))
 
 
 def _in_float64(function: Callable[..., np.ndarray]) -> Callable[..., np.ndarray]:

@@ -8,7 +8,7 @@ import numpy as np
 
 from kgen.errors import TensorError
 from kgen.graph.dims import Symbolic, shape_of, size_of
-from kgen.graph.elementwise import F32, FUNCTIONS, ROUNDINGS, is_float
+from kgen.graph.elementwise import F32, FUNCTIONS, ROUNDINGS, is_float, limits
 from kgen.graph.ir import Graph, Node, ordered
 from kgen.graph.passes.qdq import to_qdq
 
@@ -143,13 +143,7 @@ def _reduce(kind: str, x: np.ndarray, axes: tuple[int, ...], dtype: np.dtype) ->
     if kind in ("sum", "mean"):
         total = x.sum(axes, keepdims=True)
         return total if kind == "sum" else total / np.prod([x.shape[axis] for axis in axes])
-    low, high = (
-        (-np.inf, np.inf)
-        if is_float(dtype)
-        else (0, 1)
-        if dtype == bool
-        else (np.iinfo(dtype).min, np.iinfo(dtype).max)
-    )
+    low, high = (-np.inf, np.inf) if is_float(dtype) else limits(dtype)
     return x.max(axes, keepdims=True, initial=low) if kind == "max" else x.min(axes, keepdims=True, initial=high)
 
 

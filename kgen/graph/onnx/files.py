@@ -1,0 +1,83 @@
+"""Reads an ONNX file and its tensors."""
+
+from pathlib import Path
+
+import ml_dtypes
+import numpy as np
+import onnx
+from google.protobuf.message import DecodeError
+from onnx import helper, numpy_helper
+
+from kgen.errors import ModelError
+
+# Types of under 8 bits, each with the byte type that holds it in a graph.
+_HOLDERS = {
+    np.dtype(narrow): np.dtype(wide)
+    for narrow, wide in (
+        (ml_dtypes.int2, np.int8),
+        (ml_dtypes.int4, np.int8),
+        (ml_dtypes.uint2, np.uint8),
+        (ml_dtypes.uint4, np.uint8),
+        (ml_dtypes.float4_e2m1fn, ml_dtypes.float8_e4m3fn),
+    )
+}
+
+
+def held(dtype: np.dtype) -> np.dtype:
+    return _HOLDERS.get(dtype, dtype)
+
+
+def dtype_of(code: int) -> np.dtype:
+    if code not in helper.get_all_tensor_dtypes():
+        raise ModelError(f"{code} is no element type of ONNX")
+    dtype = np.dtype(helper.tensor_dtype_to_np_dtype(code))
+    if dtype.kind in "Oc":
+        raise ModelError(f"tensors of type {onnx.TensorProto.DataType.Name(code)} are not supported")
+    return dtype
+
+
+def load(path: Path) -> onnx.ModelProto:
+    try:
+        model = onnx.load_model_from_string(path.read_bytes())
+    except OSError as error:
+        raise ModelError(f"cannot be read: {error.strerror}") from error
+    except DecodeError as error:
+        raise ModelError("is not an ONNX file, or is cut short") from error
+    return model
+
+
+def array_of(tensor: onnx.TensorProto, folder: Path | None) -> np.ndarray:
+    """`folder` is where external data may lie: that of the model's file."""
+    dtype_of(tensor.data_type)
+    if tensor.data_location == onnx.TensorProto.EXTERNAL:
+        tensor = onnx.TensorProto(
+            name=tensor.name, dims=tensor.dims, data_type=tensor.data_type, raw_data=_external(tensor, folder)
+        )
+    try:
+        if min(tensor.dims, default=0) < 0:
+            raise ValueError
+        return numpy_helper.to_array(tensor)
+    except (ValueError, TypeError) as error:
+        raise ModelError(f"the data of tensor {tensor.name!r} does not fit its shape {list(tensor.dims)}") from error
+
+
+def _external(tensor: onnx.TensorProto, folder: Path | None) -> bytes:
+    fields = {entry.key: entry.value for entry in tensor.external_data}
+    subject = f"the data of tensor {tensor.name!r} is in {fields.get('location', '')!r}"
+    if folder is None:
+        raise ModelError(f"{subject}, which is not loaded; pass the model's path")
+    try:
+        path = (folder / fields.get("location", "")).resolve()
+        if not path.is_relative_to(folder.resolve()):
+            raise ModelError(f"{subject}, which is outside the model's folder")
+        if not path.is_file():
+            raise ModelError(f"{subject}, which is missing")
+        size, offset = path.stat().st_size, int(fields.get("offset", 0))
+        length = int(fields.get("length", size - offset))
+        if min(offset, length) < 0 or offset + length > size:
+            raise ModelError(f"{subject}, which is cut short")
+        with path.open("rb") as file:
+            file.seek(offset)
+            return file.read(length)
+    except (OSError, ValueError) as error:
+        raise ModelError(f"{subject}, which cannot be read: {error}") from error

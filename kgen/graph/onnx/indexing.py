@@ -1,0 +1,50 @@
+"""ONNX's gathers, each as a gather along one axis."""
+
+from collections.abc import Sequence
+
+from kgen.graph import ops
+from kgen.graph.dims import fixed, volume
+from kgen.graph.elementwise import I64
+from kgen.graph.ir import Node
+from kgen.graph.onnx.arithmetic import counting
+from kgen.graph.onnx.call import Call, converts
+from kgen.graph.ops import apply
+
+
+@converts("Gather")
+def _gather(call: Call) -> Node:
+    return ops.gather(call[0], call[1], call.axis(0))
+
+
+def _at(table: Node, coordinates: Sequence[Node]) -> Node:
+    """table[coordinates], with one tensor of indices for each leading axis."""
+    count = len(coordinates)
+    total = ops.sizes(volume(table.shape[:count]))
+    flat, inside = ops.constant(0, I64), ops.constant(True)
+    for index, length in zip(coordinates, table.shape, strict=False):
+        size = ops.sizes(length)
+        index = apply("where", apply("less", index, 0), apply("add", index, size), index)
+        inside = apply("and", inside, apply("and", apply("greater_equal", index, 0), apply("less", index, size)))
+        flat = apply("add", apply("mul", flat, size), index)
+    # An index past its own axis must not land in the next row.
+    rows = ops.reshape(table, (volume(table.shape[:count]), *table.shape[count:]))
+    return ops.gather(rows, apply("where", inside, flat, total))
+
+
+@converts("GatherElements")
+def _gather_elements(call: Call) -> Node:
+    table, indices, chosen = call[0], ops.cast(call[1], I64), call.axis(0)
+    ops.require(table.rank == indices.rank, f"{indices.type} cannot index {table.type}")
+    return _at(table, [indices if axis == chosen else counting(indices.shape, axis) for axis in range(table.rank)])
+
+
+@converts("GatherND")
+def _gather_nd(call: Call) -> Node:
+    table, indices = call[0], call[1]
+    outer, last = indices.shape[:-1], indices.rank - 1
+    coordinates = [counting(outer, axis) for axis in range(call.get("batch_dims", 0))]
+    coordinates += [
+        ops.reshape(ops.narrow(indices, last, index, 1), outer) for index in range(fixed(indices.shape[-1]))
+    ]
+    ops.require(len(coordinates) <= table.rank, f"{indices.type} cannot index {table.type}")
+    return _at(table, coordinates)

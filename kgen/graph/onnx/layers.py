@@ -1,0 +1,227 @@
+"""ONNX's matrix products, convolutions, pools and norms."""
+
+from collections.abc import Sequence
+from string import ascii_letters
+
+from kgen.graph import dims, ops
+from kgen.graph.dims import Dim, fixed, volume
+from kgen.graph.ir import Node
+from kgen.graph.onnx.call import Call, Unsupported, converts
+from kgen.graph.ops import apply
+
+
+def matmul(a: Node, b: Node) -> Node:
+    """As NumPy's. A batch axis of size 1 against a longer one is dropped, so nothing is copied to broadcast it."""
+    ops.require(a.rank and b.rank and a.dtype == b.dtype, f"{a.type} and {b.type} cannot be multiplied")
+    batch = ops.broadcast_shape(a.shape[:-2], b.shape[:-2])
+    letters = ascii_letters[: len(batch)] if len(batch) < 10 else ascii_letters[26 : 26 + len(batch)]
+
+    def operand(x: Node, matrix: str) -> tuple[Node, str]:
+        outer = x.shape[:-2]
+        kept = [axis for axis in range(-len(outer), 0) if outer[axis] != 1 or batch[axis] == 1]
+        x = ops.reshape(x, (*(outer[axis] for axis in kept), *x.shape[-2:]))
+        return x, "".join(letters[axis] for axis in kept) + matrix
+
+    out = letters + "m" * (a.rank > 1) + "n" * (b.rank > 1)
+    (a, left), (b, right) = operand(a, "mk" if a.rank > 1 else "k"), operand(b, "kn" if b.rank > 1 else "k")
+    return ops.dot(a, b, f"{left},{right}->{out}")
+
+
+@converts("MatMul")
+def _matmul(call: Call) -> Node:
+    return matmul(call[0], call[1])
+
+
+@converts("Gemm")
+def _gemm(call: Call) -> Node:
+    ops.require(call[0].dtype == call[1].dtype, f"{call[0].type} and {call[1].type} cannot be multiplied")
+    left, right = "km" if call.get("transA", 0) else "mk", "nk" if call.get("transB", 0) else "kn"
+    y = _times(ops.dot(call[0], call[1], f"{left},{right}->mn"), call.get("alpha", 1))
+    if (bias := call.optional(2)) is None or call.get("beta", 1) == 0:
+        return y
+    return apply("add", y, _times(bias, call.get("beta", 1)))
+
+
+def _times(x: Node, factor: float) -> Node:
+    return x if factor == 1 else apply("mul", x, factor)
+
+
+@converts("Einsum")
+def _einsum(call: Call) -> Node:
+    sources, arrow, out = call.get("equation").replace(" ", "").partition("->")
+    spare = "".join(letter for letter in ascii_letters if letter not in sources)
+    operands = call.operands
+    counts = [
+        x.rank - len(term) + 3 if "..." in term else 0 for x, term in zip(operands, sources.split(","), strict=True)
+    ]
+    batch = spare[: max(counts)]
+    terms = [term.replace("...", batch[len(batch) - n :]) for term, n in zip(sources.split(","), counts, strict=True)]
+    lone = "".join(sorted(letter for letter in sources if letter.isalpha() and sources.count(letter) == 1))
+    out = out.replace("...", batch) if arrow else batch + lone
+    if any(len(set(term)) != len(term) for term in terms):
+        raise Unsupported("diagonals are not supported")
+    for index, (x, term) in enumerate(zip(operands, terms, strict=True)):
+        others = out + "".join(terms[:index] + terms[index + 1 :])
+        if summed := [axis for axis, letter in enumerate(term) if letter not in others]:
+            shape = [size for axis, size in enumerate(x.shape) if axis not in summed]
+            operands[index] = ops.reshape(ops.reduce("sum", x, summed), shape)
+            terms[index] = "".join(letter for letter in term if letter in others)
+    x, term = operands[0], terms[0]
+    for index in range(1, len(terms)):
+        needed = out + "".join(terms[index + 1 :])
+        joined = "".join(letter for letter in dict.fromkeys(term + terms[index]) if letter in needed)
+        x, term = ops.dot(x, operands[index], f"{term},{terms[index]}->{joined}"), joined
+    return ops.transpose(x, [term.index(letter) for letter in out])
+
+
+def channels_last(x: Node) -> Node:
+    return ops.transpose(x, (0, *range(2, x.rank), 1))
+
+
+def channels_first(x: Node) -> Node:
+    return ops.transpose(x, (0, x.rank - 1, *range(1, x.rank - 1)))
+
+
+def per_channel(values: Node, rank: int) -> Node:
+    """A vector laid along axis 1."""
+    return ops.reshape(values, ops.put((1,) * rank, 1, volume(values.shape)))
+
+
+def _geometry(call: Call, window: Sequence[Dim]) -> tuple[list[int], list[int], list[Dim]]:
+    """The strides, the dilations, and how far the window reaches."""
+    stride, dilation = (call.get(key, [1] * len(window)) for key in ("strides", "dilations"))
+    ops.require(min(stride + dilation) > 0, "strides and dilations must be positive")
+    return stride, dilation, [(size - 1) * gap + 1 for size, gap in zip(window, dilation, strict=True)]
+
+
+def _halves(total: Dim, spare_last: bool) -> tuple[Dim, Dim]:
+    return (total // 2, total - total // 2) if spare_last else (total - total // 2, total // 2)
+
+
+def _padding(call: Call, stride: Sequence[int], reach: Sequence[Dim]) -> list[tuple[Dim, Dim]]:
+    mode, count = call.get("auto_pad", "NOTSET"), len(stride)
+    if mode in ("SAME_UPPER", "SAME_LOWER"):
+        axes = zip(call[0].shape[2:], stride, reach, strict=True)
+        totals = (dims.greatest(0, (size - 1) // step * step + width - size) for size, step, width in axes)
+        return [_halves(total, mode == "SAME_UPPER") for total in totals]
+    ops.require(mode in ("NOTSET", "VALID", ""), f"{mode} is no auto_pad")
+    amounts = [0] * 2 * count if mode == "VALID" else call.get("pads", [0] * 2 * count)
+    return list(zip(amounts[:count], amounts[count:], strict=True))
+
+
+def _finish_conv(call: Call, y: Node) -> Node:
+    ops.require(call[0].dtype == call[1].dtype, f"{call[0].type} cannot be convolved with {call[1].type}")
+    window = list(call[1].shape[2:])
+    ops.require(call.get("kernel_shape", window) == window, f"kernel_shape does not fit the weights, {call[1].type}")
+    ops.require(0 not in y.shape[1:-1] or 0 in call[0].shape, f"the window is larger than {call[0].type}")
+    y = channels_first(y)
+    if (bias := call.optional(2)) is None:
+        return y
+    ops.require(bias.shape == (y.shape[1],), f"the bias is {bias.type} for {y.shape[1]} channels")
+    return apply("add", y, per_channel(bias, y.rank))
+
+
+@converts("Conv")
+def _conv(call: Call) -> Node:
+    stride, dilation, reach = _geometry(call, call[1].shape[2:])
+    x, w = channels_last(call[0]), channels_last(call[1])
+    return _finish_conv(call, ops.conv(x, w, stride, _padding(call, stride, reach), dilation, call.get("group", 1)))
+
+
+@converts("ConvTranspose")
+def _conv_transpose(call: Call) -> Node:
+    x, w, groups = call[0], call[1], call.get("group", 1)
+    (inputs, outputs, *window), count = w.shape, w.rank - 2
+    stride, dilation, reach = _geometry(call, window)
+    extra, mode = call.get("output_padding", [0] * count), call.get("auto_pad", "NOTSET")
+    if "output_shape" in call.attributes or mode.startswith("SAME"):
+        wanted = call.get("output_shape", [size * step for size, step in zip(x.shape[2:], stride, strict=True)])
+        axes = zip(x.shape[2:], stride, reach, extra, wanted[-count:], strict=True)
+        totals = [(size - 1) * step + width + more - length for size, step, width, more, length in axes]
+        cuts = [_halves(n, mode == "SAME_UPPER") if dims.assume(n, ">=") else (0, n) for n in totals]
+    else:
+        cuts = _padding(call, stride, reach)
+    padding = [(n - 1 - cut[0], n - 1 - cut[1] + more) for n, cut, more in zip(reach, cuts, extra, strict=True)]
+    flipped = ops.strided(w, (0, 0, *(size - 1 for size in window)), (1, 1, *(-1,) * count), w.shape)
+    grouped = ops.reshape(flipped, (groups, inputs // groups, outputs, *window))
+    swapped = ops.transpose(grouped, (0, 2, *range(3, 3 + count), 1))
+    w = ops.reshape(swapped, (groups * outputs, *window, inputs // groups))
+    return _finish_conv(call, ops.conv(channels_last(x), w, None, padding, dilation, groups, stride))
+
+
+@converts("MaxPool", "AveragePool")
+def _pool(call: Call) -> Node:
+    x, window, counted = channels_last(call[0]), call.get("kernel_shape"), bool(call.get("count_include_pad", 0))
+    stride, dilation, reach = _geometry(call, window)
+    padding = _padding(call, stride, reach)
+    if call.get("ceil_mode", 0) and call.get("auto_pad", "NOTSET") == "NOTSET":
+        # More padding rounds the length up, but no window may start in it, and a mean never counts it.
+        more = [
+            max(min(step, fixed(n - after)) - 1, 0) for step, n, (_, after) in zip(stride, reach, padding, strict=True)
+        ]
+        if counted and any(more):
+            x = ops.pad(x, ops.constant(0, x.dtype), [(0, 0), *padding, (0, 0)])
+            padding, counted = [(0, 0)] * len(window), False
+        padding = [(before, after + n) for (before, after), n in zip(padding, more, strict=True)]
+    return channels_first(
+        ops.pool("max" if call.op == "MaxPool" else "mean", x, window, stride, padding, dilation, counted)
+    )
+
+
+@converts("GlobalAveragePool", "GlobalMaxPool")
+def _global_pool(call: Call) -> Node:
+    return ops.reduce("max" if "Max" in call.op else "mean", call[0], range(2, call[0].rank))
+
+
+@converts("Softmax", "LogSoftmax")
+def _softmax(call: Call) -> Node:
+    x, axis = call[0], call.axis(-1 if call.opset >= 13 else 1)
+    if call.opset < 13:
+        x = ops.reshape(x, (*x.shape[:axis], volume(x.shape[axis:])))
+    if call.op == "Softmax":
+        return ops.reshape(ops.softmax(x, axis), call[0].shape)
+    x = apply("sub", x, ops.reduce("max", x, [axis]))
+    return ops.reshape(apply("sub", x, apply("log", ops.reduce("sum", apply("exp", x), [axis]))), call[0].shape)
+
+
+@converts("BatchNormalization")
+def _batch_norm(call: Call) -> Node:
+    if call.get("training_mode", 0):
+        raise Unsupported("training mode is not supported")
+    x = call[0]
+    gain, bias, mean, variance = (per_channel(ops.cast(call[index], x.dtype), x.rank) for index in range(1, 5))
+    factor = apply("div", gain, apply("sqrt", apply("add", variance, call.get("epsilon", 1e-5))))
+    return apply("add", apply("mul", x, factor), apply("sub", bias, apply("mul", mean, factor)))
+
+
+@converts("LayerNormalization", "RMSNormalization", "SimplifiedLayerNormalization")
+def _layer_norm(call: Call) -> list[Node]:
+    x, epsilon = call[0], call.get("epsilon", 1e-5)
+    kind, axes = "layer" if call.op == "LayerNormalization" else "rms", range(call.axis(-1), x.rank)
+    y = apply("mul", ops.cast(ops.norm(kind, x, axes, epsilon), call[1].dtype), call[1])
+    y = apply("add", y, call[2]) if call.optional(2) else y
+    if kind == "rms" or len(call.outputs) == 1:
+        return [y]
+    mean = ops.reduce("mean", x, axes)
+    centred = apply("sub", x, mean)
+    variance = ops.reduce("mean", apply("mul", centred, centred), axes)
+    return [y, mean, apply("div", 1, apply("sqrt", apply("add", variance, epsilon)))]
+
+
+@converts("InstanceNormalization", "GroupNormalization")
+def _group_norm(call: Call) -> Node:
+    x = call[0]
+    groups = call.get("num_groups", x.shape[1])
+    grouped = x if groups == x.shape[1] else ops.reshape(x, (x.shape[0], groups, x.shape[1] // groups, *x.shape[2:]))
+    y = ops.norm("layer", grouped, range(2, grouped.rank), call.get("epsilon", 1e-5))
+    if call[1].shape != (groups,):
+        y = ops.reshape(y, x.shape)
+    y = apply("add", apply("mul", y, per_channel(call[1], y.rank)), per_channel(call[2], y.rank))
+    return ops.reshape(y, x.shape)
+
+
+@converts("LpNormalization")
+def _lp_norm(call: Call) -> Node:
+    x, squared = call[0], {1: False, 2: True}[call.get("p", 2)]
+    total = ops.reduce("sum", apply("mul", x, x) if squared else apply("abs", x), [call.axis(-1)])
+    return apply("where", apply("equal", total, 0), 0, apply("div", x, apply("sqrt", total) if squared else total))

@@ -1,0 +1,264 @@
+"""Walks an ONNX model and builds its graph."""
+
+from __future__ import annotations
+
+import graphlib
+from collections import ChainMap
+from collections.abc import Iterable, Iterator, Mapping, MutableMapping, Sequence
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import onnx
+from onnx import AttributeProto, FunctionProto, GraphProto, NodeProto, defs, helper
+
+from kgen.errors import KgenError, ModelError
+from kgen.graph import dims, ops
+from kgen.graph.dims import NeedsSizes, Shape
+from kgen.graph.elementwise import MOVEMENT
+from kgen.graph.ir import Graph, Node, label
+from kgen.graph.known import Known
+from kgen.graph.onnx import files
+from kgen.graph.onnx.call import CONVERTERS, Call, Unsupported
+from kgen.graph.ports import Port
+
+OLDEST_OPSET = 7
+MAX_NESTING = 32  # of functions and branches
+MAX_NODES = 1_000_000  # with functions expanded
+
+Tensors = MutableMapping[str, Node | None]  # None: comes from an unsupported node
+
+
+class OnnxSource:
+    """A model, read once, from which a graph can be built for symbolic or for known input shapes."""
+
+    def __init__(self, model: Path | onnx.ModelProto) -> None:
+        self.folder = model.parent if isinstance(model, Path) else None
+        proto = files.load(model) if isinstance(model, Path) else model
+        versions = [entry.version for entry in proto.opset_import if entry.domain in ("", "ai.onnx")]
+        if not proto.graph.output or not proto.opset_import:
+            raise ModelError("is not an ONNX model, or is cut short: it has no outputs or no opset")
+        self.opset = max(versions, default=defs.onnx_opset_version())
+        ops.require(self.opset >= OLDEST_OPSET, f"has opset {self.opset}; the oldest supported is {OLDEST_OPSET}")
+        ops.require(not proto.graph.sparse_initializer, "has sparse initializers, which are not supported")
+        graph = proto.graph
+        self.arrays = {tensor.name: files.array_of(tensor, self.folder) for tensor in graph.initializer}
+        ops.require(len(self.arrays) == len(graph.initializer), "has two initializers of one name")
+        # A copy without the weights, so that they are held once and the caller may change the original.
+        self.body = GraphProto(node=graph.node, output=graph.output)
+        self.functions = {
+            (function.domain, function.name, function.overload): FunctionProto.FromString(function.SerializeToString())
+            for function in proto.functions
+        }
+        self.inputs = {info.name: _port(info) for info in graph.input if info.name not in self.arrays}
+
+    def graph(self, shapes: Mapping[str, Shape]) -> Graph:
+        reader = _Reader(self)
+        with dims.assuming() as assumptions:
+            inputs = {name: ops.placeholder(files.held(port.dtype), shapes[name]) for name, port in self.inputs.items()}
+            for name, node in inputs.items():
+                reader.blank.holding(label(node, name), self.inputs[name].dtype)
+            weights = {name: label(reader.blank.constant(array), name) for name, array in self.arrays.items()}
+            scope = _Scope({**weights, **inputs}, self.opset)
+            results = reader.block(self.body.node, [info.name for info in self.body.output], scope)
+        if reader.unsupported:
+            raise Unsupported("\n  ".join(["has nodes that kgen cannot run:", *reader.unsupported]))
+        outputs = {info.name: node for info, node in zip(self.body.output, results, strict=True) if node}
+        narrow = reader.blank.narrow
+        for info in self.body.output:
+            code, found = info.type.tensor_type.elem_type, reader.blank.dtype(outputs[info.name])
+            if code and (declared := files.dtype_of(code)) != found:
+                raise ModelError(f"declares output {info.name!r} as {declared.name}, but computes {found.name}")
+        outer = {name: narrow[node] for name, node in outputs.items() if node in narrow}
+        return Graph(inputs, outputs, frozenset(assumptions), outer)
+
+
+def _port(info: onnx.ValueInfoProto) -> Port:
+    ops.require(info.type.HasField("tensor_type"), f"has an input, {info.name!r}, that is not a tensor")
+    tensor = info.type.tensor_type
+    shape = tuple(
+        size.dim_value
+        if size.HasField("dim_value") and size.dim_value >= 0
+        else dims.symbol(size.dim_param if size.dim_param.isidentifier() else f"{info.name}[{axis}]")
+        for axis, size in enumerate(tensor.shape.dim)
+    )
+    return Port(files.dtype_of(tensor.elem_type), shape if tensor.HasField("shape") else None)
+
+
+def _reads(node: NodeProto) -> Iterator[str]:
+    yield from node.input
+    for attribute in node.attribute:
+        if attribute.type == AttributeProto.GRAPH:
+            yield from (name for inner in attribute.g.node for name in _reads(inner))
+            yield from (info.name for info in attribute.g.output)
+
+
+def _in_order(nodes: Iterable[NodeProto], results: Sequence[str]) -> list[NodeProto]:
+    """The nodes that `results` need, each after those that it reads."""
+    nodes = list(nodes)
+    makers: dict[str, int] = {}
+    for index, node in enumerate(nodes):
+        for name in filter(None, node.output):
+            ops.require(makers.setdefault(name, index) == index, f"two nodes write the tensor {name!r}")
+    needs: dict[int, set[int]] = {}
+    stack = [makers[name] for name in results if name in makers]
+    while stack:
+        if (index := stack.pop()) not in needs:
+            needs[index] = {makers[name] for name in _reads(nodes[index]) if name in makers}
+            stack.extend(needs[index])
+    if all(need < index for index in needs for need in needs[index]):
+        return [nodes[index] for index in sorted(needs)]
+    try:
+        return [nodes[index] for index in graphlib.TopologicalSorter(needs).static_order()]
+    except graphlib.CycleError as error:
+        raise ModelError(f"node {_name(nodes[error.args[1][0]])!r} depends on itself") from error
+
+
+def _name(node: NodeProto) -> str:
+    return node.name or next(iter(node.output), "")
+
+
+@dataclass(frozen=True)
+class _Scope:
+    tensors: Tensors
+    opset: int
+    attributes: Mapping[str, AttributeProto] = field(default_factory=dict)  # those of the function being expanded
+    prefix: str = ""
+    depth: int = 0
+
+
+class _Reader:
+    def __init__(self, source: OnnxSource) -> None:
+        self.source = source
+        self.blank = Call("", (), {}, (), source.opset, Known(), {})
+        self.unsupported: list[str] = []
+        self.count = 0
+
+    def block(self, nodes: Iterable[NodeProto], results: Sequence[str], scope: _Scope) -> list[Node | None]:
+        ops.require(scope.depth <= MAX_NESTING, f"functions or branches are nested more than {MAX_NESTING} deep")
+        for node in _in_order(nodes, results):
+            self.count += 1
+            ops.require(self.count <= MAX_NODES, f"there are more than {MAX_NODES} nodes")
+            name = scope.prefix + _name(node)
+            subject = f"node {name!r} ({f'{node.domain}.' if node.domain else ''}{node.op_type})"
+            try:
+                made = self.convert(node, name, scope)
+                if any(node.output[len(made) :]):
+                    raise Unsupported(f"only its first {len(made)} output(s) are supported")
+            except Unsupported as error:
+                self.unsupported.append(f"{subject}: {error}")
+                made = [None] * len(node.output)
+            except NeedsSizes:
+                raise
+            except KgenError as error:
+                raise (error if scope.depth else ModelError(f"{subject}: {error}")) from None
+            except (ArithmeticError, AttributeError, LookupError, TypeError, ValueError) as error:
+                raise ModelError(f"{subject}: its inputs and attributes do not fit together ({error})") from error
+            for output, result in zip(node.output, made, strict=False):
+                scope.tensors[output] = result and label(result, name)
+        return [_find(name, scope) for name in results]
+
+    def convert(self, node: NodeProto, name: str, scope: _Scope) -> Sequence[Node | None]:
+        domain = "" if node.domain == "ai.onnx" else node.domain
+        function = self.source.functions.get((node.domain, node.op_type, node.overload))
+        converter = CONVERTERS.get((domain, node.op_type))
+        schema = None if converter or function else _schema_with_body(domain, node.op_type, scope.opset)
+        if not (converter or function or schema or (domain, node.op_type) == ("", "If")):
+            raise Unsupported("this op is not supported")
+        inputs = [_find(tensor, scope) if tensor else None for tensor in node.input]
+        if any(
+            tensor and found is None and tensor in scope.tensors
+            for tensor, found in zip(node.input, inputs, strict=True)
+        ):
+            return [None] * len(node.output)
+        attributes = {a.name: scope.attributes.get(a.ref_attr_name) if a.ref_attr_name else a for a in node.attribute}
+        given = {key: attribute for key, attribute in attributes.items() if attribute is not None}
+        inner = replace(scope, prefix=f"{name}/", depth=scope.depth + 1)
+        if converter:
+            values = {key: self.setting(attribute) for key, attribute in given.items()}
+            call = replace(
+                self.blank, op=node.op_type, inputs=inputs, attributes=values, outputs=node.output, opset=scope.opset
+            )
+            made = converter(call)
+            made = [made] if isinstance(made, Node) else made
+            for result in made:
+                if result.op in MOVEMENT and inputs[0] and node.op_type != "QuantizeLinear":
+                    call.holding(result, call.dtype(inputs[0]) if inputs[0].dtype == result.dtype else result.dtype)
+            return made
+        if schema:
+            function = _body(schema, node, given, inputs, scope.opset)
+            given = {key: a.default_value for key, a in schema.attributes.items() if a.default_value.type} | given
+        if function:
+            return self.expand(function, node, inputs, given, inner)
+        branch = given["then_branch" if self.decide(inputs[0]) else "else_branch"].g
+        weights = {t.name: self.blank.constant(files.array_of(t, self.source.folder)) for t in branch.initializer}
+        inner = replace(inner, tensors=ChainMap(dict(weights), scope.tensors))
+        return self.block(branch.node, [info.name for info in branch.output], inner)
+
+    def decide(self, condition: Any) -> bool:
+        try:
+            return bool(self.blank.known(condition).item())
+        except NeedsSizes:
+            raise
+        except ModelError:
+            raise Unsupported("its condition depends on the values of the model's inputs") from None
+
+    def expand(
+        self,
+        function: FunctionProto,
+        node: NodeProto,
+        inputs: Sequence[Node | None],
+        attributes: Mapping[str, AttributeProto],
+        scope: _Scope,
+    ) -> list[Node | None]:
+        tensors: Tensors = {name: source for name, source in zip(function.input, inputs, strict=False) if source}
+        body = [NodeProto.FromString(inner.SerializeToString()) for inner in function.node]
+        for inner in body:
+            inner.input[:] = ["" if name in function.input and name not in tensors else name for name in inner.input]
+        opset = next((entry.version for entry in function.opset_import if not entry.domain), scope.opset)
+        attributes = {**{attribute.name: attribute for attribute in function.attribute_proto}, **attributes}
+        wanted = [name for name, used in zip(function.output, node.output, strict=False) if used]
+        results = iter(self.block(body, wanted, replace(scope, tensors=tensors, opset=opset, attributes=attributes)))
+        return [next(results) if used else None for used in node.output[: len(function.output)]]
+
+    def setting(self, attribute: AttributeProto) -> Any:
+        if attribute.type == AttributeProto.TENSOR:
+            return files.array_of(attribute.t, self.source.folder)
+        return (
+            attribute.s.decode() if attribute.type == AttributeProto.STRING else helper.get_attribute_value(attribute)
+        )
+
+
+def _find(name: str, scope: _Scope) -> Node | None:
+    ops.require(name in scope.tensors, f"nothing makes the tensor {name!r}")
+    return scope.tensors[name]
+
+
+def _schema_with_body(domain: str, op: str, opset: int) -> defs.OpSchema | None:
+    """For an op that ONNX defines by other ops."""
+    if domain or not defs.has(op, opset):
+        return None
+    schema = defs.get_schema(op, opset)
+    return schema if schema.has_function or schema.has_context_dependent_function else None
+
+
+def _body(
+    schema: Any, node: NodeProto, given: Mapping[str, AttributeProto], inputs: Sequence[Node | None], opset: int
+) -> FunctionProto:
+    if schema.has_function:
+        return schema.function_body
+    settings = [AttributeProto.FromString(attribute.SerializeToString()) for attribute in given.values()]
+    for key, attribute in zip(given, settings, strict=True):
+        attribute.name = key
+    resolved = NodeProto(op_type=node.op_type, input=node.input, output=node.output, attribute=settings)
+    types = [
+        helper.make_tensor_type_proto(
+            helper.np_dtype_to_tensor_dtype(np.dtype(x.dtype)), [n if isinstance(n, int) else None for n in x.shape]
+        )
+        if x
+        else onnx.TypeProto()
+        for x in inputs
+    ]
+    body = schema.get_context_dependent_function(resolved.SerializeToString(), [t.SerializeToString() for t in types])
+    return FunctionProto.FromString(body)
