@@ -4,8 +4,9 @@ Rows of weights are cut into *strips* of one row for each 32-bit lane of a vecto
 that are neighbours along K, one to a byte. So a dot-product instruction never sums across lanes.
 
 A strip is a run of *records*, each of `period` columns. A record has its factors and then its codes, in *chunks* of
-32 columns. A chunk has one vector for each bit of the code, in planes of 8, 4, 2 and 1 bits, so that a shift and a
-mask give any quad. Factors whose span does not divide the period, such as a row's scale, follow the last record.
+32 columns. A chunk has one vector for each bit of the code. Each byte holds as many whole codes as fit, which a shift
+and a mask give, and the remaining codes fill the bits that are left at the top. Factors whose span does not divide
+the period, such as a row's scale, follow the last record.
 """
 
 import math
@@ -24,14 +25,13 @@ _CACHE_LINE = 64
 
 
 @dataclass(frozen=True)
-class Plane:
-    width: int
-    low_bit: int  # of the code; also the plane's first vector in a chunk
+class Slice:
+    """Some bits of the codes of a quad. They lie at the same place in each byte of one of a chunk's vectors."""
 
-    def position(self, quad: int) -> tuple[int, int]:
-        """The vector of a chunk that holds one of its eight quads, and the bit of each byte at which it starts."""
-        vector, place = divmod(quad, 8 // self.width)
-        return self.low_bit + vector, place * self.width
+    vector: int
+    shift: int  # in the byte
+    bits: int
+    low_bit: int  # of the code
 
 
 @dataclass(frozen=True)
@@ -57,10 +57,16 @@ class StripLayout:
         """The columns of a record that share all their factors."""
         return math.gcd(self.form.group, self.period)
 
-    @property
-    def planes(self) -> tuple[Plane, ...]:
-        widths = [width for width in (8, 4, 2, 1) if self.form.bits & width]
-        return tuple(Plane(width, sum(widths[:index])) for index, width in enumerate(widths))
+    @cached_property
+    def quads(self) -> tuple[tuple[Slice, ...], ...]:
+        """The slices of each of a chunk's eight quads."""
+        bits = self.form.bits
+        whole, spare = divmod(8, bits)
+        quads = [(Slice(vector, place * bits, bits, 0),) for vector in range(bits) for place in range(whole)]
+        for start in range(0, spare * bits, bits):
+            cuts = ((v, max(start, v * spare), min(start + bits, (v + 1) * spare)) for v in range(bits))
+            quads.append(tuple(Slice(v, 8 - (v + 1) * spare + a, b - a, a - start) for v, a, b in cuts if a < b))
+        return tuple(quads)
 
     @property
     def far_factors(self) -> tuple[Factor, ...]:

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from kgen.emitters.c.unit import literal, table
-from kgen.packing.cpu import Fragment, StripLayout, word_size
+from kgen.packing.cpu import Fragment, Slice, StripLayout, word_size
 from kgen.packing.form import Factor, Term
 from kgen.schedule.cpu.isa import Isa
 from kgen.schedule.cpu.method import Floats
@@ -49,14 +49,12 @@ def entry_count(factor: Factor, depth: str) -> str:
 
 
 def _quads(layout: StripLayout) -> list[str]:
-    def bits(plane_index: int, quad: int) -> str:
-        plane = layout.planes[plane_index]
-        vector, shift = plane.position(quad)
-        word = f"load(chunk + {4 * layout.lanes * vector})"
-        mask = ((1 << plane.width) - 1 << plane.low_bit) * _EVERY_BYTE
-        return word if plane.width == 8 else f"({shifted(word, plane.low_bit - shift)} & 0x{mask:08X})"
+    def bits(part: Slice) -> str:
+        word = f"load(chunk + {4 * layout.lanes * part.vector})"
+        mask = ((1 << part.bits) - 1 << part.low_bit) * _EVERY_BYTE
+        return word if part.bits == 8 else f"({shifted(word, part.low_bit - part.shift)} & 0x{mask:08X})"
 
-    return [" | ".join(bits(plane, quad) for plane in range(len(layout.planes))) for quad in range(8)]
+    return [" | ".join(map(bits, quad)) for quad in layout.quads]
 
 
 def _level_bytes(layout: StripLayout) -> tuple[list[str], int]:

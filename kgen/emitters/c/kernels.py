@@ -39,7 +39,7 @@ def matmul_sources(
     op: Op, isa: Isa, tile: Tile, is_direct: bool, folding: Folding | None, in_place: bool = False
 ) -> dict[str, Source]:
     """By the job's name for each function. `folding` is None unless the operands are integers."""
-    method = method_for(op, isa)
+    method = method_for(op, isa, is_direct)
     code = programs.matmul_code(op, folding)
     sources = {"finish": unit(f"finish_{op.output.dtype}", "Turns sums into outputs.", isa, "finish", code=code)}
     if not in_place:

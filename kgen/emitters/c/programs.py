@@ -23,6 +23,7 @@ _SPELLINGS = {
     "min": "minimum({}, {})",
     "max": "maximum({}, {})",
     "abs": "magnitude({})",
+    "sqrt": "square_root({})",
     "if_less": "if_less({}, {}, {}, {})",
     "if_nan": "if_nan({}, {}, {})",
     "exponent": "(vf)((vu){} << 23)",

@@ -53,20 +53,19 @@ def pack_source(fmt: Format, layout: StripLayout, isa: Isa) -> Source:
             for part in fragments:
                 bits = shifted(f"{name}[{len(entries)} * index + {index}]", part.shift - part.low_bit)
                 near.append(f"put(record + {part.offset}, lane, {part.size}, {bits});")
-    context = {"factors": factors, "near": near, "far": far, "words": _plane_words(layout)}
+    context = {"factors": factors, "near": near, "far": far, "words": _chunk_words(layout)}
     summary = f"Packs {fmt.name} into strips."
     invalid = reduction(fmt).invalid_code
     return unit(f"pack_{fmt.name}", summary, isa, "pack", reader=reader, layout=layout, invalid=invalid, **context)
 
 
-def _plane_words(layout: StripLayout) -> list[str]:
+def _chunk_words(layout: StripLayout) -> list[str]:
     """A lane's word of each vector of a chunk."""
     words: list[list[str]] = [[] for _ in range(layout.form.bits)]
-    for plane in layout.planes:
-        for quad in range(8):
-            vector, shift = plane.position(quad)
-            mask = ((1 << plane.width) - 1 << shift) * 0x01010101
-            words[vector].append(f"({shifted(f'quads[{quad}]', shift - plane.low_bit)} & 0x{mask:08X})")
+    for quad, parts in enumerate(layout.quads):
+        for part in parts:
+            mask = ((1 << part.bits) - 1 << part.shift) * 0x01010101
+            words[part.vector].append(f"({shifted(f'quads[{quad}]', part.shift - part.low_bit)} & 0x{mask:08X})")
     return [" | ".join(parts) for parts in words]
 
 

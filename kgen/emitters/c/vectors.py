@@ -24,6 +24,7 @@ OPERATIONS: dict[str, tuple[str, str, str]] = {
     "minimum": ("vf", "vf a, vf b", "return if_less(a, b, a, b);"),
     "maximum": ("vf", "vf a, vf b", "return if_less(b, a, a, b);"),
     "magnitude": ("vf", "vf a", "return (vf)((vu)a & 0x7FFFFFFF);"),
+    "square_root": ("vf", "vf a", f"{_EACH} a[i] = __builtin_sqrtf(a[i]); return a;"),
     "larger_bits": ("vu", "vu a, vu b", "return choose((vi)a > (vi)b, a, b);"),
     "multiply_add": ("vf", "vf a, vf b, vf c", "return a * b + c;"),
     "widen8": ("vu", "const void *p", f"vu r; {_EACH} r[i] = ((const uint8_t *)p)[i]; return r;"),
@@ -89,6 +90,7 @@ def _permute(table: str, into: str) -> str:
 _X86 = {
     "minimum": _x86("vminps"),
     "maximum": _x86("vmaxps"),
+    "square_root": '__asm__("vsqrtps %0, %0" : "+v"(a)); return a;',
     "larger_bits": _x86("vpmaxsd", "vu"),
     "multiply_add": '__asm__("vfmadd231ps %2, %1, %0" : "+v"(c) : "v"(a), "v"(b)); return c;',
     "widen8": _from_memory("vpmovzxbd", "LANES"),
@@ -130,6 +132,7 @@ _AVX512_VNNI = _AVX512 | {
     "dot_words": '__asm__("vpdpwssd %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b)); return sum;',
 }
 _NEON = {
+    "square_root": '__asm__("fsqrt %0.4s, %0.4s" : "+w"(a)); return a;',
     "multiply_add": '__asm__("fmla %0.4s, %1.4s, %2.4s" : "+w"(c) : "w"(a), "w"(b)); return c;',
     "widen8": 'vu r = splat_word(p); __asm__("uxtl %0.8h, %0.8b; uxtl %0.4s, %0.4h" : "+w"(r)); return r;',
     "narrow8": '__asm__("xtn %0.4h, %0.4s; xtn %0.8b, %0.8h" : "+w"(a)); uint32_t r = a[0]; memcpy(p, &r, 4);',

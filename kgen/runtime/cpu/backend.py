@@ -142,7 +142,7 @@ class _Matmul(_Cpu):
         return blocking.matmul_candidates(op, self.method, shape, self.processor)
 
     def plan(self, op: Op, shape: Shape, choice: Choice) -> CpuPlan:
-        method, folding, k = self.method, self.folding, shape.k
+        method, folding, k = method_for(op, self.isa, choice.kernel == "direct"), self.folding, shape.k
         cut = blocking.blocking(method, shape, choice)
         in_place = isinstance(method, Integers) and method.reads_in_place(k, bool(folding and folding.row_sums))
         job = Job(

@@ -127,7 +127,7 @@ def _depths(op: Op, method: Method, tile: Tile, shape: Shape, processor: Process
     best = 1 << max(fitting, period).bit_length() - 1
     if isinstance(method, Blocks):
         return [min(depth, whole) for depth in (best, 2 * best, max(best // 2, period))]
-    return [whole] if shape.m <= tile.rows else [whole, min(best, whole), min(4 * best, whole)]
+    return [whole] if shape.m <= tile.rows else [whole, min(best, whole)]
 
 
 def blocking(method: Method, shape: Shape, choice: Choice) -> Blocking:

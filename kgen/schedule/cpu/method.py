@@ -116,10 +116,11 @@ Method = Integers | Blocks | Floats
 
 
 @lru_cache(maxsize=1024)
-def method_for(op: Op, isa: Isa) -> Method:
+def method_for(op: Op, isa: Isa, is_direct: bool = False) -> Method:
+    """Direct kernels and tiles read the same packed weights."""
     if op.format:
         form, block = normal_form(op.format), op.x.compute_block
-        if block and (strategy := integer_strategy(form, block, isa)):
+        if block and (strategy := integer_strategy(form, block, isa, is_direct)):
             return Blocks(isa, strategy.layout, strategy)
         return Floats(isa, strip_layout(form, isa.lanes))
     if op.w.dtype.is_integer:

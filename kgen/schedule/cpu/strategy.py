@@ -103,7 +103,7 @@ def _fits_a_byte(reach: tuple[int, int] | None) -> bool:
 
 
 @lru_cache(maxsize=512)
-def integer_strategy(form: NormalForm, activation_block: int, isa: Isa) -> Strategy | None:
+def integer_strategy(form: NormalForm, activation_block: int, isa: Isa, is_direct: bool = False) -> Strategy | None:
     """None if the products must be taken in floats: levels are not whole, or groups are not whole quads."""
     layout = strip_layout(form, isa.lanes, activation_block)
     form, block = layout.form, math.gcd(activation_block, layout.period)
@@ -118,9 +118,10 @@ def integer_strategy(form: NormalForm, activation_block: int, isa: Isa) -> Strat
     else:
         zero = None
 
+    # Folding is repaid by the rows that share it, of which a direct kernel has too few.
     # Without a dot product, larger bytes would cost more in shorter runs than the longer pieces save.
     scale, folded = form.scale, varying(form.scale, block)
-    if isa.has_dot and _fits_a_byte(widened := _product_range(reach, folded)):
+    if isa.has_dot and not is_direct and _fits_a_byte(widened := _product_range(reach, folded)):
         assert widened
         reach, scale = widened, Term(scale.constant, tuple(f for f in scale.factors if f not in folded))
     else:

@@ -1,28 +1,23 @@
 """A format's strategy, in words."""
 
-from kgen.packing.cpu import strip_layout
+from kgen.packing.cpu import CHUNK, strip_layout
 from kgen.packing.form import NormalForm
 from kgen.schedule.cpu.isa import ISAS
 from kgen.schedule.cpu.strategy import Strategy, integer_strategy
-from kgen.spec.op_reader import COMPUTE_BLOCKS
 
 _ALSO = {"avx512vnni": "avx512vnni", "avx2": "avx2 and avx512", "neon": "neon"}
 
 
 def describe(form: NormalForm) -> list[str]:
-    """What the C kernels do with weights of this form, for the default block of int8 activations."""
+    """What the C kernels do with weights of this form, if int8 activations come in whole blocks of it."""
     layout = strip_layout(form, 1)
-    planes = " + ".join(str(plane.width) for plane in layout.planes)
     bits = 8 * layout.record_bytes / layout.period
     lines = [
-        f"packed in records of {layout.period} columns, with codes in planes of {planes} bits: {bits:g} bits a weight"
+        f"packed in records of {layout.period} columns, one channel to a lane, at {bits:g} bits a weight"
         + "".join(f", and {factor.name} apart" for factor in layout.far_factors),
         "float activations: weights are decoded to float32, and multiplied in float32",
     ]
-    legal = [block for block in COMPUTE_BLOCKS if block % form.weights == 0 or form.weights % block == 0]
-    if not legal:
-        return lines
-    block = min(legal, key=lambda block: abs(block - form.weights))
+    block = form.weights * -(-CHUNK // form.weights)
     for name, label in _ALSO.items():
         strategy = integer_strategy(form, block, ISAS[name])
         if strategy is None:
