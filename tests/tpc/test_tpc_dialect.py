@@ -20,7 +20,7 @@ REFUSED = [
     r"\w\s*\*\s*\)|\(\s*\*|->|[(,=]\s*[&*]\w",  # pointers
     r"\b(char|short|bf16)\s+\w+\s*\[",  # arrays of narrow scalars
     r"\b(first|end|panel|at)\[(?![0-4]\])",  # an int5's subscript is a constant
-    r"\d\.\d*(e[-+]?\d+)?(?![\dfev])",  # a float literal says that it is one
+    r"\b\d+\.\d*(e[-+]?\d+)?(?![\dfe])",  # a float literal says that it is one
     r"\d\.\d*f\s*[*/+]|[*/]\s*\d+\.",  # float arithmetic goes through intrinsics
     r"\b(float|int|uint)(64|256) \w+ = \{(?!0\})",  # a vector's braces hold only 0
     r"v_\w+_(min|max|div|reciprocal)_|minifloat|_f16_|_f8_",  # their NaN, subnormals or range are not IEEE's

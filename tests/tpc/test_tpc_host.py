@@ -184,10 +184,12 @@ int main()
     TensorAccessPattern in, out;
     char elf[8] = {};
     HabanaKernelInstantiation instance = {0, 16, {}, &in, &out, {elf, 4, {}, 0}};
-    assert(InstantiateTpcKernel(&params, &instance) == GLUE_INSUFFICIENT_ELF_BUFFER && instance.kernel.elfSize == 5 && !elf[0]);
+    assert(InstantiateTpcKernel(&params, &instance) == GLUE_INSUFFICIENT_ELF_BUFFER);
+    assert(instance.kernel.elfSize == 5 && !elf[0]);
     instance.kernel.elfSize = 8;
     assert(InstantiateTpcKernel(&params, &instance) == GLUE_SUCCESS && instance.kernel.elfSize == 5 && elf[1] == 'E');
-    assert(instance.indexSpaceGeometry[0] == 2 && instance.indexSpaceGeometry[1] == 2 && instance.indexSpaceGeometry[2] == 1);
+    assert(instance.indexSpaceGeometry[0] == 2 && instance.indexSpaceGeometry[1] == 2);
+    assert(instance.indexSpaceGeometry[2] == 1);
     assert(out.mapping[1].indexSpaceDim == 1 && out.mapping[1].a == 64 && out.mapping[1].end_b == 63);
     assert(in.mapping[0].a == 0 && in.mapping[0].end_b == 144 * 64 * 3 - 1);
 

@@ -60,3 +60,14 @@ def test_a_result_that_depends_on_subnormals_is_refused():
     tensors = {"x": np.int8([[1, 2]]), "x_scale": 2.0**-140, "x_zero_point": 0}
     with pytest.raises(kgen.KgenError, match="subnormal"):
         dispatch("dequantize_i8", tensors, target=TARGET)
+
+
+def test_a_subnormal_is_refused_only_where_it_matters():
+    op = load_op("linear_q4_1")
+    arrays, blocks = sample_inputs(op, (2, 5, 32))
+    arrays["x"][0, 0] = 2.0**-140
+    assert faults(op, arrays, blocks) == {}
+    arrays["x"][0] = 2.0**-130
+    for route in ("one_row", "matrix_engine"):
+        with pytest.raises(kgen.KgenError, match="subnormal"):
+            faults(op, arrays, blocks, only=route)

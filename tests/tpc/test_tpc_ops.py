@@ -41,6 +41,10 @@ def test_adding_a_bias_never_wraps(y):
     assert faults(op, arrays) == {}
 
 
+def test_scales_that_an_i32_output_has_no_use_for():
+    check(matmul("dtype: u8, grid: {per: M}", "dtype: i8, grid: per_tensor"), (3, 9, 20))
+
+
 def test_a_raw_sum_past_32_bits():
     op = matmul("dtype: u8, grid: per_tensor", "dtype: u8, grid: per_tensor")
     codes, grid = np.full((1, 33026), 255, np.uint8), {"scale": 1.0, "zero_point": 128}
@@ -61,6 +65,13 @@ def test_division_is_correctly_rounded():
     with np.errstate(all="ignore"):
         d[np.abs(x / d.astype(np.float64)) < 2.0**-126] = np.inf  # a subnormal quotient is unconfirmed
         np.testing.assert_array_equal(dispatch(op, {"x": x, "d": d}, target=TARGET), x / d)
+
+
+def test_square_roots_are_correctly_rounded():
+    x = np.random.default_rng(0).integers(0, 1 << 32, (100, 1000), np.uint32).view(np.float32)
+    x[0, :9] = 0, -0.0, np.inf, -np.inf, 1, 4 - 2**-22, 1 + 2**-23, 2**-149, 3e38
+    with np.errstate(all="ignore"):
+        np.testing.assert_array_equal(dispatch(elementwise(fusion="sqrt(x)"), {"x": x}, target=TARGET), np.sqrt(x))
 
 
 @pytest.mark.parametrize(

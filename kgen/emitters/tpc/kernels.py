@@ -83,7 +83,7 @@ def _names_in(text: str) -> set[str]:
 @cache
 def _shared_functions() -> list[tuple[str, str, set[str]]]:
     """The name and text of each, and the names that it uses. None uses a later one."""
-    files = (templates(PACKAGE).get_template(name).render() for name in ("numbers.c.j2", "memory.c.j2"))
+    files = (templates(PACKAGE).get_template(name).render() for name in ("numbers.c.j2", "exact.c.j2", "memory.c.j2"))
     texts = [text for file in files for text in file.strip().split("\n\n")]
     return [("".join(_DEFINED.findall(text)[0]), text, _names_in(text)) for text in texts]
 

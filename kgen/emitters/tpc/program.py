@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
+from kgen.errors import TargetError
 from kgen.packing.tpc import WORDS
 from kgen.schedule.tpc.kernel import Kernel, Operand, parameter, parts_of
 from kgen.spec.program import Program, Step
@@ -22,6 +23,7 @@ _SPELLINGS = {
     "if_less": "v_f32_sel_less_f32_b({0}, {1}, {2}, {3})",
     "if_nan": "if_nan({0}, {1}, {2})",
     "exponent": "exponent({0})",
+    "sqrt": "square_root({0})",
 }
 
 
@@ -103,6 +105,8 @@ class _Speller:
                 values.append(
                     self.load(index, "sums" if step.primitive == "sum" else parameter(str(step.detail)), part)
                 )
+            elif step.primitive not in _SPELLINGS:
+                raise TargetError(f"kgen has no TPC-C for the operation {step.primitive!r}")
             else:
                 arguments = [values[argument] for argument in step.arguments]
                 if step.primitive == "div":

@@ -54,7 +54,7 @@ class ModelBackend:
         zeros = {}
         if op.kind == "matmul" and not shape.k:
             zeros[op.x.name] = np.zeros((shape.m, self._k), op.x.dtype.numpy)
-        return _Plan(layer, shape.m, choice.kernel, zeros)
+        return _Plan(layer, shape.m, choice.kernel, {value.name for value in tensors(routes(op))}, zeros)
 
 
 @dataclass
@@ -62,11 +62,13 @@ class _Plan:
     layer: Layer
     m: int
     route: str
+    names: set[str]  # an i32 output has no use for the scales
     stand_ins: dict[str, np.ndarray]
     workspace_bytes: int = 0  # the graph's own is on the card
 
     def run(self, tensors: Mapping[str, Any], workspace: Any) -> None:
-        self.layer.run(self.m, self.route, {**tensors, **self.stand_ins})
+        used = {name: array for name, array in tensors.items() if name in self.names}
+        self.layer.run(self.m, self.route, used | self.stand_ins)
 
 
 def _one_block_of_zeros(op: Op, constants: Constants) -> Constants:

@@ -1,6 +1,7 @@
 """The modelled card, through the same C calls that drive a real one."""
 
 import ctypes
+import os
 import threading
 import weakref
 from collections.abc import Mapping
@@ -14,6 +15,7 @@ from kgen.runtime.tpc.libraries import Buffer, OpLibrary, base
 
 # A layer may be collected, and so released, by a thread that holds the lock.
 LOCK = threading.RLock()
+os.register_at_fork(before=LOCK.acquire, after_in_parent=LOCK.release, after_in_child=LOCK.release)
 
 
 def call(function: str, *arguments: Any) -> None:

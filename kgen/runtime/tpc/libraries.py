@@ -53,9 +53,11 @@ def _including(*names: str) -> str:
 
 
 def base_path() -> Path:
-    host = _including("kgen_recipe.cpp", "kgen_gaudi.cpp", "nodes.cpp", "synapse.cpp")
+    """Files are joined into two units, which compile in half the time."""
+    host = ("kgen_recipe.cpp", "kgen_device.cpp", "kgen_layer.cpp", "nodes.cpp", "synapse.cpp", "synapse_graphs.cpp")
+    joined = {"host.cpp": _including(*host), "intrinsics.cpp": _including("arithmetic.cpp", "memory.cpp")}
     units = {"host.cpp": ["-O0"], "intrinsics.cpp": ["-O2"]}
-    return shared_library({**fixed_files(), **stand_in_files(), "host.cpp": host}, units)
+    return shared_library(fixed_files() | stand_in_files() | joined, units)
 
 
 @cache

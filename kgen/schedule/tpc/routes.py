@@ -17,6 +17,7 @@ ANY_ROWS = 2**31 - 1
 _TILE = 4 * WORDS  # the columns of a member: whole vectors of every type
 _ROWS = 4  # that share each decoded weight, with their sums in registers
 FEW_ROWS = 8  # past two passes over the packed weights, decoding them once for the matrix engine is less work
+_DTYPES = {"u8", "i8", "u16", "i16", "i32", "e4m3", "e5m2", "f16", "bf16", "f32"}
 _SUM = Program((Step("sum", axes="MN"),))
 _ONE = Axis("1")
 
@@ -48,12 +49,14 @@ class Route:
 @lru_cache(maxsize=1024)
 def routes(op: Op) -> tuple[Route, ...]:
     """For one type of x. Raises TargetError, with the reason, if Gaudi2 has no kernel for the op."""
+    if op.kind not in ("matmul", "dequantize", "elementwise"):
+        raise TargetError(f"kgen has no Gaudi kernel for the kind {op.kind!r}")
+    if unknown := sorted({tensor.dtype.name for tensor in (*op.inputs, op.output)} - _DTYPES):
+        raise TargetError(f"kgen has no Gaudi kernel for {' or '.join(unknown)}")
     if op.kind == "dequantize":
         found: tuple[Route, ...] = (Route("dequantize", ANY_ROWS, (_dequantize(op),)),)
     elif op.kind == "elementwise":
         found = (Route("elementwise", ANY_ROWS, (_elementwise(op),)),)
-    elif op.kind != "matmul":
-        raise TargetError(f"kgen has no Gaudi kernel for the kind {op.kind!r}")
     else:
         fused = _integer if op.x.dtype.is_integer else _fused
         found = (Route("one_row", 1, fused(op, 1)), Route("few_rows", FEW_ROWS, fused(op, _ROWS)))

@@ -22,7 +22,8 @@ const Kernel* find_kernel(const char* guid)
 
 const api::Tensor& tensor_of(const api::HabanaKernelParams& params, uint32_t index)
 {
-    return index < params.inputTensorNr ? params.inputTensors[index] : params.outputTensors[index - params.inputTensorNr];
+    return index < params.inputTensorNr ? params.inputTensors[index]
+                                        : params.outputTensors[index - params.inputTensorNr];
 }
 
 uint64_t size_of(const api::Tensor& tensor, uint32_t dim)
@@ -87,7 +88,8 @@ void describe(const Kernel& kernel, const Sizes& sizes, api::HabanaKernelInstant
     }
     instance.auxiliaryTensorNr = 0;
     // Sizes go as scalars, since the graph compiler may hand a kernel a slice of a tensor.
-    const uint64_t scalars[] = {sizes.m, sizes.n, sizes.k, kernel.packing ? stream_vector(*kernel.packing, sizes.k) : 0};
+    const uint64_t scalars[] = {sizes.m, sizes.n, sizes.k,
+                                kernel.packing ? stream_vector(*kernel.packing, sizes.k) : 0};
     instance.kernel.paramsNr = kernel.packing ? 4 : 3;
     for (uint32_t i = 0; i < instance.kernel.paramsNr; i++)
         instance.kernel.scalarParams[i] = static_cast<uint32_t>(scalars[i]);

@@ -82,7 +82,8 @@ private:
         if (!KGEN_CALL(synSectionCreate, &section, 0, handle))
             return false;
         sections[index] = section;
-        return KGEN_CALL(synSectionSetPersistent, section, true) && KGEN_CALL(synTensorAssignToSection, tensor, section, 0);
+        return KGEN_CALL(synSectionSetPersistent, section, true) &&
+               KGEN_CALL(synTensorAssignToSection, tensor, section, 0);
     }
 
     Status& status;

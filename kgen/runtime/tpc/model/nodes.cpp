@@ -24,6 +24,8 @@ void fault(const char* format, ...)
 
 namespace {
 
+const char SUBNORMAL[] = "the result depends on whether subnormal floats are flushed to zero, which is unconfirmed";
+
 struct TypeFacts {
     synDataType type;
     api::TensorDataType in_glue;
@@ -32,10 +34,10 @@ struct TypeFacts {
 
 const TypeFacts& facts(synDataType type)
 {
-    static const TypeFacts all[] = {
-        {syn_type_int8, api::DATA_I8, 1},   {syn_type_uint8, api::DATA_U8, 1},   {syn_type_int16, api::DATA_I16, 2},
-        {syn_type_uint16, api::DATA_U16, 2}, {syn_type_bf16, api::DATA_BF16, 2},  {syn_type_fp16, api::DATA_F16, 2},
-        {syn_type_int32, api::DATA_I32, 4}, {syn_type_single, api::DATA_F32, 4}};
+    static const TypeFacts all[] = {{syn_type_int8, api::DATA_I8, 1},   {syn_type_uint8, api::DATA_U8, 1},
+                                    {syn_type_int16, api::DATA_I16, 2}, {syn_type_uint16, api::DATA_U16, 2},
+                                    {syn_type_bf16, api::DATA_BF16, 2}, {syn_type_fp16, api::DATA_F16, 2},
+                                    {syn_type_int32, api::DATA_I32, 4}, {syn_type_single, api::DATA_F32, 4}};
     for (const TypeFacts& each : all)
         if (each.type == type)
             return each;
@@ -77,14 +79,16 @@ std::vector<float> as_floats(const Tensor& tensor, const char* data)
     for (uint64_t i = 0, count = values.size(); i < count; i++) {
         uint32_t bits = 0;
         memcpy(reinterpret_cast<char*>(&bits) + 4 - size, data + i * size, size);
-        if ((bits & 0x7fffffff) - 1 < 0x7fffff)
-            fault("%s holds a subnormal number, and what the matrix engine does with one is unconfirmed", tensor.name.c_str());
+        if ((bits & 0x7fffffff) - 1 < 0x7fffff) {
+            core.met_subnormal = true;
+            bits = core.flushes_subnormals ? 0 : bits;
+        }
         memcpy(values.data() + i, &bits, 4);
     }
     return values;
 }
 
-void run_gemm(const Node& node, const std::vector<char*>& data)
+void multiply_tensors(const Node& node, const std::vector<char*>& data)
 {
     const Tensor& result = node.tensors[2];
     const std::vector<float> a = as_floats(node.tensors[0], data[0]), b = as_floats(node.tensors[1], data[1]);
@@ -97,6 +101,20 @@ void run_gemm(const Node& node, const std::vector<char*>& data)
     else
         for (size_t i = 0; i < c.size(); i++)
             reinterpret_cast<unsigned short*>(data[2])[i] = to_bf16(c[i]);
+    as_floats(result, data[2]);  // notes a subnormal result
+}
+
+void run_gemm(const Node& node, const std::vector<char*>& data)
+{
+    core.flushes_subnormals = core.met_subnormal = false;
+    multiply_tensors(node, data);
+    if (!core.met_subnormal)
+        return;
+    const std::vector<float> kept = as_floats(node.tensors[2], data[2]);
+    core.flushes_subnormals = true;
+    multiply_tensors(node, data);
+    if (memcmp(as_floats(node.tensors[2], data[2]).data(), kept.data(), kept.size() * 4) != 0)
+        fault("%s", SUBNORMAL);
 }
 
 // One call of the kernel's `main`, on the box in `core`.
@@ -124,8 +142,8 @@ std::string run_split(const Node& node, const std::vector<char*>& data, const ui
     for (uint32_t t = 0; t < node.tensors.size(); t++) {
         const Tensor& tensor = node.tensors[t];
         written[t].resize(t < node.inputs ? 0 : tensor.elements());
-        core.tensors[t] = {data[t], {tensor.sizes[0], tensor.sizes[1], tensor.sizes[2]}, tensor.element_bytes(), {}, {},
-                           t < node.inputs ? nullptr : written[t].data()};
+        core.tensors[t] = {data[t], {tensor.sizes[0], tensor.sizes[1], tensor.sizes[2]}, tensor.element_bytes(), {},
+                           {},      t < node.inputs ? nullptr : written[t].data()};
     }
     const uint64_t* space = node.instance.indexSpaceGeometry;
     uint64_t counts[3], boxes = 1;
@@ -158,7 +176,7 @@ void run_kernel(const Node& node, const std::vector<char*>& data)
     if (core.met_subnormal) {
         core.flushes_subnormals = true;
         if (run_split(node, data, whole) != outputs)
-            fault("the result depends on whether subnormal floats are flushed to zero, which is unconfirmed");
+            fault("%s", SUBNORMAL);
         core.flushes_subnormals = false;
     }
     if (run_split(node, data, cores) != outputs || run_split(node, data, whole) != outputs)
@@ -184,7 +202,8 @@ void compile(Node& node)
             tensors[t].geometry.maxSizes[dim] = node.tensors[t].sizes[dim];
     }
     const uint32_t outputs = uint32_t(tensors.size()) - node.inputs;
-    api::HabanaKernelParams params = {api::DEVICE_ID_GAUDI2, {}, tensors.data(), &tensors[node.inputs], node.inputs, outputs};
+    api::HabanaKernelParams params = {api::DEVICE_ID_GAUDI2, {},          tensors.data(),
+                                      &tensors[node.inputs], node.inputs, outputs};
     memcpy(params.guid.name, node.guid.c_str(), node.guid.size());
     node.patterns.resize(tensors.size());
     api::HabanaKernelInstantiation& instance = node.instance = {};

@@ -1,30 +1,7 @@
-#include "kgen_gaudi.h"
-
+// An op with its constants on the card, and its calls.
 #include <string.h>
 
-#include <exception>
-#include <map>
-#include <tuple>
-
-#include "kgen_recipe.h"
-
-namespace kgen {
-
-struct Block {
-    uint64_t address = 0, bytes = 0;
-};
-
-}  // namespace kgen
-
-struct kgen_gaudi_device {
-    bool initialized = false, acquired = false;
-    synDeviceId id = 0;
-    synStreamHandle stream = nullptr;
-    uint64_t layers = 0;
-    kgen::Block workspace, arena;  // the arena holds a call's host tensors while they are on the card
-    kgen::Block staging;           // and this is its mapped twin on the host
-    std::map<std::tuple<const kgen::Route*, uint64_t, uint64_t, uint64_t, uint64_t>, kgen::Recipe> recipes;
-};
+#include "kgen_device.h"
 
 struct kgen_gaudi_layer {
     kgen_gaudi_device* device;
@@ -46,71 +23,7 @@ struct PackedHeader {
     uint64_t n, k;
 };
 
-enum Side { CARD, HOST };
 typedef std::map<uint32_t, const kgen_gaudi_buffer*> Buffers;  // by the value's place
-
-thread_local std::string last_error;
-
-template <class Work>
-int guarded(Work work)
-{
-    Status status;
-    try {
-        work(status);
-    } catch (const std::exception& error) {
-        status.fail(error.what());
-    }
-    if (!status.ok())
-        last_error = status.message;
-    return status.ok() ? 0 : 1;
-}
-
-char* host_pointer(const Block& block) { return reinterpret_cast<char*>(static_cast<uintptr_t>(block.address)); }
-
-bool wait(Status& status, kgen_gaudi_device& device) { return KGEN_CALL(synStreamSynchronize, device.stream); }
-
-void discard(Status& status, kgen_gaudi_device& device, Side side, Block& block)
-{
-    if (block.bytes && side == HOST)
-        KGEN_CALL(synHostFree, device.id, host_pointer(block), 0);
-    else if (block.bytes)
-        KGEN_CALL(synDeviceFree, device.id, block.address, 0);
-    block = Block();
-}
-
-bool reserve(Status& status, kgen_gaudi_device& device, Side side, Block& block, uint64_t bytes)
-{
-    if (bytes <= block.bytes)
-        return true;
-    if (block.bytes && wait(status, device))
-        discard(status, device, side, block);
-    void* pointer = nullptr;
-    uint64_t address = 0;
-    if (!status.ok() || !(side == HOST ? KGEN_CALL(synHostMalloc, device.id, bytes, 0, &pointer)
-                                       : KGEN_CALL(synDeviceMalloc, device.id, bytes, 0, 0, &address)))
-        return false;
-    block.address = side == HOST ? reinterpret_cast<uintptr_t>(pointer) : address;
-    block.bytes = bytes;
-    return true;
-}
-
-void destroy(Status& status, kgen_gaudi_device* device)
-{
-    if (device->stream)
-        wait(status, *device);
-    for (auto& entry : device->recipes)
-        KGEN_CALL(synRecipeDestroy, entry.second.handle);
-    discard(status, *device, CARD, device->workspace);
-    discard(status, *device, CARD, device->arena);
-    discard(status, *device, HOST, device->staging);
-    if (device->stream)
-        KGEN_CALL(synStreamDestroy, device->stream);
-    if (device->acquired)
-        KGEN_CALL(synDeviceRelease, device->id);
-    if (device->initialized)
-        status.check(synDestroy(), "synDestroy");
-    delete device;
-}
 
 bool check_sizes(Status& status, const kgen_gaudi_op& op, const Sizes& sizes)
 {
@@ -118,7 +31,8 @@ bool check_sizes(Status& status, const kgen_gaudi_op& op, const Sizes& sizes)
         if (size == 0 || size > MOST_ELEMENTS)
             return status.fail("the batch, M, N and K must each be from 1 to " + std::to_string(MOST_ELEMENTS));
     if (op.packing && sizes.k % op.packing->block != 0)
-        return status.fail("K = " + std::to_string(sizes.k) + " is not whole blocks of " + std::to_string(op.packing->block));
+        return status.fail("K = " + std::to_string(sizes.k) + " is not whole blocks of " +
+                           std::to_string(op.packing->block));
     for (uint32_t i = 0; i < op.value_count; i++) {
         const Extent* extents = op.values[i].extents;
         const uint64_t columns = length(extents[0], sizes, op.packing);
@@ -150,7 +64,8 @@ bool match(Status& status, const kgen_gaudi_op& op, const Sizes& sizes, const kg
         const uint64_t headers = op.values[index].role == WEIGHTS ? sizes.batch * sizeof(PackedHeader) : 0;
         const uint64_t expected = size_in_bytes(op, index, sizes) + headers;
         if (given[i].bytes != expected)
-            return status.fail(name + " has " + std::to_string(given[i].bytes) + " bytes; expected " + std::to_string(expected));
+            return status.fail(name + " has " + std::to_string(given[i].bytes) + " bytes; expected " +
+                               std::to_string(expected));
         if (!given[i].host == !given[i].device)
             return status.fail(name + " needs either a host pointer or a device address");
         if (!buffers.insert({index, &given[i]}).second)
@@ -234,7 +149,8 @@ void launch(Status& status, kgen_gaudi_layer& layer, const Recipe& recipe, const
     uint64_t total = 0;
     for (uint32_t index : recipe.values) {
         if (buffers.count(index) == layer.offsets.count(index))
-            status.fail(std::string(values[index].name) + (buffers.count(index) ? " is a constant already" : " is missing"));
+            status.fail(std::string(values[index].name) +
+                        (buffers.count(index) ? " is a constant already" : " is missing"));
         else if (buffers.count(index) && buffers.at(index)->host) {
             staged[index] = total;
             total += aligned(buffers.at(index)->bytes);
@@ -262,54 +178,28 @@ void launch(Status& status, kgen_gaudi_layer& layer, const Recipe& recipe, const
                       device.arena.address + entry.second, HOST_TO_DRAM);
         }
     if (status.ok())
-        KGEN_CALL(synLaunch, device.stream, infos.data(), uint32_t(infos.size()), device.workspace.address, recipe.handle, 0);
+        KGEN_CALL(synLaunch, device.stream, infos.data(), uint32_t(infos.size()), device.workspace.address,
+                  recipe.handle, 0);
     for (const auto& entry : staged)
         if (status.ok() && values[entry.first].role == OUTPUT)
-            KGEN_CALL(synMemCopyAsync, device.stream, device.arena.address + entry.second, buffers.at(entry.first)->bytes,
-                      device.staging.address + entry.second, DRAM_TO_HOST);
+            KGEN_CALL(synMemCopyAsync, device.stream, device.arena.address + entry.second,
+                      buffers.at(entry.first)->bytes, device.staging.address + entry.second, DRAM_TO_HOST);
     // Even after a failure, copies may still be reading the staging buffer.
     if (!staged.empty())
         wait(status, device);
     for (const auto& entry : staged)
         if (status.ok() && values[entry.first].role == OUTPUT)
-            memcpy(buffers.at(entry.first)->host, host_pointer(device.staging) + entry.second, buffers.at(entry.first)->bytes);
+            memcpy(buffers.at(entry.first)->host, host_pointer(device.staging) + entry.second,
+                   buffers.at(entry.first)->bytes);
 }
 
-Sizes with_rows(const kgen_gaudi_layer& layer, uint64_t m) { return {m, layer.sizes.n, layer.sizes.k, layer.sizes.batch}; }
+Sizes with_rows(const kgen_gaudi_layer& layer, uint64_t m)
+{
+    return {m, layer.sizes.n, layer.sizes.k, layer.sizes.batch};
+}
 
 }  // namespace
 }  // namespace kgen
-
-const char* kgen_gaudi_error(void) { return kgen::last_error.c_str(); }
-
-uint32_t kgen_gaudi_device_id(const kgen_gaudi_device* device) { return device->id; }
-
-void* kgen_gaudi_stream(const kgen_gaudi_device* device) { return device->stream; }
-
-int kgen_gaudi_open(kgen_gaudi_device** result)
-{
-    return kgen::guarded([&](kgen::Status& status) {
-        kgen_gaudi_device* device = new kgen_gaudi_device;
-        synStreamHandle stream = nullptr;
-        device->initialized = status.check(synInitialize(), "synInitialize");
-        device->acquired = status.ok() && KGEN_CALL(synDeviceAcquireByDeviceType, &device->id, synDeviceGaudi2);
-        if (status.ok() && KGEN_CALL(synStreamCreateGeneric, &stream, device->id, 0))
-            device->stream = stream;
-        else
-            kgen::destroy(status, device);
-        *result = status.ok() ? device : nullptr;
-    });
-}
-
-int kgen_gaudi_close(kgen_gaudi_device* device)
-{
-    return kgen::guarded([&](kgen::Status& status) {
-        if (device && device->layers)
-            status.fail("the device still has layers. Release them first");
-        else if (device)
-            kgen::destroy(status, device);
-    });
-}
 
 int kgen_gaudi_prepare(kgen_gaudi_device* device, const kgen_gaudi_op* op, uint64_t batch, uint64_t n, uint64_t k,
                        const kgen_gaudi_buffer* constants, uint32_t count, kgen_gaudi_layer** result)
@@ -320,7 +210,8 @@ int kgen_gaudi_prepare(kgen_gaudi_device* device, const kgen_gaudi_op* op, uint6
         kgen::Buffers buffers;
         if (!device || !op)
             status.fail(device ? "there is no such op in this build" : "there is no device");
-        else if (kgen::check_sizes(status, *op, layer.sizes) && kgen::match(status, *op, layer.sizes, constants, count, buffers))
+        else if (kgen::check_sizes(status, *op, layer.sizes) &&
+                 kgen::match(status, *op, layer.sizes, constants, count, buffers))
             kgen::upload(status, layer, buffers);
         if (status.ok()) {
             *result = new kgen_gaudi_layer(layer);
@@ -353,7 +244,8 @@ int kgen_gaudi_workspace_bytes(kgen_gaudi_layer* layer, uint64_t m, const char* 
     });
 }
 
-int kgen_gaudi_run(kgen_gaudi_layer* layer, uint64_t m, const char* route, const kgen_gaudi_buffer* tensors, uint32_t count)
+int kgen_gaudi_run(kgen_gaudi_layer* layer, uint64_t m, const char* route, const kgen_gaudi_buffer* tensors,
+                   uint32_t count)
 {
     return kgen::guarded([&](kgen::Status& status) {
         if (!layer) {
@@ -362,7 +254,8 @@ int kgen_gaudi_run(kgen_gaudi_layer* layer, uint64_t m, const char* route, const
         }
         const kgen::Sizes sizes = kgen::with_rows(*layer, m);
         kgen::Buffers buffers;
-        if (kgen::check_sizes(status, *layer->op, sizes) && kgen::match(status, *layer->op, sizes, tensors, count, buffers))
+        if (kgen::check_sizes(status, *layer->op, sizes) &&
+            kgen::match(status, *layer->op, sizes, tensors, count, buffers))
             if (const kgen::Recipe* recipe = kgen::recipe_for(status, *layer, sizes, route))
                 kgen::launch(status, *layer, *recipe, buffers);
     });
