@@ -12,7 +12,8 @@ import numpy as np
 from kgen.errors import KgenError, KgenWarning, TargetError, TensorError
 from kgen.runtime import checks, records
 from kgen.runtime.backend import Backend, Constants, Plan, Unusable
-from kgen.runtime.memory import Memory
+from kgen.runtime.memory import HostMemory, Memory
+from kgen.runtime.shortcut import Shortcut
 from kgen.runtime.signature import Output, Signature, read_signature
 from kgen.runtime.tensors import Array, adopt
 from kgen.schedule.choice import Choice
@@ -42,6 +43,7 @@ class Prepared:
         self._x_name = op.x.name
         self._pinned: Choice | None = None
         self._plans: dict[tuple, tuple[Signature, Choice | None, Plan | None]] = {}
+        self._shortcuts: dict[tuple, Shortcut] = {}
         self._generation = records.generation()
 
     def __repr__(self) -> str:
@@ -76,18 +78,18 @@ class Prepared:
     def pinned(self, choice: Choice) -> Prepared:
         """The same layer, sharing its packed constants, that always runs one of the candidates."""
         layer = copy.copy(self)
-        layer._pinned, layer._plans = choice, {}
+        layer._pinned, layer._plans, layer._shortcuts = choice, {}, {}
         return layer
 
     def _planned(self, arrays: Mapping[str, Array]) -> tuple[Signature, Choice | None, Plan | None]:
         if self._generation != (generation := records.generation()):
-            self._generation, self._plans = generation, {}
+            self._generation, self._plans, self._shortcuts = generation, {}, {}
         key = tuple([(name, type(array), array.dtype, array.shape) for name, array in arrays.items()])
         if (planned := self._plans.get(key)) is None:
             signature = read_signature(self.op, self._names, self._n, self._k, arrays)
             planned = (signature, None, None) if _is_empty(signature) else (signature, *self._select(signature))
             if len(self._plans) >= _SIGNATURES_KEPT:
-                self._plans = {}
+                self._plans, self._shortcuts = {}, {}
             self._plans[key] = planned
         return planned
 
@@ -112,8 +114,16 @@ class Prepared:
         raise TargetError(f"{op.name} cannot run on {self.target} at {shape}; {failure}")
 
     def _run(self, tensors: Mapping[str, Any], out: Any, workspace: Any) -> Any:
+        x = tensors.get(self._x_name) if type(tensors) is dict and len(tensors) == 1 else None
+        if type(x) is np.ndarray and self._generation == records.generation():
+            shortcut = self._shortcuts.get((x.dtype, x.shape))
+            if shortcut and (result := shortcut.run(x, out, workspace)) is not None:
+                return result
+
         arrays = _adopted(tensors)
         signature, _, plan = self._planned(arrays)
+        if type(x) is np.ndarray and plan and self._memory_like is HostMemory and Shortcut.suits(signature):
+            self._shortcuts[x.dtype, x.shape] = Shortcut(signature, plan, x.shape)
         memory = self._memory_like(tensors.get(self._x_name, self._like))
         for slot, shape, transposed, by_value in signature.inputs:
             array: Any = arrays[slot.name]

@@ -17,7 +17,7 @@ BINARY_SUFFIX = ".so"
 # Fusions are defined step by step in IEEE arithmetic, so the compiler may fuse nothing by itself.
 _COMMON = (
     *("-std=gnu11", "-O2", "-ftree-vectorize", "-ffp-contract=off", "-fno-strict-aliasing"),
-    *("-fPIC", "-shared", "-pthread", "-pipe"),
+    *("-fno-math-errno", "-fPIC", "-shared", "-pthread", "-pipe"),
 )
 _AVX2 = {"AVX2": "-mavx2", "FMA3": "-mfma", "F16C": "-mf16c"}
 _AVX512 = _AVX2 | {f"AVX512{part}": f"-mavx512{part.lower()}" for part in ("F", "BW", "DQ", "VL")}

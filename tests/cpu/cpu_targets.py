@@ -1,0 +1,107 @@
+"""Runs ops on each instruction set, inside guarded buffers. NEON runs under qemu where the processor is not Arm."""
+
+import dataclasses
+import shutil
+import struct
+import subprocess
+import tempfile
+from functools import cache
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from kgen.emitters.c.kernels import runtime_source
+from kgen.reference.compare import mismatch, poisoned
+from kgen.reference.samples import sample_inputs
+from kgen.runtime import Prepared, checks, dispatch, prepare
+from kgen.runtime.cpu.backend import backend_for
+from kgen.runtime.memory import HostMemory
+from kgen.schedule.cpu.isa import ISAS
+from kgen.schedule.cpu.job import FUNCTIONS
+from kgen.toolchain import cc
+from kgen.tuning.workbench import as_given
+
+CROSS_COMPILER, EMULATOR = "aarch64-linux-gnu-gcc", "qemu-aarch64"
+_GUARD = 256
+_folder = tempfile.TemporaryDirectory(prefix="kgen-neon-")
+
+
+def _is_emulated(isa):
+    return isa == "neon" and bool(cc.missing_features(isa) and shutil.which(CROSS_COMPILER) and shutil.which(EMULATOR))
+
+
+RUNNABLE = [isa for isa in ISAS if not cc.missing_features(isa) or _is_emulated(isa)]
+EVERY_ISA = [pytest.param(isa, marks=pytest.mark.skipif(isa not in RUNNABLE, reason="cannot run here")) for isa in ISAS]
+
+
+@cache
+def _cross_compiled(source):
+    path = Path(tempfile.mkdtemp(dir=_folder.name), f"{source.name}.so")
+    command = [CROSS_COMPILER, *cc.flags(source), "-x", "c", "-", "-o", path]
+    subprocess.run(command, input=source.text, text=True, check=True)
+    return str(path)
+
+
+@cache
+def _replayer():
+    path = Path(_folder.name, "replay")
+    subprocess.run([CROSS_COMPILER, "-O1", Path(__file__).with_name("replay.c"), "-o", path, "-ldl"], check=True)
+    library = subprocess.check_output([CROSS_COMPILER, "-print-file-name=libc.so.6"], text=True)
+    return [EMULATOR, "-cpu", "max", "-L", Path(library.strip()).resolve().parents[1], path]
+
+
+def _bind_in_emulator(job, sources, slots):
+    libraries = [_cross_compiled(sources[name]) if name in sources else "" for name in FUNCTIONS]
+    command = [*_replayer(), _cross_compiled(runtime_source()), *libraries]
+    numbers = np.array([0] * len(FUNCTIONS) + list(dataclasses.astuple(job)), np.int64)
+
+    def run(workspace, *arguments):
+        given = iter(arguments)
+        arrays = [next(given) if isinstance(slot, str) else np.empty(0) if slot is None else slot for slot in slots]
+        arrays = [array.reshape(-1).view(np.uint8) for array in (numbers, workspace[: job.workspace_bytes], *arrays)]
+        request = b"".join(struct.pack("q", array.size) + array.tobytes() for array in arrays)
+        reply = np.frombuffer(subprocess.check_output(command, input=request), np.uint8)
+        for array, after in zip(arrays, np.split(reply, np.cumsum([a.size for a in arrays[:-1]])), strict=True):
+            array[:] = after
+
+    return run
+
+
+def prepared(op, constants, isa):
+    if not _is_emulated(isa):
+        return prepare(op, constants, target=f"c:{isa}")
+    checked = checks.check_constants(op, constants)
+    return Prepared(op, checked, constants, backend_for(op, checked, ISAS[isa], _bind_in_emulator), HostMemory, None)
+
+
+def run_guarded(layer, tensors):
+    """The outputs by name. They and the workspace start poisoned, off a cache line, and between guards."""
+    arenas = []
+
+    def guarded(shape, dtype):
+        inside = poisoned(shape, dtype).reshape(-1).view(np.uint8)
+        arenas.append(np.concatenate([np.full(_GUARD + 4, 0x5A, np.uint8), inside, np.full(_GUARD, 0x5A, np.uint8)]))
+        return arenas[-1][_GUARD + 4 : -_GUARD].view(dtype).reshape(shape)
+
+    outputs = {o.slot.name: guarded(o.caller_shape, o.slot.dtype.numpy) for o in layer.signature(tensors).outputs}
+    workspace = guarded((layer.workspace_bytes(tensors),), np.dtype(np.uint8))
+    workspace[:] = 0xFF
+    out = tuple(outputs.values())
+    dispatch(layer, tensors, out=out if len(out) > 1 else out[0], workspace=workspace)
+    for arena in arenas:
+        assert (arena[: _GUARD + 4] == 0x5A).all() and (arena[-_GUARD:] == 0x5A).all()
+    return outputs
+
+
+def check_inputs(op, isa, arrays, blocks=None, late=()):
+    """Holds the op against the reference, and returns its output. `late` names constants that the call gives."""
+    constants, tensors = as_given(op, arrays, blocks or {})
+    tensors |= {name: constants.pop(name) for name in late}
+    outputs = run_guarded(prepared(op, constants, isa), tensors)
+    assert mismatch(op, arrays, blocks, outputs) is None
+    return outputs[op.output.name]
+
+
+def check(op, isa, shape, seed=0, extreme=False, late=()):
+    return check_inputs(op, isa, *sample_inputs(op, shape, seed, extreme), late)

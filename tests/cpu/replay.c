@@ -1,0 +1,28 @@
+/* Runs one job in another architecture's process. The arguments are the runtime's library and one for each of the
+   job's functions. Arrays come on standard input, each after its length: the job, the workspace, and the slots. All
+   go back on standard output. Each ends against a page that cannot be touched, so reading past one is a crash. */
+#include <dlfcn.h>
+#include <stdint.h>
+#include <stdio.h>
+#include <sys/mman.h>
+#include <unistd.h>
+
+int main(int count, char **arguments) {
+    static const char *names[] = {"kgen_each", "kgen_load", "kgen_decode", "kgen_multiply", "kgen_finish"};
+    void *arrays[64];
+    int64_t sizes[64], page = sysconf(_SC_PAGESIZE);
+    int read = 0;
+    for (; read < 64 && fread(&sizes[read], 8, 1, stdin); read++) {
+        int64_t size = sizes[read], room = (size + page - 1) / page * page;
+        char *pages = mmap(NULL, room + page, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+        mprotect(pages + room, page, PROT_NONE);
+        arrays[read] = pages + room - size;
+        if (fread(arrays[read], 1, size, stdin) != (size_t)size) return 1;
+    }
+    for (int i = 2; i < count; i++)
+        if (*arguments[i]) ((void **)arrays[0])[i - 2] = dlsym(dlopen(arguments[i], RTLD_NOW), names[i - 2]);
+    void (*run)(void *, void **, void *) = dlsym(dlopen(arguments[1], RTLD_NOW), "kgen_run");
+    run(arrays[0], arrays + 2, arrays[1]);
+    for (int i = 0; i < read; i++) fwrite(arrays[i], 1, sizes[i], stdout);
+    return 0;
+}

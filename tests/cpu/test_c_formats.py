@@ -1,0 +1,176 @@
+"""Weights in formats and in FP8, on every instruction set."""
+
+import dataclasses
+
+import numpy as np
+import pytest
+from cpu_targets import EVERY_ISA, RUNNABLE, check, check_inputs
+from op_specs import matmul, op_from, spec_text
+from random_formats import draw_format
+
+from kgen import KgenError
+from kgen.packing.cpu import strip_layout
+from kgen.packing.normal import normal_form
+from kgen.reference.formats import dequantize, random_blocks
+from kgen.reference.samples import sample_inputs
+from kgen.runtime import dispatch, prepare
+from kgen.schedule.cpu import describe
+from kgen.schedule.cpu.isa import ISAS
+from kgen.schedule.cpu.strategy import Products, integer_strategy
+from kgen.spec.dtypes import BF16, F16
+from kgen.spec.format import read_format
+from kgen.spec.library import load_op
+from kgen.spec.search import list_specs
+
+SHIPPED = sorted(list_specs("format"))
+on_every_isa = pytest.mark.parametrize("isa", EVERY_ISA)
+
+
+def ops_for(path, compute="i8"):
+    w = f"format: '{path}', layout: [N, K]"
+    linears = (matmul(f"dtype: f32{x}", f"format: '{path}'", "dtype: f32") for x in ("", f", compute: {compute}"))
+    return op_from(spec_text("dequantize", "dtype: f32, layout: [N, K]", w=w)), *linears
+
+
+def written(folder, text):
+    (path := folder / "trial.yaml").write_text(f"format: trial\n{text}")
+    return path
+
+
+@pytest.mark.parametrize("name", SHIPPED)
+def test_shipped_formats(name):
+    isa, k = RUNNABLE[0], 3 * read_format(name).weights
+    check(load_op(f"dequantize_{name}"), isa, (1, 19, k))
+    for m in (1, 7):
+        check(load_op(f"linear_{name}_a8"), isa, (m, 35, k), extreme=m > 1)
+    check(load_op(f"linear_{name}"), isa, (1 if SHIPPED.index(name) % 2 else 13, 35, k))
+
+
+@on_every_isa
+@pytest.mark.parametrize("name", ["q4_k", "q3_k", "q8_0", "iq4_nl", "gptq"])
+def test_each_strategy(isa, name):
+    for m in (1, 7):
+        check(load_op(f"linear_{name}_a8"), isa, (m, 35, 768), extreme=True)
+
+
+@on_every_isa
+def test_shapes_around_each_tile(isa):
+    machine = ISAS[isa]
+    for name, tile in (("linear_q4_0_a8", machine.block_tile), ("linear_q4_0", machine.float_tile)):
+        width = tile.strips * machine.lanes
+        for m in (1, 3, *range(5, tile.rows + 6)):
+            check(load_op(name), isa, (m, (1, width - 1, width, width + 1)[m % 4], (32, 96, 2080)[m % 3]), seed=m)
+        check(load_op(name), isa, (5, 3, 0))
+
+
+@on_every_isa
+@pytest.mark.parametrize("draw", range(6))
+def test_random_formats(isa, draw, tmp_path):
+    seed = 6 * list(ISAS).index(isa) + draw
+    path = draw_format(seed, tmp_path)
+    decode, linear, quantized = ops_for(path)
+    k = read_format(path).weights * 7
+    check(decode, isa, (1, 9, k), seed)
+    check(linear, isa, (1 if seed % 2 else 5, 21, k), seed)
+    check(quantized, isa, (5 if seed % 2 else 1, 21, k), seed)
+
+
+@pytest.mark.parametrize(("weights", "block"), [(32, 256), (256, 32), (1024, 128), (40, 120)])
+def test_blocks_of_activations_that_differ_from_the_weights(weights, block, tmp_path):
+    layout = f"weights: {weights}\nlayout: [d: f16, s: 'u4[2]', q: 'u5[{weights}]']\nvalue: d * s * (q - 9)"
+    op = ops_for(written(tmp_path, layout), f"{{dtype: i8, block: {block}}}")[2]
+    check(op, RUNNABLE[0], (7, 17, 5 * weights))
+
+
+@on_every_isa
+def test_half_precision_activations(isa):
+    for dtype in (F16, BF16):
+        check(load_op("linear_q4_0_a8").with_x_dtype(dtype), isa, (7, 19, 64))
+        check(load_op("linear_q4_0").with_x_dtype(dtype), isa, (7, 19, 64))
+        decode = load_op("dequantize_q4_0")
+        check(dataclasses.replace(decode, output=dataclasses.replace(decode.output, dtype=dtype)), isa, (1, 3, 64))
+
+
+@on_every_isa
+def test_fp8(isa):
+    check(load_op("linear_fp8_rowwise"), isa, (13, 35, 301), extreme=True)
+    check(matmul("dtype: e4m3, grid: per_tensor", "dtype: e5m2, grid: per_tensor", "dtype: f32"), isa, (1, 35, 45))
+
+
+@on_every_isa
+@pytest.mark.parametrize("name", ["linear_q4_0", "linear_q4_0_a8"])
+def test_zeros_subnormals_and_values_past_f16(isa, name):
+    op = load_op(name)
+    arrays, blocks = sample_inputs(op, (6, 5, 64))
+    (w,) = blocks.values()
+    w[0], w[1, :2], w[1, 18:20] = 0, (1, 0), (3, 0)  # an all-zero row, and subnormal scales
+    x = arrays["x"]
+    x[0], x[1], x[2], x[3, 5] = 0, 2048, 1e30, 1e6
+    x[4] *= np.float32(1e-42)
+    for rows in (x, *x[:, None]):
+        y = check_inputs(op, isa, {"x": rows}, blocks)
+        assert np.isfinite(y).all() and not y[:, 0].any()
+
+
+@on_every_isa
+def test_activations_that_are_not_finite_spoil_their_own_row_alone(isa):
+    op = load_op("linear_q4_0_a8")
+    arrays, blocks = sample_inputs(op, (6, 5, 64))
+    arrays["x"][1, 3], arrays["x"][4, 40] = np.nan, -np.inf
+    assert np.isnan(check_inputs(op, isa, arrays, blocks)).any(axis=1).tolist() == [0, 1, 0, 0, 1, 0]
+
+
+@on_every_isa
+def test_the_largest_bytes_by_the_largest_activations(isa):
+    for name in ("q4_k", "q3_k", "q8_0"):
+        op = load_op(f"linear_{name}_a8")
+        arrays, blocks = sample_inputs(op, (7, 4, 256))
+        arrays["x"][:] = np.array([[1], [-1]] * 4)[:7]
+        for field in op.format.fields:
+            if not field.is_float and field.start % 8 == 0:
+                data = op.format.region(field, blocks)
+                data[..., np.unique(field.positions // 8)] = np.array([0xFF, 0x7F, 0x80, 0])[:, None, None]
+        check_inputs(op, isa, arrays, blocks)
+
+
+def test_every_power_of_two_scale():
+    fmt = read_format("mxfp4")
+    w = np.full((256, 17), 0x10, np.uint8)
+    w[:, 0] = range(256)
+    expected = dequantize(fmt, {fmt.parts[0].key: w})
+    assert np.array_equal(dispatch("dequantize_mxfp4", {"w": w}), expected)
+    assert np.array_equal(dispatch("linear_mxfp4", {"x": np.eye(32, dtype=np.float32), "w": w}).T, expected)
+
+
+def test_a_code_that_is_nan(tmp_path):
+    decode, linear, _ = ops_for(written(tmp_path, "weights: 32\nlayout: [d: f16, q: 'e4m3[32]']\nvalue: d * q"))
+    blocks = random_blocks(decode.format, 3, 64, np.random.default_rng(0))
+    check_inputs(linear, RUNNABLE[0], {"x": np.ones((1, 64), np.float32)}, blocks)
+    next(iter(blocks.values()))[2, 9] = 0x7F
+    assert np.isnan(check_inputs(decode, RUNNABLE[0], {}, blocks)).sum() == 1
+    with pytest.raises(KgenError, match="NaN"):
+        prepare(linear, {"w": blocks})
+
+
+@pytest.mark.parametrize("name", SHIPPED)
+def test_packed_size(name):
+    fmt = read_format(name)
+    stored = 4096 * fmt.bits_per_weight / 8
+    if name.startswith(("iq1", "iq2", "iq3", "tq1")):  # codebooks and trits are spelled out in whole bits
+        stored *= 2
+    assert strip_layout(normal_form(fmt), 1).strip_bytes(4096) <= 1.05 * stored
+
+
+def test_a_layer_holds_no_more_than_its_packed_weights():
+    w = random_blocks(read_format("q4_k"), 64, 512, np.random.default_rng(0))
+    assert prepare("linear_q4_k_a8", {"w": w}).packed_bytes == 64 * 512 * 4.5 / 8
+
+
+def test_ranges_decide_the_strategy():
+    def sums(name, isa):
+        return integer_strategy(normal_form(read_format(name)), 256, ISAS[isa]).sums
+
+    assert [sums(name, "avx512vnni").piece for name in ("q2_k", "q3_k", "q4_k", "q6_k")] == [256, 256, 32, 16]
+    expected = [Products("pairs", 8), Products("pairs", 4), Products("pairs", 2), Products("words")]
+    assert [sums(name, "avx2").products for name in ("q4_k", "q5_k", "q6_k", "iq4_xs")] == expected
+    assert any("sc is multiplied into the byte" in line for line in describe(normal_form(read_format("q3_k"))))

@@ -1,0 +1,163 @@
+"""Races kgen's C kernels, through `dispatch`, against ggml, ONNX Runtime and oneDNN. Needs the `bench` extra.
+
+    python tools/bench_cpu.py [int8] [formats] [packing] [--target c:avx2] [--formats q4_k,q6_k] [--rows 1,16]
+
+A ratio is the faster peer's time over kgen's. The peers always use the best instructions that they were built for.
+"""
+
+import argparse
+import itertools
+import statistics
+import time
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import ExitStack
+from functools import partial
+from typing import NamedTuple
+
+import numpy as np
+from cpu_peers import ggml
+from cpu_peers.limits import limits
+
+from kgen.runtime import dispatch, prepare
+from kgen.runtime.cpu.processor import thread_count
+from kgen.toolchain.cc import host_isa
+
+INT8_SHAPES = ((1, 64, 64), (16, 1024, 1024), (128, 1536, 384), (128, 768, 3072), (512, 4096, 4096))
+FORMATS = "q4_0,q8_0,q2_k,q3_k,q4_k,q5_k,q6_k,iq4_nl,iq4_xs,mxfp4"
+SIZE = 4096  # N and K, for formats
+UNCACHED_BYTES = 256 << 20  # one row takes turns over this much weight, as a model's layers do
+
+Calls = Sequence[Callable[[], np.ndarray]]
+
+
+class Bench(NamedTuple):
+    target: str
+    threads: int
+    rounds: int
+    operations_limit: float | None
+    bytes_limit: float
+
+    def race(self, runners: Mapping[str, Calls]) -> dict[str, float]:
+        """Median seconds a call. Runners alternate, so that a change in the machine's speed hits them alike."""
+        laps: dict[str, list[float]] = {name: [] for name in runners}
+        turns = {name: itertools.cycle(calls) for name, calls in runners.items()}
+        for _, name in itertools.product(range(self.rounds), runners):
+            time.sleep(0.03)  # the last runner's threads stop spinning
+            next(turns[name])()
+            start = time.perf_counter()
+            for count, call in enumerate(turns[name], 1):
+                call()
+                if (spent := time.perf_counter() - start) > 0.08:
+                    laps[name].append(spent / count)
+                    break
+        return {name: statistics.median(times) for name, times in laps.items()}
+
+    def report(self, label: str, seconds: Mapping[str, float], operations: int, cold_bytes: int = 0) -> float:
+        ours = seconds["kgen"]
+        ratio = min(spent for name, spent in seconds.items() if name != "kgen") / ours
+        if cold_bytes:
+            rate = f"{cold_bytes / ours / 1e9:5.1f} GB/s  {cold_bytes / ours / self.bytes_limit:4.0%}"
+        else:
+            share = f"{operations / ours / self.operations_limit:4.0%}" if self.operations_limit else ""
+            rate = f"{operations / ours / 1e12:5.2f} TOP/s {share}"
+        times = ", ".join(f"{name} {spent * 1e6:,.1f}" for name, spent in seconds.items())
+        print(f"  {label:16} {ratio:5.2f}x  {rate}  ({times} us)", flush=True)
+        return ratio
+
+
+def summarize(ratios: Sequence[float]) -> None:
+    print(f"  geometric mean {statistics.geometric_mean(ratios):.2f}x, least {min(ratios):.2f}x")
+
+
+def check_agreement(runners: Mapping[str, Calls], tolerance: float) -> None:
+    ours = runners["kgen"][0]().astype(np.float64)
+    for name, calls in runners.items():
+        if (error := np.linalg.norm(calls[0]() - ours) / np.linalg.norm(ours)) > tolerance:
+            print(f"  {name} differs from kgen by {error:.1%} below")
+
+
+def race_int8(bench: Bench) -> None:
+    from cpu_peers import int8
+
+    print("linear_w8a8, M x N x K")
+    rng, ratios = np.random.default_rng(0), []
+    for m, n, k in INT8_SHAPES:
+        x = rng.integers(256, size=(m, k), dtype=np.uint8)
+        layer = {
+            "w": rng.integers(-127, 128, (n, k), np.int8),
+            "w_scale": rng.uniform(1e-3, 3e-3, n).astype(np.float32),
+            "bias": rng.integers(-10_000, 10_000, n, np.int32),
+            "x_scale": np.array(0.02, np.float32),
+            "x_zero_point": np.array(120, np.uint8),
+            "y_scale": np.array(k**0.5 / 160, np.float32),
+            "y_zero_point": np.array(128, np.uint8),
+        }
+        runners: dict[str, Calls] = {
+            "kgen": [partial(dispatch, prepare("linear_w8a8", layer, target=bench.target), {"x": x})],
+            "ONNX Runtime": [int8.in_onnx_runtime(layer, x, bench.threads)],
+            "oneDNN": [int8.in_onednn(layer, x, bench.threads)],
+        }
+        check_agreement(runners, 0.01)
+        ratios.append(bench.report(f"{m}x{n}x{k}", bench.race(runners), 2 * m * n * k))
+    summarize(ratios)
+
+
+def weights(fmt: str) -> np.ndarray:
+    some = ggml.quantized(np.random.default_rng(0).standard_normal((128, SIZE), np.float32), fmt)
+    return np.tile(some, (SIZE // len(some), 1))
+
+
+def race_formats(bench: Bench, formats: Sequence[str], m: int) -> None:
+    print(f"linear_F_a8, {m} x {SIZE} x {SIZE}" + ", weights not in cache" * (m == 1))
+    x, ratios = np.random.default_rng(1).standard_normal((m, SIZE), np.float32), []
+    for fmt in formats:
+        w = weights(fmt)
+        copies = UNCACHED_BYTES // w.nbytes if m == 1 else 1
+        layers = [prepare(f"linear_{fmt}_a8", {"w": w}, target=bench.target) for _ in range(copies)]
+        with ExitStack() as cleanup:
+            runners: dict[str, Calls] = {"kgen": [partial(dispatch, layer, {"x": x}) for layer in layers]}
+            for call in runners["kgen"]:
+                call()
+            runners |= ggml.products(cleanup, w, fmt, x, bench.threads, copies)
+            check_agreement(runners, 0.03)
+            ratios.append(bench.report(fmt, bench.race(runners), 2 * m * SIZE**2, w.nbytes * (m == 1)))
+    summarize(ratios)
+
+
+def time_packing(bench: Bench, formats: Sequence[str]) -> None:
+    print(f"prepare, {SIZE} x {SIZE}")
+    for fmt in formats:
+        w = weights(fmt)
+        pack = partial(prepare, f"linear_{fmt}_a8", {"w": w}, target=bench.target)
+        size = pack().packed_bytes
+        seconds = bench.race({"kgen": [pack]})["kgen"]  # type: ignore[list-item]
+        print(f"  {fmt:16} {w.nbytes / seconds / 1e6:6,.0f} MB/s, {size / w.nbytes:.3f} of the stored size")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("parts", nargs="*", help="int8, formats or packing; all if left out")
+    parser.add_argument("--target", default="c")
+    parser.add_argument("--formats", default=FORMATS)
+    parser.add_argument("--rows", default="512,16,1")
+    parser.add_argument("--rounds", type=int, default=5)
+    options = parser.parse_args()
+    parts, formats = options.parts or ["int8", "formats", "packing"], options.formats.split(",")
+    if unknown := set(parts) - {"int8", "formats", "packing"}:
+        parser.error(f"there is no part {unknown.pop()!r}")
+
+    isa, threads = options.target.partition(":")[2] or host_isa(), thread_count()
+    bench = Bench(options.target, threads, options.rounds, *limits(isa, threads))
+    most = f"{bench.operations_limit / 1e12:.2f} int8 TOP/s and " if bench.operations_limit else ""
+    print(f"{isa} on {threads} threads. Percentages are of the limits: {most}{bench.bytes_limit / 1e9:.1f} GB/s")
+    if "int8" in parts:
+        race_int8(bench)
+    if "formats" in parts:
+        for m in map(int, options.rows.split(",")):
+            race_formats(bench, formats, m)
+    if "packing" in parts:
+        time_packing(bench, formats)
+
+
+if __name__ == "__main__":
+    main()
