@@ -161,7 +161,9 @@ def assume(size: Dim, relation: str) -> bool:
     """Whether `size` stands in `relation` to 0. A symbolic size is taken to."""
     if not isinstance(size, Symbolic):
         return _related(size, relation)
-    if (assumptions := _assumed.get()) is not None:
+    is_plain = all(count > 0 and all(isinstance(atom, str) for atom in term) for term, count in size.terms)
+    is_proved = is_plain and (relation == ">=" or (relation == "!=" and any(not term for term, _ in size.terms)))
+    if not is_proved and (assumptions := _assumed.get()) is not None:
         assumptions.add(Assumption(size, relation))
     return True
 

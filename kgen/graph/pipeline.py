@@ -1,0 +1,40 @@
+"""The passes, in the order in which a model goes through them."""
+
+from collections.abc import Callable
+from dataclasses import replace
+
+from kgen.graph import dims
+from kgen.graph.ir import Graph
+from kgen.graph.passes.elide import elide
+from kgen.graph.passes.fold import fold_constants
+from kgen.graph.passes.grow import grow_regions
+from kgen.graph.passes.layout import choose_layouts
+from kgen.graph.passes.qdq import to_qdq
+from kgen.graph.passes.recognize import recognize
+from kgen.graph.passes.scale_sums import scale_sums
+from kgen.graph.passes.share import share_duplicates
+from kgen.graph.passes.simplify import simplify
+
+PASSES: tuple[Callable[[Graph], Graph], ...] = (
+    to_qdq,
+    fold_constants,
+    simplify,
+    share_duplicates,
+    recognize,
+    scale_sums,
+    choose_layouts,
+    share_duplicates,
+    # With the transposes gone, pads meet their convolutions and clamps their quantize.
+    simplify,
+    elide,
+    grow_regions,
+    elide,
+    share_duplicates,
+)
+
+
+def optimize(graph: Graph) -> Graph:
+    with dims.assuming() as assumptions:
+        for step in PASSES:
+            graph = step(graph)
+    return replace(graph, assumptions=graph.assumptions | assumptions)
