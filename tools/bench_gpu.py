@@ -4,6 +4,7 @@ Every runner is replayed from a CUDA graph, and cycles through enough copies of 
 """
 
 import argparse
+import importlib
 import json
 import statistics
 from collections.abc import Callable, Iterator, Sequence
@@ -163,9 +164,7 @@ def main() -> None:
     parser.add_argument("--rehearse", action="store_true", help="one tiny layer and no peers, for the CPU model")
     parser.add_argument("--json", type=Path, help="also write the times there")
     options = parser.parse_args()
-    torch: Any = None
-    if not options.rehearse:
-        import torch
+    torch = None if options.rehearse else importlib.import_module("torch")
     print(open_device(None).identity, f"PyTorch {torch.__version__}" if torch else "")
 
     results = []

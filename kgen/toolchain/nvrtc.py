@@ -1,5 +1,6 @@
 """NVRTC, which needs no GPU and no driver."""
 
+import re
 from functools import cache
 from pathlib import Path
 from types import ModuleType
@@ -10,6 +11,10 @@ from kgen.errors import TargetError
 
 SOURCE_SUFFIX = ".cu"
 BINARY_SUFFIX = ".cubin"
+
+_REGISTER_LIMIT = "MOST_REGISTERS"  # a macro by which a source lets kgen raise its limit until nothing spills
+_MOST_REGISTERS = 255
+_MORE_REGISTERS = 24
 
 
 def flags(source: Source) -> tuple[str, ...]:
@@ -29,17 +34,35 @@ def compiler_version() -> str:
 
 def compile_into(source: Source, folder: Path) -> None:
     """Writes the cubin, with the PTX and the assembler's report of registers and spills beside it."""
+    files = _compile(source)
+    if _REGISTER_LIMIT in source.text:
+        while _spills(files) and (registers := _registers(files)) < _MOST_REGISTERS:
+            roomier = _compile(source, f"-D{_REGISTER_LIMIT}={min(registers + _MORE_REGISTERS, _MOST_REGISTERS)}")
+            if _spills(roomier) and _registers(roomier) <= registers:
+                break
+            files = roomier
+    for suffix, content in files.items():
+        (folder / f"{source.name}{suffix}").write_bytes(content)
+
+
+def _spills(files: dict[str, bytes]) -> bool:
+    return b" 0 bytes spill stores" not in files[".log"]
+
+
+def _registers(files: dict[str, bytes]) -> int:
+    return max(map(int, re.findall(rb"Used (\d+) registers", files[".log"])), default=_MOST_REGISTERS)
+
+
+def _compile(source: Source, *more_flags: str) -> dict[str, bytes]:
     nvrtc = _nvrtc()
     (program,) = _checked(nvrtc.nvrtcCreateProgram(source.text.encode(), f"{source.name}.cu".encode(), 0, [], []))
     try:
-        options = [flag.encode() for flag in flags(source)]
+        options = [flag.encode() for flag in (*flags(source), *more_flags)]
         (status,) = nvrtc.nvrtcCompileProgram(program, len(options), options)
         log = _output(program, "ProgramLog").rstrip(b"\0")
         if status:
             raise TargetError(f"NVRTC could not compile {source.name}:\n{log.decode(errors='replace')[:4000]}")
-        (folder / f"{source.name}{BINARY_SUFFIX}").write_bytes(_output(program, "CUBIN"))
-        (folder / f"{source.name}.ptx").write_bytes(_output(program, "PTX").rstrip(b"\0"))
-        (folder / f"{source.name}.log").write_bytes(log)
+        return {BINARY_SUFFIX: _output(program, "CUBIN"), ".ptx": _output(program, "PTX").rstrip(b"\0"), ".log": log}
     finally:
         nvrtc.nvrtcDestroyProgram(program)
 

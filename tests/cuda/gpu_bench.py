@@ -73,4 +73,4 @@ class Case:
         return [self.check(choice) for choice in self.one_of_each_kernel()]
 
     def on_the_cpu(self):
-        return dispatch(prepare(self.spec, self.constants, target=os.environ.get("TMP_C", "c")), self.host_tensors)
+        return dispatch(prepare(self.spec, self.constants, target="c"), self.host_tensors)

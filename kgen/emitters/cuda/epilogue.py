@@ -19,6 +19,7 @@ _SPELLINGS = {
     "min": "{0} < {1} ? {0} : {1}",
     "max": "{0} > {1} ? {0} : {1}",
     "abs": "fabsf({})",
+    "sqrt": "__fsqrt_rn({})",
     "if_less": "{} < {} ? {} : {}",
     "if_nan": "{0} != {0} ? {1} : {2}",
     "exponent": "__uint_as_float(__float_as_uint({}) << 23)",

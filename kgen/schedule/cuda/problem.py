@@ -130,4 +130,4 @@ class Problem:
 
     def slab_tiles(self, choice: Choice) -> SlabTiles:
         settings = (choice[name] for name in ("tile_m", "tile_n", "warp_tiles", "warps_k", "stages"))
-        return SlabTiles(self.layout, self.operand, *settings)
+        return SlabTiles(self.layout, self.operand, *settings, dict(choice.settings).get("stretch", 128))

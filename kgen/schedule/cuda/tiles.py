@@ -58,13 +58,14 @@ class DenseTiles:
     def slice_bytes(self) -> int:
         return 16 * self.slice_columns * 4
 
-    @property
-    def fits_registers(self) -> bool:
-        return True
-
 
 @dataclass(frozen=True)
 class MmaTiles(DenseTiles):
+    @property
+    def fits_registers(self) -> bool:
+        """FP8 needs partial sums besides."""
+        return self.warp_m * self.warp_n // WARP <= (64 if self.x_type.is_fp8 else 128)
+
     @property
     def threads(self) -> int:
         return self.warps * WARP
@@ -127,6 +128,7 @@ class SlabTiles:
     warp_tiles: int  # slabs, along N, that a warp multiplies at once
     warps_k: int
     stages: int
+    stretch: int
 
     x_pitch = DEPTH * 2 + 16  # the padding spreads the 8 rows of an ldmatrix over all banks
     sum_pitch = ROWS + 4  # floats
