@@ -57,15 +57,18 @@ def _print_op(op: Op, list_steps: bool) -> None:
         return
     plan = epilogue(op)
     print(f"\nFusion: {op.fusion}")
-    if op.kind == "matmul":
-        exact = "exact, in integers" if op.x.dtype.is_integer else "in float32"
+    for number, stage in enumerate(plan.stages):
+        print(f"Stage {number}: the {stage.combine} over {', '.join(op.over)}")
+        if list_steps:
+            print("\n".join(f"  {line}" for line in _listing(stage.program)))
+    if op.is_product:
+        exact = "exact, in integers" if op.sum_type.is_integer else "in float32"
         exact += ", over activations that are quantized to int8" if op.x.compute_block else ""
         print(f"Sum: {exact}" + (f", with {plan.bias.name} added before any rounding" if plan.bias else ""))
     if plan.program:
         each = sum(step.axes == "MN" and bool(step.arguments) for step in plan.program.steps)
-        print(
-            f"Epilogue: {counted(each, 'float32 operation')} for each element, then one conversion to {op.output.dtype}"
-        )
+        operations = counted(each, f"{'int64' if op.is_integer else 'float32'} operation")
+        print(f"Epilogue: {operations} for each element, then one conversion to {op.output.dtype}")
         if list_steps:
             print("\n".join(f"  {line}" for line in _listing(plan.program)))
     for target, setting, values in op.launch:
@@ -82,7 +85,8 @@ def _rows(op: Op, tensor: Tensor) -> list[tuple[str, ...]]:
         notes.append(f"quantized to i8 in blocks of {tensor.compute_block}")
     if grid := tensor.grid:
         code = f"(code - {tensor.zero_point.name})" if tensor.zero_point else "code"
-        notes.append(f"{code} * {tensor.scale.name}" if tensor.scale else "codes on the accumulator's grid")
+        unscaled = "codes on the accumulator's grid" if grid.accumulator else code
+        notes.append(f"{code} * {tensor.scale.name}" if tensor.scale else unscaled)
         if tensor is op.output and tensor.scale:
             notes.append(f"rounded {grid.rounding.replace('_', ' ')} into [{grid.low:g}, {grid.high:g}]")
     returned = "computed and returned" if tensor.grid and tensor.grid.dynamic else ""
@@ -95,7 +99,8 @@ def _listing(program: Program) -> list[str]:
     lines: list[str] = []
     for step in program.steps:
         if not step.arguments:
-            names.append(f"{step.detail:.9g}" if step.primitive == "constant" else str(step.detail or step.primitive))
+            name = f"stage{step.detail}" if step.primitive == "reduced" else str(step.detail or step.primitive)
+            names.append(f"{step.detail:.9g}" if step.primitive == "constant" else name)
             continue
         arguments, operator = [names[argument] for argument in step.arguments], _OPERATORS.get(step.primitive)
         text = f" {operator} ".join(arguments) if operator else f"{step.primitive}({', '.join(arguments)})"
@@ -115,7 +120,7 @@ def _print_gaudi_routes(op: Op) -> None:
 
 
 def _print_selection(bench: Workbench) -> None:
-    op, shape = bench.op, bench.shape
+    op, shape = bench.op, bench.planned
     candidates = [str(choice) for choice in bench.candidates]
     stored = records.lookup(bench.tuning_key, shape)
     if stored in candidates:
@@ -124,7 +129,7 @@ def _print_selection(bench: Workbench) -> None:
     else:
         chosen = candidates[0]
         reason = "the cost model ranks it first, and nothing is tuned" if len(candidates) > 1 else "there is no other"
-    print(f"\n{shown(op, shape)} on {bench.layer.target}, with {bench.layer.packed_bytes:,} bytes packed:")
+    print(f"\n{shown(op, bench.shape)} on {bench.layer.target}, with {bench.layer.packed_bytes:,} bytes packed:")
     for rank, candidate in enumerate(candidates):
         if candidate == chosen:
             print(f"  * {candidate}  (chosen: {reason})")

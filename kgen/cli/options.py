@@ -1,7 +1,7 @@
 """The arguments that several commands take."""
 
 import os
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
@@ -9,6 +9,7 @@ from kgen.spec.library import load_op, load_ops
 from kgen.spec.op import Op
 from kgen.spec.search import is_path, list_specs
 from kgen.tuning.cases import Case, model_cases
+from kgen.tuning.nests import parse_nest_shape, usual_shape
 from kgen.tuning.shapes import parse_sizes, shapes_for
 
 Shapes = Annotated[
@@ -33,8 +34,12 @@ def named_ops(names: list[str]) -> list[Op]:
 
 
 def op_cases(ops: list[Op], shapes: list[str] | None) -> list[Case]:
-    sizes = [parse_sizes(text) for text in shapes or ()]
-    return [Case(op, shapes_for(op, sizes)) for op in ops]
+    def shapes_of(op: Op) -> list[Any]:
+        if op.is_nest:
+            return list(dict.fromkeys(parse_nest_shape(op, text) for text in shapes or ())) or [usual_shape(op)]
+        return shapes_for(op, [parse_sizes(text) for text in shapes or ()])
+
+    return [Case(op, shapes_of(op)) for op in ops]
 
 
 def named_cases(names: list[str], shapes: list[str] | None) -> list[Case]:

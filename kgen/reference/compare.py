@@ -1,10 +1,13 @@
 """Judges a kernel's output against the reference. Tests, tuning and the check of a new GPU all use this."""
 
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
+from kgen.reference.nests import lay_out, run_nest
 from kgen.reference.ops import Arrays, Problem, product, run_reference
+from kgen.spec.attributes import Attributes
 from kgen.spec.op import Op
 
 SUM_TOLERANCE = 2**-20  # of sum(abs(x) * abs(w)), for a float sum taken in any order
@@ -21,7 +24,7 @@ _POISON = 0xA5
 def poisoned(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
     """An output in which an element that was never written stands out: NaN, or for integers a fixed pattern."""
     array = np.empty(shape, dtype)
-    array.reshape(-1).view(np.uint8)[:] = _POISON if array.dtype.kind in "iu" else 0xFF
+    array.reshape(-1).view(np.uint8)[:] = _POISON if array.dtype.kind in "biu" else 0xFF
     return array
 
 
@@ -56,8 +59,56 @@ def relative_error(op: Op, arrays: Arrays, blocks: Arrays | None, y: np.ndarray)
     rows, columns = _spread(y.shape[0], _MEASURED_ROWS), _spread(y.shape[1], _SAMPLED_COLUMNS)
     problem, columns = _part(Problem(exact, arrays, blocks or {}), rows, columns)
     expected = _real(run_reference(exact, problem.arrays, problem.blocks)[op.output.name])
+    return _error(_real(y[np.ix_(rows, columns)]), expected)
+
+
+def nest_mismatch(op: Op, arrays: Arrays, attributes: Attributes, got: Arrays, *, slack: float = 0.0) -> str | None:
+    """`mismatch` for a nest. Every element is checked, and only a product that is summed in floats has a tolerance."""
+    calls, expected = lay_out(op, arrays, attributes)
+    low: Any = None
+    high: Any = None
+    if calls and op.is_product and not op.sum_type.is_integer:
+        [call], y, tried = calls, expected[op.output.name], []
+        with np.errstate(all="ignore"):
+            sums, reach = call.sums(), call.sums(absolute=True) * (SUM_TOLERANCE + slack) + call.geometry.k * 2.0**-149
+            reach[~np.isfinite(reach)] = 0
+            for side in sorted(_SPREAD, key=abs, reverse=True):  # the true sum is last, and stays in y
+                call.finish(sums + reach * side)
+                tried.append(_real(y))
+        low, high = np.fmin.reduce(tried), np.fmax.reduce(tried)
+        if op.output.dtype.high > 1:  # a step further, a bool could be anything
+            low, high = _step(op, low, -1), _step(op, high, 1)
+    else:
+        for call in calls:
+            call.run()
+    for name, right in expected.items():
+        if name not in got:
+            return f"{name} is missing"
+        array = got[name]
+        if array.shape != right.shape or array.dtype != right.dtype:
+            return f"{name} is {array.dtype}{list(array.shape)}; expected {right.dtype}{list(right.shape)}"
+        if right.dtype.kind in "biu":
+            actual = array.view(np.uint8) if right.dtype.kind == "b" else array
+            agrees = actual == right
+        else:
+            actual, right = _real(array), _real(right)
+            agrees = (actual == right) | (np.isnan(actual) & np.isnan(right))
+        wrong = np.asarray(~(agrees if low is None else agrees | ((low <= actual) & (actual <= high))))
+        if wrong.any():
+            at = np.unravel_index(wrong.argmax(), wrong.shape)
+            place, count = ", ".join(map(str, at)), f"{wrong.sum()} of {wrong.size} elements are wrong"
+            return f"{name}[{place}] is {actual[at]}; expected {right[at]}. {count}"
+    return None
+
+
+def nest_error(op: Op, arrays: Arrays, attributes: Attributes, y: np.ndarray) -> float:
+    """The norm of the output's error over that of the output."""
+    return _error(_real(y), _real(run_nest(op, arrays, attributes)[op.output.name]))
+
+
+def _error(actual: np.ndarray, expected: np.ndarray) -> float:
     finite = np.isfinite(expected)
-    error = np.linalg.norm(_real(y[np.ix_(rows, columns)])[finite] - expected[finite])
+    error = np.linalg.norm(actual[finite] - expected[finite])
     with np.errstate(divide="ignore"):
         return float(error and error / np.linalg.norm(expected[finite]))
 

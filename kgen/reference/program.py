@@ -11,10 +11,13 @@ _PRIMITIVES: dict[str, Callable[..., Any]] = {
     "add": np.add,
     "sub": np.subtract,
     "mul": np.multiply,
-    "div": np.divide,
+    "div": lambda a, b: a / b if a.dtype == np.float32 else (a - np.fmod(a, b)) // b,
     "min": lambda a, b: np.where(a < b, a, b),
     "max": lambda a, b: np.where(a > b, a, b),
     "abs": np.abs,
+    "sqrt": np.sqrt,
+    "shift_left": lambda a, b: a << (b & 63),
+    "shift_right": lambda a, b: a >> (b & 63),
     "if_less": lambda a, b, p, q: np.where(a < b, p, q),
     "if_nan": lambda a, p, q: np.where(np.isnan(a), p, q),
     "exponent": lambda a: (a.view(np.uint32) << np.uint32(23)).view(np.float32),
@@ -23,6 +26,11 @@ _PRIMITIVES: dict[str, Callable[..., Any]] = {
 
 def evaluate(program: Program, arrays: Mapping[str, np.ndarray], sums: np.ndarray | None = None) -> np.ndarray:
     """The result, which broadcasts to [M, N]. `arrays` has each slot that the program loads, in the slot's layout."""
+    return run_steps(program, lambda step: _source(step, arrays, sums))
+
+
+def run_steps(program: Program, source: Callable[[Step], np.ndarray]) -> np.ndarray:
+    """`source` gives the value of each step that has no arguments, in the program's type."""
     last_use = {argument: index for index, step in enumerate(program.steps) for argument in step.arguments}
     values: dict[int, np.ndarray] = {}
     with np.errstate(all="ignore"):
@@ -30,7 +38,7 @@ def evaluate(program: Program, arrays: Mapping[str, np.ndarray], sums: np.ndarra
             if step.arguments:
                 values[index] = _PRIMITIVES[step.primitive](*(values[argument] for argument in step.arguments))
             else:
-                values[index] = _source(step, arrays, sums)
+                values[index] = source(step)
             for argument in set(step.arguments):
                 if last_use[argument] == index:
                     del values[argument]

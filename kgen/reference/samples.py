@@ -23,7 +23,7 @@ def sample_inputs(
     With `extreme`, codes and zero points lie at the ends of their ranges, and floats have outliers and runs of zeros.
     `blocks` are weights to use in place of random ones.
     """
-    sampler = _Sampler(op, dict(zip("MNK", shape, strict=True)), np.random.default_rng(seed), extreme)
+    sampler = Sampler(op, dict(zip("MNK", shape, strict=True)), np.random.default_rng(seed), extreme)
     sampler.blocks = blocks or {}
     for tensor in op.inputs:
         sampler.add(tensor)
@@ -41,7 +41,7 @@ def _repeated(array: np.ndarray, rows: int) -> np.ndarray:
     return array if len(array) == rows else array.take(np.arange(rows) % len(array), axis=0)
 
 
-class _Sampler:
+class Sampler:
     def __init__(self, op: Op, sizes: dict[str, int], rng: np.random.Generator, extreme: bool) -> None:
         self.op, self.sizes, self.rng, self.extreme = op, sizes, rng, extreme
         self.arrays: dict[str, np.ndarray] = {}

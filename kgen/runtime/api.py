@@ -1,5 +1,6 @@
 """`prepare` and `dispatch`."""
 
+import contextlib
 import os
 from collections.abc import Mapping
 from functools import lru_cache
@@ -8,10 +9,13 @@ from typing import Any
 import numpy as np
 
 from kgen.errors import KgenError, TargetError, TensorError
-from kgen.runtime import checks
+from kgen.packing.products import SumTooLong
+from kgen.runtime import checks, nest_checks
 from kgen.runtime.memory import HostMemory
 from kgen.runtime.prepared import Prepared
+from kgen.runtime.prepared_nest import PreparedNest
 from kgen.runtime.tensors import DeviceArray, adopt, is_cupy, is_torch
+from kgen.spec.attributes import Attributes, read_attributes
 from kgen.spec.library import load_op
 from kgen.spec.op import Op
 
@@ -19,17 +23,18 @@ TARGETS = ("c", "c:portable", "c:avx2", "c:avx512", "c:avx512vnni", "c:neon", "c
 
 OpLike = str | os.PathLike[str] | Op
 
+_NONE = Attributes()
+
 
 def prepare(op: OpLike, constants: Mapping[str, Any], *, target: str | None = None, **attributes: Any) -> Prepared:
     """Packs an op's weights and folds its other constants, once.
 
     `op` is a name or a spec's path. `constants` holds the weights with their grid, and any other input that does not
-    vary along M. With no `target`, the op runs where the constants are.
+    vary along M. With no `target`, the op runs where the constants are. A convolution or a pool takes attributes,
+    such as `stride=(2, 2)`.
     """
     record = _op(op)
-    if attributes:
-        raise KgenError(f"{record.name} takes no attributes, but was given {', '.join(attributes)}")
-    return _prepare(record, _by_name(constants), target, _device(constants))
+    return _prepare(record, _by_name(constants), target, _device(constants), read_attributes(record, attributes))
 
 
 def dispatch(
@@ -39,6 +44,7 @@ def dispatch(
     target: str | None = None,
     out: Any = None,
     workspace: Any = None,
+    **attributes: Any,
 ) -> Any:
     """Runs an op, and returns its output as a tensor of x's kind; an op with a dynamic grid returns (codes, scales).
 
@@ -47,9 +53,13 @@ def dispatch(
     if isinstance(op, Prepared):
         if target is not None and target not in (op.target, op.target.partition(":")[0]):
             raise TargetError(f"this op was prepared for {op.target}; prepare it again for {target}")
+        if attributes:
+            raise KgenError(f"{', '.join(attributes)}: the attributes of a prepared op go to prepare")
         return op._run(tensors, out, workspace)
     record, tensors = _op(op), _by_name(tensors)
-    device = _device(tensors)
+    device, checked = _device(tensors), read_attributes(record, attributes)
+    if record.is_nest:
+        return _dispatch_nest(record, tensors, (target, device, checked), out, workspace)
     if record.kind == "elementwise":
         if target == "cuda" and device is None:
             return _prepare(record, {}, target, None)._run(tensors, out, workspace)
@@ -58,6 +68,20 @@ def dispatch(
     varying.update(tensor.name for tensor in record.inputs if tensor.follows_x)
     layer = _prepare(record, {name: value for name, value in tensors.items() if name not in varying}, target, device)
     return layer._run({name: value for name, value in tensors.items() if name in varying}, out, workspace)
+
+
+def _dispatch_nest(
+    op: Op, tensors: Mapping[str, Any], where: tuple[str | None, int | None, Attributes], out: Any, workspace: Any
+) -> Any:
+    """Weights are packed first only where their values must be looked at."""
+    if not nest_checks.has_offset(op, tensors):
+        layer = _prepare(op, {}, *where) if where[:2] == ("cuda", None) else _with_no_constants(op, *where)
+        with contextlib.suppress(SumTooLong):
+            return layer._run(tensors, out, workspace)
+    names = {slot.name for slot in (op.w.slot, *op.w.grid_slots, *op.x.grid_slots)}
+    names |= {nest_checks.OFFSET} if nest_checks.has_offset(op, tensors) else set()
+    layer = _prepare(op, {name: value for name, value in tensors.items() if name in names}, *where)
+    return layer._run({name: value for name, value in tensors.items() if name not in names}, out, workspace)
 
 
 def _op(op: OpLike) -> Op:
@@ -84,20 +108,26 @@ def _device(tensors: Mapping[str, Any]) -> int | None:
 
 
 @lru_cache(maxsize=256)
-def _with_no_constants(op: Op, target: str | None, device: int | None) -> Prepared:
-    return _prepare(op, {}, target, device)
+def _with_no_constants(op: Op, target: str | None, device: int | None, attributes: Attributes = _NONE) -> Prepared:
+    return _prepare(op, {}, target, device, attributes)
 
 
-def _prepare(op: Op, given: Mapping[str, Any], target: str | None, device: int | None) -> Prepared:
+def _prepare(
+    op: Op, given: Mapping[str, Any], target: str | None, device: int | None, attributes: Attributes = _NONE
+) -> Prepared:
     target = target if target is not None else "c" if device is None else "cuda"
     if target not in TARGETS:
         raise TargetError(f"there is no target {target!r}. The targets are {', '.join(TARGETS)}")
-    constants = checks.check_constants(op, given)
+    constants = (
+        nest_checks.check_nest_constants(op, given, attributes) if op.is_nest else checks.check_constants(op, given)
+    )
     like = _of_same_kind(given) if op.kind == "dequantize" else None
     if target == "cuda":
         from kgen.runtime.cuda.backend import CudaBackend
 
         on_gpu = CudaBackend(op, constants, device)
+        if op.is_nest:
+            return PreparedNest(op, constants, on_gpu, on_gpu.memory_like)
         return Prepared(op, constants, given, on_gpu, on_gpu.memory_like, like)
     if target == "reference":
         from kgen.runtime import reference
@@ -111,6 +141,8 @@ def _prepare(op: Op, given: Mapping[str, Any], target: str | None, device: int |
         from kgen.runtime import cpu
 
         backend = cpu.open_backend(op, constants, target.partition(":")[2] or _built_isa(op))
+    if op.is_nest:
+        return PreparedNest(op, constants, backend, HostMemory)
     return Prepared(op, constants, given, backend, HostMemory, like)
 
 

@@ -1,12 +1,13 @@
 """What the dispatcher asks of a target."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Protocol
 
 import numpy as np
 
-from kgen.schedule.choice import Choice, Shape
+from kgen.schedule.choice import Choice
+from kgen.spec.attributes import Attributes
 from kgen.spec.op import Op
 
 
@@ -18,6 +19,10 @@ class Constants:
     k: int
     arrays: Mapping[str, np.ndarray]  # by slot name: of the slot's type, in its layout, contiguous
     blocks: Mapping[str, np.ndarray]  # weights in a format, as Format.check_arrays gives them
+    # Only a nest has these. Its `arrays` have the shapes that the caller gave, but for a product's weights, which are
+    # [G, N, K] as `weight_matrices` makes them. Without those, `n` is None.
+    shapes: Mapping[str, tuple[int, ...]] = field(default_factory=dict)  # as the caller gave them
+    attributes: Attributes = field(default_factory=Attributes)
 
 
 class Plan(Protocol):
@@ -31,11 +36,16 @@ class Plan(Protocol):
         `tensors` has every output slot, and every input slot that is not a constant. They are checked, in the
         slot's layout, contiguous, aligned to their element, and no output overlaps an input. `workspace` is None,
         to have the plan find its own, or is long enough. On the host they are all NumPy arrays.
+
+        A nest's are flat, and its geometry's views say where the elements lie. Gaps in an output are left as they are.
         """
 
 
 class Backend(Protocol):
-    """An op's constants, packed for one target. Each `op` below is that op, for one of the types of x."""
+    """An op's constants, packed for one target. Each `op` below is that op, for one of the types of x.
+
+    `shape` is a Geometry if the op is a nest, and otherwise a Shape.
+    """
 
     target: str  # in full, such as "c:avx2" or "cuda:sm_90a"
     packed_bytes: int
@@ -43,10 +53,10 @@ class Backend(Protocol):
     def tuning_key(self, op: Op) -> str:
         """A text that changes with the device, thread count, compiler, library, or any kernel's source."""
 
-    def candidates(self, op: Op, shape: Shape) -> Sequence[Choice]:
+    def candidates(self, op: Op, shape: Any) -> Sequence[Choice]:
         """Every legal choice, the cost model's favourite first. Compiles nothing."""
 
-    def plan(self, op: Op, shape: Shape, choice: Choice) -> Plan:
+    def plan(self, op: Op, shape: Any, choice: Choice) -> Plan:
         """Compiles or loads what the choice needs. Raises Unusable to give way to the next candidate."""
 
 

@@ -12,8 +12,7 @@ from kgen.runtime.backend import Constants
 from kgen.runtime.tensors import Array, to_host
 from kgen.spec.dtypes import BY_NUMPY, F32
 from kgen.spec.op import Op, Slot
-
-MAX_SIZE = 2**31 - 2**16  # of M, N or K: kernels count rows in 32 bits, after rounding up to a tile
+from kgen.spec.sizes import MAX_SIZE
 
 
 def described(array: Array) -> str:
@@ -26,6 +25,15 @@ def check_names(op: Op, given: Collection[str], known: Collection[str]) -> None:
             close = difflib.get_close_matches(str(name), known, n=1)
             hint = f"Did you mean {close[0]!r}?" if close else f"It takes: {', '.join(known)}"
             raise TensorError(f"{op.name} has no tensor {name!r}. {hint}")
+
+
+def check_call_names(op: Op, constants: Collection[str], given: Collection[str]) -> None:
+    names = [slot.name for slot in op.input_slots if slot.name not in constants]
+    if twice := [name for name in given if name in constants]:
+        raise TensorError(f"{', '.join(twice)} was given to prepare already. To change it, prepare again")
+    check_names(op, given, names)
+    if missing := [name for name in names if name not in given]:
+        raise TensorError(f"{op.name} needs {', '.join(missing)}")
 
 
 def is_transposed(op: Op, name: str) -> bool:

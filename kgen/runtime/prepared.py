@@ -19,7 +19,7 @@ from kgen.runtime.tensors import Array, adopt
 from kgen.schedule.choice import Choice
 from kgen.spec.op import Op
 
-_SIGNATURES_KEPT = 1024
+SIGNATURES_KEPT = 1024
 
 
 class Prepared:
@@ -60,11 +60,11 @@ class Prepared:
 
     def workspace_bytes(self, tensors: Mapping[str, Any]) -> int:
         """The length of `workspace` that a call with these tensors needs. It also compiles and loads its kernels."""
-        plan = self._planned(_adopted(tensors))[2]
+        plan = self._planned(adopted(tensors))[2]
         return plan.workspace_bytes if plan else 0
 
     def signature(self, tensors: Mapping[str, Any]) -> Signature:
-        return read_signature(self.op, self._names, self._n, self._k, _adopted(tensors))
+        return read_signature(self.op, self._names, self._n, self._k, adopted(tensors))
 
     def candidates(self, tensors: Mapping[str, Any]) -> list[Choice]:
         """Every way to run a call with these tensors, the cost model's favourite first."""
@@ -73,7 +73,7 @@ class Prepared:
 
     def choice(self, tensors: Mapping[str, Any]) -> Choice | None:
         """The way that a call with these tensors runs; None if it has nothing to do."""
-        return self._planned(_adopted(tensors))[1]
+        return self._planned(adopted(tensors))[1]
 
     def pinned(self, choice: Choice) -> Prepared:
         """The same layer, sharing its packed constants, that always runs one of the candidates."""
@@ -88,7 +88,7 @@ class Prepared:
         if (planned := self._plans.get(key)) is None:
             signature = read_signature(self.op, self._names, self._n, self._k, arrays)
             planned = (signature, None, None) if _is_empty(signature) else (signature, *self._select(signature))
-            if len(self._plans) >= _SIGNATURES_KEPT:
+            if len(self._plans) >= SIGNATURES_KEPT:
                 self._plans, self._shortcuts = {}, {}
             self._plans[key] = planned
         return planned
@@ -117,10 +117,10 @@ class Prepared:
         x = tensors.get(self._x_name) if type(tensors) is dict and len(tensors) == 1 else None
         if type(x) is np.ndarray and self._generation == records.generation():
             shortcut = self._shortcuts.get((x.dtype, x.shape))
-            if shortcut and (result := shortcut.run(x, out, workspace)) is not None:
-                return result
+            if shortcut and (y := shortcut.run(x, out, workspace)) is not None:
+                return y
 
-        arrays = _adopted(tensors)
+        arrays = adopted(tensors)
         signature, _, plan = self._planned(arrays)
         if type(x) is np.ndarray and plan and self._memory_like is HostMemory and Shortcut.suits(signature):
             self._shortcuts[x.dtype, x.shape] = Shortcut(signature, plan, x.shape)
@@ -157,26 +157,33 @@ def _is_empty(signature: Signature) -> bool:
     return 0 in signature.outputs[0].shape
 
 
-def _adopted(tensors: Mapping[str, Any]) -> dict[str, Array]:
+def adopted(tensors: Mapping[str, Any]) -> dict[str, Array]:
     if type(tensors) is not dict and not isinstance(tensors, Mapping):
         raise TensorError(f'tensors are given by name, as in {{"x": x}}, not as a {type(tensors).__name__}')
     return {name: value if type(value) is np.ndarray else adopt(name, value) for name, value in tensors.items()}
+
+
+def checked_outputs(outputs: tuple[Output, ...], out: Any) -> list[Array]:
+    given = out if type(out) is tuple else (out,)
+    if len(given) != len(outputs):
+        raise TensorError(f"out must be ({', '.join(output.slot.name for output in outputs)})")
+    arrays = []
+    for (slot, _, caller_shape), value in zip(outputs, given, strict=True):
+        if isinstance(value, list | np.generic | float | int):
+            raise TensorError(f"out is a {type(value).__name__}; expected an array")
+        array = adopt("out", value)
+        if array.dtype != slot.dtype.numpy or array.shape != caller_shape:
+            raise TensorError(f"out is {checks.described(array)}; {slot.name} is {slot.dtype}{list(caller_shape)}")
+        arrays.append(array)
+    return arrays
 
 
 def _place_outputs(
     memory: Memory, outputs: tuple[Output, ...], out: Any, arrays: dict[str, Any]
 ) -> list[tuple[Array, Array]]:
     """Adds the caller's outputs to `arrays`, and returns the copies that must follow the run."""
-    given = out if type(out) is tuple else (out,)
-    if len(given) != len(outputs):
-        raise TensorError(f"out must be ({', '.join(output.slot.name for output in outputs)})")
     copies = []
-    for (slot, shape, caller_shape), value in zip(outputs, given, strict=True):
-        if isinstance(value, list | np.generic | float | int):
-            raise TensorError(f"out is a {type(value).__name__}; expected an array")
-        array = adopt("out", value)
-        if array.dtype != slot.dtype.numpy or array.shape != caller_shape:
-            raise TensorError(f"out is {checks.described(array)}; {slot.name} is {slot.dtype}{list(caller_shape)}")
+    for (slot, shape, _), array in zip(outputs, checked_outputs(outputs, out), strict=True):
         target = memory.writable("out", array, shape, arrays)
         if target is None:
             target = memory.empty(shape, array.dtype)

@@ -8,6 +8,7 @@ import json
 from pathlib import Path
 
 from kgen.schedule.choice import Choice, Shape
+from kgen.spec.geometry import Geometry
 from kgen.toolchain import cache
 
 VERSION = 1
@@ -27,12 +28,13 @@ def generation() -> int:
     return _generation
 
 
-def record_path(key: str, shape: Shape) -> Path:
-    name = f"{bucket(shape.m)}x{shape.n}x{shape.k}.json"
+def record_path(key: str, shape: Shape | Geometry) -> Path:
+    pattern = f"-{cache.checksum(shape.pattern.encode())[:16]}" if isinstance(shape, Geometry) else ""
+    name = f"{bucket(shape.m)}x{shape.n}x{shape.k}{pattern}.json"
     return cache.cache_folder() / "records" / cache.checksum(key.encode())[:32] / name
 
 
-def lookup(key: str, shape: Shape) -> str | None:
+def lookup(key: str, shape: Shape | Geometry) -> str | None:
     """The `str` of the stored choice. The caller checks that it is still a candidate."""
     try:
         record = json.loads(record_path(key, shape).read_bytes())
@@ -44,9 +46,10 @@ def lookup(key: str, shape: Shape) -> str | None:
     return None
 
 
-def store(key: str, shape: Shape, choice: Choice | str, seconds: float) -> None:
+def store(key: str, shape: Shape | Geometry, choice: Choice | str, seconds: float) -> None:
     global _generation
-    record = {"version": VERSION, "key": key, "shape": shape._asdict(), "choice": str(choice), "seconds": seconds}
+    sizes = {"m": shape.m, "n": shape.n, "k": shape.k}
+    record = {"version": VERSION, "key": key, "shape": sizes, "choice": str(choice), "seconds": seconds}
     with cache.writing():
         cache.write_whole(record_path(key, shape), json.dumps(record, indent=1).encode())
     _generation = next(_stores)

@@ -4,9 +4,11 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from kgen.reference.nests import Call
 from kgen.reference.ops import run_reference
 from kgen.runtime.backend import Backend, Constants, Plan
 from kgen.schedule.choice import Choice, Shape
+from kgen.spec.geometry import Geometry
 from kgen.spec.op import Op
 
 
@@ -21,20 +23,24 @@ class _Reference:
     def tuning_key(self, op: Op) -> str:
         return self.target
 
-    def candidates(self, op: Op, shape: Shape) -> Sequence[Choice]:
+    def candidates(self, op: Op, shape: Shape | Geometry) -> Sequence[Choice]:
         return [Choice("numpy")]
 
-    def plan(self, op: Op, shape: Shape, choice: Choice) -> Plan:
-        return _Plan(op, self)
+    def plan(self, op: Op, shape: Shape | Geometry, choice: Choice) -> Plan:
+        return _Plan(op, self, shape)
 
 
 @dataclass
 class _Plan:
     op: Op
     constants: _Reference
+    shape: Shape | Geometry
     workspace_bytes: int = 0
 
     def run(self, tensors: Mapping[str, Any], workspace: Any) -> None:
+        if isinstance(self.shape, Geometry):
+            Call(self.op, self.shape, {**self.constants.arrays, **tensors}).run()
+            return
         for name, result in run_reference(self.op, {**self.constants.arrays, **tensors}, self.constants.blocks).items():
             tensors[name][...] = result
 

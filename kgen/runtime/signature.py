@@ -3,7 +3,7 @@
 import math
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -31,18 +31,13 @@ class Output(NamedTuple):
 @dataclass(frozen=True)
 class Signature:
     op: Op  # for this type of x
-    shape: Shape
+    shape: Any  # a Shape, or a nest's Geometry
     inputs: tuple[Input, ...]
     outputs: tuple[Output, ...]
 
 
 def read_signature(op: Op, constants: Collection[str], n: int | None, k: int, given: Mapping[str, Array]) -> Signature:
-    names = [slot.name for slot in op.input_slots if slot.name not in constants]
-    if twice := [name for name in given if name in constants]:
-        raise TensorError(f"{', '.join(twice)} was given to prepare already. To change it, prepare again")
-    checks.check_names(op, given, names)
-    if missing := [name for name in names if name not in given]:
-        raise TensorError(f"{op.name} needs {', '.join(missing)}")
+    checks.check_call_names(op, constants, given)
     if op.kind == "dequantize":
         assert n is not None
         return Signature(op, Shape(1, n, k), (), (Output(op.output.slot, (n, k), (n, k)),))

@@ -6,8 +6,10 @@ polynomials here are least-squares fits of relative error at Chebyshev nodes, go
 
 import math
 from collections.abc import Callable, Sequence
+from functools import partial
 
 from kgen.spec.program import ROUNDER, Value
+from kgen.spec.rounding import round_any
 
 _LN2_HIGH = 0.693359375  # nine bits, so that its product with any exponent is exact
 _EXP_FLOOR = -87.0  # exp is still a normal float here
@@ -19,6 +21,9 @@ _NORMAL_TAIL = (
     *(0.0998075545, 0.0983507702, 0.104901464, 0.0285013136, 0.212002465),
     *(-0.220463379, 0.308866893, -0.158950566, 0.0269834639),
 )
+_ERF_SERIES = tuple(2 / math.sqrt(math.pi) * (-1) ** n / (math.factorial(n) * (2 * n + 1)) for n in range(9))
+_LOG_SERIES = (2 / 3, 2 / 5, 2 / 7, 2 / 9)  # (log((1 + s) / (1 - s)) - 2 s) / s^3, in s^2
+_MOST_FACTORS = 16  # a power with a whole constant exponent up to this is a product
 
 
 def _polynomial(x: Value, coefficients: Sequence[float]) -> Value:
@@ -28,13 +33,109 @@ def _polynomial(x: Value, coefficients: Sequence[float]) -> Value:
     return total + coefficients[0]
 
 
-def _exp_of_negative(x: Value) -> Value:
-    """exp(x) for x <= 0."""
-    biased = x * math.log2(math.e) + (ROUNDER + 127)  # the low bits now hold the result's exponent field
+def _exp_parts(x: Value) -> tuple[Value, Value]:
+    """exp(x) as a mantissa, and a float whose low bits hold the exponent field."""
+    biased = x * math.log2(math.e) + (ROUNDER + 127)
     power = biased - (ROUNDER + 127)
     rest = x - power * _LN2_HIGH - power * (math.log(2) - _LN2_HIGH)
-    mantissa = _polynomial(rest, _EXP_TAIL) * rest * rest + rest + 1
+    return _polynomial(rest, _EXP_TAIL) * rest * rest + rest + 1, biased
+
+
+def _exp_of_negative(x: Value) -> Value:
+    """exp(x) for x <= 0."""
+    mantissa, biased = _exp_parts(x)
     return x.if_less(_EXP_FLOOR, 0, mantissa * x.builder.apply("exponent", biased))
+
+
+def exp(x: Value, is_negative: bool = False) -> Value:
+    """With `is_negative`, a shorter one for x <= 0 that gives 0 in place of subnormal results."""
+    if is_negative:
+        return _exp_of_negative(x)
+    mantissa, biased = _exp_parts(x.at_least(-105).at_most(90))
+    # In two factors, since the whole power of two can lie outside the normal range.
+    first = x.builder.apply("exponent", biased + x.if_less(0, 64, -64))
+    return mantissa * first * x.if_less(0, 2.0**-64, 2.0**64)
+
+
+def log(x: Value) -> Value:
+    """A search by halves finds the power of two that brings x near 1."""
+    is_small = partial(x.if_less, 1)
+    mantissa, power = x, x.builder.value(0)
+    for bits in (64, 64, 32, 16, 8, 4, 2, 1):
+        limit = 2 ** (bits - 0.5)
+        step = is_small(mantissa.if_less(1 / limit, -bits, 0), mantissa.if_less(limit, 0, bits))
+        mantissa = mantissa * x.builder.apply("exponent", (ROUNDER + 127) - step)
+        power += step
+    excess = mantissa - 1
+    ratio = excess / (mantissa + 1)
+    tail = excess - ratio * (excess - _polynomial(ratio * ratio, _LOG_SERIES) * (ratio * ratio))
+    result = x.if_less(math.inf, tail + power * (math.log(2) - _LN2_HIGH) + power * _LN2_HIGH, x)
+    return x.builder.value(0).if_less(x, result, x.if_less(0, _nan(x), x.if_nan(x, -math.inf)))
+
+
+def _nan(x: Value) -> Value:
+    return (x - x) * math.inf
+
+
+def _pow(x: Value, y: Value) -> Value:
+    known = y.step.detail if y.step.primitive == "constant" else None
+    if known == 0.5:
+        return x.builder.apply("sqrt", x)
+    if isinstance(known, float) and known.is_integer() and abs(known) <= _MOST_FACTORS:
+        result = x if known else x.builder.value(1)
+        for bit in f"{int(abs(known)):b}"[1:]:
+            result = result * result * x if bit == "1" else result * result
+        return 1 / result if known < 0 else result
+    size = _where(_equal(abs(x), 1), 1, exp(y * log(abs(x))))
+    signed = _where(y - round_any(y * 0.5, "floor") * 2, 0 - size, size)
+    return _where(y, x.if_less(0, _where(_equal(y, round_any(y, "half_even")), signed, _nan(x)), size), 1)
+
+
+def _erf(x: Value) -> Value:
+    t = 4 / (abs(x) * math.sqrt(2) + 4)
+    far = 1 - _polynomial(t, _NORMAL_TAIL) * t * _exp_of_negative(0 - x * x) * 2
+    return abs(x).if_less(0.75, _polynomial(x * x, _ERF_SERIES) * x, x.if_less(0, 0 - far, far))
+
+
+def _softplus(x: Value) -> Value:
+    small = _exp_of_negative(0 - abs(x))
+    whole = small + 1
+    return x.at_least(0) + (log(whole) - (whole - 1 - small) / whole)  # the last term undoes the rounding of the sum
+
+
+def _where(condition: Value, then: Value | float, otherwise: Value | float) -> Value:
+    """NaN is true, as it is not 0."""
+    builder = condition.builder
+    if condition.step.primitive == "if_less":
+        a, b, p, q = builder.arguments(condition)
+        if (p, q) == (builder.value(1), builder.value(0)):
+            return a.if_less(b, then, otherwise)
+    if builder.is_integer:
+        return condition.if_less(0, then, builder.value(0).if_less(condition, then, otherwise))
+    return builder.value(0).if_less(abs(condition), then, condition.if_nan(then, otherwise))
+
+
+def _at_most(a: Value, b: Value) -> Value:
+    return b.if_less(a, 0, a.if_nan(0, 1 if b.step.primitive == "constant" else b.if_nan(0, 1)))
+
+
+def _equal(a: Value, b: Value | float) -> Value:
+    return a.if_less(b, 0, _at_most(a, a.builder.value(b)))
+
+
+def _rem(a: Value, b: Value) -> Value:
+    """With the sign of `a`."""
+    return a - (a / b if a.builder.is_integer else round_any(a / b, "toward_zero")) * b
+
+
+def _mod(a: Value, b: Value) -> Value:
+    """With the sign of `b`."""
+    rest = _rem(a, b)
+    return b.if_less(0, a.builder.value(0).if_less(rest, rest + b, rest), rest.if_less(0, rest + b, rest))
+
+
+def _hard_sigmoid(x: Value) -> Value:
+    return (x * (1 / 6) + 0.5).at_least(0).at_most(1)
 
 
 def _sigmoid(x: Value) -> Value:
@@ -79,4 +180,42 @@ FUNCTIONS: dict[str, tuple[int, Callable[..., Value]]] = {
     "sigmoid": (1, _sigmoid),
     "silu": (1, lambda x: x * _sigmoid(x)),
     "tanh": (1, _tanh),
+    "erf": (1, _erf),
+    "exp": (1, exp),
+    "log": (1, log),
+    "pow": (2, _pow),
+    "sqrt": (1, lambda x: x.builder.apply("sqrt", x)),
+    "rsqrt": (1, lambda x: 1 / x.builder.apply("sqrt", x)),
+    "elu": (2, lambda x, alpha: x.if_less(0, (_exp_of_negative(x) - 1) * alpha, x)),
+    "hardsigmoid": (1, _hard_sigmoid),
+    "hardswish": (1, lambda x: x * _hard_sigmoid(x)),
+    "leaky_relu": (2, lambda x, slope: x.if_less(0, x * slope, x)),
+    "softplus": (1, _softplus),
+    "neg": (1, lambda x: x * -1),
+    "sign": (1, lambda x: x.if_less(0, -1, x.builder.value(0).if_less(x, 1, x))),
+    "mod": (2, _mod),
+    "rem": (2, _rem),
+    "ceil": (1, partial(round_any, rounding="ceil")),
+    "floor": (1, partial(round_any, rounding="floor")),
+    "round": (1, partial(round_any, rounding="half_even")),
+    "round_away": (1, partial(round_any, rounding="away")),
+    "round_half_away": (1, partial(round_any, rounding="half_away")),
+    "round_half_toward_zero": (1, partial(round_any, rounding="half_toward_zero")),
+    "trunc": (1, partial(round_any, rounding="toward_zero")),
+    "equal": (2, _equal),
+    "not_equal": (2, lambda a, b: 1 - _equal(a, b)),
+    "less": (2, lambda a, b: a.if_less(b, 1, 0)),
+    "less_equal": (2, _at_most),
+    "greater": (2, lambda a, b: b.if_less(a, 1, 0)),
+    "greater_equal": (2, lambda a, b: _at_most(b, a)),
+    "isnan": (1, lambda x: x.if_nan(1, 0)),
+    "where": (3, _where),
 }
+SHIFT_FUNCTIONS: dict[str, tuple[int, Callable[..., Value]]] = {
+    "shift_left": (2, lambda a, bits: a.builder.apply("shift_left", a, bits)),
+    "shift_right": (2, lambda a, bits: a.builder.apply("shift_right", a, bits)),
+}
+INTEGER_FUNCTIONS = (
+    *("abs", "clip", "max", "min", "relu", "neg", "sign", "mod", "rem", "where"),
+    *("equal", "not_equal", "less", "less_equal", "greater", "greater_equal", *SHIFT_FUNCTIONS),
+)

@@ -9,7 +9,7 @@
 
 A slot's element at some indices is at `offset + sum(index * stride)` in its flat array. A stride may be 0 or negative.
 Depth, height and width count the output's positions; along them x is indexed by its own position, and w by the tap.
-Axes that can be merged have been, and an axis of one element has strides of 0.
+Axes that can be merged have been, and an axis of one element has strides of 0 unless a window slides along it.
 """
 
 from __future__ import annotations
@@ -36,6 +36,12 @@ class Strided(NamedTuple):
     @staticmethod
     def dense(shape: Sequence[int]) -> Strided:
         return Strided(tuple(shape), tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape))))
+
+    @staticmethod
+    def stored(shape: Sequence[int], order: Sequence[int]) -> Strided:
+        """Dense, with its axes in memory in this order, slowest first."""
+        strides = Strided.dense([shape[axis] for axis in order]).strides
+        return Strided(tuple(shape), tuple(strides[list(order).index(axis)] for axis in range(len(shape))))
 
     def within(self, flat: np.ndarray) -> np.ndarray:
         """The tensor, as a view of a contiguous array."""
@@ -79,7 +85,9 @@ class Window(NamedTuple):
 
     def counts(self, outputs: int) -> np.ndarray:
         """[outputs]: this axis's factor of a pool's `count`."""
-        counted = self._places(outputs) < self.size + self.after if self.counts_padding else self.positions(outputs) >= 0
+        counted = (
+            self._places(outputs) < self.size + self.after if self.counts_padding else self.positions(outputs) >= 0
+        )
         return counted.sum(axis=1)
 
     def _places(self, outputs: int) -> np.ndarray:

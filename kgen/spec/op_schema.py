@@ -7,7 +7,7 @@ from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Fie
 
 from kgen.spec.document import brief, suggest
 from kgen.spec.dtypes import DTYPES, DType
-from kgen.spec.op import Kind, Rounding
+from kgen.spec.op import REST, Kind, Rounding
 
 MAX_NAME = 64
 MAX_INPUTS = 12
@@ -22,6 +22,7 @@ _SPELLINGS = {
             "i8": "s8",
             "i16": "s16",
             "i32": "s32",
+            "i64": "s64",
             "f16": "fp16 half",
             "f32": "fp32 float",
             "e4m3": "e4m3fn fp8_e4m3 fp8_e4m3fn f8e4m3fn",
@@ -68,6 +69,7 @@ def _grid(value: Any) -> Any:
 
 
 Name = Annotated[str, AfterValidator(check_name)]
+Axis = Annotated[str, AfterValidator(lambda name: name if name == REST else check_name(name))]
 Sizes = Annotated[list[Annotated[int, Field(gt=0, le=2**16)]], BeforeValidator(_listed), Field(min_length=1)]
 
 
@@ -76,14 +78,17 @@ class _Section(BaseModel):
 
 
 class GridSpec(_Section):
-    per: str = "tensor"
+    per: str | list[str] = "tensor"
+    block: Annotated[int, Field(gt=0, le=2**16)] | None = None
     symmetric: bool | None = None
     narrow: bool = False
     bits: int | None = None
     range: Annotated[list[int], Field(min_length=2, max_length=2)] | None = None
-    rounding: Rounding = "half_even"
+    rounding: Literal[Rounding, "fixed_single", "fixed_double"] = "half_even"
     zero_point: Literal["after_rounding", "before_rounding"] = "after_rounding"
     dynamic: bool = False
+    saturate: bool = True
+    snap: bool = False
 
 
 class ComputeSpec(_Section):
@@ -92,11 +97,12 @@ class ComputeSpec(_Section):
 
 
 class TensorSpec(_Section):
-    layout: list[Name]
+    layout: list[Axis]
     dtype: Annotated[list[str], BeforeValidator(_listed), Field(min_length=1)] | None = None
     format: Annotated[list[str], BeforeValidator(_listed), Field(min_length=1)] | None = None
     grid: Annotated[GridSpec | Literal["accumulator"] | None, BeforeValidator(_grid)] = None
     compute: Annotated[ComputeSpec | None, BeforeValidator(lambda v: {"dtype": v} if isinstance(v, str) else v)] = None
+    indexes: str | None = None
 
 
 class OpSpec(_Section):
@@ -105,4 +111,7 @@ class OpSpec(_Section):
     inputs: Annotated[dict[Name, TensorSpec], Field(min_length=1)]
     output: dict[Name, TensorSpec]
     fusion: str | None = None
+    over: Annotated[list[Axis], BeforeValidator(_listed)] | None = None
+    transposed: bool = False
+    arithmetic: Literal["float", "integer"] | None = None
     launch: dict[str, dict[str, Sizes]] = {}

@@ -5,6 +5,7 @@ from typing import Any
 import yaml
 
 from kgen.spec.document import VERSION
+from kgen.spec.expr import Name
 from kgen.spec.op import Grid, Op, Tensor
 
 
@@ -17,7 +18,13 @@ def op_text(op: Op, format_file: str | None = None) -> str:
         "inputs": {tensor.name: _tensor(op, tensor, format_file) for tensor in op.inputs},
         "output": {op.output.name: _tensor(op, op.output, None)},
     }
-    if op.fusion:
+    if op.over:
+        data["over"] = list(op.over)
+    if op.transposed:
+        data["transposed"] = True
+    if op.is_integer:
+        data["arithmetic"] = "integer"
+    if op.fusion and op.fusion != Name(op.x.name):  # the default, whose name may be a reserved word
         data["fusion"] = str(op.fusion)
     for target, setting, values in op.launch:
         data.setdefault("launch", {}).setdefault(target, {})[setting] = list(values)
@@ -34,6 +41,8 @@ def _tensor(op: Op, tensor: Tensor, format_file: str | None) -> dict[str, Any]:
     data: dict[str, Any] = {"dtype": dtype, "layout": layout}
     if tensor.grid:
         data["grid"] = "accumulator" if tensor.grid.accumulator else _grid(tensor, tensor.grid)
+    if tensor.indexes:
+        data["indexes"] = tensor.indexes
     if tensor.compute_block:
         data["compute"] = {"dtype": "i8", "block": tensor.compute_block}
     return data
@@ -41,12 +50,18 @@ def _tensor(op: Op, tensor: Tensor, format_file: str | None) -> dict[str, Any]:
 
 def _grid(tensor: Tensor, grid: Grid) -> dict[str, Any]:
     data: dict[str, Any] = {
-        "per": grid.axis or "tensor",
+        "per": grid.block_axis or grid.axis or list(grid.axes) or "tensor",
         "symmetric": grid.symmetric,
         "dynamic": grid.dynamic,
-        "rounding": grid.rounding,
+        "rounding": f"fixed_{grid.fixed_point}" if grid.fixed_point else grid.rounding,
         "zero_point": "before_rounding" if grid.zero_point_first else "after_rounding",
     }
+    if grid.block:
+        data["block"] = grid.block
+    if grid.snapped:
+        data["snap"] = True
+    if not grid.saturate:
+        data["saturate"] = False
     if (grid.low, grid.high) != (tensor.dtype.low, tensor.dtype.high):
         data["range"] = [int(grid.low), int(grid.high)]
     return data

@@ -1,7 +1,9 @@
 """Parses the text of a fusion or a format's value. Python's parser reads it; nothing evaluates it."""
 
 import ast
+import keyword
 import math
+import re
 import warnings
 
 from kgen.errors import SpecError
@@ -12,9 +14,17 @@ MAX_LENGTH = 2000
 MAX_DEPTH = 64
 
 _OPERATORS: dict[type, str] = {ast.Add: "+", ast.Sub: "-", ast.Mult: "*", ast.Div: "/"}
+_COMPARISONS: dict[type, str] = {
+    ast.Eq: "equal",
+    ast.NotEq: "not_equal",
+    ast.Lt: "less",
+    ast.LtE: "less_equal",
+    ast.Gt: "greater",
+    ast.GtE: "greater_equal",
+}
 
 
-def parse_expression(text: str) -> Expr:
+def parse_expression(text: str, compares: bool = False) -> Expr:
     """The tree of `text`. Its errors have no location: the caller knows the file and key."""
     text = " ".join(text.split())
     if len(text) > MAX_LENGTH:
@@ -27,22 +37,24 @@ def parse_expression(text: str) -> Expr:
         with warnings.catch_warnings(action="ignore"):
             tree = ast.parse(text, mode="eval")
     except SyntaxError as error:
-        raise SpecError(f"cannot parse {brief(text)}: {error.msg}") from None
+        word = next(filter(keyword.iskeyword, re.findall(r"\w+", text)), None)
+        reason = f"{word!r} is a reserved word. Choose another name" if word else error.msg
+        raise SpecError(f"cannot parse {brief(text)}: {reason}") from None
     except (RecursionError, MemoryError):
         raise _too_deep() from None
-    return _convert(tree.body, text, MAX_DEPTH)
+    return _convert(tree.body, text, MAX_DEPTH, compares)
 
 
 def _too_deep() -> SpecError:
     return SpecError(f"an expression may be nested at most {MAX_DEPTH} levels deep")
 
 
-def _convert(node: ast.expr, text: str, depth: int) -> Expr:
+def _convert(node: ast.expr, text: str, depth: int, compares: bool) -> Expr:
     if depth == 0:
         raise _too_deep()
 
     def convert(child: ast.expr) -> Expr:
-        return _convert(child, text, depth - 1)
+        return _convert(child, text, depth - 1, compares)
 
     source = brief(text[node.col_offset : node.end_col_offset])
     match node:
@@ -59,6 +71,8 @@ def _convert(node: ast.expr, text: str, depth: int) -> Expr:
             return Number(0.0 - inner.value) if isinstance(inner, Number) else Binary("*", Number(-1.0), inner)
         case ast.BinOp(left, operator, right) if type(operator) in _OPERATORS:
             return Binary(_OPERATORS[type(operator)], convert(left), convert(right))
+        case ast.Compare(left, [operator], [right]) if compares and type(operator) in _COMPARISONS:
+            return Call(_COMPARISONS[type(operator)], (convert(left), convert(right)))
         case ast.Call(ast.Name(function), arguments, []):
             return Call(function, tuple(map(convert, arguments)))
         case ast.Subscript(ast.Name(table), index):

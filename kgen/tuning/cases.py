@@ -4,6 +4,7 @@ import os
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 
@@ -13,8 +14,9 @@ from kgen.schedule.choice import Shape
 from kgen.spec.format import Format
 from kgen.spec.library import op_for_format
 from kgen.spec.op import Op
+from kgen.tuning.nest_workbench import NestWorkbench
 from kgen.tuning.shapes import shapes_for
-from kgen.tuning.workbench import Workbench, open_workbenches
+from kgen.tuning.workbench import Workbench, named_x_type, open_workbenches
 
 _MODEL_FAMILIES = ("linear_F_a8", "linear_F")
 _CHECKED_ROWS = 8
@@ -25,11 +27,13 @@ class Case:
     """One op at some shapes. With `matrices`, a model's weights by name, the shapes differ only in M."""
 
     op: Op
-    shapes: list[Shape]
+    shapes: list[Any]  # of Shape, or of NestShape
     matrices: dict[str, np.ndarray] = field(default_factory=dict)
 
     def workbenches(self, target: str | None, dtype: str | None) -> Iterator[Workbench]:
         """One for each shape, on the first matrix: the others have the same speed."""
+        if self.op.is_nest:
+            return (NestWorkbench(self.op, shape, target, named_x_type(self.op, dtype)) for shape in self.shapes)
         return self._open(self.shapes, next(iter(self.matrices), None), target, dtype)
 
     def other_matrices(self, target: str | None, dtype: str | None) -> Iterator[Workbench]:

@@ -13,7 +13,7 @@ class Measurement(NamedTuple):
     choice: Choice
     error: float
     seconds: float
-    operations: int  # multiplications and additions; 0 unless the op is a matmul
+    operations: int  # multiplications and additions; 0 unless the op is a product
     traffic: int  # the bytes that a call must read or write
 
 
@@ -32,7 +32,8 @@ def measure(bench: Workbench) -> Measurement:
     outputs = bench.layer.signature(bench.tensors).outputs
     written = sum(math.prod(output.shape) * output.slot.dtype.size for output in outputs)
     traffic = bench.layer.packed_bytes + sum(tensor.nbytes for tensor in bench.tensors.values()) + written
-    operations = 2 * math.prod(bench.shape) if bench.op.kind == "matmul" else 0
+    shape = bench.planned
+    operations = 2 * shape.m * shape.n * shape.k if bench.op.is_product else 0
     return Measurement(choice, error, bench.seconds(choice), operations, traffic)
 
 

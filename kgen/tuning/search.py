@@ -10,7 +10,10 @@ from kgen.runtime import records
 from kgen.schedule.choice import Choice, Shape
 from kgen.spec.library import load_op
 from kgen.spec.op import Op
-from kgen.tuning.workbench import Workbench, open_workbenches
+from kgen.tuning.nest_workbench import NestWorkbench
+from kgen.tuning.nests import parse_nest_shape
+from kgen.tuning.shapes import parse_sizes, shapes_for
+from kgen.tuning.workbench import Workbench, named_x_type, open_workbenches
 
 _FINALISTS = 3
 _FINAL_ROUNDS = 3
@@ -34,7 +37,7 @@ class Tuned:
 
 def tune(
     op: str | os.PathLike[str] | Op,
-    shape: tuple[int, int, int],
+    shape: tuple[int, int, int] | str,
     *,
     target: str | None = None,
     dtype: str | None = None,
@@ -42,10 +45,14 @@ def tune(
 ) -> Tuned:
     """Checks each candidate against the reference, times those that pass, and stores the winner.
 
-    `shape` is (M, N, K). `dtype` is the type of x, for an op that takes several. `progress` is told how many
-    candidates are done, and how many there are.
+    `shape` is (M, N, K), or a text as `--shape` takes it. `dtype` is the type of x, for an op that takes several.
+    `progress` is told how many candidates are done, and how many there are.
     """
-    record, shape = op if isinstance(op, Op) else load_op(op), Shape(*shape)
+    record = op if isinstance(op, Op) else load_op(op)
+    if record.is_nest:
+        nest = parse_nest_shape(record, shape if isinstance(shape, str) else str(Shape(*shape)))
+        return search(NestWorkbench(record, nest, target, named_x_type(record, dtype)), progress)
+    shape = shapes_for(record, [parse_sizes(shape)])[0] if isinstance(shape, str) else Shape(*shape)
     if min(shape) < 1:
         raise TensorError(f"there is nothing to tune at {shape}")
     return search(next(open_workbenches(record, [shape], target, dtype)), progress)
@@ -77,5 +84,5 @@ def search(bench: Workbench, progress: Callable[[int, int], None] | None = None)
         rounds = [[bench.seconds(choice) for choice in finalists] for _ in range(_FINAL_ROUNDS)]
         seconds |= zip(finalists, map(statistics.median, zip(*rounds, strict=True)), strict=True)
     best = min(finalists, key=lambda choice: seconds[choice] * (1 if choice == default else _LEAST_GAIN))
-    records.store(bench.tuning_key, bench.shape, best, seconds[best])
+    records.store(bench.tuning_key, bench.planned, best, seconds[best])
     return Tuned(bench.layer.target, default, best, seconds, rejected)

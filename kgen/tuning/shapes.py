@@ -3,9 +3,10 @@
 import re
 
 from kgen.errors import KgenError
-from kgen.runtime.checks import MAX_SIZE
 from kgen.schedule.choice import Shape
 from kgen.spec.op import Op
+from kgen.spec.sizes import MAX_SIZE
+from kgen.tuning.nests import NestShape
 
 USUAL_ROWS = (1, 16, 512)  # decoding, a batch of decodes, and a prompt
 USUAL_WIDTH = 4096
@@ -37,6 +38,8 @@ def shapes_for(op: Op, given: list[dict[str, int]]) -> list[Shape]:
     return list(dict.fromkeys(shapes))
 
 
-def shown(op: Op, shape: Shape) -> str:
+def shown(op: Op, shape: Shape | NestShape) -> str:
     """With only the axes that the op has."""
+    if isinstance(shape, NestShape):
+        return str(shape)
     return ",".join(f"{axis}={size}" for axis, size in zip("MNK", shape, strict=True) if axis in _AXES[op.kind])

@@ -77,7 +77,7 @@ class Workbench:
         blocks: Blocks | None = None,
     ) -> None:
         self.op = op.with_x_dtype(x_dtype) if x_dtype in op.x.choices and x_dtype else op
-        self.shape = shape
+        self.shape: Any = shape  # a NestShape in a NestWorkbench
         with clock.quiet_blas():
             self.arrays, self.blocks = sample_inputs(self.op, shape, blocks=blocks)
         self._prepare = partial(prepare, op, as_given(self.op, self.arrays, self.blocks)[0], target=target)
@@ -102,6 +102,16 @@ class Workbench:
         return self.layer.candidates(self.tensors)
 
     @property
+    def planned(self) -> Any:
+        """The Shape or Geometry that the backend sees, and that tuning records are kept by."""
+        return self.layer.signature(self.tensors).shape
+
+    @property
+    def slack(self) -> float:
+        slack = getattr(self.layer.backend, "slack", None)
+        return slack(self.op) if slack else 0.0
+
+    @property
     def tuning_key(self) -> str:
         return self.layer.backend.tuning_key(self.layer.signature(self.tensors).op)
 
@@ -109,7 +119,7 @@ class Workbench:
     def copies(self) -> list[Prepared]:
         """Enough equal layers that, taken in turn, each finds its weights where a model's layer would."""
         size = self.layer.packed_bytes
-        is_cold = self.shape.m <= _FEW_ROWS and size >= _SMALL_BYTES and self.layer.target != "reference"
+        is_cold = self.planned.m <= _FEW_ROWS and size >= _SMALL_BYTES and self.layer.target != "reference"
         count = -(-min(3 * self.device.cache_bytes, _MOST_COLD_BYTES) // size) if is_cold else 1
         self._layers += [self._prepare() for _ in range(count - len(self._layers))]
         return self._layers[:count]
@@ -125,9 +135,8 @@ class Workbench:
 
     def fault(self, outputs: Arrays) -> str | None:
         """What is wrong with the outputs of `run`, or None."""
-        slack = getattr(self.layer.backend, "slack", None)
         with clock.quiet_blas():
-            return mismatch(self.op, self.arrays, self.blocks, outputs, slack=slack(self.op) if slack else 0.0)
+            return mismatch(self.op, self.arrays, self.blocks, outputs, slack=self.slack)
 
     def error(self, outputs: Arrays) -> float:
         with clock.quiet_blas():
@@ -145,25 +154,34 @@ def open_workbenches(
     op: Op, shapes: Sequence[Shape], target: str | None, dtype: str | None, blocks: Blocks | None = None
 ) -> Iterator[Workbench]:
     """One for each shape. `dtype` names the type of x, for an op that takes several."""
-    x_dtype = dtype_named(dtype) if dtype else None
-    if dtype and (x_dtype is None or (op.x.choices and x_dtype not in op.x.choices)):
-        options = " or ".join(map(str, op.x.choices or [op.x.dtype]))
-        raise TensorError(f"{op.x.name} of {op.name} cannot be {dtype!r}. It is {options}")
+    x_dtype = named_x_type(op, dtype)
     for _, same_weights in itertools.groupby(shapes, key=lambda shape: shape[1:]):
         cases = list(same_weights)
         largest = max(cases)
         check_sizes(op, *largest)
-        _check_memory(op, largest)
+        check_memory(op, largest, _needed_bytes(op, largest))
         bench = Workbench(op, largest, target, x_dtype, blocks)
         yield from (bench.with_rows(case.m) for case in cases)
 
 
-def _check_memory(op: Op, shape: Shape) -> None:
-    """The system grants more than it has, and then kills the process that uses it."""
+def named_x_type(op: Op, dtype: str | None) -> DType | None:
+    x_dtype = dtype_named(dtype) if dtype else None
+    if dtype and (x_dtype is None or (op.x.choices and x_dtype not in op.x.choices)):
+        options = " or ".join(map(str, op.x.choices or [op.x.dtype]))
+        raise TensorError(f"{op.x.name} of {op.name} cannot be {dtype!r}. It is {options}")
+    return x_dtype
+
+
+def _needed_bytes(op: Op, shape: Shape) -> float:
     sizes = dict(zip("MNK", shape, strict=True))
     needed = 0.0
     for tensor in (*op.inputs, op.output):
         each = tensor.format.bits_per_weight / 8 if tensor.format else tensor.dtype.size
         needed += 2 * each * math.prod(sizes[axis] for axis in tensor.layout)  # as given, and as packed or checked
+    return needed
+
+
+def check_memory(op: Op, shape: object, needed: float) -> None:
+    """The system grants more than it has, and then kills the process that uses it."""
     if needed > (memory := os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")):
         raise TensorError(f"{op.name} at {shape} needs {needed / 2**30:,.0f} GiB; there are {memory / 2**30:,.0f}")

@@ -28,7 +28,7 @@ def intended(op, arch):
     return {"sm_90a": "QGMMA", "sm_100a": "HMMA"}.get(arch, "QMMA")
 
 
-@pytest.mark.parametrize("name", op_names())
+@pytest.mark.parametrize("name", [name for name in op_names() if not load_op(name).is_nest])
 def test_shipped_op(name):
     op = load_op(name)
     for index, arch in enumerate(ARCHS):

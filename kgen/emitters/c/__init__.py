@@ -5,17 +5,24 @@ from dataclasses import replace
 from kgen.emitters.c.kernels import elementwise_source, matmul_sources, runtime_source
 from kgen.emitters.c.stored import dequantize_source, pack_source
 from kgen.emitters.source import Source
+from kgen.errors import TargetError
 from kgen.packing.offsets import usual_folding
 from kgen.schedule.cpu.blocking import direct_tile
 from kgen.schedule.cpu.isa import ISAS
 from kgen.schedule.cpu.method import Integers, method_for
 from kgen.spec.op import Op
 
-__all__ = ["default_sources"]
+__all__ = ["check_supported", "default_sources"]
+
+
+def check_supported(op: Op) -> None:
+    if op.is_nest:
+        raise TargetError(f"{op.name} is a {op.kind}, for which the C target has no kernel")
 
 
 def default_sources(op: Op, isa: str) -> list[Source]:
-    """What an op's usual calls need. Kernels for two to four rows, and for narrow layers, are left to first use."""
+    """What an op's usual calls need. Kernels for a few rows, and for narrow layers, are left to first use."""
+    check_supported(op)
     machine, sources = ISAS[isa], [runtime_source()]
     if op.kind == "dequantize":
         assert op.format is not None

@@ -6,7 +6,7 @@ from functools import lru_cache
 
 import numpy as np
 
-from kgen.emitters.c import default_sources, kernels, programs, stored
+from kgen.emitters.c import check_supported, default_sources, kernels, programs, stored
 from kgen.errors import TargetError, TensorError
 from kgen.packing.cpu import aligned_bytes, pack_bytes
 from kgen.packing.offsets import Folding, fold_offsets
@@ -30,6 +30,7 @@ def open_backend(op: Op, constants: Constants, isa: str | None) -> Backend:
 
 
 def backend_for(op: Op, constants: Constants, isa: Isa, bind: native.Binder) -> Backend:
+    check_supported(op)
     kind = {"matmul": _Matmul, "dequantize": _Dequantize, "elementwise": _Elementwise}[op.kind]
     return kind(op, constants, isa, bind)
 

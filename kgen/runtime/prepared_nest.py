@@ -1,0 +1,199 @@
+"""A nest with its constants packed for one target. Its kernels read and write the caller's strided views in place."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from kgen.errors import TensorError
+from kgen.packing.products import check_sum_length
+from kgen.reference.nests import of_nothing
+from kgen.runtime import checks, nest_checks, records
+from kgen.runtime.backend import Backend, Constants, Plan
+from kgen.runtime.memory import Memory, check_distinct_elements, check_host_output
+from kgen.runtime.prepared import SIGNATURES_KEPT, Prepared, adopted, checked_outputs
+from kgen.runtime.signature import Output, Signature
+from kgen.runtime.tensors import Array, DeviceArray, adopt
+from kgen.runtime.views import spanned, transposed
+from kgen.schedule.choice import Choice
+from kgen.spec.binding import geometries, summed_last
+from kgen.spec.geometry import Geometry, Strided
+from kgen.spec.op import Op, Slot
+from kgen.spec.sizes import Sizes
+
+
+class _Source(NamedTuple):
+    slot: Slot
+    place: Strided
+    order: tuple[int, ...] | None  # of the axes in a copy; None if it is read where it lies
+
+
+@dataclass(frozen=True)
+class _Call:
+    """What follows from the types, shapes and strides of the inputs."""
+
+    op: Op
+    sources: tuple[_Source, ...]
+    outputs: tuple[Output, ...]
+    extent: int  # of an indexed axis
+    plans: dict[tuple[Strided, ...], list[tuple[Choice, Plan]]]  # by the places of the outputs
+
+
+class PreparedNest(Prepared):
+    def __init__(self, op: Op, constants: Constants, backend: Backend, memory_like: Callable[[Any], Memory]) -> None:
+        super().__init__(op, constants, constants.shapes, backend, memory_like, None)
+        self._attributes = constants.attributes
+        self._constant_places = {name: Strided.dense(shape) for name, shape in constants.shapes.items()}
+        self._is_packed = op.is_product and op.w.name in constants.shapes
+        wanted = [
+            slot.name for slot in op.input_slots if slot.role == "zero_point" or (op.index and slot == op.index.slot)
+        ]
+        self._values = {name: constants.arrays[name].copy() for name in wanted if name in constants.arrays}
+        self._like_name = next((tensor.name for tensor in op.inputs if tensor.name not in constants.shapes), "")
+        self._on_host = not backend.target.startswith("cuda")
+        self._calls: dict[tuple, _Call] = {}
+
+    def __repr__(self) -> str:
+        return f"<prepared {self.op.name} on {self.target}>"
+
+    def workspace_bytes(self, tensors: Mapping[str, Any]) -> int:
+        return _room(self._plans_for(self._call(adopted(tensors))))
+
+    def signature(self, tensors: Mapping[str, Any]) -> Signature:
+        """Its shape is the call's first geometry, or None if there is nothing to do."""
+        call = self._call(adopted(tensors))
+        return Signature(call.op, next(iter(self._geometries(call, ())), None), (), call.outputs)
+
+    def choice(self, tensors: Mapping[str, Any]) -> Choice | None:
+        return next((choice for choice, _ in self._plans_for(self._call(adopted(tensors)))), None)
+
+    def pinned(self, choice: Choice) -> Prepared:
+        layer = super().pinned(choice)
+        assert isinstance(layer, PreparedNest)
+        layer._calls = {}
+        return layer
+
+    def _place(self, slot: Slot, array: Array) -> Strided | None:
+        """Where a kernel can reach the tensor as it lies."""
+        found = spanned(array) if isinstance(array, np.ndarray) == self._on_host else None
+        return found[1] if found and not summed_last(self.op, slot, found[1]) else None
+
+    def _call(self, arrays: Mapping[str, Array]) -> _Call:
+        if self._generation != (generation := records.generation()):
+            self._generation, self._calls = generation, {}
+        key = tuple([(name, type(a), a.dtype, a.shape, a.strides, _is_aligned(a)) for name, a in arrays.items()])
+        if (call := self._calls.get(key)) is None:
+            if len(self._calls) >= SIGNATURES_KEPT:
+                self._calls = {}
+            call = self._calls[key] = self._read_call(arrays)
+        return call
+
+    def _read_call(self, arrays: Mapping[str, Array]) -> _Call:
+        checks.check_call_names(self.op, self._names, arrays)
+        op = nest_checks.for_type_of(self.op, arrays[self._x_name]) if self._x_name in arrays else self.op
+        shapes = {name: tensor.shape for name, tensor in (*self._constant_places.items(), *arrays.items())}
+        sizes, sources = Sizes(op, shapes, self._attributes), []
+        for slot in op.input_slots:
+            if (array := arrays.get(slot.name)) is None:
+                continue
+            by_value = isinstance(array, np.ndarray) and nest_checks.is_converted(slot)
+            if array.dtype != slot.dtype.numpy and not by_value:
+                raise checks.wrong_type(slot, array)
+            if not by_value and (place := self._place(slot, array)):
+                sources.append(_Source(slot, place, None))
+            else:
+                order = summed_last(op, slot, Strided.dense(array.shape)) or tuple(range(len(array.shape)))
+                sources.append(_Source(slot, Strided.stored(array.shape, order), order))
+        outputs = tuple(Output(slot, sizes.shape(slot), sizes.shape(slot)) for slot in op.output_slots)
+        return _Call(op, tuple(sources), outputs, sizes.of[op.index.indexes or ""] if op.index else 0, {})
+
+    def _geometries(self, call: _Call, outputs: tuple[Strided, ...]) -> tuple[Geometry, ...]:
+        places = self._constant_places | {source.slot.name: source.place for source in call.sources}
+        places |= {output.slot.name: place for output, place in zip(call.outputs, outputs, strict=False)}
+        found = geometries(call.op, places, self._attributes, self._is_packed)
+        for geometry in found:
+            checks.check_sizes(call.op, geometry.k, *(geometry.sizes if call.op.kind != "map" else ()))
+            if call.op.is_product and not self._is_packed:
+                check_sum_length(call.op, self._values, geometry.k)
+        return found
+
+    def _plans_for(self, call: _Call, outputs: tuple[Strided, ...] = ()) -> list[tuple[Choice, Plan]]:
+        """No `outputs` are dense ones."""
+        if (plans := call.plans.get(outputs)) is None:
+            signatures = [
+                Signature(call.op, geometry, (), call.outputs) for geometry in self._geometries(call, outputs)
+            ]
+            plans = call.plans[outputs] = [self._select(signature) for signature in signatures]
+        return plans
+
+    def _run(self, tensors: Mapping[str, Any], out: Any, workspace: Any) -> Any:
+        arrays = adopted(tensors)
+        call = self._call(arrays)
+        memory = self._memory_like(tensors.get(self._like_name))
+        if call.op.index:
+            name = call.op.index.name
+            if isinstance(indices := self._values.get(name, arrays.get(name)), np.ndarray):
+                nest_checks.check_range(name, indices, -call.extent, call.extent - 1)
+        flats = {source.slot.name: _flat(call.op, memory, source, arrays[source.slot.name]) for source in call.sources}
+
+        given: list[Any] = checked_outputs(call.outputs, out) if out is not None else [None] * len(call.outputs)
+        written, places, copies = [], [], []
+        for (slot, shape, _), array in zip(call.outputs, given, strict=True):
+            flat, place = self._in_place(memory, slot, array, flats) if array is not None else (None, None)
+            if flat is None:
+                fresh = memory.empty(shape, slot.dtype.numpy)
+                flat, place = memory.readable(slot.name, fresh, (fresh.size,)), None
+                copies += [(fresh, array)] if array is not None else []
+                array = fresh
+            flats[slot.name] = flat
+            written.append(array)
+            places.append(place or Strided.dense(shape))
+
+        is_dense = all(place == Strided.dense(place.shape) for place in places)
+        plans = self._plans_for(call, () if is_dense else tuple(places))
+        if workspace is not None:
+            workspace = memory.workspace(adopt("workspace", workspace), _room(plans), flats)
+        for _, plan in plans:
+            memory.run(plan, flats, workspace)
+        for (slot, shape, _), array in zip(call.outputs[1:], written[1:], strict=True):
+            if not plans and 0 not in shape:
+                memory.copy(np.full(shape, of_nothing(call.op, slot.role), slot.dtype.numpy), array)
+        if out is None:
+            return memory.deliver(written[0]) if len(written) == 1 else tuple(map(memory.deliver, written))
+        for fresh, array in copies:
+            memory.copy(fresh, array)
+        return out
+
+    def _in_place(self, memory: Memory, slot: Slot, array: Array, flats: Mapping[str, Any]) -> tuple[Any, Any]:
+        """The flat array and the place of a caller's output. The first is None if a kernel must write elsewhere."""
+        if isinstance(array, np.ndarray):
+            check_host_output("out", array)
+        elif array.strides is not None:
+            check_distinct_elements("out", array.shape, array.strides)
+        if isinstance(array, DeviceArray) and self._on_host:
+            raise TensorError('out is on a GPU, but this op was prepared for the host. Prepare it with target="cuda"')
+        if not (self._place(slot, array) and (found := spanned(array))):
+            return None, None
+        return memory.writable("out", found[0], (found[0].size,), flats), found[1]
+
+
+def _is_aligned(array: Array) -> bool:
+    return array.flags.aligned if isinstance(array, np.ndarray) else not array.pointer % array.dtype.itemsize
+
+
+def _room(plans: list[tuple[Choice, Plan]]) -> int:
+    return max((plan.workspace_bytes for _, plan in plans), default=0)
+
+
+def _flat(op: Op, memory: Memory, source: _Source, array: Array) -> Any:
+    slot = source.slot
+    if source.order is None:
+        found = spanned(array)
+        assert found is not None
+        array = found[0]
+    else:
+        if isinstance(array, np.ndarray) and nest_checks.is_converted(slot):
+            array = nest_checks.fit_values(op, slot, array)
+        array = transposed(array, source.order)
+    return memory.readable(slot.name, array, (array.size,) if slot.layout else ())

@@ -1,0 +1,8 @@
+op: broadcast_add_u8
+kind: map
+inputs:
+  a: {dtype: u8, layout: [...], grid: per_tensor}
+  b: {dtype: u8, layout: [...], grid: per_tensor}
+output:
+  y: {dtype: u8, layout: [...], grid: per_tensor}
+fusion: a + b
