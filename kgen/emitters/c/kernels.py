@@ -1,12 +1,13 @@
 """The units that a job is put together from. Each depends on as little as it can, so that ops share them."""
 
+import math
 from functools import cache, lru_cache
 
 from kgen.emitters.c import programs
 from kgen.emitters.c.decoders import byte_decoder, float_decoder
 from kgen.emitters.c.unit import literal, unit
 from kgen.emitters.source import Source
-from kgen.packing.cpu import QUAD
+from kgen.packing.cpu import CHUNK, QUAD
 from kgen.packing.offsets import Folding
 from kgen.schedule.cpu.isa import ISAS, Isa, Tile
 from kgen.schedule.cpu.job import ALIGNMENT, MOST_THREADS
@@ -76,15 +77,16 @@ def _integer_tile(method: Integers, tile: Tile) -> Source:
     return unit(name, "Multiplies bytes exactly.", method.isa, "integer_tile", tile=tile, products=method.products)
 
 
-def _run(sums: Sums) -> int:
-    """The quads that are written out in a tile's innermost loop."""
-    return max(run for run in range(1, 9) if sums.piece // QUAD % run == 0 and run % sums.products.run == 0)
+def _unrolling(sums: Sums) -> dict[str, int]:
+    """The quads of a piece, and the pieces, that one turn of a loop takes: a chunk, where they divide so."""
+    run = max(run for run in range(1, 9) if sums.piece // QUAD % run == 0 and run % sums.products.run == 0)
+    return {"run": run, "turn": math.gcd(CHUNK, sums.block) // sums.piece if CHUNK % sums.piece == 0 else 1}
 
 
 @_kept
 def _block_tile(sums: Sums, isa: Isa, tile: Tile) -> Source:
     name, summary = f"tile_piece{sums.piece}_{_size(tile, isa)}", "Multiplies decoded bytes by int8 activations."
-    return unit(name, summary, isa, "block_tile", tile=tile, sums=sums, run=_run(sums), is_direct=False)
+    return unit(name, summary, isa, "block_tile", tile=tile, sums=sums, is_direct=False, **_unrolling(sums))
 
 
 @_kept
@@ -105,4 +107,4 @@ def _weights(method: Blocks | Floats, label: str, tile: Tile, is_direct: bool) -
     strategy = method.strategy
     context |= {"decoder": byte_decoder(strategy), "strategy": strategy, "sums": strategy.sums}
     template = "block_tile" if is_direct else "block_decode"
-    return unit(name, summary, method.isa, template, run=_run(strategy.sums), **context)
+    return unit(name, summary, method.isa, template, **_unrolling(strategy.sums), **context)

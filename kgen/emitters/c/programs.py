@@ -1,4 +1,8 @@
-"""Spells an op's epilogue in vector C, each step in the outermost loop that it can stand in."""
+"""Spells an op's epilogue in vector C, each step in the outermost loop that it can stand in.
+
+A program is one long chain of dependent steps. So the innermost loop takes a *gang* of vectors through it in step,
+which keeps the processor's pipelines full.
+"""
 
 import re
 from dataclasses import dataclass, field
@@ -47,9 +51,10 @@ def extra_slots(op: Op, folding: Folding | None) -> tuple[Slot, ...]:
 
 @dataclass
 class Code:
-    """Statements by loop. They may read `m`, `n`, `count` and `width`, and a matmul's `sum`."""
+    """Statements by loop. They may read `m`, `n`, `count` and `width`, and a matmul's `sum[g]`."""
 
     slots: tuple[Slot, ...]
+    gang_axis: str  # along which the vectors of a gang, counted by `g`, follow one another
     pointers: list[str] = field(default_factory=list)
     once: list[str] = field(default_factory=list)
     each_column: list[str] = field(default_factory=list)
@@ -58,6 +63,17 @@ class Code:
 
     def level(self, axes: str) -> list[str]:
         return {"": self.once, "N": self.each_column, "M": self.each_row, "MN": self.each_element}[axes]
+
+    def define(self, name: str, axes: str, expression: str) -> str:
+        if self.gang_axis not in axes:
+            self.level(axes).append(f"const vf {name} = {expression};")
+            return name
+        self.level(axes).append(f"vf {name}[GANG]; EACH {name}[g] = {expression};")
+        return f"{name}[g]"
+
+    def index(self, layout: tuple[str, ...]) -> str:
+        m, n = ("(m + g)", "n") if self.gang_axis == "M" else ("m", "n + g * LANES")
+        return {"": "0", "M": m, "N": n, "MN": f"{m} * width + {n}"}["".join(layout)]
 
     def pointer(self, slot: Slot, fixed: str = "") -> str:
         index = fixed or (str(_FIRST_EXTRA + self.slots.index(slot)) if slot in self.slots else "SLOT_X")
@@ -68,14 +84,14 @@ class Code:
         return name
 
     def scalar(self, slot: Slot) -> str:
-        at, pointer = "m" if slot.layout else "0", self.pointer(slot)
+        at, pointer = self.index(slot.layout), self.pointer(slot)
         kind = _SCALARS.get(slot.dtype.name)
         return f"((const {kind} *){pointer})[{at}]" if kind else f"read_{slot.dtype}({pointer}, {at}, 1)[0]"
 
     def read(self, slot: Slot) -> str:
         if "N" not in slot.layout:
             return f"splat({self.scalar(slot)})"
-        return f"read_{slot.dtype}({self.pointer(slot)}, {'m * width + n' if 'M' in slot.layout else 'n'}, count)"
+        return f"read_{slot.dtype}({self.pointer(slot)}, {self.index(slot.layout)}, count)"
 
     def integers(self, name: str, slot: Slot) -> str:
         self.each_column.append(f"const vu {name} = (vu)read_f32({self.pointer(slot)}, n, count);")
@@ -85,6 +101,8 @@ class Code:
         """Adds the program's steps, and returns the name of its result."""
         by_name = {slot.name: slot for slot in (*op.input_slots, *op.output_slots[1:])}
 
+        names: list[str] = []
+
         def spelled(step: Step) -> str:
             if step.primitive == "constant":
                 return f"splat({literal(float(step.detail or 0))})"
@@ -92,40 +110,42 @@ class Code:
                 return self.read(by_name[str(step.detail)])
             if step.primitive == "sum":
                 return total
-            return _SPELLINGS[step.primitive].format(*(f"t{argument}" for argument in step.arguments))
+            return _SPELLINGS[step.primitive].format(*(names[argument] for argument in step.arguments))
 
         for index, step in enumerate(program.steps):
-            self.level(step.axes).append(f"const vf t{index} = {spelled(step)};")
-        return f"t{len(program.steps) - 1}"
+            names.append(self.define(f"t{index}", step.axes, spelled(step)))
+        return names[-1]
 
     def write(self, op: Op, value: str, dtype: str) -> None:
         y = self.pointer(op.output.slot, "SLOT_Y")
-        self.each_element.append(f"write_{dtype}({y}, m * width + n, count, {value});")
+        self.each_element.append(f"EACH write_{dtype}({y}, {self.index(('M', 'N'))}, count, {value});")
 
 
 def matmul_code(op: Op, folding: Folding | None) -> Code:
-    code, plan = Code(extra_slots(op, folding)), epilogue(op)
+    code, plan = Code(extra_slots(op, folding), "M"), epilogue(op)
     bias = None
     if folding:
-        code.each_row.append(f"sum += {code.integers('offset', OFFSET)};")
+        code.each_row.append(f"EACH sum[g] += {code.integers('offset', OFFSET)};")
         if folding.x_zero_point and op.x.zero_point:
             sums = code.integers("column_sums", COLUMN_SUMS)
-            code.each_row.append(f"sum -= {sums} * (uint32_t){code.scalar(op.x.zero_point)};")
+            code.each_row.append(f"EACH sum[g] -= {sums} * (uint32_t){code.scalar(op.x.zero_point)};")
         if folding.row_sums:
             zero = code.integers("w_zero_point", W_ZERO_POINT)
-            code.each_row.append(f"sum -= {zero} * splat_word(step->x + (r + 1) * step->x_bytes - 4);")
+            code.each_row.append(f"EACH sum[g] -= {zero} * splat_word(step->x + (r + g + 1) * step->x_bytes - 4);")
         if folding.wide_bias and plan.bias:
             bias = code.integers("bias", plan.bias.slot)
     if plan.program is None:
-        code.write(op, f"(vf)saturated_sum(sum, {bias})" if bias else "(vf)sum", "f32")  # which moves bits as they are
+        code.write(
+            op, f"(vf)saturated_sum(sum[g], {bias})" if bias else "(vf)sum[g]", "f32"
+        )  # which moves bits as they are
     else:
-        total = f"wide_sum(sum, {bias})" if bias else "to_float(sum)" if folding else "(vf)sum"
+        total = f"wide_sum(sum[g], {bias})" if bias else "to_float(sum[g])" if folding else "(vf)sum[g]"
         code.write(op, code.run(op, plan.program, total), op.output.dtype.name)
     return code
 
 
 def elementwise_code(op: Op) -> Code:
-    code, program = Code(extra_slots(op, None)), epilogue(op).program
+    code, program = Code(extra_slots(op, None), "N"), epilogue(op).program
     assert program is not None
     code.write(op, code.run(op, program), op.output.dtype.name)
     return code
@@ -136,12 +156,10 @@ def peak_code(op: Op) -> Code | None:
     program = epilogue(op).peak
     if program is None:
         return None
-    code = Code(extra_slots(op, None))
+    code = Code(extra_slots(op, None), "N")
     size = f"magnitude({code.run(op, program)})"
-    code.each_element += [
-        f"const vf size = count < LANES ? if_less((vf)load(lane), splat((float)count), {size}, splat(0)) : {size};",
-        "peak = maximum(size, peak);",
-    ]
+    inside = f"count < LANES ? if_less((vf)load(lane), splat((float)count), {size}, splat(0)) : {size}"
+    code.each_element.append(f"EACH peak[g] = maximum({code.define('size', 'MN', inside)}, peak[g]);")
     return code
 
 

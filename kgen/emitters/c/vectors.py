@@ -61,7 +61,7 @@ OPERATIONS: dict[str, tuple[str, str, str]] = {
     "dot_words": ("vu", "vu sum, vu a, vu b", ""),
     "pair_products": ("vu", "vu a, vu b", ""),
     "add_pair_products": ("vu", "vu pairs, vu a, vu b", ""),
-    "pair_sums": ("vu", "vu pairs", ""),
+    "add_pair_sums": ("vu", "vu sum, vu pairs", ""),
 }
 
 
@@ -100,7 +100,8 @@ _X86 = {
     "dot_words": _into_sum("vpmaddwd", "vpaddd", "sum"),
     "pair_products": _x86("vpmaddubsw", "vu"),
     "add_pair_products": _into_sum("vpmaddubsw", "vpaddw", "pairs"),
-    "pair_sums": "vu a = pairs, b = splat_bits(0x10001); " + _x86("vpmaddwd", "vu"),
+    "add_pair_sums": '__asm__("vpmaddwd %2, %1, %1; vpaddd %1, %0, %0" : "+v"(sum), "+&v"(pairs) '
+    ': "v"(splat_bits(0x10001))); return sum;',
 }
 _SHUFFLE = (
     'vu a, b = codes; __asm__("{} %1, %0" : "=v"(a) : "m"(BYTES(table, 16))); ' + _x86("vpshufb", "vu")

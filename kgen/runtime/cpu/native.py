@@ -6,7 +6,7 @@ import struct
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import cache
-from typing import Literal
+from typing import Any, Literal
 
 import numpy as np
 
@@ -38,6 +38,14 @@ def bind(job: Job, sources: Mapping[str, Source], slots: Sequence[Binding]) -> R
     return _built_in()(struct.pack(f"{len(words)}Q", *words))
 
 
+def borrow_threads(parallel: Any, thread: Any) -> None:
+    """From now on, jobs run on the threads of an OpenMP runtime, whose functions these are."""
+    _load([runtime_source()])
+    table = (ctypes.c_void_p * 2).in_dll(_libraries[runtime_source()], "kgen_openmp")
+    table[1] = _address(thread)
+    table[0] = _address(parallel)  # last, since it tells a running job that the other is there
+
+
 def _load(sources: Iterable[Source]) -> None:
     missing = [source for source in dict.fromkeys(sources) if source not in _libraries]
     if not missing:
@@ -51,7 +59,7 @@ def _load(sources: Iterable[Source]) -> None:
             raise TargetError(f"cannot load a compiled kernel: {error}. Name another folder in KGEN_CACHE") from error
 
 
-def _address(function: ctypes._CFuncPtr) -> int:
+def _address(function: Any) -> int:
     return ctypes.cast(function, ctypes.c_void_p).value or 0
 
 

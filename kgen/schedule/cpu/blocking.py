@@ -12,7 +12,6 @@ from kgen.schedule.cpu.isa import Isa, Tile
 from kgen.schedule.cpu.method import Blocks, Floats, Integers, Method
 from kgen.spec.op import Op
 
-DIRECT_ROWS = 4  # up to here, weights are decoded in registers and never stored
 _FLOAT_DEPTH = 256  # a float sum starts afresh this often, which keeps its error down
 _BAND_BYTES = 16 << 20  # of activations that are loaded at once
 _THREAD_NANOSECONDS = 1500  # a thread repays its start with about this much work
@@ -86,7 +85,8 @@ def matmul_candidates(op: Op, method: Method, shape: Shape, processor: Processor
     isa = method.isa
     rate = isa.products / (4 if isinstance(method, Floats) else 1)
     counts = _thread_counts(op, n * (k + 32) * (m / rate + 1 / _BYTES_A_NANOSECOND), processor.threads)
-    if m <= DIRECT_ROWS and not isinstance(method, Integers):
+    # No panel would be read twice, so weights are decoded in registers and never stored.
+    if m <= isa.block_tile.rows and not isinstance(method, Integers):
         return [Choice.of("direct", threads=count) for count in counts]
 
     def padding_cost(tile: Tile) -> float:
@@ -117,13 +117,13 @@ def _block_rows(method: Method, tile: Tile, shape: Shape, threads: int, processo
 
 
 def _depths(op: Op, method: Method, tile: Tile, shape: Shape, processor: Processor) -> list[int]:
-    """So that a panel stays in the first-level cache."""
+    """So that a panel stays in the first-level cache, beside the activations that pass through it."""
     period, whole = method.period, max(method.padded(shape.k), method.period)
     if isinstance(method, Floats):
         return [_FLOAT_DEPTH // period * period]
     if allowed := op.allowed("c", "block_k"):
         return list(allowed)
-    fitting = processor.level1_bytes * 3 // 4 // (tile.strips * method.panel_bytes(period)) * period
+    fitting = processor.level1_bytes * 5 // 8 // (tile.strips * method.panel_bytes(period)) * period
     best = 1 << max(fitting, period).bit_length() - 1
     if isinstance(method, Blocks):
         return [min(depth, whole) for depth in (best, 2 * best, max(best // 2, period))]
