@@ -42,21 +42,34 @@ def _sunk(node: Node, depth: int = 0) -> Node:
     if depth > _DEEPEST or not node.inputs:
         return _with_adjacent_axes(node)
     x = node.inputs[0]
-    if node.op.startswith("dynamic_") and x.op in ("transpose", "reshape"):
+    if node.op.startswith("dynamic_") and x.op == "transpose":
         return _sunk(node.on(x.inputs), depth + 1)
     # Only an operand of the result's size is worth keeping in its layout.
     leaders = [source for source in node.inputs if source.shape == node.shape] if node.op in ELEMENTWISE else [x]
+    if len(leaders) > 1 and any(map(_follows_product, leaders)):
+        return node
+    # A dynamic quantize stays with its scale, so that they are one call.
+    crosses_reshape = node.op in ELEMENTWISE and not (node.op == "quantize" and node.inputs[1].op == "dynamic_scale")
     if view := next(
         (source for source in (node.inputs if node.op == "concat" else leaders) if source.op == "transpose"), None
     ):
         inner = _under_transpose(node, view["order"])
         if inner:
             return _transposed(_sunk(inner, depth + 1), view["order"])
-    elif node.op in ELEMENTWISE and (view := next((source for source in leaders if source.op == "reshape"), None)):
+    elif crosses_reshape and (view := next((source for source in leaders if source.op == "reshape"), None)):
         inner = _under_reshape(node, view.inputs[0].shape)
         if inner:
             return _reshaped(_sunk(inner, depth + 1), node.shape)
     return _with_adjacent_axes(node)
+
+
+def _follows_product(node: Node) -> bool:
+    """Whether a product's epilogue reaches this far. The ops that read it then keep its layout, and join it."""
+    for _ in range(_DEEPEST):
+        if node.op not in ELEMENTWISE:
+            break
+        node = next((source for source in node.inputs if source.shape == node.shape), node)
+    return node.op in ("dot", "conv")
 
 
 def _under_transpose(node: Node, order: Sequence[int]) -> Node | None:

@@ -1,6 +1,7 @@
 """Local identities that leave every value as it is, and give the later passes one spelling to look for."""
 
 from kgen.graph import ops
+from kgen.graph.dims import assume, volume
 from kgen.graph.elementwise import ELEMENTWISE, F32, is_float
 from kgen.graph.grids import is_zero, number
 from kgen.graph.ir import Graph, Node
@@ -37,6 +38,11 @@ def _identity(node: Node) -> Node | None:
             return apply("mul", x, x)
         case "where", (condition, x, y) if number(condition) is not None:
             return ops.broadcast(x if number(condition) else y, node.shape)
+        case "gather", (x, index) if isinstance(at := number(index), int):
+            length = x.shape[node["axis"]]
+            return ops.reshape(ops.narrow(x, node["axis"], at + length if at < 0 else at, 1), node.shape)
+        case "dynamic_scale" | "dynamic_zero_point", (x,) if not assume(volume(x.shape), "!="):
+            return ops.constant(node.op == "dynamic_scale", node.dtype)
         case "conv", (x, w) if _is_border(x) and set(node["input_dilation"]) == {1}:
             sides = zip(x["padding"][1:-1], node["padding"], strict=True)
             padding = tuple((a[0] + b[0], a[1] + b[1]) for a, b in sides)

@@ -1,0 +1,86 @@
+"""The layers around anything but a product: reductions, pools, gathers, dynamic quantization and plain maps."""
+
+from collections.abc import Container, Sequence
+from dataclasses import replace
+
+from kgen.graph import ops
+from kgen.graph.elementwise import is_float
+from kgen.graph.ir import Node
+from kgen.graph.lowering.fusion import Fusion, call, dtype_of
+from kgen.graph.lowering.layer import Frame, Layer, Result, decline
+from kgen.graph.lowering.products import SPATIAL
+from kgen.graph.lowering.statics import Statics
+from kgen.spec.dtypes import U8
+from kgen.spec.nest_rules import check_nest
+from kgen.spec.op import Grid, Op, Tensor
+
+_REDUCTIONS = {"sum": "sum", "mean": "mean", "max": "amax", "min": "amin", "layer": "layer_norm", "rms": "rms_norm"}
+
+
+def _described(layer: Layer) -> Layer:
+    op = layer.op
+    if op.is_integer or not any(
+        is_float(node.dtype) for node in layer.nodes if node.op not in ("quantize", "dequantize")
+    ):
+        return replace(layer, precision="integer" if op.is_integer else "codes")
+    if op.x.grid and op.output.grid:
+        return replace(layer, precision="codes")
+    end = "its result is" if op.x.grid else "its input is" if op.output.grid else "its input and its result are"
+    return replace(layer, reason=f"{end} not quantized")
+
+
+def map_layer(members: Sequence[Node], statics: Statics, stored: Container[Node]) -> Layer:
+    frame = Frame.of(members[-1].shape)
+    return _described(Fusion(members, frame, statics, stored).layer("map", frame.layout(members[-1])))
+
+
+def gather_layer(members: Sequence[Node], statics: Statics, stored: Container[Node]) -> Layer:
+    anchor = members[0]
+    (table, indices), axis = anchor.inputs, anchor["axis"]
+    fusion = Fusion(members, Frame.of(anchor.shape), statics, stored)
+    names = tuple(fusion.frame.runs)
+    layout = (*names[:axis], "V", *names[axis + indices.rank :])
+    fusion.terms[anchor] = fusion.read(table, "x", Frame.of(table.shape, layout), layout)
+    fusion.add(Tensor("indices", dtype_of(indices), names[axis : axis + indices.rank], indexes="V"), indices)
+    return _described(fusion.layer("map"))
+
+
+def reduce_layer(members: Sequence[Node], statics: Statics, stored: Container[Node]) -> Layer:
+    anchor = members[0]
+    x, axes = anchor.inputs[0], anchor["axes"]
+    before, after = range(axes[0]), range(axes[-1] + 1, x.rank)
+    runs = {**{f"A{axis}": (axis,) for axis in before}, "R": axes, **{f"A{axis}": (axis,) for axis in after}}
+    fusion = Fusion(members, Frame(x.shape, runs), statics, stored)
+    arguments = [anchor["epsilon"]] if anchor.op == "norm" else []
+    function = "softmax" if anchor.op == "softmax" else _REDUCTIONS[anchor["kind"]]
+    fusion.terms[anchor] = call(function, fusion.read(x, "x", layout=tuple(runs)), *arguments)
+    layout = tuple(name for name in runs if name != "R" or anchor.op != "reduce")
+    return _described(fusion.layer("reduce", layout, ("R",)))
+
+
+def pool_layer(members: Sequence[Node], statics: Statics, stored: Container[Node]) -> Layer:
+    anchor = members[0]
+    if anchor.rank > 2 + len(SPATIAL):
+        raise decline(f"a pool has at most {len(SPATIAL)} spatial axes")
+    x, layout = anchor.inputs[0], ("B", *SPATIAL[2 - anchor.rank :], "C")
+    fusion = Fusion(members, Frame.of(anchor.shape, layout), statics, stored)
+    fusion.terms[anchor] = call(_REDUCTIONS[anchor["kind"]], fusion.read(x, "x", Frame.of(x.shape, layout), layout))
+    attributes = {key: setting for key, setting in anchor.attrs.items() if key != "kind"}
+    return _described(fusion.layer("pool", over=layout[1:-1], attributes=attributes))
+
+
+def dynamic_layer(x: Node, readers: Sequence[Node], statics: Statics, stored: Container[Node]) -> Layer:
+    """One call for the range of `x`, its grid, and its codes on that grid."""
+    found = {node.op: node for node in readers if node.op.startswith("dynamic_")}
+    scale, zero_point = (found.get(node.op, node) for node in ops.dynamic_grid(x))
+    usual = ops.quantize(x, scale, zero_point)
+    codes = next((node for node in readers if (node.inputs, node.attrs) == (usual.inputs, usual.attrs)), usual)
+    fusion = Fusion([codes], Frame(x.shape, {"R": range(x.rank)}), statics, stored)
+    value = fusion.read(x, "x", layout=("R",))
+    output = Tensor("y", U8, ("R",), Grid(U8.low, U8.high, dynamic=True))
+    op = Op("reduce", "reduce", tuple(fusion.tensors), output, value, over=("R",))
+    check_nest(op)
+    results = Result(codes, fusion.frame.sizes(("R",))), Result(scale, ()), Result(zero_point, ())
+    slots = (slot.name for slot in op.output_slots)
+    nodes = tuple(sorted((scale, zero_point, codes), key=lambda node: node.name is None))
+    return Layer(op, nodes, fusion.operands, dict(zip(slots, results, strict=True)), precision="codes")

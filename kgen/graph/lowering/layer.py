@@ -1,0 +1,72 @@
+"""A layer: the nodes of a graph that run as one op."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from kgen.graph import ops
+from kgen.graph.dims import Shape, volume
+from kgen.graph.ir import Node
+from kgen.spec.op import Op
+from kgen.spec.op_rules import Refusal
+
+
+class Result(NamedTuple):
+    node: Node
+    shape: Shape  # in the slot's layout: a reshape of the node's
+
+
+@dataclass(frozen=True, eq=False)
+class Layer:
+    op: Op
+    nodes: tuple[Node, ...]  # those that it computes, in order
+    operands: Mapping[str, Node]  # by input slot, in the slot's layout
+    results: Mapping[str, Result]  # by output slot
+    attributes: Mapping[str, Any] = field(default_factory=dict)  # as `prepare` takes them; a padding may be symbolic
+    blocks: Mapping[str, np.ndarray] = field(default_factory=dict)  # weights in a format, as `prepare` takes them
+    precision: str = "float"  # of its main work: "int8", "int16", "fp8", "integer", "codes", "int4 weights", ...
+    reason: str = ""  # why that is in float
+
+    @property
+    def name(self) -> str:
+        """That of the model's node which its first node came from."""
+        return self.nodes[0].name or ""
+
+
+def decline(problem: str) -> Refusal:
+    """Raised for nodes that make no op together. A shorter run of them is then tried."""
+    return Refusal(("fusion",), problem)
+
+
+@dataclass(frozen=True)
+class Frame:
+    """The axes of an op, each of which stands for a run of the axes of `shape`."""
+
+    shape: Shape
+    runs: Mapping[str, Sequence[int]]
+
+    @staticmethod
+    def of(shape: Shape, names: Sequence[str] | None = None) -> "Frame":
+        names = names or [f"A{axis}" for axis in range(len(shape))]
+        return Frame(shape, {name: (axis,) for axis, name in enumerate(names)})
+
+    def sizes(self, layout: Sequence[str]) -> Shape:
+        return tuple(volume(self.shape[axis] for axis in self.runs[name]) for name in layout)
+
+    def layout(self, *nodes: Node) -> tuple[str, ...]:
+        """The axes that any of these broadcasting operands varies along."""
+        varying = {axis for node in nodes for axis, size in enumerate(node.shape) if size != 1}
+        layout = tuple(name for name, run in self.runs.items() if varying.intersection(run))
+        if any(self.shape[axis] != 1 and axis not in varying for name in layout for axis in self.runs[name]):
+            raise decline("an operand varies along only some of the axes that the kernel takes as one")
+        return layout
+
+    def fit(self, node: Node, layout: Sequence[str]) -> Node:
+        """A view of `node` in `layout`, which has all that it varies along."""
+        kept = {axis for name in layout for axis in self.runs[name]}
+        shape = [size if axis in kept else 1 for axis, size in enumerate(self.shape)]
+        if any(size != 1 and own == 1 for size, own in zip(shape, node.shape or (1,) * len(shape), strict=True)):
+            node = ops.broadcast(node, shape)
+        return ops.reshape(node, self.sizes(layout))

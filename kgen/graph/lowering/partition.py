@@ -1,0 +1,144 @@
+"""Cuts a graph into layers.
+
+An anchor (a product, pool, reduction or gather) absorbs the elementwise nodes that follow it: bias, batch norm,
+activation, residual add and the requantization for the next layer. Elementwise nodes that are left form maps. Only
+the last node of a layer is stored, so nothing else in it may be read from outside.
+"""
+
+import heapq
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import cache, partial
+
+from kgen.errors import ModelError
+from kgen.graph.elementwise import ELEMENTWISE
+from kgen.graph.ir import Graph, Node
+from kgen.graph.lowering import anchors
+from kgen.graph.lowering.arithmetic import is_integer, must_be_stored
+from kgen.graph.lowering.layer import Layer
+from kgen.graph.lowering.products import Product
+from kgen.graph.lowering.statics import Statics
+from kgen.spec.op_rules import Refusal
+
+MAX_MEMBERS = 24
+
+_BUILDERS = {
+    **dict.fromkeys(("reduce", "softmax", "norm"), anchors.reduce_layer),
+    **{"pool": anchors.pool_layer, "gather": anchors.gather_layer},
+}
+
+
+def partition(graph: Graph, statics: Statics) -> list[Layer]:
+    """The layers in the order in which they run. Raises ModelError with every node that has no kernel."""
+    return _Partition(graph, statics).layers()
+
+
+class _Partition:
+    def __init__(self, graph: Graph, statics: Statics) -> None:
+        self.graph, self.statics = graph, statics
+        self.nodes = [node for node in graph.nodes if statics.is_live(node)]
+        self.position = {node: index for index, node in enumerate(self.nodes)}
+        self.readers: dict[Node, list[Node]] = defaultdict(list)
+        for node in self.nodes:
+            for source in dict.fromkeys(node.inputs):
+                self.readers[source].append(node)
+        self.outputs = set(graph.outputs.values())
+        self.owners: dict[Node, Layer] = {}
+        self.problems: dict[str, None] = {}
+
+    def layers(self) -> list[Layer]:
+        for node in self.nodes:
+            if node.op.startswith("dynamic_") and node not in self.owners:
+                x = node.inputs[0]
+                self.claim(node, [self.readers[x]], partial(anchors.dynamic_layer, x, statics=self.statics, stored=()))
+        # The later of two anchors goes first, so a residual add joins the branch that finishes last.
+        for node in reversed(self.nodes):
+            if node.op in ("dot", "conv", *_BUILDERS):
+                self.claim(node, self.followers(node), self.builder(node))
+        needed, stack = set(), list(self.outputs)
+        layers: dict[Layer, None] = {}
+        while stack:
+            if (node := stack.pop()) in needed or not self.statics.is_live(node):
+                continue
+            needed.add(node)
+            if node.op in ELEMENTWISE and node not in self.owners:
+                self.claim(
+                    node, self.chains(node), partial(anchors.map_layer, statics=self.statics, stored=self.owners)
+                )
+            if layer := self.owners.get(node):
+                layers[layer] = None
+            stack.extend(layer.operands.values() if layer else node.inputs)
+        if self.problems:
+            raise ModelError("\n  ".join(["has nodes that kgen cannot run:", *self.problems]))
+        end = len(self.nodes)
+        return sorted(layers, key=lambda layer: min(self.position.get(r.node, end) for r in layer.results.values()))
+
+    def builder(self, anchor: Node) -> Callable[[Sequence[Node]], Layer]:
+        if anchor.op in _BUILDERS:
+            return partial(_BUILDERS[anchor.op], statics=self.statics, stored=self.owners)
+        decided = cache(lambda: Product(anchor, self.statics, self.owners))
+        return lambda members: decided().layer(members)
+
+    def claim(self, node: Node, runs: Iterable[Sequence[Node]], build: Callable[[Sequence[Node]], Layer]) -> None:
+        """Makes a layer of the longest of `runs` that has a kernel."""
+        for members in reversed(list(runs)):
+            try:
+                layer = build(members)
+            except Refusal as refusal:
+                problem = refusal.problem
+            else:
+                self.owners |= dict.fromkeys(layer.nodes, layer)
+                return
+        self.problems[f"node {node.name!r} ({node.op} of {node.inputs[0].type}): {problem}"] = None
+
+    def followers(self, anchor: Node) -> Iterator[list[Node]]:
+        """Ever longer runs from `anchor` whose last node alone is read from outside."""
+        members: list[Node] = []
+        unread: dict[Node, int] = {}
+        frontier = [self.position[anchor]]
+        while frontier and len(members) < MAX_MEMBERS:
+            node = self.nodes[heapq.heappop(frontier)]
+            if node in unread:
+                continue
+            sources = [source for source in set(node.inputs) if source in unread]
+            if any(must_be_stored(source, node) for source in sources):
+                return
+            for source in sources:
+                unread[source] -= 1
+            members.append(node)
+            # Readers of a dequantize can decode the codes, which are smaller.
+            if not any(unread.values()) and (node.op not in ("dequantize", "center") or node in self.outputs):
+                yield list(members)
+            unread[node] = self.graph.uses[node]
+            readers = self.readers[node]
+            if node in self.outputs or not all(self.is_free(reader, anchor) for reader in readers):
+                return
+            for reader in readers:
+                heapq.heappush(frontier, self.position[reader])
+
+    def is_free(self, node: Node, like: Node) -> bool:
+        return node.op in ELEMENTWISE and node not in self.owners and node.shape == like.shape
+
+    def chains(self, root: Node) -> Iterator[list[Node]]:
+        """Ever longer runs that end in `root`."""
+        members, kinds = [root], {is_integer(root), None}
+        yield [root]
+        frontier = [-self.position[source] for source in root.inputs if source in self.position]
+        heapq.heapify(frontier)
+        while frontier and len(members) < MAX_MEMBERS:
+            node = self.nodes[-heapq.heappop(frontier)]
+            readers = self.readers[node]
+            if (
+                node in members
+                or node in self.outputs
+                or not self.is_free(node, root)
+                or len(kinds | {is_integer(node)}) > 2
+            ):
+                continue
+            if all(reader in members and not must_be_stored(node, reader) for reader in readers):
+                members.insert(0, node)
+                kinds.add(is_integer(node))
+                yield list(members)
+                for source in node.inputs:
+                    if source in self.position:
+                        heapq.heappush(frontier, -self.position[source])

@@ -1,0 +1,215 @@
+"""Gives each layer's tensors a place. Transposes, slices, broadcasts and most reshapes are views, and cost nothing.
+
+Where a tensor is wanted in some other place (an output, part of a concat, a dense matrix), the layer that computes it
+is pointed there if nothing else reads it. Only otherwise is there a copy.
+"""
+
+from collections import Counter
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import numpy as np
+
+from kgen.graph import ops
+from kgen.graph.dims import Dim, volume
+from kgen.graph.evaluate import bound
+from kgen.graph.ir import Graph, Node, ordered
+from kgen.graph.lowering.fusion import dtype_of
+from kgen.graph.lowering.layer import Layer
+from kgen.graph.lowering.statics import VIEWS, Statics
+from kgen.graph.lowering.views import View
+from kgen.spec.expr import Name
+from kgen.spec.op import REST, Op, Slot, Tensor
+
+
+@dataclass(eq=False)
+class Step:
+    """One op of a model, for all input shapes. It is prepared once."""
+
+    layer: Layer
+    constants: dict[str, np.ndarray] = field(default_factory=dict)  # as `prepare` takes them
+    views: dict[str, View] = field(default_factory=dict)  # of every other slot, inputs and outputs alike
+
+    @property
+    def op(self) -> Op:
+        return self.layer.op
+
+    def attributes(self, sizes: Mapping[str, int] | None = None) -> dict[str, Any]:
+        """Without `sizes`, as `prepare` takes them: a symbolic padding, on which no packing depends, is left out."""
+        settings = dict(self.layer.attributes)
+        if sizes is None and not all(isinstance(side, int) for pair in settings.get("padding", ()) for side in pair):
+            del settings["padding"]
+        return {key: bound(setting, sizes or {}) for key, setting in settings.items()}
+
+
+def place(graph: Graph, layers: list[Layer], statics: Statics) -> tuple[list[Step], dict[Node, View]]:
+    """The steps, and where each stored node lies once its step has run."""
+    placer = _Placer(graph, layers, statics)
+    for layer in layers:
+        placer.add(layer)
+    for name, node in graph.outputs.items():
+        placer.deliver(name, node)
+    return _needed(placer.steps), placer.views
+
+
+def _needed(steps: list[Step]) -> list[Step]:
+    """Without the copies that a later redirection left unread."""
+    kept, read = [], set()
+    for step in reversed(steps):
+        target = step.views[step.op.output.name].buffer
+        if step.layer.results or target in read or target.space == "output":
+            kept.append(step)
+            read |= {view.buffer for name, view in step.views.items() if name != step.op.output.name}
+    return kept[::-1]
+
+
+def _is_prepared(op: Op, slot: Slot, is_fixed: Callable[[str], bool]) -> bool:
+    """Whether `prepare` takes this slot, if it is known by then."""
+    if not op.is_nest:
+        return "M" not in slot.layout
+    weights = [part.name for part in (op.w.slot, *op.w.grid_slots)] if op.is_product else []
+    return all(map(is_fixed, weights)) if slot.name in weights else slot.name != op.x.name or op.kind == "map"
+
+
+def _suits(op: Op, slot: str, view: View) -> bool:
+    """Whether the kernel can reach a tensor there at full speed. The channels of a product or pool must be dense."""
+    if not op.is_nest:
+        return view.is_dense
+    if slot == op.output.name:
+        return view.has_dense_rows or (op.kind == "map" and not op.index)
+    return view.has_dense_rows or slot != op.x.name or op.kind not in ("convolution", "pool")
+
+
+class _Placer:
+    def __init__(self, graph: Graph, layers: list[Layer], statics: Statics) -> None:
+        self.statics = statics
+        self.steps: list[Step] = []
+        self.views = {node: View.fresh(node, "input", name) for name, node in graph.inputs.items()}
+        self.writers: dict[Node, tuple[Step, str]] = {}
+        results = {result.node for layer in layers for result in layer.results.values()}
+        wanted = [*(node for layer in layers for node in layer.operands.values()), *graph.outputs.values()]
+        between = ordered(wanted, lambda node: node in results or not statics.is_live(node))
+        self.reads = Counter([*wanted, *(source for node in between for source in node.inputs)])
+
+    def add(self, layer: Layer) -> None:
+        step, op = Step(layer, dict(layer.blocks)), layer.op
+
+        def is_fixed(slot: str) -> bool:
+            return self.statics.is_fixed(layer.operands[slot])
+
+        for slot in op.input_slots:
+            node = layer.operands[slot.name]
+            if is_fixed(slot.name) and _is_prepared(op, slot, is_fixed):
+                step.constants[slot.name] = self.statics.value(node)
+            else:
+                view = self.view(node)
+                step.views[slot.name] = view if _suits(op, slot.name, view) else self.moved(node, View.fresh(node))
+        for name, (node, shape) in layer.results.items():
+            self.views[node] = View.fresh(node)
+            step.views[name] = self.views[node].reshaped(shape) or self.views[node]
+            self.writers[node] = step, name
+        self.steps.append(step)
+
+    def deliver(self, name: str, node: Node) -> None:
+        view, target = self.view(node), View.fresh(node, "output", name)
+        if (
+            view.buffer.space == "arena"
+            and view.is_dense
+            and (view.offset, view.buffer.bytes) == (0, target.buffer.bytes)
+        ):
+            view.buffer.space, view.buffer.name = "output", name
+        else:
+            self.moved(node, target)
+
+    def view(self, result: Node) -> View:
+        def is_settled(node: Node) -> bool:
+            if (
+                node not in self.views
+                and not self.statics.is_live(node)
+                and (node.op not in VIEWS or self.is_best_stored(node))
+            ):
+                self.views[node] = View.fresh(node, "constant")
+            return node in self.views
+
+        for node in ordered([result], is_settled):
+            self.views[node] = self.derived(node)
+        return self.views[result]
+
+    def is_best_stored(self, node: Node) -> bool:
+        """Of a view of a tensor that needs no input. Stored as it is read, it never needs a copy."""
+        while node.op in VIEWS and node.op != "broadcast":
+            node = node.inputs[0]
+        return node.op != "broadcast"
+
+    def derived(self, node: Node) -> View:
+        x = node.inputs[0]
+        source = self.views[x]
+        match node.op:
+            case "transpose":
+                return source.transposed(node["order"])
+            case "slice":
+                return source.sliced(node["starts"], node["steps"], node.shape)
+            case "broadcast":
+                return source.broadcast(node.shape)
+            case "bitcast":
+                return replace(source, dtype=node.dtype)
+            case "reshape":
+                view = source.reshaped(node.shape) or self.moved(x, View.fresh(x)).reshaped(node.shape)
+                assert view is not None
+                return view
+        whole = View.fresh(node)
+        if node.op == "concat":
+            start: Dim = 0
+            for part in node.inputs:
+                self.moved(
+                    part, whole.sliced(ops.put((0,) * node.rank, node["axis"], start), (1,) * node.rank, part.shape)
+                )
+                start = start + part.shape[node["axis"]]
+        else:
+            self.fill_border(node, whole)
+            starts, steps = [before for before, _ in node["padding"]], [gap + 1 for gap in node["holes"]]
+            self.moved(x, whole.sliced(starts, steps, x.shape))
+        return whole
+
+    def fill_border(self, pad: Node, whole: View) -> None:
+        ones, zeros = (1,) * pad.rank, (0,) * pad.rank
+        strips = [
+            whole.sliced(ops.put(zeros, axis, start), ones, ops.put(pad.shape, axis, width))
+            for axis, (before, after) in enumerate(pad["padding"])
+            for start, width in ((0, before), (pad.shape[axis] - after, after))
+            if width != 0
+        ]
+        for strip in [whole] if any(pad["holes"]) else strips:
+            self.copy(pad, self.views[pad.inputs[1]].broadcast(strip.shape), strip)
+
+    def moved(self, node: Node, target: View) -> View:
+        """Has `node` end up in `target`."""
+        if not self.redirect(node, target):
+            self.copy(node, self.view(node), target)
+        return target
+
+    def redirect(self, node: Node, target: View | None) -> bool:
+        changed = {}
+        while target and self.reads[node] <= 1:
+            changed[node] = target
+            if node in self.writers:
+                step, slot = self.writers[node]
+                written = target.reshaped(step.views[slot].shape)
+                if not (written and _suits(step.op, slot, written)):
+                    break
+                step.views[slot] = written
+                self.views |= changed
+                return True
+            if node.op == "transpose":
+                target = target.transposed(np.argsort(node["order"]).tolist())
+            else:
+                target = target.reshaped(node.inputs[0].shape) if node.op == "reshape" else None
+            node = node.inputs[0] if target else node
+        return False
+
+    def copy(self, node: Node, source: View, target: View) -> None:
+        if volume(source.shape) != 0:
+            dtype = dtype_of(node)
+            op = Op("copy", "map", (Tensor("x", dtype, (REST,)),), Tensor("y", dtype, (REST,)), Name("x"))
+            self.steps.append(Step(Layer(op, (node,), {}, {}, precision="copy"), {}, {"x": source, "y": target}))

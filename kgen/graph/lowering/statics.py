@@ -1,0 +1,73 @@
+"""The tensors that do not depend on the values of a model's inputs."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from kgen.graph import ops
+from kgen.graph.evaluate import values_of
+from kgen.graph.ir import Node, ordered
+from kgen.graph.passes.fold import is_symbolic
+
+VIEWS = ("reshape", "transpose", "slice", "broadcast", "bitcast")
+
+_FIXED, _SIZED, _LIVE = range(3)
+
+
+class Coded(NamedTuple):
+    """A tensor as codes. The scale and the zero point have the codes' rank, or no axes."""
+
+    codes: Node
+    scale: Node | None  # None where a value is code - zero_point
+    zero_point: Node
+
+
+class Statics:
+    def __init__(self) -> None:
+        self._levels: dict[Node, int] = {}
+
+    def _level(self, result: Node) -> int:
+        if result not in self._levels:
+            for node in ordered([result], self._levels.__contains__):
+                own = _LIVE if node.op == "input" else _SIZED if is_symbolic(node) else _FIXED
+                self._levels[node] = max([own, *(self._levels[source] for source in node.inputs)])
+        return self._levels[result]
+
+    def is_fixed(self, node: Node) -> bool:
+        """Known when the model is compiled."""
+        return self._level(node) == _FIXED
+
+    def is_live(self, node: Node) -> bool:
+        """Known only when it runs. What is neither is computed once for each set of input shapes."""
+        return self._level(node) == _LIVE
+
+    def value(self, node: Node) -> np.ndarray:
+        return node.value if node.is_constant else values_of([node], {}, {})[0]
+
+    def coded(self, node: Node) -> Coded | None:
+        """The codes behind a fixed tensor that is a dequantize, however it was reshaped, cut or turned since.
+
+        The scale and the zero point come with one element along each axis that they do not vary along.
+        """
+        chain = []
+        while node.op in VIEWS[:-1] or (node.op == "cast" and node.inputs[0].dtype.kind not in "iub"):
+            chain.append(node)
+            node = node.inputs[0]
+        if node.op not in ("dequantize", "center"):
+            return None
+        parts = []
+        for source in node.inputs:
+            part = ops.broadcast(source, node.shape)
+            for step in reversed(chain):
+                part = part if step.op == "cast" else Node(step.op, (part,), part.dtype, step.shape, step.attrs)
+            parts.append(self.value(part))
+        codes, *grid = (ops.constant(part if index == 0 else _shrunk(part)) for index, part in enumerate(parts))
+        return Coded(codes, grid[0] if node.op == "dequantize" else None, grid[-1])
+
+
+def _shrunk(array: np.ndarray) -> np.ndarray:
+    for axis in range(array.ndim):
+        first = array[(*(slice(None),) * axis, slice(1))]
+        if array.shape[axis] > 1 and (array.strides[axis] == 0 or (array == first).all()):
+            array = first
+    return array

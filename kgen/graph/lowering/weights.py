@@ -1,0 +1,56 @@
+"""Integer weights for float activations, as a format that the matmul kernels decode on the fly."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from kgen.graph.elementwise import F32
+from kgen.spec.format import Format, read_format
+
+_GROUPS = (256, 128, 64, 32, 16)
+
+
+class Packed(NamedTuple):
+    format: Format
+    arrays: dict[str, np.ndarray]  # as `prepare` takes them
+    bits: int
+
+
+def packed(codes: np.ndarray, scale: np.ndarray, zero_point: np.ndarray) -> Packed | str:
+    """For codes [N, K], with a grid that broadcasts against them. A text says why there is no format for them."""
+    rows, depth = codes.shape
+    if codes.dtype.kind not in "iu" or codes.itemsize > 1 or not codes.size:
+        return f"the weights are {codes.dtype.name}{list(codes.shape)}"
+
+    def grouped(parameter: np.ndarray, group: int) -> np.ndarray:
+        return np.broadcast_to(parameter, codes.shape).reshape(rows, -1, group)
+
+    def is_level(group: int) -> bool:
+        along_k = (grouped(parameter, group) for parameter in (scale, zero_point) if parameter.shape[-1] > 1)
+        return all((values == values[..., :1]).all() for values in along_k)
+
+    group = next((group for group in _GROUPS if depth % group == 0 and is_level(group)), None)
+    if group is None:
+        return f"the weights' rows of {depth} are no whole blocks of {_GROUPS[-1]} or more with one scale each"
+    zeros = grouped(zero_point, group)[..., 0].astype(np.int16)
+    low, high = min(int(codes.min()), zeros.min()), max(int(codes.max()), zeros.max())
+    # The format's codes are unsigned, so signed ones move up by half their range.
+    bits, lift = next(
+        (bits, lift)
+        for bits in (2, 4, 8)
+        for lift in [2 ** (bits - 1) * (codes.dtype.kind == "i")]
+        if low + lift >= 0 and high + lift < 2**bits
+    )
+    arrays = {
+        "w_B": _bytes(codes.astype(np.int16) + lift, bits).reshape(rows, depth // group, -1),
+        "w_scales": np.ascontiguousarray(grouped(scale, group)[..., 0], F32),
+        "w_zero_points": _bytes(zeros + lift, bits),
+    }
+    return Packed(read_format("matmul_nbits", group=group, bits=bits), arrays, bits)
+
+
+def _bytes(values: np.ndarray, bits: int) -> np.ndarray:
+    """Low bits first, with each row padded to whole bytes."""
+    count = 8 // bits
+    padded = np.pad(values.astype(np.uint8), ((0, 0), (0, -values.shape[1] % count)))
+    return np.bitwise_or.reduce([padded[:, place::count] << np.uint8(place * bits) for place in range(count)])

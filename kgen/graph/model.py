@@ -1,0 +1,133 @@
+"""`kgen.compile` and the model that it returns."""
+
+from __future__ import annotations
+
+import os
+import sys
+import threading
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
+from functools import lru_cache
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from kgen.errors import KgenError, ModelError, TargetError, TensorError
+from kgen.graph.dims import NeedsSizes, Shape, size_of
+from kgen.graph.feeds import fits, read_feeds, sizes_of
+from kgen.graph.ports import Port, Source
+from kgen.graph.program import Program, lower
+from kgen.graph.runners import Run, Runner, open_runner
+from kgen.graph.table import Table, make_table
+from kgen.runtime.api import TARGETS
+
+PLANS_KEPT = 256
+PROGRAMS_KEPT = 8  # of those that are built for one set of shapes, each with its own packed weights
+
+
+def compile(model: Any, *, target: str | None = None) -> Model:
+    """Compiles a model: the path of an ONNX file, or an `onnx.ModelProto`."""
+    target = "c" if target is None else target
+    if target not in TARGETS:
+        raise TargetError(f"there is no target {target!r}. The targets are {', '.join(TARGETS)}")
+    subject = os.fspath(model) if isinstance(model, str | os.PathLike) else "the model"
+    with _about(subject):
+        return Model(open_source(model), target, subject)
+
+
+def open_source(model: Any) -> Source:
+    """The front end for a path or a model in memory."""
+    is_path = isinstance(model, str | os.PathLike)
+    if not (is_path or ("onnx" in sys.modules and isinstance(model, sys.modules["onnx"].ModelProto))):
+        raise KgenError(f"a model is a path or an onnx.ModelProto, not a {type(model).__name__}")
+    try:
+        from kgen.graph.onnx import OnnxSource
+    except ModuleNotFoundError as error:
+        raise KgenError(f"ONNX models need the package {error.name}: pip install 'kgen[onnx]'") from error
+    return OnnxSource(Path(model) if is_path else model)
+
+
+@contextmanager
+def _about(subject: str) -> Iterator[None]:
+    try:
+        yield
+    except ModelError as error:
+        raise ModelError(f"{subject}: {error}") from None
+
+
+class Plan(NamedTuple):
+    """All that a run needs for one set of input shapes."""
+
+    program: Program
+    table: Table
+    run: Run
+
+
+class Model:
+    """What `compile` returns. It may be run from several threads at once."""
+
+    def __init__(self, source: Source, target: str, subject: str = "the model") -> None:
+        self.target = target
+        self.inputs: Mapping[str, Port] = source.inputs
+        self._source, self._subject = source, subject
+        self._lock = threading.Lock()
+        self._plans: dict[tuple, Plan] = {}
+        self._for_shapes = lru_cache(PROGRAMS_KEPT)(self._load)
+        self._general: tuple[Program, Runner] | None = None
+        shapes = [port.shape for port in self.inputs.values() if port.shape is not None]
+        if len(shapes) == len(self.inputs):
+            with suppress(NeedsSizes):
+                self._general = self._load(tuple(shapes))
+
+    def __repr__(self) -> str:
+        return f"<model of {', '.join(f'{name}: {port}' for name, port in self.inputs.items())} on {self.target}>"
+
+    def run(self, inputs: Mapping[str, Any]) -> dict[str, np.ndarray]:
+        """The outputs by name, as new arrays."""
+        arrays = read_feeds(self.inputs, inputs)
+        program, table, run = self.plan({name: array.shape for name, array in arrays.items()})
+        for name, length in program.tables:
+            _check_indices(name, arrays[name], size_of(length, table.sizes))
+        held = {name: np.require(arrays[name], node.dtype, "CA") for name, node in program.graph.inputs.items()}
+        outputs = {name: np.empty(shape, dtype) for name, (dtype, shape) in table.outputs.items()}
+        run(held, outputs)
+        return outputs | {name: outputs[name].astype(dtype) for name, dtype in program.graph.outer_dtypes.items()}
+
+    def plan(self, shapes: Mapping[str, tuple[int, ...]]) -> Plan:
+        """For these input shapes. It is made on first use, and kept."""
+        key = tuple([shapes.get(name) for name in self.inputs])
+        if (plan := self._plans.get(key)) is None:
+            with self._lock:
+                plan = self._plans.get(key) or self._new_plan(shapes)
+                if len(self._plans) >= (PLANS_KEPT if self._is_general(plan) else PROGRAMS_KEPT):
+                    self._plans = {}
+                self._plans[key] = plan
+        return plan
+
+    def _is_general(self, plan: Plan) -> bool:
+        return self._general is not None and plan.program is self._general[0]
+
+    def _new_plan(self, shapes: Mapping[str, tuple[int, ...]]) -> Plan:
+        for name, port in self.inputs.items():
+            if name not in shapes or not fits(port, shapes[name]):
+                raise TensorError(f"{name!r} needs a shape that fits {port}")
+        sizes = sizes_of(self.inputs, shapes)
+        if self._general and sizes is not None and self._general[0].fits(sizes):
+            program, runner = self._general
+        else:
+            given = ", ".join(f"{name!r} of shape {list(shapes[name])}" for name in self.inputs)
+            with _about(f"{self._subject}, for {given}"):
+                program, runner = self._for_shapes(tuple(shapes[name] for name in self.inputs))
+        table = make_table(program, sizes or {})
+        return Plan(program, table, runner.bind(table))
+
+    def _load(self, shapes: tuple[Shape, ...]) -> tuple[Program, Runner]:
+        program = lower(self._source.graph(dict(zip(self.inputs, shapes, strict=True))))
+        return program, open_runner(program, self.target)
+
+
+def _check_indices(name: str, indices: np.ndarray, length: int) -> None:
+    if indices.size and not -length <= indices.min() <= indices.max() < length:
+        stray = indices[(indices < -length) | (indices >= length)].flat[0]
+        raise TensorError(f"{name!r} holds {stray}, but indexes a table of {length} entries")

@@ -1,0 +1,47 @@
+"""A model lowered to steps. Sizes are still symbolic, so one program serves every batch and sequence length."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from kgen.graph import dims
+from kgen.graph.dims import Assumption, Dim
+from kgen.graph.ir import Graph, Node
+from kgen.graph.lowering.arithmetic import is_widening
+from kgen.graph.lowering.partition import partition
+from kgen.graph.lowering.placement import Step, place
+from kgen.graph.lowering.statics import Statics
+from kgen.graph.lowering.views import View
+from kgen.graph.pipeline import optimize
+
+
+@dataclass(frozen=True, eq=False)
+class Program:
+    graph: Graph  # after the passes
+    steps: tuple[Step, ...]
+    views: Mapping[Node, View]  # where each layer's result lies once its step has run
+    assumptions: frozenset[Assumption]
+    tables: tuple[tuple[str, Dim], ...]  # each input that indexes a table, with the table's length
+
+    def fits(self, sizes: Mapping[str, int]) -> bool:
+        return all(assumption.holds(sizes) for assumption in self.assumptions)
+
+
+def lower(graph: Graph) -> Program:
+    """Runs the passes and makes the steps. Raises ModelError with all the nodes that have no kernel."""
+    graph, statics = optimize(graph), Statics()
+    with dims.assuming() as assumptions:
+        steps, views = place(graph, partition(graph, statics), statics)
+    return Program(graph, tuple(steps), views, graph.assumptions | assumptions, _tables(graph))
+
+
+def _tables(graph: Graph) -> tuple[tuple[str, Dim], ...]:
+    names = {node: name for name, node in graph.inputs.items()}
+    found = []
+    for node in graph.nodes:
+        if node.op == "gather":
+            indices = node.inputs[1]
+            while indices.op in ("reshape", "transpose") or (indices.op == "cast" and is_widening(indices)):
+                indices = indices.inputs[0]
+            if indices in names:
+                found.append((names[indices], node.inputs[0].shape[node["axis"]]))
+    return tuple(dict.fromkeys(found))

@@ -1,0 +1,71 @@
+"""How a target runs a table."""
+
+import math
+from collections.abc import Callable, Mapping
+from typing import Protocol
+
+import numpy as np
+
+from kgen.errors import ModelError, TargetError, TensorError
+from kgen.graph.arena import ALIGNMENT
+from kgen.graph.lowering.placement import Step
+from kgen.graph.program import Program
+from kgen.graph.table import Place, Table
+from kgen.runtime.api import prepare
+from kgen.runtime.prepared import Prepared
+from kgen.runtime.signature import Signature
+
+Arrays = Mapping[str, np.ndarray]
+
+# Reads the inputs and fills the outputs, all dense, aligned and as the table has them. Several threads may call it.
+Run = Callable[[Arrays, Arrays], None]
+
+
+class Runner(Protocol):
+    """A program whose constants are packed for one target."""
+
+    def bind(self, table: Table) -> Run:
+        """Picks a kernel for each call. It packs nothing, and is called once for each set of input shapes."""
+
+
+def open_runner(program: Program, target: str) -> Runner:
+    if target == "cuda":
+        raise TargetError("models cannot run on the target cuda")
+    return Stepwise(program, target)
+
+
+def prepared(step: Step, target: str) -> Prepared:
+    """The step's op with its constants packed."""
+    try:
+        return prepare(step.op, step.constants, target=target, **step.attributes())
+    except TensorError as error:
+        raise ModelError(f"node {step.layer.name!r}: {error}") from None
+
+
+class Stepwise:
+    """Makes each call from Python, on any target whose tensors are on the host."""
+
+    def __init__(self, program: Program, target: str) -> None:
+        self.layers = {step: prepared(step, target) for step in program.steps}
+
+    def bind(self, table: Table) -> Run:
+        plans = [self.layers[step]._select(Signature(step.op, shape, (), ()))[1] for step, shape, _ in table.calls]
+
+        def run(inputs: Arrays, outputs: Arrays) -> None:
+            memory = np.empty(table.arena_bytes + ALIGNMENT, np.uint8)
+            arena = memory[-memory.ctypes.data % ALIGNMENT :]
+            spaces: dict = {"input": inputs, "output": outputs, "constant": table.constants, "arena": [arena]}
+            for plan, call in zip(plans, table.calls, strict=True):
+                plan.run(
+                    {name: array_at(place, spaces[place.space][place.key]) for name, place in call.places.items()}, None
+                )
+
+        return run
+
+
+def array_at(place: Place, memory: np.ndarray) -> np.ndarray:
+    """`place` within the dense array of its space."""
+    length = math.prod(place.shape) * place.dtype.itemsize
+    return (
+        memory.reshape(-1).view(np.uint8)[place.offset : place.offset + length].view(place.dtype).reshape(place.shape)
+    )
