@@ -20,6 +20,7 @@ LAYERS = [
     "runtime",
     "graph",
     "tuning",
+    "torch",
     "cli",
 ]
 

@@ -52,8 +52,8 @@ def load_op(name_or_path: str | os.PathLike[str]) -> Op:
 
 def op_for_format(pattern: str, weights: Format) -> Op:
     """A family's op for any format. The pattern is the family's name: "linear_{format}_a8", or "linear_F_a8"."""
-    name = re.sub(r"(?<![^_])(F|\{F?\})(?![^_])", PLACEHOLDER, str(pattern))
-    if PLACEHOLDER not in name and not is_path(name):
+    name = pattern if is_path(pattern) else re.sub(r"(?<![^_])(F|\{F?\})(?![^_])", PLACEHOLDER, pattern)
+    if not is_path(name) and PLACEHOLDER not in name:
         raise SpecError(f"{brief(pattern)} is not a family of ops. Write F for the format, as in linear_F_a8")
     return _op_file(find_spec("op", name)).op(weights)
 

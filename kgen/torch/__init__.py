@@ -1,0 +1,11 @@
+"""kgen's ops as PyTorch modules, which work in eager mode and under `torch.compile`."""
+
+from importlib.util import find_spec
+
+if find_spec("torch") is None:
+    raise ModuleNotFoundError("kgen.torch needs PyTorch. Install it, or kgen's extra `torch`", name="torch")
+
+from kgen.torch.layer import Layer
+from kgen.torch.linear import Linear, replace_linears
+
+__all__ = ["Layer", "Linear", "replace_linears"]
