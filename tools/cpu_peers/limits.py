@@ -10,7 +10,7 @@ from kgen.packing.cpu import aligned_bytes
 from kgen.schedule.cpu.isa import ISAS
 from kgen.toolchain.binaries import binary
 
-_CHAINS, _TURNS, _ROUNDS = 12, 4_000_000, 8
+_CHAINS, _TURNS, _ROUNDS = 12, 2_000_000, 24
 _MEMORY_BYTES = 512 << 20
 # The least that an instruction set spends on one vector of byte products; without a dot product, pairs may saturate.
 _PRODUCTS = {
@@ -27,10 +27,13 @@ void multiply(void) {
     for (long turn = 0; turn < TURNS; turn++) __asm__ volatile(PRODUCTS);
 }
 
-uint32_t read_all(const vector *data, long count, long streams) {
+uint32_t read_all(const char *data, long bytes, long streams) {
     vector seen = {0};
-    for (long i = 0; i < count / streams; i++)
-        for (long stream = 0; stream < streams; stream++) seen |= data[stream * (count / streams) + i];
+    for (long share = bytes / streams, at = 0; at < share; at += 256)
+        for (const char *from = data + at; from < data + bytes; from += share) {
+            for (int line = 0; line < 256; line += 64) __builtin_prefetch(from + 2048 + line);
+            for (int i = 0; i < 256 / VECTOR_BYTES; i++) seen |= ((const vector *)from)[i];
+        }
     __asm__ volatile("" : "+m"(seen));
     return seen[0];
 }
@@ -61,6 +64,6 @@ def limits(isa: str, threads: int) -> tuple[float | None, float]:
 
         multiplying = fastest(lambda thread, turn: library.multiply())
         start = memory.ctypes.data
-        reading = fastest(lambda thread, turn: library.read_all(start + thread * share, share // size, 1 << turn % 4))
+        reading = fastest(lambda thread, turn: library.read_all(start + thread * share, share, 1 << turn % 4))
     operations = 2 * size * len(chains) * _TURNS * threads / multiplying
     return operations if isa in _PRODUCTS else None, memory.nbytes / reading

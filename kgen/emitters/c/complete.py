@@ -7,7 +7,7 @@ from kgen.emitters.c import default_sources
 from kgen.emitters.c.kernels import matmul_sources
 from kgen.emitters.source import Source
 from kgen.packing.offsets import Folding, usual_folding
-from kgen.schedule.cpu.blocking import DIRECT_ROWS, direct_tile
+from kgen.schedule.cpu.blocking import direct_tile
 from kgen.schedule.cpu.isa import ISAS, Isa
 from kgen.schedule.cpu.method import Integers, method_for
 from kgen.spec.epilogue import epilogue
@@ -26,7 +26,8 @@ def _jobs(op: Op, isa: Isa) -> Iterator[dict[str, Source]]:
     method = method_for(op, isa)
     if not isinstance(method, Integers):
         yield from (matmul_sources(op, isa, tile, False, None) for tile in method.tiles)
-        yield from (matmul_sources(op, isa, direct_tile(rows), True, None) for rows in range(1, DIRECT_ROWS + 1))
+        for rows in range(1, isa.block_tile.rows + 1):
+            yield matmul_sources(op, isa, direct_tile(rows), True, None)
         return
     # The zero point and the bias are folded only if `prepare` is given them.
     usual = usual_folding(op)

@@ -135,9 +135,8 @@ def matmul_code(op: Op, folding: Folding | None) -> Code:
         if folding.wide_bias and plan.bias:
             bias = code.integers("bias", plan.bias.slot)
     if plan.program is None:
-        code.write(
-            op, f"(vf)saturated_sum(sum[g], {bias})" if bias else "(vf)sum[g]", "f32"
-        )  # which moves bits as they are
+        exact = f"saturated_sum(sum[g], {bias})" if bias else "sum[g]"
+        code.write(op, f"(vf){exact}", "f32")  # which moves bits as they are
     else:
         total = f"wide_sum(sum[g], {bias})" if bias else "to_float(sum[g])" if folding else "(vf)sum[g]"
         code.write(op, code.run(op, plan.program, total), op.output.dtype.name)

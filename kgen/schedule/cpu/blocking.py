@@ -104,10 +104,9 @@ def matmul_candidates(op: Op, method: Method, shape: Shape, processor: Processor
 
 
 def _block_rows(method: Method, tile: Tile, shape: Shape, threads: int, processor: Processor) -> list[int]:
-    """As many as stay in the second-level cache, but enough to repay decoding, and few enough to busy each thread."""
+    """As many as stay in the second-level cache, but enough to repay fetching the weights, and few enough to busy each thread."""
     fitting = processor.level2_bytes // 2 // max(method.x_bytes(shape.k), 1)
-    least = 48 if isinstance(method, Integers) else 192
-    best = min(max(fitting, least), 512)
+    best = min(max(fitting, 256), 512)
     panels = -(-shape.n // (tile.strips * method.isa.lanes))
     if threads > 1 and panels < _TASKS_A_THREAD * threads:
         best = min(best, _round_up(-(-shape.m * panels // (_TASKS_A_THREAD * threads)), tile.rows))
