@@ -4,12 +4,11 @@ A program is one long chain of dependent steps. So the innermost loop takes a *g
 which keeps the processor's pipelines full.
 """
 
-import re
 from dataclasses import dataclass, field
 
-from kgen.emitters.c.unit import literal
+from kgen.emitters.c import spelling
 from kgen.packing.offsets import Folding
-from kgen.spec.dtypes import I32
+from kgen.spec.dtypes import F32, I32, I64, DType
 from kgen.spec.epilogue import epilogue
 from kgen.spec.op import Op, Slot
 from kgen.spec.program import Program, Step
@@ -18,20 +17,6 @@ from kgen.spec.program import Program, Step
 OFFSET, COLUMN_SUMS, W_ZERO_POINT = (Slot(f"folded {name}", I32, ("N",)) for name in ("offset", "sums", "zero"))
 
 _FIRST_EXTRA = 3
-_SCALARS = {"f32": "float", "u8": "uint8_t", "i8": "int8_t", "u16": "uint16_t", "i16": "int16_t", "i32": "int32_t"}
-_SPELLINGS = {
-    "add": "{} + {}",
-    "sub": "{} - {}",
-    "mul": "{} * {}",
-    "div": "{} / {}",
-    "min": "minimum({}, {})",
-    "max": "maximum({}, {})",
-    "abs": "magnitude({})",
-    "sqrt": "square_root({})",
-    "if_less": "if_less({}, {}, {}, {})",
-    "if_nan": "if_nan({}, {}, {})",
-    "exponent": "(vf)((vu){} << 23)",
-}
 
 
 def extra_slots(op: Op, folding: Folding | None) -> tuple[Slot, ...]:
@@ -55,6 +40,7 @@ class Code:
 
     slots: tuple[Slot, ...]
     gang_axis: str  # along which the vectors of a gang, counted by `g`, follow one another
+    is_integer: bool = False  # the values are of 64 bits
     pointers: list[str] = field(default_factory=list)
     once: list[str] = field(default_factory=list)
     each_column: list[str] = field(default_factory=list)
@@ -65,10 +51,11 @@ class Code:
         return {"": self.once, "N": self.each_column, "M": self.each_row, "MN": self.each_element}[axes]
 
     def define(self, name: str, axes: str, expression: str) -> str:
+        kind = spelling.vector_type(self.is_integer)
         if self.gang_axis not in axes:
-            self.level(axes).append(f"const vf {name} = {expression};")
+            self.level(axes).append(f"const {kind} {name} = {expression};")
             return name
-        self.level(axes).append(f"vf {name}[GANG]; EACH {name}[g] = {expression};")
+        self.level(axes).append(f"{kind} {name}[GANG]; EACH {name}[g] = {expression};")
         return f"{name}[g]"
 
     def index(self, layout: tuple[str, ...]) -> str:
@@ -78,20 +65,18 @@ class Code:
     def pointer(self, slot: Slot, fixed: str = "") -> str:
         index = fixed or (str(_FIRST_EXTRA + self.slots.index(slot)) if slot in self.slots else "SLOT_X")
         name = f"slot{index}" if index.isdigit() else index[-1].lower()
-        line = f"void *const {name} = slots[{index}]; /* {re.sub(r'[^A-Za-z0-9_ ]', '?', slot.name)} */"
+        line = f"void *const {name} = slots[{index}]; {spelling.remark(slot.name)}"
         if line not in self.pointers:
             self.pointers.append(line)
         return name
 
     def scalar(self, slot: Slot) -> str:
-        at, pointer = self.index(slot.layout), self.pointer(slot)
-        kind = _SCALARS.get(slot.dtype.name)
-        return f"((const {kind} *){pointer})[{at}]" if kind else f"read_{slot.dtype}({pointer}, {at}, 1)[0]"
+        return spelling.element(slot.dtype, self.pointer(slot), self.index(slot.layout))
 
     def read(self, slot: Slot) -> str:
         if "N" not in slot.layout:
-            return f"splat({self.scalar(slot)})"
-        return f"read_{slot.dtype}({self.pointer(slot)}, {self.index(slot.layout)}, count)"
+            return spelling.splat(self.scalar(slot), self.is_integer)
+        return spelling.read(slot.dtype, self.pointer(slot), self.index(slot.layout), "count", self.is_integer)
 
     def integers(self, name: str, slot: Slot) -> str:
         self.each_column.append(f"const vu {name} = (vu)read_f32({self.pointer(slot)}, n, count);")
@@ -105,24 +90,27 @@ class Code:
 
         def spelled(step: Step) -> str:
             if step.primitive == "constant":
-                return f"splat({literal(float(step.detail or 0))})"
+                return spelling.constant(step, self.is_integer)
             if step.primitive == "load":
                 return self.read(by_name[str(step.detail)])
             if step.primitive == "sum":
                 return total
-            return _SPELLINGS[step.primitive].format(*(names[argument] for argument in step.arguments))
+            return spelling.applied(step.primitive, [names[argument] for argument in step.arguments], self.is_integer)
 
         for index, step in enumerate(program.steps):
             names.append(self.define(f"t{index}", step.axes, spelled(step)))
         return names[-1]
 
-    def write(self, op: Op, value: str, dtype: str) -> None:
-        y = self.pointer(op.output.slot, "SLOT_Y")
-        self.each_element.append(f"EACH write_{dtype}({y}, {self.index(('M', 'N'))}, count, {value});")
+    def write(self, op: Op, value: str, dtype: DType) -> None:
+        y, at, grid = self.pointer(op.output.slot, "SLOT_Y"), self.index(("M", "N")), op.output.grid
+        line = spelling.write(dtype, y, at, "count", value, self.is_integer, not grid or grid.saturate)
+        self.each_element.append(f"EACH {line}")
 
 
 def matmul_code(op: Op, folding: Folding | None) -> Code:
-    code, plan = Code(extra_slots(op, folding), "M"), epilogue(op)
+    plan = epilogue(op)
+    is_integer = plan.program.is_integer if plan.program else op.output.dtype == I64
+    code = Code(extra_slots(op, folding), "M", is_integer)
     bias = None
     if folding:
         code.each_row.append(f"EACH sum[g] += {code.integers('offset', OFFSET)};")
@@ -134,19 +122,22 @@ def matmul_code(op: Op, folding: Folding | None) -> Code:
             code.each_row.append(f"EACH sum[g] -= {zero} * splat_word(step->x + (r + g + 1) * step->x_bytes - 4);")
         if folding.wide_bias and plan.bias:
             bias = code.integers("bias", plan.bias.slot)
-    if plan.program is None:
+    if is_integer:
+        total = f"long_add(to_long(sum[g]), to_long({bias}))" if bias else "to_long(sum[g])"
+        code.write(op, code.run(op, plan.program, total) if plan.program else total, op.output.dtype)
+    elif plan.program is None:
         exact = f"saturated_sum(sum[g], {bias})" if bias else "sum[g]"
-        code.write(op, f"(vf){exact}", "f32")  # which moves bits as they are
+        code.write(op, f"(vf){exact}", F32)  # which moves bits as they are
     else:
         total = f"wide_sum(sum[g], {bias})" if bias else "to_float(sum[g])" if folding else "(vf)sum[g]"
-        code.write(op, code.run(op, plan.program, total), op.output.dtype.name)
+        code.write(op, code.run(op, plan.program, total), op.output.dtype)
     return code
 
 
 def elementwise_code(op: Op) -> Code:
     code, program = Code(extra_slots(op, None), "N"), epilogue(op).program
     assert program is not None
-    code.write(op, code.run(op, program), op.output.dtype.name)
+    code.write(op, code.run(op, program), op.output.dtype)
     return code
 
 

@@ -13,6 +13,7 @@ from kgen.schedule.cpu.isa import Isa
 from kgen.schedule.cpu.job import FIELDS
 
 _CALL = re.compile(r"\b(\w+)\(")
+_LIBRARIES = ("conversions", "longs")
 
 
 def render(template: str, **context: Any) -> str:
@@ -41,7 +42,7 @@ def _prelude(isa: Isa) -> str:
 
 @cache
 def _library(isa: Isa) -> dict[str, str]:
-    functions = render("conversions").strip().split("\n\n")
+    functions = [text for name in _LIBRARIES for text in render(name, isa=isa).strip().split("\n\n")]
     named = {re.findall(r"^INLINE \w+ (\w+)", text, re.MULTILINE)[0]: text for text in functions}
     return vectors.definitions(isa) | named
 
