@@ -99,7 +99,8 @@ def check_inputs(op, isa, arrays, blocks=None, late=()):
     constants, tensors = as_given(op, arrays, blocks or {})
     tensors |= {name: constants.pop(name) for name in late}
     outputs = run_guarded(prepared(op, constants, isa), tensors)
-    assert mismatch(op, arrays, blocks, outputs) is None
+    fault = mismatch(op, arrays, blocks, outputs)
+    assert fault is None, fault
     return outputs[op.output.name]
 
 

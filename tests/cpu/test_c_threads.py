@@ -1,5 +1,6 @@
 """The thread pool, the candidates, and what a call allocates."""
 
+import dataclasses
 import os
 import subprocess
 import sys
@@ -71,7 +72,7 @@ def test_a_spec_narrows_the_launch():
     launch = (("c", "block_m", (20,)), ("c", "block_k", (50, 64)), ("c", "threads", (1,)))
     arrays, _ = sample_inputs(op, (50, 64, 200))
     constants, tensors = as_given(op, arrays, {})
-    layer = prepare(type(op)(**vars(op) | {"launch": launch}), constants)
+    layer = prepare(dataclasses.replace(op, launch=launch), constants)
     choices = layer.candidates(tensors)
     assert {(c["block_m"], c["block_k"], c["threads"]) for c in choices} == {(20, 50, 1), (20, 64, 1)}
     assert mismatch(op, arrays, None, run_guarded(layer, tensors)) is None
@@ -104,6 +105,19 @@ def test_workers_sleep_when_idle_and_a_child_of_fork_has_its_own():
             if not (child := os.fork()):
                 os._exit(not np.array_equal(dispatch(layer, x), y) or len(os.listdir("/proc/self/task")) != 4)
             assert os.waitpid(child, 0)[1] == 0
+    """)
+
+
+def test_a_kernel_is_first_used_after_the_main_thread_has_ended():
+    run_script("""
+        def late():
+            threading.main_thread().join()
+            try:
+                os._exit(not np.allclose(dispatch(layer, {"x": x["x"][:1]}), y[:1]))
+            finally:
+                os._exit(2)
+
+        threading.Thread(target=late).start()
     """)
 
 

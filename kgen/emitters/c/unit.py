@@ -12,7 +12,7 @@ from kgen.emitters.source import Source, templates
 from kgen.schedule.cpu.isa import Isa
 from kgen.schedule.cpu.job import FIELDS
 
-_CALL = re.compile(r"\b(\w+)\(")
+_CALL = re.compile(r"(?<!->)\b(\w+)\(")
 _LIBRARIES = ("conversions", "longs")
 
 

@@ -3,6 +3,7 @@
 import ctypes
 import dataclasses
 import struct
+import threading
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import cache
@@ -50,8 +51,11 @@ def _load(sources: Iterable[Source]) -> None:
     missing = [source for source in dict.fromkeys(sources) if source not in _libraries]
     if not missing:
         return
-    with ThreadPoolExecutor(thread_count()) as compilers:
-        paths = list(compilers.map(binary, missing))
+    if threading.main_thread().is_alive():
+        with ThreadPoolExecutor(thread_count()) as compilers:
+            paths = list(compilers.map(binary, missing))
+    else:  # Python starts no executor once the main thread has ended
+        paths = list(map(binary, missing))
     for source, path in zip(missing, paths, strict=True):
         try:
             _libraries.setdefault(source, ctypes.CDLL(str(path)))

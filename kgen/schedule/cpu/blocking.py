@@ -13,8 +13,9 @@ from kgen.schedule.cpu.method import Blocks, Floats, Integers, Method
 from kgen.spec.op import Op
 
 _FLOAT_DEPTH = 256  # a float sum starts afresh this often, which keeps its error down
+_FEW_ROWS = 32
 _BAND_BYTES = 16 << 20  # of activations that are loaded at once
-_THREAD_NANOSECONDS = 1500  # a thread repays its start with about this much work
+_THREAD_NANOSECONDS = 3000  # a thread repays its start with about this much work
 _BYTES_A_NANOSECOND = 40  # that a core reads from its caches
 _TASK_ELEMENTS = 1 << 14
 _TASKS_A_THREAD = 4
@@ -125,7 +126,9 @@ def _depths(op: Op, method: Method, tile: Tile, shape: Shape, processor: Process
     fitting = processor.level1_bytes * 5 // 8 // (tile.strips * method.panel_bytes(period)) * period
     best = 1 << max(fitting, period).bit_length() - 1
     if isinstance(method, Blocks):
-        return [min(depth, whole) for depth in (best, 2 * best, max(best // 2, period))]
+        # With few rows the time goes on fetching weights, which shorter steps spread more evenly.
+        depths = (best // 2, best, 2 * best) if shape.m <= _FEW_ROWS else (best, 2 * best, best // 2)
+        return [min(max(depth, period), whole) for depth in depths]
     return [whole] if shape.m <= tile.rows else [whole, min(best, whole)]
 
 
