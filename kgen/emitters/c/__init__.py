@@ -3,6 +3,7 @@
 from dataclasses import replace
 
 from kgen.emitters.c.kernels import elementwise_source, matmul_sources, runtime_source
+from kgen.emitters.c.products import usual_product_sources
 from kgen.emitters.c.stored import dequantize_source, pack_source
 from kgen.emitters.source import Source
 from kgen.errors import TargetError
@@ -16,7 +17,7 @@ __all__ = ["check_supported", "default_sources"]
 
 
 def check_supported(op: Op) -> None:
-    if op.is_nest:
+    if op.is_nest and not op.is_product:
         raise TargetError(f"{op.name} is a {op.kind}, for which the C target has no kernel")
 
 
@@ -24,6 +25,8 @@ def default_sources(op: Op, isa: str) -> list[Source]:
     """What an op's usual calls need. Kernels for a few rows, and for narrow layers, are left to first use."""
     check_supported(op)
     machine, sources = ISAS[isa], [runtime_source()]
+    if op.is_nest and op.is_product:
+        return [*sources, *usual_product_sources(op, machine)]
     if op.kind == "dequantize":
         assert op.format is not None
         return [*sources, dequantize_source(op.format, op.output.dtype, machine)]

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 
 from kgen.emitters.c import default_sources
 from kgen.emitters.c.kernels import matmul_sources
+from kgen.emitters.c.products import every_product_source
 from kgen.emitters.source import Source
 from kgen.packing.offsets import Folding, usual_folding
 from kgen.schedule.cpu.blocking import direct_tile
@@ -19,6 +20,9 @@ def every_source(op: Op, isa: str) -> list[Source]:
     if op.kind == "matmul":
         for dtype in op.x.choices or [op.x.dtype]:
             sources += (source for job in _jobs(op.with_x_dtype(dtype), ISAS[isa]) for source in job.values())
+    elif op.is_product:
+        for dtype in op.x.choices or [op.x.dtype]:
+            sources += every_product_source(op.with_x_dtype(dtype), ISAS[isa])
     return list(dict.fromkeys(sources))
 
 

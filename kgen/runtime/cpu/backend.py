@@ -1,25 +1,25 @@
 """An op's constants, packed for one instruction set, and the jobs that run on them."""
 
-import contextlib
-from collections.abc import Iterable, Sequence
-from functools import lru_cache
+from collections.abc import Sequence
 
 import numpy as np
 
-from kgen.emitters.c import check_supported, default_sources, kernels, programs, stored
+from kgen.emitters.c import check_supported, kernels, programs, stored
 from kgen.errors import TargetError, TensorError
 from kgen.packing.cpu import aligned_bytes, pack_bytes
 from kgen.packing.offsets import Folding, fold_offsets
 from kgen.runtime.backend import Backend, Constants
-from kgen.runtime.cpu import native, processor
+from kgen.runtime.cpu import native
+from kgen.runtime.cpu.base import CpuBackend
 from kgen.runtime.cpu.plan import CpuPlan
+from kgen.runtime.cpu.products import Products
 from kgen.schedule.choice import Choice, Shape
 from kgen.schedule.cpu import blocking
 from kgen.schedule.cpu.isa import ISAS, Isa
 from kgen.schedule.cpu.job import Job, aligned
 from kgen.schedule.cpu.method import Blocks, Floats, Integers, method_for
-from kgen.spec.op import Op, Slot
-from kgen.toolchain import cache, cc
+from kgen.spec.op import Op
+from kgen.toolchain import cc
 
 
 def open_backend(op: Op, constants: Constants, isa: str | None) -> Backend:
@@ -31,46 +31,12 @@ def open_backend(op: Op, constants: Constants, isa: str | None) -> Backend:
 
 def backend_for(op: Op, constants: Constants, isa: Isa, bind: native.Binder) -> Backend:
     check_supported(op)
-    kind = {"matmul": _Matmul, "dequantize": _Dequantize, "elementwise": _Elementwise}[op.kind]
-    return kind(op, constants, isa, bind)
+    kinds = {"matmul": _Matmul, "dequantize": _Dequantize, "elementwise": _Elementwise}
+    kinds |= {"contraction": Products, "convolution": Products}
+    return kinds[op.kind](op, constants, isa, bind)
 
 
-@lru_cache(maxsize=1024)
-def _kernels_key(op: Op, isa: str) -> str:
-    compiler = "no compiler"
-    with contextlib.suppress(TargetError):  # a finished build runs without one
-        compiler = cc.compiler_version()
-    text = "".join(source.text for source in default_sources(op, isa))
-    return f"{compiler}; {cache.checksum(text.encode())}"
-
-
-class _Cpu:
-    def __init__(self, op: Op, constants: Constants, isa: Isa, bind: native.Binder) -> None:
-        self.isa, self.bind = isa, bind
-        self.target = f"c:{isa.name}"
-        self.processor = processor.this_processor()
-        weights = op.w.name if op.kind == "matmul" else None
-        self.arrays = {name: array.copy() for name, array in constants.arrays.items() if name != weights}
-        self.pack(op, constants)
-        self.packed_bytes = sum(array.nbytes for array in self.arrays.values())
-
-    def pack(self, op: Op, constants: Constants) -> None:
-        """Adds to `arrays` whatever is made of the weights."""
-
-    def tuning_key(self, op: Op) -> str:
-        return f"{self.target}; {processor.model()}; {self.processor}; {_kernels_key(op, self.isa.name)}"
-
-    def candidates(self, op: Op, shape: Shape) -> Sequence[Choice]:
-        return blocking.map_candidates(op, shape, self.isa, self.processor)
-
-    def plan(self, op: Op, shape: Shape, choice: Choice) -> CpuPlan:
-        raise NotImplementedError
-
-    def bound(self, slots: Iterable[Slot]) -> list[np.ndarray | str]:
-        return [self.arrays.get(slot.name, slot.name) for slot in slots]
-
-
-class _Elementwise(_Cpu):
+class _Elementwise(CpuBackend):
     def plan(self, op: Op, shape: Shape, choice: Choice) -> CpuPlan:
         m, n, _ = shape
         extras = programs.extra_slots(op, None)
@@ -82,7 +48,7 @@ class _Elementwise(_Cpu):
         return CpuPlan(self.bind, job, sources, [op.x.name, None, op.output.name, *self.bound(extras)])
 
 
-class _Dequantize(_Cpu):
+class _Dequantize(CpuBackend):
     """Its output runs along K, as stored weights do, so they are kept as they came."""
 
     def pack(self, op: Op, constants: Constants) -> None:
@@ -96,7 +62,7 @@ class _Dequantize(_Cpu):
         return CpuPlan(self.bind, job, sources, [None, None, op.output.name, *parts])
 
 
-class _Matmul(_Cpu):
+class _Matmul(CpuBackend):
     def pack(self, op: Op, constants: Constants) -> None:
         self.method = method = method_for(op, self.isa)
         self.folding: Folding | None = None

@@ -1,0 +1,117 @@
+"""The epilogue of a contraction or a convolution: a matmul's, over slots that have strides."""
+
+from dataclasses import dataclass, field
+
+from kgen.emitters.c import spelling
+from kgen.emitters.c.programs import COLUMN_SUMS, OFFSET, W_ZERO_POINT, Code, extra_slots
+from kgen.packing.offsets import Folding
+from kgen.schedule.cpu.product_method import Arithmetic
+from kgen.spec.axes import as_matmul
+from kgen.spec.dtypes import F32, I32, DType
+from kgen.spec.epilogue import epilogue
+from kgen.spec.op import Op, Slot
+
+_FIRST_EXTRA = 6  # after x, the weights, y, the loops and the two zero points
+
+
+def finish_slots(op: Op, folding: Folding, is_folded: bool) -> tuple[Slot, ...]:
+    """What the epilogue reads, with the layouts of `as_matmul`. `is_folded` says that `prepare` made the offsets."""
+    slots = extra_slots(as_matmul(op), folding)
+    return tuple(slot for slot in slots if is_folded or slot not in (OFFSET, COLUMN_SUMS, W_ZERO_POINT))
+
+
+@dataclass
+class StridedCode(Code):
+    plain: list[str] = field(default_factory=list)  # what must hold for whole vectors to be read where they lie
+    sizes: set[int] = field(default_factory=set)  # of the elements that are gathered
+
+    def _address(self, slot: Slot) -> tuple[str, str]:
+        """Of the vector or the element, and the bytes between its columns."""
+        index = str(_FIRST_EXTRA + self.slots.index(slot)) if slot in self.slots else "SLOT_Y"
+        name, steps = f"slot{index}" if index.isdigit() else "y", f"piece->steps[{index}]"
+        lines = [f"uint8_t *const {name} = (uint8_t *)slots[{index}]; {spelling.remark(slot.name)}"]
+        address, column = name, f"{name}_column"
+        if "M" in slot.layout:
+            lines.append(f"const int64_t {name}_row = {steps}.rows[2];")
+            address += f" + (m + g) * {name}_row"
+        if "N" in slot.layout:
+            known = f"is_plain ? {slot.dtype.size} : " * ("M" in slot.layout)
+            lines.append(f"const int64_t {column} = {known}{steps}.column;")
+            address += f" + n * {column}"
+            self.sizes.add(slot.dtype.size)
+        if lines[0] not in self.pointers:
+            self.pointers += lines
+            self.plain += [f"{steps}.column == {slot.dtype.size}"] * (len(slot.layout) == 2)
+        return address, column
+
+    def _vector(self, slot: Slot) -> str:
+        address, column = self._address(slot)
+        return f"gathered{slot.dtype.size}(spare, {address}, {column}, count)"
+
+    def scalar(self, slot: Slot) -> str:
+        return spelling.element(slot.dtype, f"({self._address(slot)[0]})", "0")
+
+    def read(self, slot: Slot) -> str:
+        if "N" not in slot.layout:
+            return spelling.splat(self.scalar(slot), self.is_integer)
+        return spelling.read(slot.dtype, self._vector(slot), "0", "LANES", self.is_integer)
+
+    def integers(self, name: str, slot: Slot) -> str:
+        return self.columns(name, f"load({self._vector(slot)})")
+
+    def columns(self, name: str, expression: str) -> str:
+        self.each_column.append(f"const vu {name} = {expression};")
+        return name
+
+    def write(self, op: Op, value: str, dtype: DType) -> None:
+        (address, column), grid, size = self._address(op.output.slot), op.output.grid, dtype.size
+        line = spelling.write(dtype, "to", "0", "LANES", value, self.is_integer, not grid or grid.saturate)
+        self.each_element += [
+            "EACH {",
+            f"    uint8_t *const at = {address}, *const to = {column} == {size} && count == LANES ? at : spare;",
+            f"    {line}",
+            f"    if ({column} != {size} || count != LANES) copy_apart{size}(at, {column}, spare, {size}, count);",
+            "}",
+        ]
+
+
+def _correct(code: StridedCode, op: Op, arithmetic: Arithmetic, folding: Folding, is_folded: bool) -> None:
+    """The terms of `kgen.packing.offsets`, which come from `prepare` or else from packing the panel."""
+    zero = [f"(uint32_t){code.scalar(op.x.zero_point)}"] if folding.x_zero_point and op.x.zero_point else []
+    if is_folded:
+        code.each_row.append(f"EACH sum[g] += {code.integers('offset', OFFSET)};")
+    elif shift := arithmetic.x_shift(op.x.dtype):
+        zero.append(f"(uint32_t){shift}")
+    if zero:
+        sums = "column_sums"
+        _ = code.integers(sums, COLUMN_SUMS) if is_folded else code.columns(sums, "load(piece->column_sums + n)")
+        code.each_row.append(f"EACH sum[g] -= {sums} * ({' + '.join(zero)});")
+    if folding.row_sums:
+        name = "w_zero_point"
+        _ = code.integers(name, W_ZERO_POINT) if is_folded else code.columns(name, "load(piece->w_zero + n)")
+        code.pointers.append("const uint32_t *const row_sums = piece->row_sums;")
+        code.each_row.append(f"EACH sum[g] -= {name} * row_sums[m + g];")
+
+
+def finish_code(nest: Op, arithmetic: Arithmetic, folding: Folding, is_folded: bool) -> StridedCode:
+    op, plan, is_long = as_matmul(nest), epilogue(nest), arithmetic.kind == "longs"
+    is_integer = plan.program.is_integer if plan.program else is_long or op.output.dtype != I32
+    code = StridedCode(finish_slots(nest, folding, is_folded), "M", is_integer)
+    if not arithmetic.is_centred:
+        _correct(code, op, arithmetic, folding, is_folded)
+    bias = code.integers("bias", plan.bias.slot) if folding.wide_bias and plan.bias else None
+    if is_integer or is_long:
+        total = "sum[g]" if is_long else "to_long(sum[g])"
+        total = f"long_add({total}, to_long({bias}))" if bias else total
+        total = total if is_integer else f"long_to_float({total})"
+    elif plan.program is None:
+        code.write(op, f"(vf)saturated_sum(sum[g], {bias})" if bias else "(vf)sum[g]", F32)  # moves bits as they are
+        return code
+    else:
+        total = f"wide_sum(sum[g], {bias})" if bias else "(vf)sum[g]" if op.sum_type == F32 else "to_float(sum[g])"
+    if plan.program:
+        total = code.run(op, plan.program, total)
+    elif op.output.dtype == I32:
+        total = f"long_min(long_max({total}, long_splat(INT32_MIN)), long_splat(INT32_MAX))"
+    code.write(op, total, op.output.dtype)
+    return code

@@ -1,0 +1,35 @@
+"""The constant weights of a contraction or a convolution, as a CPU's tiles read them."""
+
+import numpy as np
+
+from kgen.packing.cpu import aligned_bytes
+
+_ELEMENTS_AT_ONCE = 1 << 20
+
+
+def pack_panels(
+    w: np.ndarray, minus: np.ndarray, element: np.dtype, *, run: int, word: int, lanes: int, strips: int
+) -> np.ndarray:
+    """The bytes of [G][panel][word of K][column][element of the word], for w [G, N, K] less `minus` [G, N].
+
+    Each `run` of K is filled up to whole words with zeros, and the last panel to whole strips of `lanes` columns.
+    """
+    groups, n, k = w.shape
+    runs, run_words = k // max(run, 1), -(-run // word)
+    words, columns = runs * run_words, n + -n % lanes
+    packed = aligned_bytes(groups * columns * words * word * element.itemsize)
+    matrices = packed.view(element).reshape(groups, columns * words * word)
+    lane = np.dtype(f"u{word * element.itemsize}")
+    for first in range(0, n, strips * lanes):
+        width, kept = min(strips * lanes, columns - first), slice(first, first + strips * lanes)
+        step = max(1, _ELEMENTS_AT_ONCE // max(1, width * k))
+        for some in (slice(group, group + step) for group in range(0, groups, step)):
+            values = w[some, kept]
+            if minus.any():
+                values = values - minus[some, kept, None].astype(np.int16 if w.itemsize == 1 else np.int64)
+            count, rows, _ = values.shape
+            whole = np.zeros((count, width, runs, run_words * word), element)
+            whole[:, :rows, :, :run] = values.reshape(count, rows, runs, run)
+            panel = whole.view(lane).reshape(count, width, words).transpose(0, 2, 1)
+            matrices.view(lane)[some, first * words : (first + width) * words] = panel.reshape(count, width * words)
+    return packed

@@ -1,0 +1,94 @@
+"""Which arithmetic runs a contraction or a convolution.
+
+Every arithmetic counts K in *words*: what one lane multiplies at a step. K is cut into *runs*, whose elements are
+neighbours in x, and a run's last word is filled up with weights of 0.
+
+| kind   | a word       | zero points                        |
+| quads  | 4 bytes      | are corrected for after the sum    |
+| pairs  | 2 of int16   | likewise                           |
+| ints   | 1 int32      | are taken off before the products  |
+| longs  | 1 int64      | likewise                           |
+| floats | 1 float32    | likewise                           |
+"""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from kgen.schedule.cpu.isa import Isa
+from kgen.spec.dtypes import BF16, F32, I8, I16, I32, I64, U8, DType
+from kgen.spec.op import Op
+
+TILE_ROWS = (6, 5, 2)  # most counts of rows are a sum of the first two, so no tile works in vain
+
+
+@dataclass(frozen=True)
+class Arithmetic:
+    isa: Isa
+    kind: Literal["quads", "pairs", "ints", "longs", "floats"]
+    is_depthwise: bool = False  # the lanes are groups, so each has its own word of x
+    has_half_weights: bool = False  # packed floats are bf16, which holds any byte or FP8 exactly
+
+    @property
+    def x_element(self) -> DType:
+        byte = I8 if self.isa.signed_dot else U8
+        return {"quads": byte, "pairs": I16, "ints": I32, "longs": I64, "floats": F32}[self.kind]
+
+    @property
+    def w_element(self) -> DType:
+        return BF16 if self.has_half_weights else I8 if self.kind == "quads" else self.x_element
+
+    @property
+    def word_bytes(self) -> int:
+        return max(4, self.x_element.size)
+
+    @property
+    def word_elements(self) -> int:
+        return self.word_bytes // self.x_element.size
+
+    @property
+    def is_centred(self) -> bool:
+        return self.word_elements == 1
+
+    @property
+    def strip_bytes(self) -> int:
+        """Of one word of weights for each lane."""
+        return self.isa.lanes * self.word_elements * self.w_element.size
+
+    @property
+    def most_strips(self) -> int:
+        return max(1, (4 if self.isa.registers == 32 else 2) * 4 // self.word_bytes)
+
+    @property
+    def words_a_nanosecond(self) -> float:
+        """Vectors of them that a core multiplies, roughly."""
+        if self.kind in ("quads", "pairs"):
+            return self.isa.products / self.isa.lanes / self.word_elements
+        return {"floats": 5.0, "ints": 2.0, "longs": 0.5}[self.kind]
+
+    def x_shift(self, dtype: DType) -> int:
+        """What brings x to the signedness that the products want."""
+        return int(self.x_element.low - dtype.low) if self.kind == "quads" else 0
+
+    def w_shift(self, dtype: DType) -> int:
+        return int(I8.low - dtype.low) if self.kind == "quads" else 0
+
+    def panel_strips(self, columns: int) -> int:
+        """Of each panel but the last, so that the panels are few and about equal."""
+        strips = max(1, -(-columns // self.isa.lanes))
+        return -(-strips // -(-strips // self.most_strips))
+
+
+def suits_depthwise(op: Op, isa: Isa, groups: int, n: int, channels: int) -> bool:
+    """Whether groups should share a vector: each reads one channel, and has too few outputs to fill one."""
+    return op.kind == "convolution" and groups > 1 and channels == 1 and n < isa.lanes
+
+
+def arithmetic_for(op: Op, isa: Isa, is_packed: bool, is_depthwise: bool) -> Arithmetic:
+    if op.sum_type == F32:
+        return Arithmetic(isa, "floats", is_depthwise, is_packed and (op.w.dtype.size == 1 or op.w.dtype == BF16))
+    if op.sum_type == I64:
+        return Arithmetic(isa, "longs", is_depthwise)
+    arithmetic = Arithmetic(isa, "quads" if isa.has_dot else "pairs", is_depthwise)
+    if is_depthwise and (op.w.zero_point or arithmetic.w_shift(op.w.dtype)):  # each lane would need its own sum of x
+        return Arithmetic(isa, "ints", is_depthwise)
+    return arithmetic
