@@ -18,7 +18,7 @@ from kgen.runtime.cuda.device import open_device
 from kgen.schedule.choice import Shape
 from kgen.spec.dtypes import BF16
 from kgen.spec.library import load_op
-from kgen.tuning.search import tune
+from kgen.tuning.campaign import tune
 from kgen.tuning.workbench import Workbench, as_given
 
 LAYERS = [

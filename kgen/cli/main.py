@@ -8,7 +8,8 @@ import typer
 
 import kgen
 
-COMMANDS = ("build", "autotune", "bench", "explain", "compare")  # each is a function in the module of its name
+# Each is in the module of its name: a function, or a group of them.
+COMMANDS = ("build", "autotune", "bench", "explain", "compare", "records", "cache", "doctor", "schema")
 
 
 def _show_version(asked: bool) -> None:
@@ -29,7 +30,11 @@ def _app(arguments: list[str]) -> typer.Typer:
     app.callback()(_options)
     if arguments[:1] != ["--version"]:
         for name in [name for name in arguments[:1] if name in COMMANDS] or COMMANDS:
-            app.command()(getattr(importlib.import_module(f"kgen.cli.{name}"), name))
+            command = getattr(importlib.import_module(f"kgen.cli.{name}"), name)
+            if isinstance(command, typer.Typer):
+                app.add_typer(command, name=name)
+            else:
+                app.command()(command)
     return app
 
 

@@ -10,11 +10,13 @@ from kgen.spec.op import Op
 from kgen.spec.search import is_path, list_specs
 from kgen.tuning.cases import Case, model_cases
 from kgen.tuning.nests import parse_nest_shape, usual_shape
-from kgen.tuning.shapes import parse_sizes, shapes_for
+from kgen.tuning.shapes import each_bucket, parse_sizes, shapes_for
 
 Shapes = Annotated[
     list[str] | None,
-    typer.Option("--shape", help="Such as M=1,N=4096,K=4096; may be repeated. An axis left out takes usual sizes."),
+    typer.Option(
+        "--shape", help="Such as M=1,N=4096,K=4096 or M=1..512; may be repeated. Other axes take usual sizes."
+    ),
 ]
 Target = Annotated[str, typer.Option(help="c, cuda, or one instruction set, such as c:avx2.")]
 XType = Annotated[str | None, typer.Option("--dtype", help="The type of x, for an op that takes several.")]
@@ -34,6 +36,8 @@ def named_ops(names: list[str]) -> list[Op]:
 
 
 def op_cases(ops: list[Op], shapes: list[str] | None) -> list[Case]:
+    shapes = each_bucket(shapes or ())
+
     def shapes_of(op: Op) -> list[Any]:
         if op.is_nest:
             return list(dict.fromkeys(parse_nest_shape(op, text) for text in shapes or ())) or [usual_shape(op)]
@@ -47,7 +51,7 @@ def named_cases(names: list[str], shapes: list[str] | None) -> list[Case]:
     models = [name for name in dict.fromkeys(names) if name.lower().endswith(".gguf")]
     cases = op_cases(named_ops([name for name in names if name not in models]), shapes)
     for path in models:
-        found, left_out = model_cases(path, [parse_sizes(text) for text in shapes or ()])
+        found, left_out = model_cases(path, [parse_sizes(text) for text in each_bucket(shapes or ())])
         cases += found
         for reason in left_out:
             print(f"Skipped: {reason}")

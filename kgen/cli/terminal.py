@@ -35,7 +35,9 @@ def progress(logged: bool = True) -> Iterator[Callable[[str, int, int], None]]:
         return
     columns = (TextColumn("{task.description}", markup=False), BarColumn(), MofNCompleteColumn(), TimeElapsedColumn())
     # Drawn only when told, since a drawing thread would disturb timings.
-    with Progress(*columns, console=console, transient=True, auto_refresh=False) as bar:
+    with Progress(
+        *columns, console=console, transient=True, auto_refresh=False, redirect_stdout=sys.stdout.isatty()
+    ) as bar:
         task = bar.add_task("Starting", total=None)
         yield lambda stage, done, total: bar.update(task, description=stage, completed=done, total=total, refresh=True)
 
@@ -49,6 +51,16 @@ def _log(stage: str, done: int, total: int) -> None:
 def duration(seconds: float) -> str:
     unit, factor = ("s", 1) if seconds >= 1 else ("ms", 1e3) if seconds >= 1e-3 else ("us", 1e6)
     return f"{seconds * factor:.2f} {unit}"
+
+
+def size(count: int) -> str:
+    unit, factor = ("GiB", 2**30) if count >= 2**30 else ("MiB", 2**20) if count >= 2**20 else ("KiB", 2**10)
+    return f"{count / factor:.1f} {unit}"
+
+
+def plain(text: str) -> str:
+    """Text from a file, with nothing in it that a terminal would act on."""
+    return text if text.isprintable() else ascii(text)
 
 
 def counted(count: int, noun: str) -> str:

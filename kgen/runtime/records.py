@@ -1,21 +1,55 @@
 """Tuning records: the fastest choice that was measured, by backend key, bucket of M, N and K.
 
 Each record is a file of its own, replaced whole. So processes need no lock, and damage to one loses no other.
+A folder of KGEN_PATH may bring more, exported into one file.
 """
 
 import itertools
 import json
+import warnings
+from collections.abc import Iterable
+from functools import lru_cache
 from pathlib import Path
+from typing import Annotated, Literal
 
-from kgen.schedule.choice import Choice, Shape
+import pydantic
+
+from kgen.errors import KgenError, KgenWarning
+from kgen.schedule.choice import Shape
 from kgen.spec.geometry import Geometry
+from kgen.spec.search import Stamp, kgen_path, stamp
 from kgen.toolchain import cache
 
 VERSION = 1
 LAST_BUCKET = 8192  # by this many rows every tile is full, and more change nothing
+EXPORTED = "records.json"
+MAX_EXPORT_BYTES = 256 << 20
+
+Seconds = Annotated[float, pydantic.Field(gt=0, allow_inf_nan=False)]
+Size = Annotated[int, pydantic.Field(ge=0, lt=2**63)]
 
 _stores = itertools.count(1)
 _generation = 0
+
+
+class Record(pydantic.BaseModel, defer_build=True):
+    """Choices are given as their `str`."""
+
+    version: Literal[1]
+    key: str
+    shape: Annotated[dict[Literal["m", "n", "k"], Size], pydantic.Field(min_length=3)]  # as it was measured
+    pattern: Annotated[str, pydantic.Field(pattern=r"^[0-9a-f]{0,16}$")] = ""  # a digest of a nest's strides
+    label: str = ""  # what was asked for, in words
+    device: str = ""  # likewise, where it ran
+    choice: str
+    seconds: Seconds
+    timed: dict[str, Seconds] = {}  # every right candidate so far, the cost model's favourite first
+    rejected: dict[str, str] = {}  # with the reason
+    finished: bool = True
+
+    @property
+    def name(self) -> str:
+        return _name(self.key, Shape(*(self.shape[axis] for axis in ("m", "n", "k"))), self.pattern)  # type: ignore[index]
 
 
 def bucket(m: int) -> int:
@@ -28,28 +62,108 @@ def generation() -> int:
     return _generation
 
 
+def folder() -> Path:
+    return cache.cache_folder() / cache.RECORDS
+
+
+def pattern_of(shape: Shape | Geometry) -> str:
+    return cache.checksum(shape.pattern.encode())[:16] if isinstance(shape, Geometry) else ""
+
+
+def _name(key: str, shape: Shape | Geometry, pattern: str) -> str:
+    sizes = f"{bucket(shape.m)}x{shape.n}x{shape.k}"
+    return f"{cache.checksum(key.encode())[:32]}/{sizes}{pattern and '-'}{pattern}.json"
+
+
 def record_path(key: str, shape: Shape | Geometry) -> Path:
-    pattern = f"-{cache.checksum(shape.pattern.encode())[:16]}" if isinstance(shape, Geometry) else ""
-    name = f"{bucket(shape.m)}x{shape.n}x{shape.k}{pattern}.json"
-    return cache.cache_folder() / "records" / cache.checksum(key.encode())[:32] / name
+    return folder() / _name(key, shape, pattern_of(shape))
+
+
+def find(key: str, shape: Shape | Geometry) -> Record | None:
+    name = _name(key, shape, pattern_of(shape))
+    shipped = (_shipped(path, seen).get(name) for root in kgen_path() if (seen := stamp(path := root / EXPORTED)))
+    return _stored(name) or next(filter(None, shipped), None)
 
 
 def lookup(key: str, shape: Shape | Geometry) -> str | None:
     """The `str` of the stored choice. The caller checks that it is still a candidate."""
+    record = find(key, shape)
+    return record.choice if record else None
+
+
+def store(record: Record) -> None:
+    global _generation
+    with cache.writing():
+        cache.write_whole(folder() / record.name, record.model_dump_json(indent=1).encode())
+    _generation = next(_stores)
+
+
+def every_record() -> list[Record]:
+    """Those in the cache that are not damaged."""
+    return list(
+        filter(None, (_stored(f"{path.parent.name}/{path.name}") for path in sorted(folder().glob("*/*.json"))))
+    )
+
+
+def merge(records: Iterable[Record]) -> int:
+    """Stores each that is better than the one in its place, and returns how many were."""
+    count = 0
+    for record in records:
+        if (own := _stored(record.name)) is None or _merit(record, own) > _merit(own, record):
+            store(record)
+            count += 1
+    return count
+
+
+def _merit(record: Record, rival: Record) -> tuple[bool, bool, int, float]:
+    """A winner that failed elsewhere loses. Times count by the row, since a bucket has several M."""
+    tried = len(record.timed) + len(record.rejected)
+    return record.choice not in rival.rejected, record.finished, tried, record.shape["m"] / record.seconds
+
+
+def export(path: Path) -> int:
+    """Writes the cache's records into one file, and returns how many there are."""
+    if path.exists():
+        read_export(path)  # so that no other kind of file is overwritten
+    records = [record.model_dump() for record in every_record()]
     try:
-        record = json.loads(record_path(key, shape).read_bytes())
+        cache.write_whole(path, json.dumps({"version": VERSION, "records": records}, indent=1).encode())
+    except OSError as error:
+        raise KgenError(f"cannot write {path}: {error.strerror}") from None
+    return len(records)
+
+
+def read_export(path: Path) -> list[Record]:
+    try:
+        with path.open("rb") as file:
+            content = file.read(MAX_EXPORT_BYTES + 1)
+        if len(content) > MAX_EXPORT_BYTES:
+            raise KgenError(f"{path}: a file of tuning records may have at most {MAX_EXPORT_BYTES >> 20} MiB")
+        match json.loads(content):
+            case {"version": 1, "records": list(records)}:
+                return [Record.model_validate(record) for record in records]
+            case {"version": int(version), "records": _} if version > VERSION:
+                raise KgenError(f"{path}: this kgen reads records of version {VERSION}, not {version}. Upgrade kgen")
+    except OSError as error:
+        raise KgenError(f"cannot read {path}: {error.strerror}") from None
+    except (ValueError, RecursionError):
+        pass
+    raise KgenError(f"{path} is damaged, or is not a file that `kgen records export` wrote")
+
+
+def _stored(name: str) -> Record | None:
+    try:
+        content = (folder() / name).read_bytes()
+        record = Record.model_validate_json(content)
     except (OSError, ValueError):
         return None
-    match record:
-        case {"version": 1, "key": stored_key, "choice": str(choice)} if stored_key == key:
-            return choice
-    return None
+    return record if record.name == name else None
 
 
-def store(key: str, shape: Shape | Geometry, choice: Choice | str, seconds: float) -> None:
-    global _generation
-    sizes = {"m": shape.m, "n": shape.n, "k": shape.k}
-    record = {"version": VERSION, "key": key, "shape": sizes, "choice": str(choice), "seconds": seconds}
-    with cache.writing():
-        cache.write_whole(record_path(key, shape), json.dumps(record, indent=1).encode())
-    _generation = next(_stores)
+@lru_cache(maxsize=32)
+def _shipped(path: Path, _: Stamp) -> dict[str, Record]:
+    try:
+        return {record.name: record for record in read_export(path)}
+    except KgenError as error:
+        warnings.warn(f"{error}. Its records are not used", KgenWarning, stacklevel=2)
+        return {}

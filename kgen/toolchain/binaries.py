@@ -1,16 +1,21 @@
 """From a source to its binary: out of a finished build, out of the cache, or by compiling it."""
 
+import atexit
 import importlib
+import os
 import platform
 import shutil
+import tempfile
+import warnings
+from contextlib import suppress
 from pathlib import Path
 from typing import Protocol, cast
 
 from kgen.emitters.source import Source
-from kgen.errors import TargetError
+from kgen.errors import KgenWarning, TargetError
 from kgen.spec.search import kgen_path
 from kgen.toolchain import cache
-from kgen.toolchain.manifest import Kernel, read_manifest
+from kgen.toolchain.manifest import Kernel, Manifest, read_manifest
 
 _COMPILERS = {"c": "kgen.toolchain.cc", "cuda": "kgen.toolchain.nvrtc", "tpc": "kgen.toolchain.tpc"}
 
@@ -35,23 +40,43 @@ def compiler(target: str) -> Compiler:
     return cast(Compiler, importlib.import_module(_COMPILERS[target]))
 
 
+def host() -> str:
+    return f"{platform.system()} {platform.machine()}"
+
+
 def digest(source: Source) -> str:
     """All that decides a binary, but for the compiler's version: a build must be of use where there is no compiler."""
-    host = f"{platform.system()} {platform.machine()}" if source.target == "c" else ""
-    parts = (source.name, source.target, source.machine, host, *compiler(source.target).flags(source), source.text)
+    where = host() if source.target == "c" else ""
+    parts = (source.name, source.target, source.machine, where, *compiler(source.target).flags(source), source.text)
     return cache.checksum("\0".join(parts).encode())[:32]
 
 
 def binary(source: Source) -> Path:
     try:
-        return _from_a_build(source) or compiled(source)
+        return _from_a_build(source) or _compiled_anywhere(source)
     except TargetError as error:
-        if source.target == "c" and any(map(read_manifest, kgen_path())):
+        if source.target == "c" and (builds := list(filter(None, map(read_manifest, kgen_path())))):
+            advice = "`kgen build --complete`, by this release, gives every kernel of an op"
             raise TargetError(
                 f"{error}\nNo build in KGEN_PATH has an intact {source.name} for c:{source.machine}. "
-                "`kgen build --complete`, by this release, gives every kernel of an op"
+                + (for_other_processors(builds) or advice)
             ) from None
         raise
+
+
+def for_other_processors(builds: list[Manifest]) -> str | None:
+    """What to say if this processor can run none of the builds' C kernels."""
+    from kgen.toolchain import cc
+
+    isas = {name[2:] for found in builds for variants in found.ops.values() for name in variants if name[:2] == "c:"}
+    hosts = {found.host for found in builds} - {""}
+    if isas and hosts and host() not in hosts:
+        return f"The kernels are for {', '.join(sorted(hosts))}, and this is {host()}. Build on a machine like this one"
+    missing = {isa: cc.missing_features(isa) for isa in isas}
+    if not missing or not all(missing.values()):
+        return None
+    needs = "; ".join(f"c:{isa} needs {', '.join(features)}" for isa, features in sorted(missing.items()))
+    return f"The kernels are for another processor ({needs}). Build with --target c:{cc.host_isa()} too"
 
 
 def built_machines(op_name: str) -> set[str]:
@@ -67,6 +92,39 @@ def compiled(source: Source) -> Path:
     tools = compiler(source.target)
     folder = cache.entry(_cache_key(source), lambda empty: tools.compile_into(source, empty))
     return folder / f"{source.name}{tools.BINARY_SUFFIX}"
+
+
+def _compiled_anywhere(source: Source) -> Path:
+    """A full or read-only cache costs each process a compile, and stops none."""
+    try:
+        return compiled(source)
+    except cache.CacheError as error:
+        tools = compiler(source.target)
+        try:
+            folder = Path(tempfile.mkdtemp(prefix="kgen-"))
+            atexit.register(_remove_own, folder, os.getpid())
+            tools.compile_into(source, folder)
+        except (OSError, TargetError):
+            raise error from None
+        warnings.warn(f"{error}. Until then, each process compiles its kernels anew", KgenWarning, stacklevel=1)
+        return folder / f"{source.name}{tools.BINARY_SUFFIX}"
+
+
+def _remove_own(folder: Path, owner: int) -> None:
+    if os.getpid() == owner:  # and not a child of fork
+        shutil.rmtree(folder, ignore_errors=True)
+
+
+def c_compiler_for(op_name: str, isa: str) -> str:
+    """The one whose kernels the op runs: that of a build in KGEN_PATH, or else this machine's."""
+    for found in filter(None, map(read_manifest, kgen_path())):
+        variant = found.ops.get(op_name, {}).get(f"c:{isa}")
+        for source_digest in variant.kernels if variant else ():
+            if source_digest in found.kernels:
+                return found.kernels[source_digest].compiler
+    with suppress(TargetError):
+        return compiler("c").compiler_version()
+    return "no compiler"
 
 
 def cached_files(source: Source) -> list[Path] | None:

@@ -15,10 +15,10 @@ from typing import NamedTuple
 import kgen
 from kgen.emitters.source import Source
 from kgen.errors import KgenError, SpecError, TargetError
+from kgen.spec.carried import op_files
 from kgen.spec.library import is_built_in
 from kgen.spec.op import Op
-from kgen.spec.op_writer import op_text
-from kgen.spec.search import BUILT_IN, RESOLVED
+from kgen.spec.search import RESOLVED
 from kgen.toolchain import binaries, cache, manifest
 from kgen.toolchain.manifest import Kernel, Manifest, Variant
 from kgen.toolchain.workers import Workers
@@ -136,15 +136,21 @@ class _Build:
         compiled = [source for source in sources.values() if self.compilers[source.target]]
         # The longest come first, so that no process is left with a long one at the end.
         missing = sorted((s for s in compiled if not binaries.cached_files(s)), key=lambda s: -len(s.text))
+        failed = set()
         for done, (source, failure) in enumerate(self.workers.map(_compile, missing, fewest=3), 1):
             if failure:
+                failed.add(source)
                 self.report.failures.append(f"{source.name} for {source.machine}: {failure}")
             else:
                 self.report.compiled += 1
             self.progress("Compiling", done, len(missing))
         for digest, source in sources.items():
+            files = binaries.cached_files(source)
+            if not files and self.compilers[source.target] and source not in failed:  # a small cache has let it go
+                binaries.compiled(source)
+                files = binaries.cached_files(source)
             # Gaudi's sources are of use without their binaries, since they come with a Makefile.
-            if (files := binaries.cached_files(source)) or source.target == "tpc":
+            if files or source.target == "tpc":
                 self.new.kernels[digest] = self.place(source, stems[digest], files or [])
 
     def stems(self, sources: dict[str, Source]) -> dict[str, str]:
@@ -179,14 +185,8 @@ class _Build:
         """Lets a process that has only the build find the op by name."""
         if is_built_in(op):
             return
-        reference = None
-        if op.format and not op.format.path.is_relative_to(BUILT_IN):
-            content = op.format.path.read_bytes()
-            reference = f"../formats/{op.format.name}_{cache.checksum(content)[:8]}.yaml"
-            name = f"{RESOLVED}/{reference.removeprefix('../')}"
-            self.new.specs[name] = self.write(name, content)
-        name = f"{RESOLVED}/ops/{op.name}.yaml"
-        self.new.specs[name] = self.write(name, op_text(op, reference).encode())
+        for name, content in op_files(op):
+            self.new.specs[f"{RESOLVED}/{name}"] = self.write(f"{RESOLVED}/{name}", content)
 
     def write(self, name: str, content: bytes) -> str:
         """Leaves a file that is already right alone, so that `make` sees no change."""
@@ -236,7 +236,7 @@ def _compile(source: Source) -> str | None:
 
 
 def _empty_manifest() -> Manifest:
-    return Manifest(version=1, kgen=kgen.__version__, ops={}, kernels={})
+    return Manifest(version=1, kgen=kgen.__version__, host=binaries.host(), ops={}, kernels={})
 
 
 def _previous(folder: Path) -> Manifest:

@@ -4,6 +4,7 @@ An entry is built aside and published by one rename, with a checksum for each fi
 whatever a killed process or a failing disk leaves behind is a miss.
 """
 
+import errno
 import hashlib
 import json
 import os
@@ -16,9 +17,16 @@ from pathlib import Path
 import platformdirs
 
 from kgen.errors import TargetError
+from kgen.toolchain import upkeep
 
 VERSION = 1
+RECORDS = "records"
 _CHECKSUMS = "checksums.json"
+_LEAST_FREE_BYTES = 1 << 20
+
+
+class CacheError(TargetError):
+    """The cache is full or read-only."""
 
 
 def cache_folder() -> Path:
@@ -61,7 +69,7 @@ def writing() -> Iterator[None]:
     try:
         yield
     except OSError as error:
-        raise TargetError(
+        raise CacheError(
             f"cannot write to the cache in {cache_folder()}: {error.strerror or error}. "
             "Free some space, or name another folder in KGEN_CACHE"
         ) from error
@@ -84,10 +92,12 @@ def entry(key: str, fill: Callable[[Path], None]) -> Path:
     """The folder for `key`. If it is missing or damaged, `fill` writes its files into an empty one."""
     folder = entry_folder(key)
     if entry_files(folder):
+        with suppress(OSError):
+            os.utime(folder)  # what has gone unused for longest is removed first
         return folder
     import filelock  # slow to import, and of no use on a hit
 
-    aside = cache_folder() / "work" / key
+    aside, limit = cache_folder() / "work" / key, upkeep.size_limit()
     with writing():
         aside.parent.mkdir(parents=True, exist_ok=True)
         folder.parent.mkdir(exist_ok=True)
@@ -95,6 +105,7 @@ def entry(key: str, fill: Callable[[Path], None]) -> Path:
         with filelock.FileLock(aside.with_name(f"{key}.lock")):
             if not entry_files(folder):
                 _publish(folder, aside, fill)
+                upkeep.note_growth(cache_folder(), folder, limit)
     return folder
 
 
@@ -109,5 +120,9 @@ def _publish(folder: Path, aside: Path, fill: Callable[[Path], None]) -> None:
         (attempt / _CHECKSUMS).write_text(json.dumps(checksums, indent=1))
         shutil.rmtree(folder, ignore_errors=True)
         attempt.rename(folder)
+    except TargetError as error:
+        if shutil.disk_usage(attempt).free < _LEAST_FREE_BYTES:  # which a compiler reports as a failure of its own
+            raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC)) from error
+        raise
     finally:
         shutil.rmtree(aside, ignore_errors=True)

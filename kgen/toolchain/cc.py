@@ -1,9 +1,13 @@
 """The C compiler, and what this processor can run."""
 
 import os
+import re
 import shlex
+import shutil
 import subprocess
+import sys
 from functools import cache
+from importlib.util import find_spec
 from pathlib import Path
 
 from numpy._core._multiarray_umath import __cpu_features__
@@ -29,6 +33,7 @@ _FEATURES: dict[str, dict[str, str]] = {
     "neon": {"ASIMDDP": "-march=armv8.2-a+dotprod"},
     "portable": {},
 }
+_ZIG_FLAGS = {_FEATURES["neon"]["ASIMDDP"]: "-mcpu=baseline+v8_2a+dotprod"}
 
 
 def missing_features(isa: str) -> list[str]:
@@ -55,17 +60,29 @@ def compile_into(source: Source, folder: Path) -> Path:
     """Writes the source and its shared library into `folder`, and returns the library."""
     text, binary = (folder.absolute() / (source.name + suffix) for suffix in (SOURCE_SUFFIX, BINARY_SUFFIX))
     text.write_text(source.text, encoding="utf-8")
-    _run(_compiler(), [*flags(source), str(text), "-o", str(binary)], f"could not compile {text.name}")
+    options = flags(source)
+    if re.search(r"\bzig(lang)?\b.* cc\b", _compiler()):  # it builds for this very processor unless told otherwise
+        options = ["-mcpu=baseline", *(_ZIG_FLAGS.get(option, option) for option in options)]
+    _run(_compiler(), [*options, str(text), "-o", str(binary)], f"could not compile {text.name}")
     return binary
 
 
 def _compiler() -> str:
-    return os.environ.get("CC", "").strip() or "cc"
+    return os.environ.get("CC", "").strip() or _installed(os.environ.get("PATH"))
+
+
+@cache
+def _installed(path: str | None) -> str:
+    """The system's, or else the one that the extra `zig` brings."""
+    found = next((name for name in ("cc", "gcc", "clang") if shutil.which(name, path=path)), None)
+    return found or (shlex.join([sys.executable, "-P", "-m", "ziglang", "cc"]) if find_spec("ziglang") else "cc")
 
 
 @cache
 def _version(compiler: str) -> str:
-    return _run(compiler, ["--version"], "does not work").partition("\n")[0]
+    """With any flags that CC holds, since they change its output as much."""
+    version = _run(compiler, ["--version"], "does not work").partition("\n")[0]
+    return " ".join([version, *shlex.split(compiler)[1:]])
 
 
 def _run(compiler: str, arguments: list[str], failure: str) -> str:
@@ -73,7 +90,8 @@ def _run(compiler: str, arguments: list[str], failure: str) -> str:
         done = subprocess.run([*shlex.split(compiler), *arguments], capture_output=True, text=True, errors="replace")
     except (OSError, ValueError) as error:
         raise TargetError(
-            f"no C compiler: cannot run {compiler!r} ({error}). Install gcc or clang, or name one in CC"
+            f"no C compiler: cannot run {compiler!r} ({error}). Install gcc or clang, or name one in CC. "
+            "kgen's extra `zig` brings one too"
         ) from None
     if done.returncode:
         raise TargetError(f"the C compiler {compiler!r} {failure}:\n{done.stderr.strip()[:4000]}")

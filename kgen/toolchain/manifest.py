@@ -44,6 +44,7 @@ class Variant(pydantic.BaseModel, defer_build=True):
 class Manifest(pydantic.BaseModel, defer_build=True):
     version: Literal[1]
     kgen: str
+    host: str = ""  # the system and architecture that its C kernels are for
     ops: dict[str, dict[str, Variant]]  # by name, then by machine, as in "c:avx2" or "cuda:sm_80"
     kernels: dict[str, Kernel]  # by the digest of their source
     specs: dict[BuildPath, str] = {}  # the specs of ops that are not built in, with their SHA-256

@@ -1,5 +1,6 @@
 """Search and measurement."""
 
-from kgen.tuning.search import Tuned, tune
+from kgen.tuning.campaign import tune
+from kgen.tuning.search import Tuned
 
 __all__ = ["Tuned", "tune"]

@@ -1,8 +1,10 @@
 """Shapes as users write them, and the ones that stand in when they name none."""
 
 import re
+from collections.abc import Iterable
 
 from kgen.errors import KgenError
+from kgen.runtime.records import LAST_BUCKET, bucket
 from kgen.schedule.choice import Shape
 from kgen.spec.op import Op
 from kgen.spec.sizes import MAX_SIZE
@@ -25,6 +27,22 @@ def parse_sizes(text: str) -> dict[str, int]:
     if len(sizes) != len(items) or not all(0 < size <= MAX_SIZE for size in sizes.values()):
         raise KgenError(f"cannot read the shape {text!r}. Give each axis once, from 1 up, as in M=1,N=4096,K=4096")
     return sizes
+
+
+def each_bucket(texts: Iterable[str]) -> list[str]:
+    """With a range such as "M=1..512" spelled out: one shape for each bucket of M that it touches."""
+    spelled = []
+    for text in texts:
+        if not (span := re.search(r"(?i)\bM\s*=\s*([0-9]{1,10})\s*\.\.\s*([0-9]{1,10})", text)):
+            spelled.append(text)
+            continue
+        low, high = int(span[1]), int(span[2])
+        if not 0 < low <= high:
+            raise KgenError(f"cannot read the shape {text!r}. A range of M goes up from 1 or more, as in M=1..512")
+        ends = (1 << power for power in range(LAST_BUCKET.bit_length()))
+        rows = [min(max(end, low), high) for end in ends if bucket(low) <= end <= bucket(high)]
+        spelled += [f"{text[: span.start()]}M={m}{text[span.end() :]}" for m in rows]
+    return spelled
 
 
 def shapes_for(op: Op, given: list[dict[str, int]]) -> list[Shape]:

@@ -56,7 +56,7 @@ def test_bench_on_real_weights():
 
 def test_autotune_takes_a_model_or_the_last_build(model, tmp_path, monkeypatch):
     monkeypatch.setenv("KGEN_CACHE", str(tmp_path / "cache"))
-    assert "Stored 4 records" in kgen("autotune", model, "--shape", "M=2", "--target", "reference").out
+    assert "Stored 4 records" in kgen("autotune", model, "--shape", "M=2", "--target", "reference", "--again").out
     monkeypatch.chdir(tmp_path)
     assert "run `kgen build specs/` first" in kgen("autotune", status=1).err
     kgen("build", "dequantize_u8", "--target", "c")

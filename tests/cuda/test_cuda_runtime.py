@@ -8,7 +8,7 @@ from unittest import mock
 import gpu_model
 import numpy as np
 import pytest
-from gpu_bench import Case
+from gpu_bench import ON_HARDWARE, Case
 from op_specs import op_from, spec_text
 
 from kgen import KgenWarning
@@ -20,7 +20,7 @@ from kgen.runtime.cuda.device import open_device
 from kgen.runtime.cuda.driver import call, cu
 from kgen.runtime.cuda.timing import to_device, to_host
 from kgen.runtime.tensors import DeviceArray
-from kgen.tuning.search import tune
+from kgen.tuning import tune
 
 SHAPE = (21, 48, 272)
 
@@ -242,7 +242,7 @@ def test_launch_narrows_the_candidates_and_tuning_picks_among_them():
     case = Case(op, SHAPE)
     offered = case.layer.candidates(case.tensors)
     assert {(choice["tile_m"], choice["tile_n"], choice["stages"]) for choice in offered} == {(64, 64, 3)}
-    tuned = tune(op, SHAPE, target="cuda")
+    tuned = tune(op, SHAPE, target="cuda", again=True, isolate=ON_HARDWARE)
     assert set(tuned.seconds) == set(offered)
     assert case.layer.choice(case.tensors) == tuned.best
 

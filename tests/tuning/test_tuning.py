@@ -62,11 +62,7 @@ class Staged:
 
 @pytest.fixture(autouse=True)
 def no_records(tmp_path, monkeypatch):
-    monkeypatch.setattr(
-        records,
-        "record_path",
-        lambda key, shape, real=records.record_path: tmp_path.joinpath(*real(key, shape).parts[-2:]),
-    )
+    monkeypatch.setattr(records, "folder", lambda: tmp_path / "records")
 
 
 @pytest.fixture
@@ -78,7 +74,7 @@ def staged(monkeypatch):
 
 
 def tuned():
-    return tune("linear_w8a8", SHAPE, target="reference")
+    return tune("linear_w8a8", SHAPE, target="reference", isolate=False)
 
 
 def new_layer(shape=SHAPE):
@@ -148,7 +144,7 @@ def test_with_no_right_candidate_nothing_is_stored_or_shown(staged):
 def test_autotune_then_explain(staged):
     arguments = ("linear_w8a8", "--shape", "M=6,N=20,K=64", "--target", "reference")
     assert "* usual  (chosen: the cost model" in kgen("explain", *arguments).out
-    out = kgen("autotune", *arguments).out
+    out = kgen("autotune", *arguments, "--no-isolate").out
     assert "fast, 1.00 s (3.00x the default, usual; 3 candidates)" in out and "rejected half_written" in out
     assert "* fast  (chosen: a tuning record for up to 8 rows" in kgen("explain", *arguments).out
 
@@ -158,7 +154,7 @@ def test_every_real_candidate_is_right_and_the_winner_is_used(monkeypatch):
     layer = sample.prepare()
     last = layer.candidates(sample.tensors)[-1]
     monkeypatch.setattr(Workbench, "seconds", lambda _, choice: 1.0 if choice == last else 2.0)
-    assert not tune(sample.op, (40, 100, 128)).rejected
+    assert not tune(sample.op, (40, 100, 128), isolate=False).rejected
     assert layer.choice(sample.tensors) == last
     np.testing.assert_array_equal(dispatch(layer, sample.tensors), sample.expected)
 

@@ -1,0 +1,75 @@
+"""A finished build on a machine that has no compiler, no disk to write to, or another processor."""
+
+import importlib.util
+import json
+import platform
+import shutil
+import subprocess
+
+import pytest
+from commands import ROOT, finish, kgen, start
+
+from kgen.runtime import records
+from kgen.toolchain import cc
+from kgen.tuning import tune
+from kgen.tuning.workbench import Workbench
+
+SERVE = """
+import os, sys
+import numpy as np
+from kgen import KgenError
+from kgen.runtime import dispatch
+from kgen.toolchain import cc
+from layers import Sample
+
+def refuse_writes(event, arguments):
+    if event in ("os.mkdir", "os.rename") or (event == "open" and arguments[2] & (os.O_WRONLY | os.O_RDWR)):
+        raise SystemExit(f"it wrote: {event} {arguments}")
+
+for feature in cc.__cpu_features__:
+    cc.__cpu_features__[feature] &= not feature.startswith(os.environ.get("WITHOUT", "-"))
+if sys.argv[2:]:
+    sys.addaudithook(refuse_writes)
+sample = Sample(sys.argv[1], (40, 100, 128))
+try:
+    layer = sample.prepare()
+    np.testing.assert_array_equal(dispatch(layer, sample.tensors), sample.expected)
+    print(layer.target, layer.choice(sample.tensors))
+except KgenError as error:
+    print(error)
+"""
+
+
+def serve(op, *read_only, **variables):
+    return finish(start("-B", "-W", "ignore", "-c", SERVE, op, *read_only, PYTHONPATH=ROOT / "tests", **variables))
+
+
+def test_a_tuned_build_serves_with_no_compiler_and_writes_nothing(tmp_path, monkeypatch):
+    kgen("build", "linear_w8a8", "-o", tmp_path, "--target", "c", "--complete", "-j", 1)
+    monkeypatch.setattr(records, "folder", lambda: tmp_path / "elsewhere")
+    monkeypatch.setattr(Workbench, "seconds", lambda bench, choice: 1.0 if choice == bench.candidates[-1] else 2.0)
+    tuned = tune("linear_w8a8", (40, 100, 128), isolate=False)
+    kgen("records", "export", tmp_path)
+    said = serve("linear_w8a8", "read-only", KGEN_PATH=tmp_path, KGEN_CACHE=tmp_path / "none", PATH="", CC="/none")
+    assert tuned.best != tuned.default and said == f"{tuned.target} {tuned.best}\n"
+
+
+@pytest.mark.skipif(platform.machine() != "x86_64" or bool(cc.missing_features("avx2")), reason="needs AVX2")
+def test_a_build_for_another_processor_is_never_loaded(tmp_path, monkeypatch):
+    older = {"KGEN_PATH": tmp_path, "WITHOUT": "AVX512"}
+    kgen("build", "dequantize_i8", "-o", tmp_path, "--target", "c:avx512", "-j", 1)
+    assert "for another processor (c:avx512 needs AVX512" in serve("dequantize_i8", CC="/none", **older)
+    assert serve("dequantize_i8", **older).startswith("c:avx2 ")
+
+    manifest = json.loads((tmp_path / "manifest.json").read_text())
+    (tmp_path / "manifest.json").write_text(json.dumps(manifest | {"host": "Linux riscv64"}))
+    monkeypatch.setenv("KGEN_PATH", str(tmp_path))
+    assert "are for Linux riscv64, and this is" in kgen("doctor", status=1).out
+
+
+@pytest.mark.skipif(not importlib.util.find_spec("ziglang"), reason="needs the extra zig")
+def test_the_zig_extra_compiles_where_there_is_no_compiler(tmp_path):
+    assert serve("dequantize_i8", PATH="", CC="", KGEN_CACHE=tmp_path).startswith(f"c:{cc.host_isa()} ")
+    if platform.machine() == "x86_64" and shutil.which("objdump"):
+        [driver] = [path for path in tmp_path.rglob("*.so") if "runtime" in path.name]
+        assert "%ymm" not in subprocess.check_output(["objdump", "-d", driver], text=True)  # it is for any processor
