@@ -23,6 +23,8 @@ _NORMAL_TAIL = (
 )
 _ERF_SERIES = tuple(2 / math.sqrt(math.pi) * (-1) ** n / (math.factorial(n) * (2 * n + 1)) for n in range(9))
 _LOG_SERIES = (2 / 3, 2 / 5, 2 / 7, 2 / 9)  # (log((1 + s) / (1 - s)) - 2 s) / s^3, in s^2
+_SINE_TAIL = tuple((-1) ** n / math.factorial(2 * n + 1) for n in range(1, 7))  # (sin(x) / x - 1) / x^2, in x^2
+_PI_PARTS = (201 / 2**6, 507 / 2**19, math.pi - 201 / 2**6 - 507 / 2**19)  # products with the short ones are exact
 _MOST_FACTORS = 16  # a power with a whole constant exponent up to this is a product
 
 
@@ -134,6 +136,21 @@ def _mod(a: Value, b: Value) -> Value:
     return b.if_less(0, a.builder.value(0).if_less(rest, rest + b, rest), rest.if_less(0, rest + b, rest))
 
 
+def _snap(x: Value, low: Value, high: Value) -> Value:
+    """The nearest whole number in [low, high], which lie within 2^22 of 0. NaN gives that of 0."""
+    return x.if_nan(0, x).at_least(low).at_most(high) + ROUNDER - ROUNDER
+
+
+def _sine(x: Value, quarter_turns: int = 0) -> Value:
+    """sin(x + quarter_turns * pi / 2), with an error under 2e-7 for |x| up to 10^4, and growing slowly beyond."""
+    halves = x * (1 / math.pi) + quarter_turns / 2 + ROUNDER - ROUNDER
+    rest = x
+    for part in _PI_PARTS:
+        rest -= (halves - quarter_turns / 2) * part
+    is_odd = abs(halves - (halves * 0.5 + ROUNDER - ROUNDER) * 2)
+    return (_polynomial(rest * rest, _SINE_TAIL) * (rest * rest) * rest + rest) * (1 - is_odd * 2)
+
+
 def _hard_sigmoid(x: Value) -> Value:
     return (x * (1 / 6) + 0.5).at_least(0).at_most(1)
 
@@ -201,6 +218,9 @@ FUNCTIONS: dict[str, tuple[int, Callable[..., Value]]] = {
     "round_away": (1, partial(round_any, rounding="away")),
     "round_half_away": (1, partial(round_any, rounding="half_away")),
     "round_half_toward_zero": (1, partial(round_any, rounding="half_toward_zero")),
+    "snap": (3, _snap),
+    "sin": (1, _sine),
+    "cos": (1, partial(_sine, quarter_turns=1)),
     "trunc": (1, partial(round_any, rounding="toward_zero")),
     "equal": (2, _equal),
     "not_equal": (2, lambda a, b: 1 - _equal(a, b)),
