@@ -3,6 +3,8 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
+import numpy as np
+
 ALIGNMENT = 64
 
 
@@ -20,24 +22,19 @@ class Arena(NamedTuple):
 
 def plan_arena(buffers: Sequence[Lifetime]) -> Arena:
     """The largest buffer goes first, each to the lowest gap that is free for all of its life."""
-    sizes = [-(-buffer.bytes // ALIGNMENT) * ALIGNMENT for buffer in buffers]
-    neighbours: list[list[int]] = [[] for _ in buffers]
-    live: list[int] = []
-    most = 0
-    for index in sorted(range(len(buffers)), key=lambda index: buffers[index].first):
-        live = [other for other in live if buffers[other].last >= buffers[index].first]
-        for other in live:
-            neighbours[other].append(index)
-        neighbours[index] += live
-        live.append(index)
-        most = max(most, sum(sizes[other] for other in live))
-    offsets: dict[int, int] = {}
-    for index in sorted(range(len(buffers)), key=lambda index: (-sizes[index], buffers[index].first)):
-        start = 0
-        for begin, size in sorted((offsets[other], sizes[other]) for other in neighbours[index] if other in offsets):
-            if start + sizes[index] <= begin:
-                break
-            start = max(start, begin + size)
-        offsets[index] = start
-    total = max((offsets[index] + size for index, size in enumerate(sizes)), default=0)
-    return Arena([offsets[index] for index in range(len(buffers))], total, most)
+    sizes, first, last = np.array(buffers, np.int64).reshape(-1, 3).T
+    sizes = -(-sizes // ALIGNMENT) * ALIGNMENT
+    changes = np.zeros(last.max(initial=0) + 2, np.int64)
+    np.add.at(changes, first, sizes)
+    np.subtract.at(changes, last + 1, sizes)
+
+    order = np.lexsort((first, -sizes))
+    sizes, first, last = sizes[order], first[order], last[order]
+    starts = np.zeros_like(sizes)
+    for index, size in enumerate(sizes):
+        others = np.flatnonzero((first[:index] <= last[index]) & (last[:index] >= first[index]))
+        others = others[np.argsort(starts[others], kind="stable")]
+        free_from = np.maximum.accumulate(np.append(0, starts[others] + sizes[others]))
+        fits = np.append(free_from[:-1] + size <= starts[others], True)
+        starts[index] = free_from[fits.argmax()]
+    return Arena(starts[np.argsort(order)].tolist(), int((starts + sizes).max(initial=0)), int(changes.cumsum().max()))

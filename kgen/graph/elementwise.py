@@ -85,6 +85,7 @@ FUNCTIONS: dict[str, Callable[..., np.ndarray]] = {
     "erf": _in_float64(_erf),
     "tanh": _in_float64(np.tanh),
     "sigmoid": _in_float64(_sigmoid),
+    "softplus": _in_float64(lambda x: np.logaddexp(x, 0)),
     "gelu": _in_float64(lambda x: x * _erfc(x / -math.sqrt(2)) / 2),
     "gelu_tanh": _in_float64(lambda x: x * _sigmoid(math.sqrt(8 / math.pi) * (x + 0.044715 * x * x * x))),
     **{f"round_{mode}": function for mode, function in ROUNDINGS.items()},

@@ -119,8 +119,9 @@ def _calculate(node: Node, operands: Sequence[np.ndarray], attrs: Mapping[str, A
         case "reduce":
             return _reduce(attrs["kind"], _exact(x), attrs["axes"], x.dtype)
         case "softmax":
-            powers = np.exp(_exact(x) - _reduce("max", x, attrs["axes"], x.dtype))
-            return powers / powers.sum(attrs["axes"], keepdims=True)
+            x = _exact(x) - _reduce("max", x, attrs["axes"], x.dtype)
+            x = x - np.log(np.exp(x).sum(attrs["axes"], keepdims=True))
+            return np.exp(x) if attrs["kind"] == "softmax" else x
         case "norm":
             x = _exact(x)
             if attrs["kind"] == "layer":
@@ -173,9 +174,10 @@ def _taps(
 def _convolve(x: np.ndarray, w: np.ndarray, attrs: Mapping[str, Any], shape: tuple[int, ...]) -> np.ndarray:
     groups, rows = attrs["groups"], int(np.prod(shape[:-1]))
     w = w.reshape(groups, len(w) // groups, *w.shape[1:])
+    by_tap = np.moveaxis(w, (0, 1), (-3, -1))  # [..., group, input, output]
     total = np.zeros((groups, rows, w.shape[1]), x.dtype)
     for tap, covered in _taps(x, 0, w.shape[2:-1], attrs, shape):
-        total += covered.reshape(rows, groups, w.shape[-1]).swapaxes(0, 1) @ w[:, :, *tap].swapaxes(1, 2)
+        total += covered.reshape(rows, groups, w.shape[-1]).swapaxes(0, 1) @ by_tap[tap]
     return total.swapaxes(0, 1)
 
 

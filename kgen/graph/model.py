@@ -54,6 +54,8 @@ def _about(subject: str) -> Iterator[None]:
         yield
     except ModelError as error:
         raise ModelError(f"{subject}: {error}") from None
+    except MemoryError as error:
+        raise ModelError(f"{subject}: is too large for this machine's memory ({error})") from None
 
 
 class Plan(NamedTuple):
@@ -89,7 +91,7 @@ class Model:
         program, table, run = self.plan({name: array.shape for name, array in arrays.items()})
         for name, length in program.tables:
             _check_indices(name, arrays[name], size_of(length, table.sizes))
-        held = {name: np.require(arrays[name], node.dtype, "CA") for name, node in program.graph.inputs.items()}
+        held = {name: np.require(arrays[name], node.dtype, ["C", "A"]) for name, node in program.graph.inputs.items()}
         outputs = {name: np.empty(shape, dtype) for name, (dtype, shape) in table.outputs.items()}
         run(held, outputs)
         return outputs | {name: outputs[name].astype(dtype) for name, dtype in program.graph.outer_dtypes.items()}

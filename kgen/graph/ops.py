@@ -214,6 +214,9 @@ def pad(x: Node, fill: Node, padding: Padding, holes: Sequence[int] | None = Non
 def gather(table: Node, indices: Node, axis: int = 0) -> Node:
     """NumPy's `take`: a negative index counts from the end, and one out of range is an error."""
     require(indices.dtype in (I32, I64), f"indices are int32 or int64, not {indices.dtype.name}")
+    if indices.is_constant and indices.value.size:
+        reach = max(int(indices.value.max()) + 1, -int(indices.value.min()))
+        require(assume(table.shape[axis] - reach, ">="), f"an index lies outside axis {axis} of {table.type}")
     shape = (*table.shape[:axis], *indices.shape, *table.shape[axis + 1 :])
     return Node("gather", (table, indices), table.dtype, shape, {"axis": axis}, table.quantized)
 
@@ -292,8 +295,8 @@ def reduce(kind: str, x: Node, axes: Sequence[int]) -> Node:
     return Node("reduce", (x,), x.dtype, shape, {"kind": kind, "axes": tuple(sorted(set(axes)))})
 
 
-def softmax(x: Node, axis: int) -> Node:
-    return Node("softmax", (x,), x.dtype, x.shape, {"axes": (axis,)})
+def softmax(x: Node, axis: int, log: bool = False) -> Node:
+    return Node("softmax", (x,), x.dtype, x.shape, {"kind": "log_softmax" if log else "softmax", "axes": (axis,)})
 
 
 def norm(kind: str, x: Node, axes: Sequence[int], epsilon: float) -> Node:

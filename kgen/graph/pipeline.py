@@ -21,8 +21,8 @@ PASSES: tuple[Callable[[Graph], Graph], ...] = (
     simplify,
     share_duplicates,
     recognize,
-    scale_sums,
     choose_layouts,
+    scale_sums,
     share_duplicates,
     # With the transposes gone, pads meet their convolutions and clamps their quantize.
     simplify,

@@ -72,7 +72,9 @@ def make_table(program: Program, sizes: Mapping[str, int]) -> Table:
         return found
 
     calls = tuple(Call(step, shape, places(step)) for step, shape in work)
-    constants = tuple(np.require(array, requirements="CA") for array in values_of(list(contents.values()), {}, sizes))
+    constants = tuple(
+        np.require(array, requirements=["C", "A"]) for array in values_of(list(contents.values()), {}, sizes)
+    )
     outputs = {name: (node.dtype, shape_of(node.shape, sizes)) for name, node in program.graph.outputs.items()}
     return Table(sizes, calls, constants, outputs, arena.bytes, arena.live_bytes)
 

@@ -4,7 +4,6 @@ from collections.abc import Container, Sequence
 from dataclasses import replace
 
 from kgen.graph import ops
-from kgen.graph.elementwise import is_float
 from kgen.graph.ir import Node
 from kgen.graph.lowering.fusion import Fusion, call, dtype_of
 from kgen.graph.lowering.layer import Frame, Layer, Result, decline
@@ -14,18 +13,17 @@ from kgen.spec.dtypes import U8
 from kgen.spec.nest_rules import check_nest
 from kgen.spec.op import Grid, Op, Tensor
 
-_REDUCTIONS = {"sum": "sum", "mean": "mean", "max": "amax", "min": "amin", "layer": "layer_norm", "rms": "rms_norm"}
+_REDUCTIONS = {"max": "amax", "min": "amin", "layer": "layer_norm", "rms": "rms_norm"}
 
 
 def _described(layer: Layer) -> Layer:
     op = layer.op
-    if op.is_integer or not any(
-        is_float(node.dtype) for node in layer.nodes if node.op not in ("quantize", "dequantize")
-    ):
-        return replace(layer, precision="integer" if op.is_integer else "codes")
-    if op.x.grid and op.output.grid:
+    if op.is_integer:
+        return replace(layer, precision="integer")
+    reads, writes = (tensor.dtype.is_integer or tensor.dtype.is_fp8 for tensor in (op.x, op.output))
+    if (reads and writes) or all(node.op in ("quantize", "dequantize") for node in layer.nodes):
         return replace(layer, precision="codes")
-    end = "its result is" if op.x.grid else "its input is" if op.output.grid else "its input and its result are"
+    end = "its result is" if reads else "its input is" if writes else "its input and its result are"
     return replace(layer, reason=f"{end} not quantized")
 
 
@@ -46,14 +44,16 @@ def gather_layer(members: Sequence[Node], statics: Statics, stored: Container[No
 
 
 def reduce_layer(members: Sequence[Node], statics: Statics, stored: Container[Node]) -> Layer:
-    anchor = members[0]
+    """Members may also come before the anchor."""
+    anchor = next(node for node in members if "axes" in node.attrs)
     x, axes = anchor.inputs[0], anchor["axes"]
-    before, after = range(axes[0]), range(axes[-1] + 1, x.rank)
-    runs = {**{f"A{axis}": (axis,) for axis in before}, "R": axes, **{f"A{axis}": (axis,) for axis in after}}
+    outer = (axis for axis in range(x.rank) if axis == axes[0] or (axis not in axes and x.shape[axis] != 1))
+    runs = {("R" if axis in axes else f"A{axis}"): (axes if axis in axes else (axis,)) for axis in outer}
     fusion = Fusion(members, Frame(x.shape, runs), statics, stored)
+    value = fusion.term(x) if x in members else fusion.read(x, "x", layout=tuple(runs))
+    fusion.tensors.sort(key=lambda tensor: -len(tensor.layout))
     arguments = [anchor["epsilon"]] if anchor.op == "norm" else []
-    function = "softmax" if anchor.op == "softmax" else _REDUCTIONS[anchor["kind"]]
-    fusion.terms[anchor] = call(function, fusion.read(x, "x", layout=tuple(runs)), *arguments)
+    fusion.terms[anchor] = call(_REDUCTIONS.get(anchor["kind"], anchor["kind"]), value, *arguments)
     layout = tuple(name for name in runs if name != "R" or anchor.op != "reduce")
     return _described(fusion.layer("reduce", layout, ("R",)))
 
@@ -64,7 +64,9 @@ def pool_layer(members: Sequence[Node], statics: Statics, stored: Container[Node
         raise decline(f"a pool has at most {len(SPATIAL)} spatial axes")
     x, layout = anchor.inputs[0], ("B", *SPATIAL[2 - anchor.rank :], "C")
     fusion = Fusion(members, Frame.of(anchor.shape, layout), statics, stored)
-    fusion.terms[anchor] = call(_REDUCTIONS[anchor["kind"]], fusion.read(x, "x", Frame.of(x.shape, layout), layout))
+    fusion.terms[anchor] = call(
+        _REDUCTIONS.get(anchor["kind"], anchor["kind"]), fusion.read(x, "x", Frame.of(x.shape, layout), layout)
+    )
     attributes = {key: setting for key, setting in anchor.attrs.items() if key != "kind"}
     return _described(fusion.layer("pool", over=layout[1:-1], attributes=attributes))
 

@@ -91,9 +91,9 @@ class Fusion:
         return coded if codes.shape == node.shape and is_usable(coded.scale) and codes.dtype.itemsize <= 4 else None
 
     def source_of(self, node: Node) -> Node:
-        while node.op == "cast" and node not in self._stored and is_widening(node) and self.statics.is_live(node):
-            node = node.inputs[0]
-        return node
+        """What a load converts to `node`."""
+        is_load = node.op == "cast" and node not in self._stored and is_widening(node) and self.statics.is_live(node)
+        return node.inputs[0] if is_load else node
 
     def read(self, node: Node, name: str = "", frame: Frame | None = None, layout: Layout | None = None) -> Name:
         """Makes `node` an input."""

@@ -8,6 +8,7 @@ import numpy as np
 
 from kgen.graph import ops
 from kgen.graph.dims import Shape, volume
+from kgen.graph.elementwise import ELEMENTWISE
 from kgen.graph.ir import Node
 from kgen.spec.op import Op
 from kgen.spec.op_rules import Refusal
@@ -31,8 +32,8 @@ class Layer:
 
     @property
     def name(self) -> str:
-        """That of the model's node which its first node came from."""
-        return self.nodes[0].name or ""
+        """That of the model's node which its anchor, or else its first node, came from."""
+        return next((node for node in self.nodes if node.op not in ELEMENTWISE), self.nodes[0]).name or ""
 
 
 def decline(problem: str) -> Refusal:

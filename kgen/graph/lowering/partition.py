@@ -11,10 +11,10 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import cache, partial
 
 from kgen.errors import ModelError
-from kgen.graph.elementwise import ELEMENTWISE
+from kgen.graph.elementwise import ELEMENTWISE, F32
 from kgen.graph.ir import Graph, Node
 from kgen.graph.lowering import anchors
-from kgen.graph.lowering.arithmetic import is_integer, must_be_stored
+from kgen.graph.lowering.arithmetic import is_integer, is_widening, must_be_stored
 from kgen.graph.lowering.layer import Layer
 from kgen.graph.lowering.products import Product
 from kgen.graph.lowering.statics import Statics
@@ -31,6 +31,10 @@ _BUILDERS = {
 def partition(graph: Graph, statics: Statics) -> list[Layer]:
     """The layers in the order in which they run. Raises ModelError with every node that has no kernel."""
     return _Partition(graph, statics).layers()
+
+
+def _is_read_through(node: Node) -> bool:
+    return node.op in ("dequantize", "center") or (node.op == "cast" and is_widening(node))
 
 
 class _Partition:
@@ -55,6 +59,12 @@ class _Partition:
         for node in reversed(self.nodes):
             if node.op in ("dot", "conv", *_BUILDERS):
                 self.claim(node, self.followers(node), self.builder(node))
+        # A reduction reads its operand once, so it also takes in what no anchor before it took, such as a square.
+        for node in self.nodes:
+            x, layer = node.inputs[0] if node.inputs else node, self.owners.get(node)
+            if layer and node.op == "reduce" and self.is_free(x, x) and self.graph.uses[x] == 1 and x.dtype == F32:
+                runs = [layer.nodes, *([*chain, *layer.nodes] for chain in self.chains(x))]
+                self.claim(node, runs, self.builder(node))
         needed, stack = set(), list(self.outputs)
         layers: dict[Layer, None] = {}
         while stack:
@@ -106,8 +116,7 @@ class _Partition:
             for source in sources:
                 unread[source] -= 1
             members.append(node)
-            # Readers of a dequantize can decode the codes, which are smaller.
-            if not any(unread.values()) and (node.op not in ("dequantize", "center") or node in self.outputs):
+            if not any(unread.values()) and self.may_end(node):
                 yield list(members)
             unread[node] = self.graph.uses[node]
             readers = self.readers[node]
@@ -116,6 +125,13 @@ class _Partition:
             for reader in readers:
                 heapq.heappush(frontier, self.position[reader])
 
+    def may_end(self, node: Node) -> bool:
+        """Readers of a dequantize do better to read the codes, and those in a layer already do."""
+        if not _is_read_through(node):
+            return True
+        is_wanted = node.op == "cast" or node in self.outputs
+        return is_wanted and not any(reader in self.owners for reader in self.readers[node])
+
     def is_free(self, node: Node, like: Node) -> bool:
         return node.op in ELEMENTWISE and node not in self.owners and node.shape == like.shape
 
@@ -123,6 +139,8 @@ class _Partition:
         """Ever longer runs that end in `root`."""
         members, kinds = [root], {is_integer(root), None}
         yield [root]
+        if _is_read_through(root) and self.graph.uses[root] > 1:
+            return
         frontier = [-self.position[source] for source in root.inputs if source in self.position]
         heapq.heapify(frontier)
         while frontier and len(members) < MAX_MEMBERS:

@@ -158,6 +158,7 @@ class _Placer:
                 view = source.reshaped(node.shape) or self.moved(x, View.fresh(x)).reshaped(node.shape)
                 assert view is not None
                 return view
+        assert node.op in ("concat", "pad"), node
         whole = View.fresh(node)
         if node.op == "concat":
             start: Dim = 0
@@ -169,7 +170,11 @@ class _Placer:
         else:
             self.fill_border(node, whole)
             starts, steps = [before for before, _ in node["padding"]], [gap + 1 for gap in node["holes"]]
-            self.moved(x, whole.sliced(starts, steps, x.shape))
+            inside = whole.sliced(starts, steps, x.shape)
+            if any(node["holes"]):  # the fill covers everything, so it must come first
+                self.copy(x, source, inside)
+            else:
+                self.moved(x, inside)
         return whole
 
     def fill_border(self, pad: Node, whole: View) -> None:

@@ -2,6 +2,7 @@
 
 from collections.abc import Container, Sequence
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
@@ -102,7 +103,7 @@ class Product:
         own = [name for name in self.w.layout if name not in self.x.layout]
         self.n = own[-1] if own else None
         free = tuple(self.frame.runs)
-        self.reason = self.w.objection("weights" if self.w.is_fixed else "right operand's values", free)
+        self.reason = self.w.objection("weights" if self.w.is_fixed else "activations", free)
         self.reason = self.reason or self.x.objection("activations", free)
         if self.reason and self.is_matrix and (coded := self.w.coded) and coded.scale and is_float(self.anchor.dtype):
             shape = coded.codes.value.shape
@@ -134,7 +135,10 @@ class Product:
                 fusion.add(Tensor(name, dtype_of(side.values), side.layout), side.frame.fit(side.values, side.layout))
         fusion.terms[self.anchor] = ACC
         self._add_bias(fusion, members)
-        details = {"precision": self._precision(fusion.tensors), "reason": "" if is_exact else self.reason}
+        details: dict[str, Any] = {
+            "precision": self._precision(fusion.tensors),
+            "reason": "" if is_exact else self.reason,
+        }
         if self.anchor.op == "conv":
             return fusion.layer("convolution", attributes=self.anchor.attrs, **details)
         layer = fusion.layer("contraction", **details)

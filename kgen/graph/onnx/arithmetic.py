@@ -15,11 +15,15 @@ from kgen.graph.ops import apply
 
 _PLAIN = {
     **{name: name.lower() for name in ("Add", "Sub", "Mul", "Div", "Abs", "Neg", "Sign", "Sqrt", "Exp", "Log", "Erf")},
-    **{name: name.lower() for name in ("Sin", "Cos", "Tanh", "Sigmoid", "Where", "Equal", "Less", "Greater")},
+    **{
+        name: name.lower()
+        for name in ("Softplus", "Sin", "Cos", "Tanh", "Sigmoid", "Where", "Equal", "Less", "Greater")
+    },
     **{"And": "and", "Or": "or", "Not": "not", "Xor": "not_equal"},
     **{"LessOrEqual": "less_equal", "GreaterOrEqual": "greater_equal"},
     **{"Round": "round_half_even", "Floor": "round_floor", "Ceil": "round_ceil"},
 }
+_BINARY = {"Add", "Sub", "Mul", "Div", "Equal", "Less", "Greater", "And", "Or", "Xor", "LessOrEqual", "GreaterOrEqual"}
 
 
 @converts(*_PLAIN)
@@ -27,9 +31,6 @@ def _plain(call: Call) -> Node:
     count = {"Where": 3, "Not": 1}.get(call.op) or 1 + (call.op in _BINARY)
     ops.require(len(call.inputs) == count, f"it takes {count} input(s)")
     return apply(_PLAIN[call.op], *call.operands)
-
-
-_BINARY = {"Add", "Sub", "Mul", "Div", "Equal", "Less", "Greater", "And", "Or", "Xor", "LessOrEqual", "GreaterOrEqual"}
 
 
 def clip(x: Node, low: Node | float, high: Node | float) -> Node:
@@ -48,13 +49,6 @@ def _elu(x: Node, alpha: float) -> Node:
     return _below_zero(x, apply("mul", apply("sub", apply("exp", x), 1), alpha))
 
 
-def _softplus(x: Node) -> Node:
-    tail = apply("exp", apply("neg", apply("abs", x)))
-    # log(1 + t) is t where the sum would round it away.
-    rest = apply("where", apply("less", tail, 2.0**-12), tail, apply("log", apply("add", tail, 1)))
-    return apply("add", apply("max", x, 0), rest)
-
-
 _UNARY: dict[str, Callable[[Node, Call], Node]] = {
     "Relu": lambda x, call: apply("max", x, 0),
     "LeakyRelu": lambda x, call: _below_zero(x, apply("mul", x, call.get("alpha", 0.01))),
@@ -63,7 +57,6 @@ _UNARY: dict[str, Callable[[Node, Call], Node]] = {
     "Selu": lambda x, call: apply("mul", _elu(x, call.get("alpha", 1.67326319)), call.get("gamma", 1.05070102)),
     "HardSigmoid": lambda x, call: _hard_sigmoid(x, call.get("alpha", 0.2), call.get("beta", 0.5)),
     "HardSwish": lambda x, call: apply("mul", x, _hard_sigmoid(x, 1 / 6, 0.5)),
-    "Softplus": lambda x, call: _softplus(x),
     "Softsign": lambda x, call: apply("div", x, apply("add", apply("abs", x), 1)),
     "Gelu": lambda x, call: apply({"none": "gelu", "tanh": "gelu_tanh"}[call.get("approximate", "none")], x),
     "Reciprocal": lambda x, call: apply("div", 1, x),
@@ -108,13 +101,8 @@ def _variadic(call: Call) -> Node:
 
 @converts("Pow")
 def _power(call: Call) -> Node:
-    if is_float(call[0].dtype):
-        return apply("pow", call[0], ops.cast(call[1], call[0].dtype))
-    return apply("pow", call[0], call[1]) if call[0].dtype == call[1].dtype else _power_in_floats(call[0], call[1])
-
-
-def _power_in_floats(base: Node, exponent: Node) -> Node:
-    return ops.cast(apply("pow", ops.cast(base, F32), ops.cast(exponent, F32)), base.dtype)
+    dtype = call[0].dtype if is_float(call[0].dtype) else np.dtype(np.float64)
+    return ops.cast(apply("pow", ops.cast(call[0], dtype), ops.cast(call[1], dtype)), call[0].dtype)
 
 
 @converts("Mod")

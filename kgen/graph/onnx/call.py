@@ -51,9 +51,9 @@ class Call:
 
     def sizes(self, index: int, attribute: str = "", default: Any = _REQUIRED) -> list[Dim]:
         """The integers of an input, which older opsets give as an attribute."""
-        if node := self.optional(index):
-            return self.known(node).ravel().tolist()
-        return self.get(attribute, default) if attribute or default is not _REQUIRED else self[index]
+        if self.optional(index) or (not attribute and default is _REQUIRED):
+            return self.known(self[index]).ravel().tolist()
+        return self.get(attribute, default)
 
     def integers(self, index: int, attribute: str = "", default: Any = _REQUIRED) -> list[int]:
         return [fixed(size) for size in self.sizes(index, attribute, default)]

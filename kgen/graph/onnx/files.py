@@ -46,12 +46,12 @@ def load(path: Path) -> onnx.ModelProto:
     return model
 
 
-def array_of(tensor: onnx.TensorProto, folder: Path | None) -> np.ndarray:
-    """`folder` is where external data may lie: that of the model's file."""
+def array_of(tensor: onnx.TensorProto, model: Path | None) -> np.ndarray:
+    """`model` is the model's file, in whose folder external data must lie."""
     dtype_of(tensor.data_type)
     if tensor.data_location == onnx.TensorProto.EXTERNAL:
         tensor = onnx.TensorProto(
-            name=tensor.name, dims=tensor.dims, data_type=tensor.data_type, raw_data=_external(tensor, folder)
+            name=tensor.name, dims=tensor.dims, data_type=tensor.data_type, raw_data=_external(tensor, model)
         )
     try:
         if min(tensor.dims, default=0) < 0:
@@ -61,14 +61,15 @@ def array_of(tensor: onnx.TensorProto, folder: Path | None) -> np.ndarray:
         raise ModelError(f"the data of tensor {tensor.name!r} does not fit its shape {list(tensor.dims)}") from error
 
 
-def _external(tensor: onnx.TensorProto, folder: Path | None) -> bytes:
+def _external(tensor: onnx.TensorProto, model: Path | None) -> bytes:
     fields = {entry.key: entry.value for entry in tensor.external_data}
     subject = f"the data of tensor {tensor.name!r} is in {fields.get('location', '')!r}"
-    if folder is None:
+    if model is None:
         raise ModelError(f"{subject}, which is not loaded; pass the model's path")
     try:
-        path = (folder / fields.get("location", "")).resolve()
-        if not path.is_relative_to(folder.resolve()):
+        path = (model.parent / fields.get("location", "")).resolve()
+        # In a Hugging Face cache the model and its data are both links into one other folder.
+        if not any(map(path.is_relative_to, (model.parent.resolve(), model.resolve().parent))):
             raise ModelError(f"{subject}, which is outside the model's folder")
         if not path.is_file():
             raise ModelError(f"{subject}, which is missing")

@@ -40,7 +40,7 @@ def _gather_elements(call: Call) -> Node:
 
 @converts("GatherND")
 def _gather_nd(call: Call) -> Node:
-    table, indices = call[0], call[1]
+    table, indices = call[0], ops.cast(call[1], I64)
     outer, last = indices.shape[:-1], indices.rank - 1
     coordinates = [counting(outer, axis) for axis in range(call.get("batch_dims", 0))]
     coordinates += [

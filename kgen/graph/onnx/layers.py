@@ -9,12 +9,14 @@ from kgen.graph.ir import Node
 from kgen.graph.onnx.call import Call, Unsupported, converts
 from kgen.graph.ops import apply
 
+_BATCHES = "".join(letter for letter in ascii_letters if letter not in "kmn")
+
 
 def matmul(a: Node, b: Node) -> Node:
     """As NumPy's. A batch axis of size 1 against a longer one is dropped, so nothing is copied to broadcast it."""
     ops.require(a.rank and b.rank and a.dtype == b.dtype, f"{a.type} and {b.type} cannot be multiplied")
     batch = ops.broadcast_shape(a.shape[:-2], b.shape[:-2])
-    letters = ascii_letters[: len(batch)] if len(batch) < 10 else ascii_letters[26 : 26 + len(batch)]
+    letters = _BATCHES[: len(batch)]
 
     def operand(x: Node, matrix: str) -> tuple[Node, str]:
         outer = x.shape[:-2]
@@ -35,8 +37,10 @@ def _matmul(call: Call) -> Node:
 @converts("Gemm")
 def _gemm(call: Call) -> Node:
     ops.require(call[0].dtype == call[1].dtype, f"{call[0].type} and {call[1].type} cannot be multiplied")
-    left, right = "km" if call.get("transA", 0) else "mk", "nk" if call.get("transB", 0) else "kn"
-    y = _times(ops.dot(call[0], call[1], f"{left},{right}->mn"), call.get("alpha", 1))
+    rows = _BATCHES[: call[0].rank - 1]
+    left = f"{rows[:-1]}k{rows[-1:]}" if call.get("transA", 0) else f"{rows}k"
+    right = "nk" if call.get("transB", 0) else "kn"
+    y = _times(ops.dot(call[0], call[1], f"{left},{right}->{rows}n"), call.get("alpha", 1))
     if (bias := call.optional(2)) is None or call.get("beta", 1) == 0:
         return y
     return apply("add", y, _times(bias, call.get("beta", 1)))
@@ -178,10 +182,7 @@ def _softmax(call: Call) -> Node:
     x, axis = call[0], call.axis(-1 if call.opset >= 13 else 1)
     if call.opset < 13:
         x = ops.reshape(x, (*x.shape[:axis], volume(x.shape[axis:])))
-    if call.op == "Softmax":
-        return ops.reshape(ops.softmax(x, axis), call[0].shape)
-    x = apply("sub", x, ops.reduce("max", x, [axis]))
-    return ops.reshape(apply("sub", x, apply("log", ops.reduce("sum", apply("exp", x), [axis]))), call[0].shape)
+    return ops.reshape(ops.softmax(x, axis, log=call.op == "LogSoftmax"), call[0].shape)
 
 
 @converts("BatchNormalization")

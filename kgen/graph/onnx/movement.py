@@ -5,7 +5,7 @@ from itertools import accumulate
 import numpy as np
 
 from kgen.graph import dims, ops
-from kgen.graph.dims import Dim, volume
+from kgen.graph.dims import Dim, fixed, volume
 from kgen.graph.elementwise import F32, I64, is_float
 from kgen.graph.ir import Node
 from kgen.graph.onnx.call import Call, Unsupported, axis_in, converts
@@ -46,7 +46,7 @@ def _size(call: Call) -> Node:
 def _range(call: Call) -> Node:
     start, limit, delta = (call.sizes(index)[0] for index in range(3))
     length = -((start - limit) // delta)
-    length = dims.greatest(0, int(length) if is_float(call[0].dtype) else length)
+    length = dims.greatest(0, fixed(length) if is_float(call[0].dtype) else length)
     first, step = (ops.reshape(call[index], ()) for index in (0, 2))
     return apply("add", apply("mul", ops.iota(length, first.dtype), step), first)
 
@@ -154,6 +154,8 @@ def _pad(call: Call) -> Node:
         fill = fill if fill and 0 not in fill.shape else ops.constant(call.get("value", 0), x.dtype)
         return ops.pad(x, fill, [padding.get(axis, (0, 0)) for axis in range(x.rank)])
     for axis, (before, after) in padding.items():
+        cuts = [-amount if isinstance(amount, int) and amount < 0 else 0 for amount in (before, after)]
+        x, before, after = ops.narrow(x, axis, cuts[0], x.shape[axis] - sum(cuts)), before + cuts[0], after + cuts[1]
         if (before, after) != (0, 0):
             places = apply("sub", ops.iota(x.shape[axis] + before + after), ops.sizes(before))
             x = ops.gather(x, _folded(places, x.shape[axis], mode), axis)

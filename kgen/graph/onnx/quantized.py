@@ -67,7 +67,7 @@ def _quantize(call: Call) -> Node:
         if "fnuz" in dtype.name and saturate and call.opset < 24:
             x = apply("where", apply("equal", apply("abs", x), np.inf), np.nan, x)
         integers = None if is_float(held(dtype)) else ml_dtypes.iinfo(dtype)
-        bounds = integers and (int(integers.min), int(integers.max))
+        bounds = (int(integers.min), int(integers.max)) if integers else None
         return ops.quantize(x, scale, zero_point, bounds, saturate=saturate or bool(integers))
 
     return call.holding(_on_grid(call, quantize, given or ops.constant(0, held(dtype))), dtype)

@@ -22,9 +22,11 @@ from kgen.graph.known import Known
 from kgen.graph.onnx import files
 from kgen.graph.onnx.call import CONVERTERS, Call, Unsupported
 from kgen.graph.ports import Port
+from kgen.spec.nest_rules import MAX_RANK
 
 OLDEST_OPSET = 7
 MAX_NESTING = 32  # of functions and branches
+MAX_ELEMENTS = 2**36
 MAX_NODES = 1_000_000  # with functions expanded
 
 Tensors = MutableMapping[str, Node | None]  # None: comes from an unsupported node
@@ -34,7 +36,7 @@ class OnnxSource:
     """A model, read once, from which a graph can be built for symbolic or for known input shapes."""
 
     def __init__(self, model: Path | onnx.ModelProto) -> None:
-        self.folder = model.parent if isinstance(model, Path) else None
+        self.path = model if isinstance(model, Path) else None
         proto = files.load(model) if isinstance(model, Path) else model
         versions = [entry.version for entry in proto.opset_import if entry.domain in ("", "ai.onnx")]
         if not proto.graph.output or not proto.opset_import:
@@ -43,7 +45,9 @@ class OnnxSource:
         ops.require(self.opset >= OLDEST_OPSET, f"has opset {self.opset}; the oldest supported is {OLDEST_OPSET}")
         ops.require(not proto.graph.sparse_initializer, "has sparse initializers, which are not supported")
         graph = proto.graph
-        self.arrays = {tensor.name: files.array_of(tensor, self.folder) for tensor in graph.initializer}
+        ports = (*graph.input, *graph.output)
+        ops.require(all(isinstance(info.name, str) for info in ports), "has an input or output whose name is not text")
+        self.arrays = {tensor.name: files.array_of(tensor, self.path) for tensor in graph.initializer}
         ops.require(len(self.arrays) == len(graph.initializer), "has two initializers of one name")
         # A copy without the weights, so that they are held once and the caller may change the original.
         self.body = GraphProto(node=graph.node, output=graph.output)
@@ -64,6 +68,8 @@ class OnnxSource:
             results = reader.block(self.body.node, [info.name for info in self.body.output], scope)
         if reader.unsupported:
             raise Unsupported("\n  ".join(["has nodes that kgen cannot run:", *reader.unsupported]))
+        if reader.needs_sizes:
+            raise reader.needs_sizes
         outputs = {info.name: node for info, node in zip(self.body.output, results, strict=True) if node}
         narrow = reader.blank.narrow
         for info in self.body.output:
@@ -80,7 +86,7 @@ def _port(info: onnx.ValueInfoProto) -> Port:
     shape = tuple(
         size.dim_value
         if size.HasField("dim_value") and size.dim_value >= 0
-        else dims.symbol(size.dim_param if size.dim_param.isidentifier() else f"{info.name}[{axis}]")
+        else dims.symbol(size.dim_param if str(size.dim_param).isidentifier() else f"{info.name}[{axis}]")
         for axis, size in enumerate(tensor.shape.dim)
     )
     return Port(files.dtype_of(tensor.elem_type), shape if tensor.HasField("shape") else None)
@@ -133,6 +139,7 @@ class _Reader:
         self.source = source
         self.blank = Call("", (), {}, (), source.opset, Known(), {})
         self.unsupported: list[str] = []
+        self.needs_sizes: NeedsSizes | None = None
         self.count = 0
 
     def block(self, nodes: Iterable[NodeProto], results: Sequence[str], scope: _Scope) -> list[Node | None]:
@@ -146,11 +153,15 @@ class _Reader:
                 made = self.convert(node, name, scope)
                 if any(node.output[len(made) :]):
                     raise Unsupported(f"only its first {len(made)} output(s) are supported")
+                for result in filter(None, made):
+                    count = dims.volume(size for size in result.shape if isinstance(size, int) and size)
+                    ops.require(dims.fixed(count) <= MAX_ELEMENTS, f"{result.type} has over {MAX_ELEMENTS} elements")
+                    ops.require(result.rank <= MAX_RANK, f"a tensor has at most {MAX_RANK} axes")
             except Unsupported as error:
                 self.unsupported.append(f"{subject}: {error}")
                 made = [None] * len(node.output)
-            except NeedsSizes:
-                raise
+            except NeedsSizes as error:  # the walk goes on, to find any unsupported nodes now
+                self.needs_sizes, made = error, [None] * len(node.output)
             except KgenError as error:
                 raise (error if scope.depth else ModelError(f"{subject}: {error}")) from None
             except (ArithmeticError, AttributeError, LookupError, TypeError, ValueError) as error:
@@ -192,7 +203,7 @@ class _Reader:
         if function:
             return self.expand(function, node, inputs, given, inner)
         branch = given["then_branch" if self.decide(inputs[0]) else "else_branch"].g
-        weights = {t.name: self.blank.constant(files.array_of(t, self.source.folder)) for t in branch.initializer}
+        weights = {t.name: self.blank.constant(files.array_of(t, self.source.path)) for t in branch.initializer}
         inner = replace(inner, tensors=ChainMap(dict(weights), scope.tensors))
         return self.block(branch.node, [info.name for info in branch.output], inner)
 
@@ -224,7 +235,7 @@ class _Reader:
 
     def setting(self, attribute: AttributeProto) -> Any:
         if attribute.type == AttributeProto.TENSOR:
-            return files.array_of(attribute.t, self.source.folder)
+            return files.array_of(attribute.t, self.source.path)
         return (
             attribute.s.decode() if attribute.type == AttributeProto.STRING else helper.get_attribute_value(attribute)
         )
@@ -239,7 +250,7 @@ def _schema_with_body(domain: str, op: str, opset: int) -> defs.OpSchema | None:
     """For an op that ONNX defines by other ops."""
     if domain or not defs.has(op, opset):
         return None
-    schema = defs.get_schema(op, opset)
+    schema: Any = defs.get_schema(op, opset)
     return schema if schema.has_function or schema.has_context_dependent_function else None
 
 

@@ -8,7 +8,7 @@ import numpy as np
 
 from kgen.graph import ops
 from kgen.graph.dims import Dim, NeedsSizes
-from kgen.graph.elementwise import I64, is_float
+from kgen.graph.elementwise import F32, I64, is_float
 from kgen.graph.ir import Node
 from kgen.graph.onnx.arithmetic import clip
 from kgen.graph.onnx.call import Call, Unsupported, axis_in, converts
@@ -30,14 +30,18 @@ def _resize(call: Call) -> Node:
         scales = [apply("div", _real(n), _real(x.shape[axis])) for n, axis in zip(lengths, axes, strict=True)]
         kept = [length == x.shape[axis] for length, axis in zip(lengths, axes, strict=True)]
     else:
-        factors = call.sizes(1 if old else 2, "scales")
+        factors: list[Any] = call.sizes(1 if old else 2, "scales")
         lengths = [_scaled(x.shape[axis], factor) for factor, axis in zip(factors, axes, strict=True)]
         scales, kept = [ops.constant(factor, np.float64) for factor in factors], [factor == 1 for factor in factors]
     transform = "asymmetric" if old else call.get("coordinate_transformation_mode", "half_pixel")
+    if call.get("mode", "nearest") != "nearest" and not is_float(x.dtype):
+        x = ops.cast(x, F32)
     for axis, length, scale, same in reversed(list(zip(axes, lengths, scales, kept, strict=True))):
         if not same:
             x = _sample(call, x, axis, _positions(transform, x.shape[axis], length, scale), old)
-    return x
+    if x.dtype == call[0].dtype:
+        return x
+    return ops.quantize(x, ops.constant(1, F32), ops.constant(0, call[0].dtype))
 
 
 def _scaled(size: Dim, factor: Any) -> Dim:
@@ -90,8 +94,6 @@ def _sample(call: Call, x: Node, axis: int, places: Node, old: bool) -> Node:
         rounding = {"round_prefer_floor": "half_toward_zero", "round_prefer_ceil": "half_away"}.get(rule, rule)
         ops.require(rounding in ("half_toward_zero", "half_away", "floor", "ceil"), f"{rule} is no nearest_mode")
         return take(apply(f"round_{rounding}", places))
-    if not is_float(x.dtype):
-        raise Unsupported("integers can be resized only to the nearest")
     taps = [apply("add", apply("round_floor", places), n) for n in {"linear": (0, 1), "cubic": (-1, 0, 1, 2)}[mode]]
     distances = [apply("abs", apply("sub", tap, places)) for tap in taps]
     weights = [

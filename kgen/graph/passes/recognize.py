@@ -94,12 +94,14 @@ def _probe(result: Node, x: Node) -> np.ndarray | None:
     budget = iter(range(2 * _LONGEST_GELU))
 
     def rebuilt(node: Node) -> Node | None:
-        if node is x or (value := number(node)) is not None:
-            return probe if node is x else ops.constant(value, probe.dtype)
+        if node is x:
+            return probe
+        if (value := number(node)) is not None:
+            return ops.constant(value, probe.dtype)
         if node.op not in _SMOOTH or next(budget, None) is None:
             return None
         operands = [operand for source in node.inputs if (operand := rebuilt(source))]
         return ops.apply(node.op, *operands) if len(operands) == len(node.inputs) else None
 
     function = rebuilt(result)
-    return function and values_of([function], {}, {})[0]
+    return values_of([function], {}, {})[0] if function else None

@@ -1,12 +1,14 @@
 """Local identities that leave every value as it is, and give the later passes one spelling to look for."""
 
+import numpy as np
+
 from kgen.graph import ops
-from kgen.graph.dims import assume, volume
+from kgen.graph.dims import assume, shape_of, volume
 from kgen.graph.elementwise import ELEMENTWISE, F32, is_float
 from kgen.graph.grids import is_zero, number
 from kgen.graph.ir import Graph, Node
 from kgen.graph.ops import apply
-from kgen.graph.passes.fold import folded
+from kgen.graph.passes.fold import folded, is_symbolic
 from kgen.graph.rewrite import rewrite
 
 
@@ -30,6 +32,8 @@ def _identity(node: Node) -> Node | None:
             return ops.reshape(x.inputs[0], node.shape)
         case "broadcast", (x,) if x.op == "broadcast":
             return ops.broadcast(x.inputs[0], node.shape)
+        case "reduce", (x,) if 0 in x.shape and not is_symbolic(x):
+            return node.on((ops.constant(np.empty(shape_of(x.shape, {}), x.dtype)),))
         case "reduce", (x,) if all(x.shape[axis] == 1 for axis in node["axes"]):
             return x
         case ("mul" | "div" | "pow", (x, y)) | ("mul", (y, x)) if number(y) == 1:

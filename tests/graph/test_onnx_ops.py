@@ -1,0 +1,161 @@
+"""The ONNX front end against outside oracles: ONNX's own node tests, and ONNX Runtime."""
+
+import re
+import warnings
+
+import numpy as np
+import onnx
+import onnxruntime
+import pytest
+from graph_kit import Net, assert_close
+from onnx.backend.test.loader import load_model_tests
+
+import kgen
+
+MS = {"domain": "com.microsoft"}
+RNG = np.random.default_rng(0)
+
+QUANTIZATION = {"QuantizeLinear", "DequantizeLinear", "DynamicQuantizeLinear"}
+QUANTIZATION |= {"QLinearMatMul", "QLinearConv", "MatMulInteger", "ConvInteger"}
+FAMILIES = (
+    "add|argm|attention_4d(_causal|_gqa)?$|averagepool_[12]d|batchnorm_e.*n$|basic_conv_with|conv_|convtranspose|clip|concat"
+    "|.*_pad$|cumsum_.*int32|depthtospace|einsum_batch_matmul|elu|expand|flatten|gather|gelu|gemm|globalaveragepool"
+    "|group_normalization|hards|instancenorm|layer_normalization_3d|leakyrelu|logsoftmax|matmul_|maxpool_[123]d|prelu"
+    "|reduce_(l2|max|mean|sum)_|reshape|resize_upsample_(scales|sizes)_(nearest|linear|cubic)(_align_corners)?$"
+    "|rms_normalization_3d|slice|softmax_|softplus|split_(equal|variable|zero|[12]d)|squeeze|tile|transpose|tri[lu]"
+    "|unsqueeze|where"
+)
+
+
+def array_of(value):
+    return onnx.numpy_helper.to_array(value) if isinstance(value, onnx.TensorProto) else np.asarray(value)
+
+
+@pytest.fixture(scope="module")
+def node_tests():
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        return load_model_tests(kind="node")
+
+
+def run_node_test(test, is_constant):
+    model = onnx.ModelProto.FromString(test.model.SerializeToString())
+    inputs, outputs = (list(map(array_of, arrays)) for arrays in test.data_sets[0])
+    feed = {info.name: array for info, array in zip(model.graph.input, inputs, strict=True)}
+    for name in list(feed)[1:]:
+        if is_constant(feed[name]):
+            model.graph.initializer.append(onnx.numpy_helper.from_array(feed.pop(name), name))
+    wanted = {info.name: array for info, array in zip(model.graph.output, outputs, strict=True)}
+    return kgen.compile(model, target="reference").run(feed), wanted
+
+
+@pytest.mark.parametrize("is_constant", [False, True])
+def test_onnx_quantization_tests_match_exactly(node_tests, is_constant):
+    chosen = [test for test in node_tests if any(node.op_type in QUANTIZATION for node in test.model.graph.node)]
+    assert len(chosen) > 25
+    for test in chosen:
+        print(test.name)
+        assert_close(*run_node_test(test, lambda array: is_constant), tolerance=0)
+
+
+def test_onnx_float_tests_match(node_tests):
+    chosen = [test for test in node_tests if re.match(f"test_({FAMILIES})", test.name)]
+    chosen = [
+        test for test in chosen if not re.search("expanded|uint32|uint64|float64|double|16|opset[1-6]$", test.name)
+    ]
+    assert len(chosen) > 300
+    for test in chosen:
+        print(test.name)
+        assert_close(*run_node_test(test, lambda array: array.dtype == np.int64 or array.ndim <= 1), tolerance=2e-4)
+
+
+def codes(*shape, dtype=np.uint8):
+    return RNG.integers(np.iinfo(dtype).min, np.iinfo(dtype).max, shape, dtype, endpoint=True)
+
+
+def on(scale, zero_point):
+    return np.float32(scale), np.uint8(zero_point)
+
+
+def nbits(net, bits, depth, zero_points):
+    blocks = -(-depth // 32)
+    x, scales = net.input(RNG.normal(size=(3, depth)).astype("f4")), RNG.random(5 * blocks, "f4") / 2**bits
+    zeros = codes(5 * -(-blocks * bits // 8)) if zero_points else None
+    return net.MatMulNBits(x, codes(5, blocks, 4 * bits), scales, zeros, K=depth, N=5, bits=bits, block_size=32, **MS)
+
+
+def images(net, name="x"):
+    return net.input(codes(2, 3, 5, 4), name), *on(0.031, 120)
+
+
+OUT = on(0.043, 100)
+CONTRIB = {
+    "add": lambda n: n.QLinearAdd(*images(n), codes(3, 1, 1), *on(0.017, 9), *OUT, **MS),
+    "mul": lambda n: n.QLinearMul(*images(n), *images(n, "b"), *OUT, **MS),
+    "concat": lambda n: n.QLinearConcat(*OUT, *images(n), codes(2, 1, 5, 4), *OUT, axis=1, **MS),
+    "sigmoid": lambda n: n.QLinearSigmoid(*images(n), *on(1 / 256, 0), **MS),
+    "leaky_relu": lambda n: n.QLinearLeakyRelu(*images(n), *OUT, alpha=0.2, **MS),
+    "softmax": lambda n: n.QLinearSoftmax(*images(n), *on(1 / 256, 0), axis=1, opset=13, **MS),
+    "pool": lambda n: n.QLinearAveragePool(*images(n), *OUT, kernel_shape=[3, 2], pads=[1, 0, 1, 1], **MS),
+    "global_pool": lambda n: n.QLinearGlobalAveragePool(*images(n), *OUT, channels_last=1, **MS),
+    "where": lambda n: n.QLinearWhere(codes(2, 3, 5, 4) > 99, *images(n), *images(n, "b"), *OUT, **MS),
+    "gemm": lambda n: n.QGemm(
+        *(n.input(codes(3, 9)), *on(0.03, 7), codes(4, 9), RNG.random(4, "f4") / 99, codes(4)),
+        *(np.int32([5000, -9, 0, 70]),),
+        transB=1,
+        alpha=0.5,
+        **MS,
+    ),
+    "dynamic": lambda n: n.DynamicQuantizeMatMul(n.input(RNG.random((3, 9), "f4")), codes(9, 4), *OUT, **MS),
+    "nbits4": lambda n: nbits(n, 4, 96, True),
+    "nbits4_ragged": lambda n: nbits(n, 4, 70, False),
+    "nbits8": lambda n: nbits(n, 8, 64, True),
+}
+
+
+@pytest.mark.parametrize("name", CONTRIB)
+def test_a_contrib_op_matches_onnx_runtime(name):
+    net = Net()
+    model = net.model(CONTRIB[name](net))
+    (got,) = kgen.compile(model, target="reference").run(net.feed).values()
+    (want,) = onnxruntime.InferenceSession(model.SerializeToString()).run(None, net.feed)
+    assert got.dtype == want.dtype
+    np.testing.assert_allclose(got.astype("f8"), want, rtol=1e-4, atol=1 if want.dtype == np.uint8 else 1e-4)
+
+
+def qonnx(op, values, *parameters, domain="qonnx.custom_op.general", **attributes):
+    net = Net(9)
+    y = getattr(net, op)(net.input(np.float32(values)), *parameters, domain=domain, **attributes)
+    return kgen.compile(net.model(y), target="reference").run(net.feed)[y].tolist()
+
+
+@pytest.mark.parametrize("domain", ["qonnx.custom_op.general", "onnx.brevitas", "finn.custom_op.general"])
+def test_quant_adds_the_zero_point_before_rounding(domain):
+    assert qonnx("Quant", [0.5, 1.5, 999], 1, 1, 8, signed=0, narrow=1, domain=domain) == [1, 1, 253]
+
+
+@pytest.mark.parametrize(
+    ("mode", "expected"),
+    [
+        ("ROUND", [2, -2, 1]),
+        ("half_up", [3, -3, 1]),
+        ("HALF_DOWN", [2, -2, 1]),
+        ("UP", [3, -3, 2]),
+        ("DOWN", [2, -2, 1]),
+        ("CEIL", [3, -2, 2]),
+        ("FLOOR", [2, -3, 1]),
+    ],
+)
+def test_quant_has_seven_roundings(mode, expected):
+    assert qonnx("Quant", [2.5, -2.5, 1.1], 1, 0, 4, signed=1, narrow=0, rounding_mode=mode) == expected
+
+
+def test_the_other_qonnx_ops():
+    assert qonnx("Quant", [0.25, 9], 1, 0.5, 2, signed=0, narrow=0) == [0.5, 2.5]
+    assert qonnx("Quant", [0, -0.1], 2, 0, 1, signed=1, narrow=0) == [2, -2]
+    assert qonnx("BipolarQuant", [0, -0.1], 3) == [3, -3]
+    assert qonnx("Trunc", [7, -7, 127], 1, 0, 8, 6) == [1, -2, 31]
+    assert qonnx("Trunc", [7, -7, 127], 1, 0, 8, 4, 4) == [4, -8, 28]
+    assert qonnx("FloatQuant", [0.24, 0.26, 2.5, -3.6, 99], 1, 2, 1, 1, 6) == [0, 0.5, 2, -4, 6]
+    assert qonnx("FloatQuant", [1.0626, 480], 1, 4, 3, 7, 448) == [1.125, 448]
+    assert qonnx("FloatQuant", [-61440, 3], 1, 5, 2, 15, 57344, saturation=0, has_inf=1) == [-np.inf, 3]
