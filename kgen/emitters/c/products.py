@@ -41,9 +41,8 @@ def _operand(arithmetic: Arithmetic, dtype: DType, element: DType, shift: int) -
     if kind == "quads":
         return _Operand(stored, "uint8_t", "vu", "widen8(p)" + " ^ 0x80" * bool(shift), "%s" + " ^ 0x80" * bool(shift))
     if kind == "pairs":
-        return _Operand(
-            stored, wanted, "vu", "((widen8(p) ^ 0x80) - 0x80) & 0xFFFF" if dtype.low else "widen8(p)", "%s"
-        )
+        vector = "((widen8(p) ^ 0x80) - 0x80) & 0xFFFF" if dtype.low else "widen8(p)"
+        return _Operand(stored, wanted, "vu", vector, f"({wanted})%s")
     scalar = f"({wanted})(%s - zero)" if dtype.size < 4 else f"({wanted})(int64_t)((uint64_t)%s - (uint64_t)zero)"
     if kind == "longs" or dtype.size > 2:
         vector = f"long_sub(long_read_{dtype}(p, 0, LANES), long_read_{dtype}(zeros, 0, LANES))"
