@@ -11,8 +11,9 @@ from kgen.packing.products import check_sum_length
 from kgen.reference.nests import of_nothing
 from kgen.runtime import checks, nest_checks, records
 from kgen.runtime.backend import Backend, Constants, Plan
-from kgen.runtime.memory import Memory, check_distinct_elements, check_host_output
+from kgen.runtime.memory import HostMemory, Memory, check_distinct_elements, check_host_output
 from kgen.runtime.prepared import SIGNATURES_KEPT, Prepared, adopted, checked_outputs
+from kgen.runtime.shortcut import NestShortcut
 from kgen.runtime.signature import Output, Signature
 from kgen.runtime.tensors import Array, DeviceArray, adopt
 from kgen.runtime.views import spanned, transposed
@@ -53,6 +54,7 @@ class PreparedNest(Prepared):
         self._like_name = next((tensor.name for tensor in op.inputs if tensor.name not in constants.shapes), "")
         self._on_host = not backend.target.startswith("cuda")
         self._calls: dict[tuple, _Call] = {}
+        self._repeats: dict[tuple, NestShortcut] = {}
 
     def __repr__(self) -> str:
         return f"<prepared {self.op.name} on {self.target}>"
@@ -71,7 +73,7 @@ class PreparedNest(Prepared):
     def pinned(self, choice: Choice) -> Prepared:
         layer = super().pinned(choice)
         assert isinstance(layer, PreparedNest)
-        layer._calls = {}
+        layer._calls, layer._repeats = {}, {}
         return layer
 
     def _place(self, slot: Slot, array: Array) -> Strided | None:
@@ -81,11 +83,11 @@ class PreparedNest(Prepared):
 
     def _call(self, arrays: Mapping[str, Array]) -> _Call:
         if self._generation != (generation := records.generation()):
-            self._generation, self._calls = generation, {}
+            self._generation, self._calls, self._repeats = generation, {}, {}
         key = tuple([(name, type(a), a.dtype, a.shape, a.strides, _is_aligned(a)) for name, a in arrays.items()])
         if (call := self._calls.get(key)) is None:
             if len(self._calls) >= SIGNATURES_KEPT:
-                self._calls = {}
+                self._calls, self._repeats = {}, {}
             call = self._calls[key] = self._read_call(arrays)
         return call
 
@@ -128,6 +130,11 @@ class PreparedNest(Prepared):
         return plans
 
     def _run(self, tensors: Mapping[str, Any], out: Any, workspace: Any) -> Any:
+        key = NestShortcut.key(tensors) if self._memory_like is HostMemory else None
+        shortcut = self._repeats.get(key) if key and self._generation == records.generation() else None
+        if shortcut and (y := shortcut.run(tensors, out, workspace)) is not None:
+            return y
+
         arrays = adopted(tensors)
         call = self._call(arrays)
         memory = self._memory_like(tensors.get(self._like_name))
@@ -152,6 +159,9 @@ class PreparedNest(Prepared):
 
         is_dense = all(place == Strided.dense(place.shape) for place in places)
         plans = self._plans_for(call, () if is_dense else tuple(places))
+        is_plain = is_dense and len(plans) == len(written) == 1 and not call.op.index
+        if key and is_plain and all(source.order is None for source in call.sources):
+            self._repeats[key] = NestShortcut(plans[0][1], tensors, call.outputs[0])
         if workspace is not None:
             workspace = memory.workspace(adopt("workspace", workspace), _room(plans), flats)
         for _, plan in plans:

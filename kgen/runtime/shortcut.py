@@ -1,11 +1,12 @@
 """The commonest call, at the least cost: one NumPy array in and one out, of a type and shape that have run before."""
 
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 
 from kgen.runtime.backend import Plan
-from kgen.runtime.signature import Signature
+from kgen.runtime.signature import Output, Signature
 
 
 class Shortcut:
@@ -42,6 +43,43 @@ class Shortcut:
             self.plan.run({self.x_name: x, self.y_name: out}, workspace)
         else:
             self.plan.run({self.x_name: x.reshape(self.x_shape), self.y_name: out.reshape(self.y_shape)}, workspace)
+        return out
+
+
+class NestShortcut:
+    """The same for a nest, whose inputs may be several, and may be transposes of dense arrays."""
+
+    __slots__ = ("dtype", "orders", "plan", "shape", "y_name")
+
+    def __init__(self, plan: Plan, arrays: Mapping[str, np.ndarray], y: Output) -> None:
+        self.plan, self.y_name, self.shape, self.dtype = plan, y.slot.name, y.shape, y.slot.dtype.numpy
+        self.orders = [(name, np.argsort(array.strides)[::-1].tolist()) for name, array in arrays.items()]
+
+    @staticmethod
+    def key(tensors: Any) -> tuple | None:
+        if type(tensors) is not dict:
+            return None
+        key = [(name, a.dtype, a.shape, a.strides) for name, a in tensors.items() if type(a) is np.ndarray]
+        return tuple(key) if len(key) == len(tensors) else None
+
+    def run(self, arrays: Mapping[str, np.ndarray], out: Any, workspace: Any) -> np.ndarray | None:
+        flats = {}
+        for name, order in self.orders:
+            array = arrays[name].transpose(order)
+            flags = array.flags
+            if not (flags.c_contiguous and flags.aligned and (out is None or _is_free(out, array))):
+                return None
+            if workspace is not None and not _is_free(workspace, array):
+                return None
+            flats[name] = array.ravel()
+        if out is None:
+            out = np.empty(self.shape, self.dtype)
+        elif out.dtype != self.dtype or out.shape != self.shape:
+            return None
+        if workspace is not None and (workspace.nbytes < self.plan.workspace_bytes or not _is_free(workspace, out)):
+            return None
+        flats[self.y_name] = out.ravel()
+        self.plan.run(flats, workspace)
         return out
 
 
