@@ -2,36 +2,32 @@
 
 from dataclasses import replace
 
-from kgen.emitters.c.kernels import elementwise_source, matmul_sources, runtime_source
+from kgen.emitters.c.kernels import matmul_sources, runtime_source
+from kgen.emitters.c.nests import walked_sources
 from kgen.emitters.c.products import usual_product_sources
 from kgen.emitters.c.stored import dequantize_source, pack_source
 from kgen.emitters.source import Source
-from kgen.errors import TargetError
 from kgen.packing.offsets import usual_folding
 from kgen.schedule.cpu.blocking import direct_tile
 from kgen.schedule.cpu.isa import ISAS
 from kgen.schedule.cpu.method import Integers, method_for
+from kgen.schedule.cpu.passes import as_nest
 from kgen.spec.op import Op
 
-__all__ = ["check_supported", "default_sources"]
-
-
-def check_supported(op: Op) -> None:
-    if op.is_nest and not op.is_product:
-        raise TargetError(f"{op.name} is a {op.kind}, for which the C target has no kernel")
+__all__ = ["default_sources"]
 
 
 def default_sources(op: Op, isa: str) -> list[Source]:
     """What an op's usual calls need. Kernels for a few rows, and for narrow layers, are left to first use."""
-    check_supported(op)
     machine, sources = ISAS[isa], [runtime_source()]
     if op.is_nest and op.is_product:
         return [*sources, *usual_product_sources(op, machine)]
     if op.kind == "dequantize":
         assert op.format is not None
         return [*sources, dequantize_source(op.format, op.output.dtype, machine)]
-    if op.kind == "elementwise":
-        return [*sources, *(elementwise_source(op.with_x_dtype(t), machine) for t in op.x.choices or [op.x.dtype])]
+    if not op.is_product:
+        jobs = (walked_sources(as_nest(op.with_x_dtype(dtype)), machine) for dtype in op.x.choices or [op.x.dtype])
+        return [*sources, *dict.fromkeys(source for job in jobs for source in job.values())]
     method = method_for(op, machine)
     if isinstance(method, Integers):
         folding = usual_folding(op)

@@ -5,7 +5,7 @@ from functools import cache, lru_cache
 
 from kgen.emitters.c import programs
 from kgen.emitters.c.decoders import byte_decoder, float_decoder
-from kgen.emitters.c.unit import literal, unit
+from kgen.emitters.c.unit import unit
 from kgen.emitters.source import Source
 from kgen.packing.cpu import CHUNK, QUAD
 from kgen.packing.offsets import Folding
@@ -23,16 +23,6 @@ _kept = lru_cache(maxsize=1024)
 def runtime_source() -> Source:
     summary = "The thread pool, and the loops around the kernels."
     return unit("runtime", summary, ISAS["portable"], "runtime", most_threads=MOST_THREADS, alignment=ALIGNMENT)
-
-
-@_kept
-def elementwise_source(op: Op, isa: Isa) -> Source:
-    context = {"code": programs.elementwise_code(op), "peak": programs.peak_code(op)}
-    dynamic = {}
-    if op.is_dynamic and op.output.grid:
-        dynamic = {"high": literal(op.output.grid.high), "scale_slot": programs.slot_index(op, op.output_slots[1])}
-    name = f"map_{op.x.dtype}_to_{op.output.dtype}"
-    return unit(name, "An elementwise op.", isa, "elementwise", **context, **dynamic)
 
 
 @_kept

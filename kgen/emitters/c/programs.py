@@ -132,26 +132,3 @@ def matmul_code(op: Op, folding: Folding | None) -> Code:
         total = f"wide_sum(sum[g], {bias})" if bias else "to_float(sum[g])" if folding else "(vf)sum[g]"
         code.write(op, code.run(op, plan.program, total), op.output.dtype)
     return code
-
-
-def elementwise_code(op: Op) -> Code:
-    code, program = Code(extra_slots(op, None), "N"), epilogue(op).program
-    assert program is not None
-    code.write(op, code.run(op, program), op.output.dtype)
-    return code
-
-
-def peak_code(op: Op) -> Code | None:
-    """For a dynamic output: raises `peak` to the largest size of a value."""
-    program = epilogue(op).peak
-    if program is None:
-        return None
-    code = Code(extra_slots(op, None), "N")
-    size = f"magnitude({code.run(op, program)})"
-    inside = f"count < LANES ? if_less((vf)load(lane), splat((float)count), {size}, splat(0)) : {size}"
-    code.each_element.append(f"EACH peak[g] = maximum({code.define('size', 'MN', inside)}, peak[g]);")
-    return code
-
-
-def slot_index(op: Op, slot: Slot) -> int:
-    return _FIRST_EXTRA + extra_slots(op, None).index(slot)

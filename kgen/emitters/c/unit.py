@@ -13,7 +13,7 @@ from kgen.schedule.cpu.isa import Isa
 from kgen.schedule.cpu.job import FIELDS
 
 _CALL = re.compile(r"(?<!->)\b(\w+)\(")
-_LIBRARIES = ("conversions", "longs")
+_LIBRARIES = ("conversions", "longs", "lanes")
 
 
 def render(template: str, **context: Any) -> str:

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from kgen.emitters.c import check_supported, kernels, programs, stored
+from kgen.emitters.c import kernels, programs, stored
 from kgen.errors import TargetError, TensorError
 from kgen.packing.cpu import aligned_bytes, pack_bytes
 from kgen.packing.offsets import Folding, fold_offsets
@@ -13,6 +13,7 @@ from kgen.runtime.cpu import native
 from kgen.runtime.cpu.base import CpuBackend
 from kgen.runtime.cpu.plan import CpuPlan
 from kgen.runtime.cpu.products import Products
+from kgen.runtime.cpu.walks import Walks
 from kgen.schedule.choice import Choice, Shape
 from kgen.schedule.cpu import blocking
 from kgen.schedule.cpu.isa import ISAS, Isa
@@ -30,22 +31,8 @@ def open_backend(op: Op, constants: Constants, isa: str | None) -> Backend:
 
 
 def backend_for(op: Op, constants: Constants, isa: Isa, bind: native.Binder) -> Backend:
-    check_supported(op)
-    kinds = {"matmul": _Matmul, "dequantize": _Dequantize, "elementwise": _Elementwise}
-    kinds |= {"contraction": Products, "convolution": Products}
-    return kinds[op.kind](op, constants, isa, bind)
-
-
-class _Elementwise(CpuBackend):
-    def plan(self, op: Op, shape: Shape, choice: Choice) -> CpuPlan:
-        m, n, _ = shape
-        extras = programs.extra_slots(op, None)
-        if all(len(slot.layout) != 1 for slot in extras):  # nothing tells one row from the next
-            m, n = 1, m * n
-        items, each = (m, n) if op.is_dynamic else (m * n, 1)
-        job = Job(m, n, 1, choice["threads"], items=items, task_items=blocking.items_a_task(each))
-        sources = {"each": kernels.elementwise_source(op, self.isa)}
-        return CpuPlan(self.bind, job, sources, [op.x.name, None, op.output.name, *self.bound(extras)])
+    kinds = {"matmul": _Matmul, "dequantize": _Dequantize, "contraction": Products, "convolution": Products}
+    return kinds.get(op.kind, Walks)(op, constants, isa, bind)
 
 
 class _Dequantize(CpuBackend):

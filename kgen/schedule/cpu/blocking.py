@@ -63,7 +63,7 @@ def threads_for(nanoseconds: float, most: int) -> int:
     return max(1, min(most, int(nanoseconds / _THREAD_NANOSECONDS)))
 
 
-def _thread_counts(op: Op, nanoseconds: float, most: int) -> list[int]:
+def thread_counts(op: Op, nanoseconds: float, most: int) -> list[int]:
     if allowed := op.allowed("c", "threads"):
         return list(dict.fromkeys(min(count, most) for count in allowed))
     best = threads_for(nanoseconds, most)
@@ -74,7 +74,7 @@ def _thread_counts(op: Op, nanoseconds: float, most: int) -> list[int]:
 def map_candidates(op: Op, shape: Shape, isa: Isa, processor: Processor) -> list[Choice]:
     """For a dequantize or an elementwise op."""
     nanoseconds = 2 * shape.m * shape.n * shape.k / isa.lanes
-    return [Choice.of(op.kind, threads=count) for count in _thread_counts(op, nanoseconds, processor.threads)]
+    return [Choice.of(op.kind, threads=count) for count in thread_counts(op, nanoseconds, processor.threads)]
 
 
 def items_a_task(elements_an_item: int) -> int:
@@ -85,7 +85,7 @@ def matmul_candidates(op: Op, method: Method, shape: Shape, processor: Processor
     m, n, k = shape
     isa = method.isa
     rate = isa.products / (4 if isinstance(method, Floats) else 1)
-    counts = _thread_counts(op, n * (k + 32) * (m / rate + 1 / _BYTES_A_NANOSECOND), processor.threads)
+    counts = thread_counts(op, n * (k + 32) * (m / rate + 1 / _BYTES_A_NANOSECOND), processor.threads)
     # No panel would be read twice, so weights are decoded in registers and never stored.
     if m <= isa.block_tile.rows and not isinstance(method, Integers):
         return [Choice.of("direct", threads=count) for count in counts]

@@ -23,6 +23,7 @@ class Job:
 
     items: int = 0
     task_items: int = 0
+    rounds: int = 1  # each waits for the one before, and numbers its items on from it
 
     load_threads: int = 0
     lanes: int = 0

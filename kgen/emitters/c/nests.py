@@ -1,0 +1,205 @@
+"""The units of a map, a reduce or a pool: the walker that all share, and the op's own kernel for a tile."""
+
+import dataclasses
+from dataclasses import dataclass, field
+from functools import cache, lru_cache
+
+from kgen.emitters.c import spelling
+from kgen.emitters.c.unit import unit
+from kgen.emitters.source import Source
+from kgen.schedule.cpu import walk
+from kgen.schedule.cpu.isa import Isa
+from kgen.schedule.cpu.passes import Pass, Reduction, operand_slots, passes_of
+from kgen.spec.dtypes import I8, I64, U8
+from kgen.spec.geometry import MAX_AXES
+from kgen.spec.op import Op, Slot
+from kgen.spec.reductions import PARTIAL_SUMS
+
+_LONG_PROGRAM = 160  # steps. A gang of such a program would only spill, and take long to compile
+_SUMMARIES = {"map": "A tile of a map.", "reduce": "Some rows of a reduce.", "pool": "Part of a line of a pool."}
+_TEMPLATES = {"map": "map_tile", "reduce": "reduce_tile", "pool": "pool_tile"}
+
+
+def walked_sources(op: Op, isa: Isa) -> dict[str, Source]:
+    """By the job's name for each function. They serve every shape and all strides."""
+    return {"each": _walker(isa)} | ({"finish": _kernel(op, isa)} if passes_of(op).passes else {})
+
+
+@cache
+def _walker(isa: Isa) -> Source:
+    def members(record: type) -> list[str]:
+        return [f.name + f"[{MAX_AXES}]" * (f.type is not int) for f in dataclasses.fields(record)]
+
+    records = {name: members(record) for name, record in vars(walk).items() if name in ("Head", "Slide", "Operand")}
+    summary = "Walks the tiles of a map, a reduce or a pool."
+    return unit("walk", summary, isa, "walk", records=records, walk=walk, axes=MAX_AXES)
+
+
+@lru_cache(maxsize=1024)
+def _kernel(op: Op, isa: Isa) -> Source:
+    passes = passes_of(op)
+    context = {
+        "passes": [_Speller(op, one).loops for one in passes.passes],
+        "gang": 1 if op.is_integer or len(passes.graph) > _LONG_PROGRAM else walk.GANG,
+        "vector": spelling.vector_type(op.is_integer),
+        "number": "int64_t" if op.is_integer else "float",
+        "long": "long_" * op.is_integer,
+        "has_parts": passes.has_parts,
+        "partial_sums": PARTIAL_SUMS,
+        "walk": walk,
+    }
+    return unit(
+        f"{op.kind}_{op.x.dtype}_to_{op.output.dtype}", _SUMMARIES[op.kind], isa, _TEMPLATES[op.kind], **context
+    )
+
+
+@dataclass
+class Total:
+    """A reduction, as a template sees it."""
+
+    number: int
+    value: str
+    start: str
+    combine: str  # a function of the total and a value
+    is_ordered: bool
+
+
+@dataclass
+class Loops:
+    """The statements of one pass, by loop. They may read the row `r`, the column `n` and the gang's member `g`."""
+
+    once: list[str] = field(default_factory=list)
+    each_row: list[str] = field(default_factory=list)
+    each_element: list[str] = field(default_factory=list)
+    each_tap: list[str] = field(default_factory=list)  # of a pool: what follows from x, which is at `tap`
+    totals: list[Total] = field(default_factory=list)
+    byte_flip: str = ""  # of a pool: the bits to flip in bytes so that the largest is the one that the extreme is of
+
+
+class _Speller:
+    def __init__(self, op: Op, one: Pass) -> None:
+        self.op, self.one, self.passes, self.loops = op, one, passes_of(op), Loops()
+        self.is_integer, self.slots = op.is_integer, operand_slots(op)
+        self.kept = [step for earlier in self.passes.passes for step in earlier.stored]
+        self.names: dict[int, str] = {}
+        self.tapped: set[int] = set()
+        for index in one.steps:
+            self.define(index)
+        for index in one.stored:
+            self.loops.each_element.append(f"EACH {self.keep(index, self.names[index])}")
+        self.loops.totals = [self.total(reduction) for reduction in one.reductions]
+        if not one.reductions:
+            for slot, result in zip(op.output_slots, self.passes.results, strict=True):
+                self.write(slot, self.names[result])
+        elif op.kind == "pool":
+            self.loops.byte_flip = self.byte_flip(one.reductions[0])
+
+    def declare(self, lines: list[str], line: str) -> None:
+        if line not in lines:
+            lines.append(line)
+
+    def pointer(self, slot: Slot) -> str:
+        """To the slot's row."""
+        place = self.slots.index(slot)
+        self.declare(
+            self.loops.once, f"uint8_t *const slot{place} = (uint8_t *)slots[{place}]; {spelling.remark(slot.name)}"
+        )
+        if not slot.layout and slot not in self.op.output_slots:
+            return f"slot{place}"
+        self.declare(self.loops.once, f"const int64_t pitch{place} = lies[{2 * place}];")
+        self.declare(self.loops.each_row, f"uint8_t *const row{place} = slot{place} + r * pitch{place};")
+        return f"row{place}"
+
+    def load(self, slot: Slot) -> str:
+        if self.op.kind == "pool" and slot == self.op.x.slot:
+            return spelling.read(slot.dtype, "tap", "g * LANES", "LANES", self.is_integer)
+        pointer, place, at = self.pointer(slot), self.slots.index(slot), "n"
+        if slot.name not in self.passes.streamed:
+            return spelling.splat(spelling.element(slot.dtype, pointer, "0"), self.is_integer)
+        if slot != self.op.x.slot:
+            self.declare(self.loops.once, f"const int64_t moves{place} = lies[{2 * place + 1}];")
+            at = f"(n & moves{place})"
+        return spelling.read(slot.dtype, pointer, f"{at} + g * LANES", "LANES", self.is_integer)
+
+    def keep(self, index: int, value: str = "") -> str:
+        """Stores a value for a later pass, or fetches it."""
+        place, long = self.kept.index(index), "long_" * self.is_integer
+        row = f"(r * {len(self.kept)} + {place}) * kept_pitch + LANES"
+        self.declare(self.loops.once, "const int64_t kept_pitch = step->depth;")
+        self.declare(self.loops.once, f"uint8_t *const kept = (uint8_t *)step->sums + {walk.PARTIAL_BYTES};")
+        self.declare(self.loops.each_row, f"const int64_t kept{place} = {row};")
+        arguments, kind = f"kept, kept{place} + n + g * LANES, LANES", "i64" if self.is_integer else "f32"
+        return f"{long}write_{kind}({arguments}, {value});" if value else f"{long}read_{kind}({arguments})"
+
+    def expression(self, index: int) -> str:
+        step, is_pool = self.passes.graph[index], self.op.kind == "pool"
+        if index in self.one.fetched:
+            return self.keep(index)
+        match step.primitive:
+            case "constant":
+                return spelling.constant(step, self.is_integer)
+            case "load":
+                return self.load(next(slot for slot in self.slots if slot and slot.name == step.detail))
+            case "reduced":
+                return "total[g]" if is_pool else spelling.splat(f"reduced{step.detail}[r]", self.is_integer)
+            case "count":
+                return spelling.splat("line[3 * r + 2]" if is_pool else "columns", self.is_integer)
+            case "position":
+                return f"{'to_long' if self.is_integer else 'to_float'}(counted_from(n + g * LANES))"
+        return spelling.applied(step.primitive, [self.names[argument] for argument in step.arguments], self.is_integer)
+
+    def define(self, index: int) -> None:
+        step, loops, kind = self.passes.graph[index], self.loops, spelling.vector_type(self.is_integer)
+        expression, name = self.expression(index), f"t{index}"
+        if "N" not in step.axes:
+            self.names[index] = name
+            (loops.each_row if step.axes else loops.once).append(f"const {kind} {name} = {expression};")
+            return
+        is_x = self.op.kind == "pool" and step.primitive == "load" and step.detail == self.op.x.name
+        if is_x or self.tapped.intersection(step.arguments):
+            self.tapped.add(index)
+        self.names[index] = f"{name}[g]"
+        lines = loops.each_tap if index in self.tapped else loops.each_element
+        lines.append(f"{kind} {name}[GANG]; EACH {name}[g] = {expression};")
+
+    def total(self, reduction: Reduction) -> Total:
+        combine = reduction.combine
+        far = (I64.low, I64.high) if self.is_integer else (float("-inf"), float("inf"))
+        start = spelling.number({"sum": 0, "max": far[0], "min": far[1]}[combine], self.is_integer)
+        function = {"sum": "added", "max": "highest", "min": "lowest"}[combine]
+        if self.is_integer:
+            function = "long_" + combine.replace("sum", "add")
+        elif combine != "sum" and self.is_never_nan(reduction.value):
+            function = {"max": "maximum", "min": "minimum"}[combine]
+        return Total(reduction.number, self.names[reduction.value], start, function, function == "added")
+
+    def is_never_nan(self, index: int) -> bool:
+        step = self.passes.graph[index]
+        if step.primitive == "if_nan":
+            return step.arguments[0] == step.arguments[2] and self.is_never_nan(step.arguments[1])
+        return self.is_never_nan(step.arguments[0]) if step.primitive == "abs" else step.primitive == "constant"
+
+    def byte_flip(self, reduction: Reduction) -> str:
+        """Decoding keeps the order of codes, or with a negative scale turns it round."""
+        x, graph = self.op.x, self.passes.graph
+        if x.dtype not in (U8, I8) or reduction.combine == "sum" or (x.grid and x.grid.layout):
+            return ""
+        step, flip = graph[reduction.value], f"{0x80 * (x.dtype == I8) ^ 0xFF * (reduction.combine == 'min'):#x}"
+        for primitive, slot in (("mul", x.scale), ("sub", x.zero_point)):
+            if slot:
+                if step.primitive != primitive or graph[step.arguments[1]].detail != slot.name:
+                    return ""
+                if slot.role == "scale":
+                    flip += f" ^ ({self.names[step.arguments[1]]}[0] < 0 ? 0xff : 0)"
+                step = graph[step.arguments[0]]
+        return flip if (step.primitive, step.detail) == ("load", x.name) else ""
+
+    def write(self, slot: Slot, value: str) -> None:
+        grid, pointer = self.op.output.grid, self.pointer(slot)
+        saturates = not grid or grid.saturate
+        if slot.name in self.passes.streamed:
+            line = spelling.write(slot.dtype, pointer, "n + g * LANES", "LANES", value, self.is_integer, saturates)
+            self.loops.each_element.append(f"EACH {line}")
+        else:
+            line = spelling.write(slot.dtype, pointer, "0", "1", value, self.is_integer, saturates)
+            self.loops.each_row.append(f"if (!step->column) {line}")
