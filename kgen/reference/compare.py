@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from kgen.reference.nests import lay_out, run_nest
+from kgen.reference.nests import Call, lay_out, run_nest
 from kgen.reference.ops import Arrays, Problem, product, run_reference
 from kgen.spec.attributes import Attributes
 from kgen.spec.op import Op
@@ -64,7 +64,11 @@ def relative_error(op: Op, arrays: Arrays, blocks: Arrays | None, y: np.ndarray)
 
 def nest_mismatch(op: Op, arrays: Arrays, attributes: Attributes, got: Arrays, *, slack: float = 0.0) -> str | None:
     """`mismatch` for a nest. Every element is checked, and only a product that is summed in floats has a tolerance."""
-    calls, expected = lay_out(op, arrays, attributes)
+    return calls_mismatch(op, *lay_out(op, arrays, attributes), got, slack)
+
+
+def calls_mismatch(op: Op, calls: list[Call], expected: Arrays, got: Arrays, slack: float) -> str | None:
+    """Runs the calls, which write `expected`, and compares."""
     low: Any = None
     high: Any = None
     if calls and op.is_product and not op.sum_type.is_integer:

@@ -124,10 +124,12 @@ def _prepare(
     like = _of_same_kind(given) if op.kind == "dequantize" else None
     if target == "cuda":
         from kgen.runtime.cuda.backend import CudaBackend
+        from kgen.runtime.cuda.nest_backend import CudaNestBackend
 
-        on_gpu = CudaBackend(op, constants, device)
         if op.is_nest:
-            return PreparedNest(op, constants, on_gpu, on_gpu.memory_like)
+            for_nest = CudaNestBackend(op, constants, device)
+            return PreparedNest(op, constants, for_nest, for_nest.memory_like)
+        on_gpu = CudaBackend(op, constants, device)
         return Prepared(op, constants, given, on_gpu, on_gpu.memory_like, like)
     if target == "reference":
         from kgen.runtime import reference

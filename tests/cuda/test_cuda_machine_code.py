@@ -32,7 +32,7 @@ def intended(op, arch):
 def test_shipped_op(name):
     op = load_op(name)
     for index, arch in enumerate(ARCHS):
-        if arch == "sm_80" and any(tensor.dtype.is_fp8 for tensor in (*op.inputs, op.output)):
+        if arch == "sm_80" and op.kind == "matmul" and op.x.dtype.is_fp8:
             with pytest.raises(TargetError, match="FP8"):
                 default_sources(op, arch)
             continue

@@ -1,5 +1,6 @@
 """An op's epilogue as lines of CUDA, and the arrays that those lines read."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from kgen.emitters.cuda.literals import c_float
@@ -11,7 +12,6 @@ from kgen.spec.op import Op, Slot
 from kgen.spec.program import Program, Step
 
 _SPELLINGS = {
-    "sum": "(float)sum",
     "add": "{} + {}",
     "sub": "{} - {}",
     "mul": "{} * {}",
@@ -23,6 +23,19 @@ _SPELLINGS = {
     "if_less": "{} < {} ? {} : {}",
     "if_nan": "{0} != {0} ? {1} : {2}",
     "exponent": "__uint_as_float(__float_as_uint({}) << 23)",
+}
+# Unsigned, so that they wrap.
+_WHOLE_SPELLINGS = {
+    "add": "(u64){} + {}",
+    "sub": "(u64){} - {}",
+    "mul": "(u64){} * {}",
+    "div": "{1} == -1 ? 0 - (u64){0} : {1} ? {0} / ({1} ? {1} : 1) : 0",
+    "min": "min({}, {})",
+    "max": "max({}, {})",
+    "abs": "{0} < 0 ? 0 - (u64){0} : {0}",
+    "if_less": "{} < {} ? {} : {}",
+    "shift_left": "(u64){} << ({} & 63)",
+    "shift_right": "{} >> ({} & 63)",
 }
 
 
@@ -78,26 +91,43 @@ def epilogue_code(op: Op, folding: Folding, run: int) -> EpilogueCode:
 
 def _statements(op: Op, program: Program) -> Statements:
     slots = {slot.name: slot for slot in (*op.input_slots, *op.output_slots)}
+
+    def source(step: Step) -> str:
+        return _load(slots[str(step.detail)]) if step.primitive == "load" else "(float)sum"
+
+    return Statements(*program_lines(op, program, source))
+
+
+def program_lines(
+    op: Op, program: Program, source: Callable[[Step], str], is_result: bool = False
+) -> tuple[tuple[str, ...], str]:
+    """And the name of the last value. `source` spells each step that has no arguments and is no constant."""
     divisors = _divisors(program)
+    # A nest computes a dynamic scale in the result's own program, whose last division is by that scale.
+    divisions = [step.arguments[1] for step in program.steps if step.primitive == "div"]
+    computed_scale = divisions[-1] if is_result and op.is_dynamic else None
     names: list[str] = []
     lines: list[str] = []
     for index, step in enumerate(program.steps):
         if step.primitive == "constant":
-            assert isinstance(step.detail, float)
-            names.append(c_float(step.detail))
+            assert isinstance(step.detail, float | int)
+            names.append(f"{step.detail}ll" if program.is_integer else c_float(step.detail))
             continue
-        if step.primitive == "load":
-            spelling = _load(slots[str(step.detail)])
+        if not step.arguments:
+            spelling = source(step)
+        elif program.is_integer:
+            spelling = _WHOLE_SPELLINGS[step.primitive]
         elif step.primitive in ("min", "max") and index not in divisors:
             # One instruction, which differs only in the sign of a zero. Nothing but a division can tell.
             spelling = f"{step.primitive}_or_nan({{}}, {{}})"
-        elif step.primitive == "div" and _rounds_to_nearest_code(op, program.steps[step.arguments[1]]):
+        elif step.primitive == "div" and _rounds_to_nearest_code(op, program, step.arguments[1], computed_scale):
             spelling = "divide_to_grid({}, {})"
         else:
             spelling = _SPELLINGS[step.primitive]
         names.append(f"v{len(lines)}")
-        lines.append(f"const float {names[-1]} = {spelling.format(*(names[a] for a in step.arguments))};")
-    return Statements(tuple(lines), names[-1])
+        value = spelling.format(*(names[a] for a in step.arguments))
+        lines.append(f"const {'i64' if program.is_integer else 'float'} {names[-1]} = {value};")
+    return tuple(lines), names[-1]
 
 
 def _load(slot: Slot) -> str:
@@ -115,9 +145,11 @@ def _divisors(program: Program) -> set[int]:
     return found
 
 
-def _rounds_to_nearest_code(op: Op, divisor: Step) -> bool:
+def _rounds_to_nearest_code(op: Op, program: Program, divisor: int, computed_scale: int | None) -> bool:
     """Whether this is the division by the output's scale, and a quotient that is tiny or huge needs no last bit."""
-    output = op.output
-    if not (output.scale and output.grid and divisor.primitive == "load" and divisor.detail == output.scale.name):
+    output, step = op.output, program.steps[divisor]
+    if not (output.scale and output.grid and output.dtype.size < 4):
+        return False
+    if divisor != computed_scale and (step.primitive, step.detail) != ("load", output.scale.name):
         return False
     return output.dtype.is_fp8 or (output.dtype.is_integer and output.grid.rounding.startswith("half"))

@@ -10,18 +10,22 @@ from kgen.emitters.cuda.decoder import decoder_code
 from kgen.emitters.cuda.epilogue import epilogue_code
 from kgen.emitters.cuda.fragments import fragment_code
 from kgen.emitters.cuda.literals import c_float, ptx_type
+from kgen.emitters.cuda.nests import nest_code
+from kgen.emitters.cuda.small_floats import small_float
 from kgen.emitters.source import Source, templates
 from kgen.packing.slabs import DEPTH, ROWS, SlabLayout
 from kgen.schedule.cuda import tiles as records
 from kgen.schedule.cuda.launches import Kernel
 from kgen.schedule.cuda.machine import usual_machine
+from kgen.schedule.cuda.nests import tiles as nests
 from kgen.spec.op import Op
+from kgen.spec.reductions import PARTIAL_SUMS
 
 
 @cache
 def _environment() -> jinja2.Environment:
     environment = templates("kgen.emitters.cuda")
-    environment.filters |= {"c_float": c_float, "ptx": ptx_type}
+    environment.filters |= {"c_float": c_float, "ptx": ptx_type, "small_float": small_float}
     return environment
 
 
@@ -36,11 +40,15 @@ def kernel_source(kernel: Kernel) -> Source:
         "op": op,
         "folding": kernel.folding,
         "overlaps": usual_machine(kernel.arch).has_clusters,
+        "has_fp8": usual_machine(kernel.arch).capability >= 89,
         "depth": DEPTH,
         "k_bytes": records.K_BYTES,
         "swizzle_alignment": records.SWIZZLE_ALIGNMENT,
     }
-    if op:
+    if op and isinstance(tiles, nests.NestTiles):
+        context |= {"e": nest_code(op), "walk": tiles.walk}
+        context |= {"partial_sums": PARTIAL_SUMS, "stage_bytes": nests.STAGE_BYTES}
+    elif op:
         run = tiles.run if isinstance(tiles, records.RowTiles) else records.RUN
         context["e"] = epilogue_code(op, kernel.folding, run)
     if isinstance(tiles, records.SlabTiles):
@@ -56,8 +64,12 @@ def kernel_source(kernel: Kernel) -> Source:
 
 def _name(kernel: Kernel) -> str:
     tiles, op = kernel.tiles, kernel.op
-    words: list[object] = [op.name, op.x.dtype, kernel.skeleton] if op else [kernel.skeleton]
+    words: list[object] = [op.name, op.x.dtype, kernel.skeleton.removeprefix("nests/")] if op else [kernel.skeleton]
     match tiles:
+        case nests.ProductTiles():
+            words += [f"{tiles.tile_m}x{tiles.tile_n}"]
+        case nests.ReduceTiles():
+            words += [tiles.team]
         case records.DenseTiles():
             words += [f"{tiles.tile_m}x{tiles.tile_n}", f"{tiles.stages}stages"]
         case records.SlabTiles():

@@ -39,7 +39,7 @@ class CudaBackend:
         problem = self.problem(op, Shape(1, 1, 1))
         what = f"{op_text(op, 'F')} {op.x.dtype} {problem.folding} {problem.layout if op.format else ''}"
         tools = f"{nvrtc.compiler_version()} cuBLASLt {cublaslt.version()}"
-        return f"{self.device.identity} {tools} {op.name} {checksum(f'{what} {_generator()}'.encode())[:32]}"
+        return f"{self.device.identity} {tools} {op.name} {checksum(f'{what} {generator_checksum()}'.encode())[:32]}"
 
     def candidates(self, op: Op, shape: Shape) -> list[Choice]:
         problem = self.problem(op, shape)
@@ -53,7 +53,7 @@ class CudaBackend:
 
 
 @cache
-def _generator() -> str:
+def generator_checksum() -> str:
     """Changes with any kernel's source."""
     folder = Path(kgen.__file__).parent / "emitters" / "cuda"
     paths = sorted(path for suffix in ("py", "j2") for path in folder.rglob(f"*.{suffix}"))

@@ -8,7 +8,7 @@ from kgen.runtime.cuda import cublaslt
 from kgen.runtime.cuda.device import Device
 from kgen.runtime.cuda.kernels import Launcher
 from kgen.runtime.cuda.tensor_maps import tensor_map
-from kgen.runtime.cuda.weights import Weights
+from kgen.runtime.cuda.weights import Resident
 from kgen.runtime.tensors import DeviceArray
 from kgen.schedule.cuda.launches import WORKSPACE, WORKSPACE_ALIGNMENT, Buffer, Gemm, Launch, Scalar, Steps, TensorMap
 from kgen.spec.op import Op
@@ -29,7 +29,7 @@ class _Addresses:
         if type(argument) is Buffer:
             return self.pointers.get(argument.name, 0) + argument.offset
         if type(argument) is Scalar:
-            return self.scalars.get(argument.name, 0.0)
+            return self.scalars.get(argument.name, 0)
         assert isinstance(argument, TensorMap)
         return tensor_map(self.of(argument.buffer), argument.rows, argument.row_bytes, argument.box_rows)
 
@@ -66,7 +66,7 @@ class _LibraryStep:
 
 
 class CudaPlan:
-    def __init__(self, device: Device, op: Op, weights: Weights, steps: Steps) -> None:
+    def __init__(self, device: Device, op: Op, weights: Resident, steps: Steps) -> None:
         self._device, self._weights = device, weights
         self._steps = [
             _KernelStep(device, step) if isinstance(step, Launch) else _LibraryStep(device, step, steps.workspace_bytes)
@@ -92,7 +92,7 @@ class CudaPlan:
             if type(array) is DeviceArray:
                 pointers[name] = array.pointer
             else:
-                scalars = scalars | {name: float(array.item())}
+                scalars = scalars | {name: self._weights.by_value(array)}
         addresses = _Addresses(pointers, scalars)
         for step in self._steps:
             step.launch(addresses, stream)

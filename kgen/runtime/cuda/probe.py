@@ -1,6 +1,7 @@
 """Checks kernels against the reference, once on each kind of device, before they first run for a caller."""
 
 import math
+from collections.abc import Callable
 from functools import partial
 
 import numpy as np
@@ -28,11 +29,16 @@ _verdicts: dict[str, str | None] = {}
 
 
 def require_right(device: Device, problem: Problem, weights: Weights, choice: Choice, steps: Steps) -> None:
-    """Raises Unusable if the choice gets a small problem wrong. Only a pass is remembered on disk."""
+    """Raises Unusable if the choice gets a small problem wrong."""
+    check_once(device, steps, partial(_fault, device, problem, weights, choice))
+
+
+def check_once(device: Device, steps: Steps, find_fault: Callable[[], str | None]) -> None:
+    """Only a pass is remembered on disk."""
     key = cache.checksum(" ".join([device.identity, *_what_runs(steps)]).encode())[:32]
     if key not in _verdicts:
         mark = cache.cache_folder() / "probes" / key
-        _verdicts[key] = None if mark.exists() else _fault(device, problem, weights, choice)
+        _verdicts[key] = None if mark.exists() else find_fault()
         if _verdicts[key] is None and not mark.exists():
             cache.write_if_possible(mark, b"")
     if fault := _verdicts[key]:

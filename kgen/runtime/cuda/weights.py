@@ -1,10 +1,12 @@
 """An op's constants on a GPU, in one allocation."""
 
-from collections.abc import Iterable, Iterator, Mapping
+import math
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 import numpy as np
 
 from kgen.packing.cuda import pack_rows, pack_slabs, padded
+from kgen.packing.cuda_products import column_sums, is_depthwise, pack_product
 from kgen.packing.offsets import Folding, fold_offsets
 from kgen.runtime.backend import Constants
 from kgen.runtime.cuda import buffers
@@ -12,27 +14,21 @@ from kgen.runtime.cuda.device import Device
 from kgen.schedule.cuda import launches as names
 from kgen.schedule.cuda.launches import round_up
 from kgen.schedule.cuda.problem import weight_layout
-from kgen.spec.dtypes import F16, U8
+from kgen.spec.dtypes import F16, I32, U8
 from kgen.spec.op import Op
 
 _ALIGNMENT = 256
 _LEAST_F16_ROW = 2.0**-10  # most of a smaller row would be subnormal in f16, and lose bits
 
 
-class Weights:
-    def __init__(self, op: Op, constants: Constants, device: Device) -> None:
-        self.folding = Folding()
-        self.fit_f16 = True
-        self.given = frozenset(constants.arrays)
-        self.scalars = {name: float(array) for name, array in constants.arrays.items() if not array.shape}
-        arrays = {name: array for name, array in constants.arrays.items() if array.ndim == 1}
-        if op.kind == "matmul" and op.x.dtype.is_integer:
-            arrays |= self._fold(op, constants.arrays)
-        contents: dict[str, tuple[int, Iterable[np.ndarray]]] = {}
-        if op.kind != "elementwise":
-            contents[names.PACKED] = self._packed(op, constants)
-        contents |= {name: (array.nbytes, [array]) for name, array in arrays.items()}
+Contents = dict[str, tuple[int, Iterable[np.ndarray]]]  # by buffer: its size, and its chunks
 
+
+class Resident:
+    """What a plan's buffers and scalars name, besides a call's own tensors."""
+
+    def __init__(self, device: Device, contents: Contents, scalars: Mapping[str, np.ndarray]) -> None:
+        self.scalars = {name: self.by_value(array) for name, array in scalars.items()}
         self.allocation = buffers.Allocation(device, sum(round_up(size, _ALIGNMENT) for size, _ in contents.values()))
         self.pointers: dict[str, int] = {}
         pointer = self.allocation.pointer
@@ -40,6 +36,26 @@ class Weights:
             buffers.write(device, pointer, chunks, device.own_stream)
             self.pointers[name] = pointer
             pointer += round_up(size, _ALIGNMENT)
+
+    @staticmethod
+    def by_value(array: np.ndarray) -> float:
+        return float(array.item())
+
+
+class Weights(Resident):
+    def __init__(self, op: Op, constants: Constants, device: Device) -> None:
+        self.folding = Folding()
+        self.fit_f16 = True
+        self.given = frozenset(constants.arrays)
+        scalars = {name: array for name, array in constants.arrays.items() if not array.shape}
+        arrays = {name: array for name, array in constants.arrays.items() if array.ndim == 1}
+        if op.kind == "matmul" and op.x.dtype.is_integer:
+            arrays |= self._fold(op, constants.arrays)
+        contents: Contents = {}
+        if op.kind != "elementwise":
+            contents[names.PACKED] = self._packed(op, constants)
+        contents |= {name: (array.nbytes, [array]) for name, array in arrays.items()}
+        super().__init__(device, contents, scalars)
 
     def _packed(self, op: Op, constants: Constants) -> tuple[int, Iterable[np.ndarray]]:
         n, k = constants.n or 0, constants.k
@@ -66,3 +82,23 @@ class Weights:
             plain_sums = offsets.column_sums + offsets.w_zero_point * np.int32(constants[op.w.name].shape[1])
             arrays[names.FLIPPED_OFFSET] = offsets.offset + 128 * plain_sums
         return arrays
+
+
+class NestWeights(Resident):
+    """`taps` are the sides of a convolution's constant weights."""
+
+    def __init__(self, op: Op, constants: Mapping[str, np.ndarray], taps: Sequence[int], device: Device) -> None:
+        arrays = dict(constants)
+        scalars = {s.name: arrays.pop(s.name) for s in op.input_slots if not s.layout and s.name in arrays}
+        if op.is_product and (w := constants.get(op.w.name)) is not None:
+            groups, n, k = w.shape
+            depthwise = op.kind == "convolution" and is_depthwise(groups, n, k // max(math.prod(taps), 1))
+            arrays[op.w.name] = pack_product(w, depthwise)
+            if op.sum_type == I32:
+                arrays[names.COLUMN_SUMS] = column_sums(w, depthwise)
+        super().__init__(device, {name: (array.nbytes, [array]) for name, array in arrays.items()}, scalars)
+
+    @staticmethod
+    def by_value(array: np.ndarray) -> int:
+        """Its bits."""
+        return int(array.view(f"i{array.itemsize}" if array.itemsize == 8 else f"u{array.itemsize}").item())

@@ -28,7 +28,7 @@ class Buffer:
 
 @dataclass(frozen=True)
 class Scalar:
-    """The value of a slot with no axes, for when the caller passed it from the host."""
+    """The value of a slot with no axes, for when the caller passed it from the host. A nest takes its bits."""
 
     name: str
 

@@ -25,10 +25,8 @@ def weight_layout(op: Op) -> SlabLayout:
 
 
 def check_supported(op: Op, machine: Machine) -> None:
-    if op.is_nest:
-        raise TargetError(f"{op.name} is a {op.kind}, for which the CUDA target has no kernel")
-    if machine.capability < 89 and any(tensor.dtype.is_fp8 for tensor in (*op.inputs, op.output)):
-        raise TargetError(f"{op.name} uses FP8, which {machine.arch} does not have. It needs sm_89 or later")
+    if machine.capability < 89 and op.kind == "matmul" and op.x.dtype.is_fp8:
+        raise TargetError(f"{op.name} multiplies FP8, which {machine.arch} cannot do. It needs sm_89 or later")
 
 
 def may_round_weights(op: Op) -> bool:

@@ -1,0 +1,120 @@
+"""A nest's programs as lines of CUDA, and the slots that those lines read."""
+
+from dataclasses import dataclass
+
+from kgen.emitters.cuda.epilogue import program_lines
+from kgen.spec.axes import roles
+from kgen.spec.dtypes import DType
+from kgen.spec.epilogue import epilogue
+from kgen.spec.op import Op, Slot
+from kgen.spec.program import Program, Step
+
+_INFINITY = "__uint_as_float(0x7f800000)"
+_MOST = "0x7fffffffffffffffll"
+# By `combine` and whether the arithmetic is integer: a struct's name, its starting value and its step.
+_COMBINERS = {
+    ("sum", False): ("Add", "0", "a + b"),
+    ("max", False): ("Most", f"-{_INFINITY}", "max_or_nan(a, b)"),
+    ("min", False): ("Least", _INFINITY, "min_or_nan(a, b)"),
+    ("sum", True): ("Add", "0", "(u64)a + b"),
+    ("max", True): ("Most", f"~{_MOST}", "max(a, b)"),
+    ("min", True): ("Least", _MOST, "min(a, b)"),
+}
+
+
+@dataclass(frozen=True)
+class Statements:
+    lines: tuple[str, ...]
+    value: str
+    slots: tuple[Slot, ...]
+
+
+@dataclass(frozen=True)
+class StageCode:
+    number: int
+    combiner: str
+    is_ordered: bool
+    statements: Statements
+
+
+@dataclass(frozen=True)
+class NestCode:
+    result: Statements
+    is_copy: bool
+    is_whole: bool  # results are integers, whose low bits are stored
+    saturates: bool
+    bias: Slot | None
+    passes: tuple[tuple[StageCode, ...], ...]  # the stages of a pass need nothing of each other
+    row_outputs: tuple[tuple[Slot, Statements], ...]  # of a reduce: those with one value a row
+    combiners: tuple[tuple[str, str, str], ...]
+    slots: tuple[Slot, ...]  # the inputs, but for a product's operands
+    column_slots: tuple[Slot, ...]  # those that are the same for all rows of a product's batch
+    placed: tuple[Slot, ...]  # all that have axes
+    read_types: tuple[DType, ...]
+    whole_types: tuple[DType, ...]
+    written_types: tuple[DType, ...]
+    extremes: tuple[str, ...]
+    divides_to_grid: bool
+
+
+def nest_code(op: Op) -> NestCode:
+    lowered, inputs = epilogue(op), op.input_slots
+    result = _statements(op, lowered.program, is_result=True) if lowered.program else _unchanged(op)
+    passes: list[list[StageCode]] = []
+    levels: list[int] = []
+    for number, stage in enumerate(lowered.stages):
+        needed = [levels[int(step.detail or 0)] for step in stage.program.steps if step.primitive == "reduced"]
+        levels.append(max(needed, default=-1) + 1)
+        passes += [[]] if levels[-1] == len(passes) else []
+        name, is_ordered = _COMBINERS[stage.combine, op.is_integer][0], stage.combine == "sum" and not op.is_integer
+        passes[levels[-1]].append(StageCode(number, name, is_ordered, _statements(op, stage.program)))
+    row_outputs = [(slot, _statements(op, grid)) for slot, grid in zip(op.output_slots[1:], lowered.grid, strict=True)]
+    if op.kind == "reduce" and op.over[0] not in op.output.layout:
+        row_outputs.append((op.output.slot, result))
+
+    combiners = tuple(dict.fromkeys(_COMBINERS[stage.combine, op.is_integer] for stage in lowered.stages))
+    programs = [result, *(code for _, code in row_outputs), *(s.statements for stages in passes for s in stages)]
+    text = "".join([*(line for program in programs for line in program.lines), *(step for _, _, step in combiners)])
+    slots = tuple(slot for slot in inputs if not (op.is_product and slot in (op.x.slot, op.w.slot)))
+    types = tuple(dict.fromkeys(slot.dtype for slot in inputs))
+    is_whole = op.is_integer or lowered.program is None
+    return NestCode(
+        result=result,
+        is_copy=op.kind == "map" and lowered.program is None,
+        is_whole=is_whole,
+        saturates=not op.output.grid or op.output.grid.saturate,
+        bias=next((slot for slot in inputs if lowered.bias and slot.name == lowered.bias.name), None),
+        passes=tuple(map(tuple, passes)),
+        row_outputs=tuple(row_outputs),
+        combiners=combiners,
+        slots=slots,
+        column_slots=tuple(
+            s for s in slots if op.is_product and (s in op.w.grid_slots or {roles(op).n} >= {*s.layout})
+        ),
+        placed=tuple(slot for slot in (*inputs, *op.output_slots) if slot.layout),
+        read_types=() if is_whole else types,
+        whole_types=tuple(t for t in types if t.is_integer and (op.is_integer or op.is_product or op.index)),
+        written_types=tuple(dict.fromkeys(slot.dtype for slot in op.output_slots)),
+        extremes=tuple(name for name in ("min", "max") if f"{name}_or_nan(" in text),
+        divides_to_grid="divide_to_grid(" in text,
+    )
+
+
+def _unchanged(op: Op) -> Statements:
+    if op.kind == "map":
+        return Statements((), f"{op.x.name}_items[i]", (op.x.slot,))
+    return Statements((), "max(min((i64)sum, 2147483647ll), -2147483648ll)" if op.output.dtype.size == 4 else "sum", ())
+
+
+def _statements(op: Op, program: Program, is_result: bool = False) -> Statements:
+    slots = {slot.name: slot for slot in op.input_slots}
+
+    def source(step: Step) -> str:
+        if step.primitive == "load":
+            return f"{'whole' if op.is_integer else 'from'}_{slots[str(step.detail)].dtype}({step.detail}_items[i])"
+        if step.primitive == "reduced":
+            return f"reduced{step.detail}"
+        return {"sum": "sum", "count": "count", "position": "n + i * SPREAD"}[step.primitive]
+
+    lines, value = program_lines(op, program, source, is_result)
+    return Statements(lines, value, tuple(slots[name] for name in program.loads))

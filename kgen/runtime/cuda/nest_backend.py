@@ -1,0 +1,57 @@
+"""The CUDA target for contractions, convolutions, maps, reduces and pools."""
+
+from functools import partial
+
+from kgen.packing.products import fold_product
+from kgen.runtime.backend import Constants
+from kgen.runtime.cuda.backend import generator_checksum
+from kgen.runtime.cuda.device import open_device
+from kgen.runtime.cuda.memory import DeviceMemory
+from kgen.runtime.cuda.nest_probe import nest_fault
+from kgen.runtime.cuda.plan import CudaPlan
+from kgen.runtime.cuda.probe import check_once
+from kgen.runtime.cuda.weights import NestWeights
+from kgen.schedule.choice import Choice
+from kgen.schedule.cuda.nests import NestProblem, nest_candidates, nest_slack, nest_steps
+from kgen.spec.axes import roles
+from kgen.spec.dtypes import I32
+from kgen.spec.epilogue import epilogue
+from kgen.spec.geometry import Geometry
+from kgen.spec.op import Op
+from kgen.spec.op_writer import op_text
+from kgen.toolchain import nvrtc
+from kgen.toolchain.cache import checksum
+
+
+class CudaNestBackend:
+    def __init__(self, op: Op, constants: Constants, device: int | None) -> None:
+        self.device = open_device(device)
+        self.target = f"cuda:{self.device.machine.arch}"
+        self.memory_like = partial(DeviceMemory, self.device)
+        self._is_packed = op.is_product and op.w.name in constants.arrays
+        self._wide_bias = epilogue(op).bias is not None
+        if self._wide_bias and self._is_packed and op.sum_type == I32:
+            self._wide_bias = fold_product(op, constants.arrays, constants.shapes[op.w.name]).left.wide_bias
+        taps = [constants.shapes[op.w.name][op.w.layout.index(axis)] for axis in roles(op).taps if self._is_packed]
+        self._weights = NestWeights(op, constants.arrays, taps, self.device)
+        self.packed_bytes = self._weights.allocation.size
+
+    def slack(self, op: Op) -> float:
+        return nest_slack(op, self.device.machine)
+
+    def problem(self, op: Op, shape: Geometry) -> NestProblem:
+        return NestProblem(op, shape, self.device.machine, self._is_packed, self._wide_bias)
+
+    def tuning_key(self, op: Op) -> str:
+        what = f"{op_text(op, 'F')} {op.x.dtype} {self._is_packed} {generator_checksum()}"
+        return f"{self.device.identity} {nvrtc.compiler_version()} {op.name} {checksum(what.encode())[:32]}"
+
+    def candidates(self, op: Op, shape: Geometry) -> list[Choice]:
+        return nest_candidates(self.problem(op, shape))
+
+    def plan(self, op: Op, shape: Geometry, choice: Choice) -> CudaPlan:
+        problem = self.problem(op, shape)
+        steps = nest_steps(problem, choice)
+        if shape.n and shape.k:  # a sum of nothing would vouch for nothing
+            check_once(self.device, steps, partial(nest_fault, self.device, problem, choice))
+        return CudaPlan(self.device, op, self._weights, steps)

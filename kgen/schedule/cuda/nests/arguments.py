@@ -1,0 +1,113 @@
+"""The arguments of a nest's kernel: its loops, and each slot's steps along them."""
+
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+from kgen.errors import TargetError, TensorError
+from kgen.packing.offsets import Folding
+from kgen.schedule.cuda.launches import Argument, Buffer, FieldKind, Kernel, Launch, Scalar, ceil_div
+from kgen.schedule.cuda.nests.problem import NestProblem
+from kgen.schedule.cuda.nests.tiles import NestTiles, Walk
+from kgen.spec.axes import roles
+from kgen.spec.geometry import Geometry
+
+MOST_ITEMS = 2**31 - 2**16  # that one launch counts in 32 bits
+_MOST_FIELDS = 512  # of 8 bytes
+
+
+class Loop(NamedTuple):
+    size: int
+    steps: Mapping[str, int]  # by slot
+    counts: Mapping[str, int]  # by counter
+
+
+def divisor(number: int) -> int:
+    """The number in the high word, and in the low one the multiplier that divides by it (Granlund and Montgomery)."""
+    number = max(number, 1)
+    return number << 32 | ((1 << (number - 1).bit_length()) - number << 32) // number + 1
+
+
+class Arguments:
+    """`column` is the axis of the geometry that runs lie along."""
+
+    def __init__(self, problem: NestProblem, geometry: Geometry, column: int) -> None:
+        self.problem, self.op, self.geometry, self.column = problem, problem.op, geometry, column
+        self.spatial = len(roles(self.op).spatial)
+        self.slots = (*self.op.input_slots, *self.op.output_slots)
+        self.pointers: dict[str, Buffer] = {}
+        self.longs: dict[str, Argument] = {}
+        self.ints: dict[str, int] = {"n": geometry.sizes[column]}
+        for slot in self.slots:
+            view = geometry.view(slot.name)
+            self.pointers[f"{slot.name}_data"] = Buffer(slot.name, view.offset * slot.dtype.size)
+            if not slot.layout and slot in self.op.input_slots:
+                self.longs[f"{slot.name}_bits"] = Scalar(slot.name)
+
+    @property
+    def spatial_axes(self) -> range:
+        end = self.geometry.n_axis
+        return range(end - self.spatial, end)
+
+    def loop(self, axis: int) -> Loop:
+        """Along a spatial axis it is the window's corner that moves, and the operands follow that."""
+        steps = {name: view.strides[axis] for name, view in self.geometry.views}
+        if axis not in self.spatial_axes:
+            return Loop(self.geometry.sizes[axis], steps, {})
+        steps |= {self.op.x.name: 0} | ({self.op.w.name: 0} if self.op.is_product else {})
+        stride = self.geometry.windows[axis - self.geometry.n_axis].stride
+        return Loop(self.geometry.sizes[axis], steps, {f"corner{axis - self.spatial_axes[0]}": stride})
+
+    def runs(self, run: int) -> Loop:
+        return Loop(ceil_div(self.geometry.sizes[self.column], run), {}, {"column": run})
+
+    def count(self, loops: Sequence[Loop]) -> int:
+        if (count := math.prod(loop.size for loop in loops)) > MOST_ITEMS:
+            raise TensorError(f"{self.op.name} is too large for one call on a GPU. Split its first axis")
+        return count
+
+    def walk(
+        self, rows: Sequence[Loop], run: int, along: Sequence[str], batches: Sequence[Loop] = (), **more: Any
+    ) -> Walk:
+        """Adds the loops, fastest first."""
+        loops = [*rows, *batches]
+        counters = tuple(sorted({name for loop in loops for name in loop.counts}))
+        for place, loop in enumerate(loops):
+            self.longs[f"loop{place}"] = divisor(loop.size)
+            self.ints |= {f"{name}_by{place}": loop.counts.get(name, 0) for name in counters}
+        for name in (slot.name for slot in self.slots if slot.layout):
+            self.longs |= {f"{name}_step{place}": loop.steps.get(name, 0) for place, loop in enumerate(loops)}
+        for name in along:
+            self.longs[f"{name}_across"] = self.geometry.view(name).strides[self.column]
+        has_gaps = any(window.input_dilation > 1 for window in self.geometry.windows)
+        self._windows()
+        return Walk(len(loops), len(rows), run, tuple(along), counters, spatial=self.spatial, has_gaps=has_gaps, **more)
+
+    def _windows(self) -> None:
+        geometry = self.geometry
+        operands = {"x": self.op.x} | ({"w": self.op.w} if self.op.is_product else {})
+        for place, axis in enumerate(self.spatial_axes):
+            window = geometry.windows[axis - geometry.n_axis]
+            self.longs |= {f"taps{place}": divisor(window.taps), f"gap{place}": divisor(window.input_dilation)}
+            self.ints |= {f"{name}{place}": getattr(window, name) for name in ("size", "dilation", "before")}
+            if self.op.kind == "pool":
+                self.ints[f"margin{place}"] = window.after
+                self.ints["counts_padding"] = int(window.counts_padding)
+            for role, tensor in operands.items():
+                self.longs[f"{role}_pitch{place}"] = geometry.view(tensor.name).strides[axis]
+        if self.spatial or self.op.is_product:
+            self.ints["taps"] = math.prod(window.taps for window in geometry.windows)
+        if self.op.is_product:
+            self.ints |= {"channels": geometry.sizes[-1], "k": geometry.k}
+            self.longs |= {f"{role}_deeper": geometry.view(t.name).strides[-1] for role, t in operands.items()}
+
+    def launch(self, skeleton: str, tiles: NestTiles, **grid: int) -> Launch:
+        groups: dict[FieldKind, Mapping[str, Argument]] = {"pointer": self.pointers, "long": self.longs}
+        groups["int"] = self.ints
+        fields = tuple((name, kind) for kind, group in groups.items() for name in group)
+        if len(fields) > _MOST_FIELDS:
+            raise TargetError(f"{self.op.name} has too many tensors and axes for one CUDA kernel. Split its fusion")
+        folding = Folding(wide_bias=self.problem.wide_bias)
+        kernel = Kernel(f"nests/{skeleton}", self.problem.machine.arch, tiles, self.op, folding, fields)
+        arguments = {name: value for group in groups.values() for name, value in group.items()}
+        return Launch(kernel, arguments, grid["blocks"], grid["threads"], grid.get("shared_bytes", 0))

@@ -1,0 +1,132 @@
+"""The launches of the nests that stream over memory: maps, reduces, pools and depthwise convolutions."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+
+from kgen.packing.cuda_products import sum_strides
+from kgen.schedule.cuda.launches import COLUMN_SUMS, Buffer, Launch, ceil_div, round_up
+from kgen.schedule.cuda.nests.arguments import MOST_ITEMS, Arguments, Loop
+from kgen.schedule.cuda.nests.problem import NestProblem
+from kgen.schedule.cuda.nests.tiles import VECTOR, ReduceTiles, RunTiles
+from kgen.schedule.cuda.tiles import WARP
+from kgen.spec.axes import roles
+from kgen.spec.dtypes import I32
+from kgen.spec.epilogue import epilogue
+from kgen.spec.geometry import MAX_AXES, Geometry
+from kgen.spec.op import Op
+from kgen.spec.reductions import PARTIAL_SUMS
+
+_FEW_LOOPS = 4  # one kernel serves all geometries with so many, so a batch of 1 needs none of its own
+_LEAST_TRANSPOSED = 8  # elements along x's closest axis
+
+
+def filled(loops: Sequence[Loop], few: int = _FEW_LOOPS) -> list[Loop]:
+    return [*loops, *[Loop(1, {}, {})] * ((few if len(loops) <= few else MAX_AXES) - len(loops))]
+
+
+def with_axis(op: Op, axis: str | None) -> list[str]:
+    return [slot.name for slot in (*op.input_slots, *op.output_slots) if axis in slot.layout]
+
+
+def _run_of(size: int) -> int:
+    return max(4, VECTOR // size)
+
+
+def _in_thread_order(arguments: Arguments, axes: Sequence[int], run: int) -> list[Loop]:
+    """Neighbouring threads take neighbouring runs, unless x is contiguous along another axis: then they follow that."""
+    geometry = arguments.geometry
+    strides = geometry.view(arguments.op.x.name).strides
+    loops = [arguments.runs(run), *map(arguments.loop, reversed(axes))]
+    if abs(strides[arguments.column]) > 1:
+        for place, axis in enumerate(reversed(axes), 1):
+            if abs(strides[axis]) == 1 and geometry.sizes[axis] >= min(_LEAST_TRANSPOSED, geometry.n):
+                return [loops.pop(place), *loops]
+    return loops
+
+
+def _launch_runs(arguments: Arguments, skeleton: str, tiles: RunTiles, loops: Sequence[Loop]) -> Launch:
+    items = arguments.ints["items"] = arguments.count(loops)
+    return arguments.launch(skeleton, tiles, blocks=ceil_div(items, tiles.threads), threads=tiles.threads)
+
+
+def _pieces(geometry: Geometry) -> Iterator[Geometry]:
+    """A map, cut until each piece can be counted in 32 bits."""
+    sizes = geometry.sizes
+    if geometry.m * geometry.n <= MOST_ITEMS:
+        yield geometry
+        return
+    axis = sizes.index(max(sizes))
+    half = sizes[axis] // 2 // VECTOR * VECTOR or sizes[axis] // 2
+    for first, size in ((0, half), (half, sizes[axis] - half)):
+        views = tuple((name, v._replace(offset=v.offset + first * v.strides[axis])) for name, v in geometry.views)
+        yield from _pieces(replace(geometry, sizes=(*sizes[:axis], size, *sizes[axis + 1 :]), views=views))
+
+
+def map_launches(problem: NestProblem) -> Iterator[Launch]:
+    op, whole = problem.op, problem.geometry
+    index, run = op.index.name if op.index else None, _run_of(op.output.dtype.size)
+    varying = [slot for slot in op.input_slots if slot.layout]
+    picked = tuple(slot.name for slot in varying if op.index and op.index.indexes in slot.layout)
+    picks_each = bool(index and whole.view(index).strides[-1])
+    along = [
+        slot.name
+        for slot in varying
+        if (slot.role == "data" and slot.name != index)
+        or whole.view(slot.name).strides[-1]
+        or (picks_each and slot.name in picked)
+    ]
+    is_table = len(varying) == 1 and varying[0].dtype.size == 1 and along and epilogue(op).program and not index
+    for geometry in _pieces(whole):
+        arguments = Arguments(problem, geometry, geometry.n_axis)
+        loops = filled(_in_thread_order(arguments, range(geometry.n_axis), run))
+        walk = arguments.walk(loops, run, [*along, op.output.name], picked=picked)
+        if index:
+            arguments.longs |= {"extent": geometry.extent} | {f"{n}_pick": geometry.view(n).pick for n in picked}
+        yield _launch_runs(arguments, "map", RunTiles(walk, along[0] if is_table else None), loops)
+
+
+def pool_launch(problem: NestProblem) -> Launch:
+    op, geometry = problem.op, problem.geometry
+    arguments, run = Arguments(problem, geometry, geometry.n_axis), _run_of(op.x.dtype.size)
+    loops = _in_thread_order(arguments, [0, *arguments.spatial_axes], run)
+    return _launch_runs(arguments, "pool", RunTiles(arguments.walk(loops, run, with_axis(op, roles(op).n))), loops)
+
+
+def depthwise_launch(problem: NestProblem) -> Launch:
+    """Its columns are the groups."""
+    op, geometry = problem.op, problem.on_device
+    arguments = Arguments(problem, geometry, 0)
+    run = 8 if op.sum_type == I32 or op.x.dtype.size == 2 else 4
+    loops = _in_thread_order(arguments, [1, *arguments.spatial_axes], run)
+    outputs = arguments.loop(geometry.n_axis)
+    if problem.is_folded:
+        arguments.pointers["column_sums"] = Buffer(COLUMN_SUMS)
+        stride = sum_strides(geometry, problem.geometry.view(op.w.name), depthwise=True)[geometry.n_axis]
+        outputs = outputs._replace(counts={"weight_row": stride})
+    loops.insert(1, outputs)
+    walk = arguments.walk(loops, run, [op.x.name, *with_axis(op, roles(op).n)])
+    return _launch_runs(arguments, "depthwise", RunTiles(walk, folded=problem.is_folded), loops)
+
+
+def reduce_teams(problem: NestProblem) -> list[str]:
+    """The better first."""
+    geometry = problem.geometry
+    *across, along = map(abs, geometry.view(problem.op.x.name).strides)
+    if along > 1 and across[-1] == 1 and geometry.sizes[-2] >= _LEAST_TRANSPOSED:
+        return ["warps", "lanes"]
+    return ["lanes", "block"] if geometry.n <= 2 * ReduceTiles.held * PARTIAL_SUMS else ["block", "lanes"]
+
+
+def reduce_launch(problem: NestProblem, team: str) -> Launch:
+    op, geometry = problem.op, problem.geometry
+    arguments = Arguments(problem, geometry, geometry.n_axis)
+    run = 8 if team == "warps" else min(8, _run_of(op.x.dtype.size))
+    loops = filled([arguments.loop(axis) for axis in reversed(range(geometry.n_axis))], _FEW_LOOPS - 1)
+    tiles = ReduceTiles(arguments.walk(loops, run, with_axis(op, op.over[0])), team)
+    rows = arguments.ints["rows"] = arguments.count(loops)
+    if team != "block":
+        blocks = ceil_div(rows, tiles.threads // tiles.members)
+        return arguments.launch("reduce", tiles, blocks=blocks, threads=tiles.threads)
+    each = tiles.held if rows >= 2 * problem.machine.multiprocessors else 1
+    threads = min(tiles.threads, max(PARTIAL_SUMS, round_up(ceil_div(geometry.n, run * each), WARP)))
+    return arguments.launch("reduce", tiles, blocks=rows, threads=threads)
