@@ -17,9 +17,10 @@ RNG = np.random.default_rng(0)
 
 QUANTIZATION = {"QuantizeLinear", "DequantizeLinear", "DynamicQuantizeLinear"}
 QUANTIZATION |= {"QLinearMatMul", "QLinearConv", "MatMulInteger", "ConvInteger"}
+TYPES = ("float32", "bool", "int8", "uint8", "int16", "uint16", "int32", "int64")
 FAMILIES = (
     "add|argm|attention_4d(_causal|_gqa)?$|averagepool_[12]d|batchnorm_e.*n$|basic_conv_with|conv_|convtranspose|clip|concat"
-    "|.*_pad$|cumsum_.*int32|depthtospace|einsum_batch_matmul|elu|expand|flatten|gather|gelu|gemm|globalaveragepool"
+    "|.*_pad$|cumsum_.*int32|depthtospace|elu|expand|flatten|gather|gelu|gemm|globalaveragepool"
     "|group_normalization|hards|instancenorm|layer_normalization_3d|leakyrelu|logsoftmax|matmul_|maxpool_[123]d|prelu"
     "|reduce_(l2|max|mean|sum)_|reshape|resize_upsample_(scales|sizes)_(nearest|linear|cubic)(_align_corners)?$"
     "|rms_normalization_3d|slice|softmax_|softplus|split_(equal|variable|zero|[12]d)|squeeze|tile|transpose|tri[lu]"
@@ -59,10 +60,11 @@ def test_onnx_quantization_tests_match_exactly(node_tests, is_constant):
 
 
 def test_onnx_float_tests_match(node_tests):
+    def has_kernels(test):
+        return all(array_of(value).dtype.name in TYPES for value in test.data_sets[0][0])
+
     chosen = [test for test in node_tests if re.match(f"test_({FAMILIES})", test.name)]
-    chosen = [
-        test for test in chosen if not re.search("expanded|uint32|uint64|float64|double|16|opset[1-6]$", test.name)
-    ]
+    chosen = [test for test in chosen if not re.search("expanded|opset[1-6]$", test.name) and has_kernels(test)]
     assert len(chosen) > 300
     for test in chosen:
         print(test.name)
@@ -75,6 +77,14 @@ def codes(*shape, dtype=np.uint8):
 
 def on(scale, zero_point):
     return np.float32(scale), np.uint8(zero_point)
+
+
+@pytest.mark.parametrize("equation", ["bij,bjk->bki", "...ij,...jk", "aij,bjk->ik", "bij,bjk,bkl->l"])
+def test_einsum_is_numpys(equation):
+    net = Net()
+    names = [net.input(RNG.random((2, 3, 3), "f4"), f"x{index}") for index in range(equation.count(",") + 1)]
+    (got,) = kgen.compile(net.model(net.Einsum(*names, equation=equation)), target="reference").run(net.feed).values()
+    np.testing.assert_allclose(got, np.einsum(equation, *net.feed.values()), rtol=1e-5, strict=True)
 
 
 def nbits(net, bits, depth, zero_points):

@@ -18,6 +18,7 @@ from kgen.spec.dtypes import BY_NUMPY, DType
 from kgen.spec.expr import Binary, Call, Expr, Name, Number, children
 from kgen.spec.nest_rules import check_nest
 from kgen.spec.op import Grid, Kind, Op, Tensor
+from kgen.spec.op_schema import MAX_INPUTS
 
 MAX_TERMS = 160  # of a fusion written out as a tree
 
@@ -210,7 +211,7 @@ class Fusion:
         """`layout` is the output's, by default all of the frame's axes."""
         layout = tuple(self.frame.runs) if layout is None else layout
         output, fusion = self._output(layout)
-        if _count(fusion, {}) > MAX_TERMS:
+        if _count(fusion, {}) > MAX_TERMS or len(self.tensors) > MAX_INPUTS:
             raise decline("the fusion is too long")
         if kind == "map" and not any(tensor.indexes for tensor in self.tensors):
             self.tensors.sort(key=lambda t: (not self.statics.is_live(self.operands[t.name]), -len(t.layout)))

@@ -166,8 +166,8 @@ class _Reader:
                 raise (error if scope.depth else ModelError(f"{subject}: {error}")) from None
             except (ArithmeticError, AttributeError, LookupError, TypeError, ValueError) as error:
                 raise ModelError(f"{subject}: its inputs and attributes do not fit together ({error})") from error
-            for output, result in zip(node.output, made, strict=False):
-                scope.tensors[output] = result and label(result, name)
+            for output, tensor in zip(node.output, made, strict=False):
+                scope.tensors[output] = tensor and label(tensor, name)
         return [_find(name, scope) for name in results]
 
     def convert(self, node: NodeProto, name: str, scope: _Scope) -> Sequence[Node | None]:
