@@ -1,6 +1,6 @@
 """The epilogue of a contraction or a convolution: a matmul's, over slots that have strides."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from kgen.emitters.c import spelling
 from kgen.emitters.c.programs import COLUMN_SUMS, OFFSET, W_ZERO_POINT, Code, extra_slots
@@ -10,6 +10,7 @@ from kgen.spec.axes import as_matmul
 from kgen.spec.dtypes import F32, I32, DType
 from kgen.spec.epilogue import epilogue
 from kgen.spec.op import Op, Slot
+from kgen.spec.program import ROUNDER, Builder, Program, Step, Value
 
 _FIRST_EXTRA = 6  # after x, the weights, y, the loops and the two zero points
 
@@ -64,8 +65,12 @@ class StridedCode(Code):
         return name
 
     def write(self, op: Op, value: str, dtype: DType) -> None:
-        (address, column), grid, size = self._address(op.output.slot), op.output.grid, dtype.size
-        line = spelling.write(dtype, "to", "0", "LANES", value, self.is_integer, not grid or grid.saturate)
+        grid = op.output.grid
+        self.store(op, spelling.write(dtype, "to", "0", "LANES", value, self.is_integer, not grid or grid.saturate))
+
+    def store(self, op: Op, line: str) -> None:
+        """`line` writes a whole vector at `to`."""
+        (address, column), size = self._address(op.output.slot), op.output.dtype.size
         self.each_element += [
             "EACH {",
             f"    uint8_t *const at = {address}, *const to = {column} == {size} && count == LANES ? at : spare;",
@@ -93,6 +98,28 @@ def _correct(code: StridedCode, op: Op, arithmetic: Arithmetic, folding: Folding
         code.each_row.append(f"EACH sum[g] -= {name} * row_sums[m + g];")
 
 
+def _before_rounding(op: Op, program: Program) -> Program | None:
+    """For short codes that round half to even: the program up to where it has added ROUNDER.
+
+    The low bits of that float are the code less its zero point. Those of a NaN that arithmetic made are 0, which is
+    right too. So NaN is not tested for, unless one could come in with bits of its own.
+    """
+    output, grid = op.output, op.output.grid
+    if not (grid and output.dtype.is_integer and output.dtype.size < 4 and not program.is_integer):
+        return None
+    if grid.rounding != "half_even" or grid.zero_point_first or not (output.zero_point or grid.low <= 0 <= grid.high):
+        return None
+    rounded = program.steps[-1].arguments[0]
+    assert program.steps[program.steps[rounded].arguments[1]].detail == ROUNDER
+    has_floats = op.sum_type == F32 or any(not tensor.dtype.is_integer for tensor in op.extras)
+    test = max(index for index, step in enumerate(program.steps) if step.primitive == "if_nan")
+    builder, values = Builder(), list[Value]()
+    for index, step in enumerate(program.steps):
+        moved: Step = replace(step, arguments=tuple(values[argument].index for argument in step.arguments))
+        values.append(values[step.arguments[0]] if index == test and not has_floats else builder.step(moved))
+    return builder.finish(values[rounded])
+
+
 def finish_code(nest: Op, arithmetic: Arithmetic, folding: Folding, is_folded: bool) -> StridedCode:
     op, plan, is_long = as_matmul(nest), epilogue(nest), arithmetic.kind == "longs"
     is_integer = plan.program.is_integer if plan.program else is_long or op.output.dtype != I32
@@ -109,6 +136,12 @@ def finish_code(nest: Op, arithmetic: Arithmetic, folding: Folding, is_folded: b
         return code
     else:
         total = f"wide_sum(sum[g], {bias})" if bias else "(vf)sum[g]" if op.sum_type == F32 else "to_float(sum[g])"
+    if plan.program and (shorter := _before_rounding(op, plan.program)):
+        bits = f"(vu){code.run(op, shorter, total)}"
+        if zero := op.output.zero_point:
+            bits += f" + to_integer({code.define('y_zero_point', ''.join(zero.layout), code.read(zero))})"
+        code.store(op, f"narrow{8 * op.output.dtype.size}(to, {bits});")
+        return code
     if plan.program:
         total = code.run(op, plan.program, total)
     elif op.output.dtype == I32:
