@@ -21,8 +21,8 @@ int main(int count, char **arguments) {
     }
     for (int i = 2; i < count; i++)
         if (*arguments[i]) ((void **)arrays[0])[i - 2] = dlsym(dlopen(arguments[i], RTLD_NOW), names[i - 2]);
-    void (*run)(void *, void **, void *) = dlsym(dlopen(arguments[1], RTLD_NOW), "kgen_run");
-    run(arrays[0], arrays + 2, arrays[1]);
+    int (*run)(void *, void **, void *, size_t) = dlsym(dlopen(arguments[1], RTLD_NOW), "kgen_run");
+    if (run(arrays[0], arrays + 2, arrays[1], sizes[1])) return 1;
     for (int i = 0; i < read; i++) fwrite(arrays[i], 1, sizes[i], stdout);
     return 0;
 }

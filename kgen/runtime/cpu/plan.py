@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from kgen.emitters.source import Source
+from kgen.errors import TensorError
 from kgen.runtime.cpu.native import Binder, Binding
 from kgen.schedule.cpu.job import Job
 
@@ -39,7 +40,8 @@ class CpuPlan:
     def run(self, tensors: Mapping[str, Any], workspace: Any) -> None:
         if workspace is None:
             workspace = _spare.buffer if self.workspace_bytes <= _spare.size else self._new_workspace()
-        self._run(workspace, *self._arguments(tensors))
+        if self._run(workspace, *self._arguments(tensors)):
+            raise TensorError(f"workspace has {workspace.nbytes} bytes; this call needs {self.workspace_bytes}")
 
     def _new_workspace(self) -> np.ndarray:
         buffer = np.empty(self.workspace_bytes, np.uint8)
