@@ -44,3 +44,27 @@ def test_shipped_op(name):
         # Disassembling is slow, and all formats share one skeleton, so they take the architectures in turn.
         if op.kind == "matmul" and (not op.format or index == len(name) % len(ARCHS)):
             assert any(f" {intended(op, arch)}." in machine_code(cubin) for cubin in cubins), arch
+
+
+NESTS = [name for name in op_names() if load_op(name).is_nest]
+
+
+@pytest.mark.parametrize("name", NESTS)
+def test_shipped_nest(name):
+    """They share a few skeletons, and so take the architectures in turn."""
+    op = load_op(name)
+    for arch in ARCHS if name == "conv2d_w8a8" else ["sm_89", "sm_90a"] if op.x.dtype.is_fp8 else [turn_of(name)]:
+        cubins = [binary(source) for source in default_sources(op, arch)]
+        for cubin in cubins:
+            log = cubin.with_suffix(".log").read_text()
+            assert "0 bytes stack frame, 0 bytes spill stores, 0 bytes spill loads" in log, cubin.name
+            assert not re.search("warning|Performance Loss", log), log
+    if name in ("conv2d_w8a8", "conv2d_fp8", "matmul_f32", "broadcast_add_u8"):
+        code = machine_code(cubins[-1])
+        wanted = {"conv2d_w8a8": "IMMA", "conv2d_fp8": "HMMA", "matmul_f32": "FFMA"}.get(name, "STG.E.128")
+        assert wanted in code
+        assert re.search(r"LDG(STS)?\.E\S*\.128", code)
+
+
+def turn_of(name):
+    return ARCHS[NESTS.index(name) % len(ARCHS)]
