@@ -39,7 +39,7 @@ def _walker(isa: Isa) -> Source:
 def _kernel(op: Op, isa: Isa) -> Source:
     passes = passes_of(op)
     context = {
-        "passes": [_Speller(op, one).loops for one in passes.passes],
+        "passes": [_Speller(op, one, isa).loops for one in passes.passes],
         "gang": 1 if op.is_integer or len(passes.graph) > _LONG_PROGRAM else walk.GANG,
         "vector": spelling.vector_type(op.is_integer),
         "number": "int64_t" if op.is_integer else "float",
@@ -74,10 +74,14 @@ class Loops:
     each_tap: list[str] = field(default_factory=list)  # of a pool: what follows from x, which is at `tap`
     totals: list[Total] = field(default_factory=list)
     byte_flip: str = ""  # of a pool: the bits to flip in bytes so that the largest is the one that the extreme is of
+    packed: list[str] = field(default_factory=list)  # a shorter `each_element` that only a whole gang can take
+
+    def elements(self, is_gang: bool) -> list[str]:
+        return self.packed if is_gang and self.packed else self.each_element
 
 
 class _Speller:
-    def __init__(self, op: Op, one: Pass) -> None:
+    def __init__(self, op: Op, one: Pass, isa: Isa) -> None:
         self.op, self.one, self.passes, self.loops = op, one, passes_of(op), Loops()
         self.is_integer, self.slots = op.is_integer, operand_slots(op)
         self.kept = [step for earlier in self.passes.passes for step in earlier.stored]
@@ -91,6 +95,8 @@ class _Speller:
         if not one.reductions:
             for slot, result in zip(op.output_slots, self.passes.results, strict=True):
                 self.write(slot, self.names[result])
+            if isa.name != "portable":
+                self.pack_codes()
         elif op.kind == "pool":
             self.loops.byte_flip = self.byte_flip(one.reductions[0])
 
@@ -111,15 +117,53 @@ class _Speller:
         return f"row{place}"
 
     def load(self, slot: Slot) -> str:
-        if self.op.kind == "pool" and slot == self.op.x.slot:
-            return spelling.read(slot.dtype, "tap", "g * LANES", "LANES", self.is_integer)
-        pointer, place, at = self.pointer(slot), self.slots.index(slot), "n"
         if slot.name not in self.passes.streamed:
-            return spelling.splat(spelling.element(slot.dtype, pointer, "0"), self.is_integer)
+            return spelling.splat(spelling.element(slot.dtype, self.pointer(slot), "0"), self.is_integer)
+        return spelling.read(slot.dtype, *self.place(slot), "LANES", self.is_integer)
+
+    def place(self, slot: Slot) -> tuple[str, str]:
+        """The array and the index of a vector."""
+        if self.op.kind == "pool" and slot == self.op.x.slot:
+            return "tap", "g * LANES"
+        pointer, place, at = self.pointer(slot), self.slots.index(slot), "n"
         if slot != self.op.x.slot:
             self.declare(self.loops.once, f"const int64_t moves{place} = lies[{2 * place + 1}];")
             at = f"(n & moves{place})"
-        return spelling.read(slot.dtype, pointer, f"{at} + g * LANES", "LANES", self.is_integer)
+        return pointer, f"{at} + g * LANES"
+
+    def centred(self, index: int) -> Slot | None:
+        """The codes that this step takes their own zero point off, if that is the same along a row."""
+        step = self.passes.graph[index]
+        if step.primitive != "sub" or self.is_integer or index in self.one.fetched:
+            return None
+        codes, zero_point = (self.passes.graph[argument] for argument in step.arguments)
+        for tensor in self.op.inputs:
+            is_own = tensor.zero_point and (codes.detail, zero_point.detail) == (tensor.name, tensor.zero_point.name)
+            if is_own and tensor.dtype.size < 4 and "N" in codes.axes and "N" not in zero_point.axes:
+                return tensor.slot
+        return None
+
+    def pack_codes(self) -> None:
+        """Saturating instructions do all that follows the division, for the usual grid of bytes."""
+        output, grid, graph = self.op.output, self.op.output.grid, self.passes.graph
+        if not grid or output.dtype not in (U8, I8) or self.is_integer or output.name not in self.passes.streamed:
+            return
+        is_usual = grid.rounding == "half_even" and not grid.zero_point_first
+        if not is_usual or (grid.low, grid.high) != (output.dtype.low, output.dtype.high):
+            return
+        # The program ends in `clamped + ROUNDER + (zero_point - ROUNDER)`, or with none in `- ROUNDER`.
+        rounded, shift = graph[self.passes.results[0]].arguments
+        zero_point = graph[shift].arguments[0] if output.zero_point else None
+        value = rounded
+        while graph[value].primitive != "if_nan":
+            value = graph[value].arguments[graph[value].primitive != "add"]
+        name = self.names.get(graph[value].arguments[0], "")
+        if not name.endswith("[g]") or (zero_point is not None and "N" in graph[zero_point].axes):
+            return
+        lines, zero = self.loops.each_element, "splat(0.0f)" if zero_point is None else self.names[zero_point]
+        end = next(place for place, line in enumerate(lines) if line.startswith(f"vf t{value}["))
+        packing = f"quantize_{output.dtype}({self.pointer(output.slot)} + n, {name[:-3]}, {zero});"
+        self.loops.packed = [*lines[:end], packing]
 
     def keep(self, index: int, value: str = "") -> str:
         """Stores a value for a later pass, or fetches it."""
@@ -135,6 +179,8 @@ class _Speller:
         step, is_pool = self.passes.graph[index], self.op.kind == "pool"
         if index in self.one.fetched:
             return self.keep(index)
+        if codes := self.centred(index):
+            return f"centred_{codes.dtype}({', '.join(self.place(codes))}, {self.names[step.arguments[1]]})"
         match step.primitive:
             case "constant":
                 return spelling.constant(step, self.is_integer)
@@ -159,6 +205,10 @@ class _Speller:
         if is_x or self.tapped.intersection(step.arguments):
             self.tapped.add(index)
         self.names[index] = f"{name}[g]"
+        readers = [other for other in self.one.steps if index in self.passes.graph[other].arguments]
+        is_root = index in (*self.passes.results, *(reduction.value for reduction in self.one.reductions))
+        if step.primitive == "load" and not is_root and all(map(self.centred, readers)):
+            return
         lines = loops.each_tap if index in self.tapped else loops.each_element
         lines.append(f"{kind} {name}[GANG]; EACH {name}[g] = {expression};")
 

@@ -209,7 +209,8 @@ class _Planner:
         copies = [slot for slot, way in zip(self.slots, ways, strict=True) if way not in (Way.IN_PLACE, Way.REPEATED)]
         room = _TILE_ELEMENTS
         if copies or is_turned or self.op.kind == "reduce":
-            passing = self.slots if self.op.kind == "reduce" else copies or self.slots[:1]
+            moving = [slot for slot in self.slots if "M" in self.geometry.varies(slot.name)]
+            passing = moving if self.op.kind == "reduce" else copies or self.slots[:1]
             size = sum(slot.dtype.size for slot in passing if slot.name in self.passes.streamed) + 4 * self.passes.kept
             room = _COPIED_BYTES // max(size, 1)
         room = min(room, _parts(self.geometry.m * max(self.geometry.n, lanes), threads * threads))
@@ -220,7 +221,10 @@ class _Planner:
             return min(rows, max(least, min(REDUCED_ROWS, room // columns) // least * least)), columns
         most = _POOLED_COLUMNS if self.op.kind == "pool" else room // min(rows, _COPIED_SIDE) if is_turned else room
         across = min(columns, _even(columns, most, GANG * lanes))
-        down = min(room // max(across, lanes), _COPIED_BYTES // (4 * GANG * lanes) if Way.REPEATED in ways else room)
+        down = min(
+            room // (across if self.work == Work.COPY else max(across, lanes)),
+            _COPIED_BYTES // (4 * GANG * lanes) if Way.REPEATED in ways else room,
+        )
         return min(rows, _even(rows, down, PIECE_BYTES if is_turned else 1)), across
 
     def walk(self, threads: int) -> Walk:
