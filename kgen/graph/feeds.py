@@ -7,11 +7,12 @@ import numpy as np
 
 from kgen.errors import TensorError
 from kgen.graph.ports import Port
-from kgen.runtime.tensors import to_host
+from kgen.runtime.tensors import adopt, to_host
 from kgen.spec.document import suggest
 
 
-def read_feeds(ports: Mapping[str, Port], given: Mapping[str, Any]) -> dict[str, np.ndarray]:
+def read_feeds(ports: Mapping[str, Port], given: Mapping[str, Any], keep_on_gpu: bool = False) -> dict[str, Any]:
+    """NumPy arrays; with `keep_on_gpu`, what is on a GPU stays there as a DeviceArray."""
     if not isinstance(given, Mapping):
         example = f"{{{next(iter(ports), 'x')!r}: array}}"
         raise TensorError(f"inputs are given by name, as in {example}, not as a {type(given).__name__}")
@@ -20,11 +21,11 @@ def read_feeds(ports: Mapping[str, Port], given: Mapping[str, Any]) -> dict[str,
             raise TensorError(f"the model has no input {name!r}. {suggest(str(name), ports)}")
     if missing := [f"{name!r} ({port})" for name, port in ports.items() if name not in given]:
         raise TensorError(f"the model needs {', '.join(missing)}")
-    return {name: _checked(name, port, given[name]) for name, port in ports.items()}
+    return {name: _checked(name, port, given[name], keep_on_gpu) for name, port in ports.items()}
 
 
-def _checked(name: str, port: Port, value: Any) -> np.ndarray:
-    array = to_host(name, value)
+def _checked(name: str, port: Port, value: Any, keep_on_gpu: bool) -> Any:
+    array: Any = adopt(name, value) if keep_on_gpu else to_host(name, value)
     if isinstance(value, list | tuple | int | float) and np.can_cast(array.dtype, port.dtype, "same_kind"):
         # Python's numbers have no width of their own.
         converted = array.astype(port.dtype)

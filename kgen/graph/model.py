@@ -21,6 +21,7 @@ from kgen.graph.program import Program, lower
 from kgen.graph.runners import Run, Runner, open_runner
 from kgen.graph.table import Table, make_table
 from kgen.runtime.api import TARGETS
+from kgen.runtime.tensors import DeviceArray
 
 PLANS_KEPT = 256
 PROGRAMS_KEPT = 8  # of those that are built for one set of shapes, each with its own packed weights
@@ -85,10 +86,12 @@ class Model:
     def __repr__(self) -> str:
         return f"<model of {', '.join(f'{name}: {port}' for name, port in self.inputs.items())} on {self.target}>"
 
-    def run(self, inputs: Mapping[str, Any]) -> dict[str, np.ndarray]:
-        """The outputs by name, as new arrays."""
-        arrays = read_feeds(self.inputs, inputs)
+    def run(self, inputs: Mapping[str, Any]) -> dict[str, Any]:
+        """The outputs by name, as new arrays. On the target cuda, inputs on the GPU give tensors of their kind."""
+        arrays = read_feeds(self.inputs, inputs, keep_on_gpu=self.target == "cuda")
         program, table, run = self.plan({name: array.shape for name, array in arrays.items()})
+        if self.target == "cuda" and any(type(array) is DeviceArray for array in arrays.values()):
+            return run.on_device(arrays, inputs)  # type: ignore[attr-defined]
         for name, length in program.tables:
             _check_indices(name, arrays[name], size_of(length, table.sizes))
         held = {name: np.require(arrays[name], node.dtype, ["C", "A"]) for name, node in program.graph.inputs.items()}

@@ -6,7 +6,7 @@ from typing import Protocol
 
 import numpy as np
 
-from kgen.errors import ModelError, TargetError, TensorError
+from kgen.errors import ModelError, TensorError
 from kgen.graph.arena import ALIGNMENT
 from kgen.graph.lowering.placement import Step
 from kgen.graph.program import Program
@@ -30,7 +30,13 @@ class Runner(Protocol):
 
 def open_runner(program: Program, target: str) -> Runner:
     if target == "cuda":
-        raise TargetError("models cannot run on the target cuda")
+        from kgen.graph.cuda_runner import CudaRunner
+
+        return CudaRunner(program)
+    if target.partition(":")[0] == "c":
+        from kgen.graph.native_runner import NativeRunner
+
+        return NativeRunner(program, target)
     return Stepwise(program, target)
 
 

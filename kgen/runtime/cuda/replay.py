@@ -1,0 +1,78 @@
+"""Launches that are recorded once as a CUDA graph, and the memory in which they are replayed."""
+
+import threading
+import weakref
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+from kgen.runtime.cuda.buffers import Allocation
+from kgen.runtime.cuda.device import Device
+from kgen.runtime.cuda.driver import call, cu
+
+_GROWTH = 1.25  # so that sizes which creep up do not record every graph again at each step
+
+
+class Recording:
+    """What `launch(stream)` puts in a stream. It must neither allocate nor wait."""
+
+    def __init__(self, device: Device, launch: Callable[[int], object]) -> None:
+        stream = device.own_stream
+        with device.setting_up(), ExitStack() as cleanup:
+            call(cu.cuStreamBeginCapture, stream, cu.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED)
+            try:
+                launch(stream)
+            finally:
+                graph = call(cu.cuStreamEndCapture, stream)
+                cleanup.callback(cu.cuGraphDestroy, graph)
+            self._graph = call(cu.cuGraphInstantiate, graph, 0)
+        weakref.finalize(self, _destroy, device, cu.cuGraphExecDestroy, self._graph).atexit = False  # type: ignore[misc]
+
+    def replay(self, stream: int) -> None:
+        call(cu.cuGraphLaunch, self._graph, stream)
+
+
+def _destroy(device: Device, destroy: Callable[[Any], tuple], handle: Any) -> None:
+    with device.setting_up():
+        call(destroy, handle)
+
+
+def is_capturing(stream: int) -> bool:
+    return call(cu.cuStreamIsCapturing, stream) != cu.CUstreamCaptureStatus.CU_STREAM_CAPTURE_STATUS_NONE
+
+
+class Room:
+    """An allocation, with the graphs that have its addresses built in."""
+
+    def __init__(self, device: Device, size: int) -> None:
+        self.memory = Allocation(device, size)
+        self.recordings: weakref.WeakKeyDictionary[Any, Recording] = weakref.WeakKeyDictionary()
+        with device.setting_up():
+            self.vacated = call(cu.cuEventCreate, cu.CUevent_flags.CU_EVENT_DISABLE_TIMING)
+        weakref.finalize(self, _destroy, device, cu.cuEventDestroy, self.vacated).atexit = False  # type: ignore[misc]
+
+
+class Rooms:
+    """As many as threads have held at once, each as large as the most that was asked of it."""
+
+    def __init__(self, device: Device) -> None:
+        self._device = device
+        self._lock = threading.Lock()
+        self._idle: list[Room] = []
+
+    @contextmanager
+    def borrowed(self, size: int, stream: int) -> Iterator[Room]:
+        """For work in `stream`, which may still be running when the room is given back. The device must be current."""
+        with self._lock:
+            room = self._idle.pop() if self._idle else None
+        if room is None or room.memory.size < size:
+            size, room = max(size, int(room.memory.size * _GROWTH)) if room else size, None  # the old one goes first
+            room = Room(self._device, size)
+        else:
+            call(cu.cuStreamWaitEvent, stream, room.vacated, 0)
+        try:
+            yield room
+        finally:
+            call(cu.cuEventRecord, room.vacated, stream)
+            with self._lock:
+                self._idle.append(room)
