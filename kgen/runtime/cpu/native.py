@@ -1,7 +1,6 @@
 """Loads compiled kernels into this process, and binds jobs to them."""
 
 import ctypes
-import dataclasses
 import struct
 import threading
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -15,7 +14,7 @@ from kgen.emitters.c.kernels import runtime_source
 from kgen.emitters.source import Source
 from kgen.errors import TargetError
 from kgen.runtime.cpu.processor import thread_count
-from kgen.schedule.cpu.job import FUNCTIONS, Job
+from kgen.schedule.cpu.job import FIELDS, FUNCTIONS, Job
 from kgen.toolchain.binaries import binary
 
 # A constant, nothing, or an array that each call gives.
@@ -32,23 +31,34 @@ _libraries: dict[Source, ctypes.CDLL] = {}
 
 def bind(job: Job, sources: Mapping[str, Source], slots: Sequence[Binding]) -> Run:
     """A function of the workspace and the arguments. The caller keeps the constants alive."""
-    _load([runtime_source(), *sources.values()])
-    functions = [_address(_libraries[sources[name]][f"kgen_{name}"]) if name in sources else 0 for name in FUNCTIONS]
+    load(sources.values())
     addresses = [slot.ctypes.data if isinstance(slot, np.ndarray) else int(slot is not None) for slot in slots]
-    words = [*functions, *dataclasses.astuple(job), len(slots), *addresses]
-    return _built_in()(struct.pack(f"{len(words)}Q", *words))
+    return built_in("kgen_method", [*job_words(job, sources), len(slots), *addresses])
+
+
+def job_words(job: Job, sources: Mapping[str, Source]) -> list[int]:
+    """A `kgen_job`, whose sources are loaded."""
+    functions = [_function(sources[name], name) if name in sources else 0 for name in FUNCTIONS]
+    return [*functions, *(getattr(job, field) for field in FIELDS)]
+
+
+def built_in(method: str, words: Sequence[int]) -> Run:
+    """One of the runtime's methods as a Python function, with `words` as its `self`."""
+    address = ctypes.addressof(ctypes.c_char.in_dll(_libraries[runtime_source()], method))
+    return _function_maker()(address, struct.pack(f"{len(words)}Q", *words), None)
 
 
 def borrow_threads(parallel: Any, thread: Any) -> None:
     """From now on, jobs run on the threads of an OpenMP runtime, whose functions these are."""
-    _load([runtime_source()])
+    load([])
     table = (ctypes.c_void_p * 2).in_dll(_libraries[runtime_source()], "kgen_openmp")
     table[1] = _address(thread)
     table[0] = _address(parallel)  # last, since it tells a running job that the other is there
 
 
-def _load(sources: Iterable[Source]) -> None:
-    missing = [source for source in dict.fromkeys(sources) if source not in _libraries]
+def load(sources: Iterable[Source]) -> None:
+    """With the runtime. Those that need it are compiled side by side."""
+    missing = [source for source in dict.fromkeys([runtime_source(), *sources]) if source not in _libraries]
     if not missing:
         return
     if threading.main_thread().is_alive():
@@ -68,12 +78,14 @@ def _address(function: Any) -> int:
 
 
 @cache
-def _built_in() -> Callable[[bytes], Run]:
-    """What makes a Python function of a bound job."""
+def _function(source: Source, name: str) -> int:
+    return _address(_libraries[source][f"kgen_{name}"])
+
+
+@cache
+def _function_maker() -> Callable[[int, bytes, None], Run]:
     runtime = _libraries[runtime_source()]
     table = (ctypes.c_void_p * len(_PYTHON_FUNCTIONS)).in_dll(runtime, "kgen_python")
     table[:] = [_address(ctypes.pythonapi[name]) for name in _PYTHON_FUNCTIONS]
-    method = ctypes.addressof(ctypes.c_char.in_dll(runtime, "kgen_method"))
     prototype = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_void_p, ctypes.py_object, ctypes.c_void_p)
-    create = prototype(("PyCFunction_NewEx", ctypes.pythonapi))
-    return lambda bound: create(method, bound, None)
+    return prototype(("PyCFunction_NewEx", ctypes.pythonapi))

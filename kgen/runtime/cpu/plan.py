@@ -31,7 +31,7 @@ class CpuPlan:
     ) -> None:
         """A slot is a constant, the name of a call's tensor, or None."""
         self.workspace_bytes = job.workspace_bytes
-        self._slots = slots  # native code holds only their addresses
+        self.job, self.sources, self.slots = job, sources, slots  # native code holds only the slots' addresses
         bindings: list[Binding] = ["argument" if isinstance(slot, str) else slot for slot in slots]
         self._run = bind(job, sources, bindings)
         names = [slot for slot in slots if isinstance(slot, str)]

@@ -1,0 +1,52 @@
+"""A table as the jobs of the C target. This compiles none of them, so a header is written from the same records."""
+
+import copy
+from collections.abc import Mapping
+from typing import NamedTuple
+
+import numpy as np
+
+from kgen.emitters.source import Source
+from kgen.graph.lowering.placement import Step
+from kgen.graph.table import Call, Place, Table
+from kgen.runtime import records
+from kgen.runtime.cpu.base import CpuBackend
+from kgen.schedule.choice import Choice
+from kgen.schedule.cpu.job import Job
+
+
+class NativeCall(NamedTuple):
+    """What `run_job` takes. It needs `job.workspace_bytes`, which all the calls of a run may share."""
+
+    step: Step
+    choice: Choice
+    job: Job
+    sources: Mapping[str, Source]  # by the job's name for each function; `kgen_NAME` is the entry point
+    slots: tuple[np.ndarray | Place | None, ...]  # an array is a dense constant: packed weights, or sizes and strides
+
+
+def native_calls(table: Table, backends: Mapping[Step, CpuBackend]) -> list[NativeCall]:
+    """No slot is a `Place` among the table's constants: those come as arrays of bytes."""
+    return [native_call(call, table, backends[call.step]) for call in table.calls]
+
+
+def native_call(call: Call, table: Table, backend: CpuBackend, choice: Choice | None = None) -> NativeCall:
+    """With no `choice`, for the tuned one, or else the cost model's."""
+    choice = choice or _favourite(call, backend)
+    unbound = copy.copy(backend)
+    unbound.bind = lambda *_: NotImplemented
+    plan = unbound.plan(call.step.op, call.shape, choice)
+    slots = tuple(_found(call.places[slot], table) if isinstance(slot, str) else slot for slot in plan.slots)
+    return NativeCall(call.step, choice, plan.job, plan.sources, slots)
+
+
+def _favourite(call: Call, backend: CpuBackend) -> Choice:
+    choices = backend.candidates(call.step.op, call.shape)
+    stored = records.lookup(backend.tuning_key(call.step.op), call.shape) if len(choices) > 1 else None
+    return next((choice for choice in choices if str(choice) == stored), choices[0])
+
+
+def _found(place: Place, table: Table) -> np.ndarray | Place:
+    if place.space != "constant":
+        return place
+    return table.constants[int(place.key)].reshape(-1).view(np.uint8)[place.offset :]

@@ -1,0 +1,72 @@
+"""Runs a table on the C target, in one native call."""
+
+from collections.abc import Sequence
+from typing import cast
+
+import numpy as np
+
+from kgen.graph.arena import ALIGNMENT
+from kgen.graph.native_calls import NativeCall, native_calls
+from kgen.graph.program import Program
+from kgen.graph.runners import Arrays, prepared
+from kgen.graph.table import Place, Table
+from kgen.runtime.cpu import native
+from kgen.runtime.cpu.base import CpuBackend
+
+
+class NativeRunner:
+    def __init__(self, program: Program, target: str) -> None:
+        self.backends = {step: cast(CpuBackend, prepared(step, target).backend) for step in program.steps}
+        self._inputs = tuple(program.graph.inputs)
+        self._spare: list[np.ndarray] = []  # memory that runs have given back: fresh pages cost more than small layers
+
+    def bind(self, table: Table) -> "NativeRun":
+        return NativeRun(native_calls(table, self.backends), table, self._inputs, self._spare)
+
+
+class NativeRun:
+    """Its memory is the arena, after the workspace that all jobs share."""
+
+    def __init__(self, calls: Sequence[NativeCall], table: Table, inputs: Sequence[str], spare: list) -> None:
+        self.calls = calls  # native code holds only the addresses of their constants
+        self._inputs, self._outputs, self._spare = inputs, tuple(table.outputs), spare
+        workspace = max((call.job.workspace_bytes for call in calls), default=0)
+        workspace += -workspace % ALIGNMENT
+        self.memory_bytes = workspace + table.arena_bytes
+
+        keys = [("arena", 0), *(("input", name) for name in inputs), *(("output", name) for name in self._outputs)]
+        buffers = {key: number for number, key in enumerate(keys, 1)}
+        native.load(source for call in calls for source in call.sources.values())
+        self._words: list[int] = []
+        for call in calls:
+            self._words += [*native.job_words(call.job, call.sources), len(call.slots)]
+            for slot in call.slots:
+                if isinstance(slot, Place):
+                    self._words += [buffers[slot.space, slot.key], slot.offset + workspace * (slot.space == "arena")]
+                else:
+                    self._words += [0, 0 if slot is None else slot.ctypes.data]
+        self._run = self._sequence(0)
+
+    def __call__(self, inputs: Arrays, outputs: Arrays) -> None:
+        self._call(self._run, inputs, outputs)
+
+    def timed(self, inputs: Arrays, outputs: Arrays) -> np.ndarray:
+        """A run, and the seconds that each of its calls took."""
+        clock = np.zeros(len(self.calls) + 1, np.int64)
+        self._call(self._sequence(clock.ctypes.data), inputs, outputs)
+        return np.diff(clock) / 1e9
+
+    def _sequence(self, clock: int) -> native.Run:
+        return native.built_in("kgen_sequence_method", [len(self.calls), clock, *self._words])
+
+    def _call(self, run: native.Run, inputs: Arrays, outputs: Arrays) -> None:
+        try:
+            memory = self._spare.pop()
+        except IndexError:
+            memory = None
+        if memory is None or len(memory) < self.memory_bytes:
+            memory = np.empty(self.memory_bytes + ALIGNMENT, np.uint8)
+            memory = memory[-memory.ctypes.data % ALIGNMENT :]
+        if run(memory, *[inputs[name] for name in self._inputs], *[outputs[name] for name in self._outputs]):
+            raise MemoryError
+        self._spare.append(memory)
