@@ -2,7 +2,8 @@
 
     python tools/bench_cpu.py [int8] [formats] [packing] [--target c:avx2] [--formats q4_k,q6_k] [--rows 1,16]
 
-A ratio is the faster peer's time over kgen's. The peers always use the best instructions that they were built for.
+A ratio is the faster peer's time over kgen's. Peers use the best instructions that they were built for; to race
+another build of ggml, name the folder of its libraries in GGML_LIBRARIES.
 """
 
 import argparse

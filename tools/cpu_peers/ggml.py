@@ -3,6 +3,7 @@
 import ctypes
 import importlib.util
 import itertools
+import os
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack
 from functools import cache
@@ -22,10 +23,13 @@ class _ContextSettings(ctypes.Structure):
 
 @cache
 def _library() -> ctypes.CDLL:
-    spec = importlib.util.find_spec("llama_cpp")
-    if spec is None or spec.origin is None:
-        raise SystemExit("this needs llama-cpp-python: pip install -e '.[bench]'")
-    library = ctypes.CDLL(str(Path(spec.origin).with_name("lib") / "libggml-cpu.so"))
+    """GGML_LIBRARIES may name the folder of another build, such as one for fewer instructions."""
+    if not (folder := os.environ.get("GGML_LIBRARIES")):
+        spec = importlib.util.find_spec("llama_cpp")
+        if spec is None or spec.origin is None:
+            raise SystemExit("this needs llama-cpp-python: pip install -e '.[bench]'")
+        folder = str(Path(spec.origin).with_name("lib"))
+    library = ctypes.CDLL(str(Path(folder, "libggml-cpu.so").absolute()))
     library.ggml_log_set(_SILENCE, None)
     return library
 
