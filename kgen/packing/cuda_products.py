@@ -35,15 +35,3 @@ def packed_view(geometry: Geometry, view: View, size: int, depthwise: bool) -> V
     within = range(2, 5) if geometry.windows else ()
     outer = (step if axis in within else step // max(k, 1) * pitch for axis, step in enumerate(strides[:-1]))
     return View(0, (*outer, 1))
-
-
-def sum_strides(geometry: Geometry, view: View, depthwise: bool) -> tuple[int, ...]:
-    """Of `column_sums`, along the batches or groups, and along n where that is no column."""
-    strides = [0] * len(geometry.sizes)
-    if depthwise:
-        strides[geometry.n_axis] = geometry.sizes[0]
-        return tuple(strides)
-    k = max(geometry.k, 1)
-    for axis in range(1 if geometry.windows else geometry.n_axis - 1):
-        strides[axis] = view.strides[axis] // k
-    return tuple(strides)

@@ -101,6 +101,25 @@ def test_every_team_sums_in_the_same_order(name, model):
         under_every_schedule(model, Case(name, op, sizes((1, n) if name[0] == "q" else (3,), N=n, C=3)), teams)
 
 
+@pytest.mark.parametrize("fusion", [None, "argmax(x)"])
+def test_blocks_share_a_long_row(fusion, model):
+    op = nest("reduce", "i64 [M]", fusion, "N", x="f32 [M, N]") if fusion else load_op("quantize_u8_dynamic")
+    under_every_schedule(model, Case("long", op, sizes((2, 20001), M=2, N=40001)), [Choice("blocks")])
+
+
+@pytest.mark.parametrize("channels", [24, 13])
+def test_depthwise_pixels(channels):
+    grids = (f"u8 {NHWC[0]} {PT}", f"i8 {NHWC[1]} grid: {{per: O}}", f"u8 {NHWC[2]} {PT}")
+    op = nest("convolution", grids[2], "relu(acc + r)", x=grids[0], w=grids[1], r=grids[2])
+    attributes = {"groups": channels, "padding": 1, "stride": (1, 2)}
+    check(Case("pixels", op, image(9, channels, channels), attributes), "cuda", every_choice=True)
+
+
+def test_a_pool_of_codes_takes_either_extreme():
+    op = nest("pool", "f32 [B, H, W, C]", "amin(x)", ["H", "W"], x=f"i8 [B, H, W, C] {PT}")
+    check(Case("least", op, image(7, 32, 0), {"window": 2, "padding": 1, "dilation": 3}), "cuda", extreme=True)
+
+
 @pytest.mark.parametrize("name", [on("sm_80", "e4m3"), on("sm_80", "e5m2"), on("sm_90a", "e5m2fnuz")])
 def test_fp8_by_hand_on_every_code_and_every_tie(name):
     widen, narrow = nest("map", "f32 [N]", x=f"{name} [N]"), f"{name} [N] grid: {{saturate: false}}"

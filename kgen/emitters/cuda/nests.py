@@ -3,9 +3,11 @@
 from dataclasses import dataclass
 
 from kgen.emitters.cuda.epilogue import program_lines
+from kgen.schedule.cuda.nests.tiles import passes_of
 from kgen.spec.axes import roles
-from kgen.spec.dtypes import DType
+from kgen.spec.dtypes import I8, U8, DType
 from kgen.spec.epilogue import epilogue
+from kgen.spec.expr import Call, Name, walk
 from kgen.spec.op import Op, Slot
 from kgen.spec.program import Program, Step
 
@@ -41,6 +43,7 @@ class StageCode:
 class NestCode:
     result: Statements
     is_copy: bool
+    pools_codes: bool
     is_whole: bool  # results are integers, whose low bits are stored
     saturates: bool
     bias: Slot | None
@@ -60,14 +63,11 @@ class NestCode:
 def nest_code(op: Op) -> NestCode:
     lowered, inputs = epilogue(op), op.input_slots
     result = _statements(op, lowered.program, is_result=True) if lowered.program else _unchanged(op)
-    passes: list[list[StageCode]] = []
-    levels: list[int] = []
+    levels = passes_of(lowered.stages)
+    passes: list[list[StageCode]] = [[] for _ in set(levels)]
     for number, stage in enumerate(lowered.stages):
-        needed = [levels[int(step.detail or 0)] for step in stage.program.steps if step.primitive == "reduced"]
-        levels.append(max(needed, default=-1) + 1)
-        passes += [[]] if levels[-1] == len(passes) else []
         name, is_ordered = _COMBINERS[stage.combine, op.is_integer][0], stage.combine == "sum" and not op.is_integer
-        passes[levels[-1]].append(StageCode(number, name, is_ordered, _statements(op, stage.program)))
+        passes[levels[number]].append(StageCode(number, name, is_ordered, _statements(op, stage.program)))
     row_outputs = [(slot, _statements(op, grid)) for slot, grid in zip(op.output_slots[1:], lowered.grid, strict=True)]
     if op.kind == "reduce" and op.over[0] not in op.output.layout:
         row_outputs.append((op.output.slot, result))
@@ -81,6 +81,7 @@ def nest_code(op: Op) -> NestCode:
     return NestCode(
         result=result,
         is_copy=op.kind == "map" and lowered.program is None,
+        pools_codes=_pools_codes(op),
         is_whole=is_whole,
         saturates=not op.output.grid or op.output.grid.saturate,
         bias=next((slot for slot in inputs if lowered.bias and slot.name == lowered.bias.name), None),
@@ -98,6 +99,15 @@ def nest_code(op: Op) -> NestCode:
         extremes=tuple(name for name in ("min", "max") if f"{name}_or_nan(" in text),
         divides_to_grid="divide_to_grid(" in text,
     )
+
+
+def _pools_codes(op: Op) -> bool:
+    """Whether a pool takes the extreme of bytes that it only decodes, all on one grid."""
+    x = op.x
+    if op.kind != "pool" or op.is_integer or x.dtype not in (U8, I8) or (x.grid and x.grid.layout):
+        return False
+    assert op.fusion is not None
+    return any(node in (Call(name, (Name(x.name),)) for name in ("amax", "amin")) for node in walk(op.fusion))
 
 
 def _unchanged(op: Op) -> Statements:

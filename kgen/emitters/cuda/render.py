@@ -52,7 +52,7 @@ def kernel_source(kernel: Kernel) -> Source:
         run = tiles.run if isinstance(tiles, records.RowTiles) else records.RUN
         context["e"] = epilogue_code(op, kernel.folding, run)
     if isinstance(tiles, records.SlabTiles):
-        context["f"] = fragments = fragment_code(tiles.layout, tiles.operand)
+        context["f"] = fragments = fragment_code(tiles)
         context["d"] = decoder_code(tiles.layout, exact=False, level_unit=fragments.unit)
     elif isinstance(tiles, records.DecodeTiles):
         context["d"] = decoder_code(tiles.layout, tiles.exact)

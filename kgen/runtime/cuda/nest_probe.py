@@ -21,7 +21,7 @@ from kgen.spec.op import Op, Slot
 
 _UNIT = 16  # what is ragged or misaligned by this many elements stays so
 _TAPS, _SIDE, _OUTER = 3, 5, 2
-_COLUMNS, _DEPTH = 32, 144
+_COLUMNS, _DEPTH, _ROW = 32, 144, 2560
 _WIDEST = 1000
 
 
@@ -59,7 +59,7 @@ def _small(problem: NestProblem) -> tuple[Geometry, dict[str, int]]:
     if problem.is_depthwise or not whole.windows:
         axis = 0 if whole.windows else n_axis - 1
         sizes[axis] = _cut(whole.sizes[axis], _UNIT)
-    sizes[n_axis] = _cut(whole.n, _DEPTH if op.kind == "reduce" else _COLUMNS)
+    sizes[n_axis] = _cut(whole.n, _ROW if op.kind == "reduce" else _COLUMNS)
     if op.is_product:
         sizes[-1] = _cut(whole.sizes[-1], _COLUMNS if whole.windows else _DEPTH)
     windows = tuple(

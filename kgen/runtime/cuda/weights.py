@@ -18,7 +18,7 @@ from kgen.spec.dtypes import F16, I32, U8
 from kgen.spec.op import Op
 
 _ALIGNMENT = 256
-_LEAST_F16_ROW = 2.0**-10  # most of a smaller row would be subnormal in f16, and lose bits
+_LEAST_F16_ROW = 2.0**-10  # most of a smaller row, or its scales, would be subnormal in f16 and lose bits
 
 
 Contents = dict[str, tuple[int, Iterable[np.ndarray]]]  # by buffer: its size, and its chunks

@@ -20,6 +20,7 @@ from kgen.spec.op import REST, Op
 
 _SPLITS = (1, 2, 4, 8, 16)
 _MOST_CANDIDATES = 8
+_BUSY_OUTPUTS = 4096  # for each multiprocessor
 # Rough costs in cycles, which only rank the tiles.
 _STAGE_LATENCY = 400
 _LAUNCH = 3000
@@ -32,8 +33,11 @@ def nest_candidates(problem: NestProblem) -> list[Choice]:
     op = problem.op
     if op.kind == "reduce":
         return [Choice(team) for team in reduce_teams(problem)]
-    if not op.is_product or problem.is_depthwise:
-        return [Choice("depthwise" if op.is_product else op.kind)]
+    if not op.is_product:
+        return [Choice(op.kind)]
+    if problem.is_depthwise:  # more pixels to a thread save instructions, once there are threads enough
+        is_large = problem.geometry.m >= _BUSY_OUTPUTS * problem.machine.multiprocessors
+        return [Choice.of("depthwise", pixels=pixels) for pixels in ((4, 1) if is_large else (1, 4))]
     ranked = sorted(_tilings(problem), key=lambda choice: _cycles(problem, choice))
     if not ranked:
         raise TargetError(f"the `launch` of {op.name} leaves no kernel that fits {problem.machine.arch}")

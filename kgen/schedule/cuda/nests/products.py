@@ -4,7 +4,6 @@ import math
 from dataclasses import replace
 
 from kgen.packing.cuda import padded
-from kgen.packing.cuda_products import sum_strides
 from kgen.schedule.choice import Choice
 from kgen.schedule.cuda import launches as names
 from kgen.schedule.cuda.launches import Buffer, Launch, Steps, ceil_div, round_up
@@ -93,8 +92,8 @@ class ProductWriter:
         batches = [arguments.loop(axis) for axis in reversed(problem.batch_axes)]
         if problem.is_folded:
             arguments.pointers["column_sums"] = Buffer(names.COLUMN_SUMS)
-            strides = sum_strides(geometry, problem.geometry.view(op.w.name), depthwise=False)
-            counts = ({"weight_row": strides[axis]} for axis in reversed(problem.batch_axes))
+            strides = problem.geometry.view(op.w.name).strides  # of the dense [G, N, K]
+            counts = ({"weight_row": strides[axis] // max(geometry.k, 1)} for axis in reversed(problem.batch_axes))
             batches = [loop._replace(counts=count) for loop, count in zip(batches, counts, strict=True)]
         along = dict.fromkeys([op.w.name, op.output.name, *with_axis(op, roles(op).n)])
         run = _RUN if kernel == "tensor" or op.output.dtype.size < 4 else 4

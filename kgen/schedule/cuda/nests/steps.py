@@ -13,11 +13,9 @@ def nest_steps(problem: NestProblem, choice: Choice) -> Steps:
         case "tensor" | "scalar":
             return ProductWriter(problem, choice).steps()
         case "map":
-            launches = list(streams.map_launches(problem))
+            return Steps(tuple(streams.map_launches(problem)), 0, ())
         case "pool":
-            launches = [streams.pool_launch(problem)]
+            return streams.pool_steps(problem)
         case "depthwise":
-            launches = [streams.depthwise_launch(problem)]
-        case team:
-            launches = [streams.reduce_launch(problem, team)]
-    return Steps(tuple(launches), 0, ())
+            return streams.depthwise_steps(problem, choice["pixels"])
+    return streams.reduce_steps(problem, choice.kernel)

@@ -1,9 +1,10 @@
 """How each skeleton of a nest divides its work. Sizes and strides are arguments, and have no place here."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from kgen.schedule.cuda.tiles import WARP
-from kgen.spec.reductions import PARTIAL_SUMS
+from kgen.spec.reductions import PARTIAL_SUMS, Stage
 
 VECTOR = 16  # bytes of the widest access
 STAGE_BYTES = 128  # of each row in one stage on tensor cores
@@ -11,6 +12,15 @@ STAGE_BYTES = 128  # of each row in one stage on tensor cores
 # tile_m, tile_n, warps_m and warps_n
 TENSOR_SHAPES = ((128, 128, 2, 4), (128, 64, 2, 2), (128, 32, 4, 1), (64, 64, 2, 2), (32, 64, 1, 4))
 SCALAR_SHAPES = ((128, 128), (128, 64), (64, 64))
+
+
+def passes_of(stages: Sequence[Stage]) -> list[int]:
+    """For each stage, the first pass over a row that has all the results that it needs."""
+    passes: list[int] = []
+    for stage in stages:
+        needed = [passes[int(step.detail or 0)] for step in stage.program.steps if step.primitive == "reduced"]
+        passes.append(max(needed, default=-1) + 1)
+    return passes
 
 
 @dataclass(frozen=True)
@@ -37,7 +47,9 @@ class RunTiles(NestTiles):
     """A thread to a run of the output."""
 
     table_of: str | None = None  # in a map, the byte that alone decides the result
+    is_aligned: bool = False  # in a window, every run of an operand is whole, side by side and aligned
     folded: bool = False  # in a depthwise convolution, the sums of the weights are known
+    pixels: int = 1  # and a thread takes a run of so many neighbours
 
     threads = 256
 
@@ -47,6 +59,7 @@ class ReduceTiles(NestTiles):
     """A row goes to some `lanes` of a warp, to one lane in each of a block's `warps`, or to a whole `block`."""
 
     team: str
+    in_parts: bool = False  # blocks share a row, which only sums with no order allow
 
     held = 4  # runs of x that a thread keeps in registers between passes
 
