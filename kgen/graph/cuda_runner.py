@@ -12,9 +12,10 @@ from typing import Any
 import numpy as np
 
 from kgen.errors import TensorError
+from kgen.graph.cuda_choices import Chooser
 from kgen.graph.dims import shape_of
 from kgen.graph.program import Program
-from kgen.graph.runners import Arrays, prepared
+from kgen.graph.runners import Arrays
 from kgen.graph.table import Call, Place, Table
 from kgen.runtime.cuda.device import open_device
 from kgen.runtime.cuda.driver import call, cu
@@ -23,7 +24,6 @@ from kgen.runtime.cuda.plan import CudaPlan
 from kgen.runtime.cuda.replay import Recording, Rooms, is_capturing
 from kgen.runtime.cuda.strided import copy_view
 from kgen.runtime.cuda.weights import Resident
-from kgen.runtime.signature import Signature
 from kgen.runtime.tensors import Array, DeviceArray
 from kgen.schedule.cuda.launches import WORKSPACE_ALIGNMENT, round_up
 
@@ -33,7 +33,8 @@ _VECTOR = 16  # bytes
 class CudaRunner:
     def __init__(self, program: Program) -> None:
         self.program, self.device = program, open_device(None)
-        self.layers = {step: prepared(step, "cuda") for step in program.steps}
+        self.chooser = Chooser(program)
+        self.layers = self.chooser.layers
         self.rooms = Rooms(self.device)
 
     def bind(self, table: Table) -> "CudaRun":
@@ -43,10 +44,8 @@ class CudaRunner:
 class CudaRun:
     def __init__(self, runner: CudaRunner, table: Table) -> None:
         self._device, self._rooms, self._table = runner.device, runner.rooms, table
-        self._graph, layers = runner.program.graph, runner.layers
-        self._plans: list[Any] = [
-            layers[step]._select(Signature(step.op, shape, (), ()))[1] for step, shape, _ in table.calls
-        ]
+        self._graph, chosen = runner.program.graph, runner.chooser.choose(table)
+        self.choices, self._plans = [choice for choice, _ in chosen], [plan for _, plan in chosen]
         contents: Any = {str(index): (array.nbytes, [array]) for index, array in enumerate(table.constants)}
         self._constants = Resident(self._device, contents, {})
 

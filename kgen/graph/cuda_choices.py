@@ -1,0 +1,68 @@
+"""Picks each call's CUDA kernels so that a new batch need not wait for a compiler.
+
+The best tile follows the number of rows. So the first table also loads the favourites for far smaller and far larger
+sizes, and later tables take the best of what is loaded.
+"""
+
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from typing import Any
+
+from kgen.errors import TensorError
+from kgen.graph.lowering.placement import Step
+from kgen.graph.program import Program
+from kgen.graph.runners import prepared
+from kgen.graph.table import Table, _shapes
+from kgen.runtime import records
+from kgen.runtime.cuda.plan import CudaPlan
+from kgen.runtime.signature import Signature
+from kgen.schedule.choice import Choice
+from kgen.schedule.cuda.launches import Kernel, Steps
+from kgen.schedule.cuda.nests import nest_steps
+from kgen.schedule.cuda.steps import steps_for
+
+_FAR = 64
+
+
+class Chooser:
+    def __init__(self, program: Program) -> None:
+        self._program = program
+        self.layers = {step: prepared(step, "cuda") for step in program.steps}
+        self._loaded: dict[Step, set[Kernel]] = {}
+
+    def choose(self, table: Table) -> list[tuple[Choice, CudaPlan]]:
+        """For each call."""
+        fresh = dict.fromkeys(call.step for call in table.calls if call.step not in self._loaded)
+        chosen = [
+            self._load(step, shape, None if step in fresh else self._ready(step, shape))
+            for step, shape, _ in table.calls
+        ]
+        for sizes in self._far_sizes(table.sizes):
+            for step in fresh:
+                with suppress(TensorError):  # no run can have such sizes either
+                    for shape in _shapes(step, sizes):
+                        self._load(step, shape, None)
+        return chosen
+
+    def _far_sizes(self, sizes: Mapping[str, int]) -> Iterator[Mapping[str, int]]:
+        small = {name: max(size // _FAR, 1) for name, size in sizes.items()}
+        large = {name: size * (1 if index else _FAR) for index, (name, size) in enumerate(sizes.items())}
+        return (far for far in (small, large) if far != sizes and self._program.fits(far))
+
+    def _ready(self, step: Step, shape: Any) -> Choice | None:
+        """The best candidate whose kernels are loaded, unless tuning has found a winner."""
+        backend = self.layers[step].backend
+        choices = backend.candidates(step.op, shape)
+        if len(choices) == 1 or records.lookup(backend.tuning_key(step.op), shape):
+            return None
+        return next((c for c in choices if self._loaded[step].issuperset(self._steps(step, shape, c).kernels)), None)
+
+    def _load(self, step: Step, shape: Any, pinned: Choice | None) -> Any:
+        layer = self.layers[step].pinned(pinned) if pinned else self.layers[step]
+        choice, plan = layer._select(Signature(step.op, shape, (), ()))
+        self._loaded.setdefault(step, set()).update(self._steps(step, shape, choice).kernels)
+        return choice, plan
+
+    def _steps(self, step: Step, shape: Any, choice: Choice) -> Steps:
+        backend: Any = self.layers[step].backend
+        return (nest_steps if step.op.is_nest else steps_for)(backend.problem(step.op, shape), choice)

@@ -1,0 +1,58 @@
+"""Small models with a symbolic batch, for the tests of runners, headers and commands."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import numpy as np
+import onnx
+from graph.graph_kit import Net
+
+
+class Sample(NamedTuple):
+    proto: onnx.ModelProto
+    feed: Callable[..., dict[str, np.ndarray]]  # of a batch and a seed
+    tolerance: float
+
+
+def _codes(net, rng, shape, scale, most=127):
+    return net.DequantizeLinear(rng.integers(-most, most + 1, shape, np.int8), scale)
+
+
+def _floats(*shape):
+    return lambda batch, seed=0: {"x": np.random.default_rng(seed).standard_normal((batch, *shape), np.float32)}
+
+
+def convolutional():
+    """A residual block on codes, a pool and a classifier. Its scales are powers of two, so every target is exact."""
+    net, rng = Net(), np.random.default_rng(0)
+    x = net.qdq(net.input(np.zeros((1, 3, 8, 8), "f4"), shape=["batch", 3, 8, 8]), 2**-5, np.uint8(128))
+    a = net.Conv(x, _codes(net, rng, (16, 3, 3, 3), 2**-9), pads=[1] * 4, name="stem")
+    a = net.qdq(net.Relu(a), 2**-6, np.uint8(0))
+    b = net.Conv(a, _codes(net, rng, (16, 16, 3, 3), 2**-10), pads=[1] * 4, name="block")
+    b = net.qdq(net.Relu(net.Add(a, b)), 2**-5, np.uint8(0))
+    pooled = net.qdq(net.MaxPool(b, kernel_shape=[4, 4], strides=[4, 4], name="pool"), 2**-5, np.uint8(0))
+    y = net.MatMul(net.Flatten(pooled), _codes(net, rng, (64, 10), 2**-10), name="classifier")
+    return Sample(net.model(y), _floats(3, 8, 8), 0)
+
+
+def encoder():
+    """An embedding, a norm and attention, with positions that depend on the sequence's length."""
+    net, rng = Net(), np.random.default_rng(1)
+    ids = net.input(np.zeros((1, 1), np.int64), "ids", ["batch", "seq"])
+    positions = net.Range(np.int64(0), net.Gather(net.Shape(ids), np.int64(1)), np.int64(1))
+    x = net.Add(net.Gather(rng.random((30, 32), "f4"), ids), net.Gather(rng.random((16, 32), "f4"), positions))
+    x = net.LayerNormalization(x, rng.random(32, "f4"), name="norm")
+    scores = net.Softmax(net.MatMul(x, net.Transpose(x, perm=[0, 2, 1]), name="scores"))
+
+    def feed(batch, seed=0):
+        return {"ids": np.random.default_rng(seed).integers(0, 30, (batch, 7))}
+
+    return Sample(net.model(x, scores), feed, 1e-4)
+
+
+def stacked_rows():
+    """A product on packed weights, whose rows of 20 bytes follow a first row in a concat."""
+    net, rng = Net(), np.random.default_rng(2)
+    x = net.input(np.zeros((1, 64), "f4"), shape=["batch", 64])
+    y = net.MatMul(x, _codes(net, rng, (64, 5), 2**-4, 7), name="packed")
+    return Sample(net.model(net.Concat(rng.random((1, 5), "f4"), y, axis=0)), _floats(64), 1e-3)
