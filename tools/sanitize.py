@@ -43,7 +43,7 @@ def library(sanitizer: str) -> Path | None:
 def under(sanitizer: str, arguments: list[str], **options: Any) -> subprocess.CompletedProcess:
     """Runs Python so that the kernels which it compiles are instrumented."""
     environment = os.environ | {
-        "CC": f"env -u LD_PRELOAD gcc -g {SANITIZERS[sanitizer][0]}",
+        "CC": f"env -u LD_PRELOAD gcc -g1 {SANITIZERS[sanitizer][0]}",
         "LD_PRELOAD": str(library(sanitizer)),
         "ASAN_OPTIONS": "detect_leaks=0",  # Python frees little at its exit
         "UBSAN_OPTIONS": "print_stacktrace=1",

@@ -30,6 +30,7 @@ _WORDS = {"": None, "~": None, "null": None, "true": True, "false": False}
 _INTEGER = re.compile(r"[-+]?([0-9]{1,40}|0x[0-9a-fA-F]{1,32})")
 _FLOAT = re.compile(r"[-+]?([0-9]+(\.[0-9]*)?|\.[0-9]+)([eE][-+]?[0-9]+)?")
 _MOST_OPTIONS = 12
+_MOST_ERRORS = 200
 _SLIPS = (
     (r" *\t\s*[^#\s]", "this line is indented with a tab. Use spaces"),
     (r" *```", "this line is a Markdown fence. Remove it"),
@@ -73,7 +74,9 @@ class Document:
         try:
             return model.model_validate(data)
         except pydantic.ValidationError as failure:
-            found = [_describe(model, data, error) for error in failure.errors()]
+            errors = failure.errors(include_url=False)[:_MOST_ERRORS]
+            errors.sort(key=lambda error: "too_long" not in error["type"])
+            found = [_describe(model, data, error) for error in errors]
             # A misspelt key also makes one missing, and a union's deepest complaint is about the branch that was meant.
             _, place, problem = max(found, key=lambda item: (item[0], len(item[1])))
             raise self.error((*keys, *place), problem) from None
@@ -190,12 +193,12 @@ class _Reader:
                 raise self.fail(event, place, f"duplicate key, first given on line {self.lines[place]}. Remove one")
             self.lines[place] = _line(event)
             data[event.value] = self.value(next(self.events), place)
-        merged = data.pop("<<", [])
-        for source in merged if isinstance(merged, list) else [merged]:
+        merged, inherited = data.pop("<<", []), {}
+        for source in reversed(merged) if isinstance(merged, list) else [merged]:  # the first has the last word
             if not isinstance(source, dict):
                 raise _error(self.path, self.lines[*keys, "<<"], keys, "`<<` merges mappings only")
-            data = source | data
-        return data
+            inherited |= source
+        return inherited | data
 
 
 def _line(event: Any) -> int:
@@ -226,6 +229,8 @@ def _describe(model: type[pydantic.BaseModel], data: Any, error: Any) -> tuple[b
             problem = f"unknown value {brief(data)}. {suggest(data, options)}"
         case "value_error":
             problem = str(error["ctx"]["error"])
+        case "too_long" | "string_too_long":
+            problem = f"this has a length of {len(error['input'])}; the limit is {error['ctx']['max_length']}"
         case "model_type" | "dict_type":
             problem = f"expected `key: value` entries, not {brief(data)}"
         case _:

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from functools import lru_cache
 from pathlib import Path
 from string import Template
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
 import numpy as np
 import pydantic
@@ -83,7 +83,7 @@ class Format:
 
 class _FormatFile(pydantic.BaseModel, extra="forbid", strict=True):
     format: str
-    parameters: dict[str, int | str] = {}
+    parameters: dict[str, int | Annotated[str, pydantic.Field(max_length=64)]] = {}  # each `$` copies one
     weights: int | str
     storage: Literal["blocks", "split"] = "blocks"
     layout: list[dict[str, str]]

@@ -16,6 +16,7 @@ from kgen.spec.search import (
     BUILT_IN,
     Stamp,
     find_spec,
+    given_path,
     is_path,
     is_spec_file,
     kgen_path,
@@ -36,7 +37,7 @@ def load_op(name_or_path: str | os.PathLike[str]) -> Op:
     if not isinstance(name_or_path, str | os.PathLike):
         raise SpecError(f"expected the name or path of an op, not {brief(name_or_path)}")
     by_path = is_path(name_or_path)
-    wanted = os.path.abspath(os.path.expanduser(name_or_path)) if by_path else str(name_or_path)
+    wanted = os.path.abspath(given_path(name_or_path)) if by_path else str(name_or_path)
     key = (wanted, os.environ.get("KGEN_PATH", ""))
     if (entry := _loaded.get(key)) and all(stamp(path) == seen for path, seen in entry[1]):
         return entry[0]
@@ -60,7 +61,7 @@ def op_for_format(pattern: str, weights: Format) -> Op:
 
 def load_ops(*paths: str | os.PathLike[str]) -> list[Op]:
     """Every op in these files and folders. A format's file stands for its three standard ops."""
-    files = list(dict.fromkeys(file for path in paths for file in _spec_files(Path(os.path.expanduser(path)))))
+    files = list(dict.fromkeys(file for path in paths for file in _spec_files(given_path(path))))
     documents = [read_document(file) for file in files]
     format_files = [d.path for d in documents if "format" in d.data and "op" not in d.data]
     formats = [read_format(path) for path in format_files]

@@ -11,6 +11,8 @@ from kgen.spec.op import REST, Kind, Rounding
 
 MAX_NAME = 64
 MAX_INPUTS = 12
+MAX_AXES = 64
+MAX_FORMATS = 256  # in a family's list
 PLACEHOLDER = "{format}"  # in the name of a family
 ANY_FORMAT = "any"
 
@@ -78,7 +80,7 @@ class _Section(BaseModel):
 
 
 class GridSpec(_Section):
-    per: str | list[str] = "tensor"
+    per: str | Annotated[list[str], Field(max_length=MAX_AXES)] = "tensor"
     block: Annotated[int, Field(gt=0, le=2**16)] | None = None
     symmetric: bool | None = None
     narrow: bool = False
@@ -97,9 +99,9 @@ class ComputeSpec(_Section):
 
 
 class TensorSpec(_Section):
-    layout: list[Axis]
+    layout: Annotated[list[Axis], Field(max_length=MAX_AXES)]
     dtype: Annotated[list[str], BeforeValidator(_listed), Field(min_length=1)] | None = None
-    format: Annotated[list[str], BeforeValidator(_listed), Field(min_length=1)] | None = None
+    format: Annotated[list[str], BeforeValidator(_listed), Field(min_length=1, max_length=MAX_FORMATS)] | None = None
     grid: Annotated[GridSpec | Literal["accumulator"] | None, BeforeValidator(_grid)] = None
     compute: Annotated[ComputeSpec | None, BeforeValidator(lambda v: {"dtype": v} if isinstance(v, str) else v)] = None
     indexes: str | None = None
@@ -111,7 +113,7 @@ class OpSpec(_Section):
     inputs: Annotated[dict[Name, TensorSpec], Field(min_length=1)]
     output: dict[Name, TensorSpec]
     fusion: str | None = None
-    over: Annotated[list[Axis], BeforeValidator(_listed)] | None = None
+    over: Annotated[list[Axis], BeforeValidator(_listed), Field(max_length=MAX_AXES)] | None = None
     transposed: bool = False
     arithmetic: Literal["float", "integer"] | None = None
     launch: dict[str, dict[str, Sizes]] = {}

@@ -13,6 +13,7 @@ Stamp = tuple[int, int, int] | None
 SUFFIXES = (".yaml", ".yml")
 RESOLVED = "resolved"  # where a finished build keeps the specs that it was made from
 
+_LONGEST_PATH = 4096
 _PACKAGE = Path(__file__).resolve().parent.parent
 BUILT_IN = _PACKAGE / "specs" if (_PACKAGE / "specs").is_dir() else _PACKAGE.parent / "specs"
 
@@ -41,6 +42,13 @@ def stamp(path: str | Path) -> Stamp:
 
 def is_path(name_or_path: str | os.PathLike[str]) -> bool:
     return not isinstance(name_or_path, str) or os.sep in name_or_path or name_or_path.lower().endswith(SUFFIXES)
+
+
+def given_path(path: str | os.PathLike[str]) -> Path:
+    """With `~` expanded."""
+    if "\0" in (text := os.fspath(path)) or len(text) > _LONGEST_PATH:
+        raise SpecError(f"{brief(text)} cannot be the path of a file")
+    return Path(os.path.expanduser(text))
 
 
 def is_spec_file(path: Path) -> bool:
@@ -74,7 +82,7 @@ def find_spec(kind: SpecKind, name_or_path: str | os.PathLike[str], relative_to:
     if not isinstance(name_or_path, str | os.PathLike):
         raise SpecError(f"expected the name or path of the {kind}, not {brief(name_or_path)}")
     if is_path(name_or_path):
-        path = Path(os.path.expanduser(name_or_path))
+        path = given_path(name_or_path)
         if relative_to is not None:
             path = (relative_to if relative_to.is_dir() else relative_to.parent) / path
         if not os.path.isfile(path):

@@ -13,6 +13,7 @@ from commands import ROOT, kgen
 from kgen import KgenError
 from kgen.runtime import records
 from kgen.spec.document import read_document
+from kgen.spec.library import load_ops
 from kgen.toolchain import cache, upkeep
 from kgen.tuning import tune
 
@@ -58,6 +59,26 @@ def test_mutated_specs_are_read_or_refused():
     outcomes = Counter()
     assert list(fuzz_specs.findings(range(600), outcomes, emits=False)) == []
     assert min(outcomes["accepted"], outcomes["refused"]) > 30
+
+
+@pytest.mark.parametrize(
+    ("name", "old", "new", "message"),
+    [
+        ("formats/nf4", "group: 64", f"group: {'x' * 400_000}", "the limit is 64"),
+        ("ops/linear_F", "format: any", f"format: [{'q4_0,' * 90_000}]", "the limit is 256"),
+        ("ops/linear_F", "[M, K]", f"[{''.join(f'A{i},' for i in range(20_000))}]", "the limit is 64"),
+        ("ops/linear_F", "format: any", 'format: "~a\\0/b.yaml"', "cannot be the path"),
+        ("ops/linear_F", "format: any", f"format: {'a' * 9000}.yaml", "cannot be the path"),
+        ("ops/linear_F", "kind:", f"<<: [{''.join(f'{{k{i}: 1}},' for i in range(45_000))}]\nkind:", "unknown key"),
+    ],
+    ids=range(6),
+)
+def test_what_would_take_long_is_refused_quickly(tmp_path, name, old, new, message):
+    (path := tmp_path / "spec.yaml").write_text((ROOT / f"specs/{name}.yaml").read_text().replace(old, new))
+    start = time.process_time()
+    with pytest.raises(KgenError, match=message) as refusal:
+        load_ops(path)
+    assert time.process_time() - start < 5 and len(str(refusal.value)) < 500
 
 
 def test_doctor_passes_here_and_names_what_is_wrong(tmp_path, monkeypatch):

@@ -14,6 +14,7 @@ from commands import ROOT, finish, kgen, start
 from layers import Sample
 
 from kgen import KgenError, KgenWarning
+from kgen.emitters.c.kernels import runtime_source
 from kgen.emitters.source import Source
 from kgen.runtime import dispatch, prepare, records
 from kgen.runtime.cpu import native, processor
@@ -22,14 +23,21 @@ from kgen.toolchain import binaries, cache, cc
 from kgen.tuning import tune
 
 TUNE_AND_RUN = """
-import sys
+import os, sys
 import numpy as np
 from kgen.runtime import dispatch
 from kgen.tuning import tune
 
-tuned = tune("dequantize_i8", (1, int(sys.argv[1]), 1), target="c:portable", isolate=False)
+# One process for each argument, all starting at once.
+for width in sys.argv[1:]:
+    if not os.fork():
+        break
+else:
+    sys.exit(any([os.wait()[1] for _ in sys.argv[1:]]))
+tuned = tune("dequantize_i8", (1, int(width), 1), target="c:portable", isolate=False)
 x = np.array([[3, -128]], np.int8)
-print(dispatch("dequantize_i8", {"x": x, "x_scale": 0.5, "x_zero_point": 1}, target="c:portable"), tuned.is_new)
+y = dispatch("dequantize_i8", {"x": x, "x_scale": 0.5, "x_zero_point": 1}, target="c:portable")
+os.write(1, f"{y} {width} {tuned.is_new}\\n".encode())
 """
 RIGHT = "[[  1.  -64.5]]"
 
@@ -41,15 +49,15 @@ def empty_cache(tmp_path, monkeypatch):
 
 
 def test_eight_processes_on_an_empty_cache_and_then_every_file_cut_short(empty_cache):
-    processes = [start("-c", TUNE_AND_RUN, width) for width in range(1, 9)]
-    assert [finish(process) for process in processes] == [f"{RIGHT} True\n"] * 8
+    said = finish(start("-c", TUNE_AND_RUN, *range(1, 9)))
+    assert sorted(said.splitlines()) == [f"{RIGHT} {width} True" for width in range(1, 9)]
     assert sorted(record.shape["n"] for record in records.every_record()) == list(range(1, 9))
 
     spared = records.folder() / next(r.name for r in records.every_record() if r.shape["n"] == 1)
     for path in empty_cache.rglob("*"):
         if path.is_file() and path != spared and path.name != "checksums.json":
             os.truncate(path, path.stat().st_size // 2)
-    assert [finish(start("-c", TUNE_AND_RUN, width)) for width in (1, 2)] == [f"{RIGHT} False\n", f"{RIGHT} True\n"]
+    assert sorted(finish(start("-c", TUNE_AND_RUN, 1, 2)).splitlines()) == [f"{RIGHT} 1 False", f"{RIGHT} 2 True"]
     assert sorted(record.shape["n"] for record in records.every_record()) == [1, 2]
 
 
@@ -96,9 +104,7 @@ def test_a_full_cache_stops_no_call_and_loses_no_record(empty_cache, fill_disk, 
     tune("dequantize_i8", (1, 8, 1), target="reference", isolate=False)
     kept = records.every_record()
     fill_disk(empty_cache)
-    monkeypatch.setattr(
-        native, "_libraries", {s: lib for s, lib in native._libraries.items() if "dequantize" not in s.name}
-    )
+    monkeypatch.setattr(native, "_libraries", {s: lib for s, lib in native._libraries.items() if s == runtime_source()})
     sample = Sample("dequantize_i8", (2, 9, 1))
     with pytest.warns(KgenWarning, match="No space left on device"):
         np.testing.assert_array_equal(dispatch(sample.prepare("c:portable"), sample.tensors), sample.expected)

@@ -90,7 +90,7 @@ def test_two_different_ops_may_not_share_a_name(own):
     [
         ("linear_q4k_a8", "Did you mean 'linear_q4_k_a8'"),
         ("gone/op.yaml", "no such op file"),
-        ("nul\0.yaml", "no such op file"),
+        ("nul\0.yaml", "cannot be the path"),
         (ROOT / "specs/formats/q4_k.yaml", "this is a format spec"),
         (None, "expected the name or path"),
     ],
