@@ -142,6 +142,11 @@ def test_an_elementwise_op_converts_fp8_with_no_instruction_for_it(dtype):
     assert y.astype(np.float32).tolist() == [[1, 1.25, 448, -448, 2**-9]]
 
 
+def test_an_operand_may_come_by_value():
+    op = nest("contraction", "f32 [N]", x="f32 []", w="f32 [N]")
+    assert dispatch(op, {"x": np.float32(3), "w": np.arange(3, dtype="f4")}, target="cuda").tolist() == [0, 3, 6]
+
+
 @pytest.mark.parametrize("indices", ["[M]", "[M, N]"])
 def test_an_index_out_of_range_is_clamped(indices):
     op = nest("map", "f32 [M, N]", x="f32 [V, N]", i=f"i64 {indices} indexes: V")

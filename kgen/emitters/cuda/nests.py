@@ -107,7 +107,7 @@ def _pools_codes(op: Op) -> bool:
     if op.kind != "pool" or op.is_integer or x.dtype not in (U8, I8) or (x.grid and x.grid.layout):
         return False
     assert op.fusion is not None
-    return any(node in (Call(name, (Name(x.name),)) for name in ("amax", "amin")) for node in walk(op.fusion))
+    return any(Call(name, (Name(x.name),)) in list(walk(op.fusion)) for name in ("amax", "amin"))
 
 
 def _unchanged(op: Op) -> Statements:

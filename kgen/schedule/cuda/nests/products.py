@@ -6,23 +6,26 @@ from dataclasses import replace
 from kgen.packing.cuda import padded
 from kgen.schedule.choice import Choice
 from kgen.schedule.cuda import launches as names
-from kgen.schedule.cuda.launches import Buffer, Launch, Steps, ceil_div, round_up
+from kgen.schedule.cuda.launches import Buffer, Launch, Scalar, Steps, ceil_div, round_up
 from kgen.schedule.cuda.nests.arguments import Arguments, Loop, divisor
 from kgen.schedule.cuda.nests.problem import NestProblem
 from kgen.schedule.cuda.nests.streams import filled, map_launches, with_axis
 from kgen.schedule.cuda.nests.tiles import TENSOR_SHAPES, VECTOR, ScalarTiles, TensorTiles
 from kgen.spec.axes import roles
-from kgen.spec.dtypes import F16, F32, U8
+from kgen.spec.dtypes import F16, F32, I64, U8
 from kgen.spec.expr import Name
 from kgen.spec.geometry import Geometry, View
 from kgen.spec.op import REST, Op, Tensor
 
 _RUN = 8
 _FEW_BATCH_LOOPS = 2
-_COPIES = {
-    dtype.size: Op("restage", "map", (Tensor("x", dtype, (REST,)),), Tensor("y", dtype, (REST,)), Name("x"))
-    for dtype in (U8, F16, F32)
-}
+_BY_SIZE = {dtype.size: dtype for dtype in (U8, F16, F32, I64)}
+
+
+def _copy_of(operand: Tensor) -> Op:
+    """One kernel serves all types of a size."""
+    dtype, layout = _BY_SIZE[operand.dtype.size], (REST,) if operand.layout else ()
+    return Op("restage", "map", (Tensor("x", dtype, layout),), Tensor("y", dtype, layout), Name("x"))
 
 
 class ProductWriter:
@@ -34,13 +37,12 @@ class ProductWriter:
         self.staged: dict[str, Buffer] = {}
 
     def steps(self) -> Steps:
-        if self.choice.kernel == "tensor" and self.geometry.k:
-            if not self.problem.is_packed:
-                self._in_rows(self.op.w)
-            if not self.geometry.windows:
-                self._in_rows(self.op.x)
-            elif self.problem.x_unit > self.op.x.dtype.size:
-                self.aligned_slots.append(self.op.x.name)
+        x, needs_rows = self.op.x, self.choice.kernel == "tensor" and self.geometry.k
+        for operand in (x,) if self.problem.is_packed else (x, self.op.w):
+            if operand is x and self.geometry.windows:
+                self.aligned_slots += [x.name] if needs_rows and self.problem.x_unit > x.dtype.size else []
+            elif needs_rows or not operand.layout:  # one with no axes may come by value
+                self._in_rows(operand)
         self._multiply()
         return Steps(tuple(self.launches), self.workspace_bytes, tuple(self.aligned_slots))
 
@@ -61,7 +63,11 @@ class ProductWriter:
         for axis in reversed(terms):
             strides[axis], count = count, count * sizes[axis]
         is_aligned = math.gcd(view.offset, *(view.strides[axis] for axis in rows)) * size % VECTOR == 0
-        if is_aligned and all(view.strides[axis] == strides[axis] or sizes[axis] == 1 for axis in terms):
+        if (
+            operand.layout
+            and is_aligned
+            and all(view.strides[axis] == strides[axis] or sizes[axis] == 1 for axis in terms)
+        ):
             self.aligned_slots.append(operand.name)
             return
         count = padded(count * size) // size
@@ -73,12 +79,13 @@ class ProductWriter:
         copy = Geometry("map", (1, *(sizes[axis] for axis in axes))[-len(sizes) :], views)
         room = self.staged[operand.name] = self._reserve(count * size)
         places = {"x": Buffer(operand.name), "y": room}
-        for launch in map_launches(NestProblem(_COPIES[size], copy, self.problem.machine)):
-            moved = {
+        for launch in map_launches(NestProblem(_copy_of(operand), copy, self.problem.machine)):
+            moved: dict[str, Buffer | Scalar] = {
                 field: Buffer(places[value.name].name, places[value.name].offset + value.offset)
                 for field, value in launch.arguments.items()
                 if isinstance(value, Buffer) and value.name
             }
+            moved |= {} if operand.layout else {"x_bits": Scalar(operand.name)}
             self.launches.append(replace(launch, arguments={**launch.arguments, **moved}))
         moved_views = dict(geometry.views) | {operand.name: View(0, tuple(strides))}
         self.geometry = replace(geometry, views=tuple(moved_views.items()))
