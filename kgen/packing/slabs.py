@@ -91,6 +91,11 @@ class SlabLayout:
     def code_words(self) -> int:
         return 4 * self.form.bits
 
+    @property
+    def can_centre(self) -> bool:
+        """Whether the decoder can subtract any one level from all, with no rounding."""
+        return self.cell == 16
+
     def padded_depth(self, k: int) -> int:
         return k if self.group == self.padded_group else k // self.group * self.padded_group
 

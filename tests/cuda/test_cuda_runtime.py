@@ -252,7 +252,7 @@ def test_a_launch_that_leaves_nothing_says_so():
         Case(narrowed("{tile_m: [48]}"), SHAPE).run()
 
 
-@pytest.mark.parametrize("kernel", ["slabs", "wgmma", "mma", "cublaslt"])
+@pytest.mark.parametrize("kernel", ["slabs", "wgmma_slabs", "wgmma", "mma", "cublaslt"])
 def test_a_launch_waits_for_the_one_that_makes_its_input(kernel):
     case = Case("linear_q4_0", (40, 256, 256), "bf16")
     choices = case.choices(kernel)

@@ -7,7 +7,7 @@ import numpy as np
 
 from kgen.emitters.cuda.literals import c_word
 from kgen.packing.slabs import SlabLayout
-from kgen.schedule.cuda.tiles import Operand
+from kgen.schedule.cuda.tiles import Operand, SlabTiles, WgmmaSlabTiles
 from kgen.spec.dtypes import BF16, F16, DType
 
 _MANTISSA_BITS = {F16: 10, BF16: 7}
@@ -19,6 +19,7 @@ class FragmentCode:
     ones: str
     # Evenly spaced levels.
     splits_top_bit: bool = False
+    shifts_rows: bool = False  # each piece of each row has an addend of its own
     addend: float = 0.0  # from a decoded code to its level, at the first of `powers`
     powers: tuple[str, ...] = ()
     addends: tuple[str, ...] = ()
@@ -28,33 +29,38 @@ class FragmentCode:
     byte_tables: tuple[tuple[tuple[str, ...], ...], ...] = ()  # by part, then low and high bytes, four to a word
 
 
-def fragment_code(layout: SlabLayout, operand: Operand) -> FragmentCode:
-    return _by_addition(layout, operand.dtype) if layout.cell == 16 else _by_table(layout, operand)
+def fragment_code(tiles: SlabTiles) -> FragmentCode:
+    layout, is_scaled = tiles.layout, isinstance(tiles, WgmmaSlabTiles)
+    if layout.cell == 16:
+        return _by_addition(layout, tiles.operand.dtype, bool(layout.zero or (is_scaled and layout.offsets)))
+    # Unless its scale must fit f16 as well, a table lies at the top of that type's narrow range.
+    return _by_table(layout, tiles.operand, top_exponent=1 if is_scaled else 15)
 
 
 def _pair(value: float, dtype: DType) -> str:
     return c_word(int(np.array(value, dtype.numpy).view(np.uint16)) * 0x10001)
 
 
-def _by_addition(layout: SlabLayout, dtype: DType) -> FragmentCode:
+def _by_addition(layout: SlabLayout, dtype: DType, shifts_rows: bool) -> FragmentCode:
     bits, lowest, mantissa = layout.form.bits, layout.form.levels[0], _MANTISSA_BITS[dtype]
     if bits > mantissa:
-        return FragmentCode(_pair(1, dtype), True, lowest + 128, addends=(_pair(lowest + 128, dtype),))
-    places = mantissa // bits if len(layout.planes) == 1 and not layout.zero else 1
+        return FragmentCode(_pair(1, dtype), True, shifts_rows, lowest + 128, addends=(_pair(lowest + 128, dtype),))
+    places = mantissa // bits if len(layout.planes) == 1 and not shifts_rows else 1
     powers = [2.0 ** (mantissa - place * bits) for place in range(places)]
     return FragmentCode(
         _pair(1, dtype),
+        shifts_rows=shifts_rows,
         addend=lowest - powers[0],
         powers=tuple(_pair(power, dtype) for power in powers),
         addends=tuple(_pair(lowest - power, dtype) for power in powers),
     )
 
 
-def _by_table(layout: SlabLayout, operand: Operand) -> FragmentCode:
+def _by_table(layout: SlabLayout, operand: Operand, top_exponent: int) -> FragmentCode:
     dtype, rest = operand.dtype, np.array(layout.form.levels, np.float64)
     unit = 1.0
     if dtype == F16 and layout.form.kind != "int8_table":
-        unit = math.ldexp(1.0, math.frexp(np.abs(rest).max())[1] - 15)  # the top of f16's narrow range
+        unit = math.ldexp(1.0, math.frexp(np.abs(rest).max())[1] - top_exponent)
     rest /= unit
     parts: list[np.ndarray] = []
     while not parts or (rest.any() and len(parts) < _MOST_PARTS and not operand.rounds_levels):

@@ -18,7 +18,7 @@ from kgen.spec.dtypes import F16, I32, U8
 from kgen.spec.op import Op
 
 _ALIGNMENT = 256
-_LEAST_F16_ROW = 2.0**-10  # most of a smaller row, or its scales, would be subnormal in f16 and lose bits
+_LEAST_F16 = 2.0**-14
 
 
 Contents = dict[str, tuple[int, Iterable[np.ndarray]]]  # by buffer: its size, and its chunks
@@ -62,11 +62,14 @@ class Weights(Resident):
         if not op.format:
             return padded(n) * padded(k), pack_rows(constants.arrays[op.w.name])
         layout = weight_layout(op)
-        return layout.packed_bytes(n, k), self._noting_range(pack_slabs(op.format, constants.blocks, n, k, layout))
+        chunks = pack_slabs(op.format, constants.blocks, n, k, layout)
+        reach = 0 if layout.form.kind == "float_table" else max(map(abs, layout.form.levels))
+        least = _LEAST_F16 * max(16, reach)  # most of a smaller row, or its scales, would be subnormal in f16
+        return layout.packed_bytes(n, k), self._noting_range(chunks, least)
 
-    def _noting_range(self, chunks: Iterable[tuple[np.ndarray, np.ndarray]]) -> Iterator[np.ndarray]:
+    def _noting_range(self, chunks: Iterable[tuple[np.ndarray, np.ndarray]], least: float) -> Iterator[np.ndarray]:
         for chunk, bounds in chunks:
-            self.fit_f16 &= bool(((bounds == 0) | ((bounds >= _LEAST_F16_ROW) & (bounds <= F16.high))).all())
+            self.fit_f16 &= bool(((bounds == 0) | ((bounds >= least) & (bounds <= F16.high))).all())
             yield chunk
 
     def _fold(self, op: Op, constants: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:

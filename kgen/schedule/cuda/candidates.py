@@ -11,12 +11,11 @@ from kgen.schedule.cuda.launches import Kernel, ceil_div
 from kgen.schedule.cuda.machine import usual_machine
 from kgen.schedule.cuda.problem import Problem, check_supported
 from kgen.schedule.cuda.steps import steps_for
-from kgen.schedule.cuda.tiles import K_BYTES, MMA_SHAPES, SLAB_SHAPES, WGMMA_SHAPES
+from kgen.schedule.cuda.tiles import K_BYTES, MMA_SHAPES, SLAB_SHAPES, SLAB_SPLITS, WGMMA_SHAPES, WGMMA_SLAB_SHAPES
 from kgen.spec.dtypes import BF16
 from kgen.spec.op import Op
 
 _SPLITS = (1, 2, 3, 4, 6, 8, 12, 16)
-_MOST_CLUSTER = 8
 _MOST_OF_A_KIND = 12
 _MOST_STAGES = 8
 
@@ -39,7 +38,9 @@ def candidates(problem: Problem, algorithms: int = 0) -> list[Choice]:
 def generated_choices(problem: Problem) -> list[Choice]:
     """All that fit the machine and the spec's `launch`."""
     op, machine = problem.op, problem.machine
-    choices = list(_slab_choices(problem)) if op.format else []
+    choices = list(_slab_choices(problem, "slabs", SLAB_SHAPES)) if op.format else []
+    if op.format and problem.can_scale_fragments and problem.shape.m > 8:
+        choices += _slab_choices(problem, "wgmma_slabs", WGMMA_SLAB_SHAPES)
     if not op.format or problem.can_decode_first:
         choices += _dense_choices(problem, "mma", MMA_SHAPES)
         if machine.has_wgmma and problem.shape.k:
@@ -57,25 +58,17 @@ def _splits(problem: Problem, tiles: int, steps: int) -> tuple[int, ...]:
     return problem.op.allowed("cuda", "split") or tuple(split for split in _SPLITS if split <= max(most, 1))
 
 
-def _slab_choices(problem: Problem) -> Iterator[Choice]:
+def _slab_choices(problem: Problem, kernel: str, shapes: tuple[tuple[int, int, int, int], ...]) -> Iterator[Choice]:
     (m, n, k), machine = problem.shape, problem.machine
-    for tile_m, tile_n, warp_tiles, warps_k in SLAB_SHAPES:
+    for tile_m, tile_n, warp_tiles, warps_k in shapes:
+        settings = {"tile_m": tile_m, "tile_n": tile_n, "warp_tiles": warp_tiles, "warps_k": warps_k}
+        least, usual = (2, 2) if kernel == "slabs" else (3, 4 if tile_m <= 64 else 8)
         splits = _splits(problem, ceil_div(m, tile_m) * ceil_div(n, tile_n), problem.layout.slabs(k) // warps_k)
-        for stages, split in itertools.product(problem.op.allowed("cuda", "stages") or (2,), splits):
-            choice = Choice.of(
-                "slabs",
-                tile_m=tile_m,
-                tile_n=tile_n,
-                warp_tiles=warp_tiles,
-                warps_k=warps_k,
-                stages=stages,
-                split=split,
-                ahead=0,
-                early=1,
-            )
+        for stages, split in itertools.product(problem.op.allowed("cuda", "stages") or (usual,), splits):
+            choice = Choice.of(kernel, **settings, stages=stages, split=split)
             tiles = problem.slab_tiles(choice)
             fits = tiles.shared_bytes(split if machine.has_clusters else 1) <= machine.shared_bytes
-            if fits and tiles.fits_registers and stages >= 2 and split <= _MOST_CLUSTER:
+            if fits and tiles.fits_registers and stages >= least and split in SLAB_SPLITS:
                 yield choice
 
 

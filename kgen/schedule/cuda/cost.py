@@ -20,7 +20,7 @@ _EPILOGUE_CYCLES = 0.1  # for an element of a tile
 
 
 def microseconds(problem: Problem, choice: Choice) -> float:
-    if choice.kernel == "slabs":
+    if choice.kernel.endswith("slabs"):
         return _slabs(problem, choice)
     time = _library(problem, choice) if choice.kernel == "cublaslt" else _dense(problem, choice)
     _, n, k = problem.shape

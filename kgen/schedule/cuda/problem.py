@@ -11,7 +11,7 @@ from kgen.packing.slabs import SlabLayout, slab_layout
 from kgen.schedule.choice import Choice, Shape
 from kgen.schedule.cuda.launches import GemmProblem
 from kgen.schedule.cuda.machine import Machine
-from kgen.schedule.cuda.tiles import MmaTiles, Operand, SlabTiles, WgmmaTiles
+from kgen.schedule.cuda.tiles import MmaTiles, Operand, SlabTiles, WgmmaSlabTiles, WgmmaTiles
 from kgen.spec.dtypes import BF16, F16, F32, I8, I32, DType
 from kgen.spec.epilogue import ACC
 from kgen.spec.op import Op
@@ -41,7 +41,8 @@ def rounding_slack(op: Op) -> float:
         return 0.0
     if op.x.dtype.is_fp8:
         return 2.0**-10  # the tensor cores add up each 128 products with about 14 bits
-    return (2.0**-8 if op.x.dtype == BF16 else 2.0**-10) if may_round_weights(op) else 0.0
+    # A weight, its scale and its offset are each rounded once at most.
+    return 4 * (2.0**-8 if op.x.dtype == BF16 else 2.0**-11) if may_round_weights(op) else 0.0
 
 
 @dataclass(frozen=True)
@@ -66,9 +67,20 @@ class Problem:
         return Operand(x.dtype, planes=1, scaled=False, rounds_levels=may_round_weights(self.op))
 
     @property
-    def can_decode_first(self) -> bool:
+    def rounds_weights(self) -> bool:
+        """Whether it may, and these weights fit x's type."""
         fits = self.weights_fit_f16 or self.op.x.dtype != F16
-        return fits and may_round_weights(self.op) and self.shape.m >= _DECODES_FIRST_FROM and self.shape.k > 0
+        return fits and may_round_weights(self.op) and self.shape.k > 0
+
+    @property
+    def can_decode_first(self) -> bool:
+        return self.rounds_weights and self.shape.m >= _DECODES_FIRST_FROM
+
+    @property
+    def can_scale_fragments(self) -> bool:
+        """Offsets are safe to round only if the levels can be counted from another zero."""
+        layout = self.layout
+        return self.rounds_weights and self.machine.has_wgmma and (layout.can_centre or not layout.offsets)
 
     @property
     def dense_types(self) -> tuple[DType, DType]:
@@ -128,4 +140,4 @@ class Problem:
 
     def slab_tiles(self, choice: Choice) -> SlabTiles:
         settings = (choice[name] for name in ("tile_m", "tile_n", "warp_tiles", "warps_k", "stages"))
-        return SlabTiles(self.layout, self.operand, *settings, dict(choice.settings).get("stretch", 128))
+        return (SlabTiles if choice.kernel == "slabs" else WgmmaSlabTiles)(self.layout, self.operand, *settings)

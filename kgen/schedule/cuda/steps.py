@@ -59,7 +59,7 @@ def steps_for(problem: Problem, choice: Choice) -> Steps:
             writer.elementwise()
         case "dequantize":
             writer.decode(Buffer(problem.op.output.name), problem.shape.k, problem.shape.n, exact=True)
-        case _ if choice.kernel == "slabs":
+        case _ if choice.kernel.endswith("slabs"):
             writer.slabs(choice)
         case _:
             writer.dense(choice)
@@ -91,7 +91,7 @@ class _Writer:
         arguments = dict(sorted(arguments.items(), key=lambda item: order.index(type(item[1]))))
         fields = tuple((name, FIELD_KINDS[type(value)]) for name, value in arguments.items())
         op, folding = (self.op, self.problem.folding) if finishes else (None, Folding())
-        if op and op.format and skeleton != "slabs":
+        if op and op.format and not skeleton.endswith("slabs"):
             op = replace(op, name="decoded")  # so that all formats share this kernel
         kernel = Kernel(skeleton, self.problem.machine.arch, tiles, op, folding, fields)
         self.steps.append(Launch(kernel, arguments, **grid))
@@ -161,6 +161,11 @@ class _Writer:
         self.aligned_slots.append(self.op.x.name)
         return x
 
+    def boxes_of_x(self, x: Buffer, row_bytes: int, tile_m: int) -> dict[str, Argument]:
+        """TMA is slow to fill rows past the end with zeros, so a box has no more rows than x."""
+        rows = min(tile_m, self.m)
+        return {"x": TensorMap(x, self.m, row_bytes, rows), "box_rows": rows}
+
     def dense(self, choice: Choice) -> None:
         problem, pitch = self.problem, self.problem.row_bytes
         flip = choice.kernel == "cublaslt" and self.op.x.dtype == U8
@@ -182,7 +187,7 @@ class _Writer:
         grid: dict[str, Any] = {}
         if isinstance(tiles, WgmmaTiles):
             tiles_m = round_up(tiles_m, tiles.cluster)
-            arguments["x"] = TensorMap(x, self.m, pitch, tiles.tile_m)
+            arguments |= self.boxes_of_x(x, pitch, tiles.tile_m)
             arguments["w"] = TensorMap(w, self.n, pitch, tiles.tile_n // tiles.cluster)
             grid = {"cluster": tiles.cluster, "persistent": True}
         else:
@@ -233,8 +238,12 @@ class _Writer:
         tiles_m = ceil_div(self.m, tiles.tile_m)
         arguments: dict[str, Argument] = {**activations, **sums, "w": Buffer(names.PACKED)}
         arguments["slabs"] = tiles.layout.slabs(self.k)
-        arguments |= {"split": split, "tiles_m": tiles_m, "ahead": choice["ahead"], "early": choice["early"]}
+        arguments |= {"split": split, "tiles_m": tiles_m}
+        if choice.kernel == "wgmma_slabs":
+            x, depth = activations["x"], arguments.pop("depth")
+            assert isinstance(x, Buffer) and isinstance(depth, int)
+            arguments |= self.boxes_of_x(x, 2 * depth, tiles.tile_m)
         blocks = tiles_m * ceil_div(self.n, tiles.tile_n) * split
         grid = {"blocks": blocks, "threads": tiles.threads, "shared_bytes": tiles.shared_bytes(cluster)}
-        self.launch("slabs", tiles, arguments, finishes=True, cluster=cluster, **grid)
+        self.launch(choice.kernel, tiles, arguments, finishes=True, cluster=cluster, **grid)
         self.finish(sums, parts)

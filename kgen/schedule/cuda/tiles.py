@@ -12,13 +12,15 @@ SWIZZLE_ALIGNMENT = 1024
 
 # tile_m and tile_n
 MMA_SHAPES = ((16, 32), (16, 64), (32, 64), (32, 128), (64, 64), (64, 128), (128, 128), (128, 256))
-WGMMA_SHAPES = ((16, 64), (16, 128), (64, 32), (64, 64), (64, 128), (128, 64), (128, 128), (128, 256), (256, 128))
+WGMMA_SHAPES = ((16, 64), (16, 128), (64, 32), (64, 64), (64, 128), (128, 64), (128, 128), (128, 192), (128, 256), (256, 128))
 # tile_m, tile_n, warp_tiles and warps_k
 SLAB_SHAPES = (
     *((8, 16, 1, 8), (8, 32, 1, 4), (8, 64, 1, 2), (8, 64, 2, 4)),
     *((16, 32, 1, 4), (16, 64, 2, 4), (16, 128, 2, 2)),
     *((32, 64, 1, 2), (32, 128, 2, 2), (64, 128, 1, 1)),
 )
+WGMMA_SLAB_SHAPES = ((32, 64, 1, 1), (64, 128, 1, 1), (128, 128, 1, 1), (128, 256, 2, 1))
+SLAB_SPLITS = (1, 2, 3, 4, 8)
 
 
 @dataclass(frozen=True)
@@ -128,7 +130,6 @@ class SlabTiles:
     warp_tiles: int  # slabs, along N, that a warp multiplies at once
     warps_k: int
     stages: int
-    stretch: int
 
     x_pitch = DEPTH * 2 + 16  # the padding spreads the 8 rows of an ldmatrix over all banks
     sum_pitch = ROWS + 4  # floats
@@ -170,9 +171,56 @@ class SlabTiles:
     def sums_offset(self) -> int:
         return self.stages * self.warps_k * self.window_bytes
 
-    def shared_bytes(self, cluster: int) -> int:
+    def slots_bytes(self, cluster: int) -> int:
         slots = -(-self.row_tiles // cluster) * cluster * self.warps_k
-        return self.sums_offset + slots * self.tile_m * self.sum_pitch * 4
+        return slots * self.tile_m * self.sum_pitch * 4
+
+    def shared_bytes(self, cluster: int) -> int:
+        return self.sums_offset + self.slots_bytes(cluster)
+
+
+@dataclass(frozen=True)
+class WgmmaSlabTiles(SlabTiles):
+    """Weights in a format, decoded and scaled in registers for `wgmma`."""
+
+    cluster = 1  # no load is shared between blocks
+
+    @property
+    def is_tall(self) -> bool:
+        """It has time to spare but no registers, so it asks for the next slab when half of this one is spent."""
+        return self.tile_m >= 128
+
+    @property
+    def registers(self) -> int:
+        codes = self.layout.code_words * (3 if self.is_tall else 4) // 2
+        return 48 + self.warp_tiles * (codes + 8 + self.tile_m // 2)
+
+    @property
+    def shares_registers(self) -> bool:
+        """Nine warps leave each thread 168."""
+        return self.warps_n > 4 and self.registers > 168
+
+    @property
+    def fits_registers(self) -> bool:
+        return self.registers <= 240
+
+    @property
+    def threads(self) -> int:
+        return (self.warps_n + (4 if self.shares_registers else 1)) * WARP
+
+    @property
+    def stage_boxes(self) -> int:
+        """A box is K_BYTES of each row of x."""
+        return min(DEPTH * 2 // K_BYTES, 128 // self.tile_m)
+
+    @property
+    def barriers_offset(self) -> int:
+        """The slots for sums take the ring's place, and any cluster's fit."""
+        ring = self.stages * self.stage_boxes * self.tile_m * K_BYTES
+        return max(ring, *map(self.slots_bytes, SLAB_SPLITS))
+
+    def shared_bytes(self, cluster: int) -> int:
+        return self.barriers_offset + 2 * 8 * self.stages + SWIZZLE_ALIGNMENT
 
 
 @dataclass(frozen=True)
