@@ -1,10 +1,25 @@
 """The constant weights of a contraction or a convolution, as a CPU's tiles read them."""
 
+import math
+from collections.abc import Sequence
+
 import numpy as np
 
 from kgen.packing.cpu import aligned_bytes
 
 _ELEMENTS_AT_ONCE = 1 << 20
+
+
+def by_phase(w: np.ndarray, zero: np.ndarray, taps: Sequence[int], phases: Sequence[int]) -> np.ndarray:
+    """[phases * G, N, K]: phase p has taps p, p + phases and so on. Those past the last are `zero` [G, N]."""
+    groups, n, k = w.shape
+    kept = [-(-count // step) for count, step in zip(taps, phases, strict=True)]
+    channels = k // math.prod(taps)
+    whole = np.empty((groups, n, *np.multiply(kept, phases), channels), w.dtype)
+    whole[...] = zero.reshape(groups, n, 1, 1, 1, 1)
+    whole[:, :, : taps[0], : taps[1], : taps[2]] = w.reshape(groups, n, *taps, channels)
+    split = whole.reshape(groups, n, kept[0], phases[0], kept[1], phases[1], kept[2], phases[2], channels)
+    return split.transpose(3, 5, 7, 0, 1, 2, 4, 6, 8).reshape(math.prod(phases) * groups, n, math.prod(kept) * channels)
 
 
 def pack_panels(

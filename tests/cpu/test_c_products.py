@@ -95,6 +95,24 @@ def test_drawn_convolutions(seed):
     check(drawn_convolution(seed), "c", constants=seed % 3 > 0, strided=seed % 4 == 0, seed=seed)
 
 
+@pytest.mark.parametrize("seed", range(40))
+def test_dilated_inputs_run_by_phase(seed):
+    rng, op = random.Random(seed), CONVOLUTIONS[seed % len(CONVOLUTIONS)]
+    groups, channels, filters = rng.choice([(1, 8, 20), (1, 3, 70), (2, 4, 5), (19, 1, 1)])
+    shape = sizes(B=2, H=rng.randint(1, 9), W=rng.randint(1, 20), KH=rng.randint(2, 4), KW=rng.randint(2, 6))
+    attributes = {"stride" if op.transposed else "input_dilation": rng.choices([1, 2, 2, 3], k=2), "groups": groups}
+    attributes["padding"] = [(rng.randint(-1, 3), rng.randint(0, 3)) for _ in range(2)]
+    case = Case("phases", op, shape | {"C": groups * channels, "O": groups * filters}, attributes)
+    check(case, "c", every_choice=True, seed=seed)
+
+
+@pytest.mark.parametrize("groups", [1, 70])
+def test_channels_first_with_a_residual(groups, target):
+    x, y = f"u8 [B, C, H, W] {PT}", f"u8 [B, O, H, W] {PT}"
+    op = nest("convolution", y, "acc + r", x=x, w=f"i8 {W} {PT}", r="f32 [B, O, H, W]")
+    check(Case("turned", op, sizes(B=1, H=5, W=19, C=70, O=70, KH=3, KW=3), {"padding": 1, "groups": groups}), target)
+
+
 @pytest.mark.parametrize("name", ["matmul_u8", "matmul_f32"])
 @pytest.mark.parametrize("constants", [True, False])
 def test_every_count_of_rows_and_strips(name, constants):

@@ -33,16 +33,16 @@ class StridedCode(Code):
         lines = [f"uint8_t *const {name} = (uint8_t *)slots[{index}]; {spelling.remark(slot.name)}"]
         address, column = name, f"{name}_column"
         if "M" in slot.layout:
-            lines.append(f"const int64_t {name}_row = {steps}.rows[2];")
+            lines.append(f"const int64_t {name}_row = {steps}.row;")
             address += f" + (m + g) * {name}_row"
         if "N" in slot.layout:
             known = f"is_plain ? {slot.dtype.size} : " * ("M" in slot.layout)
-            lines.append(f"const int64_t {column} = {known}{steps}.column;")
+            lines.append(f"const int64_t {column} = {known}{steps}.lane;")
             address += f" + n * {column}"
             self.sizes.add(slot.dtype.size)
         if lines[0] not in self.pointers:
             self.pointers += lines
-            self.plain += [f"{steps}.column == {slot.dtype.size}"] * (len(slot.layout) == 2)
+            self.plain += [f"{steps}.lane == {slot.dtype.size}"] * (len(slot.layout) == 2)
         return address, column
 
     def _vector(self, slot: Slot) -> str:

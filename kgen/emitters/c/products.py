@@ -10,9 +10,10 @@ from kgen.emitters.c.product_finish import finish_code
 from kgen.emitters.c.unit import unit
 from kgen.emitters.source import Source
 from kgen.packing.offsets import Folding, usual_folding
+from kgen.schedule.cpu import walk
 from kgen.schedule.cpu.isa import Isa
-from kgen.schedule.cpu.product_loops import OUTER_AXES, Axis, Loops
 from kgen.schedule.cpu.product_method import TILE_ROWS, Arithmetic, arithmetic_for
+from kgen.schedule.cpu.product_record import OUTER_AXES, Axis, Loops
 from kgen.spec.dtypes import F32, DType
 from kgen.spec.epilogue import epilogue
 from kgen.spec.op import Op
@@ -58,10 +59,12 @@ def _unit(name: str, summary: str, isa: Isa, template: str, **context: Any) -> S
 
 
 @_kept
-def _each(isa: Isa, word_bytes: int, word_elements: int, summed: DType | None) -> Source:
+def _each(isa: Isa, word_bytes: int, word_elements: int, summed: DType | None, turns: bool) -> Source:
     context = {"axis_fields": Axis._fields, "loop_fields": Loops._fields, "tile_rows": TILE_ROWS[0]}
     words = {"word_bytes": word_bytes, "word_elements": word_elements, "summed": summed and _c_type(summed)}
-    return _unit("loops", "The loops of a contraction or a convolution.", isa, "each", **context, **words)
+    return _unit(
+        "loops", "The loops of a contraction or a convolution.", isa, "each", turns=turns, walk=walk, **context, **words
+    )
 
 
 @_kept
@@ -85,7 +88,7 @@ def _reader(template: str, arithmetic: Arithmetic, dtype: DType) -> Source:
 
 @_kept
 def product_sources(
-    op: Op, arithmetic: Arithmetic, folding: Folding, is_packed: bool, in_place: bool = False
+    op: Op, arithmetic: Arithmetic, folding: Folding, is_packed: bool, in_place: bool = False, turns: bool = False
 ) -> dict[str, Source]:
     """By the job's name for each function."""
     isa, is_long = arithmetic.isa, arithmetic.kind == "longs"
@@ -93,7 +96,7 @@ def product_sources(
     context = {"code": code, "sizes": sorted(code.sizes), "is_long": is_long, "gang": 2 if code.is_integer else 4}
     summed = arithmetic.x_element if folding.row_sums else None
     sources = {
-        "each": _each(isa, arithmetic.word_bytes, arithmetic.word_elements, summed),
+        "each": _each(isa, arithmetic.word_bytes, arithmetic.word_elements, summed, turns),
         "multiply": _tile(arithmetic),
         "finish": _unit(f"finish_{op.output.dtype}", "Turns sums into outputs.", isa, "finish", **context),
     }
@@ -134,5 +137,5 @@ def usual_product_sources(op: Op, isa: Isa) -> list[Source]:
 def every_product_source(op: Op, isa: Isa) -> Iterator[Source]:
     for is_packed, is_depthwise in itertools.product((True, False), {False, op.kind == "convolution"}):
         arithmetic = arithmetic_for(op, isa, is_packed, is_depthwise)
-        for folding in _foldings(op, arithmetic, is_packed):
-            yield from product_sources(op, arithmetic, folding, is_packed).values()
+        for folding, turns in itertools.product(_foldings(op, arithmetic, is_packed), (False, True)):
+            yield from product_sources(op, arithmetic, folding, is_packed, False, turns).values()

@@ -9,17 +9,20 @@ import numpy as np
 from kgen.emitters.c.product_finish import finish_slots
 from kgen.emitters.c.products import product_sources, unfolded
 from kgen.emitters.c.programs import COLUMN_SUMS, OFFSET, W_ZERO_POINT
-from kgen.packing.panels import pack_panels
-from kgen.packing.products import by_weight_row, fold_product
+from kgen.packing.panels import by_phase, pack_panels
+from kgen.packing.products import Arrays, by_weight_row, fold_product
 from kgen.runtime.backend import Constants
 from kgen.runtime.cpu.base import CpuBackend
 from kgen.runtime.cpu.plan import CpuPlan
 from kgen.schedule.choice import Choice
-from kgen.schedule.cpu.product_loops import Product, Steps, product_candidates, product_job, product_of, run_taps
+from kgen.schedule.cpu.product_loops import Product, phases_of, product_candidates, product_of, run_taps
 from kgen.schedule.cpu.product_method import arithmetic_for, suits_depthwise
+from kgen.schedule.cpu.product_record import Steps, product_job, turned
 from kgen.spec.axes import roles
-from kgen.spec.geometry import Geometry
+from kgen.spec.epilogue import epilogue
+from kgen.spec.geometry import Geometry, Strided
 from kgen.spec.op import Op, Slot
+from kgen.spec.sizes import Dims
 
 _NO_ZERO_POINT = np.zeros(1, np.int64)
 
@@ -29,45 +32,48 @@ class Products(CpuBackend):
         self.is_packed = op.w.name in constants.arrays
         if not self.is_packed:
             return
-        w, shape, role = constants.arrays[op.w.name], constants.shapes[op.w.name], roles(op)
-        groups, n, k = w.shape
-        taps = [shape[op.w.layout.index(axis)] for axis in role.taps] or [1]
+        arrays, shape = constants.arrays, constants.shapes[op.w.name]
+        groups, n, k = arrays[op.w.name].shape
+        own_taps = [shape[op.w.layout.index(axis)] for axis in roles(op).taps]
+        taps, self.phases = [1, 1, 1, *own_taps][-3:], phases_of(op, constants.attributes, own_taps)
         channels = k // max(math.prod(taps), 1)
+        if math.prod(self.phases) > 1:
+            arrays = _in_phases(op, arrays, shape, taps, self.phases)
         arithmetic = arithmetic_for(op, self.isa, True, suits_depthwise(op, self.isa, groups, n, channels))
-        self.arithmetic, self.folding = arithmetic, unfolded(op, arithmetic)
-        minus = np.full(groups * n, -arithmetic.w_shift(op.w.dtype))
+        self.arithmetic, self.folding, w = arithmetic, unfolded(op, arithmetic), arrays[op.w.name]
+        minus = np.full(len(w) * n, -arithmetic.w_shift(op.w.dtype))
         if not arithmetic.is_centred:
-            self._fold(op, constants)
+            self._fold(op, arrays, shape)
         elif op.w.zero_point:
-            minus = by_weight_row(op, constants.arrays, shape, op.w.zero_point)
+            minus = by_weight_row(op, arrays, shape, op.w.zero_point)
         if arithmetic.is_depthwise:
-            w = w.reshape(1, groups * n, k)
-        dilation = (constants.attributes.dilation or (1,))[-1]
+            w = w.reshape(len(w) // groups, groups * n, -1)
+        dilation = (1, *constants.attributes.dilation)[-1]
         self.arrays[op.w.name] = pack_panels(
             w,
             minus.reshape(w.shape[:2]),
             arithmetic.w_element.numpy,
-            run=channels * run_taps(arithmetic, channels, taps[-1], dilation),
+            run=channels * run_taps(arithmetic, channels, -(-taps[2] // self.phases[2]), dilation),
             word=arithmetic.word_elements,
             lanes=self.isa.lanes,
             strips=arithmetic.panel_strips(w.shape[1]),
         )
 
-    def _fold(self, op: Op, constants: Constants) -> None:
+    def _fold(self, op: Op, arrays: Arrays, w_shape: Dims) -> None:
         shifts = self.arithmetic.x_shift(op.x.dtype), self.arithmetic.w_shift(op.w.dtype)
-        offsets = fold_product(op, constants.arrays, constants.shapes[op.w.name], *shifts)
+        offsets = fold_product(op, arrays, w_shape, *shifts)
         self.folding = replace(offsets.left, row_sums=bool(offsets.w_zero_point.any()))
         folded = {OFFSET: offsets.offset, COLUMN_SUMS: offsets.column_sums, W_ZERO_POINT: offsets.w_zero_point}
         self.arrays |= {slot.name: folded[slot] for slot in finish_slots(op, self.folding, True) if slot in folded}
 
     def _product(self, op: Op, geometry: Geometry) -> Product:
         if self.is_packed:
-            return product_of(op, geometry, self.arithmetic, True)
+            return product_of(op, geometry, self.arithmetic, self.phases)
         groups, *_, n, channels = geometry.sizes
         strides = geometry.view(op.w.name).strides
         are_columns_even = n == 1 or strides[0] == n * strides[-2]
         is_depthwise = suits_depthwise(op, self.isa, groups, n, channels) and are_columns_even
-        return product_of(op, geometry, arithmetic_for(op, self.isa, False, is_depthwise), False)
+        return product_of(op, geometry, arithmetic_for(op, self.isa, False, is_depthwise), None)
 
     def candidates(self, op: Op, shape: Geometry) -> Sequence[Choice]:
         return product_candidates(op, self._product(op, shape), self.processor)
@@ -82,29 +88,47 @@ class Products(CpuBackend):
         job, numbers = product_job(product, choice, steps, self.processor.threads)
         bound = [self.bound([slot])[0] if slot else _NO_ZERO_POINT for slot in slots]
         bound[3] = np.array(numbers, np.int64)
-        sources = product_sources(op, arithmetic, folding, self.is_packed, product.in_place)
+        sources = product_sources(
+            op, arithmetic, folding, self.is_packed, product.in_place, any(turned(product, steps))
+        )
         return CpuPlan(self.bind, job, sources, bound)
+
+
+def _in_phases(op: Op, arrays: Arrays, shape: Dims, taps: Sequence[int], phases: Sequence[int]) -> Arrays:
+    """The constants that are folded, with each phase of a convolution as further groups."""
+    w, zero_point, bias = arrays[op.w.name], op.w.zero_point, epilogue(op).bias
+    names = [slot for slot in (zero_point, bias and bias.slot) if slot and slot.name in arrays]
+    rows = {slot.name: by_weight_row(op, arrays, shape, slot) for slot in names}
+    zero = rows[zero_point.name] if zero_point else np.zeros(w.shape[:2], w.dtype)
+    repeated = {name: np.tile(array, math.prod(phases)) for name, array in rows.items()}
+    return {**arrays, **repeated, op.w.name: by_phase(w, zero, taps, phases)}
 
 
 def _steps(op: Op, geometry: Geometry, product: Product, slot: Slot | None) -> Steps:
     if slot is None:
-        return Steps(0, (), (0, 0, 0), 0, 0)
-    is_folded, arithmetic = slot in (OFFSET, COLUMN_SUMS, W_ZERO_POINT), product.arithmetic
+        return Steps()
+    is_folded, arithmetic, size = slot in (OFFSET, COLUMN_SUMS, W_ZERO_POINT), product.arithmetic, slot.dtype.size
     if is_folded or (slot == op.w.slot and product.is_packed):
-        matrices = _matrices(op, geometry)
         strips = -(-product.n // arithmetic.isa.lanes)
-        size = slot.dtype.size * product.n if is_folded else strips * product.words * arithmetic.strip_bytes
-        return Steps(0, tuple(size * count for count in matrices), (0, 0, 0), slot.dtype.size, 0)
-    view, size = geometry.view(slot.name), slot.dtype.size
-    *outer, column, channel = (size * stride for stride in view.strides)
-    rows = (0, 0, outer.pop()) if op.kind == "contraction" else tuple(outer[2:])
+        matrix = size * product.n if is_folded else strips * product.words * arithmetic.strip_bytes
+        return Steps(size, outer=tuple(matrix * count for count in _matrices(op, geometry, product)), column=size)
+    view = geometry.view(slot.name)
+    offset, (*outer, column, channel) = size * view.offset, (size * stride for stride in view.strides)
+    if op.kind == "contraction":
+        return Steps(size, offset, tuple(outer[:-1]), (0, 0, outer[-1]), column, channel)
+    group, image, *rows = outer
     if arithmetic.is_depthwise and (product.multiplier == 1 or slot == op.x.slot):
-        column = outer[0]
-    return Steps(size * view.offset, tuple(outer[: len(product.outer)]), rows, column, channel)
+        column = group
+    if slot in (op.x.slot, op.w.slot):
+        return Steps(size, offset, (group, image, 0, 0, 0), tuple(rows), column, channel)
+    offset += sum(span.shift * step for span, step in zip(product.spans, rows, strict=True))
+    apart = tuple(span.phases * step for span, step in zip(product.spans, rows, strict=True))
+    return Steps(size, offset, (group, image, *(-step for step in rows)), apart, column, channel)
 
 
-def _matrices(op: Op, geometry: Geometry) -> tuple[int, ...]:
+def _matrices(op: Op, geometry: Geometry, product: Product) -> tuple[int, ...]:
     """How many packed matrices lie between neighbours along each outer axis."""
     if op.kind == "convolution":
-        return 1, 0
+        groups, _, *phases = product.outer
+        return 1, 0, *Strided.dense([*phases, groups]).strides[:3]
     return tuple(stride // max(geometry.n * geometry.k, 1) for stride in geometry.view(op.w.name).strides[:-3])
