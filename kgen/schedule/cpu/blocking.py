@@ -105,7 +105,7 @@ def matmul_candidates(op: Op, method: Method, shape: Shape, processor: Processor
 
 
 def _block_rows(method: Method, tile: Tile, shape: Shape, threads: int, processor: Processor) -> list[int]:
-    """As many as stay in the second-level cache, but enough to repay fetching the weights, and few enough to busy each thread."""
+    """As many as the second-level cache holds, but enough to repay fetching weights, and some for every thread."""
     fitting = processor.level2_bytes // 2 // max(method.x_bytes(shape.k), 1)
     best = min(max(fitting, 256), 512)
     panels = -(-shape.n // (tile.strips * method.isa.lanes))
