@@ -12,9 +12,9 @@ import numpy as np
 import pytest
 from commands import ROOT, finish, kgen, start
 from layers import Sample
+from op_specs import spec_text
 
 from kgen import KgenError, KgenWarning
-from kgen.emitters.c.kernels import runtime_source
 from kgen.emitters.source import Source
 from kgen.runtime import dispatch, prepare, records
 from kgen.runtime.cpu import native, processor
@@ -100,12 +100,13 @@ def fill_disk(monkeypatch):
     return fill
 
 
-def test_a_full_cache_stops_no_call_and_loses_no_record(empty_cache, fill_disk, monkeypatch):
+def test_a_full_cache_stops_no_call_and_loses_no_record(empty_cache, fill_disk, tmp_path):
     tune("dequantize_i8", (1, 8, 1), target="reference", isolate=False)
     kept = records.every_record()
     fill_disk(empty_cache)
-    monkeypatch.setattr(native, "_libraries", {s: lib for s, lib in native._libraries.items() if s == runtime_source()})
-    sample = Sample("dequantize_i8", (2, 9, 1))
+    floats = "dtype: f32, layout: [M, N]"  # no other test has loaded this op
+    (spec := tmp_path / "op.yaml").write_text(spec_text("elementwise", floats, "x * 1234.5 - 6", x=floats))
+    sample = Sample(spec, (2, 9, 1))
     with pytest.warns(KgenWarning, match="No space left on device"):
         np.testing.assert_array_equal(dispatch(sample.prepare("c:portable"), sample.tensors), sample.expected)
     with pytest.raises(KgenError, match=r"No space left on device\. Free some space"):

@@ -10,7 +10,8 @@ OVERRUN = """
 import numpy as np
 from kgen.runtime import prepare
 
-layer, x = prepare("dequantize_i8", {"x_scale": 1.0, "x_zero_point": 0}, target="c:portable"), np.zeros((9, 500), np.int8)
+layer = prepare("dequantize_i8", {"x_scale": 1.0, "x_zero_point": 0}, target="c:portable")
+x = np.zeros((9, 500), np.int8)
 plan = layer._planned({"x": x})[2]
 plan.run({"x": x, "y": np.empty(x.size - 1, np.float32)}, None)
 """
