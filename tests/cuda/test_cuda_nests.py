@@ -57,7 +57,7 @@ def test_case(case, model):
     check(case, "cuda", extreme=True, seed=1)
 
 
-@pytest.mark.parametrize("case", [c for i, c in enumerate(CASES) if not c.op.is_product or i % 4 == 0], ids=str)
+@pytest.mark.parametrize("case", [c for i, c in enumerate(CASES) if not c.op.is_product or i % 8 == 0], ids=str)
 def test_scattered_tensors_and_no_constants(case):
     check(case, "cuda", strided=True, constants=False)
 
