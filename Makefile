@@ -20,6 +20,7 @@ lint: $(INSTALLED)
 
 samples: $(INSTALLED)
 	$(BIN)/python tools/samples.py
+	$(BIN)/python tools/op_table.py
 
 setup: $(INSTALLED)
 

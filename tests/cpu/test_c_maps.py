@@ -87,6 +87,11 @@ def test_tiles_and_threads(target):
         Case("image", OURS["map-transpose-u8"].op, sizes(A=1, B=3, C=1000)),
         Case("planes", nest("map", f"u8 [N, C] {PT}", x="f32 [C, N]"), sizes(C=3, N=9001)),
         Case("sum", nest("reduce", "f32 [M]", "sum(x)", "N", x="f32 [N, M]"), sizes(M=70, N=1000)),
+        Case(
+            "inner",
+            nest("reduce", "f32 [A, M]", "mean(x * w)", "N", x="f32 [A, N, M]", w="f32 [A]"),
+            sizes(A=2, M=300, N=131),
+        ),
         Case("channels", load_op("max_pool2d_u8"), sizes(B=1, H=5, W=99, C=260), {"window": 3, "padding": 1}),
     ):
         check(case, target, every_choice=True)

@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from kgen.emitters.c.kernels import matmul_sources, runtime_source
-from kgen.emitters.c.nests import walked_sources
+from kgen.emitters.c.nests import every_walked_source
 from kgen.emitters.c.products import usual_product_sources
 from kgen.emitters.c.stored import dequantize_source, pack_source
 from kgen.emitters.source import Source
@@ -11,7 +11,6 @@ from kgen.packing.offsets import usual_folding
 from kgen.schedule.cpu.blocking import direct_tile
 from kgen.schedule.cpu.isa import ISAS
 from kgen.schedule.cpu.method import Integers, method_for
-from kgen.schedule.cpu.passes import as_nest
 from kgen.spec.op import Op
 
 __all__ = ["default_sources"]
@@ -26,8 +25,7 @@ def default_sources(op: Op, isa: str) -> list[Source]:
         assert op.format is not None
         return [*sources, dequantize_source(op.format, op.output.dtype, machine)]
     if not op.is_product:
-        jobs = (walked_sources(as_nest(op.with_x_dtype(dtype)), machine) for dtype in op.x.choices or [op.x.dtype])
-        return [*sources, *dict.fromkeys(source for job in jobs for source in job.values())]
+        return [*sources, *every_walked_source(op, machine)]
     method = method_for(op, machine)
     if isinstance(method, Integers):
         folding = usual_folding(op)

@@ -9,7 +9,7 @@ from kgen.emitters.c.unit import unit
 from kgen.emitters.source import Source
 from kgen.schedule.cpu import walk
 from kgen.schedule.cpu.isa import Isa
-from kgen.schedule.cpu.passes import Pass, Reduction, operand_slots, passes_of
+from kgen.schedule.cpu.passes import Pass, Reduction, as_nest, as_pool, operand_slots, passes_of
 from kgen.spec.dtypes import I8, I64, U8
 from kgen.spec.geometry import MAX_AXES
 from kgen.spec.op import Op, Slot
@@ -20,9 +20,17 @@ _SUMMARIES = {"map": "A tile of a map.", "reduce": "Some rows of a reduce.", "po
 _TEMPLATES = {"map": "map_tile", "reduce": "reduce_tile", "pool": "pool_tile"}
 
 
-def walked_sources(op: Op, isa: Isa) -> dict[str, Source]:
-    """By the job's name for each function. They serve every shape and all strides."""
-    return {"each": _walker(isa)} | ({"finish": _kernel(op, isa)} if passes_of(op).passes else {})
+def walked_sources(op: Op, isa: Isa, is_pooled: bool = False) -> dict[str, Source]:
+    """By the job's name for each function. With `is_pooled` the op is from `as_pool`, and sums in a reduce's order."""
+    return {"each": _walker(isa)} | ({"finish": _kernel(op, isa, is_pooled)} if passes_of(op).passes else {})
+
+
+def every_walked_source(op: Op, isa: Isa) -> list[Source]:
+    """They serve every shape and all strides."""
+    nests = [as_nest(op.with_x_dtype(dtype)) for dtype in op.x.choices or [op.x.dtype]]
+    jobs = [walked_sources(nest, isa) for nest in nests]
+    jobs += [walked_sources(pool, isa, True) for pool in map(as_pool, nests) if pool]
+    return list(dict.fromkeys(source for job in jobs for source in job.values()))
 
 
 @cache
@@ -36,7 +44,7 @@ def _walker(isa: Isa) -> Source:
 
 
 @lru_cache(maxsize=1024)
-def _kernel(op: Op, isa: Isa) -> Source:
+def _kernel(op: Op, isa: Isa, is_pooled: bool) -> Source:
     passes = passes_of(op)
     context = {
         "passes": [_Speller(op, one, isa).loops for one in passes.passes],
@@ -45,6 +53,8 @@ def _kernel(op: Op, isa: Isa) -> Source:
         "number": "int64_t" if op.is_integer else "float",
         "long": "long_" * op.is_integer,
         "has_parts": passes.has_parts,
+        "is_pooled": is_pooled,
+        "sizes": (op.x.dtype.size, op.output.dtype.size * (op.output.name in passes.streamed)),
         "partial_sums": PARTIAL_SUMS,
         "walk": walk,
     }
@@ -219,8 +229,8 @@ class _Speller:
         function = {"sum": "added", "max": "highest", "min": "lowest"}[combine]
         if self.is_integer:
             function = "long_" + combine.replace("sum", "add")
-        elif combine != "sum" and self.is_never_nan(reduction.value):
-            function = {"max": "maximum", "min": "minimum"}[combine]
+        elif combine != "sum" and (reduction.skips_nan or self.is_never_nan(reduction.value)):
+            function += "_number"
         return Total(reduction.number, self.names[reduction.value], start, function, function == "added")
 
     def is_never_nan(self, index: int) -> bool:

@@ -7,7 +7,7 @@ from kgen.runtime.cpu.base import CpuBackend
 from kgen.runtime.cpu.plan import CpuPlan
 from kgen.schedule.choice import Choice, Shape
 from kgen.schedule.cpu import blocking, walk
-from kgen.schedule.cpu.passes import as_nest, operand_slots
+from kgen.schedule.cpu.passes import as_nest, as_pool, operand_slots
 from kgen.spec.geometry import Geometry, View
 from kgen.spec.op import Op
 
@@ -20,9 +20,12 @@ class Walks(CpuBackend):
 
     def plan(self, op: Op, shape: Shape | Geometry, choice: Choice) -> CpuPlan:
         op, geometry = _nest(op, shape)
+        is_pooled = False
+        if (pool := as_pool(op)) and (window := walk.pooled(op, geometry, self.isa)):
+            op, geometry, is_pooled = pool, window, True
         tiles = walk.walk_for(op, geometry, self.isa, choice["threads"])
         slots = [self.arrays.get(slot.name, slot.name) if slot else tiles.words() for slot in operand_slots(op)]
-        return CpuPlan(self.bind, tiles.job(choice["threads"]), walked_sources(op, self.isa), slots)
+        return CpuPlan(self.bind, tiles.job(choice["threads"]), walked_sources(op, self.isa, is_pooled), slots)
 
 
 def _nest(op: Op, shape: Shape | Geometry) -> tuple[Op, Geometry]:

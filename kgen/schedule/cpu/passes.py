@@ -17,6 +17,7 @@ class Reduction:
     number: int
     combine: Combine
     value: int
+    skips_nan: bool = False
 
 
 @dataclass(frozen=True)
@@ -52,6 +53,15 @@ def as_nest(op: Op) -> Op:
     return replace(op, kind="reduce", over=("N",)) if op.is_dynamic else replace(op, kind="map")
 
 
+@lru_cache(maxsize=1024)
+def as_pool(op: Op) -> Op | None:
+    """A reduce that only collapses x is also a pool of one window, whose kernel has other axes in its lanes."""
+    if op.kind != "reduce" or len(epilogue(op).stages) > 1:
+        return None
+    is_plain = not any(op.over[0] in slot.layout for slot in (*op.input_slots[1:], *op.output_slots))
+    return replace(op, kind="pool") if is_plain and op.x.layout != op.over else None
+
+
 def operand_slots(op: Op) -> tuple[Slot | None, ...]:
     """In the order of a job's slots. In place of weights there is the Walk."""
     return op.x.slot, None, op.output.slot, *op.input_slots[1:], *op.output_slots[1:]
@@ -64,6 +74,7 @@ def passes_of(op: Op) -> Passes:
         return Passes((), (), (), frozenset([op.x.name, op.output.name]), 0, 0, False)
     reductions = [Reduction(n, stage.combine, graph.add(stage.program)) for n, stage in enumerate(plan.stages)]
     results = tuple(map(graph.add, (plan.program, *plan.grid)))
+    reductions = list(map(graph.simplified, reductions))
     levels: list[int] = []
     for reduction in reductions:
         earlier = [graph.steps[step] for step in graph.needed([reduction.value])]
@@ -98,6 +109,7 @@ def passes_of(op: Op) -> Passes:
 class _Graph:
     def __init__(self) -> None:
         self.steps: list[Step] = []
+        self._results: set[int] = set()
         self._known: dict[Step, int] = {}
 
     def add(self, program: Program) -> int:
@@ -108,7 +120,20 @@ class _Graph:
                 self._known[step] = len(self.steps)
                 self.steps.append(step)
             places.append(self._known[step])
+        self._results.add(places[-1])
         return places[-1]
+
+    def simplified(self, reduction: Reduction) -> Reduction:
+        """An extreme that is only ever compared with 0, as a dynamic grid's are, need not count NaN as 0."""
+        steps, step = self.steps, self.steps[reduction.value]
+        if step.primitive != "if_nan" or step.arguments[0] != step.arguments[2] or reduction.combine == "sum":
+            return reduction
+        value, zero, _ = step.arguments
+        result = [place for place, s in enumerate(steps) if (s.primitive, s.detail) == ("reduced", reduction.number)]
+        uses = {(s.primitive, s.arguments) for s in steps if set(result) & set(s.arguments)}
+        uses |= {("result", ())} if self._results.intersection(result) else set()
+        is_blind = steps[zero] == Step("constant", detail=0.0) and uses == {(reduction.combine, (zero, *result))}
+        return replace(reduction, value=value, skips_nan=True) if is_blind else reduction
 
     def needed(self, roots: Iterable[int], given: Container[int] = ()) -> tuple[int, ...]:
         live = set(roots)

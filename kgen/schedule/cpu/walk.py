@@ -15,10 +15,11 @@ import numpy as np
 
 from kgen.schedule.cpu.isa import Isa
 from kgen.schedule.cpu.job import Job, aligned
-from kgen.schedule.cpu.passes import operand_slots, passes_of
+from kgen.schedule.cpu.passes import as_pool, operand_slots, passes_of
 from kgen.spec.epilogue import epilogue
 from kgen.spec.geometry import MAX_AXES, Geometry, View, Window
 from kgen.spec.op import Op, Slot
+from kgen.spec.reductions import PARTIAL_SUMS
 
 GANG = 4  # vectors that go through a program in step, at most
 REDUCED_ROWS = 64  # of a reduce's tile, at most
@@ -121,6 +122,23 @@ def nanoseconds(op: Op, geometry: Geometry, isa: Isa) -> float:
 
 def walk_for(op: Op, geometry: Geometry, isa: Isa, threads: int) -> Walk:
     return _Planner(op, geometry, isa).walk(threads)
+
+
+def pooled(op: Op, geometry: Geometry, isa: Isa) -> Geometry | None:
+    """For `as_pool`, if that suits these strides: the elements of x lie side by side along an axis that is kept."""
+    sizes, strides = geometry.sizes, geometry.view(op.x.name).strides
+    *kept, reduced = range(len(sizes))
+    channels = next((axis for axis in kept if strides[axis] == 1 and sizes[axis] >= isa.lanes), None)
+    if channels is None or not as_pool(op) or strides[reduced] == 1 or len(kept) > 4 or not geometry.n:
+        return None
+    axes = [*[None] * (4 - len(kept)), *(axis for axis in kept if axis != channels), reduced, channels]
+    views = tuple(
+        (name, View(view.offset, tuple(0 if axis is None else view.strides[axis] for axis in axes)))
+        for name, view in geometry.views
+    )
+    outputs = tuple(1 if axis is None or axis == reduced else sizes[axis] for axis in axes)
+    windows = Window(outputs[1]), Window(outputs[2]), Window(geometry.n, geometry.n)
+    return Geometry("reduce", outputs, views, windows)
 
 
 def _parts(total: int, size: int) -> int:
@@ -253,6 +271,7 @@ class _Planner:
         kept_pitch = (_parts(widest, lanes) + 1) * lanes
         own = PARTIAL_BYTES + self.passes.kept * rows * kept_pitch * (8 if op.is_integer else 4)
         own += 8 * (8 + 3 * rows) * (op.kind == "pool") + 256 * op.output.dtype.size * (self.work == Work.TABLE)
+        own += 4 * PARTIAL_SUMS * GANG * lanes * (op.kind != geometry.kind == "reduce")
         operands.insert(1, Operand())
         head = Head(
             self.work,
