@@ -6,15 +6,21 @@ from typing import TYPE_CHECKING, Any
 from kgen.errors import KgenError, KgenWarning
 
 if TYPE_CHECKING:
+    from kgen.graph.forms import decompose
     from kgen.graph.model import compile
     from kgen.runtime.formats import load_format
     from kgen.runtime.gguf import load_gguf
 
 __version__ = "0.1.0"
-__all__ = ["KgenError", "KgenWarning", "compile", "load_format", "load_gguf"]
+__all__ = ["KgenError", "KgenWarning", "compile", "decompose", "load_format", "load_gguf"]
 
 # Imported when first asked for, so that `import kgen` does not pay for NumPy.
-_HOMES = {"compile": "kgen.graph.model", "load_format": "kgen.runtime.formats", "load_gguf": "kgen.runtime.gguf"}
+_HOMES = {
+    "compile": "kgen.graph.model",
+    "decompose": "kgen.graph.forms",
+    "load_format": "kgen.runtime.formats",
+    "load_gguf": "kgen.runtime.gguf",
+}
 
 
 def __getattr__(name: str) -> Any:

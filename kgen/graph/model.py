@@ -28,7 +28,7 @@ PROGRAMS_KEPT = 8  # of those that are built for one set of shapes, each with it
 
 
 def compile(model: Any, *, target: str | None = None) -> Model:
-    """Compiles a model: the path of an ONNX file, or an `onnx.ModelProto`."""
+    """Compiles a model: the path of an ONNX or StableHLO file, an `onnx.ModelProto`, or what `decompose` gives."""
     target = "c" if target is None else target
     if target not in TARGETS:
         raise TargetError(f"there is no target {target!r}. The targets are {', '.join(TARGETS)}")
@@ -39,7 +39,15 @@ def compile(model: Any, *, target: str | None = None) -> Model:
 
 def open_source(model: Any) -> Source:
     """The front end for a path or a model in memory."""
+    if isinstance(model, Source):
+        return model
     is_path = isinstance(model, str | os.PathLike)
+    if is_path and _is_mlir(Path(model)):
+        try:
+            from kgen.graph.stablehlo import StablehloSource
+        except ModuleNotFoundError as error:
+            raise KgenError(f"StableHLO needs the package {error.name}: pip install 'kgen[stablehlo]'") from error
+        return StablehloSource(Path(model))
     if not (is_path or ("onnx" in sys.modules and isinstance(model, sys.modules["onnx"].ModelProto))):
         raise KgenError(f"a model is a path or an onnx.ModelProto, not a {type(model).__name__}")
     try:
@@ -47,6 +55,17 @@ def open_source(model: Any) -> Source:
     except ModuleNotFoundError as error:
         raise KgenError(f"ONNX models need the package {error.name}: pip install 'kgen[onnx]'") from error
     return OnnxSource(Path(model) if is_path else model)
+
+
+def _is_mlir(path: Path) -> bool:
+    """Text is known by its suffix, and bytecode under any name."""
+    if path.suffix.lower() in (".mlir", ".mlirbc", ".stablehlo"):
+        return True
+    with suppress(OSError, ValueError):
+        if path.is_file():
+            with path.open("rb") as file:
+                return file.read(4) == b"ML\xefR"
+    return False
 
 
 @contextmanager

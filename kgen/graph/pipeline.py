@@ -6,6 +6,7 @@ from dataclasses import replace
 from kgen.graph import dims
 from kgen.graph.ir import Graph
 from kgen.graph.passes.elide import elide
+from kgen.graph.passes.exact_sums import exact_sums
 from kgen.graph.passes.fold import fold_constants
 from kgen.graph.passes.grow import grow_regions
 from kgen.graph.passes.layout import choose_layouts
@@ -28,6 +29,7 @@ PASSES: tuple[Callable[[Graph], Graph], ...] = (
     simplify,
     elide,
     grow_regions,
+    exact_sums,
     elide,
     share_duplicates,
 )

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Protocol
+from typing import Protocol, runtime_checkable
 
 import numpy as np
 
@@ -19,6 +19,7 @@ class Port:
         return self.dtype.name + ("" if self.shape is None else f"[{', '.join(map(str, self.shape))}]")
 
 
+@runtime_checkable
 class Source(Protocol):
     @property
     def inputs(self) -> Mapping[str, Port]: ...
