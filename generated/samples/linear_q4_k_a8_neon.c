@@ -5,10 +5,17 @@
 #include <string.h>
 
 #define LANES 4
-#define INLINE static inline __attribute__((always_inline))
+#define INLINE static inline __attribute__((always_inline, unused))
+#ifdef __clang__ /* which would take a count as an order to unroll partly, before a loop's length is known */
+#pragma clang diagnostic ignored "-Wpass-failed"
+#define UNROLL _Pragma("clang loop unroll(full)")
+#define ROLLED _Pragma("clang loop unroll(disable)")
+#else
 #define UNROLL _Pragma("GCC unroll 64")
 #define ROLLED _Pragma("GCC unroll 1")
+#endif
 #define BYTES(p, count) (*(uint8_t (*)[count])(p))
+#define IN_MEMORY(p, count) __asm__("" : "+m"(BYTES(p, count))) /* leaves the registers to what is hotter */
 #define LEAST(a, b) ((a) < (b) ? (a) : (b))
 
 typedef float vf __attribute__((vector_size(4 * LANES)));
@@ -16,6 +23,10 @@ typedef int32_t vi __attribute__((vector_size(4 * LANES)));
 typedef uint32_t vu __attribute__((vector_size(4 * LANES)));
 typedef int16_t vs __attribute__((vector_size(4 * LANES)));
 typedef uint16_t vh __attribute__((vector_size(4 * LANES)));
+typedef uint8_t vb __attribute__((vector_size(4 * LANES)));
+typedef int64_t vq __attribute__((vector_size(4 * LANES)));
+typedef uint64_t vuq __attribute__((vector_size(4 * LANES)));
+typedef struct { vq half[2]; } vl; /* LANES integers of 64 bits */
 
 /* Some rows by some strips, over columns [first, first + depth) of K. */
 typedef struct {
@@ -34,9 +45,9 @@ struct kgen_job {
     void (*decode)(const kgen_step *);
     void (*multiply)(const kgen_step *);
     void (*finish)(const kgen_job *, void *const *slots, const kgen_step *);
-    int64_t m, n, k, threads, scratch_bytes, items, task_items, load_threads;
-    int64_t lanes, tile_rows, tile_strips, band_rows, block_rows, padded_k, depth, strip_bytes;
-    int64_t panel_bytes, x_bytes, loaded_bytes;
+    int64_t m, n, k, threads, scratch_bytes, items, task_items, rounds;
+    int64_t load_threads, lanes, tile_rows, tile_strips, band_rows, block_rows, padded_k, depth;
+    int64_t strip_bytes, panel_bytes, x_bytes, loaded_bytes;
 };
 enum { SLOT_X, SLOT_W, SLOT_Y };
 
@@ -111,7 +122,7 @@ typedef char panel_record_is_as_planned[sizeof(panel_record) == 80 * STRIPS * si
 enum { RECORD_BYTES = 576, CODES_OFFSET = 64, CHUNK_BYTES = 64, GROUP = 32 };
 
 /* Four codes in each lane, one to a byte. */
-INLINE vu codes_of(const uint8_t *record, unsigned quad) {
+INLINE vu codes_of(const uint8_t *record, size_t quad) {
     const uint8_t *chunk = record + CODES_OFFSET + quad / 8 * CHUNK_BYTES;
     switch (quad % 8) {
     case 0: return (load(chunk + 0) & 0x0F0F0F0F);
@@ -185,41 +196,49 @@ INLINE void read_factors(const kgen_step *step, const uint8_t *strip, uint64_t f
     to->offsets[7] = splat(-1.0f) * value_dmin_0 * value_m_7;
 }
 
-INLINE vu bytes_of(const uint8_t *record, unsigned quad, const w_folds *folds) {
+INLINE vu bytes_of(const uint8_t *record, size_t quad, const w_folds *folds) {
     vu bytes = codes_of(record, quad);
     (void)folds;
     return bytes;
 }
 
+enum { RUN = 8, TURN = 1 }; /* quads, and pieces, that are written out in one turn of a loop */
+
 INLINE void multiply_rows(const kgen_step *step, const int rows) {
     const x_record *x = (const x_record *)step->x + step->first / PERIOD * ROWS;
-    vf (*sums)[STRIPS] = step->sums, total[ROWS][STRIPS];
+    vf (*sums)[STRIPS] = (vf (*)[STRIPS])step->sums;
     const uint8_t *strip[STRIPS]; /* past the last strip, that one is read again and its sums are dropped */
     UNROLL for (int s = 0; s < STRIPS; s++) strip[s] = step->w + LEAST(s, step->strips - 1) * step->strip_bytes;
 
     if (!step->first) UNROLL for (int r = 0; r < rows; r++) UNROLL for (int s = 0; s < STRIPS; s++) sums[r][s] = splat(0);
-    UNROLL for (int r = 0; r < rows; r++) UNROLL for (int s = 0; s < STRIPS; s++) total[r][s] = sums[r][s];
     for (uint64_t first = (uint64_t)step->first, end = first + (uint64_t)step->depth; first < end; first += PERIOD) {
         const uint8_t *record[STRIPS];
         w_factors factors[STRIPS];
         w_folds folds[STRIPS];
-        int64_t ahead = (int64_t)(first / PERIOD * RECORD_BYTES) + 2048;
-        if (ahead >= step->strip_bytes) ahead += (STRIPS - 1) * step->strip_bytes;
-        UNROLL for (int s = 0; s < STRIPS; s++)
-            UNROLL for (int line = 0; line < RECORD_BYTES; line += 64) __builtin_prefetch(strip[s] + ahead + line);
+        const uint8_t *ahead[STRIPS];
+        UNROLL for (int s = 0; s < STRIPS; s++) {
+            const int64_t far = (int64_t)(first / PERIOD * RECORD_BYTES) + 2048;
+            ahead[s] = strip[s] + far + (far < step->strip_bytes ? 0 : (STRIPS - 1) * step->strip_bytes);
+            __asm__("" : "+r"(ahead[s])); /* or the compiler keeps a counter for each line */
+        }
         UNROLL for (int s = 0; s < STRIPS; s++) {
             record[s] = strip[s] + first / PERIOD * RECORD_BYTES;
             read_factors(step, strip[s], first, &factors[s], &folds[s]);
         }
-        UNROLL for (size_t block = 0; block < PERIOD / BLOCK; block++) {
+        ROLLED for (size_t block = 0; block < PERIOD / BLOCK; block++) {
             vf part[ROWS][STRIPS];
             UNROLL for (int r = 0; r < rows; r++) UNROLL for (int s = 0; s < STRIPS; s++) part[r][s] = splat(0);
-            UNROLL for (size_t piece = block * (BLOCK / PIECE); piece < (block + 1) * (BLOCK / PIECE); piece++) {
+            ROLLED for (size_t turn = 0; turn < BLOCK / PIECE / TURN; turn++)
+            UNROLL for (size_t t = 0; t < TURN; t++) {
+                const size_t piece = block * (BLOCK / PIECE) + turn * TURN + t;
                 vu sum[ROWS][STRIPS];
                 UNROLL for (int r = 0; r < rows; r++) UNROLL for (int s = 0; s < STRIPS; s++) sum[r][s] = splat_bits(0);
-                UNROLL for (size_t run = 0; run < PIECE / 4; run += 8) {
-                    const size_t quad = piece * (PIECE / 4) + run;
-                    UNROLL for (size_t q = 0; q < 8; q++) {
+                ROLLED for (size_t run = 0; run < PIECE / 4 / RUN; run++) {
+                    const size_t quad = piece * (PIECE / 4) + run * RUN;
+                    if (!t) UNROLL for (int line = 0; line < RECORD_BYTES * 4 * RUN * TURN / PERIOD; line += 64)
+                        UNROLL for (int s = 0; s < STRIPS; s++)
+                            __builtin_prefetch(ahead[s] + RECORD_BYTES * 4 / PERIOD * quad + line);
+                    UNROLL for (size_t q = 0; q < RUN; q++) {
                         vu w[STRIPS];
                         UNROLL for (int s = 0; s < STRIPS; s++) w[s] = bytes_of(record[s], quad + q, &folds[s]);
                         UNROLL for (int r = 0; r < rows; r++) UNROLL for (int s = 0; s < STRIPS; s++)
@@ -229,17 +248,17 @@ INLINE void multiply_rows(const kgen_step *step, const int rows) {
                 UNROLL for (int r = 0; r < rows; r++) UNROLL for (int s = 0; s < STRIPS; s++)
                     part[r][s] = multiply_add(to_float(sum[r][s]), factors[s].scales[piece], part[r][s]);
             }
-            UNROLL for (size_t i = 0; i < BLOCK / OFFSET_SPAN; i++) {
+            ROLLED for (size_t i = 0; i < BLOCK / OFFSET_SPAN; i++) {
                 const size_t span = block * (BLOCK / OFFSET_SPAN) + i;
                 UNROLL for (int r = 0; r < rows; r++) UNROLL for (int s = 0; s < STRIPS; s++)
                     part[r][s] = multiply_add(factors[s].offsets[span], splat(x[r].sums[span]), part[r][s]);
             }
+            IN_MEMORY(sums, sizeof part);
             UNROLL for (int r = 0; r < rows; r++) UNROLL for (int s = 0; s < STRIPS; s++)
-                total[r][s] = multiply_add(part[r][s], splat(x[r].scales[block]), total[r][s]);
+                sums[r][s] = multiply_add(part[r][s], splat(x[r].scales[block]), sums[r][s]);
         }
         x += ROWS;
     }
-    UNROLL for (int r = 0; r < rows; r++) UNROLL for (int s = 0; s < STRIPS; s++) sums[r][s] = total[r][s];
 }
 
 void kgen_multiply(const kgen_step *step) {

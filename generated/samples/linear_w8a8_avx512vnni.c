@@ -5,10 +5,17 @@
 #include <string.h>
 
 #define LANES 16
-#define INLINE static inline __attribute__((always_inline))
+#define INLINE static inline __attribute__((always_inline, unused))
+#ifdef __clang__ /* which would take a count as an order to unroll partly, before a loop's length is known */
+#pragma clang diagnostic ignored "-Wpass-failed"
+#define UNROLL _Pragma("clang loop unroll(full)")
+#define ROLLED _Pragma("clang loop unroll(disable)")
+#else
 #define UNROLL _Pragma("GCC unroll 64")
 #define ROLLED _Pragma("GCC unroll 1")
+#endif
 #define BYTES(p, count) (*(uint8_t (*)[count])(p))
+#define IN_MEMORY(p, count) __asm__("" : "+m"(BYTES(p, count))) /* leaves the registers to what is hotter */
 #define LEAST(a, b) ((a) < (b) ? (a) : (b))
 
 typedef float vf __attribute__((vector_size(4 * LANES)));
@@ -16,6 +23,10 @@ typedef int32_t vi __attribute__((vector_size(4 * LANES)));
 typedef uint32_t vu __attribute__((vector_size(4 * LANES)));
 typedef int16_t vs __attribute__((vector_size(4 * LANES)));
 typedef uint16_t vh __attribute__((vector_size(4 * LANES)));
+typedef uint8_t vb __attribute__((vector_size(4 * LANES)));
+typedef int64_t vq __attribute__((vector_size(4 * LANES)));
+typedef uint64_t vuq __attribute__((vector_size(4 * LANES)));
+typedef struct { vq half[2]; } vl; /* LANES integers of 64 bits */
 
 /* Some rows by some strips, over columns [first, first + depth) of K. */
 typedef struct {
@@ -34,9 +45,9 @@ struct kgen_job {
     void (*decode)(const kgen_step *);
     void (*multiply)(const kgen_step *);
     void (*finish)(const kgen_job *, void *const *slots, const kgen_step *);
-    int64_t m, n, k, threads, scratch_bytes, items, task_items, load_threads;
-    int64_t lanes, tile_rows, tile_strips, band_rows, block_rows, padded_k, depth, strip_bytes;
-    int64_t panel_bytes, x_bytes, loaded_bytes;
+    int64_t m, n, k, threads, scratch_bytes, items, task_items, rounds;
+    int64_t load_threads, lanes, tile_rows, tile_strips, band_rows, block_rows, padded_k, depth;
+    int64_t strip_bytes, panel_bytes, x_bytes, loaded_bytes;
 };
 enum { SLOT_X, SLOT_W, SLOT_Y };
 
@@ -69,9 +80,15 @@ INLINE void multiply_rows(const kgen_step *step, const int rows) {
 
     const uint8_t *x[ROWS];
     UNROLL for (int r = 0; r < rows; r++) x[r] = step->x + r * step->x_bytes;
-    vu (*sums)[STRIPS] = step->sums, sum[ROWS][STRIPS], w[STRIPS];
+    vu (*sums)[STRIPS] = (vu (*)[STRIPS])step->sums, sum[ROWS][STRIPS], w[STRIPS];
     UNROLL for (int r = 0; r < rows; r++) UNROLL for (int s = 0; s < STRIPS; s++) sum[r][s] = splat_bits(0);
+    /* A full tile has the time to fetch a line of each strip in every 16 columns. */
+    const uint8_t *ahead = step->ahead, *const wanted = ahead + step->ahead_bytes;
     for (int64_t k = step->first, end = k + step->depth; k < end; k += 4) {
+        if (rows == ROWS && k % 16 == 0 && ahead < wanted) {
+            UNROLL for (int s = 0; s < STRIPS; s++) __builtin_prefetch(ahead + s * step->strip_bytes, 0, 2);
+            ahead += 64;
+        }
         UNROLL for (int s = 0; s < STRIPS; s++) w[s] = load(strip[s] + k * LANES);
         UNROLL for (int r = 0; r < rows; r++) UNROLL for (int s = 0; s < STRIPS; s++)
             sum[r][s] = dot_bytes(sum[r][s], splat_word(x[r] + k), w[s]);
