@@ -10,6 +10,16 @@ from kgen.packing.cpu import aligned_bytes
 _ELEMENTS_AT_ONCE = 1 << 20
 
 
+def block_diagonal(w: np.ndarray, zero: np.ndarray, channels: int, count: int) -> np.ndarray:
+    """[G / count, N * count, K * count]: that many groups as one, with `zero` [G, N] for each other's channels."""
+    groups, n, k = w.shape
+    whole = np.empty((groups // count, count, n, k // channels, count, channels), w.dtype)
+    whole[...] = zero.reshape(groups // count, count, n, 1, 1, 1)
+    for member in range(count):
+        whole[:, member, :, :, member] = w[member::count].reshape(groups // count, n, k // channels, channels)
+    return whole.reshape(groups // count, count * n, count * k)
+
+
 def by_phase(w: np.ndarray, zero: np.ndarray, taps: Sequence[int], phases: Sequence[int]) -> np.ndarray:
     """[phases * G, N, K]: phase p has taps p, p + phases and so on. Those past the last are `zero` [G, N]."""
     groups, n, k = w.shape

@@ -77,7 +77,13 @@ def drawn_convolution(seed):
     rng = random.Random(seed)
     op = CONVOLUTIONS[seed % len(CONVOLUTIONS)]
     groups, channels, filters = rng.choice(
-        [(1, rng.randint(1, 4), 70), (1, rng.choice([32, 67, 200]), 90), (3, 8, 20), (rng.randint(2, 150), 1, 2)]
+        [
+            (1, rng.randint(1, 4), 70),
+            (1, rng.choice([32, 67, 200]), 90),
+            (3, 8, 20),
+            (12, 3, 4),
+            (rng.randint(2, 150), 1, 2),
+        ]
     )
     shape = sizes(B=rng.randint(1, 2), H=rng.randint(1, 30), W=rng.randint(1, 45), KH=rng.randint(1, 3))
     shape |= {"KW": rng.randint(1, 5), "C": groups * channels, "O": groups * rng.randint(1, filters)}
@@ -98,7 +104,7 @@ def test_drawn_convolutions(seed):
 @pytest.mark.parametrize("seed", range(40))
 def test_dilated_inputs_run_by_phase(seed):
     rng, op = random.Random(seed), CONVOLUTIONS[seed % len(CONVOLUTIONS)]
-    groups, channels, filters = rng.choice([(1, 8, 20), (1, 3, 70), (2, 4, 5), (19, 1, 1)])
+    groups, channels, filters = rng.choice([(1, 8, 20), (1, 3, 70), (2, 4, 5), (6, 2, 1), (19, 1, 1)])
     shape = sizes(B=2, H=rng.randint(1, 9), W=rng.randint(1, 20), KH=rng.randint(2, 4), KW=rng.randint(2, 6))
     attributes = {"stride" if op.transposed else "input_dilation": rng.choices([1, 2, 2, 3], k=2), "groups": groups}
     attributes["padding"] = [(rng.randint(-1, 3), rng.randint(0, 3)) for _ in range(2)]

@@ -9,14 +9,21 @@ import numpy as np
 from kgen.emitters.c.product_finish import finish_slots
 from kgen.emitters.c.products import product_sources, unfolded
 from kgen.emitters.c.programs import COLUMN_SUMS, OFFSET, W_ZERO_POINT
-from kgen.packing.panels import by_phase, pack_panels
+from kgen.packing.panels import block_diagonal, by_phase, pack_panels
 from kgen.packing.products import Arrays, by_weight_row, fold_product
 from kgen.runtime.backend import Constants
 from kgen.runtime.cpu.base import CpuBackend
 from kgen.runtime.cpu.plan import CpuPlan
 from kgen.schedule.choice import Choice
-from kgen.schedule.cpu.product_loops import Product, phases_of, product_candidates, product_of, run_taps
-from kgen.schedule.cpu.product_method import arithmetic_for, suits_depthwise
+from kgen.schedule.cpu.product_loops import (
+    Product,
+    phases_of,
+    product_candidates,
+    product_of,
+    run_taps,
+    with_groups_together,
+)
+from kgen.schedule.cpu.product_method import arithmetic_for, groups_together, suits_depthwise
 from kgen.schedule.cpu.product_record import Steps, product_job, turned
 from kgen.spec.axes import roles
 from kgen.spec.epilogue import epilogue
@@ -30,6 +37,7 @@ _NO_ZERO_POINT = np.zeros(1, np.int64)
 class Products(CpuBackend):
     def pack(self, op: Op, constants: Constants) -> None:
         self.is_packed = op.w.name in constants.arrays
+        self.together = 1
         if not self.is_packed:
             return
         arrays, shape = constants.arrays, constants.shapes[op.w.name]
@@ -37,6 +45,10 @@ class Products(CpuBackend):
         own_taps = [shape[op.w.layout.index(axis)] for axis in roles(op).taps]
         taps, self.phases = [1, 1, 1, *own_taps][-3:], phases_of(op, constants.attributes, own_taps)
         channels = k // max(math.prod(taps), 1)
+        self.together = groups_together(op, self.isa, groups, n, channels)
+        if self.together > 1:
+            w = block_diagonal(arrays[op.w.name], _zero_points(op, arrays, shape), channels, self.together)
+            arrays, (groups, n, k), channels = {**arrays, op.w.name: w}, w.shape, channels * self.together
         if math.prod(self.phases) > 1:
             arrays = _in_phases(op, arrays, shape, taps, self.phases)
         arithmetic = arithmetic_for(op, self.isa, True, suits_depthwise(op, self.isa, groups, n, channels))
@@ -45,7 +57,7 @@ class Products(CpuBackend):
         if not arithmetic.is_centred:
             self._fold(op, arrays, shape)
         elif op.w.zero_point:
-            minus = by_weight_row(op, arrays, shape, op.w.zero_point)
+            minus = _zero_points(op, arrays, shape)
         if arithmetic.is_depthwise:
             w = w.reshape(len(w) // groups, groups * n, -1)
         dilation = (1, *constants.attributes.dilation)[-1]
@@ -76,9 +88,11 @@ class Products(CpuBackend):
         return product_of(op, geometry, arithmetic_for(op, self.isa, False, is_depthwise), None)
 
     def candidates(self, op: Op, shape: Geometry) -> Sequence[Choice]:
-        return product_candidates(op, self._product(op, shape), self.processor)
+        product = self._product(op, with_groups_together(op, shape, self.together))
+        return product_candidates(op, product, self.processor)
 
     def plan(self, op: Op, shape: Geometry, choice: Choice) -> CpuPlan:
+        shape = with_groups_together(op, shape, self.together)
         product = self._product(op, shape)
         arithmetic = product.arithmetic
         folding = self.folding if self.is_packed else unfolded(op, arithmetic)
@@ -94,14 +108,19 @@ class Products(CpuBackend):
         return CpuPlan(self.bind, job, sources, bound)
 
 
+def _zero_points(op: Op, arrays: Arrays, shape: Dims) -> np.ndarray:
+    """[G * N]: the weights that stand for 0."""
+    w, slot = arrays[op.w.name], op.w.zero_point
+    return by_weight_row(op, arrays, shape, slot) if slot else np.zeros(math.prod(w.shape[:2]), w.dtype)
+
+
 def _in_phases(op: Op, arrays: Arrays, shape: Dims, taps: Sequence[int], phases: Sequence[int]) -> Arrays:
     """The constants that are folded, with each phase of a convolution as further groups."""
     w, zero_point, bias = arrays[op.w.name], op.w.zero_point, epilogue(op).bias
     names = [slot for slot in (zero_point, bias and bias.slot) if slot and slot.name in arrays]
     rows = {slot.name: by_weight_row(op, arrays, shape, slot) for slot in names}
-    zero = rows[zero_point.name] if zero_point else np.zeros(w.shape[:2], w.dtype)
     repeated = {name: np.tile(array, math.prod(phases)) for name, array in rows.items()}
-    return {**arrays, **repeated, op.w.name: by_phase(w, zero, taps, phases)}
+    return {**arrays, **repeated, op.w.name: by_phase(w, _zero_points(op, arrays, shape), taps, phases)}
 
 
 def _steps(op: Op, geometry: Geometry, product: Product, slot: Slot | None) -> Steps:

@@ -8,7 +8,7 @@ each tap, and a contraction is a convolution with one tap.
 
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import NamedTuple
 
@@ -127,6 +127,19 @@ def phases_of(op: Op, attributes: Attributes, taps: Sequence[int]) -> tuple[int,
         for stride, spread, dilation, count in zip(strides, spreads, attributes.dilation, taps, strict=True)
     ]
     return (*(1,) * (3 - len(found)), *found)
+
+
+def with_groups_together(op: Op, geometry: Geometry, count: int) -> Geometry:
+    """Of packed weights, whose view counts for nothing."""
+    if count == 1:
+        return geometry
+    groups, *rows, n, channels = geometry.sizes
+    views = []
+    for name, view in geometry.views:
+        group, *along, column, channel = view.strides
+        column = group if n == 1 and name != op.x.name else column
+        views.append((name, view._replace(strides=(group * count, *along, column, channel))))
+    return replace(geometry, sizes=(groups // count, *rows, n * count, channels * count), views=tuple(views))
 
 
 def product_of(op: Op, geometry: Geometry, arithmetic: Arithmetic, phases: tuple[int, ...] | None) -> Product:

@@ -83,6 +83,16 @@ def suits_depthwise(op: Op, isa: Isa, groups: int, n: int, channels: int) -> boo
     return op.kind == "convolution" and groups > 1 and channels == 1 and n < isa.lanes
 
 
+def groups_together(op: Op, isa: Isa, groups: int, n: int, channels: int) -> int:
+    """How many small groups run as one, with weights of 0 between them, so that a vector is full.
+
+    Floats cannot: an infinite x would give NaN in the groups beside its own.
+    """
+    if op.kind != "convolution" or op.sum_type == F32 or channels < 2:
+        return 1
+    return max((count for count in range(2, isa.lanes // max(n, 1) + 1) if groups % count == 0), default=1)
+
+
 def arithmetic_for(op: Op, isa: Isa, is_packed: bool, is_depthwise: bool) -> Arithmetic:
     if op.sum_type == F32:
         return Arithmetic(isa, "floats", is_depthwise, is_packed and (op.w.dtype.size == 1 or op.w.dtype == BF16))
