@@ -59,6 +59,9 @@ OPERATIONS: dict[str, tuple[str, str, str]] = {
     ),
     # Only instruction sets that the schedule knows to have them get these.
     "dot_words": ("vu", "vu sum, vu a, vu b", ""),
+    # A quarter or a half of a vector, over and over. Only vectors of four lanes have the first in this spelling.
+    "repeat_quarter": ("vu", "const void *p", "return splat_word(p);"),
+    "repeat_half": ("vu", "const void *p", ""),
     "pair_products": ("vu", "vu a, vu b", ""),
     "add_pair_products": ("vu", "vu pairs, vu a, vu b", ""),
     "add_pair_sums": ("vu", "vu sum, vu pairs", ""),
@@ -107,6 +110,7 @@ _SHUFFLE = (
     'vu a, b = codes; __asm__("{} %1, %0" : "=v"(a) : "m"(BYTES(table, 16))); ' + _x86("vpshufb", "vu")
 )  # fmt: skip
 _AVX2 = _X86 | {
+    "repeat_half": _from_memory("vbroadcasti128", "16"),
     "choose": 'vu r; __asm__("vblendvps %1, %2, %3, %0" : "=x"(r) : "x"(mask), "x"(p), "x"(q)); return r;',
     "narrow8": 'vu t; a &= 0xFF; __asm__("vextracti128 $1, %1, %x2; vpackusdw %x2, %x1, %x1; vpackuswb %x1, %x1, %x1; '
     'vmovq %x1, %0" : "=m"(BYTES(p, 8)), "+x"(a), "=&x"(t));',
@@ -118,6 +122,8 @@ _AVX2 = _X86 | {
     "return (vf)choose((vi)(index << 28), (vu)high, (vu)r);",
 }
 _AVX512 = _X86 | {
+    "repeat_quarter": _from_memory("vbroadcasti32x4", "16"),
+    "repeat_half": _from_memory("vbroadcasti64x4", "32"),
     "if_less": _blend(17, "b"),
     "if_nan": _blend(3, "a"),
     "narrow8": '__asm__("vpmovdb %1, %0" : "=m"(BYTES(p, LANES)) : "v"(a));',
