@@ -12,7 +12,7 @@ from kgen.errors import TensorError
 from kgen.graph.lowering.placement import Step
 from kgen.graph.program import Program
 from kgen.graph.runners import prepared
-from kgen.graph.table import Table, _shapes
+from kgen.graph.table import Table, call_shapes
 from kgen.runtime import records
 from kgen.runtime.cuda.plan import CudaPlan
 from kgen.runtime.signature import Signature
@@ -40,7 +40,7 @@ class Chooser:
         for sizes in self._far_sizes(table.sizes):
             for step in fresh:
                 with suppress(TensorError):  # no run can have such sizes either
-                    for shape in _shapes(step, sizes):
+                    for shape in call_shapes(step, sizes):
                         self._load(step, shape, None)
         return chosen
 

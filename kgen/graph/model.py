@@ -23,7 +23,7 @@ from kgen.graph.table import Table, make_table
 from kgen.runtime.api import TARGETS
 from kgen.runtime.tensors import DeviceArray
 
-PLANS_KEPT = 256
+PLANS_KEPT = 1024
 PROGRAMS_KEPT = 8  # of those that are built for one set of shapes, each with its own packed weights
 
 
@@ -95,6 +95,7 @@ class Model:
         self._source, self._subject = source, subject
         self._lock = threading.Lock()
         self._plans: dict[tuple, Plan] = {}
+        self._repeats: dict[tuple | None, Plan] = {}  # for inputs that passed every check, and needed no conversion
         self._for_shapes = lru_cache(PROGRAMS_KEPT)(self._load)
         self._general: tuple[Program, Runner] | None = None
         shapes = [port.shape for port in self.inputs.values() if port.shape is not None]
@@ -107,16 +108,18 @@ class Model:
 
     def run(self, inputs: Mapping[str, Any]) -> dict[str, Any]:
         """The outputs by name, as new arrays. On the target cuda, inputs on the GPU give tensors of their kind."""
+        signature = _signature(inputs)
+        if plan := self._repeats.get(signature):
+            return _run(plan, inputs)
         arrays = read_feeds(self.inputs, inputs, keep_on_gpu=self.target == "cuda")
-        program, table, run = self.plan({name: array.shape for name, array in arrays.items()})
+        plan = self.plan({name: array.shape for name, array in arrays.items()})
         if self.target == "cuda" and any(type(array) is DeviceArray for array in arrays.values()):
-            return run.on_device(arrays, inputs)  # type: ignore[attr-defined]
-        for name, length in program.tables:
-            _check_indices(name, arrays[name], size_of(length, table.sizes))
-        held = {name: np.require(arrays[name], node.dtype, ["C", "A"]) for name, node in program.graph.inputs.items()}
-        outputs = {name: np.empty(shape, dtype) for name, (dtype, shape) in table.outputs.items()}
-        run(held, outputs)
-        return outputs | {name: outputs[name].astype(dtype) for name, dtype in program.graph.outer_dtypes.items()}
+            return plan.run.on_device(arrays, inputs)  # type: ignore[attr-defined]
+        nodes = plan.program.graph.inputs
+        held = {name: np.require(arrays[name], node.dtype, ["C", "A"]) for name, node in nodes.items()}
+        if signature and all(held[name] is array for name, array in inputs.items()):
+            self._repeats[signature] = plan
+        return _run(plan, held)
 
     def plan(self, shapes: Mapping[str, tuple[int, ...]]) -> Plan:
         """For these input shapes. It is made on first use, and kept."""
@@ -125,7 +128,7 @@ class Model:
             with self._lock:
                 plan = self._plans.get(key) or self._new_plan(shapes)
                 if len(self._plans) >= (PLANS_KEPT if self._is_general(plan) else PROGRAMS_KEPT):
-                    self._plans = {}
+                    self._plans, self._repeats = {}, {}
                 self._plans[key] = plan
         return plan
 
@@ -151,7 +154,30 @@ class Model:
         return program, open_runner(program, self.target)
 
 
+def _signature(inputs: Any) -> tuple | None:
+    """All that the checks look at, for a dict of plain arrays."""
+    if type(inputs) is not dict:
+        return None
+    signature: tuple = ()
+    for name, array in inputs.items():
+        if type(array) is not np.ndarray:
+            return None
+        signature += name, array.dtype, array.shape, array.flags.num
+    return signature
+
+
+def _run(plan: Plan, inputs: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
+    program, table, run = plan
+    for name, length in program.tables:
+        _check_indices(name, inputs[name], size_of(length, table.sizes))
+    outputs = {name: np.empty(shape, dtype) for name, (dtype, shape) in table.outputs.items()}
+    run(inputs, outputs)
+    for name, dtype in program.graph.outer_dtypes.items():
+        outputs[name] = outputs[name].astype(dtype)
+    return outputs
+
+
 def _check_indices(name: str, indices: np.ndarray, length: int) -> None:
-    if indices.size and not -length <= indices.min() <= indices.max() < length:
+    if indices.size and not -length <= indices.item(indices.argmin()) <= indices.item(indices.argmax()) < length:
         stray = indices[(indices < -length) | (indices >= length)].flat[0]
         raise TensorError(f"{name!r} holds {stray}, but indexes a table of {length} entries")

@@ -11,8 +11,11 @@ from kgen.graph.lowering.placement import Step
 from kgen.graph.table import Call, Place, Table
 from kgen.runtime import records
 from kgen.runtime.cpu.base import CpuBackend
-from kgen.schedule.choice import Choice
+from kgen.runtime.cpu.plan import CpuPlan
+from kgen.schedule.choice import Choice, Shape
 from kgen.schedule.cpu.job import Job
+from kgen.spec.geometry import Geometry
+from kgen.spec.op import Op
 
 
 class NativeCall(NamedTuple):
@@ -27,17 +30,26 @@ class NativeCall(NamedTuple):
 
 def native_calls(table: Table, backends: Mapping[Step, CpuBackend]) -> list[NativeCall]:
     """No slot is a `Place` among the table's constants: those come as arrays of bytes."""
-    return [native_call(call, table, backends[call.step]) for call in table.calls]
+    choices: dict[int, Choice] = {}  # steps that are alike share their shapes
+    for call in table.calls:
+        if id(call.shape) not in choices:
+            choices[id(call.shape)] = _favourite(call, backends[call.step])
+    return [native_call(call, table, backends[call.step], choices[id(call.shape)]) for call in table.calls]
 
 
 def native_call(call: Call, table: Table, backend: CpuBackend, choice: Choice | None = None) -> NativeCall:
     """With no `choice`, for the tuned one, or else the cost model's."""
     choice = choice or _favourite(call, backend)
-    unbound = copy.copy(backend)
-    unbound.bind = lambda *_: NotImplemented
-    plan = unbound.plan(call.step.op, call.shape, choice)
+    plan = unbound_plan(backend, call.step.op, call.shape, choice)
     slots = tuple(_found(call.places[slot], table) if isinstance(slot, str) else slot for slot in plan.slots)
     return NativeCall(call.step, choice, plan.job, plan.sources, slots)
+
+
+def unbound_plan(backend: CpuBackend, op: Op, shape: Shape | Geometry, choice: Choice) -> CpuPlan:
+    """Its job, sources and slots may be read. It cannot be run."""
+    unbound = copy.copy(backend)
+    unbound.bind = lambda *_: NotImplemented
+    return unbound.plan(op, shape, choice)
 
 
 def _favourite(call: Call, backend: CpuBackend) -> Choice:

@@ -7,6 +7,7 @@ import numpy as np
 
 from kgen.graph.arena import ALIGNMENT
 from kgen.graph.native_calls import NativeCall, native_calls
+from kgen.graph.native_sources import foreseen_sources
 from kgen.graph.program import Program
 from kgen.graph.runners import Arrays, prepared
 from kgen.graph.table import Place, Table
@@ -15,8 +16,11 @@ from kgen.runtime.cpu.base import CpuBackend
 
 
 class NativeRunner:
+    """Compiles the kernels for all sizes at once."""
+
     def __init__(self, program: Program, target: str) -> None:
         self.backends = {step: cast(CpuBackend, prepared(step, target).backend) for step in program.steps}
+        native.load(foreseen_sources(program, self.backends))
         self._inputs = tuple(program.graph.inputs)
         self._spare: list[np.ndarray] = []  # memory that runs have given back: fresh pages cost more than small layers
 

@@ -2,6 +2,9 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
 
 from kgen.graph import dims
 from kgen.graph.dims import Assumption, Dim
@@ -21,6 +24,18 @@ class Program:
     views: Mapping[Node, View]  # where each layer's result lies once its step has run
     assumptions: frozenset[Assumption]
     tables: tuple[tuple[str, Dim], ...]  # each input that indexes a table, with the table's length
+
+    @cached_property
+    def alike(self) -> dict[Step, Step]:
+        """For each step, the first with its op and its geometry at all sizes. Models repeat their blocks."""
+        firsts: dict[tuple, Step] = {}
+
+        def key(step: Step) -> tuple:
+            views = tuple((name, view.dtype, view.shape, view.strides) for name, view in step.views.items())
+            constants = tuple((name, np.shape(array)) for name, array in step.constants.items())
+            return step.op, views, constants, tuple(step.layer.attributes.items())
+
+        return {step: firsts.setdefault(key(step), step) for step in self.steps}
 
     def fits(self, sizes: Mapping[str, int]) -> bool:
         return all(assumption.holds(sizes) for assumption in self.assumptions)

@@ -1,6 +1,7 @@
 """A program for one set of input shapes: a table of op calls and arena offsets, the same for every target."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -50,7 +51,14 @@ class Table:
 
 
 def make_table(program: Program, sizes: Mapping[str, int]) -> Table:
-    work = [(step, shape) for step in program.steps for shape in _shapes(step, sizes)]
+    firsts = dict.fromkeys(program.alike.values())
+    shapes = {step: call_shapes(step, sizes) for step in firsts}
+    reaches = {step: _reaches(step, sizes) for step in firsts}
+    work = [(step, shape) for step, first in program.alike.items() for shape in shapes[first]]
+    for step, shape in work:
+        if step.op.is_nest and step.op.is_product and step.op.w.name not in step.constants:
+            with _in(step):
+                check_sum_length(step.op, step.constants, shape.k)
     spans: dict[Buffer, tuple[int, int]] = {}
     for index, (step, _) in enumerate(work):
         for view in step.views.values():
@@ -64,10 +72,10 @@ def make_table(program: Program, sizes: Mapping[str, int]) -> Table:
     def places(step: Step) -> dict[str, Place]:
         found = {}
         for name, view in step.views.items():
-            buffer, tensor, width = view.buffer, view.at(sizes), view.dtype.itemsize
+            buffer, (start, shape) = view.buffer, reaches[program.alike[step]][name]
             key = 0 if buffer in offsets else indices.get(buffer, buffer.name)
-            shape = (_span(tensor)[1],) if step.op.is_nest and tensor.shape else tensor.shape
-            offset = offsets.get(buffer, 0) + _span(tensor)[0] * width
+            first = 0 if 0 in shape else start + size_of(view.offset, sizes)
+            offset = offsets.get(buffer, 0) + first * view.dtype.itemsize
             found[name] = Place(buffer.space, key, offset, view.dtype, shape)
         return found
 
@@ -87,10 +95,21 @@ def _span(tensor: Strided) -> tuple[int, int]:
     return tensor.offset + sum(min(reach, 0) for reach in reaches), sum(map(abs, reaches)) + 1
 
 
-def _shapes(step: Step, sizes: Mapping[str, int]) -> Sequence[Shape | Geometry]:
+def _reaches(step: Step, sizes: Mapping[str, int]) -> dict[str, tuple[int, tuple[int, ...]]]:
+    """For each view, where its `Place` starts from its own offset, and the shape of that."""
+    found = {}
+    for name, view in step.views.items():
+        tensor = view.at(sizes)
+        start, count = _span(tensor._replace(offset=0))
+        found[name] = start, (count,) if step.op.is_nest and tensor.shape else tensor.shape
+    return found
+
+
+def call_shapes(step: Step, sizes: Mapping[str, int]) -> Sequence[Shape | Geometry]:
+    """One for each call that the step makes."""
     op = step.op
     tensors = {name: view.at(sizes) for name, view in step.views.items()}
-    try:
+    with _in(step):
         if not op.is_nest:
             shape = Shape(*tensors[op.output.name].shape, tensors[op.x.name].shape[1])  # type: ignore[call-arg]
             check_sizes(op, *shape)
@@ -98,9 +117,12 @@ def _shapes(step: Step, sizes: Mapping[str, int]) -> Sequence[Shape | Geometry]:
         tensors = {name: t._replace(offset=t.offset - _span(t)[0]) for name, t in tensors.items()}
         tensors |= {name: Strided.dense(array.shape) for name, array in step.constants.items()}
         is_packed = op.is_product and op.w.name in step.constants
-        found = geometries(op, tensors, read_attributes(op, step.attributes(sizes)), is_packed)
-        for geometry in found if op.is_product and not is_packed else ():
-            check_sum_length(op, step.constants, geometry.k)
-        return found
+        return geometries(op, tensors, read_attributes(op, step.attributes(sizes)), is_packed)
+
+
+@contextmanager
+def _in(step: Step) -> Iterator[None]:
+    try:
+        yield
     except TensorError as error:
         raise TensorError(f"node {step.layer.name!r}: {error}") from None

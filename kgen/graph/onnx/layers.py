@@ -163,6 +163,11 @@ def _pool(call: Call) -> Node:
         more = [
             max(min(step, fixed(n - after)) - 1, 0) for step, n, (_, after) in zip(stride, reach, padding, strict=True)
         ]
+        if counted and any(more) and max(dilation) > 1:
+            for size, step, n, sides, extra in zip(x.shape[1:-1], stride, reach, padding, more, strict=True):
+                room = fixed(size + sum(sides) - n)
+                if (room + extra) // step > room // step:
+                    raise Unsupported("runtimes disagree on the mean of a dilated window that ceil_mode pushes outside")
         if counted and any(more):
             x = ops.pad(x, ops.constant(0, x.dtype), [(0, 0), *padding, (0, 0)])
             padding, counted = [(0, 0)] * len(window), False

@@ -1,0 +1,66 @@
+"""The C kernels that a program needs at any sizes, so that a new batch or sequence length waits for no compiler.
+
+Sizes are arguments of the kernels. They decide only which of a few kernels runs: one for each small count of rows, one
+that reads its operand in place, one for a long reduction. So the steps are planned for small and for large sizes.
+"""
+
+import itertools
+import math
+from collections.abc import Iterator, Mapping
+
+from kgen.emitters.source import Source
+from kgen.errors import TensorError
+from kgen.graph.dims import Symbolic
+from kgen.graph.lowering.placement import Step
+from kgen.graph.native_calls import unbound_plan
+from kgen.graph.program import Program
+from kgen.graph.table import call_shapes
+from kgen.runtime.cpu.base import CpuBackend
+from kgen.schedule.choice import Shape
+from kgen.spec.geometry import Geometry
+
+_SIZES = (1, 2, 7, 32, 224)
+
+
+def foreseen_sources(program: Program, backends: Mapping[Step, CpuBackend]) -> list[Source]:
+    trials = [sizes for sizes in _trials(program) if program.fits(sizes)]
+    shapes = {first: _shapes(first, trials) for first in dict.fromkeys(program.alike.values())}
+    sources: list[Source] = []
+    seen = set()
+    for step, first in program.alike.items():
+        # Steps that are alike differ in their kernels only by what `prepare` could fold.
+        if (kind := (first, getattr(backends[step], "folding", None))) not in seen:
+            seen.add(kind)
+            sources += _sources(step, backends[step], shapes[first])
+    return list(dict.fromkeys(sources))
+
+
+def _trials(program: Program) -> Iterator[dict[str, int]]:
+    """The first symbol is most often the batch."""
+    shapes = (node.shape for node in program.graph.inputs.values())
+    symbols = list(dict.fromkeys(str(size) for shape in shapes for size in shape if isinstance(size, Symbolic)))
+    pairs = [*((size, size) for size in _SIZES), *((1, size) for size in _SIZES), (_SIZES[-1], 1)]
+    for sizes in dict.fromkeys((batch, *(other,) * len(symbols))[: len(symbols)] for batch, other in pairs):
+        yield dict(zip(symbols, sizes, strict=True))
+
+
+def _shapes(step: Step, trials: list[dict[str, int]]) -> list[Shape | Geometry]:
+    shapes: list[Shape | Geometry] = []
+    for sizes in trials:
+        try:
+            shapes += call_shapes(step, sizes)
+        except TensorError:  # no run can have such sizes either
+            continue
+    return list(dict.fromkeys(shapes))
+
+
+def _sources(step: Step, backend: CpuBackend, shapes: list[Shape | Geometry]) -> Iterator[Source]:
+    op = step.op
+    if len(shapes) > 1 and isinstance(first := shapes[0], Shape):
+        ladder = (first._replace(m=rows) for rows in itertools.count(1))
+        few = itertools.takewhile(lambda shape: backend.candidates(op, shape)[0].kernel == "direct", ladder)
+        # Any count of rows is a multiple of what the model's fixed axes give.
+        unit = math.gcd(*(shape.m for shape in shapes))
+        shapes = [*(shape for shape in few if shape.m % unit == 0), max(shapes, key=lambda shape: shape.m)]
+    for shape in shapes:
+        yield from unbound_plan(backend, op, shape, backend.candidates(op, shape)[0]).sources.values()
