@@ -1,45 +1,78 @@
-"""Estimates the time of a choice, from the slowest of its resources: memory, tensor cores, issue slots or latency."""
+"""Estimates the time of a choice, from the slowest of its resources: memory, tensor cores, issue slots or latency.
 
-import math
+The constants are a least-squares fit to the times of all candidates at Llama's layer shapes on an H100.
+"""
 
 from kgen.packing.slabs import DEPTH, ROWS
 from kgen.schedule.choice import Choice
 from kgen.schedule.cuda.launches import ceil_div
 from kgen.schedule.cuda.problem import Problem
-from kgen.schedule.cuda.tiles import K_BYTES, SlabTiles, WgmmaTiles
+from kgen.schedule.cuda.tiles import K_BYTES, SlabTiles, WgmmaSlabTiles, WgmmaTiles
 
-_LAUNCH_US = 1.5  # to fill and drain the machine
-_LATENCY_US = 0.6  # of device memory
-_CLUSTER_US = 0.5  # for blocks to trade their sums
-_L2_BYTES_A_CYCLE = 36  # into one multiprocessor, when all are reading
 _SCHEDULERS = 4
 _REGISTERS = 65536
-_LIBRARY_SHARE = 0.8  # of the peak rate, which cuBLASLt reaches on large problems
-_WGMMA_SHARE = 0.85
-_EPILOGUE_CYCLES = 0.1  # for an element of a tile
+_LARGE_CLUSTER_SHARE = 0.9  # of the multiprocessors, which clusters of more than two blocks can be placed on
+
+_LAUNCH_US = 1.7  # to fill and drain the machine
+_SUM_BYTES = 6.76  # the cost of leaving a sum for a later kernel, in bytes of device memory
+_DECODE_SLOWDOWN = 0.817  # of decoding all weights, against the speed of memory
+
+_LIBRARY_US = 3.04
+_LIBRARY_SHARE = 0.794  # of the peak rate
+_LIBRARY_SLOWDOWN = 1.1  # against the speed of memory
+_LIBRARY_EXTRA_ROWS = 18.7  # what its partly filled waves come to
+_VECTOR_SCALE_SLOWDOWN = 1.14
+
+_DENSE_LATENCY_US = 0.873
+_DENSE_BYTES_A_CYCLE = 57.4  # from the second-level cache into one multiprocessor, when all are reading
+_WGMMA_SHARE = 1.05
+_FP8_WGMMA_SHARE = 0.904  # which waits for each stage's sums
+_WGMMA_EXTRA_COLUMNS = 15.2  # shared memory feeds 64 rows of x to every instruction, which holds narrow tiles back
+_MMA_SHARE = 0.656
+_EPILOGUE_CYCLES = 0.149  # for an element of a tile
+
+_SLAB_US = 0.956
+_SLAB_LATENCY_US = 0.686
+_SLAB_BYTES_A_CYCLE = 30.0
+_ISSUE_CYCLES = 0.949  # for an instruction
+_IDLE_WARPS = 1.61  # with this many, a multiprocessor issues at half its rate
+_MMA_CYCLES = 5.44  # that an mma holds its scheduler for, besides
+_BLOCK_US = 1.48  # to start a block, and to gather its sums
+_GATHER_CYCLES = 0.393  # for each sum
+_CLUSTER_US = 0.705
+
+_SCALED_US = 2.0
+_SCALED_LATENCY_US = 0.6
+_SCALED_BYTES_A_CYCLE = 45.0
+_SCALED_ISSUE_CYCLES = 1.5
+_SCALED_IDLE_WARPS = 4.0
+_SCALED_SHARE = 0.8
+_SCALED_BLOCK_US = 0.8
+_SCALED_GATHER_CYCLES = 0.25
 
 
 def microseconds(problem: Problem, choice: Choice) -> float:
     if choice.kernel.endswith("slabs"):
         return _slabs(problem, choice)
     time = _library(problem, choice) if choice.kernel == "cublaslt" else _dense(problem, choice)
-    _, n, k = problem.shape
-    return time + (_pass_over(problem, problem.layout.packed_bytes(n, k) + 2 * n * k) if problem.op.format else 0)
+    if problem.op.format:
+        _, n, k = problem.shape
+        time += _pass_over(problem, _DECODE_SLOWDOWN * (problem.layout.packed_bytes(n, k) + 2 * n * k))
+    return time
 
 
 def _slowest(*times: float) -> float:
     """Resources that are all nearly full get in each other's way, so this is a little more than the maximum."""
-    return sum(time**3 for time in times) ** (1 / 3)
+    return sum(time**4 for time in times) ** (1 / 4)
 
 
-def _pass_over(problem: Problem, size: int) -> float:
+def _pass_over(problem: Problem, size: float) -> float:
     return _LAUNCH_US + size / problem.machine.bytes_per_us
 
 
 def _finishing(problem: Problem, parts: int) -> float:
-    """Sums are written, and a second kernel reads them."""
     m, n, _ = problem.shape
-    return _pass_over(problem, m * n * (6 * parts + problem.op.output.dtype.size))
+    return _pass_over(problem, m * n * _SUM_BYTES * parts)
 
 
 def _operand_time(problem: Problem) -> float:
@@ -48,9 +81,12 @@ def _operand_time(problem: Problem) -> float:
 
 
 def _library(problem: Problem, choice: Choice) -> float:
-    (m, n, _), machine = problem.shape, problem.machine
-    cycles = max(m, 64) * n * problem.row_bytes / 2 / (machine.peak_rate * _LIBRARY_SHARE * machine.multiprocessors)
-    time = 2 * _LAUNCH_US + _slowest(cycles / machine.cycles_per_us, 1.1 * _operand_time(problem))
+    (m, n, _), machine, gemm = problem.shape, problem.machine, problem.gemm
+    rate = machine.peak_rate * _LIBRARY_SHARE * machine.multiprocessors * machine.cycles_per_us
+    multiplying = (max(m, 64) + _LIBRARY_EXTRA_ROWS) * n * problem.row_bytes / 2 / rate
+    time = _LIBRARY_US + _slowest(multiplying, _LIBRARY_SLOWDOWN * _operand_time(problem))
+    if gemm and gemm.vector_scales:
+        time *= _VECTOR_SCALE_SLOWDOWN
     if not problem.library_finishes:
         time += _finishing(problem, 1)
     return time * (1 + choice["algorithm"] / 10)
@@ -58,60 +94,78 @@ def _library(problem: Problem, choice: Choice) -> float:
 
 def _dense(problem: Problem, choice: Choice) -> float:
     (m, n, _), machine, tiles = problem.shape, problem.machine, problem.dense_tiles(choice)
-    split = choice["split"]
+    split, rows = choice["split"], min(m, tiles.tile_m)
     steps = ceil_div(ceil_div(problem.row_bytes, K_BYTES), split)
-    blocks = ceil_div(m, tiles.tile_m) * ceil_div(n, tiles.tile_n) * split
-    each = ceil_div(blocks, machine.multiprocessors)
-    loaded = min(m, tiles.tile_m) * K_BYTES
+    tiles_m = ceil_div(m, tiles.tile_m)
     if isinstance(tiles, WgmmaTiles):
-        # Shared memory feeds 64 rows of x and the tile of w to every instruction, which holds narrow tiles back.
-        rate = machine.peak_rate * _WGMMA_SHARE * min(1, 2 * tiles.tile_n / (tiles.tile_n + 96))
-        multiplying = max(tiles.tile_m, 64) * tiles.tile_n * K_BYTES / 2 / rate
-        loaded += tiles.tile_n * K_BYTES // tiles.cluster
-        resident = 1
+        tiles_m += -tiles_m % tiles.cluster
+        rate = machine.peak_rate * (_FP8_WGMMA_SHARE if tiles.x_type.is_fp8 else _WGMMA_SHARE)
+        multiplying = max(tiles.tile_m, 64) * (tiles.tile_n + _WGMMA_EXTRA_COLUMNS) * K_BYTES / 2 / rate
     else:
         area = tiles.warp_m * tiles.warp_n
-        rate = machine.mma_rate * area / (area + 8 * (tiles.warp_m + tiles.warp_n))
+        rate = machine.mma_rate * _MMA_SHARE * area / (area + 8 * (tiles.warp_m + tiles.warp_n))
         rate /= 2 if tiles.x_type.is_fp8 and machine.capability in (90, 100) else 1  # emulated in f16
         multiplying = tiles.tile_m * tiles.tile_n * K_BYTES / 2 / rate
-        loaded += tiles.tile_n * K_BYTES
-        resident = max(1, machine.shared_bytes // tiles.shared_bytes)
-    epilogue = min(m, tiles.tile_m) * tiles.tile_n * _EPILOGUE_CYCLES
-    busy = each * (steps * _slowest(multiplying, loaded / _L2_BYTES_A_CYCLE) + epilogue) / machine.cycles_per_us
-    waiting = ceil_div(each, resident) * (steps / (tiles.stages - 1) + 1) * _LATENCY_US
+    each = ceil_div(tiles_m * ceil_div(n, tiles.tile_n) * split, machine.multiprocessors)
+    resident = max(1, machine.shared_bytes // tiles.shared_bytes)
+    loading = (rows + tiles.tile_n) * K_BYTES / _DENSE_BYTES_A_CYCLE
+    epilogue = rows * tiles.tile_n * _EPILOGUE_CYCLES
+    busy = each * (steps * _slowest(multiplying, loading) + epilogue) / machine.cycles_per_us
+    waiting = ceil_div(each, resident) * (steps / (tiles.stages - 1) + 1) * _DENSE_LATENCY_US
     time = _LAUNCH_US + _slowest(busy, waiting, _operand_time(problem))
+    time *= 1.01 if isinstance(tiles, WgmmaTiles) and tiles.cluster > 1 else 1  # it wins as often as it loses
     return time + (_finishing(problem, split) if split > 1 else 0)
 
 
-def _slab_instructions(tiles: SlabTiles, rows: int) -> tuple[float, float]:
-    """For one slab: all that a warp issues, and the mma among those."""
-    layout, operand, steps, octets = tiles.layout, tiles.operand, DEPTH // 16, tiles.tile_m // 8
-    decoding = {16: 4 + 7 * len(layout.planes), 4: 18, 8: 36}[layout.cell] * steps
+def _decoding(tiles: SlabTiles) -> float:
+    """The instructions that load one slab and make its levels."""
+    layout = tiles.layout
+    return 40 + {16: 4 + 7 * len(layout.planes), 4: 18, 8: 36}[layout.cell] * DEPTH / 16
+
+
+def _exact_wave(problem: Problem, tiles: SlabTiles, blocks: int, slabs: int) -> float:
+    """The time of `blocks` side by side on one multiprocessor, each with `slabs` of K."""
+    layout, operand, machine = tiles.layout, tiles.operand, problem.machine
+    rows, steps, octets = min(problem.shape.m, tiles.tile_m), DEPTH // 16, tiles.tile_m // 8
     terms = 1 + bool(layout.offsets)
     mmas = steps * octets * operand.planes * (1 + bool(layout.offsets) / tiles.warp_tiles)
     scaling = layout.pieces * (terms * 3 + 4 * octets * (terms + operand.scaled))
     feeding = (60 + operand.planes * (steps / 2 * octets + 8 * rows / tiles.warps_n)) / tiles.warp_tiles
-    return 40 + decoding + mmas + scaling + feeding, mmas
+    issuing = (_ISSUE_CYCLES * (_decoding(tiles) + scaling + feeding) + _MMA_CYCLES * mmas) / _SCHEDULERS
+    issuing *= 1 + _IDLE_WARPS / (blocks * tiles.threads / 32)
+    cycles = max(issuing, mmas * ROWS * 8 * 16 / machine.mma_rate)
+    loading = (layout.size + rows * DEPTH * 2 * operand.planes / tiles.row_tiles) / _SLAB_BYTES_A_CYCLE
+    rounds = ceil_div(slabs, tiles.warps_k)
+    count = blocks * tiles.row_tiles * (slabs + rounds * tiles.warps_k) / 2
+    busy = count * _slowest(cycles, loading) / machine.cycles_per_us
+    gathering = blocks * rows * tiles.tile_n * tiles.warps_k * _GATHER_CYCLES / machine.cycles_per_us
+    return _BLOCK_US + gathering + _slowest(busy, rounds * _SLAB_LATENCY_US)
+
+
+def _scaled_wave(problem: Problem, tiles: SlabTiles, blocks: int, slabs: int) -> float:
+    layout, machine, rows = tiles.layout, problem.machine, min(problem.shape.m, tiles.tile_m)
+    instructions = _decoding(tiles) + 7 * DEPTH / 16 + layout.pieces * (2 + 8 * bool(layout.offsets))
+    issuing = _SCALED_ISSUE_CYCLES * instructions / _SCHEDULERS * (1 + _SCALED_IDLE_WARPS / (blocks * tiles.warps_n))
+    multiplying = ROWS * DEPTH * tiles.tile_m / (machine.peak_rate * _SCALED_SHARE)
+    loading = (layout.size + rows * DEPTH * 2 / tiles.row_tiles) / _SCALED_BYTES_A_CYCLE
+    busy = blocks * tiles.row_tiles * slabs * _slowest(issuing, multiplying, loading) / machine.cycles_per_us
+    gathering = blocks * rows * tiles.tile_n * _SCALED_GATHER_CYCLES / machine.cycles_per_us
+    return _SCALED_BLOCK_US + gathering + _slowest(busy, slabs * _SCALED_LATENCY_US)
 
 
 def _slabs(problem: Problem, choice: Choice) -> float:
     (m, n, k), machine, tiles = problem.shape, problem.machine, problem.slab_tiles(choice)
-    split, rows = choice["split"], min(m, tiles.tile_m)
-    tiles_m = ceil_div(m, tiles.tile_m)
-    each = ceil_div(tiles_m * ceil_div(n, tiles.tile_n) * split, machine.multiprocessors)
-    slabs = ceil_div(tiles.layout.slabs(k), split)
-    rounds = ceil_div(slabs, tiles.warps_k)
-    shared_bytes = tiles.shared_bytes(split if machine.has_clusters else 1)
-    resident = max(1, min(each, machine.shared_bytes // shared_bytes, _REGISTERS // (tiles.threads * tiles.registers)))
+    split = choice["split"]
+    cluster = split if machine.has_clusters else 1
+    usable = int(machine.multiprocessors * (_LARGE_CLUSTER_SHARE if cluster > 2 else 1)) or 1
+    each = ceil_div(ceil_div(m, tiles.tile_m) * ceil_div(n, tiles.tile_n) * split, usable)
+    by_registers = _REGISTERS // (tiles.threads * tiles.registers)
+    resident = max(1, min(machine.shared_bytes // tiles.shared_bytes(cluster), by_registers))
 
-    instructions, mmas = _slab_instructions(tiles, rows)
-    cycles = max(1.3 * instructions / _SCHEDULERS, mmas * ROWS * 8 * 16 / machine.mma_rate)
-    warps = resident * tiles.threads / 32
-    issuing = each * tiles.row_tiles * (slabs * cycles + 60 * tiles.warps_k) * (1 + 4 / warps) / machine.cycles_per_us
-    loaded = each * slabs * (tiles.row_tiles * tiles.layout.size + rows * DEPTH * 2 * tiles.operand.planes)
-    loading = loaded / _L2_BYTES_A_CYCLE / machine.cycles_per_us
-    waiting = math.ceil(each / resident) * (rounds + 1) * _LATENCY_US
-    time = _LAUNCH_US + _slowest(issuing, loading, waiting, tiles.layout.packed_bytes(n, k) / machine.bytes_per_us)
+    wave, start = (_scaled_wave, _SCALED_US) if isinstance(tiles, WgmmaSlabTiles) else (_exact_wave, _SLAB_US)
+    slabs, (full, rest) = ceil_div(tiles.layout.slabs(k), split), divmod(each, resident)
+    waves = full * wave(problem, tiles, resident, slabs) + (wave(problem, tiles, rest, slabs) if rest else 0)
+    time = start + _slowest(waves, tiles.layout.packed_bytes(n, k) / machine.bytes_per_us)
     if split > 1:
         time += _CLUSTER_US if machine.has_clusters else _finishing(problem, split)
     return time
