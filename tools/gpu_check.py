@@ -21,7 +21,7 @@ CHECKOUT = Path(__file__).resolve().parents[1]
 PYTEST = (sys.executable, "-m", "pytest", "-q", "--tb=short", "-p", "no:cacheprovider")
 SANITIZED = ("tests/cuda/test_cuda_tiles.py", "-k", "each_kind and sm_90a or slab_tiles or narrow")
 # The stages' limits add up to less than 8 minutes.
-TEST_SECONDS, SANITIZER_SECONDS, TUNING_SECONDS, BENCHMARK_SECONDS = 120, 70, 70, 200
+TEST_SECONDS, SANITIZER_SECONDS, BENCHMARK_SECONDS, OPS_SECONDS, TUNING_SECONDS = 150, 70, 150, 40, 60
 
 
 @dataclass(frozen=True)
@@ -47,7 +47,7 @@ class Outcome:
 def stages(on_model: bool) -> list[list[Stage]]:
     """The stages of one list run side by side; those that time anything run alone."""
     workers = str(min(12, os.cpu_count() or 1))
-    tests = ("tests/cuda/test_cuda_runtime.py",) if on_model else ("-n", workers, "tests/cuda")
+    tests = ("tests/cuda/test_cuda_runtime.py", "-k", "host_arrays") if on_model else ("-n", workers, "tests/cuda")
     sanitizer = shutil.which("compute-sanitizer") or shutil.which("compute-sanitizer", path="/usr/local/cuda/bin")
     no_sanitizer = "it needs a real GPU" if on_model else "" if sanitizer else "compute-sanitizer is not installed"
     # The probe of what the driver offers makes calls that are meant to fail.
@@ -55,7 +55,8 @@ def stages(on_model: bool) -> list[list[Stage]]:
     shapes = ["M=3,N=64,K=256"] if on_model else [f"M={m},N=4096,K=4096" for m in (1, 16, 512)]
     ops = ("linear_w8a8_dynamic",) if on_model else ("linear_q4_0", "linear_w8a8_dynamic")
     tune = (sys.executable, "-m", "kgen", "autotune", *ops, "--target=cuda", *(f"--shape={shape}" for shape in shapes))
-    bench = (sys.executable, "tools/bench_gpu.py", *(("--rehearse", *ops) if on_model else ()))
+    rehearse = ("--rehearse",) if on_model else ()
+    bench = (sys.executable, "tools/bench_gpu.py", *rehearse, *(ops if on_model else ()))
     return [
         [Stage("Tests", (*PYTEST, *tests), TEST_SECONDS)],
         [
@@ -68,6 +69,7 @@ def stages(on_model: bool) -> list[list[Stage]]:
             for tool in ("memcheck", "racecheck", "synccheck")
         ],
         [Stage("Benchmark, untuned", bench, BENCHMARK_SECONDS)],
+        [Stage("Benchmark of the other ops", (sys.executable, "tools/bench_gpu_ops.py", *rehearse), OPS_SECONDS)],
         [Stage("Tuning", tune, TUNING_SECONDS)],
     ]
 

@@ -15,5 +15,5 @@ def test_a_rehearsal_on_the_model(tmp_path):
     report = path.read_text()
     assert done.returncode == 0, report
     assert "rehearsal on the CPU model" in report
-    assert report.count("| passed |") == 3
+    assert report.count("| passed |") == 4
     assert "linear_w8a8_dynamic  M=1,N=64,K=256" in report
