@@ -32,6 +32,18 @@ def by_phase(w: np.ndarray, zero: np.ndarray, taps: Sequence[int], phases: Seque
     return split.transpose(3, 5, 7, 0, 1, 2, 4, 6, 8).reshape(math.prod(phases) * groups, n, math.prod(kept) * channels)
 
 
+def spread_channels(w: np.ndarray, lanes: Sequence[int], word: int) -> np.ndarray:
+    """Depthwise weights [G, N, taps] with a word for each tap, which is 0 but for the place of the channel in x's word.
+
+    The channels of each strip go to these `lanes`.
+    """
+    groups, n, taps = w.shape
+    channel = np.arange(n)
+    spread = np.zeros((groups, n + -n % len(lanes), word, taps), w.dtype)
+    spread[:, channel - channel % len(lanes) + np.take(lanes, channel, mode="wrap"), channel % word] = w
+    return spread.swapaxes(2, 3).reshape(groups, -1, taps * word)
+
+
 def pack_panels(
     w: np.ndarray, minus: np.ndarray, element: np.dtype, *, run: int, word: int, lanes: int, strips: int
 ) -> np.ndarray:

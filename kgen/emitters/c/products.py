@@ -71,7 +71,8 @@ def _each(isa: Isa, word_bytes: int, word_elements: int, summed: DType | None, t
 def _tile(arithmetic: Arithmetic) -> Source:
     name = f"tile_{arithmetic.kind}{'_depthwise' * arithmetic.is_depthwise}{'_bf16' * arithmetic.has_half_weights}"
     summary = "Multiplies words of x, wherever they lie, by a panel of weights."
-    return _unit(name, summary, arithmetic.isa, "tile", arithmetic=arithmetic, tile_rows=TILE_ROWS)
+    order = arithmetic.channel_lanes if arithmetic.is_depthwise and not arithmetic.is_centred else None
+    return _unit(name, summary, arithmetic.isa, "tile", arithmetic=arithmetic, order=order, tile_rows=TILE_ROWS)
 
 
 @_kept
@@ -102,7 +103,7 @@ def product_sources(
     }
     plain = replace(arithmetic, is_depthwise=False, has_half_weights=False)
     if not in_place:
-        sources["load"] = _reader("depthwise" if arithmetic.is_depthwise else "load", plain, op.x.dtype)
+        sources["load"] = _reader("load", plain, op.x.dtype)
     if not is_packed:
         sources["decode"] = _reader("decode", plain, op.w.dtype)
     return sources

@@ -9,7 +9,7 @@ import numpy as np
 from kgen.emitters.c.product_finish import finish_slots
 from kgen.emitters.c.products import product_sources, unfolded
 from kgen.emitters.c.programs import COLUMN_SUMS, OFFSET, W_ZERO_POINT
-from kgen.packing.panels import block_diagonal, by_phase, pack_panels
+from kgen.packing.panels import block_diagonal, by_phase, pack_panels, spread_channels
 from kgen.packing.products import Arrays, by_weight_row, fold_product
 from kgen.runtime.backend import Constants
 from kgen.runtime.cpu.base import CpuBackend
@@ -60,6 +60,12 @@ class Products(CpuBackend):
             minus = _zero_points(op, arrays, shape)
         if arithmetic.is_depthwise:
             w = w.reshape(len(w) // groups, groups * n, -1)
+        if arithmetic.is_depthwise and not arithmetic.is_centred:
+            w, channels = (
+                spread_channels(w, arithmetic.channel_lanes, arithmetic.word_elements),
+                arithmetic.word_elements,
+            )
+            minus = np.zeros(w.shape[:2], np.int8)
         dilation = (1, *constants.attributes.dilation)[-1]
         self.arrays[op.w.name] = pack_panels(
             w,
@@ -136,7 +142,9 @@ def _steps(op: Op, geometry: Geometry, product: Product, slot: Slot | None) -> S
     if op.kind == "contraction":
         return Steps(size, offset, tuple(outer[:-1]), (0, 0, outer[-1]), column, channel)
     group, image, *rows = outer
-    if arithmetic.is_depthwise and (product.multiplier == 1 or slot == op.x.slot):
+    if arithmetic.is_depthwise and slot == op.x.slot:
+        channel = group
+    elif arithmetic.is_depthwise and product.copies == 1:
         column = group
     if slot in (op.x.slot, op.w.slot):
         return Steps(size, offset, (group, image, 0, 0, 0), tuple(rows), column, channel)

@@ -45,7 +45,7 @@ class Product:
     windows: tuple[Window, ...]
     n: int
     channels: int
-    multiplier: int  # the columns that read one channel of a depthwise convolution
+    copies: int  # the columns that read one channel of a depthwise convolution; else 1
     run_taps: int
     is_packed: bool
     in_place: bool
@@ -72,11 +72,13 @@ class Product:
     def panels(self) -> int:
         return -(-self.n // (self.strips * self.arithmetic.isa.lanes))
 
+    @property
+    def pixel_channels(self) -> int:
+        return self.n // self.copies if self.arithmetic.is_depthwise else self.channels
+
     @cached_property
     def pixel_bytes(self) -> int:
-        if self.arithmetic.is_depthwise:
-            return self.strips * self.arithmetic.isa.lanes * self.arithmetic.word_bytes
-        return self.channels * self.arithmetic.x_element.size
+        return self.pixel_channels * self.copies * self.arithmetic.x_element.size
 
     def extents(self, box: Sequence[int]) -> list[tuple[int, bool]]:
         """Of the patch along each axis, and whether it is laid out by tap."""
@@ -105,12 +107,12 @@ class Product:
             item += (box[1] - 1) * (2 + self.strips) * _LINE_NANOSECONDS / 2
         (planes, _), (lines, _), _ = self.extents(box)
         copy = 0 if self.in_place else self.patch_bytes(box) / _COPIED_A_NANOSECOND + planes * lines * _LINE_NANOSECONDS
-        return (0, item + copy) if arithmetic.is_depthwise else (copy + self.words / 2, item)
+        return copy + self.words / 2, item
 
 
 def run_taps(arithmetic: Arithmetic, channels: int, taps: int, dilation: int) -> int:
     """The taps along the width that share a run of packed weights: all, if one alone would leave a word part empty."""
-    return taps if dilation == 1 and channels % arithmetic.word_elements else 1
+    return taps if dilation == 1 and channels % arithmetic.word_elements and not arithmetic.is_depthwise else 1
 
 
 def phases_of(op: Op, attributes: Attributes, taps: Sequence[int]) -> tuple[int, ...]:
@@ -145,7 +147,7 @@ def with_groups_together(op: Op, geometry: Geometry, count: int) -> Geometry:
 def product_of(op: Op, geometry: Geometry, arithmetic: Arithmetic, phases: tuple[int, ...] | None) -> Product:
     """Only packed weights have `phases`."""
     *outer, n, channels = geometry.sizes
-    is_packed, phases, multiplier = phases is not None, phases or (1, 1, 1), n
+    is_packed, phases, copies = phases is not None, phases or (1, 1, 1), n if arithmetic.is_depthwise else 1
     if op.kind == "contraction":
         totals, whole, images = [1, 1, outer.pop()], [Window(), Window(), Window(geometry.sizes[-3])], 1
     else:
@@ -168,7 +170,7 @@ def product_of(op: Op, geometry: Geometry, arithmetic: Arithmetic, phases: tuple
         windows=tuple(windows),
         n=n,
         channels=channels,
-        multiplier=multiplier,
+        copies=copies,
         run_taps=run_taps(arithmetic, channels, windows[2].taps, windows[2].dilation) if is_packed else 1,
         is_packed=is_packed,
         in_place=is_inside and is_ready and (has_words or arithmetic.is_centred) and not arithmetic.is_depthwise,
@@ -186,12 +188,14 @@ def _shares(total: int, most: int) -> list[int]:
 def _boxes(product: Product, processor: Processor) -> Iterator[tuple[int, int, int]]:
     """Those whose patch stays in a cache, or else the smallest."""
     _, height, width = product.outputs
-    room = 2 * processor.level1_bytes if product.arithmetic.is_depthwise else processor.level2_bytes // 2
+    room = processor.level2_bytes // (8 if product.arithmetic.is_depthwise else 2)
     for across in _shares(width, _BOX_ROWS):
         for down in _shares(height, _BOX_ROWS // across):
             if product.patch_bytes((1, down, across)) <= room or down * across <= 4 * TILE_ROWS[0]:
-                is_sparse = product.patch_bytes((1, down, across)) > room + 8 * down * across * 4 * product.words
-                if down * across == 1 or product.arithmetic.is_depthwise or not is_sparse:
+                is_sparse = (
+                    product.patch_bytes((1, down, across)) > room + 32 * down * across * product.words * product.panels
+                )
+                if down * across == 1 or not is_sparse:
                     yield 1, down, across
 
 

@@ -65,6 +65,12 @@ class Arithmetic:
             return self.isa.products / self.isa.lanes / self.word_elements
         return {"floats": 5.0, "ints": 2.0, "longs": 0.5}[self.kind]
 
+    @property
+    def channel_lanes(self) -> tuple[int, ...]:
+        """The lane in which a depthwise tile sums each channel of a strip."""
+        parts, lanes = self.word_elements, self.isa.lanes
+        return tuple(channel % parts * (lanes // parts) + channel // parts for channel in range(lanes))
+
     def x_shift(self, dtype: DType) -> int:
         """What brings x to the signedness that the products want."""
         return int(self.x_element.low - dtype.low) if self.kind == "quads" else 0
@@ -99,6 +105,7 @@ def arithmetic_for(op: Op, isa: Isa, is_packed: bool, is_depthwise: bool) -> Ari
     if op.sum_type == I64:
         return Arithmetic(isa, "longs", is_depthwise)
     arithmetic = Arithmetic(isa, "quads" if isa.has_dot else "pairs", is_depthwise)
-    if is_depthwise and (op.w.zero_point or arithmetic.w_shift(op.w.dtype)):  # each lane would need its own sum of x
+    # Depthwise bytes need weights that are spread out beforehand, and have no sums of x for a zero point to meet.
+    if is_depthwise and (op.w.zero_point or arithmetic.w_shift(op.w.dtype) or not is_packed):
         return Arithmetic(isa, "ints", is_depthwise)
     return arithmetic

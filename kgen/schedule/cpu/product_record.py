@@ -51,7 +51,8 @@ class Loops(NamedTuple):
     """In native code this is followed by the sizes of the outer axes, three Axis, and the steps of each slot."""
 
     slots: int
-    channels: int  # that a tap reads; in a depthwise convolution, the outputs of a group
+    channels: int  # of a pixel in the patch
+    copies: int  # of each
     panels: int
     panel_strips: int
     strip_bytes: int
@@ -62,7 +63,7 @@ class Loops(NamedTuple):
     word_step: int
     depth: int
     pass_rows: int
-    is_depthwise: int
+    column_step: int  # in the patch; 0 unless the convolution is depthwise
     is_linear: int  # all rows of a box are evenly spaced in each slot that the epilogue touches
     # Offsets in a thread's scratch. The addresses of the slots come first.
     word_table: int
@@ -74,19 +75,17 @@ class Loops(NamedTuple):
     patch: int
 
 
-def _lane(product: Product, slot: int, steps: Steps) -> int:
+def _lane(slot: int, steps: Steps) -> int:
     """The bytes between elements that kernels would have side by side."""
-    return steps.channel if slot == 0 and not product.arithmetic.is_depthwise else steps.column
+    return steps.column if slot else steps.channel
 
 
 def turned(product: Product, slots: Sequence[Steps]) -> list[bool]:
     """Which slots have their rows side by side instead, as channels-first tensors do, and are transposed in scratch."""
     found = [
-        steps.rows[2] == steps.size and _lane(product, slot, steps) not in (0, steps.size)
-        for slot, steps in enumerate(slots)
+        steps.rows[2] == steps.size and _lane(slot, steps) not in (0, steps.size) for slot, steps in enumerate(slots)
     ]
-    is_copied = not product.in_place and (product.multiplier == 1 or not product.arithmetic.is_depthwise)
-    return [found[0] and is_copied, False, found[2], False, False, False, *found[6:]]
+    return [found[0] and not product.in_place, False, found[2], False, False, False, *found[6:]]
 
 
 def _axes(product: Product, box: Sequence[int], x: Steps) -> list[Axis]:
@@ -128,7 +127,8 @@ def product_job(product: Product, choice: Choice, slots: Sequence[Steps], most_t
     word_step = slots[0].channel if product.in_place and arithmetic.is_centred else arithmetic.word_bytes
     loops = Loops(
         slots=len(slots),
-        channels=product.multiplier if arithmetic.is_depthwise else product.channels,
+        channels=product.pixel_channels,
+        copies=product.copies,
         panels=product.panels,
         panel_strips=product.strips,
         strip_bytes=arithmetic.strip_bytes,
@@ -136,10 +136,10 @@ def product_job(product: Product, choice: Choice, slots: Sequence[Steps], most_t
         run_words=product.run_words,
         run_elements=product.run_taps * product.channels,
         run_taps=product.run_taps,
-        word_step=arithmetic.word_elements * product.pixel_bytes if arithmetic.is_depthwise else word_step,
+        word_step=word_step,
         depth=depth,
         pass_rows=pass_rows,
-        is_depthwise=arithmetic.is_depthwise,
+        column_step=arithmetic.x_element.size * arithmetic.is_depthwise,
         is_linear=all(steps.rows[1] == box[2] * steps.rows[2] for steps in slots[2:]),
         word_table=room(8 * words),
         row_table=room(8 * (rows + TILE_ROWS[0])),
@@ -147,15 +147,15 @@ def product_job(product: Product, choice: Choice, slots: Sequence[Steps], most_t
         column_sums=room(8 * width),
         sums=room((pass_rows + TILE_ROWS[0]) * width * arithmetic.word_bytes),
         panel=room(0 if product.is_packed else depth * product.strips * arithmetic.strip_bytes),
-        patch=room(0 if product.in_place else product.patch_bytes(box) + arithmetic.word_bytes),
+        patch=room(0 if product.in_place else product.patch_bytes(box) + arithmetic.word_bytes * arithmetic.isa.lanes),
     )
     numbers = [*loops, *(1,) * (OUTER_AXES - len(product.outer)), *product.outer]
     numbers += (number for axis in _axes(product, box, slots[0]) for number in axis)
     for slot, (steps, is_turned) in enumerate(zip(slots, turned(product, slots), strict=True)):
         size, offset, outer, along, column, channel = steps
-        row = size * (product.channels if slot == 0 and not arithmetic.is_depthwise else width)
+        row = size * (width if slot else product.pixel_channels)
         copy = is_turned and room(row * (pass_rows if slot else product.extents(box)[2][0]))
-        seen = (row, size) if is_turned else (along[2], _lane(product, slot, steps))
+        seen = (row, size) if is_turned else (along[2], _lane(slot, steps))
         numbers += (size, offset, *(0,) * (OUTER_AXES - len(outer)), *outer, *along, column, channel, copy, *seen)
 
     threads, items = choice["threads"], math.prod(product.outer) * product.boxes(box) * product.panels
