@@ -20,9 +20,9 @@ class Decomposed:
     """A model with a pass applied. `print` shows it, and `kgen.compile` takes it."""
 
     def __init__(self, model: Any, form: str) -> None:
-        self._subject = os.fspath(model) if isinstance(model, str | os.PathLike) else "the model"
+        self.subject = os.fspath(model) if isinstance(model, str | os.PathLike) else "the model"
         self._pass = FORMS[form]
-        with _about(self._subject):
+        with _about(self.subject):
             self._source = open_source(model)
         self.inputs: Mapping[str, Port] = self._source.inputs
 
@@ -32,14 +32,14 @@ class Decomposed:
     def text(self, shapes: Mapping[str, Shape] | None = None) -> str:
         """For the declared shapes, but where `shapes` gives others."""
         known = {name: port.shape for name, port in self.inputs.items() if port.shape is not None} | dict(shapes or {})
-        with _about(self._subject):
+        with _about(self.subject):
             try:
                 if len(known) < len(self.inputs):
                     raise NeedsSizes
                 return str(self.graph(known))
             except NeedsSizes:
                 ports = ", ".join(f"{name}: {port}" for name, port in self.inputs.items())
-                raise KgenError(f"{self._subject}: its graph depends on the shapes of its inputs, {ports}") from None
+                raise KgenError(f"{self.subject}: its graph depends on the shapes of its inputs, {ports}") from None
 
     __str__ = text
 

@@ -32,7 +32,7 @@ def compile(model: Any, *, target: str | None = None) -> Model:
     target = "c" if target is None else target
     if target not in TARGETS:
         raise TargetError(f"there is no target {target!r}. The targets are {', '.join(TARGETS)}")
-    subject = os.fspath(model) if isinstance(model, str | os.PathLike) else "the model"
+    subject = os.fspath(model) if isinstance(model, str | os.PathLike) else getattr(model, "subject", "the model")
     with _about(subject):
         return Model(open_source(model), target, subject)
 
