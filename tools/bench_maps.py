@@ -29,7 +29,7 @@ from kgen.spec.op import Op
 from kgen.spec.op_reader import make_op
 
 Call = Callable[[], object]
-ROUNDS, LAP_SECONDS, WIDTH = 5, 0.015, 1024
+ROUNDS, LAP_SECONDS, WIDTH = 5, 0.03, 1024
 
 
 def nest(kind: str, y: str, fusion: str | None = None, over: str | None = None, **inputs: str) -> Op:
@@ -179,7 +179,7 @@ def race_layers(target: str, only: str) -> None:
         ours, _ = kernel(op, arrays, target, **attributes)
         inputs = {slot.name: arrays[slot.name] for slot in op.input_slots[: 1 if op.kind == "pool" else None]}
         peer = in_onnx_runtime(name, theirs, inputs, thread_count())
-        seconds = race({"kgen": ours, "peer": peer}, rest=0.03)
+        seconds = race({"kgen": ours, "peer": peer}, rest=0.1)
         mine, other = seconds["kgen"] * 1e6, (seconds["peer"] - idle) * 1e6
         print(f"  {label:26} {other / mine:5.2f}x  (kgen {mine:.1f}, ONNX Runtime {other:.1f} us)", flush=True)
 

@@ -16,6 +16,7 @@ from kgen.spec.op import Op, Slot
 from kgen.spec.reductions import PARTIAL_SUMS
 
 _LONG_PROGRAM = 160  # steps. A gang of such a program would only spill, and take long to compile
+_AHEAD_BYTES = 2048  # a program fills the processor's window, which then sees too few loads to hide their wait
 _SUMMARIES = {"map": "A tile of a map.", "reduce": "Some rows of a reduce.", "pool": "Part of a line of a pool."}
 _TEMPLATES = {"map": "map_tile", "reduce": "reduce_tile", "pool": "pool_tile"}
 
@@ -55,12 +56,19 @@ def _kernel(op: Op, isa: Isa, is_pooled: bool) -> Source:
         "has_parts": passes.has_parts,
         "is_pooled": is_pooled,
         "sizes": (op.x.dtype.size, op.output.dtype.size * (op.output.name in passes.streamed)),
+        "streams": [(place, slot.dtype.size) for place, slot in enumerate(operand_slots(op)) if _is_stream(op, slot)],
+        "ahead_bytes": _AHEAD_BYTES,
         "partial_sums": PARTIAL_SUMS,
         "walk": walk,
     }
     return unit(
         f"{op.kind}_{op.x.dtype}_to_{op.output.dtype}", _SUMMARIES[op.kind], isa, _TEMPLATES[op.kind], **context
     )
+
+
+def _is_stream(op: Op, slot: Slot | None) -> bool:
+    """Whether it is likely to be as large as the output."""
+    return bool(slot and slot.name in passes_of(op).streamed and len(slot.layout) >= len(op.output.layout))
 
 
 @dataclass

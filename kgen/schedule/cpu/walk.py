@@ -5,7 +5,6 @@ walker, which all ops share, finds each tile and copies through scratch memory w
 strides, broadcasts, gathers and ragged edges are numbers in a `Walk`, and never a reason to compile.
 """
 
-import dataclasses
 import math
 from dataclasses import dataclass
 from enum import IntEnum
@@ -92,7 +91,8 @@ class Walk:
 
     def words(self) -> np.ndarray:
         records: tuple[Head | Slide | Operand, ...] = (self.head, *self.slides, *self.operands)
-        return np.hstack([part for record in records for part in dataclasses.astuple(record)], dtype=np.int64)
+        parts = (part if isinstance(part, tuple) else (part,) for record in records for part in vars(record).values())
+        return np.array([word for part in parts for word in part], np.int64)
 
     def job(self, threads: int) -> Job:
         head = self.head
