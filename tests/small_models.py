@@ -56,3 +56,10 @@ def stacked_rows():
     x = net.input(np.zeros((1, 64), "f4"), shape=["batch", 64])
     y = net.MatMul(x, _codes(net, rng, (64, 5), 2**-4, 7), name="packed")
     return Sample(net.model(net.Concat(rng.random((1, 5), "f4"), y, axis=0)), _floats(64), 1e-3)
+
+
+def wide_layer():
+    """One product of codes, which on Hopper takes the copy engine."""
+    net, rng = Net(), np.random.default_rng(3)
+    x = net.qdq(net.input(np.zeros((1, 256), "f4"), shape=["batch", 256]), 2**-5, np.uint8(128))
+    return Sample(net.model(net.MatMul(x, _codes(net, rng, (256, 128), 2**-9), name="wide")), _floats(256), 0)

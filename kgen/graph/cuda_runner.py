@@ -5,7 +5,7 @@ them. Rooms are shared by all the tables of a program.
 """
 
 import math
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 from functools import partial
 from typing import Any
 
@@ -20,7 +20,6 @@ from kgen.graph.table import Call, Place, Table
 from kgen.runtime.cuda.device import open_device
 from kgen.runtime.cuda.driver import call, cu
 from kgen.runtime.cuda.libraries import library_of
-from kgen.runtime.cuda.plan import CudaPlan
 from kgen.runtime.cuda.replay import Recording, Rooms, is_capturing
 from kgen.runtime.cuda.strided import copy_view
 from kgen.runtime.cuda.weights import Resident
@@ -59,8 +58,8 @@ class CudaRun:
             self._reserve("output", name, math.prod(shape) * dtype.itemsize)
         staged: dict[str, int] = {}
         for plan, each in zip(self._plans, table.calls, strict=True):
-            for name, place in _misaligned(plan, each).items():
-                staged[name] = max(staged.get(name, 0), _bytes(place))
+            for name, place in misaligned(plan.aligned_slots, each).items():
+                staged[name] = max(staged.get(name, 0), bytes_of(place))
         for name, size in staged.items():
             self._reserve("staged", name, size)
 
@@ -148,7 +147,7 @@ class CudaRun:
 
         for plan, each in zip(self._plans, self._table.calls, strict=True):
             tensors = {name: array(address(place), place) for name, place in each.places.items()}
-            moved = {name: tensors[name] for name in _misaligned(plan, each)}
+            moved = {name: tensors[name] for name in misaligned(plan.aligned_slots, each)}
             for name, own in moved.items():
                 tensors[name] = array(base + self._offsets["staged", name], each.places[name])
                 if name != plan.output_name:
@@ -158,10 +157,10 @@ class CudaRun:
                 call(cu.cuMemcpyDtoDAsync, result.pointer, tensors[plan.output_name].pointer, result.nbytes, stream)
 
 
-def _misaligned(plan: CudaPlan, each: Call) -> dict[str, Place]:
+def misaligned(slots: Container[str], each: Call) -> dict[str, Place]:
     """The slots that the kernel cannot reach where they lie, such as the later rows of a concat."""
-    return {name: place for name, place in each.places.items() if name in plan.aligned_slots and place.offset % _VECTOR}
+    return {name: place for name, place in each.places.items() if name in slots and place.offset % _VECTOR}
 
 
-def _bytes(place: Place) -> int:
+def bytes_of(place: Place) -> int:
     return math.prod(place.shape) * place.dtype.itemsize

@@ -5,7 +5,7 @@ from functools import partial
 from kgen.packing.products import fold_product
 from kgen.runtime.backend import Constants
 from kgen.runtime.cuda.backend import generator_checksum
-from kgen.runtime.cuda.device import open_device
+from kgen.runtime.cuda.device import Device, open_device
 from kgen.runtime.cuda.memory import DeviceMemory
 from kgen.runtime.cuda.nest_probe import nest_fault
 from kgen.runtime.cuda.plan import CudaPlan
@@ -23,17 +23,21 @@ from kgen.toolchain import nvrtc
 from kgen.toolchain.cache import checksum
 
 
+def pack_nest(op: Op, constants: Constants, device: Device | None) -> tuple[NestWeights, bool, bool]:
+    """With the `is_packed` and the `wide_bias` of its problems."""
+    is_packed, wide_bias = op.is_product and op.w.name in constants.arrays, epilogue(op).bias is not None
+    if wide_bias and is_packed and op.sum_type == I32:
+        wide_bias = fold_product(op, constants.arrays, constants.shapes[op.w.name]).left.wide_bias
+    taps = [constants.shapes[op.w.name][op.w.layout.index(axis)] for axis in roles(op).taps if is_packed]
+    return NestWeights(op, constants.arrays, taps, device), is_packed, wide_bias
+
+
 class CudaNestBackend:
     def __init__(self, op: Op, constants: Constants, device: int | None) -> None:
         self.device = open_device(device)
         self.target = f"cuda:{self.device.machine.arch}"
         self.memory_like = partial(DeviceMemory, self.device)
-        self._is_packed = op.is_product and op.w.name in constants.arrays
-        self._wide_bias = epilogue(op).bias is not None
-        if self._wide_bias and self._is_packed and op.sum_type == I32:
-            self._wide_bias = fold_product(op, constants.arrays, constants.shapes[op.w.name]).left.wide_bias
-        taps = [constants.shapes[op.w.name][op.w.layout.index(axis)] for axis in roles(op).taps if self._is_packed]
-        self._weights = NestWeights(op, constants.arrays, taps, self.device)
+        self._weights, self._is_packed, self._wide_bias = pack_nest(op, constants, self.device)
         self.packed_bytes = self._weights.allocation.size
 
     def slack(self, op: Op) -> float:

@@ -25,10 +25,13 @@ Contents = dict[str, tuple[int, Iterable[np.ndarray]]]  # by buffer: its size, a
 
 
 class Resident:
-    """What a plan's buffers and scalars name, besides a call's own tensors."""
+    """What a plan's buffers and scalars name, besides a call's own tensors. With no device they stay on the host."""
 
-    def __init__(self, device: Device, contents: Contents, scalars: Mapping[str, np.ndarray]) -> None:
+    def __init__(self, device: Device | None, contents: Contents, scalars: Mapping[str, np.ndarray]) -> None:
         self.scalars = {name: self.by_value(array) for name, array in scalars.items()}
+        if device is None:
+            self.on_host = {name: b"".join(part.tobytes() for part in chunks) for name, (_, chunks) in contents.items()}
+            return
         self.allocation = buffers.Allocation(device, sum(round_up(size, _ALIGNMENT) for size, _ in contents.values()))
         self.pointers: dict[str, int] = {}
         pointer = self.allocation.pointer
@@ -43,7 +46,7 @@ class Resident:
 
 
 class Weights(Resident):
-    def __init__(self, op: Op, constants: Constants, device: Device) -> None:
+    def __init__(self, op: Op, constants: Constants, device: Device | None) -> None:
         self.folding = Folding()
         self.fit_f16 = True
         self.given = frozenset(constants.arrays)
@@ -90,7 +93,7 @@ class Weights(Resident):
 class NestWeights(Resident):
     """`taps` are the sides of a convolution's constant weights."""
 
-    def __init__(self, op: Op, constants: Mapping[str, np.ndarray], taps: Sequence[int], device: Device) -> None:
+    def __init__(self, op: Op, constants: Mapping[str, np.ndarray], taps: Sequence[int], device: Device | None) -> None:
         arrays = dict(constants)
         scalars = {s.name: arrays.pop(s.name) for s in op.input_slots if not s.layout and s.name in arrays}
         if op.is_product and (w := constants.get(op.w.name)) is not None:

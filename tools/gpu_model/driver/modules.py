@@ -128,6 +128,15 @@ def get_function(out: int, handle: int, name_pointer: int) -> None:
     write(c_uint64, out, module.functions[name])
 
 
+@call("cuModuleGetGlobal")
+def get_global(out: int, size_out: int, handle: int, name_pointer: int) -> None:
+    module, name = state.get(handle, Module), ctypes.string_at(name_pointer).decode()
+    require(name in module.addresses, Status.NOT_FOUND, f"{module.path} has no variable {name}")
+    write(c_uint64, out, module.addresses[name])
+    if size_out:
+        write(c_uint64, size_out, next(variable.size for variable in module.ptx.variables if variable.name == name))
+
+
 @call("cuFuncGetAttribute")
 def function_attribute(out: int, attribute: Int, handle: int) -> None:
     function = state.get(handle, Function)

@@ -1,0 +1,37 @@
+"""`kgen compile`."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from kgen.cli.terminal import plain, size
+from kgen.graph.headers import write_header
+from kgen.graph.headers.interface import usable_name
+from kgen.graph.model import _about, open_source
+from kgen.graph.shapes import input_shapes
+
+
+def compile(
+    model: Annotated[Path, typer.Argument(help="A model's file.")],
+    output: Annotated[Path, typer.Option("--output", "-o", help="The folder to write to.")] = Path("generated"),
+    name: Annotated[str | None, typer.Option(help="Of the files, and of NAME_run. Default: the model file's.")] = None,
+    target: Annotated[str, typer.Option(help="c, cuda, or one instruction set, such as c:avx2.")] = "c",
+    shape: Annotated[
+        list[str] | None, typer.Option(help="An input's, as x=1,3,224,224, or a dimension's; may be repeated.")
+    ] = None,
+    arch: Annotated[str | None, typer.Option(help="For cuda. Default: sm_80, which later GPUs run too.")] = None,
+    separate_weights: Annotated[
+        bool, typer.Option("--separate-weights", help="Put the weights in NAME.weights, which a run is handed.")
+    ] = False,
+) -> None:
+    """Writes a model as one self-contained header."""
+    with _about(str(model)):
+        source = open_source(model)
+        shapes = input_shapes(source.inputs, shape or [])
+        name = usable_name(model.stem) if name is None else name
+        paths = write_header(source, shapes, output, name, target=target, arch=arch, weights_apart=separate_weights)
+    for key, sizes in shapes.items():
+        print(f"Input {plain(key)}: {source.inputs[key].dtype.name}{list(sizes)}")
+    for path in paths:
+        print(f"Wrote {plain(str(path))} ({size(path.stat().st_size)})")

@@ -1,0 +1,117 @@
+"""A table as a C header: for each instruction set, the same kernels and jobs that `kgen.compile` runs."""
+
+import itertools
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import NamedTuple, cast
+
+import numpy as np
+
+from kgen.emitters.c.linking import Linker
+from kgen.emitters.c.unit import unit
+from kgen.emitters.source import Source
+from kgen.graph.headers.interface import Interface, described
+from kgen.graph.headers.packing import checked_constants
+from kgen.graph.headers.weights import MARK_BYTES, Constants, literals
+from kgen.graph.lowering.placement import Step
+from kgen.graph.native_calls import native_call
+from kgen.graph.table import Place, Table
+from kgen.runtime.cpu import native
+from kgen.runtime.cpu.backend import backend_for
+from kgen.runtime.cpu.base import CpuBackend
+from kgen.schedule.cpu.blocking import Processor
+from kgen.schedule.cpu.isa import ISAS
+from kgen.schedule.cpu.job import ALIGNMENT, FIELDS, Job, aligned
+
+_AVX2 = ("__AVX2__", "__FMA__", "__F16C__")
+_AVX512 = (*_AVX2, "__AVX512F__", "__AVX512BW__", "__AVX512DQ__", "__AVX512VL__")
+_MACROS = {
+    "avx512vnni": ("__x86_64__", *_AVX512, "__AVX512VNNI__"),
+    "avx512": ("__x86_64__", *_AVX512),
+    "avx2": ("__x86_64__", *_AVX2),
+    "neon": ("__aarch64__", "__ARM_FEATURE_DOTPROD"),
+    "portable": (),
+}
+_USUAL = ("avx512vnni", "avx2", "neon")
+_PROCESSOR = Processor(1, 32 << 10, 512 << 10)  # not this machine's, so that a header is the same wherever it is made
+_OWN_NAMES = ("run", "run_layers", "root", "memory", "mark", "H", "API", "OK", "PATH", "WORKSPACE_BYTES", "APART")
+
+
+class _Layer(NamedTuple):
+    summary: str
+    members: list[str]  # of its job, as assignments
+    slots: list[str]
+
+
+class _Path(NamedTuple):
+    isa: str
+    macros: tuple[str, ...]
+    kernels: str
+    job_type: str
+    run_job: str
+    layers: list[_Layer]
+    scratch_bytes: int
+
+
+def c_files(interface: Interface, table: Table, isa: str) -> dict[str, bytes]:
+    """By suffix. With no `isa`, for all the usual ones."""
+    constants, names = Constants(), dict.fromkeys([*([isa] if isa else _USUAL), "portable"])
+    paths = [_path(interface, table, name, constants) for name in names]
+    arena_bytes = aligned(table.arena_bytes)
+    files = {".weights": constants.file()} if interface.weights_apart else {}
+    header = interface.render(
+        "net.h.j2",
+        paths=paths,
+        groups=itertools.groupby(constants, lambda constant: [*constant.users]),
+        alignment=ALIGNMENT,
+        arena_bytes=arena_bytes,
+        workspace_bytes=ALIGNMENT + arena_bytes + max(path.scratch_bytes for path in paths),
+        weights_bytes=constants.bytes,
+        mark=next(literals(files.get(".weights", b"")[:MARK_BYTES])),
+        mark_bytes=MARK_BYTES,
+    )
+    return {".h": header} | files
+
+
+def _path(interface: Interface, table: Table, isa: str, constants: Constants) -> _Path:
+    name = interface.name
+    own = [f"{name.upper() if word.isupper() else name}_{word}" for word in _OWN_NAMES]
+    linker = Linker(name, {"__builtin_sqrtf": f"{name}_root", "restrict": "__restrict"}, own)
+    driver = unit("serial", "", ISAS[isa], "serial", alignment=ALIGNMENT).text
+    run_job = linker.entry(driver, "run_job")
+
+    def address(slot: np.ndarray | Place | None) -> str:
+        if slot is None:
+            return "NULL"
+        if isinstance(slot, np.ndarray):
+            constant = constants.add(slot, isa)
+            if interface.weights_apart:
+                return f"at->weights + {constant.offset}"
+            return f"(void *){name}_constant{constant.number}"
+        start = "at->arena" if slot.space == "arena" else f"at->tensors[{interface.number(slot.space, slot.key)}]"
+        return f"{start} + {slot.offset}" if slot.offset else start
+
+    layers, scratch_bytes = [], 0
+    for step, calls in itertools.groupby(table.calls, lambda call: call.step):
+        backend = _backend(step, isa)
+        for call in calls:
+            _, choice, job, sources, slots = native_call(
+                call, table, backend, backend.candidates(step.op, call.shape)[0]
+            )
+            members = [f"job.{role} = {linker.entry(s.text, f'kgen_{role}', s.name)};" for role, s in sources.items()]
+            numbers = [f"job.{field} = {value}" for field in FIELDS if (value := getattr(job, field))]
+            members += [", ".join(numbers[at : at + 4]) + ";" for at in range(0, len(numbers), 4)]
+            layers.append(_Layer(f"{described(step.layer)}; {choice}", members, list(map(address, slots))))
+            scratch_bytes = max(scratch_bytes, job.workspace_bytes)
+    return _Path(isa, _MACROS[isa], linker.text(), linker.entry(driver, "kgen_job"), run_job, layers, scratch_bytes)
+
+
+def _backend(step: Step, isa: str) -> CpuBackend:
+    backend = cast(CpuBackend, backend_for(step.op, checked_constants(step), ISAS[isa], _bind_here))
+    backend.processor = _PROCESSOR
+    return backend
+
+
+def _bind_here(job: Job, sources: Mapping[str, Source], slots: Sequence[native.Binding]) -> native.Run:
+    """A packer is scalar code, so it runs on this machine whichever one it packs for."""
+    return native.bind(job, {role: replace(source, machine="portable") for role, source in sources.items()}, slots)

@@ -1,0 +1,184 @@
+"""A table as a CUDA header: kgen's own kernels, launched through the CUDA runtime. Making one needs no GPU."""
+
+import re
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from kgen.emitters.c.unit import literal
+from kgen.emitters.cuda import kernel_source
+from kgen.graph.cuda_runner import bytes_of, misaligned
+from kgen.graph.headers.interface import Interface, described
+from kgen.graph.headers.packing import checked_constants
+from kgen.graph.headers.weights import Constants, literals
+from kgen.graph.lowering.placement import Step
+from kgen.graph.table import Call, Place, Table
+from kgen.runtime.cuda.nest_backend import pack_nest
+from kgen.runtime.cuda.weights import Resident, Weights
+from kgen.schedule.choice import Choice
+from kgen.schedule.cuda.candidates import candidates
+from kgen.schedule.cuda.launches import (
+    WORKSPACE,
+    WORKSPACE_ALIGNMENT,
+    Argument,
+    Buffer,
+    Launch,
+    Scalar,
+    Steps,
+    TensorMap,
+    round_up,
+)
+from kgen.schedule.cuda.machine import Machine, usual_machine
+from kgen.schedule.cuda.nests import NestProblem, nest_candidates, nest_steps
+from kgen.schedule.cuda.problem import Problem, check_supported
+from kgen.schedule.cuda.steps import steps_for
+from kgen.schedule.cuda.tiles import K_BYTES
+
+_LEAST_SHARED_BYTES = usual_machine("sm_86").shared_bytes
+
+
+class _Kernel(NamedTuple):
+    space: str  # its namespace
+    name: str
+    text: str
+    macros: list[str]
+
+
+class _Launch(NamedTuple):
+    kernel: _Kernel
+    launch: Launch
+    members: list[str]  # statements that fill its argument
+
+
+class _Layer(NamedTuple):
+    summary: str
+    before: list[str]  # the arguments of copies, for tensors that a kernel cannot reach where they lie
+    launches: list[_Launch]
+    after: list[str]
+
+
+def cuda_files(interface: Interface, table: Table, arch: str) -> dict[str, bytes]:
+    """By suffix."""
+    machine = usual_machine(arch)
+    if not arch.endswith("a"):  # later GPUs run it too, and some of those have less
+        machine = replace(machine, shared_bytes=min(machine.shared_bytes, _LEAST_SHARED_BYTES))
+    writer = _Writer(interface, table, machine)
+    layers = [writer.layer(call) for call in table.calls]
+    weights, arena_bytes = writer.constants.file(), round_up(table.arena_bytes, WORKSPACE_ALIGNMENT)
+    arguments = [value for layer in layers for each in layer.launches for value in each.launch.arguments.values()]
+    header = interface.render(
+        "net.cuh.j2",
+        machine=machine,
+        kernels=writer.kernels.values(),
+        layers=layers,
+        most_shared=writer.most_shared,
+        has_maps=any(isinstance(value, TensorMap) for value in arguments),
+        box_bytes=K_BYTES,
+        alignment=WORKSPACE_ALIGNMENT,
+        arena_bytes=arena_bytes,
+        workspace_bytes=WORKSPACE_ALIGNMENT + arena_bytes + writer.scratch_bytes,
+        weights_bytes=len(weights),
+        weights=literals(weights),
+    )
+    return {".cuh": header} | ({".weights": weights} if interface.weights_apart else {})
+
+
+def _pack(step: Step, machine: Machine) -> tuple[Resident, Callable[[Any], tuple[Choice, Steps]]]:
+    """With a function of a shape. It leaves cuBLASLt out, so that the header needs no library."""
+    op, constants = step.op, checked_constants(step)
+    if op.is_nest:
+        packed, is_packed, wide_bias = pack_nest(op, constants, None)
+
+        def of_nest(shape: Any) -> tuple[Choice, Steps]:
+            problem = NestProblem(op, shape, machine, is_packed, wide_bias)
+            return (choice := nest_candidates(problem)[0]), nest_steps(problem, choice)
+
+        return packed, of_nest
+    check_supported(op, machine)
+    weights = Weights(op, constants, None)
+
+    def of_matrix(shape: Any) -> tuple[Choice, Steps]:
+        problem = Problem(op, shape, machine, weights.folding, weights.fit_f16)
+        return (choice := candidates(problem)[0]), steps_for(problem, choice)
+
+    return weights, of_matrix
+
+
+class _Writer:
+    def __init__(self, interface: Interface, table: Table, machine: Machine) -> None:
+        self.interface, self.table, self.machine = interface, table, machine
+        self.constants, self.scratch_bytes = Constants(), 0
+        self.kernels: dict[str, _Kernel] = {}  # by their source
+        self.most_shared: dict[str, int] = {}  # by namespace
+
+    def layer(self, call: Call) -> _Layer:
+        weights, plan = _pack(call.step, self.machine)
+        choice, steps = plan(call.shape)
+        starts = {name: self._constant(np.frombuffer(content, np.uint8)) for name, content in weights.on_host.items()}
+        starts |= {name: self._start(place) for name, place in call.places.items()} | {WORKSPACE: ("at.scratch", 0)}
+        before: list[str] = []
+        after: list[str] = []
+        room = round_up(steps.workspace_bytes, WORKSPACE_ALIGNMENT)
+        for name, place in misaligned(steps.aligned_slots, call).items():
+            own, starts[name], size = _sum(*starts[name]), ("at.scratch", room), bytes_of(place)
+            if name == call.step.op.output.name:
+                after.append(f"{own}, {_sum(*starts[name])}, {size}")
+            else:
+                before.append(f"{_sum(*starts[name])}, {own}, {size}")
+            room += round_up(size, WORKSPACE_ALIGNMENT)
+        self.scratch_bytes = max(self.scratch_bytes, room)
+
+        def address(buffer: Buffer) -> str:
+            if buffer.name not in starts:
+                return "nullptr"
+            return _sum(starts[buffer.name][0], starts[buffer.name][1] + buffer.offset)
+
+        def member(field: str, value: Argument) -> str:
+            if isinstance(value, TensorMap):
+                sizes = f"{value.rows}, {value.row_bytes}, {value.box_rows}"
+                return f"if (!describe(&args.{field}, {address(value.buffer)}, {sizes})) return cudaErrorUnknown;"
+            if isinstance(value, Buffer):
+                return f"args.{field} = {address(value)};"
+            number = weights.scalars.get(value.name, 0) if isinstance(value, Scalar) else value
+            return f"args.{field} = {_number(number)};"
+
+        launches = [
+            _Launch(self._kernel(step), step, [member(*pair) for pair in step.arguments.items() if pair[1] != 0])
+            for step in steps.steps
+            if isinstance(step, Launch)
+        ]
+        return _Layer(f"{described(call.step.layer)}; {choice}", before, launches, after)
+
+    def _constant(self, array: np.ndarray) -> tuple[str, int]:
+        return "at.weights", self.constants.add(array).offset
+
+    def _start(self, place: Place) -> tuple[str, int]:
+        if place.space == "constant":
+            base, offset = self._constant(self.table.constants[int(place.key)])
+            return base, offset + place.offset
+        if place.space == "arena":
+            return "at.arena", place.offset
+        return f"at.tensors[{self.interface.number(place.space, place.key)}]", place.offset
+
+    def _kernel(self, launch: Launch) -> _Kernel:
+        source = kernel_source(launch.kernel)
+        if source.text not in self.kernels:
+            text = source.text.replace('extern "C" __global__', "static __global__")
+            text = re.sub("^#pragma nv_diag_suppress.*\n", "", text, flags=re.MULTILINE).strip()
+            macros = list(dict.fromkeys(re.findall(r"^#define (\w+)", text, re.MULTILINE)))
+            self.kernels[source.text] = _Kernel(f"kernel{len(self.kernels) + 1}", source.name, text, macros)
+        kernel = self.kernels[source.text]
+        self.most_shared[kernel.space] = max(self.most_shared.get(kernel.space, 0), launch.shared_bytes)
+        return kernel
+
+
+def _sum(base: str, offset: int) -> str:
+    return f"{base} + {offset}" if offset else base
+
+
+def _number(value: float) -> str:
+    if isinstance(value, float):
+        return literal(value)
+    return "INT64_MIN" if value == -(2**63) else str(value)

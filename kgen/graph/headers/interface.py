@@ -1,0 +1,121 @@
+"""What a header's caller sees, and how users' names are spelled in it."""
+
+from __future__ import annotations
+
+import json
+import math
+import re
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+
+import kgen
+from kgen.emitters.source import templates
+from kgen.errors import KgenError
+from kgen.graph.dims import shape_of, size_of
+from kgen.graph.lowering.layer import Layer
+from kgen.graph.ports import Source
+from kgen.graph.program import Program
+from kgen.graph.table import Table
+
+_LONGEST_NAME = 60
+_NAME = re.compile(r"[A-Za-z][A-Za-z0-9]*(_[A-Za-z0-9]+)*")
+# Keywords of C and C++, what compilers and standard headers define as macros, and the run function's own names.
+_RESERVED = frozenset(
+    """alignas alignof and and_eq asm auto bitand bitor bool break case catch char class co_await co_return co_yield
+    compl complex concept const const_cast consteval constexpr constinit continue decltype default delete do double
+    dynamic_cast else enum errno explicit export extern false far float for friend goto i386 if imaginary inline int
+    interface linux long math_errhandling mips mutable namespace near new noexcept noreturn not not_eq nullptr operator
+    or or_eq pixel private protected public register reinterpret_cast requires restrict return short signed sizeof small
+    sparc static static_assert static_cast stderr stdin stdout stream struct sun switch template tensors this
+    thread_local throw true try typedef typeid typename typeof typeof_unqual union unix unsigned using vector virtual
+    void volatile weights weights_bytes while workspace workspace_bytes xor xor_eq""".split()  # noqa: SIM905
+)
+
+
+def check_name(name: str) -> None:
+    if not _NAME.fullmatch(name) or len(name) > _LONGEST_NAME:
+        raise KgenError(f"a header's name starts C identifiers, so {name[:80]!r} will not do. Try {usable_name(name)}")
+
+
+def usable_name(text: str, otherwise: str = "net") -> str:
+    name = "_".join(re.findall("[A-Za-z0-9]+", text))[: _LONGEST_NAME - 10].strip("_")
+    return name if name[:1].isalpha() else f"{otherwise}_{name}".strip("_")
+
+
+def quoted(text: str) -> str:
+    """For a comment: ASCII on one line, with nothing that could end the comment, open another or form a trigraph."""
+    shown = json.dumps(text if len(text) <= 2 * _LONGEST_NAME else f"{text[:_LONGEST_NAME]}...{text[-_LONGEST_NAME:]}")
+    return re.sub(r"[*?\x7f]", lambda found: f"\\u{ord(found[0]):04x}", shown)
+
+
+def described(layer: Layer) -> str:
+    return f"{quoted(layer.name)}: {layer.op.kind}, {layer.precision}"
+
+
+class Parameter(NamedTuple):
+    space: str  # "input" or "output"
+    key: str
+    name: str
+    dtype: np.dtype
+    shape: tuple[int, ...]
+    meaning: np.dtype  # the model's own type, which is held as `dtype`
+    table: int | None  # the length of the shortest table that it indexes
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def c_type(self) -> str:
+        if self.dtype == np.float32:
+            return "float"
+        return f"{'' if self.dtype.kind == 'i' else 'u'}int{8 * self.dtype.itemsize}_t"
+
+    @property
+    def declaration(self) -> str:
+        return f"{'const ' * (self.space == 'input')}{self.c_type} *{self.name}"
+
+    @property
+    def summary(self) -> str:
+        held = f", held as {self.dtype.name}" if self.meaning != self.dtype else ""
+        held += ", as bits" if self.dtype.kind not in "iub" and self.dtype != np.float32 else ""
+        return f"{self.space} {quoted(self.key)}, {self.meaning.name}{list(self.shape)}{held}"
+
+
+@dataclass(frozen=True)
+class Interface:
+    name: str
+    parameters: tuple[Parameter, ...]  # inputs, then outputs
+    weights_apart: bool
+
+    @staticmethod
+    def of(name: str, source: Source, program: Program, table: Table, weights_apart: bool) -> Interface:
+        parameters: list[Parameter] = []
+        taken = set(_RESERVED)
+
+        def add(space: str, key: str, dtype: np.dtype, shape: tuple[int, ...], meaning: np.dtype) -> None:
+            word = usable_name(key, space).lower()
+            if word.endswith("_t") or word.startswith((f"{name.lower()}_", "st_", "sa_", "si_")):
+                word = f"{space}_{word}_data"
+            while word in taken:
+                word = f"{word}_{len(parameters)}"
+            taken.add(word)
+            lengths = [size_of(length, {}) for index, length in program.tables if (space, key) == ("input", index)]
+            parameters.append(Parameter(space, key, word, dtype, shape, meaning, min(lengths, default=None)))
+
+        for key, port in source.inputs.items():
+            node = program.graph.inputs[key]
+            add("input", key, node.dtype, shape_of(node.shape, {}), port.dtype)
+        for key, (dtype, shape) in table.outputs.items():
+            add("output", key, dtype, shape, program.graph.outer_dtypes.get(key, dtype))
+        return Interface(name, tuple(parameters), weights_apart)
+
+    def number(self, space: str, key: str | int) -> int:
+        return next(number for number, found in enumerate(self.parameters) if found[:2] == (space, key))
+
+    def render(self, template: str, **context: Any) -> bytes:
+        names = {"name": self.name, "NAME": self.name.upper(), "version": kgen.__version__}
+        own = {"parameters": self.parameters, "weights_apart": self.weights_apart}
+        return templates("kgen.graph.headers").get_template(template).render(names | own | context).encode()
