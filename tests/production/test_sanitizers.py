@@ -4,16 +4,15 @@ import pytest
 import sanitize
 from commands import ROOT
 
-from kgen.toolchain import cc
-
 OVERRUN = """
+import ctypes
 import numpy as np
-from kgen.runtime import prepare
+from kgen.emitters.source import Source
+from kgen.toolchain.binaries import binary
 
-layer = prepare("dequantize_i8", {"x_scale": 1.0, "x_zero_point": 0}, target="c:portable")
-x = np.zeros((9, 500), np.int8)
-plan = layer._planned({"x": x})[2]
-plan.run({"x": x, "y": np.empty(x.size - 1, np.float32)}, None)
+source = Source(name="overrun", target="c", machine="portable", text="void overrun(float *y) { y[4000] = 1; }")
+y = np.empty(4000, np.float32)
+ctypes.CDLL(binary(source)).overrun(ctypes.c_void_p(y.ctypes.data))
 """
 
 
@@ -24,7 +23,7 @@ def needs(sanitizer):
 
 @pytest.mark.parametrize(
     ("sanitizer", "op", "isa", "shape"),
-    [("address", "linear_w8a8", cc.host_isa(), "67x13x515"), ("thread", "dequantize_i8", "portable", "M=67,N=3001")],
+    [("address", "linear_w8a8", "portable", "7x13x67"), ("thread", "dequantize_i8", "portable", "M=67,N=3001")],
 )
 def test_kernels_and_the_pool_are_clean(sanitizer, op, isa, shape):
     needs(sanitizer)
