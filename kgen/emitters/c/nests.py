@@ -56,7 +56,7 @@ def _kernel(op: Op, isa: Isa, is_pooled: bool) -> Source:
         "has_parts": passes.has_parts,
         "is_pooled": is_pooled,
         "sizes": (op.x.dtype.size, op.output.dtype.size * (op.output.name in passes.streamed)),
-        "streams": [(place, slot.dtype.size) for place, slot in enumerate(operand_slots(op)) if _is_stream(op, slot)],
+        "streams": [(i, slot.dtype.size) for i, slot in enumerate(operand_slots(op)) if slot and _is_stream(op, slot)],
         "ahead_bytes": _AHEAD_BYTES,
         "partial_sums": PARTIAL_SUMS,
         "walk": walk,
@@ -66,9 +66,9 @@ def _kernel(op: Op, isa: Isa, is_pooled: bool) -> Source:
     )
 
 
-def _is_stream(op: Op, slot: Slot | None) -> bool:
+def _is_stream(op: Op, slot: Slot) -> bool:
     """Whether it is likely to be as large as the output."""
-    return bool(slot and slot.name in passes_of(op).streamed and len(slot.layout) >= len(op.output.layout))
+    return slot.name in passes_of(op).streamed and len(slot.layout) >= len(op.output.layout)
 
 
 @dataclass
