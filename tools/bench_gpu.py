@@ -27,7 +27,7 @@ LAYERS = [
 ]
 RACES = {
     "linear_int4_g128": (1, 16),
-    "linear_q4_k": (1, 16, 128, 4096),
+    "linear_q4_k": (1, 16, 64, 256, 4096),
     "linear_w8a8_dynamic": (32, 512, 4096),
     "linear_fp8_rowwise": (16, 512, 4096),
     "linear_fp8": (16, 512, 4096),

@@ -62,7 +62,7 @@ def _slab_choices(problem: Problem, kernel: str, shapes: tuple[tuple[int, int, i
     (m, n, k), machine = problem.shape, problem.machine
     for tile_m, tile_n, warp_tiles, warps_k in shapes:
         settings = {"tile_m": tile_m, "tile_n": tile_n, "warp_tiles": warp_tiles, "warps_k": warps_k}
-        least, usual = (2, 2) if kernel == "slabs" else (3, 4 if tile_m <= 64 else 8)
+        least, usual = (2, 2) if kernel == "slabs" else (3, 6 if tile_m == 16 else 4 if tile_m <= 64 else 8)
         splits = _splits(problem, ceil_div(m, tile_m) * ceil_div(n, tile_n), problem.layout.slabs(k) // warps_k)
         for stages, split in itertools.product(problem.op.allowed("cuda", "stages") or (usual,), splits):
             choice = Choice.of(kernel, **settings, stages=stages, split=split)
