@@ -89,7 +89,11 @@ def race_floats(bench: Bench) -> None:
     import torch
 
     torch.set_num_threads(bench.threads)
-    normal = partial(np.random.default_rng(0).standard_normal, dtype=np.float32)
+    rng = np.random.default_rng(0)
+
+    def normal(shape: tuple[int, ...]) -> np.ndarray:
+        return rng.standard_normal(shape, np.float32)
+
     q, k, v = (normal((TOKENS, HEADS, HEAD_SIZE)).swapaxes(0, 1) for _ in range(3))
     problems = [("q by k", q, k.swapaxes(1, 2), False), ("scores by v", normal((HEADS, TOKENS, TOKENS)), v, False)]
     problems += ((f"{m}x{n}x{depth}", normal((m, depth)), normal((depth, n)), True) for m, n, depth in LAYERS)

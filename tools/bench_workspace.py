@@ -13,7 +13,7 @@ from functools import partial
 import numpy as np
 from bench_products import Convolution
 
-from kgen.runtime import dispatch, prepare
+from kgen.runtime import Prepared, dispatch, prepare
 
 SHAPES = (Convolution(14, 32, 32, 3), Convolution(56, 64, 64, 3))
 _TURN = 50  # calls in a row
@@ -23,7 +23,10 @@ def ways(shape: Convolution, target: str) -> dict[str, Callable[[], object]]:
     constants, x = shape.tensors()
     w, zero_point, tensors = constants["w"], constants["x_zero_point"], {"x": x}
     offset = -int(zero_point) * w.sum(axis=(1, 2, 3), dtype=np.int32)
-    prepared = partial(prepare, "conv2d_w8a8", target=target, **shape.attributes)
+
+    def prepared(arrays: dict[str, np.ndarray]) -> Prepared:
+        return prepare("conv2d_w8a8", arrays, target=target, **shape.attributes)
+
     folded, given = prepared(constants), prepared(constants | {"offset": offset})
     late = prepared({name: array for name, array in constants.items() if not name.startswith("w")})
     weights = {name: array for name, array in constants.items() if name.startswith("w")}

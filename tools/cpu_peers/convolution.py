@@ -19,6 +19,6 @@ def in_onednn(
     real_bias = torch.from_numpy(layer["bias"].astype(np.float32) * layer["w_scale"] * layer["x_scale"])
     w_side = w, w_scale, torch.zeros_like(w_scale, dtype=torch.int64)
     y_side = layer["y_scale"].item(), layer["y_zero_point"].item(), None
-    arguments = (image, *x_grid, *w_side, real_bias, *window, *y_side, "none", [], "")
+    arguments: tuple = (image, *x_grid, *w_side, real_bias, *window, *y_side, "none", [], "")
     convolve = operations.qconv_pointwise
     return lambda: convolve(*arguments).numpy().transpose(0, 2, 3, 1)
