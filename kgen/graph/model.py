@@ -150,7 +150,7 @@ class Model:
         return Plan(program, table, runner.bind(table))
 
     def _load(self, shapes: tuple[Shape, ...]) -> tuple[Program, Runner]:
-        program = lower(self._source.graph(dict(zip(self.inputs, shapes, strict=True))))
+        program = lower(self._source.graph(dict(zip(self.inputs, shapes, strict=True))), self.target)
         return program, open_runner(program, self.target)
 
 

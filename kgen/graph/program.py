@@ -41,11 +41,11 @@ class Program:
         return all(assumption.holds(sizes) for assumption in self.assumptions)
 
 
-def lower(graph: Graph) -> Program:
+def lower(graph: Graph, target: str = "c") -> Program:
     """Runs the passes and makes the steps. Raises ModelError with all the nodes that have no kernel."""
     graph, statics = optimize(graph), Statics()
     with dims.assuming() as assumptions:
-        steps, views = place(graph, partition(graph, statics), statics)
+        steps, views = place(graph, partition(graph, statics, has_tables=target != "cuda"), statics)
     return Program(graph, tuple(steps), views, graph.assumptions | assumptions, _tables(graph))
 
 

@@ -49,6 +49,27 @@ def test_a_bias_joins_the_sum_only_on_its_grid(scale, is_summed):
     assert (steps[-1].op.extras[0].name == "bias") == is_summed
 
 
+@pytest.mark.parametrize("rounds", [0, 5])
+def test_a_costly_function_of_codes_is_one_map_but_stays_fused_on_a_gpu(rounds):
+    x = qdq(conv(qdq(IMAGES, 2**-4, 128), 1), 0.25, 99)
+    y = apply("sigmoid", x)
+    for index in range(rounds):
+        y = apply("add", qdq(y, 2.0 ** (index - 7), index), 0.25)
+    graph = graph_of(ops.quantize(apply("mul", x, y), *grid(0.25, 20)), x=IMAGES)
+    steps = lowered(graph)
+    assert kinds(steps)[1:] == [("convolution", "int8"), ("map", "codes")]
+    assert str(steps[1].op.fusion) == "acc + bias"
+    assert len(lower(graph, "cuda").steps[1].layer.nodes) > len(steps[1].layer.nodes) or rounds
+
+
+def test_a_float_remainder_is_exact_or_refused():
+    x = ops.placeholder(np.float32, (6,))
+    lowered(graph_of(apply("rem", x, -2), x=x), {"x": np.float32([3e38, -7.25, 1e-40, np.inf, 8388609, 2])}, 0)
+    for divisor in (3, 0.5, x):
+        with pytest.raises(ModelError, match="remainder of floats"):
+            lower(graph_of(apply("rem", x, divisor), x=x))
+
+
 def test_attention_reads_and_writes_its_heads_in_place():
     def dynamic(x):
         pair = ops.dynamic_grid(x)

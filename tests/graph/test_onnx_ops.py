@@ -71,6 +71,15 @@ def test_onnx_float_tests_match(node_tests):
         assert_close(*run_node_test(test, lambda array: array.dtype == np.int64 or array.ndim <= 1), tolerance=2e-4)
 
 
+def test_a_dilated_mean_is_refused_only_where_runtimes_disagree(node_tests):
+    for test in node_tests:
+        if test.name.endswith("averagepool_3d_dilations_large_count_include_pad_is_1_ceil_mode_is_True"):
+            with pytest.raises(kgen.KgenError, match="runtimes disagree"):
+                run_node_test(test, lambda array: False)
+        elif "averagepool_3d" in test.name:
+            assert_close(*run_node_test(test, lambda array: False))
+
+
 def codes(*shape, dtype=np.uint8):
     return RNG.integers(np.iinfo(dtype).min, np.iinfo(dtype).max, shape, dtype, endpoint=True)
 

@@ -31,7 +31,7 @@ def write_header(
         raise TargetError(f"there is no header for the target {target!r}. The targets are {', '.join(targets)}")
     if arch and target != "cuda":
         raise TargetError("an architecture is for the target cuda. An instruction set is a target, such as c:avx2")
-    program = lower(source.graph(shapes))
+    program = lower(source.graph(shapes), target)
     table = make_table(program, {})
     interface = Interface.of(name, source, program, table, weights_apart)
     if target == "cuda":

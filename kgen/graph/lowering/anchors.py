@@ -12,6 +12,7 @@ from kgen.graph.lowering.statics import Statics
 from kgen.spec.dtypes import U8
 from kgen.spec.nest_rules import check_nest
 from kgen.spec.op import Grid, Op, Tensor
+from kgen.spec.op_rules import Refusal
 
 _REDUCTIONS = {"max": "amax", "min": "amin", "layer": "layer_norm", "rms": "rms_norm"}
 
@@ -30,6 +31,17 @@ def _described(layer: Layer) -> Layer:
 def map_layer(members: Sequence[Node], statics: Statics, stored: Container[Node]) -> Layer:
     frame = Frame.of(members[-1].shape)
     return _described(Fusion(members, frame, statics, stored).layer("map", frame.layout(members[-1])))
+
+
+def lookup_layer(members: Sequence[Node], statics: Statics, stored: Container[Node]) -> Layer:
+    """A map that must stay whole. If its grids are too many to be inputs, they are numbers in a kernel of its own."""
+    try:
+        return map_layer(members, statics, stored)
+    except Refusal:
+        frame = Frame.of(members[-1].shape)
+        fusion = Fusion(members, frame, statics, stored)
+        fusion.has_literal_grids = True
+        return _described(fusion.layer("map", frame.layout(members[-1])))
 
 
 def gather_layer(members: Sequence[Node], statics: Statics, stored: Container[Node]) -> Layer:

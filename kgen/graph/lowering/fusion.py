@@ -57,6 +57,7 @@ class Fusion:
         if len(kinds) > 1:
             raise decline("integer and float arithmetic do not share a kernel")
         self.is_integer = kinds == {True}
+        self.has_literal_grids = False
         self.tensors: list[Tensor] = []
         self.operands: dict[str, Node] = {}
         self.terms: dict[Node, Expr] = {}
@@ -119,7 +120,7 @@ class Fusion:
 
     def _parameter(self, node: Node) -> Expr:
         """Of a grid. It is an input even if it is a constant, so that layers which differ only in it share a kernel."""
-        return self.read(node) if node.is_constant else self.term(node)
+        return self.read(node) if node.is_constant and not self.has_literal_grids else self.term(node)
 
     def _spelled(self, node: Node) -> Expr:
         x = node.inputs[0]

@@ -6,14 +6,16 @@ the last node of a layer is stored, so nothing else in it may be read from outsi
 """
 
 import heapq
+import itertools
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import suppress
 from functools import cache, partial
 
 from kgen.errors import ModelError
 from kgen.graph.elementwise import ELEMENTWISE, F32
 from kgen.graph.ir import Graph, Node
-from kgen.graph.lowering import anchors
+from kgen.graph.lowering import anchors, lookups
 from kgen.graph.lowering.arithmetic import is_integer, is_widening, must_be_stored
 from kgen.graph.lowering.layer import Layer
 from kgen.graph.lowering.products import Product
@@ -28,9 +30,9 @@ _BUILDERS = {
 }
 
 
-def partition(graph: Graph, statics: Statics) -> list[Layer]:
+def partition(graph: Graph, statics: Statics, has_tables: bool) -> list[Layer]:
     """The layers in the order in which they run. Raises ModelError with every node that has no kernel."""
-    return _Partition(graph, statics).layers()
+    return _Partition(graph, statics).layers(has_tables)
 
 
 def _is_read_through(node: Node) -> bool:
@@ -50,11 +52,13 @@ class _Partition:
         self.owners: dict[Node, Layer] = {}
         self.problems: dict[str, None] = {}
 
-    def layers(self) -> list[Layer]:
+    def layers(self, has_tables: bool) -> list[Layer]:
         for node in self.nodes:
             if node.op.startswith("dynamic_") and node not in self.owners:
                 x = node.inputs[0]
                 self.claim(node, [self.readers[x]], partial(anchors.dynamic_layer, x, statics=self.statics, stored=()))
+        if has_tables:
+            self.claim_lookups()
         # The later of two anchors goes first, so a residual add joins the branch that finishes last.
         for node in reversed(self.nodes):
             if node.op in ("dot", "conv", *_BUILDERS):
@@ -82,6 +86,18 @@ class _Partition:
             raise ModelError("\n  ".join(["has nodes that kgen cannot run:", *self.problems]))
         end = len(self.nodes)
         return sorted(layers, key=lambda layer: min(self.position.get(r.node, end) for r in layer.results.values()))
+
+    def claim_lookups(self) -> None:
+        origins = lookups.origins(self.nodes, self.statics)
+        for node in reversed(origins):
+            if lookups.is_byte(node) and node not in self.owners:
+                inside = itertools.takewhile(lambda members: members[0] in origins, self.chains(node))
+                runs = [members for members in inside if lookups.repays(members, origins)]
+                for members in reversed(runs):
+                    with suppress(Refusal):
+                        layer = anchors.lookup_layer(members, self.statics, self.owners)
+                        self.owners |= dict.fromkeys(layer.nodes, layer)
+                        break
 
     def builder(self, anchor: Node) -> Callable[[Sequence[Node]], Layer]:
         if anchor.op in _BUILDERS:

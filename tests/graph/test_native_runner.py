@@ -1,0 +1,96 @@
+"""Models on the C target, against the evaluator."""
+
+import os
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+from graph_kit import GraphSource, assert_close, feed_for, graph_of, grid, qdq, weights
+
+import kgen
+from kgen.graph import dims, ops
+from kgen.graph.evaluate import evaluate
+from kgen.graph.model import Model
+from kgen.graph.ops import apply
+from kgen.runtime.cpu import native, plan
+
+BATCH, LENGTH = dims.symbol("batch"), dims.symbol("length")
+
+
+def encoder():
+    """With a table, packed weights, a product of two inputs, a reduction, and a constant that follows the sizes."""
+    ids, rng = ops.placeholder(np.int64, (BATCH, LENGTH)), np.random.default_rng(0)
+    positions = ops.reshape(ops.cast(ops.iota(LENGTH), np.float32), (LENGTH, 1))
+    x = apply(
+        "add", ops.gather(ops.constant(rng.normal(size=(30, 64)), np.float32), ids), apply("mul", positions, 0.01)
+    )
+    x = ops.dot(x, weights((64, 48), 2**-9), "bmk,kn->bmn")
+    return graph_of(ops.softmax(ops.dot(x, x, "bmk,bnk->bmn"), 2), x, ids=ids)
+
+
+def ids(*shape):
+    return {"ids": np.random.default_rng(shape).integers(-30, 30, shape)}
+
+
+@pytest.fixture(scope="module")
+def model():
+    return Model(GraphSource(encoder()), "c")
+
+
+def test_new_sizes_compile_nothing_and_make_no_call_from_python(model, monkeypatch):
+    monkeypatch.delattr(native, "binary")
+    monkeypatch.delattr(plan.CpuPlan, "run")
+    for shape in [*((1, length) for length in range(14)), (3, 1), (0, 4), (5, 61), (1, 300), (1, 2)]:
+        assert_close(model.run(ids(*shape)), evaluate(encoder(), ids(*shape)), 1e-4)
+
+
+def test_threads_share_a_model_and_its_memory(model):
+    feeds = [ids(1 + index % 3, 20 + 30 * (index % 5)) for index in range(60)]
+    with ThreadPoolExecutor(6) as pool:
+        results = list(pool.map(model.run, feeds))
+    np.testing.assert_equal(results, [model.run(feed) for feed in feeds])
+
+
+@pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
+def test_a_child_of_fork_runs_a_model(model):
+    want = model.run(feed := ids(2, 200))
+    if not (child := os.fork()):
+        os._exit(not np.array_equal(model.run(feed)["y0"], want["y0"]))
+    assert os.waitpid(child, 0)[1] == 0
+
+
+def test_a_repeated_shape_is_still_checked(model):
+    given = ids(4, 4)["ids"]
+    want = model.run({"ids": given})
+    for same in (given, np.asfortranarray(given), np.repeat(given, 2, 1)[:, ::2], given):
+        np.testing.assert_equal(model.run({"ids": same}), want)
+    with pytest.raises(kgen.KgenError, match="holds 30"):
+        model.run({"ids": np.full((4, 4), 30)})
+    with pytest.raises(kgen.KgenError, match="is int32"):
+        model.run({"ids": given.astype(np.int32)})
+
+
+def test_a_timed_run_gives_the_outputs_and_a_time_for_each_call(model):
+    _, table, run = model.plan({"ids": (2, 9)})
+    outputs = {name: np.empty(shape, dtype) for name, (dtype, shape) in table.outputs.items()}
+    seconds = run.timed(ids(2, 9), outputs)
+    np.testing.assert_equal(outputs, model.run(ids(2, 9)))
+    assert seconds.shape == (len(table.calls),) and (seconds > 0).all()
+
+
+@pytest.mark.parametrize("target", ["c", "c:portable"])
+def test_a_net_of_codes_is_exact_at_any_size(target, monkeypatch):
+    def conv(x, seed, groups=1):
+        w = weights((8, 3, 3, 8 // groups), seed=seed)
+        return qdq(ops.conv(x, w, padding=[(1, 1)] * 2, groups=groups), 0.5, 120)
+
+    images = ops.placeholder(np.float32, (BATCH, LENGTH, LENGTH, 8))
+    x = conv(qdq(images, 2**-4, 128), 1)
+    x = qdq(apply("mul", x, qdq(apply("max", apply("min", x, 3), -1), 0.25, 9)), 0.5, 7)
+    x = qdq(apply("add", conv(x, 2, 8), x), 2, 99)
+    graph = graph_of(ops.quantize(ops.pool("max", x, (2, 2), padding=[(0, 1)] * 2), *grid(2, 99)), x=images)
+    model = Model(GraphSource(graph), target)
+    monkeypatch.delattr(native, "binary")
+    for size in (1, 3, 12):
+        feed = feed_for(graph, size=size)
+        assert_close(model.run(feed), evaluate(graph, feed), 0)
