@@ -9,7 +9,19 @@ import typer
 import kgen
 
 # Each is in the module of its name: a function, or a group of them.
-COMMANDS = ("build", "compile", "autotune", "bench", "explain", "compare", "records", "cache", "doctor", "schema")
+COMMANDS = (
+    "build",
+    "compile",
+    "autotune",
+    "bench",
+    "explain",
+    "decompose",
+    "compare",
+    "records",
+    "cache",
+    "doctor",
+    "schema",
+)
 
 
 def _show_version(asked: bool) -> None:

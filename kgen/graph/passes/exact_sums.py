@@ -39,8 +39,9 @@ def onto(part: Node, letters: str, others: str) -> Node | None:
         return None
     sizes = {letters[axis]: part.shape[axis] for axis in varying}
     order = [list(sizes).index(letter) for letter in others if letter in sizes]
-    turned = folded(ops.transpose(ops.reshape(part, list(sizes.values())), order))
-    return ops.reshape(turned, [sizes.get(letter, 1) for letter in others] if sizes else ())
+    if order != sorted(order):
+        part = folded(ops.transpose(ops.reshape(part, list(sizes.values())), order))
+    return ops.reshape(part, [sizes.get(letter, 1) for letter in others] if sizes else ())
 
 
 def sum_scale(product: Node) -> Node | None:

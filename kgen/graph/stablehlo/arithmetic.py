@@ -1,7 +1,5 @@
 """The elementwise ops."""
 
-from collections.abc import Callable
-
 import numpy as np
 
 from kgen.graph import ops
@@ -13,6 +11,7 @@ from kgen.graph.ops import apply
 from kgen.graph.stablehlo.bits import wrapped
 from kgen.graph.stablehlo.call import Call, converted, converts, uniform_value
 from kgen.graph.stablehlo.constraints import constrain
+from kgen.graph.stablehlo.functions import COMPOUND, remainder
 from kgen.graph.stablehlo.types import TensorType, Unsupported
 
 _PLAIN = {
@@ -38,12 +37,19 @@ def _plain(call: Call) -> Node:
     op, kind = _PLAIN[call.op], call.result
     if kind.quantized:
         _require_one_storage(call, [*call.operand_types, kind])
-        return call.typed(apply(op, *call.operands))
+        return _remainder(call) if op == "rem" else call.typed(apply(op, *call.operands))
     if op == "pow" and not is_float(kind.dtype):
         raise Unsupported("powers of integers are not supported")
     if is_float(kind.dtype) and (shorter := _shortened(op, *call.operands)):
         return shorter
     return wrapped(apply(_ON_BOOLS[op] if kind.dtype == BOOL else op, *call.operands), kind)
+
+
+def _remainder(call: Call) -> Node:
+    a, b = (x.quantized for x in call.operands)
+    assert a and b
+    largest = (a.high - a.low) * float(a.scale) / float(b.scale)
+    return converted(remainder(*map(_values, call.operands), largest), call.result)
 
 
 def _shortened(op: str, a: Node, b: Node | None = None) -> Node | None:
@@ -69,52 +75,15 @@ def _shortened(op: str, a: Node, b: Node | None = None) -> Node | None:
     return mean
 
 
-def _expm1(x: Node) -> Node:
-    """Near 0, exp(x) - 1 would lose the digits that tanh keeps."""
-    power = apply("exp", x)
-    near = apply("mul", apply("tanh", apply("mul", x, 0.5)), apply("add", power, 1))
-    return apply("where", apply("less", apply("abs", x), 0.5), near, apply("sub", power, 1))
-
-
-def _log1p(x: Node) -> Node:
-    """The quotient makes up for the rounding of 1 + x."""
-    total, bounded = apply("add", x, 1), apply("min", x, 2.0**64)
-    kept = apply("sub", apply("add", bounded, 1), 1)
-    return apply("where", apply("equal", kept, 0), x, apply("mul", apply("log", total), apply("div", bounded, kept)))
-
-
-def _cbrt(x: Node) -> Node:
-    """A step of Newton's method makes up for 1/3 being rounded."""
-    size = apply("abs", x)
-    root = apply("pow", size, 1 / 3)
-    excess = apply("div", apply("sub", root, apply("div", size, apply("mul", root, root))), 3)
-    excess = apply("where", apply("not_equal", excess, excess), 0, excess)
-    return apply("mul", apply("sign", x), apply("sub", root, excess))
-
-
-def _erfc(x: Node) -> Node:
-    return apply("sub", 1, apply("erf", x))
-
-
-_COMPOUND: dict[str, Callable[..., Node]] = {
-    "rsqrt": lambda x: apply("div", 1, apply("sqrt", x)),
-    "tan": lambda x: apply("div", apply("sin", x), apply("cos", x)),
-    "exponential_minus_one": _expm1,
-    "log_plus_one": _log1p,
-    "cbrt": _cbrt,
-    "chlo.erfc": _erfc,
-}
-
-
 def _values(x: Node) -> Node:
     """In a type that is wide enough for several steps."""
     return x if x.dtype == np.float64 else ops.cast(x, F32)
 
 
-@converts(*_COMPOUND)
+@converts(*COMPOUND)
 def _compound(call: Call) -> Node:
     _require_one_storage(call, [*call.operand_types, call.result])
-    return converted(_COMPOUND[call.op](_values(call[0])), call.result)
+    return converted(COMPOUND[call.op](*map(_values, call.operands)), call.result)
 
 
 @converts("chlo.square")

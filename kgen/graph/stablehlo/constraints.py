@@ -45,7 +45,7 @@ _LONGEST = 600  # characters of a message; a per-axis type can have thousands of
 def explained(message: str) -> str:
     """One of MLIR's messages, with the constraint's label."""
     # Of a quantized type that is invalid, the verifier says only that the op does not take it.
-    if got := re.search(r"but got '(tensor<.*>)'$", message):
+    if got := re.search(r"but got '(tensor<[^']*>)'$", message):
         try:
             tensor_type(got[1])
         except Unsupported:

@@ -26,7 +26,9 @@ def _constant(call: Call) -> Node:
     if not isinstance(value, np.ndarray):
         raise Unsupported("only dense<...> constants are supported, not resources or sparse ones")
     is_splat = value.size > 1 and not any(value.strides)
-    stored = ops.constant(np.asarray(value.flat[0] if is_splat else value).astype(call.result.dtype, copy=False))
+    # Unsigned codes are written as signed integers of their width.
+    elements = np.asarray(value.flat[0] if is_splat else value).astype(call.result.element, copy=False)
+    stored = ops.constant(elements, call.result.dtype)
     if is_splat and grid and grid.axis is not None:
         return ops.bitcast(ops.broadcast(stored, value.shape), stored.dtype, grid)
     return ops.broadcast(call.typed(stored), value.shape)

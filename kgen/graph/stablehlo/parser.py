@@ -1,7 +1,7 @@
 """Reads a file with MLIR's parser and verifier, into plain records that need no MLIR context."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -99,16 +99,20 @@ def _from_text(data: bytes, context: ir.Context) -> ir.Module:
     try:
         return ir.Module.parse(text, context)
     except ir.MLIRError as error:
-        first = error.error_diagnostics[0]
-        raise ModelError(f"{_place(first.location)}: {explained(first.message)}") from None
+        raise ModelError(_problem(error.error_diagnostics)) from None
+
+
+def _problem(diagnostics: Sequence[Any]) -> str:
+    """The first message says most, but only a later one may have a place."""
+    place = next(filter(None, (_place(diagnostic.location) for diagnostic in diagnostics)), "")
+    return f"{place and f'{place}: '}{explained(diagnostics[0].message)}"
 
 
 def _from_bytecode(data: bytes, context: ir.Context) -> ir.Module:
     problems: list[str] = []
 
     def note(diagnostic: ir.Diagnostic) -> bool:
-        place = _place(diagnostic.location)
-        problems.append(f"{place and f'{place}: '}{explained(diagnostic.message)}")
+        problems.append(_problem([diagnostic]))
         return True
 
     handler = context.attach_diagnostic_handler(note)
@@ -126,6 +130,7 @@ def _from_bytecode(data: bytes, context: ir.Context) -> ir.Module:
 
 def _place(location: Any) -> str:
     """Bytecode has no lines of its own, but may keep those of its source."""
+    location = ir.Location.from_attr(location.attr, location.context)  # a diagnostic's comes without its class
     if isinstance(location, ir.FileLineColLoc) and location.start_line:
         source = "" if location.filename == "-" or "\n" in location.filename else f" of {location.filename}"
         return f"line {location.start_line}{source}"

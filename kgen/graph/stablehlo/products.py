@@ -82,7 +82,7 @@ def _convolution(call: Call) -> Node:
         "dilation": call.each("rhs_dilation", count, 1),
         "input_dilation": call.each("lhs_dilation", count, 1),
     }
-    shape = ops.conv(x, w, groups=groups, **window).shape
+    shape = ops.conv(x, w, groups=groups, **window).shape if count else (x.shape[0], w.shape[0])
     if count == 0:
         x, w = (ops.reshape(side, (side.shape[0], 1, side.shape[1])) for side in (x, w))
     for rows in shape[1 : max(count - len(SPATIAL), 0) + 1]:
