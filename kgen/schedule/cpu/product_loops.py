@@ -210,7 +210,7 @@ def product_candidates(op: Op, product: Product, processor: Processor) -> list[C
     def time(cost: tuple[tuple[int, int, int], int, float, float]) -> float:
         _, boxes, ready, item = cost
         threads = processor.threads
-        turns = -(-boxes * product.panels // threads)
+        turns = -(-boxes // threads) * product.panels if boxes >= threads else -(-boxes * product.panels // threads)
         return -(-boxes // threads) * ready + (turns + 0.1 * (threads > 1)) * item
 
     boxes = [cost[0] for cost in sorted(costs, key=time)[:4]]

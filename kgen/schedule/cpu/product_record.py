@@ -12,7 +12,7 @@ from kgen.spec.geometry import MAX_AXES
 
 OUTER_AXES = MAX_AXES - 3
 _DEPTH = 128  # words of a panel that stay in the first-level cache. A float sum starts afresh this often
-_PASS_ROWS = 48  # whose sums stay in that cache too
+_PASS_VECTORS = 384  # of sums, which stay in that cache too
 _TASK_NANOSECONDS = 1000
 
 
@@ -105,7 +105,11 @@ def _task_items(product: Product, box: Sequence[int], items: int, threads: int) 
     """A task readies its box and its tables afresh, so it takes enough items to repay that."""
     ready, item = product.nanoseconds(box)
     repaying, share = math.ceil((40 * ready + _TASK_NANOSECONDS) / item), -(-items // threads)
-    return share if threads == 1 else -(-share // max(1, share // min(repaying, 4 * product.panels)))
+    if threads == 1:
+        return items
+    if repaying > 1 and items >= 2 * threads * product.panels:  # whole boxes, so that no two threads share a line of y
+        return product.panels * max(1, min(math.ceil(_TASK_NANOSECONDS / item), share // product.panels // 4))
+    return -(-share // max(1, share // min(repaying, 4 * product.panels)))
 
 
 def product_job(product: Product, choice: Choice, slots: Sequence[Steps], most_threads: int) -> tuple[Job, list[int]]:
@@ -116,7 +120,8 @@ def product_job(product: Product, choice: Choice, slots: Sequence[Steps], most_t
     arithmetic, box = product.arithmetic, (1, choice["box_h"], choice["box_w"])
     rows, words, width = math.prod(box), product.words, product.strips * arithmetic.isa.lanes
     passes = max(1, -(-words // _DEPTH))
-    depth, pass_rows = -(-words // passes), rows if passes > 1 else min(rows, _PASS_ROWS)
+    depth = -(-words // passes)
+    pass_rows = rows if passes > 1 else min(rows, _PASS_VECTORS // (product.strips * TILE_ROWS[0]) * TILE_ROWS[0])
     used = aligned(16 * len(slots))
 
     def room(size: int) -> int:
