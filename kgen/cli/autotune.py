@@ -11,7 +11,7 @@ from typing import Annotated
 import typer
 
 from kgen.cli.build import DEFAULT_FOLDER
-from kgen.cli.options import Shapes, Target, XType, named_cases, op_cases
+from kgen.cli.options import Inputs, Shapes, Target, XType, are_models, named_cases, op_cases
 from kgen.cli.terminal import counted, duration, progress
 from kgen.errors import KgenError, TargetError
 from kgen.spec.library import load_op
@@ -29,11 +29,12 @@ _INTERRUPTED = 130
 
 def autotune(
     names: Annotated[
-        list[str] | None, typer.Argument(help="Names of ops, paths of specs, or .gguf files. Default: a build's ops.")
+        list[str] | None, typer.Argument(help="Ops, specs, .gguf files or models. Default: a build's ops.")
     ] = None,
     shape: Shapes = None,
     target: Target = "c",
     dtype: XType = None,
+    inputs: Inputs = None,
     build: Annotated[Path | None, typer.Option(help="Default: the builds in KGEN_PATH, else generated.")] = None,
     budget: Annotated[str | None, typer.Option(help="The time for all shapes together, such as 90s or 10m.")] = None,
     timeout: Annotated[str | None, typer.Option(help="The time after which a candidate is taken to hang.")] = None,
@@ -43,8 +44,17 @@ def autotune(
 ) -> None:
     """Checks each way to run an op against the reference, times it, and stores the fastest for the dispatcher."""
     settings = Settings(_seconds("--budget", budget), _seconds("--timeout", timeout), again, isolate)
-    cases = named_cases(names, shape) if names else op_cases(_built_ops(build, target.partition(":")[0]), shape)
-    tasks = tasks_for(cases, target, dtype)
+    if are_models(names, inputs):
+        from kgen.tuning.layers import layer_tasks
+        from kgen.tuning.model_runs import ModelRun
+
+        tasks = layer_tasks(ModelRun(name, target, shape or [], inputs) for name in names or ())
+        if not tasks:
+            print("There is nothing to tune: each layer has only one way to run")
+            return
+    else:
+        cases = named_cases(names, shape) if names else op_cases(_built_ops(build, target.partition(":")[0]), shape)
+        tasks = tasks_for(cases, target, dtype)
     numbers = {id(task): f"{number} of {len(tasks)}" for number, task in enumerate(tasks, 1)}
     try:
         with progress(logged=False) as show:

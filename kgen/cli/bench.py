@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from kgen.cli.options import Shapes, Target, XType, named_cases
+from kgen.cli.options import Inputs, Shapes, Target, XType, are_models, named_cases
 from kgen.cli.terminal import duration, print_table, progress
 from kgen.tuning.cases import Case
 from kgen.tuning.measure import Measurement, checked_error, measure
@@ -18,13 +18,19 @@ _FIGURES = ("time", "GOP/s", "GB/s", "error")
 def bench(
     names: Annotated[
         list[str] | None,
-        typer.Argument(help=f"Names of ops, paths of specs, or .gguf files. Default: {', '.join(USUAL_OPS)}."),
+        typer.Argument(help=f"Ops, specs, .gguf files or models. Default: {', '.join(USUAL_OPS)}."),
     ] = None,
     shape: Shapes = None,
     target: Target = "c",
     dtype: XType = None,
+    inputs: Inputs = None,
 ) -> None:
-    """Checks ops against the reference, and prints their error and speed."""
+    """Checks ops or models against the reference, and prints their error and speed."""
+    if are_models(names, inputs):
+        from kgen.cli.models import bench_models
+
+        bench_models(names or [], target, shape or [], inputs)
+        return
     cases = named_cases(names or USUAL_OPS, shape)
     rows, ran_on = [], target
     passes: dict[tuple[bool, int], float] = defaultdict(float)  # seconds, by int8 activations or not, and by M

@@ -5,6 +5,7 @@ from typing import Annotated
 
 import typer
 
+from kgen.cli.options import ModelShapes, Target
 from kgen.cli.terminal import plain, size
 from kgen.graph.headers import write_header
 from kgen.graph.headers.interface import usable_name
@@ -16,10 +17,8 @@ def compile(
     model: Annotated[Path, typer.Argument(help="A model's file.")],
     output: Annotated[Path, typer.Option("--output", "-o", help="The folder to write to.")] = Path("generated"),
     name: Annotated[str | None, typer.Option(help="Of the files, and of NAME_run. Default: the model file's.")] = None,
-    target: Annotated[str, typer.Option(help="c, cuda, or one instruction set, such as c:avx2.")] = "c",
-    shape: Annotated[
-        list[str] | None, typer.Option(help="An input's, as x=1,3,224,224, or a dimension's; may be repeated.")
-    ] = None,
+    target: Target = "c",
+    shape: ModelShapes = None,
     arch: Annotated[str | None, typer.Option(help="For cuda. Default: sm_80, which later GPUs run too.")] = None,
     separate_weights: Annotated[
         bool, typer.Option("--separate-weights", help="Put the weights in NAME.weights, which a run is handed.")

@@ -1,10 +1,11 @@
 """`kgen explain`."""
 
+from pathlib import Path
 from typing import Annotated
 
 import typer
 
-from kgen.cli.options import Shapes, Target, XType, named_ops, op_cases
+from kgen.cli.options import Inputs, Shapes, Target, XType, are_models, named_ops, op_cases
 from kgen.cli.terminal import counted, print_table
 from kgen.runtime import records
 from kgen.spec.document import read_document
@@ -21,13 +22,20 @@ _MOST_CANDIDATES = 8
 
 
 def explain(
-    name: Annotated[str, typer.Argument(help="An op or a format, by name or path.")],
+    name: Annotated[str, typer.Argument(help="An op or a format, by name or path, or a model.")],
     shape: Shapes = None,
     target: Target = "c",
     dtype: XType = None,
     steps: Annotated[bool, typer.Option("--steps", help="List the float32 steps of the epilogue.")] = False,
+    inputs: Inputs = None,
+    draw: Annotated[Path | None, typer.Option(help="Draws a model's graph in this .svg file.")] = None,
 ) -> None:
-    """Shows what an op or a format became, and why."""
+    """Shows what an op, a format or a model became, and why."""
+    if are_models([name], inputs, draw):
+        from kgen.cli.models import explain_model
+
+        explain_model(name, target, shape or [], inputs, draw, steps)
+        return
     if _is_format(name):
         from kgen.cli.explain_format import show
 

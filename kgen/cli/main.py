@@ -15,6 +15,7 @@ COMMANDS = (
     "autotune",
     "bench",
     "explain",
+    "verify",
     "decompose",
     "compare",
     "records",

@@ -1,10 +1,12 @@
 """The arguments that several commands take."""
 
 import os
+from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
+from kgen.errors import KgenError
 from kgen.spec.library import load_op, load_ops
 from kgen.spec.op import Op
 from kgen.spec.search import is_path, list_specs
@@ -12,14 +14,32 @@ from kgen.tuning.cases import Case, model_cases
 from kgen.tuning.nests import parse_nest_shape, usual_shape
 from kgen.tuning.shapes import each_bucket, parse_sizes, shapes_for
 
+_MODEL_SUFFIXES = (".onnx", ".mlir", ".mlirbc", ".stablehlo")
+
 Shapes = Annotated[
     list[str] | None,
     typer.Option(
-        "--shape", help="Such as M=1,N=4096,K=4096 or M=1..512; may be repeated. Other axes take usual sizes."
+        "--shape",
+        help="Such as M=1,N=4096,K=4096 or M=1..512; may be repeated. Other axes take usual sizes. "
+        "For a model, an input's or a dimension's, such as x=1,3,224,224 or seq=128.",
     ),
 ]
+ModelShapes = Annotated[
+    list[str] | None, typer.Option("--shape", help="An input's, as x=1,3,224,224, or a dimension's; may be repeated.")
+]
+Inputs = Annotated[Path | None, typer.Option(help="A model's inputs, in a .npz or .npy file. Default: random ones.")]
 Target = Annotated[str, typer.Option(help="c, cuda, or one instruction set, such as c:avx2.")]
 XType = Annotated[str | None, typer.Option("--dtype", help="The type of x, for an op that takes several.")]
+
+
+def are_models(names: list[str] | None, *model_options: object) -> bool:
+    """Whether a command was given whole models, and not ops. `model_options` are those that only a model takes."""
+    kinds = {name.lower().endswith(_MODEL_SUFFIXES) for name in names or [""]}
+    if len(kinds) > 1:
+        raise KgenError("models and ops take different shapes, so name them in commands of their own")
+    if kinds == {False} and any(model_options):
+        raise KgenError(f"--inputs and --draw are for a model, whose file ends in {', '.join(_MODEL_SUFFIXES)}")
+    return kinds.pop()
 
 
 def named_ops(names: list[str]) -> list[Op]:

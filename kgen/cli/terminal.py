@@ -9,7 +9,8 @@ from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
 from rich.table import Table
 
-_PIPED_WIDTH = 200
+_PIPED_WIDTH = 260
+_LONGEST_NAME = 48
 
 
 def print_table(headings: Sequence[str], rows: Iterable[Sequence[object]], numeric: Sequence[str] = ()) -> None:
@@ -61,6 +62,12 @@ def size(count: int) -> str:
 def plain(text: str) -> str:
     """Text from a file, with nothing in it that a terminal would act on."""
     return text if text.isprintable() else ascii(text)
+
+
+def shortened(text: str) -> str:
+    """A name from a file, for a table. Its end says the most."""
+    shown = plain(text)
+    return shown if len(shown) <= _LONGEST_NAME else f"...{shown[3 - _LONGEST_NAME :]}"
 
 
 def counted(count: int, noun: str) -> str:

@@ -12,8 +12,12 @@ from kgen.graph.lowering.placement import Step
 from kgen.graph.program import Program
 from kgen.graph.table import Place, Table
 from kgen.runtime.api import prepare
+from kgen.runtime.backend import Constants
+from kgen.runtime.checks import check_constants
+from kgen.runtime.nest_checks import check_nest_constants
 from kgen.runtime.prepared import Prepared
 from kgen.runtime.signature import Signature
+from kgen.spec.attributes import read_attributes
 
 Arrays = Mapping[str, np.ndarray]
 
@@ -44,6 +48,16 @@ def prepared(step: Step, target: str) -> Prepared:
     """The step's op with its constants packed."""
     try:
         return prepare(step.op, step.constants, target=target, **step.attributes())
+    except TensorError as error:
+        raise ModelError(f"node {step.layer.name!r}: {error}") from None
+
+
+def checked_constants(step: Step) -> Constants:
+    """As a backend or the reference takes them."""
+    try:
+        if step.op.is_nest:
+            return check_nest_constants(step.op, step.constants, read_attributes(step.op, step.attributes()))
+        return check_constants(step.op, step.constants)
     except TensorError as error:
         raise ModelError(f"node {step.layer.name!r}: {error}") from None
 

@@ -81,7 +81,7 @@ class Trials:
         return Opened(bench.layer.target, device, bench.tuning_key, bench.planned, bench.candidates)
 
     def load(self, choice: Choice) -> None:
-        self._bench.layer.pinned(choice).workspace_bytes(self._bench.tensors)
+        self._bench.load(choice)
 
     def mismatch(self, choice: Choice) -> str | None:
         return self._bench.mismatch(choice)

@@ -124,6 +124,9 @@ class Workbench:
         self._layers += [self._prepare() for _ in range(count - len(self._layers))]
         return self._layers[:count]
 
+    def load(self, choice: Choice) -> None:
+        self.layer.pinned(choice).workspace_bytes(self.tensors)
+
     def run(self, choice: Choice) -> dict[str, np.ndarray]:
         layer = self.layer.pinned(choice)
         result = bound_call(layer, self.tensors, self.device)(layer)

@@ -11,10 +11,10 @@ from kgen.emitters.c.linking import Linker
 from kgen.emitters.c.unit import unit
 from kgen.emitters.source import Source
 from kgen.graph.headers.interface import Interface, described
-from kgen.graph.headers.packing import checked_constants
 from kgen.graph.headers.weights import MARK_BYTES, Constants, literals
 from kgen.graph.lowering.placement import Step
 from kgen.graph.native_calls import native_call
+from kgen.graph.runners import checked_constants
 from kgen.graph.table import Place, Table
 from kgen.runtime.cpu import native
 from kgen.runtime.cpu.backend import backend_for

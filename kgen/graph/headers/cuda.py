@@ -11,9 +11,9 @@ from kgen.emitters.c.unit import literal
 from kgen.emitters.cuda import kernel_source
 from kgen.graph.cuda_runner import bytes_of, misaligned
 from kgen.graph.headers.interface import Interface, described
-from kgen.graph.headers.packing import checked_constants
 from kgen.graph.headers.weights import Constants, literals
 from kgen.graph.lowering.placement import Step
+from kgen.graph.runners import checked_constants
 from kgen.graph.table import Call, Place, Table
 from kgen.runtime.cuda.nest_backend import pack_nest
 from kgen.runtime.cuda.weights import Resident, Weights

@@ -1,0 +1,166 @@
+"""A model's calls one at a time, on the values that reach them, for checking, timing and tuning."""
+
+from __future__ import annotations
+
+import math
+import statistics
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, cast
+
+import numpy as np
+
+from kgen.graph.runners import array_at, checked_constants
+from kgen.graph.table import Call
+from kgen.packing.cpu import aligned_bytes
+from kgen.reference import nests
+from kgen.reference.compare import calls_mismatch, mismatch, poisoned
+from kgen.runtime import prepare, records
+from kgen.runtime.backend import Constants, Plan
+from kgen.runtime.signature import Signature
+from kgen.schedule.choice import Choice
+from kgen.spec.op import Op
+from kgen.tuning import clock
+from kgen.tuning.model_runs import ModelRun
+from kgen.tuning.trials import Task
+from kgen.tuning.workbench import device_of
+
+_TIMED_RUNS = 15
+
+
+@dataclass(frozen=True)
+class LayerCase:
+    """One call, with nothing of its graph, so that it can be sent to another process."""
+
+    name: str
+    op: Op
+    constants: Mapping[str, np.ndarray]
+    checked: Constants
+    attributes: Mapping[str, Any]
+    shape: Any
+    tensors: Mapping[str, np.ndarray]  # the outputs hold what was there before
+
+    def workbenches(self, target: str | None, dtype: str | None) -> Iterator[LayerBench]:
+        yield LayerBench(self, target)
+
+
+class LayerBench:
+    """It offers what the trials of a search ask of a workbench."""
+
+    def __init__(self, case: LayerCase, target: str | None) -> None:
+        self.case, self.op, self.planned = case, case.op, case.shape
+        self.layer = prepare(case.op, case.constants, target=target, **case.attributes)
+        self.device = device_of(self.layer)
+        self._written = [slot.name for slot in case.op.output_slots]
+
+    @property
+    def candidates(self) -> list[Choice]:
+        return list(self.layer.backend.candidates(self.op, self.planned))
+
+    @property
+    def tuning_key(self) -> str:
+        return self.layer.backend.tuning_key(self.op)
+
+    def load(self, choice: Choice | None) -> tuple[Choice, Plan]:
+        """With no `choice`, the one that `dispatch` would take."""
+        layer = self.layer.pinned(choice) if choice else self.layer
+        return layer._select(Signature(self.op, self.planned, (), ()))
+
+    def _bound(self, choice: Choice | None, outputs: Mapping[str, np.ndarray]) -> partial:
+        plan = self.load(choice)[1]
+        tensors = {name: self.device.put(_aligned(array)) for name, array in {**self.case.tensors, **outputs}.items()}
+        return partial(plan.run, tensors, self.device.put(aligned_bytes(plan.workspace_bytes)))
+
+    def run(self, choice: Choice | None, outputs: Mapping[str, np.ndarray] | None = None) -> dict[str, np.ndarray]:
+        call = self._bound(choice, outputs or {})
+        call()
+        return {name: self.device.get(call.args[0][name]) for name in self._written}
+
+    def mismatch(self, choice: Choice | None) -> str | None:
+        """What is wrong with the kernel's outputs, by the op's reference on the same inputs."""
+        tensors, constants = self.case.tensors, self.case.checked
+        # Gaps between the elements are compared too, and poison is no bool.
+        fresh = {name: poisoned(tensors[name].shape, tensors[name].dtype) for name in self._written}
+        fresh |= {name: np.zeros_like(array) for name, array in fresh.items() if array.dtype == np.bool_}
+        got, arrays = self.run(choice, fresh), {**constants.arrays, **tensors}
+        slack = getattr(self.layer.backend, "slack", lambda op: 0.0)(self.op)
+        with clock.quiet_blas():
+            if self.op.is_nest:
+                return calls_mismatch(self.op, [nests.Call(self.op, self.planned, arrays | fresh)], fresh, got, slack)
+            inputs = {name: array for name, array in arrays.items() if name not in fresh}
+            return mismatch(self.op, inputs, constants.blocks, got, slack=slack)
+
+    def seconds(self, choice: Choice | None) -> float:
+        return self.device.time_calls([self._bound(choice, {})])
+
+
+def _aligned(array: np.ndarray) -> np.ndarray:
+    """A copy that starts on a cache line, as the tensors of an arena do."""
+    copy = aligned_bytes(array.nbytes).view(array.dtype).reshape(array.shape)
+    copy[...] = array
+    return copy
+
+
+class Trace:
+    """Makes a run's calls with the target's kernels, while the tensors between them are kept on the host."""
+
+    def __init__(self, run: ModelRun) -> None:
+        self.run, self.table = run, run.plan.table
+        outputs = {name: np.zeros(shape, dtype) for name, (dtype, shape) in self.table.outputs.items()}
+        arena = np.zeros(self.table.arena_bytes, np.uint8)
+        self._spaces: dict = {"input": run.held, "output": outputs, "constant": self.table.constants, "arena": [arena]}
+
+    def __iter__(self) -> Iterator[tuple[Call, LayerBench, Choice | None]]:
+        """Each call, once it has been made."""
+        for call, choice in zip(self.table.calls, self.run.choices, strict=True):
+            step, arrays = call.step, self.arrays(call)
+            before = {name: array.copy() for name, array in arrays.items()}
+            given = step.constants, checked_constants(step), step.attributes()
+            bench = LayerBench(LayerCase(step.layer.name, step.op, *given, call.shape, before), self.run.target)
+            for name, array in bench.run(choice).items():
+                arrays[name][...] = array
+            yield call, bench, choice
+
+    def arrays(self, call: Call) -> dict[str, np.ndarray]:
+        return {name: array_at(place, self._spaces[place.space][place.key]) for name, place in call.places.items()}
+
+
+def call_seconds(run: ModelRun) -> list[float]:
+    """On the C target as they follow one another in a run. Elsewhere each call is repeated alone."""
+    if not hasattr(run.plan.run, "timed"):
+        return [bench.seconds(choice) for _, bench, choice in Trace(run)]
+    inputs, outputs = (
+        run.held,
+        {name: np.empty(shape, dtype) for name, (dtype, shape) in run.plan.table.outputs.items()},
+    )
+    first = run.plan.run.timed(inputs, outputs)
+    repeats = min(_TIMED_RUNS, math.ceil(1 / max(first.sum(), 1e-6)))
+    runs = [run.plan.run.timed(inputs, outputs) for _ in range(repeats)]
+    return [statistics.median(times) for times in zip(*runs, strict=True)]
+
+
+@dataclass(frozen=True)
+class LayerTask(Task):
+    case: Any  # a LayerCase
+
+    def __str__(self) -> str:
+        name, shape = self.case.name, self.case.shape
+        return f"{self.case.op.kind} {name if name.isprintable() else ascii(name)} M={shape.m},N={shape.n},K={shape.k}"
+
+
+def layer_tasks(runs: Iterable[ModelRun]) -> list[Task]:
+    """One for each record that the runs would look up. What is not tuned comes first, and of that the most work."""
+    tasks: dict[object, LayerTask] = {}
+    for run in runs:
+        for call, bench, _ in Trace(run):
+            if len(bench.candidates) > 1:
+                place = records.record_path(bench.tuning_key, call.shape)
+                tasks.setdefault(place, LayerTask(bench.case, run.target, None))
+    finished = {record.label for record in records.every_record() if record.finished}
+
+    def order(task: Task) -> tuple[bool, int]:
+        shape = cast(LayerTask, task).case.shape
+        return task.label in finished, -shape.m * shape.n * shape.k
+
+    return sorted(tasks.values(), key=order)
