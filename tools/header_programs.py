@@ -62,7 +62,13 @@ int main(void) {
 def for_cuda(arch: str, on_model: bool) -> tuple[tuple[str, ...], tuple[str, ...]]:
     """The command that builds, and the one that runs. The CPU model runs the program as a library, inside Python."""
     digits = arch.removeprefix("sm_")
-    build = (NVCC or "nvcc", "-std=c++17", "--fmad=false", "-Werror=all-warnings", "-Xcompiler=-Wall,-Wextra,-Werror")
+    build: tuple[str, ...] = (
+        NVCC or "nvcc",
+        "-std=c++17",
+        "--fmad=false",
+        "-Werror=all-warnings",
+        "-Xcompiler=-Wall,-Wextra,-Werror",
+    )
     if not on_model:
         return (*build, f"-gencode=arch=compute_{digits},code=[{arch},compute_{digits}]"), ()
     build += (f"-gencode=arch=compute_{digits},code={arch}", "--keep", "-shared", "-Xcompiler=-fPIC", "-cudart=none")

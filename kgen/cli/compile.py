@@ -12,6 +12,8 @@ from kgen.graph.headers.interface import usable_name
 from kgen.graph.model import _about, open_source
 from kgen.graph.shapes import input_shapes
 
+_LARGE_BYTES = 32 << 20
+
 
 def compile(
     model: Annotated[Path, typer.Argument(help="A model's file.")],
@@ -34,3 +36,6 @@ def compile(
         print(f"Input {plain(key)}: {source.inputs[key].dtype.name}{list(sizes)}")
     for path in paths:
         print(f"Wrote {plain(str(path))} ({size(path.stat().st_size)})")
+    if paths[0].stat().st_size > _LARGE_BYTES:
+        fewer = ", or one instruction set, as in --target c:avx2" if target == "c" else ""
+        print(f"For a smaller header that builds sooner, add --separate-weights{fewer}")

@@ -58,7 +58,7 @@ def explain_model(
     reasons.pop("", None)
     print("\nIn float, since:" if reasons else "\nNothing stayed in float.")
     for reason, found in reasons.items():
-        print(f"  {reason}: {'layer' if len(found) == 1 else 'layers'} {_numbers(found)}")
+        print(f"  {reason}: {'layer' if len(found) == 1 else 'layers'} {_numbers(found, len(found))}")
     counts = Counter(step.layer.precision for step in layers)
     parts = [f"{counts[kind]} {kind} ({shares[kind]:.0%})" for kind in sorted(shares, key=lambda kind: -shares[kind])]
     print(f"\n{counted(len(layers), 'layer')} in {duration(sum(seconds.values()))}: {', '.join(parts) or 'no work'}")
@@ -69,10 +69,10 @@ def explain_model(
     print(f"The drawing is in {plain(str(drawing))}" if drawing else "For a drawing, add --draw FILE.svg")
 
 
-def _numbers(entries: tuple[Entry, ...] | list[Entry]) -> str:
+def _numbers(entries: tuple[Entry, ...] | list[Entry], most: int = _MOST_LISTED) -> str:
     words = list(dict.fromkeys(str(entry.number or "input") for entry in entries))
-    more = f" and {len(words) - _MOST_LISTED} more" if len(words) > _MOST_LISTED else ""
-    return ", ".join(words[:_MOST_LISTED]) + more
+    more = f" and {len(words) - most} more" if len(words) > most else ""
+    return ", ".join(words[:most]) + more
 
 
 def bench_models(paths: list[str], target: str, shapes: list[str], data: Path | None) -> None:

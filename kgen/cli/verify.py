@@ -38,9 +38,11 @@ def verify(
     print()
     for name, found in output_errors(run).items():
         detail = f"has an error of {found.relative:.1e}, and is off by at most {found.largest:.3g}"
-        print(f"The output {shortened(name)} {detail if found.count else 'equals that of the nodes run one by one'}")
+        print(
+            f"The output {shortened(name)} {detail if found.differing else 'equals that of the nodes run one by one'}"
+        )
     entering = {
-        name: found.own.relative for name, found in zip(names, layers, strict=True) if found.own and found.own.count
+        name: found.own.relative for name, found in zip(names, layers, strict=True) if found.own and found.own.differing
     }
     if entering:
         print(f"Error first enters at {next(iter(entering))}, and most at {max(entering, key=entering.__getitem__)}")
@@ -53,6 +55,8 @@ def _figures(own: Difference | None, total: Difference | None) -> tuple[str, ...
     if own is None or total is None:
         return "", "", "", ""
     mine = (
-        (f"{own.relative:.1e}", f"{own.largest:.3g}", f"{own.count:,} of {own.size:,}") if own.count else ("0", "", "")
+        (f"{own.relative:.1e}", f"{own.largest:.3g}", f"{own.differing:,} of {own.size:,}")
+        if own.differing
+        else ("0", "", "")
     )
-    return *mine, f"{total.relative:.1e}" if total.count else "0"
+    return *mine, f"{total.relative:.1e}" if total.differing else "0"

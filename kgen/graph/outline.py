@@ -33,8 +33,9 @@ class Entry:
     def is_on_codes(self) -> bool:
         if self.step is None or self.step.layer.reason:
             return False
-        layer = self.step.layer
-        return _is_code(self.step, "y") if layer.precision == "copy" else layer.precision not in ("float", "integer")
+        step, op = self.step, self.step.op
+        has_codes = op.is_product or _is_code(step, op.x.name) or _is_code(step, op.output.name)
+        return has_codes and step.layer.precision != "float"
 
 
 def _word(node: Node) -> str:

@@ -21,7 +21,7 @@ _MASKED = 1e30  # attention masks put values this large among scores, and would 
 class Difference(NamedTuple):
     relative: float  # the norm of the difference over that of the reference; infinite if only one side is finite
     largest: float
-    count: int  # of the elements that differ at all
+    differing: int  # elements
     size: int
 
 
@@ -38,7 +38,7 @@ def difference(got: np.ndarray, want: np.ndarray) -> Difference:
         gaps = np.where((a == b) | (np.isnan(a) & np.isnan(b)), 0, np.abs(a - b))
         gaps[np.isnan(gaps)] = np.inf
         relative = np.linalg.norm(gaps) / np.linalg.norm(b[np.abs(b) < _MASKED]) if gaps.any() else 0.0
-    return Difference(float(relative), float(gaps.max(initial=0)), np.count_nonzero(gaps), gaps.size)
+    return Difference(float(relative), float(gaps.max(initial=0)), int(np.count_nonzero(gaps)), gaps.size)
 
 
 def output_errors(run: ModelRun) -> dict[str, Difference]:
