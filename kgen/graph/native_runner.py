@@ -6,6 +6,7 @@ from typing import cast
 import numpy as np
 
 from kgen.graph.arena import ALIGNMENT
+from kgen.graph.lowering.placement import Step
 from kgen.graph.native_calls import NativeCall, native_calls
 from kgen.graph.native_sources import foreseen_sources
 from kgen.graph.program import Program
@@ -19,13 +20,21 @@ class NativeRunner:
     """Compiles the kernels for all sizes at once."""
 
     def __init__(self, program: Program, target: str) -> None:
-        self.backends = {step: cast(CpuBackend, prepared(step, target).backend) for step in program.steps}
+        self.backends = {step: _backend(step, target) for step in program.steps}
         native.load(foreseen_sources(program, self.backends))
         self._inputs = tuple(program.graph.inputs)
         self._spare: list[np.ndarray] = []  # memory that runs have given back: fresh pages cost more than small layers
 
     def bind(self, table: Table) -> "NativeRun":
         return NativeRun(native_calls(table, self.backends), table, self._inputs, self._spare)
+
+
+def _backend(step: Step, target: str) -> CpuBackend:
+    backend = cast(CpuBackend, prepared(step, target).backend)
+    table = step.constants.get(step.op.x.name) if step.op.index else None
+    if table is not None and table.flags.c_contiguous and table.flags.aligned:
+        backend.arrays[step.op.x.name] = table  # nothing changes a model's table, so it needs no copy
+    return backend
 
 
 class NativeRun:

@@ -62,6 +62,14 @@ def test_a_costly_function_of_codes_is_one_map_but_stays_fused_on_a_gpu(rounds):
     assert len(lower(graph, "cuda").steps[1].layer.nodes) > len(steps[1].layer.nodes) or rounds
 
 
+def test_layers_that_differ_in_a_number_share_their_kernel():
+    y = ROWS
+    for index in range(60):
+        y = ops.softmax(apply("mul", apply("add", y, index), 1 + index / 8), 2)
+    steps = lowered(graph_of(y, x=ROWS))
+    assert len(steps) > 60 and len({step.op for step in steps}) <= 5
+
+
 def test_a_float_remainder_is_exact_or_refused():
     x = ops.placeholder(np.float32, (6,))
     lowered(graph_of(apply("rem", x, -2), x=x), {"x": np.float32([3e38, -7.25, 1e-40, np.inf, 8388609, 2])}, 0)

@@ -112,6 +112,8 @@ class Fusion:
             is_decoded = node.op == "dequantize" and node.inputs[0] not in self.members and self.codes_of(node)
             if node in self.members and not is_decoded:
                 self.terms[node] = self._wrapped(node, self._spelled(node))
+            elif node in self.statics.parameters and not self.has_literal_grids:
+                self.terms[node] = self.read(node)
             elif (value := number(node)) is not None and abs(value) < (2**53 if self.is_integer else math.inf):
                 self.terms[node] = Number(float(value))
             else:

@@ -20,9 +20,11 @@ from kgen.graph.lowering.arithmetic import is_integer, is_widening, must_be_stor
 from kgen.graph.lowering.layer import Layer
 from kgen.graph.lowering.products import Product
 from kgen.graph.lowering.statics import Statics
+from kgen.spec.op import Op
 from kgen.spec.op_rules import Refusal
 
 MAX_MEMBERS = 24
+MAX_LOOKUP_KERNELS = 32  # beyond these, a lookup is cut shorter before it gets a kernel of its own
 
 _BUILDERS = {
     **dict.fromkeys(("reduce", "softmax", "norm"), anchors.reduce_layer),
@@ -43,6 +45,7 @@ class _Partition:
     def __init__(self, graph: Graph, statics: Statics) -> None:
         self.graph, self.statics = graph, statics
         self.nodes = [node for node in graph.nodes if statics.is_live(node)]
+        statics.find_parameters(self.nodes)
         self.position = {node: index for index, node in enumerate(self.nodes)}
         self.readers: dict[Node, list[Node]] = defaultdict(list)
         for node in self.nodes:
@@ -89,13 +92,16 @@ class _Partition:
 
     def claim_lookups(self) -> None:
         origins = lookups.origins(self.nodes, self.statics)
+        kernels: set[Op] = set()
         for node in reversed(origins):
             if lookups.is_byte(node) and node not in self.owners:
                 inside = itertools.takewhile(lambda members: members[0] in origins, self.chains(node))
                 runs = [members for members in inside if lookups.repays(members, origins)]
                 for members in reversed(runs):
                     with suppress(Refusal):
-                        layer = anchors.lookup_layer(members, self.statics, self.owners)
+                        build = anchors.lookup_layer if len(kernels) < MAX_LOOKUP_KERNELS else anchors.map_layer
+                        layer = build(members, self.statics, self.owners)
+                        kernels.add(layer.op)
                         self.owners |= dict.fromkeys(layer.nodes, layer)
                         break
 

@@ -1,17 +1,23 @@
 """The tensors that do not depend on the values of a model's inputs."""
 
+from collections import Counter
+from collections.abc import Iterable
 from typing import NamedTuple
 
 import numpy as np
 
 from kgen.graph import ops
+from kgen.graph.elementwise import F32
 from kgen.graph.evaluate import values_of
+from kgen.graph.grids import number
 from kgen.graph.ir import Node, ordered
 from kgen.graph.passes.fold import is_symbolic
 
 VIEWS = ("reshape", "transpose", "slice", "broadcast", "bitcast")
 
 _FIXED, _SIZED, _LIVE = range(3)
+_ARITHMETIC = ("add", "sub", "mul", "div", "min", "max")
+_MOST_NUMBERS = 24
 
 
 class Coded(NamedTuple):
@@ -25,6 +31,7 @@ class Coded(NamedTuple):
 class Statics:
     def __init__(self) -> None:
         self._levels: dict[Node, int] = {}
+        self.parameters: set[Node] = set()  # numbers that kernels take as inputs, so that layers can share them
 
     def _level(self, result: Node) -> int:
         if result not in self._levels:
@@ -32,6 +39,14 @@ class Statics:
                 own = _LIVE if node.op == "input" else _SIZED if is_symbolic(node) else _FIXED
                 self._levels[node] = max([own, *(self._levels[source] for source in node.inputs)])
         return self._levels[result]
+
+    def find_parameters(self, nodes: Iterable[Node]) -> None:
+        """A number in a fusion makes a kernel of its own. In a model with many, only the commonest stay there."""
+        operands = [x for node in nodes if node.op in _ARITHMETIC and node.dtype == F32 for x in node.inputs]
+        counts = Counter(value for x in operands if (value := number(x)) is not None)
+        if len(counts) > _MOST_NUMBERS:
+            common = {value for value, count in counts.most_common(_MOST_NUMBERS // 2) if count > 2}
+            self.parameters = {x for x in operands if x.is_constant and number(x) not in common}
 
     def is_fixed(self, node: Node) -> bool:
         """Known when the model is compiled."""
