@@ -7,6 +7,8 @@ A strip is a run of *records*, each of `period` columns. A record has its factor
 32 columns. A chunk has one vector for each bit of the code. Each byte holds as many whole codes as fit, which a shift
 and a mask give, and the remaining codes fill the bits that are left at the top. Factors whose span does not divide
 the period, such as a row's scale, follow the last record.
+
+Codes that a format stores as digits stay digits, where a byte then holds more of them. A record has no chunks then.
 """
 
 import math
@@ -20,6 +22,7 @@ from kgen.packing.form import Factor, NormalForm
 QUAD = 4
 CHUNK = 32
 _PERIODS = range(CHUNK, 257, CHUNK)
+_MOST_SLACK = 1.045
 _HUGE_PAGE = 2 << 20
 _CACHE_LINE = 64
 
@@ -46,6 +49,23 @@ class Fragment:
 
 
 @dataclass(frozen=True)
+class Digits:
+    """A record's codes as the leading digits of bytes, each byte being a fraction of 256.
+
+    Quad q is digit q % places of the bytes of vector q // places. Multiplying a byte by the base carries its first
+    digit out and leaves the others, so no division is needed.
+    """
+
+    codes: tuple[int, ...]  # that each digit stands for
+    places: int  # in a byte
+    vectors: int  # in a record
+
+    @property
+    def base(self) -> int:
+        return len(self.codes)
+
+
+@dataclass(frozen=True)
 class StripLayout:
     form: NormalForm
     lanes: int
@@ -56,6 +76,14 @@ class StripLayout:
     def group(self) -> int:
         """The columns of a record that share all their factors."""
         return math.gcd(self.form.group, self.period)
+
+    @cached_property
+    def digits(self) -> Digits | None:
+        codes = self.form.digit_codes
+        places = max(places for places in range(1, 9) if len(codes) ** places <= 256)
+        if len(codes) < 2 or places * self.form.bits <= 8:
+            return None
+        return Digits(codes, places, -(-self.period // (QUAD * places)))
 
     @cached_property
     def quads(self) -> tuple[tuple[Slice, ...], ...]:
@@ -109,6 +137,8 @@ class StripLayout:
 
     @property
     def record_bytes(self) -> int:
+        if self.digits:
+            return self.codes_offset + self.lanes * QUAD * self.digits.vectors
         return self.codes_offset + self.period // CHUNK * self.chunk_bytes
 
     def padded(self, k: int) -> int:
@@ -142,17 +172,23 @@ def strip_layout(form: NormalForm, lanes: int, activation_block: int = 0) -> Str
     if form.kind == "int8_table" and form.bits == 8:  # a level takes no more room than its code
         recode = tuple(int(level) + 128 for level in form.levels)
         form = replace(form, kind="affine", levels=tuple(map(float, range(-128, 128))))
-    block = activation_block or form.weights
+    block, probe = activation_block or form.weights, math.lcm(*_PERIODS, form.weights)
 
     def merit(layout: StripLayout) -> tuple[int, ...]:
-        period, probe = layout.period, math.lcm(*_PERIODS, form.weights)
+        period = layout.period
         waste = 64 * layout.strip_bytes(probe) // smallest(probe)
-        return math.gcd(layout.group, block), math.gcd(period, block), -waste, -len(layout.far_factors), -period
+        # Digits need long records, which had better not pad a round K.
+        pads = bool(layout.digits and math.lcm(_PERIODS[-1], form.weights) % period)
+        return math.gcd(layout.group, block), math.gcd(period, block), -pads, -waste, -len(layout.far_factors), -period
 
     def smallest(k: int) -> int:
         return lanes * (k * form.bits + sum(f.bits * k // f.span for f in form.factors if f.span)) // 8
 
-    return max((StripLayout(form, lanes, period, recode) for period in _PERIODS), key=merit)
+    layouts = [StripLayout(form, lanes, period, recode) for period in _PERIODS]
+    if layouts[0].digits:  # which leave much of the last vector empty in records of some lengths
+        least = min(layout.strip_bytes(probe) for layout in layouts)
+        layouts = [layout for layout in layouts if layout.strip_bytes(probe) <= _MOST_SLACK * least]
+    return max(layouts, key=merit)
 
 
 def aligned_bytes(size: int) -> np.ndarray:

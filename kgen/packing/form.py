@@ -47,6 +47,9 @@ class NormalForm:
     kind: Literal["affine", "int8_table", "float_table"]
     scale: Term
     offsets: tuple[Term, ...]  # summed
+    # The codes that occur, in order, if the format stores them as digits whose base is not a power of two.
+    # A target may use that to keep them in fewer than `bits` bits.
+    digit_codes: tuple[int, ...] = ()
 
     @property
     def factors(self) -> tuple[Factor, ...]:

@@ -10,7 +10,7 @@ import numpy as np
 from kgen.errors import SpecError, TensorError
 from kgen.packing.form import WHOLE_ROW, Factor, NormalForm, Term, Unpacked
 from kgen.packing.listing import MOST_VALUES, IrreducibleError, list_values, remap
-from kgen.packing.recipe import Step, run, step_dtype
+from kgen.packing.recipe import Step, run, step_dtype, stores_digits
 from kgen.packing.terms import Expander, Product
 from kgen.spec.expr import Expr, Name, walk
 from kgen.spec.format import Blocks, Format
@@ -128,7 +128,9 @@ class _Reducer:
         if shift:
             offsets.append(Product(coded.constant * shift, coded.shared))
         scale = self._term(Product(coded.constant * unit, coded.shared))
-        form = NormalForm(self.fmt.weights, bits, levels, kind, scale, tuple(map(self._term, offsets)))
+        used = tuple(map(int, np.unique(codes[valid])))
+        digit_codes = used if len(used) < 1 << bits and stores_digits(coded.code.step) else ()
+        form = NormalForm(self.fmt.weights, bits, levels, kind, scale, tuple(map(self._term, offsets)), digit_codes)
         with np.errstate(over="ignore"):
             numbers = np.array([*levels, scale.constant, *(term.constant for term in form.offsets)], np.float32)
         if not np.isfinite(numbers).all() or not numbers[len(levels) :].all():

@@ -5,6 +5,7 @@ if `entries` is 0. A step with fewer entries than its consumer covers the block 
 in NumPy, and they are plain enough to generate native code from; `Field.positions` says where the bits lie.
 """
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 import numpy as np
@@ -104,6 +105,23 @@ def sources(step: Step) -> tuple[Step, ...]:
         case Assemble(pieces):
             return tuple(map(Read, pieces))
     return ()
+
+
+def stores_digits(step: Step) -> bool:
+    """Whether the step reads digits whose base is not a power of two, and no codebook of vectors."""
+    bases = set(_bases(step))
+    return 0 not in bases and any(base & (base - 1) for base in bases)
+
+
+def _bases(step: Step) -> Iterator[int]:
+    """A table's rows are digits if it has every combination of its entries. Other tables of rows give 0."""
+    if isinstance(step, Read):
+        yield step.size
+    elif isinstance(step, Remap) and step.width > 1:
+        base, rows = len(set(step.table)), zip(*[iter(step.table)] * step.width, strict=True)
+        yield base if len(set(rows)) == base**step.width else 0
+    for source in sources(step):
+        yield from _bases(source)
 
 
 def run(step: Step, fmt: Format, blocks: Blocks, rows: slice) -> np.ndarray:

@@ -1,6 +1,7 @@
 """Weights in formats and in FP8, on every instruction set."""
 
 import dataclasses
+import itertools
 
 import numpy as np
 import pytest
@@ -9,13 +10,13 @@ from op_specs import matmul, op_from, spec_text
 from random_formats import draw_format
 
 from kgen import KgenError
-from kgen.packing.cpu import strip_layout
 from kgen.packing.normal import normal_form
 from kgen.reference.formats import dequantize, random_blocks
 from kgen.reference.samples import sample_inputs
 from kgen.runtime import dispatch, prepare
 from kgen.schedule.cpu import describe
 from kgen.schedule.cpu.isa import ISAS
+from kgen.schedule.cpu.method import method_for
 from kgen.schedule.cpu.strategy import Products, integer_strategy
 from kgen.spec.dtypes import BF16, F16
 from kgen.spec.format import read_format
@@ -152,13 +153,46 @@ def test_a_code_that_is_nan(tmp_path):
         prepare(linear, {"w": blocks})
 
 
+def growth(op, isa, k):
+    return method_for(op, ISAS[isa]).strip_bytes(k) / (ISAS[isa].lanes * k * op.format.bits_per_weight / 8)
+
+
 @pytest.mark.parametrize("name", SHIPPED)
 def test_packed_size(name):
-    fmt = read_format(name)
-    stored = 4096 * fmt.bits_per_weight / 8
-    if name.startswith(("iq1", "iq2", "iq3", "tq1")):  # codebooks and trits are spelled out in whole bits
-        stored *= 2
-    assert strip_layout(normal_form(fmt), 1).strip_bytes(4096) <= 1.05 * stored
+    has_vectors = name.startswith(("iq1", "iq2", "iq3"))  # whose codebooks are spelled out, a code to a weight
+    for isa, op in itertools.product(ISAS, (f"linear_{name}", f"linear_{name}_a8")):
+        assert growth(load_op(op), isa, 4096) <= (2 if has_vectors else 1.05)
+
+
+@on_every_isa
+def test_every_byte_of_trits(isa):
+    w = np.repeat(np.arange(256, dtype=np.uint8), 54).reshape(128, 2, 54)
+    w[..., 52:] = np.ones(1, np.float16).view(np.uint8)
+    blocks, op = {read_format("tq1_0").parts[0].key: w.reshape(128, -1)}, load_op("linear_tq1_0_a8")
+    x = np.random.default_rng(0).integers(-127, 128, (1, 512)).astype(np.float32)
+    x[:, ::256] = 127  # so that quantizing changes nothing, and every sum is exact
+    assert np.array_equal(check_inputs(op, isa, {"x": x}, blocks), x @ dequantize(op.format, blocks).T)
+
+
+DIGITS = {
+    "short blocks": "weights: 40\nlayout: [d: f16, q: 'trit[40]']\nvalue: d * (q - 1)",
+    "a row's scale": "weights: 35\nlayout: [d: f32 per row, q: 'trit[35]']\nvalue: d * q",
+    "uneven levels": "weights: 64\nlayout: [d: f16, s: 'u4[2]', q: 'trit[64]']\ntables: {t: [2, -1, 0]}\n"
+    "value: d * s * t[q]",
+    "float levels": "weights: 80\nlayout: [d: f16, q: 'u8[16]']\ntables: {t: [0.3, -1.1, 0.7]}\n"
+    "value: d * t[digits(q, 3, 5)]",
+    "base 5": "weights: 96\nlayout: [d: f16, m: f16, q: 'u8[32]']\nvalue: d * digits(q, 5, 3) + m",
+    "base 6": "weights: 48\nlayout: [d: f16, q: 'u8[16]']\nvalue: d * (digits(q, 6, 3) - 3)",
+}
+
+
+@pytest.mark.parametrize("kind", DIGITS)
+def test_digits_stay_dense(kind, tmp_path):
+    _, linear, quantized = ops_for(written(tmp_path, DIGITS[kind]))
+    weights, turn = linear.format.weights, list(DIGITS).index(kind)
+    for isa, op in itertools.product(ISAS, (linear, quantized)):
+        assert growth(op, isa, 4096 + -4096 % weights) <= 1.05
+    check(quantized, RUNNABLE[turn % len(RUNNABLE)], ((4, 1, 7)[turn % 3], 21, 9 * weights))
 
 
 def test_a_layer_holds_no_more_than_its_packed_weights():

@@ -5,6 +5,7 @@ from functools import cache, lru_cache
 
 from kgen.emitters.c import programs
 from kgen.emitters.c.decoders import byte_decoder, float_decoder
+from kgen.emitters.c.digits import carries
 from kgen.emitters.c.unit import unit
 from kgen.emitters.source import Source
 from kgen.packing.cpu import CHUNK, QUAD
@@ -84,6 +85,12 @@ def _float_tile(isa: Isa, tile: Tile) -> Source:
     return unit(f"tile_float_{_size(tile, isa)}", "Multiplies decoded floats.", isa, "float_tile", tile=tile)
 
 
+def _is_spread(method: Blocks | Floats, tile: Tile, is_direct: bool) -> bool:
+    """Whether digits go through memory. Otherwise a whole record is written out, which suits only short kernels."""
+    is_long = isinstance(method, Floats) or (is_direct and (tile.rows > 3 or method.isa.registers < 32))
+    return method.layout.digits is not None and is_long
+
+
 @_kept
 def _weights(method: Blocks | Floats, label: str, tile: Tile, is_direct: bool) -> Source:
     """A kernel that reads packed weights: into a panel, or straight into the products of a few rows."""
@@ -91,6 +98,9 @@ def _weights(method: Blocks | Floats, label: str, tile: Tile, is_direct: bool) -
     name = f"direct_{label}_{kind}_rows{tile.rows}" if is_direct else f"decode_{label}_{kind}"
     summary = f"Decodes {label} to {kind}{', and multiplies them at once' if is_direct else ''}."
     context = {"tile": tile, "layout": method.layout, "is_direct": is_direct}
+    context["is_spread"] = _is_spread(method, tile, is_direct)
+    if method.layout.digits:
+        context["carries"] = carries(method.layout.digits, method.isa)
     if isinstance(method, Floats):
         template, chains = "float_direct" if is_direct else "float_decode", max(1, 4 // tile.rows)
         return unit(name, summary, method.isa, template, decoder=float_decoder(method), chains=chains, **context)

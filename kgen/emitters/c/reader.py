@@ -92,6 +92,9 @@ class Reader:
         if step.width == 1 and all(entry == index ^ first for index, entry in enumerate(step.table)):
             self._loop(count, f"{to}[i] = {source}[i] ^ {first};")
             return
+        if step.width == 1 and len(step.table) == 3:  # a trit's; choices become vector code, and a lookup does not
+            self._loop(count, f"{to}[i] = {source}[i] > 1 ? {step.table[2]} : {source}[i] ? {step.table[1]} : {first};")
+            return
         name = f"remap{len(self.tables)}"
         self.tables.append(table(_c_type(step), name, step.table))
         if step.width == 1:

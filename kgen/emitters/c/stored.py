@@ -5,6 +5,7 @@ from fractions import Fraction
 from functools import lru_cache
 
 from kgen.emitters.c.decoders import CONVERSIONS, entry_count, far_offset, float_table, shifted
+from kgen.emitters.c.digits import digit_of
 from kgen.emitters.c.reader import Reader
 from kgen.emitters.c.unit import literal, table, unit
 from kgen.emitters.source import Source
@@ -53,7 +54,9 @@ def pack_source(fmt: Format, layout: StripLayout, isa: Isa) -> Source:
             for part in fragments:
                 bits = shifted(f"{name}[{len(entries)} * index + {index}]", part.shift - part.low_bit)
                 near.append(f"put(record + {part.offset}, lane, {part.size}, {bits});")
-    context = {"factors": factors, "near": near, "far": far, "words": _chunk_words(layout)}
+    context: dict[str, object] = {"factors": factors, "near": near, "far": far, "words": _chunk_words(layout)}
+    if layout.digits:
+        context["digit"] = digit_of(layout.digits, "record_codes[i]")
     summary = f"Packs {fmt.name} into strips."
     invalid = reduction(fmt).invalid_code
     return unit(f"pack_{fmt.name}", summary, isa, "pack", reader=reader, layout=layout, invalid=invalid, **context)

@@ -44,6 +44,9 @@ OPERATIONS: dict[str, tuple[str, str, str]] = {
         "vi even = (vi)((vs)((vh)a & 0xFF) * ((vs)((vh)b << 8) >> 8)); vi odd = (vi)((vs)((vh)a >> 8) * ((vs)b >> 8)); "
         "return sum + (vu)((even >> 16) + (odd >> 16) + ((vi)((vu)even << 16) >> 16) + ((vi)((vu)odd << 16) >> 16));",
     ),
+    # One byte of each 16 bits, times a number below 128.
+    "low_bytes_times": ("vu", "vu a, uint16_t n", "return (vu)(((vh)a & 0xFF) * n);"),
+    "high_bytes_times": ("vu", "vu a, uint16_t n", "return (vu)(((vh)a >> 8) * n);"),
     # table[code] for each byte, from a table of 16.
     "look_up_bytes": (
         "vu",
@@ -101,6 +104,8 @@ _X86 = {
     "widen_half": _from_memory("vcvtph2ps", "2 * LANES", "vf"),
     "narrow_half": '__asm__("vcvtps2ph $0, %1, %0" : "=m"(BYTES(p, 2 * LANES)) : "v"(a));',
     "dot_words": _into_sum("vpmaddwd", "vpaddd", "sum"),
+    "low_bytes_times": "vu b = splat_bits(n * 0x10001u); " + _x86("vpmaddubsw", "vu"),
+    "high_bytes_times": "vu b = splat_bits(n * 0x1000100u); " + _x86("vpmaddubsw", "vu"),
     "pair_products": _x86("vpmaddubsw", "vu"),
     "add_pair_products": _into_sum("vpmaddubsw", "vpaddw", "pairs"),
     "add_pair_sums": '__asm__("vpmaddwd %2, %1, %1; vpaddd %1, %0, %0" : "+v"(sum), "+&v"(pairs) '

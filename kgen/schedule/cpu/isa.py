@@ -27,6 +27,11 @@ class Isa:
         return 4 * self.lanes
 
     @property
+    def has_byte_table(self) -> bool:
+        """A table of 16 bytes is read by one instruction."""
+        return self.name != "portable"
+
+    @property
     def integer_tiles(self) -> tuple[Tile, ...]:
         """Widest first. The others are for layers with few channels."""
         if self.registers < 32:

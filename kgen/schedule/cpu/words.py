@@ -14,6 +14,7 @@ def describe(form: NormalForm) -> list[str]:
     bits = 8 * layout.record_bytes / layout.period
     lines = [
         f"packed in records of {layout.period} columns, one channel to a lane, at {bits:g} bits a weight"
+        + (f", as {layout.digits.places} base-{layout.digits.base} digits to a byte" if layout.digits else "")
         + "".join(f", and {factor.name} apart" for factor in layout.far_factors),
         "float activations: weights are decoded to float32, and multiplied in float32",
     ]
