@@ -55,12 +55,22 @@ def test_slab_tiles(model, tile_m, tile_n, warp_tiles, warps_k):
 
 
 @pytest.mark.arch("sm_90a")
+def test_a_kernel_that_needs_more_registers_can_still_be_launched():
+    case = Case("linear_q4_k", (20, 140, 2048), "f32")
+    problem = case.layer.backend.problem(case.op, case.signature.shape)
+    crowded = [choice for choice in case.choices("slabs", split=1) if problem.slab_tiles(choice).threads > 256]
+    assert crowded
+    for choice in crowded:
+        case.check(choice)
+
+
+@pytest.mark.arch("sm_90a")
 @pytest.mark.parametrize(("index", "shape"), list(enumerate(WGMMA_SLAB_SHAPES)))
 def test_wgmma_slab_tiles_lose_little_more_than_the_outputs_rounding(model, index, shape):
     model(sm_count=16)
     name, dtype = (("q4_1", "bf16"), ("int4_g128", "f16"), ("nf4", "f16"), ("q4_k", "bf16"))[index % 4]
     settings = dict(zip(("tile_m", "tile_n", "warp_tiles"), shape, strict=False))
-    case = Case(f"linear_{name}", (shape[0] + 3, shape[1] + 21, 256 * 9 + 128 * (name != "q4_k")), dtype)
+    case = Case(f"linear_{name}", (shape[0] + 3, shape[1] + 21, 256 * 10 + 128 * (name != "q4_k")), dtype)
     exact = case.arrays["x"].astype(np.float64) @ dequantize(case.op.format, case.blocks).T
     rounding = np.linalg.norm(exact.astype(case.op.x.dtype.numpy) - exact)
     for choice in ends(case.choices("wgmma_slabs", **settings)):

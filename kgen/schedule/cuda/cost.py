@@ -41,11 +41,11 @@ _BLOCK_US = 1.48  # to start a block, and to gather its sums
 _GATHER_CYCLES = 0.393  # for each sum
 _CLUSTER_US = 0.705
 
-_SCALED_US = 2.0
-_SCALED_LATENCY_US = 0.6
-_SCALED_BYTES_A_CYCLE = 45.0
-_SCALED_ISSUE_CYCLES = 1.5
-_SCALED_IDLE_WARPS = 4.0
+_SCALED_US = 1.0
+_SCALED_LATENCY_US = 0.77
+_SCALED_BYTES_A_CYCLE = 60.0
+_SCALED_ISSUE_CYCLES = 1.2
+_SCALED_IDLE_WARPS = 2.0
 _SCALED_SHARE = 0.8
 _SCALED_BLOCK_US = 0.8
 _SCALED_GATHER_CYCLES = 0.25
@@ -150,7 +150,8 @@ def _scaled_wave(problem: Problem, tiles: SlabTiles, blocks: int, slabs: int) ->
     loading = (layout.size + rows * DEPTH * 2 / tiles.row_tiles) / _SCALED_BYTES_A_CYCLE
     busy = blocks * tiles.row_tiles * slabs * _slowest(issuing, multiplying, loading) / machine.cycles_per_us
     gathering = blocks * rows * tiles.tile_n * _SCALED_GATHER_CYCLES / machine.cycles_per_us
-    return _SCALED_BLOCK_US + gathering + _slowest(busy, slabs * _SCALED_LATENCY_US)
+    ahead = 1 if tiles.tile_m >= 128 else tiles.stages - 1
+    return _SCALED_BLOCK_US + gathering + _slowest(busy, slabs / ahead * _SCALED_LATENCY_US)
 
 
 def _slabs(problem: Problem, choice: Choice) -> float:

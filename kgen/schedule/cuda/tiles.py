@@ -12,15 +12,26 @@ SWIZZLE_ALIGNMENT = 1024
 
 # tile_m and tile_n
 MMA_SHAPES = ((16, 32), (16, 64), (32, 64), (32, 128), (64, 64), (64, 128), (128, 128), (128, 256))
-WGMMA_SHAPES = ((16, 64), (16, 128), (64, 32), (64, 64), (64, 128), (128, 64), (128, 128), (128, 192), (128, 256), (256, 128))
+WGMMA_SHAPES = (
+    (16, 64),
+    (16, 128),
+    (64, 32),
+    (64, 64),
+    (64, 128),
+    (128, 64),
+    (128, 128),
+    (128, 192),
+    (128, 256),
+    (256, 128),
+)
 # tile_m, tile_n, warp_tiles and warps_k
 SLAB_SHAPES = (
-    *((8, 16, 1, 4), (8, 32, 1, 2), (8, 32, 2, 4), (8, 32, 2, 8), (8, 64, 2, 4)),
-    *((16, 64, 1, 2), (16, 64, 2, 4), (16, 128, 2, 1), (16, 128, 2, 2), (16, 256, 2, 1)),
+    *((8, 16, 1, 4), (8, 32, 1, 4), (8, 32, 2, 4), (8, 32, 2, 8), (8, 64, 1, 4), (8, 64, 2, 2), (8, 128, 1, 2)),
+    *((16, 32, 2, 4), (16, 64, 1, 2), (16, 64, 2, 4), (16, 128, 2, 1), (16, 128, 2, 2), (16, 256, 2, 1)),
     *((32, 64, 1, 2), (32, 128, 1, 1), (64, 128, 1, 1)),
 )
 WGMMA_SLAB_SHAPES = (
-    *((16, 64, 1, 1), (16, 128, 1, 1), (32, 64, 1, 1), (32, 128, 1, 1)),
+    *((16, 64, 1, 1), (16, 128, 1, 1), (16, 128, 2, 1), (32, 64, 1, 1), (32, 128, 1, 1), (32, 128, 2, 1)),
     *((64, 64, 1, 1), (64, 128, 1, 1), (64, 256, 2, 1), (128, 128, 1, 1), (128, 256, 2, 1)),
 )
 SLAB_SPLITS = (1, 2, 3, 4, 8)
@@ -157,8 +168,13 @@ class SlabTiles:
         return 16 + slabs + 4 * octets * (self.operand.planes + bool(self.layout.offsets))
 
     @property
+    def most_registers(self) -> int:
+        """With which a block can still be launched. Each of four schedulers has 16384, for its share of the warps."""
+        return min(255, 16384 // WARP // -(-self.threads // (4 * WARP)) // 8 * 8)
+
+    @property
     def fits_registers(self) -> bool:
-        return self.registers <= 208
+        return self.registers <= min(208, self.most_registers - 16)
 
     @property
     def plane_bytes(self) -> int:
@@ -190,12 +206,12 @@ class WgmmaSlabTiles(SlabTiles):
 
     @property
     def is_tall(self) -> bool:
-        """It has time to spare but no registers, so it asks for the next slab when half of this one is spent."""
+        """Its activations fill the ring, so weights go straight to registers."""
         return self.tile_m >= 128
 
     @property
     def registers(self) -> int:
-        codes = self.layout.code_words * (3 if self.is_tall else 4) // 2
+        codes = self.layout.code_words * (3 if self.is_tall else 2) // 2
         return 48 + self.warp_tiles * (codes + 8 + self.tile_m // 2)
 
     @property
@@ -214,13 +230,17 @@ class WgmmaSlabTiles(SlabTiles):
     @property
     def stage_boxes(self) -> int:
         """A box is K_BYTES of each row of x."""
-        return min(DEPTH * 2 // K_BYTES, 128 // self.tile_m)
+        return 1 if self.is_tall else DEPTH * 2 // K_BYTES
+
+    @property
+    def stage_bytes(self) -> int:
+        slabs = 0 if self.is_tall else self.row_tiles * self.layout.size
+        return self.stage_boxes * self.tile_m * K_BYTES + slabs + -slabs % SWIZZLE_ALIGNMENT
 
     @property
     def barriers_offset(self) -> int:
         """The slots for sums take the ring's place, and any cluster's fit."""
-        ring = self.stages * self.stage_boxes * self.tile_m * K_BYTES
-        return max(ring, *map(self.slots_bytes, SLAB_SPLITS))
+        return max(self.stages * self.stage_bytes, *map(self.slots_bytes, SLAB_SPLITS))
 
     def shared_bytes(self, cluster: int) -> int:
         return self.barriers_offset + 2 * 8 * self.stages + SWIZZLE_ALIGNMENT
