@@ -13,6 +13,7 @@ import time
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
 from functools import partial
+from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
@@ -77,11 +78,11 @@ def check_agreement(runners: Mapping[str, Calls], tolerance: float) -> None:
             print(f"  {name} differs from kgen by {error:.1%} below")
 
 
-def race_int8(bench: Bench) -> None:
+def race_int8(bench: Bench) -> dict[str, float]:
     from cpu_peers import int8
 
     print("linear_w8a8, M x N x K")
-    rng, ratios = np.random.default_rng(0), []
+    rng, ratios = np.random.default_rng(0), {}
     for m, n, k in INT8_SHAPES:
         x = rng.integers(256, size=(m, k), dtype=np.uint8)
         layer = {
@@ -99,8 +100,10 @@ def race_int8(bench: Bench) -> None:
             "oneDNN": [int8.in_onednn(layer, x, bench.threads)],
         }
         check_agreement(runners, 0.01)
-        ratios.append(bench.report(f"{m}x{n}x{k}", bench.race(runners), 2 * m * n * k))
-    summarize(ratios)
+        label = f"{m}x{n}x{k}"
+        ratios[label] = bench.report(label, bench.race(runners), 2 * m * n * k)
+    summarize(list(ratios.values()))
+    return ratios
 
 
 def weights(fmt: str) -> np.ndarray:
@@ -108,9 +111,9 @@ def weights(fmt: str) -> np.ndarray:
     return np.tile(some, (SIZE // len(some), 1))
 
 
-def race_formats(bench: Bench, formats: Sequence[str], m: int) -> None:
+def race_formats(bench: Bench, formats: Sequence[str], m: int) -> dict[str, float]:
     print(f"linear_F_a8, {m} x {SIZE} x {SIZE}" + ", weights not in cache" * (m == 1))
-    x, ratios = np.random.default_rng(1).standard_normal((m, SIZE), np.float32), []
+    x, ratios = np.random.default_rng(1).standard_normal((m, SIZE), np.float32), {}
     for fmt in formats:
         w = weights(fmt)
         copies = UNCACHED_BYTES // w.nbytes if m == 1 else 1
@@ -121,8 +124,9 @@ def race_formats(bench: Bench, formats: Sequence[str], m: int) -> None:
                 call()
             runners |= ggml.products(cleanup, w, fmt, x, bench.threads, copies)
             check_agreement(runners, 0.03)
-            ratios.append(bench.report(fmt, bench.race(runners), 2 * m * SIZE**2, w.nbytes * (m == 1)))
-    summarize(ratios)
+            ratios[fmt] = bench.report(fmt, bench.race(runners), 2 * m * SIZE**2, w.nbytes * (m == 1))
+    summarize(list(ratios.values()))
+    return ratios
 
 
 def time_packing(bench: Bench, formats: Sequence[str]) -> None:
@@ -142,6 +146,7 @@ def main() -> None:
     parser.add_argument("--formats", default=FORMATS)
     parser.add_argument("--rows", default="512,16,1")
     parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--plot", type=Path, help="also draw the ratios in this image file")
     options = parser.parse_args()
     parts, formats = options.parts or ["int8", "formats", "packing"], options.formats.split(",")
     if unknown := set(parts) - {"int8", "formats", "packing"}:
@@ -151,13 +156,18 @@ def main() -> None:
     bench = Bench(options.target, threads, options.rounds, *limits(isa, threads))
     most = f"{bench.operations_limit / 1e12:.2f} int8 TOP/s and " if bench.operations_limit else ""
     print(f"{isa} on {threads} threads. Percentages are of the limits: {most}{bench.bytes_limit / 1e9:.1f} GB/s")
+    races = {}
     if "int8" in parts:
-        race_int8(bench)
+        races["int8, over ONNX Runtime or oneDNN"] = race_int8(bench)
     if "formats" in parts:
         for m in map(int, options.rows.split(",")):
-            race_formats(bench, formats, m)
+            races[f"{m} row{'s' * (m > 1)}, over ggml"] = race_formats(bench, formats, m)
     if "packing" in parts:
         time_packing(bench, formats)
+    if options.plot and races:
+        from ratio_plot import plot_ratios
+
+        plot_ratios(races, f"kgen's speed over the faster peer's: {isa}, {threads} threads", options.plot)
 
 
 if __name__ == "__main__":
