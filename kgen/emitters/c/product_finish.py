@@ -102,21 +102,23 @@ def _before_rounding(op: Op, program: Program) -> Program | None:
     """For short codes that round half to even: the program up to where it has added ROUNDER.
 
     The low bits of that float are the code less its zero point. Those of a NaN that arithmetic made are 0, which is
-    right too. So NaN is not tested for, unless one could come in with bits of its own.
+    right too. So NaN is not tested for, unless one could come in with bits of its own. A grid that adds its
+    zero point before rounding leaves the whole code in those bits, and so always needs the test.
     """
     output, grid = op.output, op.output.grid
     if not (grid and output.dtype.is_integer and output.dtype.size < 4 and not program.is_integer):
         return None
-    if grid.rounding != "half_even" or grid.zero_point_first or not (output.zero_point or grid.low <= 0 <= grid.high):
+    if grid.rounding != "half_even" or not (output.zero_point or grid.low <= 0 <= grid.high):
         return None
     rounded = program.steps[-1].arguments[0]
     assert program.steps[program.steps[rounded].arguments[1]].detail == ROUNDER
     has_floats = op.sum_type == F32 or any(not tensor.dtype.is_integer for tensor in op.extras)
+    is_tested = has_floats or grid.zero_point_first
     test = max(index for index, step in enumerate(program.steps) if step.primitive == "if_nan")
     builder, values = Builder(), list[Value]()
     for index, step in enumerate(program.steps):
         moved: Step = replace(step, arguments=tuple(values[argument].index for argument in step.arguments))
-        values.append(values[step.arguments[0]] if index == test and not has_floats else builder.step(moved))
+        values.append(values[step.arguments[0]] if index == test and not is_tested else builder.step(moved))
     return builder.finish(values[rounded])
 
 
@@ -138,7 +140,7 @@ def finish_code(nest: Op, arithmetic: Arithmetic, folding: Folding, is_folded: b
         total = f"wide_sum(sum[g], {bias})" if bias else "(vf)sum[g]" if op.sum_type == F32 else "to_float(sum[g])"
     if plan.program and (shorter := _before_rounding(op, plan.program)):
         bits = f"(vu){code.run(op, shorter, total)}"
-        if zero := op.output.zero_point:
+        if (zero := op.output.zero_point) and op.output.grid and not op.output.grid.zero_point_first:
             bits += f" + to_integer({code.define('y_zero_point', ''.join(zero.layout), code.read(zero))})"
         code.store(op, f"narrow{8 * op.output.dtype.size}(to, {bits});")
         return code
