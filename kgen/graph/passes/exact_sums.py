@@ -84,7 +84,7 @@ def _reach(decoder: Node) -> int:
 
 def is_same_scale(a: Node, b: Node) -> bool:
     """To float32's precision."""
-    return a.is_constant and b.is_constant and np.allclose(*(x.value.astype(F32) for x in (a, b)), _SAME_SCALE, 0)
+    return a.is_constant and b.is_constant and np.allclose(a.value.astype(F32), b.value.astype(F32), _SAME_SCALE, 0)
 
 
 def exact_sums(graph: Graph) -> Graph:

@@ -40,7 +40,7 @@ def _as(x: Node, dtype: np.dtype) -> Node:
 
 def _product(node: Node) -> Node | None:
     """sum((x - zx)(w - zw)) = sum(x w) - zx sum(w) - zw sum(x) + K zx zw. A term may wrap, since the total cannot."""
-    if (scale := sum_scale(node)) is None:
+    if (scale := sum_scale(node)) is None or (node.op == "conv" and 0 in node.shape):
         return None
     dtype = I32 if sum_reach(node) <= limits(I32)[1] else I64
     (x, _, x_zero), (w, _, w_zero) = (side.inputs for side in node.inputs)

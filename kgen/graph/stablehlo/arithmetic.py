@@ -49,7 +49,7 @@ def _remainder(call: Call) -> Node:
     a, b = (x.quantized for x in call.operands)
     assert a and b
     largest = (a.high - a.low) * float(a.scale) / float(b.scale)
-    return converted(remainder(*map(_values, call.operands), largest), call.result)
+    return converted(remainder(_values(call[0]), _values(call[1]), largest), call.result)
 
 
 def _shortened(op: str, a: Node, b: Node | None = None) -> Node | None:

@@ -1,20 +1,23 @@
 """Reads a file with MLIR's parser and verifier, into plain records that need no MLIR context."""
 
 import re
-from collections.abc import Mapping, Sequence
+import subprocess
+import sys
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
+from urllib.parse import unquote
 
 import numpy as np
 from jaxlib.mlir import ir
-from jaxlib.mlir._mlir_libs import _jax_mlir_ext
-from jaxlib.mlir.dialects import chlo, sdy, stablehlo
+from jaxlib.mlir.dialects import stablehlo
 
 from kgen.errors import ModelError
 from kgen.graph.elementwise import is_float
 from kgen.graph.ops import require
 from kgen.graph.stablehlo.constraints import explained
+from kgen.graph.stablehlo.context import new_context
 from kgen.graph.stablehlo.types import TensorType, Unsupported, tensor_type
 
 MAGIC = b"ML\xefR"
@@ -60,85 +63,55 @@ class Module:
     types: list[TensorType | Unsupported]  # of each value
 
 
-def new_context() -> ir.Context:
-    """One that knows StableHLO and quantized types."""
-    context, registry = ir.Context(), ir.DialectRegistry()
-    context.enable_multithreading(False)
-    _jax_mlir_ext.register_dialects(registry)
-    context.append_dialect_registry(registry)
-    for dialect in (stablehlo, chlo, sdy):
-        dialect.register_dialect(context)
-    # Reading any artifact is the one way that jaxlib offers to load the dialect of quantized types.
-    empty = stablehlo.serialize_portable_artifact_str("module {}", stablehlo.get_current_version())
-    stablehlo.deserialize_portable_artifact(context, empty)
-    # Ops of other dialects are then listed with the rest that kgen cannot run.
-    context.allow_unregistered_dialects = True
-    return context
-
-
 def read(path: Path) -> Module:
     try:
         data = path.read_bytes()
     except OSError as error:
         raise ModelError(f"cannot be read: {error.strerror}") from error
-    context = new_context()
-    module = _from_bytecode(data, context) if data.startswith(MAGIC) else _from_text(data, context)
-    return _Copier().module(module.operation)
-
-
-def _from_text(data: bytes, context: ir.Context) -> ir.Module:
+    context, is_bytecode = new_context(), data.startswith(MAGIC)
     try:
-        text = data.decode("utf-8-sig")
+        text = (_as_text(data) if is_bytecode else data).decode("utf-8-sig")
     except UnicodeDecodeError as error:
         raise ModelError("is neither MLIR bytecode nor UTF-8 text") from error
     brackets = np.frombuffer(_NOT_BRACKETS.sub("", text).encode(), np.uint8)
     depth = np.cumsum(np.where(np.isin(brackets, list(b"([{<")), 1, -1)).max(initial=0)
     require(depth <= MAX_BRACKETS, f"has brackets nested more than {MAX_BRACKETS} deep")
-    # An op that names no location of its own is given its line in this file.
-    text = _LOCATION.sub(lambda found: found[1] or "", text)
+    if not is_bytecode:
+        # An op that names no location of its own is given its line in this file.
+        text = _LOCATION.sub(lambda found: found[1] or "", text)
     try:
-        return ir.Module.parse(text, context)
+        return _Copier().module(ir.Module.parse(text, context).operation)
     except ir.MLIRError as error:
-        raise ModelError(_problem(error.error_diagnostics)) from None
+        first = error.error_diagnostics[0]
+        raise ModelError(_problem(first.location, first.message)) from None
+    except RuntimeError as error:  # how the bindings refuse a name that is not text
+        raise ModelError("is damaged: it holds a name that is not UTF-8") from error
 
 
-def _problem(diagnostics: Sequence[Any]) -> str:
-    """The first message says most, but only a later one may have a place."""
-    place = next(filter(None, (_place(diagnostic.location) for diagnostic in diagnostics)), "")
-    return f"{place and f'{place}: '}{explained(diagnostics[0].message)}"
-
-
-def _from_bytecode(data: bytes, context: ir.Context) -> ir.Module:
-    problems: list[str] = []
-
-    def note(diagnostic: ir.Diagnostic) -> bool:
-        problems.append(_problem([diagnostic]))
-        return True
-
-    handler = context.attach_diagnostic_handler(note)
+def _as_text(bytecode: bytes) -> bytes:
+    """In a process of its own, since MLIR's reader can crash or hang on a damaged file."""
+    refusal = f"is damaged, invalid, or newer than jaxlib's StableHLO {stablehlo.get_current_version()}"
+    command = [sys.executable, "-P", str(Path(__file__).with_name("context.py"))]
     try:
-        module = stablehlo.deserialize_portable_artifact(context, data)
-        module.operation.verify()
-        return module
-    except (ValueError, ir.MLIRError) as error:
-        version = stablehlo.get_current_version()
-        problem = problems[0] if problems else error
-        raise ModelError(f"is damaged, invalid, or newer than jaxlib's StableHLO {version}: {problem}") from None
-    finally:
-        handler.detach()
+        done = subprocess.run(command, input=bytecode, capture_output=True, timeout=60 + len(bytecode) / 1e6)
+    except subprocess.TimeoutExpired:
+        raise ModelError(f"{refusal}: reading it does not end") from None
+    if done.returncode == 0:
+        return done.stdout
+    found = re.search(r"^(loc\(.*\)): error: (.*)", done.stderr.decode(errors="replace"), re.MULTILINE)
+    raise ModelError(f"{refusal}: {_problem(found[1], found[2])}" if found else refusal)
 
 
-def _place(location: Any) -> str:
-    """Bytecode has no lines of its own, but may keep those of its source."""
-    location = ir.Location.from_attr(location.attr, location.context)  # a diagnostic's comes without its class
-    if isinstance(location, ir.FileLineColLoc) and location.start_line:
-        source = "" if location.filename == "-" or "\n" in location.filename else f" of {location.filename}"
-        return f"line {location.start_line}{source}"
-    if isinstance(location, ir.NameLoc):
-        return _place(location.child_loc)
-    if isinstance(location, ir.CallSiteLoc):
-        return _place(location.callee)
-    return next(filter(None, map(_place, location.locations)), "") if isinstance(location, ir.FusedLoc) else ""
+def _problem(location: ir.Location | str, message: str) -> str:
+    return ": ".join(filter(None, (_place(location), explained(message))))
+
+
+def _place(location: ir.Location | str) -> str:
+    """The innermost line. Bytecode has no lines of its own, but may keep those of its source."""
+    if not (found := re.search(r'"([^"]*)":([1-9]\d*):', str(location))):
+        return ""
+    name = unquote(found[1].replace("%", "%25").replace("\\\\", "%5C").replace("\\", "%"))
+    return f"line {found[2]}" if name == "-" else f"line {found[2]} of {name}"
 
 
 class _Copier:
@@ -151,9 +124,7 @@ class _Copier:
     def module(self, module: Any) -> Module:
         members = [member.operation for member in module.regions[0].blocks[0]]
         require(all(member.name != "builtin.module" for member in members), "holds several modules. Keep one")
-        found = {
-            f.attributes["sym_name"].value: f for f in members if f.name == "func.func" and len(f.regions[0].blocks)
-        }
+        found = {_attribute_of(f, "sym_name"): f for f in members if f.name == "func.func" and len(f.regions[0].blocks)}
         public = [name for name, f in found.items() if _attribute_of(f, "sym_visibility") in (None, "public")]
         require(found, "holds no function")
         require("main" in found or len(public) == 1, f"has no function @main, but {', '.join(found)}")
@@ -208,8 +179,10 @@ def _attribute(attribute: Any) -> Any:
         return _elements(attribute)
     if isinstance(attribute, ir.DenseI64ArrayAttr | ir.DenseBoolArrayAttr):
         return tuple(attribute)
-    if isinstance(attribute, ir.BoolAttr | ir.IntegerAttr | ir.FloatAttr | ir.StringAttr | ir.FlatSymbolRefAttr):
+    if isinstance(attribute, ir.BoolAttr | ir.IntegerAttr | ir.FloatAttr | ir.FlatSymbolRefAttr):
         return attribute.value
+    if isinstance(attribute, ir.StringAttr):  # that of a custom call may be any bytes
+        return attribute.value_bytes.decode(errors="replace")
     printed = str(attribute)
     for record, start in _RECORDS.items():
         if printed.startswith(start):

@@ -9,7 +9,7 @@ import numpy as np
 
 from kgen.graph import dims, ops
 from kgen.graph.dims import fixed
-from kgen.graph.elementwise import F32, I32, I64, is_float
+from kgen.graph.elementwise import BOOL, F32, I32, I64, is_float
 from kgen.graph.ir import Node, Quantized
 from kgen.graph.lowering.products import SPATIAL
 from kgen.graph.stablehlo.bits import wrapped
@@ -29,9 +29,16 @@ def _operands(call: Call, label: str) -> tuple[Node, Node]:
     dtypes = (a.dtype, b.dtype, call.result.dtype)
     if is_float(a.dtype) or is_float(b.dtype):
         dtype = a.dtype if len(set(dtypes)) == 1 and a.dtype.itemsize > 1 else F32
-        return ops.cast(a, dtype), ops.cast(b, dtype)
+        return _as_float(a, dtype), _as_float(b, dtype)
     is_wide = any(dtype.itemsize > 4 for dtype in dtypes) or (is_float(dtypes[2]) and a.dtype.itemsize > 1)
     return ops.cast(a, I64 if is_wide else I32), ops.cast(b, I64 if is_wide else I32)
+
+
+def _as_float(x: Node, dtype: np.dtype) -> Node:
+    """Bytes, which may be FP8, are codes with a scale of 1, so that a kernel reads them as they are."""
+    if x.dtype.itemsize > 1 or x.dtype == BOOL:
+        return ops.cast(x, dtype)
+    return ops.dequantize(x, ops.constant(1, F32), ops.constant(0, x.dtype), dtype)
 
 
 def _finished(call: Call, sums: Node) -> Node:

@@ -34,10 +34,9 @@ def _kind(body: Body, x: Node) -> str | None:
 
 def _is_neutral(start: Node, kind: str) -> bool:
     """Of an initial value, as the op gives it."""
+    zero, (low, high) = 0, (-np.inf, np.inf) if is_float(start.dtype) else limits(start.dtype)
     if grid := start.quantized:
         zero, low, high = grid.zero_point.item(), grid.low, grid.high
-    else:
-        zero, (low, high) = 0, (-np.inf, np.inf) if is_float(start.dtype) else limits(start.dtype)
     return uniform_value(start) == {"sum": zero, "max": low, "min": high}[kind]
 
 

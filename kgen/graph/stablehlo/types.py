@@ -72,9 +72,11 @@ def tensor_type(printed: str) -> TensorType:
     limits, axis = ml_dtypes.iinfo(storage), None if quantized[5] is None else int(quantized[5])
     low, high = int(quantized[2] or limits.min), int(quantized[3] or limits.max)
     pairs = [pair.partition(":") for pair in quantized[6].split(",")]
-    scales = np.array([_double(scale) for scale, _, _ in pairs]).astype(expressed)
+    with np.errstate(over="ignore"):
+        scales = np.array([_double(scale) for scale, _, _ in pairs]).astype(expressed)
     zero_points = np.array([int(zero_point or 0) for _, _, zero_point in pairs])
     for holds, constraint in (
+        ((scales > 0).all() and np.isfinite(scales).all(), "C5 or C6: a scale must be positive and finite"),
         (((low <= zero_points) & (zero_points <= high)).all(), f"C7: a zero point must lie in {low}..{high}"),
         (axis is None or axis < len(shape), "C12: the quantization dimension must be one of the tensor's"),
         (axis is None or shape[axis : axis + 1] == (len(scales),), "C13: each slice needs one scale"),
