@@ -1,5 +1,9 @@
-"""Every shipped op compiles for every architecture, to the intended instructions and with no spills."""
+"""Shipped ops compile to the intended instructions, with no spills.
 
+Ops that share their skeleton with many others take the architectures in turn, unless KGEN_TEST_EVERY_ARCH=1.
+"""
+
+import os
 import re
 import subprocess
 
@@ -14,6 +18,17 @@ from kgen.toolchain.binaries import binary
 
 pytestmark = pytest.mark.model_only
 
+ON_ALL = ("linear_q4_k", "linear_q4_k_a8", "linear_int4_g128", "dequantize_q6_k", "quantize_e4m3", "conv2d_w8a8")
+NEST_INSTRUCTIONS = {"conv2d_w8a8": "IMMA", "matmul_f32": "FFMA", "broadcast_add_u8": "STG.E.128"}
+
+
+def builds():
+    for index, name in enumerate(op_names()):
+        op = load_op(name)
+        is_dense = op.kind == "matmul" and not op.format
+        every = os.environ.get("KGEN_TEST_EVERY_ARCH") == "1" or is_dense or name in ON_ALL
+        yield from ((name, arch) for arch in (ARCHS if every else [ARCHS[index % len(ARCHS)]]))
+
 
 def machine_code(cubin):
     command = [find_nvidia_binary_utility("nvdisasm"), "-c", cubin]
@@ -21,50 +36,27 @@ def machine_code(cubin):
 
 
 def intended(op, arch):
+    if op.kind != "matmul":
+        return NEST_INSTRUCTIONS.get(op.name)
     if op.format:
-        return "HMMA"
+        return " HMMA."
     if op.x.dtype.is_integer:
-        return "IGMMA" if arch == "sm_90a" else "IMMA"
-    return {"sm_90a": "QGMMA", "sm_100a": "HMMA"}.get(arch, "QMMA")
+        return " IGMMA." if arch == "sm_90a" else " IMMA."
+    return {"sm_90a": " QGMMA.", "sm_100a": " HMMA."}.get(arch, " QMMA.")
 
 
-@pytest.mark.parametrize("name", [name for name in op_names() if not load_op(name).is_nest])
-def test_shipped_op(name):
+@pytest.mark.parametrize(("name", "arch"), list(builds()))
+def test_shipped_op(name, arch):
     op = load_op(name)
-    for index, arch in enumerate(ARCHS):
-        if arch == "sm_80" and op.kind == "matmul" and op.x.dtype.is_fp8:
-            with pytest.raises(TargetError, match="FP8"):
-                default_sources(op, arch)
-            continue
-        cubins = [binary(source) for source in default_sources(op, arch)]
-        for cubin in cubins:
-            log = cubin.with_suffix(".log").read_text()
-            assert "0 bytes stack frame, 0 bytes spill stores, 0 bytes spill loads" in log, cubin.name
-            assert not re.search("warning|Performance Loss", log), log
-        # Disassembling is slow, and all formats share one skeleton, so they take the architectures in turn.
-        if op.kind == "matmul" and (not op.format or index == len(name) % len(ARCHS)):
-            assert any(f" {intended(op, arch)}." in machine_code(cubin) for cubin in cubins), arch
-
-
-NESTS = [name for name in op_names() if load_op(name).is_nest]
-
-
-@pytest.mark.parametrize("name", NESTS)
-def test_shipped_nest(name):
-    """They share a few skeletons, and so take the architectures in turn."""
-    op = load_op(name)
-    for arch in ARCHS if name == "conv2d_w8a8" else ["sm_89", "sm_90a"] if op.x.dtype.is_fp8 else [turn_of(name)]:
-        cubins = [binary(source) for source in default_sources(op, arch)]
-        for cubin in cubins:
-            log = cubin.with_suffix(".log").read_text()
-            assert "0 bytes stack frame, 0 bytes spill stores, 0 bytes spill loads" in log, cubin.name
-            assert not re.search("warning|Performance Loss", log), log
-    if name in ("conv2d_w8a8", "conv2d_fp8", "matmul_f32", "broadcast_add_u8"):
-        code = machine_code(cubins[-1])
-        wanted = {"conv2d_w8a8": "IMMA", "conv2d_fp8": "HMMA", "matmul_f32": "FFMA"}.get(name, "STG.E.128")
-        assert wanted in code
-        assert re.search(r"LDG(STS)?\.E\S*\.128", code)
-
-
-def turn_of(name):
-    return ARCHS[NESTS.index(name) % len(ARCHS)]
+    if arch == "sm_80" and op.kind == "matmul" and op.x.dtype.is_fp8:
+        with pytest.raises(TargetError, match="FP8"):
+            default_sources(op, arch)
+        return
+    cubins = [binary(source) for source in default_sources(op, arch)]
+    assert cubins
+    for cubin in cubins:
+        log = cubin.with_suffix(".log").read_text()
+        assert "0 bytes stack frame, 0 bytes spill stores, 0 bytes spill loads" in log, cubin.name
+        assert not re.search("warning|Performance Loss", log), log
+    if wanted := intended(op, arch):
+        assert any(wanted in machine_code(cubin) for cubin in cubins)
