@@ -71,6 +71,17 @@ def test_onnx_float_tests_match(node_tests):
         assert_close(*run_node_test(test, lambda array: array.dtype == np.int64 or array.ndim <= 1), tolerance=2e-4)
 
 
+@pytest.mark.parametrize(("is_fmod", "oracle"), [(1, np.fmod), (0, np.mod)])
+def test_a_float_mod_is_exact_at_any_quotient(is_fmod, oracle):
+    edges = np.float32([0, 1e-45, 1e-38, 0.1, 1, 3, 2**24 + 2, 1.7e38, 3.4028235e38, np.inf, np.nan])
+    pairs = np.reshape(np.meshgrid([*edges, *-edges], [*edges, *-edges]), (2, -1))
+    a, b = np.hstack([pairs, RNG.integers(2**32, size=(2, 5000), dtype=np.uint32).view(np.float32)])
+    net = Net(28)
+    y = net.Mod(net.input(a, "a"), net.input(b, "b"), fmod=is_fmod)
+    with np.errstate(all="ignore"):
+        np.testing.assert_array_equal(kgen.compile(net.model(y), target="reference").run(net.feed)[y], oracle(a, b))
+
+
 def test_a_dilated_mean_is_refused_only_where_runtimes_disagree(node_tests):
     for test in node_tests:
         if test.name.endswith("averagepool_3d_dilations_large_count_include_pad_is_1_ceil_mode_is_True"):

@@ -136,8 +136,6 @@ class Fusion:
                 return call("not_equal", self.term(x), 0)
             case "cast":
                 return call("trunc", self.term(x)) if is_float(x.dtype) and not is_float(node.dtype) else self.term(x)
-            case "rem" if is_float(node.dtype) and not _is_power_of_two(number(node.inputs[1])):
-                raise decline("a remainder of floats is exact only for a constant divisor of 1, 2, 4 and so on")
             case "not":
                 return Binary("-", Number(1.0), self.term(x))
             case "not_equal" if node.inputs[1] is x and is_float(x.dtype):
@@ -224,10 +222,6 @@ class Fusion:
         check_nest(op)
         results = {"y": Result(self.members[-1], self.frame.sizes(layout))}
         return Layer(op, tuple(self.members), self.operands, results, **details)
-
-
-def _is_power_of_two(value: float | None) -> bool:
-    return value is not None and abs(value) >= 1 and math.frexp(abs(value))[0] == 0.5
 
 
 def _count(expr: Expr, counted: dict[int, int]) -> int:

@@ -5,13 +5,14 @@ import numpy as np
 from kgen.graph import ops
 from kgen.graph.dims import volume
 from kgen.graph.elementwise import BOOL, F32, I32, is_float
+from kgen.graph.floats import remainder
 from kgen.graph.grids import number
 from kgen.graph.ir import Node
 from kgen.graph.ops import apply
 from kgen.graph.stablehlo.bits import wrapped
 from kgen.graph.stablehlo.call import Call, converted, converts, uniform_value
 from kgen.graph.stablehlo.constraints import constrain
-from kgen.graph.stablehlo.functions import COMPOUND, remainder
+from kgen.graph.stablehlo.functions import COMPOUND
 from kgen.graph.stablehlo.types import TensorType, Unsupported
 
 _PLAIN = {

@@ -6,8 +6,6 @@ from collections.abc import Callable
 from kgen.graph.ir import Node
 from kgen.graph.ops import apply
 
-_DIGIT = 2**11  # a quotient this small, times half of a float32's bits, is exact
-
 
 def _expm1(x: Node) -> Node:
     """Near 0, exp(x) - 1 would lose the digits that tanh keeps."""
@@ -55,21 +53,6 @@ def _atan2(y: Node, x: Node) -> Node:
     angle = apply("where", apply("greater", rise, run), apply("sub", math.pi / 2, angle), angle)
     angle = apply("where", _is_negative(x), apply("sub", math.pi, angle), angle)
     return apply("where", _is_negative(y), apply("neg", angle), angle)
-
-
-def remainder(a: Node, b: Node, largest_quotient: float) -> Node:
-    """Exact, by long division."""
-    rest, divisor = apply("abs", a), apply("abs", b)
-    for place in range(int(math.log(max(largest_quotient, 1), _DIGIT)), -1, -1):
-        step = apply("mul", divisor, float(_DIGIT**place))
-        spread = apply("mul", step, 2**12 + 1)
-        high = apply("sub", spread, apply("sub", spread, step))
-        digit = apply("round_floor", apply("div", rest, step))
-        rest = apply(
-            "sub", apply("sub", rest, apply("mul", digit, high)), apply("mul", digit, apply("sub", step, high))
-        )
-        rest = apply("where", apply("less", rest, 0), apply("add", rest, step), rest)  # the digit was rounded up
-    return apply("mul", rest, apply("sign", a))
 
 
 COMPOUND: dict[str, Callable[..., Node]] = {
