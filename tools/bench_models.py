@@ -37,8 +37,8 @@ def feed_for(model: Model, path: Path, batch: int, length: int | None) -> dict[s
     return feed
 
 
-def race(runners: Mapping[str, Callable[[], object]], rounds: int) -> dict[str, float]:
-    """Median seconds a run. Runners alternate, so that a change in the machine's speed hits them alike."""
+def race(runners: Mapping[str, Callable[[], object]], rounds: int) -> dict[str, list[float]]:
+    """Seconds a run, in each round. Runners alternate, so that a change in the machine's speed hits them alike."""
     laps: dict[str, list[float]] = {name: [] for name in runners}
     for _ in range(rounds):
         for name, run in runners.items():
@@ -49,7 +49,7 @@ def race(runners: Mapping[str, Callable[[], object]], rounds: int) -> dict[str, 
                 run()
                 count += 1
             laps[name].append(spent / count)
-    return {name: statistics.median(times) for name, times in laps.items()}
+    return laps
 
 
 def print_calls(model: Model, feed: Mapping[str, np.ndarray]) -> None:
@@ -78,8 +78,9 @@ def bench(path: Path, options: argparse.Namespace) -> float:
     session = onnxruntime.InferenceSession(path, settings, providers=["CPUExecutionProvider"])
     name = session.get_outputs()[0].name
     a, b = (array.astype(np.float64).ravel() for array in (ours[name], session.run([name], feed)[0]))
-    seconds = race({"kgen": lambda: model.run(feed), "peer": lambda: session.run(None, feed)}, options.rounds)
-    ratio = seconds["peer"] / seconds["kgen"]
+    laps = race({"kgen": lambda: model.run(feed), "peer": lambda: session.run(None, feed)}, options.rounds)
+    seconds = {name: statistics.median(times) for name, times in laps.items()}
+    ratio = statistics.median(theirs / ours for ours, theirs in zip(laps["kgen"], laps["peer"], strict=True))
     print(
         f"{path.parent.name if path.stem == 'model' else path.stem:26} {ratio:5.2f}x"
         f" ({seconds['kgen'] * 1e6:8,.1f} us, ONNX Runtime {seconds['peer'] * 1e6:8,.1f})"

@@ -23,7 +23,8 @@ from kgen.graph.table import Table, make_table
 from kgen.runtime.api import TARGETS
 from kgen.runtime.tensors import DeviceArray
 
-PLANS_KEPT = 1024
+PLANS_KEPT = 512
+PLAN_BYTES_KEPT = 256 << 20  # of constants that follow the sizes, such as causal masks
 PROGRAMS_KEPT = 8  # of those that are built for one set of shapes, each with its own packed weights
 
 
@@ -127,7 +128,9 @@ class Model:
         if (plan := self._plans.get(key)) is None:
             with self._lock:
                 plan = self._plans.get(key) or self._new_plan(shapes)
-                if len(self._plans) >= (PLANS_KEPT if self._is_general(plan) else PROGRAMS_KEPT):
+                held = sum(array.nbytes for kept in self._plans.values() for array in kept.table.constants)
+                most = PLANS_KEPT if self._is_general(plan) else PROGRAMS_KEPT
+                if len(self._plans) >= most or held > PLAN_BYTES_KEPT:
                     self._plans, self._repeats = {}, {}
                 self._plans[key] = plan
         return plan
