@@ -59,7 +59,10 @@ def stacked_rows():
 
 
 def wide_layer():
-    """One product of codes, which on Hopper takes the copy engine."""
+    """One product of codes, which on Hopper takes the copy engine. They are a slice that starts at an odd address."""
     net, rng = Net(), np.random.default_rng(3)
-    x = net.qdq(net.input(np.zeros((1, 256), "f4"), shape=["batch", 256]), 2**-5, np.uint8(128))
+    x = net.QuantizeLinear(net.input(np.zeros((1, 256), "f4"), shape=["batch", 256]), 2**-5, np.uint8(128))
+    flat = net.Concat(np.uint8([9]), net.Reshape(x, np.int64([-1])), axis=0)
+    x = net.Reshape(net.Slice(flat, np.int64([1]), np.int64([2**40])), net.Shape(x))
+    x = net.DequantizeLinear(x, 2**-5, np.uint8(128))
     return Sample(net.model(net.MatMul(x, _codes(net, rng, (256, 128), 2**-9), name="wide")), _floats(256), 0)

@@ -26,7 +26,8 @@ def test_a_header_gives_the_references_answer(tmp_path, make, batch, arch, weigh
     sample, (build, launcher) = make(), for_cuda(arch, not ON_HARDWARE)
     feed = sample.feed(batch)
     program = HeaderProgram(sample.proto, feed, tmp_path, target="cuda", arch=arch, weights_apart=weights_apart)
-    assert make is not wide_layer or "cuTensorMapEncodeTiled" in program.files[0].read_text()
+    if make is wide_layer:
+        assert all(call in program.files[0].read_text() for call in ("cuTensorMapEncodeTiled", "cudaMemcpyAsync"))
     program.build(build)
     got = program.run(feed, launcher)
     for name, want in kgen.compile(sample.proto, target="reference").run(feed).items():
