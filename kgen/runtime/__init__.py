@@ -2,5 +2,6 @@
 
 from kgen.runtime.api import dispatch, prepare
 from kgen.runtime.prepared import Prepared
+from kgen.runtime.saved import load, save
 
-__all__ = ["Prepared", "dispatch", "prepare"]
+__all__ = ["Prepared", "dispatch", "load", "prepare", "save"]

@@ -31,8 +31,12 @@ def open_backend(op: Op, constants: Constants, isa: str | None) -> Backend:
 
 
 def backend_for(op: Op, constants: Constants, isa: Isa, bind: native.Binder) -> Backend:
+    return backend_kind(op)(op, constants, isa, bind)
+
+
+def backend_kind(op: Op) -> type[CpuBackend]:
     kinds = {"matmul": _Matmul, "dequantize": _Dequantize, "contraction": Products, "convolution": Products}
-    return kinds.get(op.kind, Walks)(op, constants, isa, bind)
+    return kinds.get(op.kind, Walks)
 
 
 class _Dequantize(CpuBackend):

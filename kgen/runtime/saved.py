@@ -1,0 +1,180 @@
+"""`save` and `load`.
+
+A file holds a layer twice. The constants as `prepare` takes them, with the op's spec, are what every release and
+processor can open. The packed ones only save time, and are passed over by any other code or instruction set.
+"""
+
+import os
+import warnings
+from collections.abc import Mapping
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+import kgen
+from kgen.errors import KgenError, KgenWarning, TargetError
+from kgen.runtime import api, checks
+from kgen.runtime.backend import Constants
+from kgen.runtime.memory import HostMemory
+from kgen.runtime.prepared import Prepared
+from kgen.runtime.prepared_nest import PreparedNest
+from kgen.runtime.tensors import to_host
+from kgen.spec.attributes import read_attributes
+from kgen.spec.format_arrays import stored_arrays
+from kgen.spec.library import load_op
+from kgen.spec.op import Op
+
+if TYPE_CHECKING:
+    from kgen.runtime.layer_file import Index, Reader
+
+FilePath = str | os.PathLike[str]
+
+_FORMAT_FILE = "formats/weights.yaml"
+
+
+def save(
+    path: FilePath, op: api.OpLike, constants: Mapping[str, Any], *, target: str | None = None, **attributes: Any
+) -> None:
+    """Writes the layer that `prepare` makes of the same arguments, for `load`. The file is replaced at once."""
+    from kgen.runtime import layer_file, snapshots
+    from kgen.spec.op_writer import op_text
+
+    path = _path(path)
+    if target is not None and str(target).partition(":")[0] not in ("c", "cuda"):
+        raise TargetError(f"layers are saved for c or cuda, not {target!r}. Any target can load one")
+    layer = api.prepare(op, constants, target=target, **attributes)
+    op, writer = layer.op, layer_file.Writer()
+    state, arrays = snapshots.snapshot(layer.backend)
+    state = {"backend": state, "n": layer._n, "k": layer._k, "names": layer._names}
+    arrays = {f"packed {name}": array for name, array in arrays.items()}
+    if isinstance(layer, PreparedNest):
+        state["shapes"] = {name: place.shape for name, place in layer._constant_places.items()}
+        arrays |= layer._values
+    packing = layer_file.Packing(
+        key=snapshots.packing_key(),
+        target=layer.target,
+        state=snapshots.plain(state),
+        arrays={name: writer.add(array) for name, array in arrays.items()},
+    )
+    entries = {
+        name: {key: writer.add(part) for key, part in value.items()} if isinstance(value, dict) else writer.add(value)
+        for name, value in _portable(op, constants).items()
+    }
+    try:
+        format_text = op.format.path.read_text("utf-8-sig") if op.format else None
+    except (OSError, ValueError) as error:
+        raise KgenError(f"cannot read the spec of the format of {op.name}, which the file must hold: {error}") from None
+    index = layer_file.Index(
+        kgen=kgen.__version__,
+        op=op_text(op, f"../{_FORMAT_FILE}"),
+        format=format_text,
+        target=target or layer.target.partition(":")[0],
+        attributes={name: _listed(value) for name, value in attributes.items()},
+        constants=entries,
+        packing=packing,
+        data_bytes=writer.data_bytes,
+    )
+    writer.write(path, index)
+
+
+def load(path: FilePath, *, target: str | None = None) -> Prepared:
+    """A layer that `save` wrote, by default for the target that it was saved for.
+
+    On the CPU it runs from the mapped file. If it was packed by another release or for another target, it is packed
+    again, with a warning.
+    """
+    from kgen.runtime import layer_file, snapshots
+
+    reader = layer_file.Reader(_path(path))
+    index, packing = reader.index, reader.index.packing
+    op = _op(index)
+    wanted = _resolved(op, target, index.target)
+    if wanted not in (packing.target, packing.target.partition(":")[0]):
+        reason = f"for {packing.target}, not {wanted}"
+    elif packing.key != snapshots.packing_key():
+        reason = f"by other code, in kgen {index.kgen}"
+    else:
+        return _as_packed(reader, op)
+    constants = {
+        name: {key: reader.array(name, part) for key, part in entry.items()}
+        if isinstance(entry, dict)
+        else reader.array(name, entry)
+        for name, entry in index.constants.items()
+    }
+    layer = api.prepare(op, constants, target=wanted, **index.attributes)
+    if wanted.partition(":")[0] in ("c", "cuda"):
+        warnings.warn(f"{reader.path} was packed {reason}, so it is packed again", KgenWarning, stacklevel=2)
+    return layer
+
+
+def _path(path: FilePath) -> Path:
+    if not isinstance(path, str | os.PathLike) or "\0" in os.fspath(path):
+        raise KgenError(f"expected the path of a file, not this {type(path).__name__}")
+    return Path(path).expanduser()
+
+
+def _listed(value: Any) -> Any:
+    if isinstance(value, list | tuple):
+        return list(map(_listed, value))
+    return value.tolist() if isinstance(value, np.ndarray | np.generic) else value
+
+
+def _portable(op: Op, given: Mapping[str, Any]) -> dict[str, Any]:
+    """On the host, with weights in a format as checkpoints lay them out."""
+    slots = {slot.name for slot in op.input_slots}
+    arrays: dict[str, Any] = {name: to_host(name, value) for name, value in given.items() if name in slots}
+    if op.format:
+        arrays[op.w.name] = stored_arrays(op.format, dict(checks.check_constants(op, given).blocks))
+    return arrays
+
+
+def _op(index: "Index") -> Op:
+    """An installed op that is the same needs no temporary files, which a read-only disk has no room for."""
+    from kgen.spec.carried import op_from_files
+    from kgen.spec.op_writer import op_text
+
+    name = next((line.removeprefix("op: ") for line in index.op.splitlines() if line.startswith("op: ")), "")
+    try:
+        known = load_op(name)
+        format_text = known.format.path.read_text("utf-8-sig") if known.format else None
+        if (op_text(known, f"../{_FORMAT_FILE}"), format_text) == (index.op, index.format):
+            return known
+    except (KgenError, OSError, ValueError):
+        pass
+    files = [(_FORMAT_FILE, index.format.encode())] if index.format else []
+    try:
+        return op_from_files((*files, ("ops/layer.yaml", index.op.encode())))
+    except OSError as error:
+        raise KgenError(f"{name} needs a temporary folder ({error}), or a build of it in KGEN_PATH") from None
+
+
+def _resolved(op: Op, asked: str | None, saved: str) -> str:
+    """With its instruction set, for C."""
+    from kgen.toolchain import cc
+
+    target = saved if asked is None else asked
+    if target not in api.TARGETS:
+        raise TargetError(f"there is no target {target!r}. The targets are {', '.join(api.TARGETS)}")
+    if target.startswith("c:") and (missing := cc.missing_features(target[2:])):
+        if asked:
+            raise TargetError(f'this processor cannot run {target}: it lacks {", ".join(missing)}. Use target="c"')
+        target = "c"
+    return f"c:{api._built_isa(op) or cc.host_isa()}" if target == "c" else target
+
+
+def _as_packed(reader: "Reader", op: Op) -> Prepared:
+    from kgen.runtime import snapshots
+
+    packing = reader.index.packing
+    state = snapshots.rich(packing.state)
+    arrays = {name: reader.array(name, entry) for name, entry in packing.arrays.items()}
+    packed = {name.removeprefix("packed "): array for name, array in arrays.items() if name.startswith("packed ")}
+    on_gpu = packing.target.startswith("cuda")
+    backend = (snapshots.on_gpu if on_gpu else snapshots.on_cpu)(op, state["backend"], packed)
+    memory_like = backend.memory_like if on_gpu else HostMemory
+    attributes = read_attributes(op, reader.index.attributes)
+    constants = Constants(state["n"], state["k"], arrays, {}, state.get("shapes", {}), attributes)
+    if op.is_nest:
+        return PreparedNest(op, constants, backend, memory_like)
+    return Prepared(op, constants, state["names"], backend, memory_like, None)

@@ -1,0 +1,32 @@
+"""`save` and `load` on a GPU."""
+
+import numpy as np
+import pytest
+from layers import Sample
+
+import kgen
+from kgen.reference.nest_samples import sample_nest
+from kgen.runtime import dispatch, load, prepare, save
+from kgen.runtime.cuda import weights
+from kgen.spec.attributes import read_attributes
+from kgen.spec.library import load_op
+
+
+@pytest.mark.parametrize("name", ["linear_w8a8", "linear_q4_0", "conv2d_w8a8"])
+def test_packed_weights_are_uploaded_as_they_are(name, tmp_path, monkeypatch):
+    op, path = load_op(name), tmp_path / "layer.kgen"
+    if op.is_nest:
+        constants = sample_nest(op, dict(B=1, H=2, W=2, C=8, O=8, KH=1, KW=1), read_attributes(op, {}), 0, False)
+        tensors = {"x": constants.pop("x")}
+    else:
+        sample = Sample(name, (1, 20, 64))
+        constants, tensors = sample.constants, sample.tensors
+    save(path, op, constants, target="cuda")
+    expected = dispatch(prepare(op, constants, target="cuda"), tensors)
+    with monkeypatch.context() as patch:
+        patch.setattr(weights.Resident, "__init__", lambda *_: pytest.fail("packed again"))
+        layer = load(path)
+    np.testing.assert_array_equal(dispatch(layer, tensors), expected)
+    if name == "linear_w8a8":
+        with pytest.warns(kgen.KgenWarning, match="packed for cuda"):
+            np.testing.assert_array_equal(dispatch(load(path, target="c"), tensors), expected)
