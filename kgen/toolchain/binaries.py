@@ -7,6 +7,7 @@ import platform
 import shutil
 import tempfile
 import warnings
+from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 from typing import Protocol, cast
@@ -87,10 +88,10 @@ def built_machines(op_name: str) -> set[str]:
     }
 
 
-def compiled(source: Source) -> Path:
-    """The binary in the cache, by the compiler that is installed now."""
+def compiled(source: Source, fill: Callable[[Path], None] | None = None) -> Path:
+    """The binary in the cache, by the compiler that is installed now. `fill` is another way to make the same files."""
     tools = compiler(source.target)
-    folder = cache.entry(_cache_key(source), lambda empty: tools.compile_into(source, empty))
+    folder = cache.entry(_cache_key(source), fill or (lambda empty: tools.compile_into(source, empty)))
     return folder / f"{source.name}{tools.BINARY_SUFFIX}"
 
 

@@ -19,7 +19,7 @@ from kgen.spec.carried import op_files
 from kgen.spec.library import is_built_in
 from kgen.spec.op import Op
 from kgen.spec.search import RESOLVED
-from kgen.toolchain import binaries, cache, manifest
+from kgen.toolchain import binaries, c_library, cache, manifest
 from kgen.toolchain.manifest import Kernel, Manifest, Variant
 from kgen.toolchain.workers import Workers
 
@@ -89,6 +89,7 @@ class _Build:
             if kernel.compiler:
                 binaries.adopt(digest, kernel, self.folder)
         self.compile({digest: source for digest, source in sources.items() if digest not in self.intact})
+        self.write_c_library(ops)
         for op in ops:
             self.keep_specs(op)
         for machine in self.machines:
@@ -126,8 +127,8 @@ class _Build:
             if isinstance(result, str):
                 variant.skipped = result
             else:
-                variant.kernels = list(result)
-                sources |= result
+                variant.kernels, variant.records = list(result[0]), result[1]
+                sources |= result[0]
             self.progress("Emitting", done, len(tasks))
         return sources
 
@@ -137,7 +138,7 @@ class _Build:
         # The longest come first, so that no process is left with a long one at the end.
         missing = sorted((s for s in compiled if not binaries.cached_files(s)), key=lambda s: -len(s.text))
         failed = set()
-        for done, (source, failure) in enumerate(self.workers.map(_compile, missing, fewest=3), 1):
+        for done, ((source, _), failure) in enumerate(self.workers.map(_compile, self.units(missing), fewest=3), 1):
             if failure:
                 failed.add(source)
                 self.report.failures.append(f"{source.name} for {source.machine}: {failure}")
@@ -152,6 +153,43 @@ class _Build:
             # Gaudi's sources are of use without their binaries, since they come with a Makefile.
             if files or source.target == "tpc":
                 self.new.kernels[digest] = self.place(source, stems[digest], files or [])
+
+    def units(self, sources: Sequence[Source]) -> list[c_library.Unit]:
+        """Each source with its symbol in the C library, if it has one."""
+        records = "".join(variant.records for variants in self.new.ops.values() for variant in variants.values())
+        if not (sources and records):
+            return [(source, "") for source in sources]
+        from kgen.emitters.c.library import named_kernels, tag
+
+        symbols = named_kernels(records)
+        return [(source, symbols.get(tag(source), "")) for source in sources]
+
+    def write_c_library(self, ops: Sequence[Op]) -> None:
+        machines = [machine for machine in self.machines if machine.target == "c"]
+        variants = {op: [self.new.ops[op.name][str(machine)] for machine in machines] for op in ops}
+        records = {op: [v.records for v in own] for op, own in variants.items() if own and all(v.records for v in own)}
+        if not records or self.report.failures:
+            return
+        inputs = [self.compilers["c"], *(v.inputs + v.records for own in variants.values() for v in own)]
+        self.new.library_inputs = cache.checksum(" ".join(inputs).encode())[:32]
+        old = {name: self.old.libraries.get(name, "") for name in (c_library.HEADER, c_library.LIBRARY)}
+        if self.new.library_inputs == self.old.library_inputs and cache.is_intact(self.folder, old):
+            self.new.libraries |= old
+            return
+        from kgen.emitters.c import library
+
+        kernels = [kernel for kernel in self.new.kernels.values() if kernel.target == "c"]
+        texts = ((self.folder / kernel.binary).with_suffix(".c").read_text("utf-8") for kernel in kernels)
+        sources = [Source(k.name, "c", k.machine, text) for k, text in zip(kernels, texts, strict=True)]
+        units = [unit for unit in self.units(sources) if unit[1]]
+        missing = [unit for unit in units if not c_library.has_object(unit[0])]  # first compiled outside a build
+        for done, _ in enumerate(self.workers.map(_compile, missing, fewest=12), 1):
+            self.progress("Linking", done, len(missing))
+        isas, others = [machine.name for machine in machines], [op for op in ops if op not in records]
+        header = library.header_text(list(records), others, isas, machines[0].is_complete)
+        linked = c_library.link(library.core_source(), [(library.ops_source(records, isas), ""), *units])
+        contents = {c_library.HEADER: header.encode(), c_library.LIBRARY: linked}
+        self.new.libraries |= {name: self.write(name, content) for name, content in contents.items()}
 
     def stems(self, sources: dict[str, Source]) -> dict[str, str]:
         """Where each source's files go: where they were, or by its name, with its digest if that is shared."""
@@ -179,7 +217,7 @@ class _Build:
         from kgen.emitters.tpc.libraries import library_files
 
         texts = {f"tpc/{name}": text for name, text in library_files(ops).items()}
-        self.new.libraries = {name: self.write(name, text.encode()) for name, text in texts.items()}
+        self.new.libraries |= {name: self.write(name, text.encode()) for name, text in texts.items()}
 
     def keep_specs(self, op: Op) -> None:
         """Lets a process that has only the build find the op by name."""
@@ -210,26 +248,35 @@ def _plain_stem(source: Source) -> str:
     return f"{source.target}/{source.name}" + ("" if source.machine in source.name else f"_{source.machine}")
 
 
-def _emit(task: tuple[Op, Machine]) -> dict[str, Source] | str:
-    """The sources by digest, or why the machine cannot run the op."""
-    op, machine = task
+def _emit(task: tuple[Op, Machine]) -> tuple[dict[str, Source], str] | str:
+    """The sources by digest and the op's part of the C library, or why the machine cannot run the op."""
+    (op, machine), records = task, ""
     try:
         if machine.is_complete:
             sources = importlib.import_module(f"kgen.emitters.{machine.target}.complete").every_source(op, machine.name)
         else:
             sources = importlib.import_module(f"kgen.emitters.{machine.target}").default_sources(op, machine.name)
+        if machine.target == "c" and c_library.IS_POSSIBLE:
+            from kgen.emitters.c.library import library_records
+
+            records, needed = library_records(op, machine.name, machine.is_complete)
+            sources = [*sources, *needed]
     except TargetError as reason:
         return str(reason)
     except SpecError as reason:
         if not is_built_in(op):
             raise
         return str(reason)  # its codebook comes from a package that is not installed
-    return {binaries.digest(source): source for source in sources}
+    return {binaries.digest(source): source for source in sources}, records
 
 
-def _compile(source: Source) -> str | None:
+def _compile(unit: c_library.Unit) -> str | None:
+    source, symbol = unit
     try:
-        binaries.compiled(source)
+        if symbol:
+            c_library.compile_kernel(source, symbol)
+        else:
+            binaries.compiled(source)
     except KgenError as failure:
         return str(failure)
     return None

@@ -60,11 +60,16 @@ def compile_into(source: Source, folder: Path) -> Path:
     """Writes the source and its shared library into `folder`, and returns the library."""
     text, binary = (folder.absolute() / (source.name + suffix) for suffix in (SOURCE_SUFFIX, BINARY_SUFFIX))
     text.write_text(source.text, encoding="utf-8")
-    options = flags(source)
+    invoke(source, [str(text), "-o", str(binary)], f"could not compile {text.name}")
+    return binary
+
+
+def invoke(source: Source, arguments: list[str], failure: str) -> None:
+    """Runs the compiler with the source's flags."""
+    options = [option for option in flags(source) if option != "-shared" or "-c" not in arguments]
     if re.search(r"\bzig(lang)?\b.* cc\b", _compiler()):  # it builds for this very processor unless told otherwise
         options = ["-mcpu=baseline", *(_ZIG_FLAGS.get(option, option) for option in options)]
-    _run(_compiler(), [*options, str(text), "-o", str(binary)], f"could not compile {text.name}")
-    return binary
+    _run(_compiler(), [*options, *arguments], failure)
 
 
 def _compiler() -> str:

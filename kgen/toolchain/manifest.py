@@ -39,6 +39,7 @@ class Variant(pydantic.BaseModel, defer_build=True):
     inputs: str  # a digest of the spec and of the generator
     kernels: list[str] = []  # keys of Manifest.kernels
     skipped: str | None = None  # why the machine cannot run the op
+    records: str = ""  # its part of the C library's source
 
 
 class Manifest(pydantic.BaseModel, defer_build=True):
@@ -48,7 +49,8 @@ class Manifest(pydantic.BaseModel, defer_build=True):
     ops: dict[str, dict[str, Variant]]  # by name, then by machine, as in "c:avx2" or "cuda:sm_80"
     kernels: dict[str, Kernel]  # by the digest of their source
     specs: dict[BuildPath, str] = {}  # the specs of ops that are not built in, with their SHA-256
-    libraries: dict[BuildPath, str] = {}  # the sources of Gaudi's glue and host libraries, likewise
+    libraries: dict[BuildPath, str] = {}  # the C library and its header, and the sources of Gaudi's, likewise
+    library_inputs: str = ""  # a digest of what the C library was made from
 
     @property
     def files(self) -> dict[str, str]:

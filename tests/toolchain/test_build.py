@@ -82,7 +82,7 @@ def assert_whole(out):
     listed = {name: sha for kernel in built["kernels"].values() for name, sha in kernel["files"].items()}
     held = {str(path.relative_to(out)): hashlib.sha256(path.read_bytes()).hexdigest() for path in stamps(out)}
     del held["manifest.json"]
-    assert held == listed | built["specs"]
+    assert held == listed | built["specs"] | built["libraries"]
 
 
 def run(op, target="c", **variables):

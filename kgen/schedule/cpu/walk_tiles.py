@@ -2,9 +2,10 @@
 
 from collections.abc import Sequence
 
+from kgen.schedule.choice import Shape
 from kgen.schedule.cpu.isa import Isa
 from kgen.schedule.cpu.job import aligned
-from kgen.schedule.cpu.passes import as_pool, operand_slots, passes_of
+from kgen.schedule.cpu.passes import as_nest, as_pool, operand_slots, passes_of
 from kgen.schedule.cpu.walk import (
     GANG,
     PARTIAL_BYTES,
@@ -27,6 +28,18 @@ _TILE_ELEMENTS = 1 << 14
 _COPIED_BYTES = 24 << 10  # of a tile that passes through scratch, so that it stays in the first-level cache
 _COPIED_SIDE = 64
 _POOLED_COLUMNS = 256
+
+
+def as_walked(op: Op, shape: Shape | Geometry) -> tuple[Op, Geometry]:
+    """An elementwise op as a nest of dense matrices."""
+    if isinstance(shape, Geometry):
+        return op, shape
+    (m, n, _), op = shape, as_nest(op)
+    slots = (*op.input_slots, *op.output_slots)
+    if all(len(slot.layout) != 1 for slot in slots):  # nothing tells one row from the next
+        m, n = 1, m * n
+    strides = {(): (0, 0), ("M",): (1, 0), ("N",): (0, 1), ("M", "N"): (n, 1)}
+    return op, Geometry(op.kind, (m, n), tuple((slot.name, View(0, strides[slot.layout])) for slot in slots))
 
 
 def nanoseconds(op: Op, geometry: Geometry, isa: Isa) -> float:
