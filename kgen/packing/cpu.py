@@ -90,6 +90,7 @@ class StripLayout:
         """The slices of each of a chunk's eight quads."""
         bits = self.form.bits
         whole, spare = divmod(8, bits)
+        quads: list[tuple[Slice, ...]]
         quads = [(Slice(vector, place * bits, bits, 0),) for vector in range(bits) for place in range(whole)]
         for start in range(0, spare * bits, bits):
             cuts = ((v, max(start, v * spare), min(start + bits, (v + 1) * spare)) for v in range(bits))
@@ -104,7 +105,8 @@ class StripLayout:
     def fragments(self) -> dict[Factor, tuple[tuple[Fragment, ...], ...]]:
         """For each factor in a record, the fragments of each of its entries."""
         near = sorted((f for f in self.form.factors if f not in self.far_factors), key=lambda f: -f.bits)
-        found, used = {}, 0
+        found: dict[Factor, tuple[tuple[Fragment, ...], ...]] = {}
+        used = 0
         for factor in (f for f in near if f.bits == 8 * word_size(f)):
             size, count = word_size(factor), self.period // factor.span
             offsets = (self.lanes * (used + size * entry) for entry in range(count))
