@@ -128,6 +128,14 @@ def test_any_name_is_safe(tmp_path):
     assert "net_2_my_model.h" in command("compile", tmp_path / "2 my-model é.onnx", "-o", tmp_path).out
 
 
+@pytest.mark.parametrize("name", ["x", "row", "tile", "long", "kgen", "SLOT"])
+def test_a_header_may_be_named_like_a_kernels_variables(tmp_path, name):
+    sample = convolutional()
+    HeaderProgram(sample.proto, sample.feed(1), tmp_path, name, target="c:portable").build(
+        ("cc", *AS_C, "-fsyntax-only")
+    )
+
+
 def test_every_pair_of_bytes_survives_as_a_literal(tmp_path):
     content = np.arange(2**16, dtype=">u2").tobytes() + b"??/??=\\"
     (tmp_path / "bytes.c").write_text("const char bytes[] = " + "\n".join(literals(content)) + ";\n")

@@ -1,6 +1,7 @@
 """A table as a C header: for each instruction set, the same kernels and jobs that `kgen.compile` runs."""
 
 import itertools
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import NamedTuple, cast
@@ -13,7 +14,7 @@ from kgen.emitters.source import Source
 from kgen.graph.headers.interface import Interface, described
 from kgen.graph.headers.weights import MARK_BYTES, Constants, literals
 from kgen.graph.lowering.placement import Step
-from kgen.graph.native_calls import native_call
+from kgen.graph.native_calls import NativeCall, native_call
 from kgen.graph.runners import checked_constants
 from kgen.graph.table import Place, Table
 from kgen.runtime.cpu import native
@@ -75,9 +76,11 @@ def c_files(interface: Interface, table: Table, isa: str) -> dict[str, bytes]:
 
 def _path(interface: Interface, table: Table, isa: str, constants: Constants) -> _Path:
     name = interface.name
-    own = [f"{name.upper() if word.isupper() else name}_{word}" for word in _OWN_NAMES]
-    linker = Linker(name, {"__builtin_sqrtf": f"{name}_root", "restrict": "__restrict"}, own)
-    driver = unit("serial", "", ISAS[isa], "serial", alignment=ALIGNMENT).text
+    calls, driver = _calls(table, isa), unit("serial", "", ISAS[isa], "serial", alignment=ALIGNMENT).text
+    taken = {f"{name.upper() if word.isupper() else name}_{word}" for word in _OWN_NAMES}
+    for text in {driver, *(source.text for call in calls for source in call.sources.values())}:
+        taken.update(re.findall(r"\w+", text))  # or a local could hide what is given its name
+    linker = Linker(name, {"__builtin_sqrtf": f"{name}_root", "restrict": "__restrict"}, taken)
     run_job = linker.entry(driver, "run_job")
 
     def address(slot: np.ndarray | Place | None) -> str:
@@ -91,19 +94,22 @@ def _path(interface: Interface, table: Table, isa: str, constants: Constants) ->
         start = "at->arena" if slot.space == "arena" else f"at->tensors[{interface.number(slot.space, slot.key)}]"
         return f"{start} + {slot.offset}" if slot.offset else start
 
-    layers, scratch_bytes = [], 0
+    layers = []
+    for step, choice, job, sources, slots in calls:
+        members = [f"job.{role} = {linker.entry(s.text, f'kgen_{role}', s.name)};" for role, s in sources.items()]
+        numbers = [f"job.{field} = {value}" for field in FIELDS if (value := getattr(job, field))]
+        members += [", ".join(numbers[at : at + 4]) + ";" for at in range(0, len(numbers), 4)]
+        layers.append(_Layer(f"{described(step.layer)}; {choice}", members, list(map(address, slots))))
+    scratch_bytes = max((call.job.workspace_bytes for call in calls), default=0)
+    return _Path(isa, _MACROS[isa], linker.text(), linker.entry(driver, "kgen_job"), run_job, layers, scratch_bytes)
+
+
+def _calls(table: Table, isa: str) -> list[NativeCall]:
+    found = []
     for step, calls in itertools.groupby(table.calls, lambda call: call.step):
         backend = _backend(step, isa)
-        for call in calls:
-            _, choice, job, sources, slots = native_call(
-                call, table, backend, backend.candidates(step.op, call.shape)[0]
-            )
-            members = [f"job.{role} = {linker.entry(s.text, f'kgen_{role}', s.name)};" for role, s in sources.items()]
-            numbers = [f"job.{field} = {value}" for field in FIELDS if (value := getattr(job, field))]
-            members += [", ".join(numbers[at : at + 4]) + ";" for at in range(0, len(numbers), 4)]
-            layers.append(_Layer(f"{described(step.layer)}; {choice}", members, list(map(address, slots))))
-            scratch_bytes = max(scratch_bytes, job.workspace_bytes)
-    return _Path(isa, _MACROS[isa], linker.text(), linker.entry(driver, "kgen_job"), run_job, layers, scratch_bytes)
+        found += [native_call(call, table, backend, backend.candidates(step.op, call.shape)[0]) for call in calls]
+    return found
 
 
 def _backend(step: Step, isa: str) -> CpuBackend:
