@@ -193,7 +193,8 @@ class _Reader:
                 raise self.fail(event, place, f"duplicate key, first given on line {self.lines[place]}. Remove one")
             self.lines[place] = _line(event)
             data[event.value] = self.value(next(self.events), place)
-        merged, inherited = data.pop("<<", []), {}
+        merged = data.pop("<<", [])
+        inherited: dict[str, Any] = {}
         for source in reversed(merged) if isinstance(merged, list) else [merged]:  # the first has the last word
             if not isinstance(source, dict):
                 raise _error(self.path, self.lines[*keys, "<<"], keys, "`<<` merges mappings only")

@@ -90,7 +90,7 @@ def products(
         graph = _call("new_graph", work)
         _call("build_forward_expand", graph, y)
         memory = (ctypes.c_float * (len(x) * len(rows))).from_address(_call("get_data", y))
-        result = np.frombuffer(memory, np.float32).reshape(len(x), len(rows))
+        result = np.ctypeslib.as_array(memory).reshape(len(x), len(rows))
 
         def run() -> np.ndarray:
             compute(backend, graph)

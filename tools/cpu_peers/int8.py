@@ -41,5 +41,6 @@ def in_onednn(layer: Mapping[str, np.ndarray], x: np.ndarray, threads: int) -> R
     x_side = torch.from_numpy(x), layer["x_scale"].item(), layer["x_zero_point"].item()
     w_side = w, w_scale, torch.zeros_like(w_scale, dtype=torch.int64)
     y_side = layer["y_scale"].item(), layer["y_zero_point"].item(), None
-    arguments, linear = (*x_side, *w_side, real_bias, *y_side, "none", [], ""), operations.qlinear_pointwise
+    arguments: tuple[object, ...] = (*x_side, *w_side, real_bias, *y_side, "none", [], "")
+    linear = operations.qlinear_pointwise
     return lambda: linear(*arguments).numpy()
