@@ -171,7 +171,7 @@ def _as_packed(reader: "Reader", op: Op) -> Prepared:
     arrays = {name: reader.array(name, entry) for name, entry in packing.arrays.items()}
     packed = {name.removeprefix("packed "): array for name, array in arrays.items() if name.startswith("packed ")}
     on_gpu = packing.target.startswith("cuda")
-    backend = (snapshots.on_gpu if on_gpu else snapshots.on_cpu)(op, state["backend"], packed)
+    backend: Any = (snapshots.on_gpu if on_gpu else snapshots.on_cpu)(op, state["backend"], packed)
     memory_like = backend.memory_like if on_gpu else HostMemory
     attributes = read_attributes(op, reader.index.attributes)
     constants = Constants(state["n"], state["k"], arrays, {}, state.get("shapes", {}), attributes)
