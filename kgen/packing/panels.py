@@ -44,6 +44,15 @@ def spread_channels(w: np.ndarray, lanes: Sequence[int], word: int) -> np.ndarra
     return spread.swapaxes(2, 3).reshape(groups, -1, taps * word)
 
 
+def woven_taps(w: np.ndarray, width: int, lines: int, word: int) -> np.ndarray:
+    """Depthwise weights [G, N, taps], in lines of `width`, with a word for each column of so many `lines`."""
+    groups, n, taps = w.shape
+    line = np.arange(taps // width)
+    woven = np.zeros((groups, n, -(-len(line) // lines), word, width), w.dtype)
+    woven[:, :, line // lines, line % lines] = w.reshape(groups, n, -1, width)
+    return woven.swapaxes(3, 4).reshape(groups, n, -1)
+
+
 def pack_panels(
     w: np.ndarray, minus: np.ndarray, element: np.dtype, *, run: int, word: int, lanes: int, strips: int
 ) -> np.ndarray:

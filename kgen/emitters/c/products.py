@@ -12,7 +12,7 @@ from kgen.emitters.source import Source
 from kgen.packing.offsets import Folding, usual_folding
 from kgen.schedule.cpu import walk
 from kgen.schedule.cpu.isa import Isa
-from kgen.schedule.cpu.product_method import TILE_ROWS, Arithmetic, arithmetic_for
+from kgen.schedule.cpu.product_method import SLIDES, TILE_ROWS, Arithmetic, arithmetic_for
 from kgen.schedule.cpu.product_record import OUTER_AXES, Axis, Loops
 from kgen.spec.dtypes import F32, DType
 from kgen.spec.epilogue import epilogue
@@ -69,6 +69,9 @@ def _each(isa: Isa, word_bytes: int, word_elements: int, summed: DType | None, t
 
 @_kept
 def _tile(arithmetic: Arithmetic) -> Source:
+    if slide := arithmetic.slide:
+        name, summary = f"slide_{arithmetic.kind}_{slide.taps}_by_{slide.stride}", "Slides a depthwise window along x."
+        return _unit(name, summary, arithmetic.isa, "slide", arithmetic=arithmetic)
     name = f"tile_{arithmetic.kind}{'_depthwise' * arithmetic.is_depthwise}{'_bf16' * arithmetic.has_half_weights}"
     summary = "Multiplies words of x, wherever they lie, by a panel of weights."
     order = arithmetic.channel_lanes if arithmetic.is_depthwise and not arithmetic.is_centred else None
@@ -101,7 +104,7 @@ def product_sources(
         "multiply": _tile(arithmetic),
         "finish": _unit(f"finish_{op.output.dtype}", "Turns sums into outputs.", isa, "finish", **context),
     }
-    plain = replace(arithmetic, is_depthwise=False, has_half_weights=False)
+    plain = replace(arithmetic, is_depthwise=False, has_half_weights=False, slide=None)
     if not in_place:
         sources["load"] = _reader("load", plain, op.x.dtype)
     if not is_packed:
@@ -140,3 +143,5 @@ def every_product_source(op: Op, isa: Isa) -> Iterator[Source]:
         arithmetic = arithmetic_for(op, isa, is_packed, is_depthwise)
         for folding, turns in itertools.product(_foldings(op, arithmetic, is_packed), (False, True)):
             yield from product_sources(op, arithmetic, folding, is_packed, False, turns).values()
+        if is_depthwise and not arithmetic.is_centred:
+            yield from (_tile(replace(arithmetic, slide=slide)) for slide in SLIDES)

@@ -9,7 +9,7 @@ import numpy as np
 from kgen.emitters.c.product_finish import finish_slots
 from kgen.emitters.c.products import product_sources, unfolded
 from kgen.emitters.c.programs import COLUMN_SUMS, OFFSET, W_ZERO_POINT
-from kgen.packing.panels import block_diagonal, by_phase, pack_panels, spread_channels
+from kgen.packing.panels import block_diagonal, by_phase, pack_panels, spread_channels, woven_taps
 from kgen.packing.products import Arrays, by_weight_row, fold_product
 from kgen.runtime.backend import Constants
 from kgen.runtime.cpu.base import CpuBackend
@@ -23,7 +23,7 @@ from kgen.schedule.cpu.product_loops import (
     run_taps,
     with_groups_together,
 )
-from kgen.schedule.cpu.product_method import arithmetic_for, groups_together, suits_depthwise
+from kgen.schedule.cpu.product_method import arithmetic_for, groups_together, sliding, suits_depthwise
 from kgen.schedule.cpu.product_record import Steps, product_job, turned
 from kgen.spec.axes import roles
 from kgen.spec.epilogue import epilogue
@@ -52,6 +52,7 @@ class Products(CpuBackend):
         if math.prod(self.phases) > 1:
             arrays = _in_phases(op, arrays, shape, taps, self.phases)
         arithmetic = arithmetic_for(op, self.isa, True, suits_depthwise(op, self.isa, groups, n, channels))
+        arithmetic = sliding(op, arithmetic, constants.attributes, taps)
         self.arithmetic, self.folding, w = arithmetic, unfolded(op, arithmetic), arrays[op.w.name]
         minus = np.full(len(w) * n, -arithmetic.w_shift(op.w.dtype))
         if not arithmetic.is_centred:
@@ -61,10 +62,11 @@ class Products(CpuBackend):
         if arithmetic.is_depthwise:
             w = w.reshape(len(w) // groups, groups * n, -1)
         if arithmetic.is_depthwise and not arithmetic.is_centred:
-            w, channels = (
-                spread_channels(w, arithmetic.channel_lanes, arithmetic.word_elements),
-                arithmetic.word_elements,
-            )
+            channels = arithmetic.word_elements
+            if arithmetic.slide:
+                w = woven_taps(w, taps[2], arithmetic.woven_lines, channels)
+            else:
+                w = spread_channels(w, arithmetic.channel_lanes, channels)
             minus = np.zeros(w.shape[:2], np.int8)
         dilation = (1, *constants.attributes.dilation)[-1]
         self.arrays[op.w.name] = pack_panels(

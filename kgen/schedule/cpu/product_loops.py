@@ -61,8 +61,14 @@ class Product:
         return -(-self.run_taps * self.channels // self.arithmetic.word_elements)
 
     @cached_property
+    def taps(self) -> int:
+        return math.prod(window.taps for window in self.windows)
+
+    @cached_property
     def words(self) -> int:
-        return math.prod(window.taps for window in self.windows) // self.run_taps * self.run_words
+        if slide := self.arithmetic.slide:
+            return -(-self.taps // slide.taps // self.arithmetic.woven_lines) * slide.taps
+        return self.taps // self.run_taps * self.run_words
 
     @cached_property
     def strips(self) -> int:

@@ -11,14 +11,28 @@ neighbours in x, and a run's last word is filled up with weights of 0.
 | floats | 1 float32    | likewise                           |
 """
 
-from dataclasses import dataclass
-from typing import Literal
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Literal, NamedTuple
 
 from kgen.schedule.cpu.isa import Isa
+from kgen.spec.attributes import Attributes
 from kgen.spec.dtypes import BF16, F32, I8, I16, I32, I64, U8, DType
 from kgen.spec.op import Op
 
 TILE_ROWS = (6, 5, 2)  # most counts of rows are a sum of the first two, so no tile works in vain
+_SLIDING_LINES = range(2, 33)  # of taps. One fills no word, and more would need several passes along K
+
+
+class Slide(NamedTuple):
+    """A depthwise window along the width. Its words hold taps that lie above one another, and neighbours share them."""
+
+    taps: int
+    stride: int
+
+
+SLIDES = tuple(Slide(taps, stride) for taps in (3, 5, 7) for stride in (1, 2))
 
 
 @dataclass(frozen=True)
@@ -27,6 +41,7 @@ class Arithmetic:
     kind: Literal["quads", "pairs", "ints", "longs", "floats"]
     is_depthwise: bool = False  # the lanes are groups, so each has its own word of x
     has_half_weights: bool = False  # packed floats are bf16, which holds any byte or FP8 exactly
+    slide: Slide | None = None
 
     @property
     def x_element(self) -> DType:
@@ -44,6 +59,11 @@ class Arithmetic:
     @property
     def word_elements(self) -> int:
         return self.word_bytes // self.x_element.size
+
+    @property
+    def woven_lines(self) -> int:
+        """The lines of taps that share a word of a window that slides. A fourth would cost more than it saves."""
+        return min(3, self.word_elements)
 
     @property
     def is_centred(self) -> bool:
@@ -97,6 +117,16 @@ def groups_together(op: Op, isa: Isa, groups: int, n: int, channels: int) -> int
     if op.kind != "convolution" or op.sum_type == F32 or channels < 2:
         return 1
     return max((count for count in range(2, isa.lanes // max(n, 1) + 1) if groups % count == 0), default=1)
+
+
+def sliding(op: Op, arithmetic: Arithmetic, attributes: Attributes, taps: Sequence[int]) -> Arithmetic:
+    """With a window that slides, if there is a kernel for these `taps` along depth, height and width."""
+    if not arithmetic.is_depthwise or arithmetic.is_centred or math.prod(taps[:2]) not in _SLIDING_LINES:
+        return arithmetic
+    if op.transposed or attributes.dilation[-1] > 1 or max(attributes.input_dilation) > 1:
+        return arithmetic
+    slide = Slide(taps[2], attributes.stride[-1])
+    return replace(arithmetic, slide=slide) if slide in SLIDES else arithmetic
 
 
 def arithmetic_for(op: Op, isa: Isa, is_packed: bool, is_depthwise: bool) -> Arithmetic:

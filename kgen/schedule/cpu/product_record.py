@@ -146,7 +146,7 @@ def product_job(product: Product, choice: Choice, slots: Sequence[Steps], most_t
         pass_rows=pass_rows,
         column_step=arithmetic.x_element.size * arithmetic.is_depthwise,
         is_linear=all(steps.rows[1] == box[2] * steps.rows[2] for steps in slots[2:]),
-        word_table=room(8 * words),
+        word_table=room(8 * (product.taps if arithmetic.slide else words)),
         row_table=room(8 * (rows + TILE_ROWS[0])),
         row_sums=room(4 * rows),
         column_sums=room(8 * width),
@@ -164,7 +164,7 @@ def product_job(product: Product, choice: Choice, slots: Sequence[Steps], most_t
         numbers += (size, offset, *(0,) * (OUTER_AXES - len(outer)), *outer, *along, column, channel, copy, *seen)
 
     threads, items = choice["threads"], math.prod(product.outer) * product.boxes(box) * product.panels
-    m, k = math.prod(product.outputs), math.prod(window.taps for window in product.windows) * product.channels
+    m, k = math.prod(product.outputs), product.taps * product.channels
     spare = (most_threads - threads) * used  # for the threads of a larger batch, so that one workspace serves all
     task_items = _task_items(product, box, items, threads)
     return Job(m, product.n, k, threads, used, items=items, task_items=task_items, loaded_bytes=spare), numbers
