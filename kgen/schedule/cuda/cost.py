@@ -31,24 +31,24 @@ _WGMMA_EXTRA_COLUMNS = 15.2  # shared memory feeds 64 rows of x to every instruc
 _MMA_SHARE = 0.656
 _EPILOGUE_CYCLES = 0.149  # for an element of a tile
 
-_SLAB_US = 0.956
-_SLAB_LATENCY_US = 0.686
-_SLAB_BYTES_A_CYCLE = 30.0
-_ISSUE_CYCLES = 0.949  # for an instruction
-_IDLE_WARPS = 1.61  # with this many, a multiprocessor issues at half its rate
-_MMA_CYCLES = 5.44  # that an mma holds its scheduler for, besides
-_BLOCK_US = 1.48  # to start a block, and to gather its sums
-_GATHER_CYCLES = 0.393  # for each sum
-_CLUSTER_US = 0.705
+_SLAB_US = 0.53
+_SLAB_LATENCY_US = 0.71
+_SLAB_BYTES_A_CYCLE = 23.2
+_ISSUE_CYCLES = 1.2  # for an instruction
+_IDLE_WARPS = 1.41  # with this many, a multiprocessor issues at half its rate
+_MMA_CYCLES = 3.49  # that an mma holds its scheduler for, besides
+_BLOCK_US = 0.86  # to start a block, and to gather its sums
+_GATHER_CYCLES = 0.24  # for each sum
+_CLUSTER_US = 0.97
 
-_SCALED_US = 1.0
+_SCALED_US = 0.5
 _SCALED_LATENCY_US = 0.77
 _SCALED_BYTES_A_CYCLE = 60.0
 _SCALED_ISSUE_CYCLES = 1.2
-_SCALED_IDLE_WARPS = 2.0
+_SCALED_IDLE_WARPS = 3.0
 _SCALED_SHARE = 0.8
-_SCALED_BLOCK_US = 0.8
-_SCALED_GATHER_CYCLES = 0.25
+_SCALED_BLOCK_US = 0.4
+_SCALED_GATHER_CYCLES = 0.6
 
 
 def microseconds(problem: Problem, choice: Choice) -> float:
