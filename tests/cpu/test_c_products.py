@@ -16,6 +16,7 @@ from kgen.reference.nest_samples import sample_nest
 from kgen.runtime import dispatch, prepare
 from kgen.runtime.cpu import native
 from kgen.schedule.cpu.isa import ISAS
+from kgen.schedule.cpu.product_method import SLIDES
 from kgen.spec.attributes import read_attributes
 from kgen.spec.library import load_op
 from kgen.toolchain import cc
@@ -110,6 +111,22 @@ def test_dilated_inputs_run_by_phase(seed):
     attributes["padding"] = [(rng.randint(-1, 3), rng.randint(0, 3)) for _ in range(2)]
     case = Case("phases", op, shape | {"C": groups * channels, "O": groups * filters}, attributes)
     check(case, "c", every_choice=True, seed=seed)
+
+
+@pytest.mark.parametrize("slide", SLIDES, ids=str)
+def test_every_sliding_window(slide):
+    for seed, op in enumerate(CONVOLUTIONS[:2] * 4):
+        rng = random.Random(seed + 100 * slide.taps)
+        groups = rng.choice([16, 37, 64, 150])
+        shape = sizes(B=2, H=rng.randint(8, 20), W=rng.choice([7, 23, 600]), KH=2 + seed % 6, KW=slide.taps)
+        attributes = {"stride": (rng.randint(1, 3), slide.stride), "dilation": (rng.randint(1, 2), 1)}
+        attributes |= {"padding": rng.choice([0, "same"]), "groups": groups}
+        case = Case("slide", op, shape | {"C": groups, "O": groups}, attributes)
+        check(case, "c", strided=seed == 2, extreme=seed == 4, every_choice=seed == 0, seed=seed)
+
+
+def test_a_window_slides_on_each_instruction_set(target):
+    check(PRODUCTS["convolution-depthwise-stride"], target, extreme=True)
 
 
 @pytest.mark.parametrize("groups", [1, 70])
