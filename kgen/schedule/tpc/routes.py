@@ -53,8 +53,6 @@ def routes(op: Op) -> tuple[Route, ...]:
         raise TargetError(f"kgen has no Gaudi kernel for the kind {op.kind!r}")
     if unknown := sorted({tensor.dtype.name for tensor in (*op.inputs, op.output)} - _DTYPES):
         raise TargetError(f"kgen has no Gaudi kernel for {' or '.join(unknown)}")
-    if op.fusion and (program := epilogue(op).program) and any(step.primitive == "sqrt" for step in program.steps):
-        raise TargetError("kgen has no Gaudi kernel for a fusion with a square root")
     if op.kind == "dequantize":
         found: tuple[Route, ...] = (Route("dequantize", ANY_ROWS, (_dequantize(op),)),)
     elif op.kind == "elementwise":
