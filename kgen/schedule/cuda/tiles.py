@@ -37,6 +37,11 @@ WGMMA_SLAB_SHAPES = (
 SLAB_SPLITS = (1, 2, 3, 4, 8)
 
 
+def _most_registers(threads: int) -> int:
+    """With which a block can still be launched. Each of four schedulers has 16384, for its share of the warps."""
+    return min(255, 16384 // WARP // -(-threads // (4 * WARP)) // 8 * 8)
+
+
 @dataclass(frozen=True)
 class DenseTiles:
     """Plain operands, through `mma.sync` or `wgmma`."""
@@ -81,6 +86,10 @@ class MmaTiles(DenseTiles):
     def fits_registers(self) -> bool:
         """FP8 needs partial sums besides."""
         return self.warp_m * self.warp_n // WARP <= (64 if self.x_type.is_fp8 else 128)
+
+    @property
+    def most_registers(self) -> int:
+        return _most_registers(self.threads)
 
     @property
     def threads(self) -> int:
@@ -169,8 +178,7 @@ class SlabTiles:
 
     @property
     def most_registers(self) -> int:
-        """With which a block can still be launched. Each of four schedulers has 16384, for its share of the warps."""
-        return min(255, 16384 // WARP // -(-self.threads // (4 * WARP)) // 8 * 8)
+        return _most_registers(self.threads)
 
     @property
     def fits_registers(self) -> bool:
