@@ -31,7 +31,7 @@ uint32_t read_all(const char *data, long bytes, long streams) {
     vector seen = {0};
     for (long share = bytes / streams, at = 0; at < share; at += 256)
         for (const char *from = data + at; from < data + bytes; from += share) {
-            for (int line = 0; line < 256; line += 64) __builtin_prefetch(from + 2048 + line);
+            for (int line = 0; line < 256; line += 64) __builtin_prefetch(from + 6144 + line, 0, 2);
             for (int i = 0; i < 256 / VECTOR_BYTES; i++) seen |= ((const vector *)from)[i];
         }
     __asm__ volatile("" : "+m"(seen));
