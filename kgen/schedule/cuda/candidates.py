@@ -17,7 +17,7 @@ from kgen.spec.op import Op
 
 _SPLITS = (1, 2, 3, 4, 6, 8, 12, 16)
 _MOST_OF_A_KIND = 12
-_STAGES = {"slabs": (2, 2), "mma": (2, 4), "wgmma": (3, 16), "wgmma_slabs": (3, 8)}  # the least and the most
+_MOST_STAGES = 8
 
 
 def candidates(problem: Problem, algorithms: int = 0) -> list[Choice]:
@@ -58,42 +58,36 @@ def _splits(problem: Problem, tiles: int, steps: int) -> tuple[int, ...]:
     return problem.op.allowed("cuda", "split") or tuple(split for split in _SPLITS if split <= max(most, 1))
 
 
-def _with_stages(problem: Problem, choice: Choice) -> list[Choice]:
-    """The choice with each depth of pipeline that is worth trying."""
-    allowed, room = problem.op.allowed("cuda", "stages"), problem.machine.shared_bytes
-    least, most = _STAGES[choice.kernel]
-    sizes = {}
-    for stages in allowed or range(most, least - 1, -1):
-        staged = Choice(choice.kernel, tuple((dict(choice.settings) | {"stages": stages}).items()))
-        size = problem.shared_bytes(staged)
-        if stages >= least and size is not None and size <= room:
-            sizes[staged] = size
-            if not allowed and (2 * size < room or not choice.kernel.startswith("wgmma")):
-                break
-    found = list(sizes)
-    if allowed or len(found) < 2:
-        return found
-    # The deepest; and the deepest that leaves room for a second block, or for the next kernel's.
-    return [found[0], found[-1]] if 2 * sizes[found[-1]] < room and choice["tile_m"] <= 64 else found[:1]
-
-
 def _slab_choices(problem: Problem, kernel: str, shapes: tuple[tuple[int, int, int, int], ...]) -> Iterator[Choice]:
-    m, n, k = problem.shape
+    (m, n, k), machine = problem.shape, problem.machine
     for tile_m, tile_n, warp_tiles, warps_k in shapes:
         settings = {"tile_m": tile_m, "tile_n": tile_n, "warp_tiles": warp_tiles, "warps_k": warps_k}
-        for split in _splits(problem, ceil_div(m, tile_m) * ceil_div(n, tile_n), problem.layout.slabs(k) // warps_k):
-            if split in SLAB_SPLITS:
-                yield from _with_stages(problem, Choice.of(kernel, **settings, stages=0, split=split))
+        least, usual = (2, 2) if kernel == "slabs" else (3, 6 if tile_m == 16 else 4 if tile_m <= 64 else 8)
+        splits = _splits(problem, ceil_div(m, tile_m) * ceil_div(n, tile_n), problem.layout.slabs(k) // warps_k)
+        for stages, split in itertools.product(problem.op.allowed("cuda", "stages") or (usual,), splits):
+            choice = Choice.of(kernel, **settings, stages=stages, split=split)
+            tiles = problem.slab_tiles(choice)
+            fits = tiles.shared_bytes(split if machine.has_clusters else 1) <= machine.shared_bytes
+            if fits and tiles.fits_registers and stages >= least and split in SLAB_SPLITS:
+                yield choice
 
 
 def _dense_choices(problem: Problem, kernel: str, shapes: tuple[tuple[int, int], ...]) -> Iterator[Choice]:
-    m, n, _ = problem.shape
+    (m, n, _), machine = problem.shape, problem.machine
+    k_tiles = ceil_div(problem.row_bytes, K_BYTES)
     for tile_m, tile_n in shapes:
         clusters = [{}] if kernel == "mma" else [{"cluster": size} for size in (1, 2) if m > tile_m * (size - 1)]
-        splits = _splits(problem, ceil_div(m, tile_m) * ceil_div(n, tile_n), ceil_div(problem.row_bytes, K_BYTES) // 2)
         for cluster in clusters:
-            for choice in _with_stages(problem, Choice.of(kernel, tile_m=tile_m, tile_n=tile_n, stages=0, **cluster)):
-                yield from (Choice(kernel, (*choice.settings, ("split", split))) for split in splits)
+            fitting = []
+            for stages in problem.op.allowed("cuda", "stages") or range(2, _MOST_STAGES + 1):
+                settings = {"tile_m": tile_m, "tile_n": tile_n, "stages": stages, **cluster}
+                tiles = problem.dense_tiles(Choice.of(kernel, **settings))
+                if stages >= 2 and tiles.shared_bytes <= machine.shared_bytes and tiles.fits_registers:
+                    fitting.append(settings)
+            if not problem.op.allowed("cuda", "stages"):
+                fitting = fitting[-1:] if kernel == "wgmma" else fitting[:3][-1:]
+            splits = _splits(problem, ceil_div(m, tile_m) * ceil_div(n, tile_n), k_tiles // 2)
+            yield from (Choice.of(kernel, **settings, split=split) for settings in fitting for split in splits)
 
 
 def usual_kernels(op: Op, arch: str) -> list[Kernel]:

@@ -1,6 +1,7 @@
 """Estimates the time of a choice, from the slowest of its resources: memory, tensor cores, issue slots or latency.
 
 The constants are a least-squares fit to the times of all candidates at Llama's layer shapes on an H100.
+tools/fit_gpu_costs.py fits those of the kernels for weight formats again.
 """
 
 from kgen.packing.slabs import DEPTH, ROWS
@@ -41,14 +42,14 @@ _BLOCK_US = 0.86  # to start a block, and to gather its sums
 _GATHER_CYCLES = 0.24  # for each sum
 _CLUSTER_US = 0.97
 
-_SCALED_US = 0.5
+_SCALED_US = 0.38
 _SCALED_LATENCY_US = 0.77
-_SCALED_BYTES_A_CYCLE = 60.0
-_SCALED_ISSUE_CYCLES = 1.2
-_SCALED_IDLE_WARPS = 3.0
+_SCALED_BYTES_A_CYCLE = 65.1
+_SCALED_ISSUE_CYCLES = 1.36
+_SCALED_IDLE_WARPS = 4.01
 _SCALED_SHARE = 0.8
-_SCALED_BLOCK_US = 0.4
-_SCALED_GATHER_CYCLES = 0.6
+_SCALED_BLOCK_US = 0.32
+_SCALED_GATHER_CYCLES = 0.83
 
 
 def microseconds(problem: Problem, choice: Choice) -> float:
@@ -150,8 +151,7 @@ def _scaled_wave(problem: Problem, tiles: SlabTiles, blocks: int, slabs: int) ->
     loading = (layout.size + rows * DEPTH * 2 / tiles.row_tiles) / _SCALED_BYTES_A_CYCLE
     busy = blocks * tiles.row_tiles * slabs * _slowest(issuing, multiplying, loading) / machine.cycles_per_us
     gathering = blocks * rows * tiles.tile_n * _SCALED_GATHER_CYCLES / machine.cycles_per_us
-    ahead = 1 if tiles.tile_m >= 128 else tiles.stages - 1
-    return _SCALED_BLOCK_US + gathering + _slowest(busy, slabs / ahead * _SCALED_LATENCY_US)
+    return _SCALED_BLOCK_US + gathering + _slowest(busy, slabs * _SCALED_LATENCY_US)
 
 
 def _slabs(problem: Problem, choice: Choice) -> float:

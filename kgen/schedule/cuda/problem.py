@@ -138,15 +138,6 @@ class Problem:
         warps_n = 2 if tile_n <= 64 and tile_m > 32 else min(4, tile_n // 16)
         return MmaTiles(*self.dense_types, tile_m, tile_n, stages, warps_m, warps_n)
 
-    def shared_bytes(self, choice: Choice) -> int | None:
-        """Of one block; None if its threads need more registers than they can have."""
-        if choice.kernel.endswith("slabs"):
-            tiles = self.slab_tiles(choice)
-            cluster = choice["split"] if self.machine.has_clusters else 1
-            return tiles.shared_bytes(cluster) if tiles.fits_registers else None
-        dense = self.dense_tiles(choice)
-        return dense.shared_bytes if dense.fits_registers else None
-
     def slab_tiles(self, choice: Choice) -> SlabTiles:
         settings = (choice[name] for name in ("tile_m", "tile_n", "warp_tiles", "warps_k", "stages"))
         return (SlabTiles if choice.kernel == "slabs" else WgmmaSlabTiles)(self.layout, self.operand, *settings)

@@ -26,12 +26,12 @@ WGMMA_SHAPES = (
 )
 # tile_m, tile_n, warp_tiles and warps_k
 SLAB_SHAPES = (
-    *((8, 16, 1, 4), (8, 32, 1, 4), (8, 32, 2, 4), (8, 32, 2, 8), (8, 64, 1, 4), (8, 64, 2, 2), (8, 128, 1, 2)),
-    *((16, 32, 2, 4), (16, 64, 1, 2), (16, 64, 2, 4), (16, 128, 2, 1), (16, 128, 2, 2), (16, 256, 2, 1)),
+    *((8, 16, 1, 4), (8, 32, 1, 2), (8, 32, 2, 4), (8, 32, 2, 8), (8, 64, 2, 4)),
+    *((16, 64, 1, 2), (16, 64, 2, 4), (16, 128, 2, 1), (16, 128, 2, 2), (16, 256, 2, 1)),
     *((32, 64, 1, 2), (32, 128, 1, 1), (64, 128, 1, 1)),
 )
 WGMMA_SLAB_SHAPES = (
-    *((16, 64, 1, 1), (16, 128, 1, 1), (16, 128, 2, 1), (32, 64, 1, 1), (32, 128, 1, 1), (32, 128, 2, 1)),
+    *((16, 64, 1, 1), (16, 128, 1, 1), (32, 64, 1, 1), (32, 128, 1, 1)),
     *((64, 64, 1, 1), (64, 128, 1, 1), (64, 256, 2, 1), (128, 128, 1, 1), (128, 256, 2, 1)),
 )
 SLAB_SPLITS = (1, 2, 3, 4, 8)
@@ -214,12 +214,12 @@ class WgmmaSlabTiles(SlabTiles):
 
     @property
     def is_tall(self) -> bool:
-        """Its activations fill the ring, so weights go straight to registers."""
+        """It has time to spare but no registers, so it asks for the next slab when half of this one is spent."""
         return self.tile_m >= 128
 
     @property
     def registers(self) -> int:
-        codes = self.layout.code_words * (3 if self.is_tall else 2) // 2
+        codes = self.layout.code_words * (3 if self.is_tall else 4) // 2
         return 48 + self.warp_tiles * (codes + 8 + self.tile_m // 2)
 
     @property
@@ -238,17 +238,13 @@ class WgmmaSlabTiles(SlabTiles):
     @property
     def stage_boxes(self) -> int:
         """A box is K_BYTES of each row of x."""
-        return 1 if self.is_tall else DEPTH * 2 // K_BYTES
-
-    @property
-    def stage_bytes(self) -> int:
-        slabs = 0 if self.is_tall else self.row_tiles * self.layout.size
-        return self.stage_boxes * self.tile_m * K_BYTES + slabs + -slabs % SWIZZLE_ALIGNMENT
+        return min(DEPTH * 2 // K_BYTES, 128 // self.tile_m)
 
     @property
     def barriers_offset(self) -> int:
         """The slots for sums take the ring's place, and any cluster's fit."""
-        return max(self.stages * self.stage_bytes, *map(self.slots_bytes, SLAB_SPLITS))
+        ring = self.stages * self.stage_boxes * self.tile_m * K_BYTES
+        return max(ring, *map(self.slots_bytes, SLAB_SPLITS))
 
     def shared_bytes(self, cluster: int) -> int:
         return self.barriers_offset + 2 * 8 * self.stages + SWIZZLE_ALIGNMENT
