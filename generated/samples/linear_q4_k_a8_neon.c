@@ -217,7 +217,7 @@ INLINE void multiply_rows(const kgen_step *step, const int rows) {
         w_folds folds[STRIPS];
         const uint8_t *ahead[STRIPS];
         UNROLL for (int s = 0; s < STRIPS; s++) {
-            const int64_t far = (int64_t)(first / PERIOD * RECORD_BYTES) + 2048;
+            const int64_t far = (int64_t)(first / PERIOD * RECORD_BYTES) + 6144;
             ahead[s] = strip[s] + far + (far < step->strip_bytes ? 0 : (STRIPS - 1) * step->strip_bytes);
             __asm__("" : "+r"(ahead[s])); /* or the compiler keeps a counter for each line */
         }
@@ -237,7 +237,7 @@ INLINE void multiply_rows(const kgen_step *step, const int rows) {
                     const size_t quad = piece * (PIECE / 4) + run * RUN;
                     if (!t) UNROLL for (int line = 0; line < RECORD_BYTES * 4 * RUN * TURN / PERIOD; line += 64)
                         UNROLL for (int s = 0; s < STRIPS; s++)
-                            __builtin_prefetch(ahead[s] + RECORD_BYTES * 4 / PERIOD * quad + line);
+                            __builtin_prefetch(ahead[s] + RECORD_BYTES * 4 / PERIOD * quad + line, 0, 2);
                     UNROLL for (size_t q = 0; q < RUN; q++) {
                         vu w[STRIPS];
                         UNROLL for (int s = 0; s < STRIPS; s++) w[s] = bytes_of(record[s], quad + q, &folds[s]);

@@ -355,20 +355,18 @@ DEVICE void multiply(const Slab (&slabs)[WARP_TILES], const u8 *window, int colu
 struct Share {
     u32 part;
     int m, first_tile, first, end;  // slabs [first, end) of each row tile
-    const u8 *rows[WARP_TILES];     // this warp's
+    const u8 *rows[WARP_TILES];     // this warp's; tiles past the last repeat it
 };
-
-// Tiles past the last repeat it.
-DEVICE const u8 *row_of_slabs(const Args &args, int row_tile) {
-    return args.w + (i64)min(row_tile, (args.n - 1) / 16) * args.slabs * SLAB_BYTES;
-}
 
 DEVICE Share find_share(const Args &args, int warp_n) {
     const u32 part = blockIdx.x % args.split, patch = blockIdx.x / args.split;
     Share share = {part, int(patch % args.tiles_m * TILE_M), int(patch / args.tiles_m * ROW_TILES),
                    int(args.slabs * part / args.split), int(args.slabs * (part + 1) / args.split)};
 #pragma unroll
-    for (int tile = 0; tile < WARP_TILES; ++tile) share.rows[tile] = row_of_slabs(args, share.first_tile + warp_n * WARP_TILES + tile);
+    for (int tile = 0; tile < WARP_TILES; ++tile) {
+        const int row_tile = min(share.first_tile + warp_n * WARP_TILES + tile, (args.n - 1) / 16);
+        share.rows[tile] = args.w + (i64)row_tile * args.slabs * SLAB_BYTES;
+    }
     return share;
 }
 
