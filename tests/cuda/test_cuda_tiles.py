@@ -5,6 +5,7 @@ import pytest
 from gpu_bench import ARCHS, Case, on
 
 from kgen.reference.formats import dequantize
+from kgen.schedule.choice import Choice
 from kgen.schedule.cuda.tiles import MMA_SHAPES, SLAB_SHAPES, WGMMA_SHAPES, WGMMA_SLAB_SHAPES
 
 DENSE = [on("sm_80", "mma", *shape) for shape in MMA_SHAPES] + [on("sm_90a", "wgmma", *s) for s in WGMMA_SHAPES]
@@ -58,10 +59,9 @@ def test_slab_tiles(model, tile_m, tile_n, warp_tiles, warps_k):
 def test_a_kernel_that_needs_more_registers_can_still_be_launched():
     case = Case("linear_q4_k", (20, 140, 2048), "f32")
     problem = case.layer.backend.problem(case.op, case.signature.shape)
-    crowded = [choice for choice in case.choices("slabs", split=1) if problem.slab_tiles(choice).threads > 256]
-    assert crowded
-    for choice in crowded:
-        case.check(choice)
+    crowded = Choice.of("slabs", tile_m=8, tile_n=64, warp_tiles=1, warps_k=4, stages=2, split=1)
+    assert problem.slab_tiles(crowded).most_registers == 128
+    case.check(crowded)
 
 
 @pytest.mark.arch("sm_90a")
