@@ -24,6 +24,7 @@ from kgen.toolchain import cc
 PRODUCTS = {str(case): case for case in CASES if case.op.is_product}
 ON_EVERY_ISA = [
     *(f"convolution-{name}" for name in ("3x3", "stem", "depthwise", "nchw", "float-groups-12", "hybrid-groups-1")),
+    *("convolution-depthwise-stride", "convolution-depthwise-dilated"),
     *("contraction-matmul_u8", "contraction-matmul_f32", "contraction-16-bit"),
 ]
 PITFALLS = [
@@ -123,10 +124,6 @@ def test_every_sliding_window(slide):
         attributes |= {"padding": rng.choice([0, "same"]), "groups": groups}
         case = Case("slide", op, shape | {"C": groups, "O": groups}, attributes)
         check(case, "c", strided=seed == 2, extreme=seed == 4, every_choice=seed == 0, seed=seed)
-
-
-def test_a_window_slides_on_each_instruction_set(target):
-    check(PRODUCTS["convolution-depthwise-stride"], target, extreme=True)
 
 
 @pytest.mark.parametrize("groups", [1, 70])

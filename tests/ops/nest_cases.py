@@ -146,6 +146,7 @@ def _convolutions():
     yield "stem", conv, image(19, 3, 17, 7), {"stride": 2, "padding": 3}
     yield "depthwise", conv, image(10, 37, 37, 3), {"padding": 1, "groups": 37}
     yield "depthwise-stride", conv, image(11, 16, 16, 5, 2), {"padding": 2, "stride": 2, "groups": 16}
+    yield "depthwise-dilated", conv, image(10, 37, 37, 3), {"padding": 2, "dilation": 2, "groups": 37}
     yield "channel-multiplier", conv, image(6, 5, 15, 3), {"groups": 5}
     yield "groups", conv, image(8, 18, 15, 2), {"groups": 3, "dilation": (2, 1), "padding": ((0, 3), (2, -1))}
     yield "all-padding", conv, image(1, 4, 4, 2), {"padding": 4, "stride": 3}
