@@ -4,9 +4,12 @@ import numpy as np
 import pytest
 from gpu_bench import ARCHS, Case, on
 
+from kgen.emitters.cuda import kernel_source
 from kgen.reference.formats import dequantize
 from kgen.schedule.choice import Choice
+from kgen.schedule.cuda.steps import steps_for
 from kgen.schedule.cuda.tiles import MMA_SHAPES, SLAB_SHAPES, WGMMA_SHAPES, WGMMA_SLAB_SHAPES
+from kgen.toolchain import nvrtc
 
 DENSE = [on("sm_80", "mma", *shape) for shape in MMA_SHAPES] + [on("sm_90a", "wgmma", *s) for s in WGMMA_SHAPES]
 
@@ -62,6 +65,8 @@ def test_a_kernel_that_needs_more_registers_can_still_be_launched():
     crowded = Choice.of("slabs", tile_m=8, tile_n=64, warp_tiles=1, warps_k=4, stages=2, split=1)
     assert problem.slab_tiles(crowded).most_registers == 128
     case.check(crowded)
+    source = kernel_source(steps_for(problem, crowded)[-1].kernel)
+    assert b".maxnreg 128" in nvrtc._compile(source, "-DMOST_REGISTERS=255")[".ptx"]
 
 
 @pytest.mark.arch("sm_90a")
