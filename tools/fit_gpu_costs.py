@@ -1,6 +1,6 @@
 """Times the kernels for weight formats on this GPU, and fits the constants of kgen/schedule/cuda/cost.py to them.
 
-It takes about two minutes on 16 cores: each layer has a process, all compile at once, and then they time in turn.
+Each layer has a process, all compile at once, and then they time in turn.
 """
 
 import argparse
