@@ -65,7 +65,7 @@ def test_a_kernel_that_needs_more_registers_can_still_be_launched():
     crowded = Choice.of("slabs", tile_m=8, tile_n=64, warp_tiles=1, warps_k=4, stages=2, split=1)
     assert problem.slab_tiles(crowded).most_registers == 128
     case.check(crowded)
-    source = kernel_source(steps_for(problem, crowded)[-1].kernel)
+    source = kernel_source(steps_for(problem, crowded).kernels[-1])
     assert b".maxnreg 128" in nvrtc._compile(source, "-DMOST_REGISTERS=255")[".ptx"]
 
 
