@@ -39,7 +39,12 @@ def node_tests():
         return load_model_tests(kind="node")
 
 
-def run_node_test(test, is_constant):
+@pytest.fixture(params=["reference", "c"])
+def target(request):
+    return request.param
+
+
+def run_node_test(target, test, is_constant):
     model = onnx.ModelProto.FromString(test.model.SerializeToString())
     inputs, outputs = (list(map(array_of, arrays)) for arrays in test.data_sets[0])
     feed = {info.name: array for info, array in zip(model.graph.input, inputs, strict=True)}
@@ -47,19 +52,19 @@ def run_node_test(test, is_constant):
         if is_constant(feed[name]):
             model.graph.initializer.append(onnx.numpy_helper.from_array(feed.pop(name), name))
     wanted = {info.name: array for info, array in zip(model.graph.output, outputs, strict=True)}
-    return kgen.compile(model, target="reference").run(feed), wanted
+    return kgen.compile(model, target=target).run(feed), wanted
 
 
 @pytest.mark.parametrize("is_constant", [False, True])
-def test_onnx_quantization_tests_match_exactly(node_tests, is_constant):
+def test_onnx_quantization_tests_match_exactly(target, node_tests, is_constant):
     chosen = [test for test in node_tests if any(node.op_type in QUANTIZATION for node in test.model.graph.node)]
     assert len(chosen) > 25
     for test in chosen:
         print(test.name)
-        assert_close(*run_node_test(test, lambda array: is_constant), tolerance=0)
+        assert_close(*run_node_test(target, test, lambda array: is_constant), tolerance=0)
 
 
-def test_onnx_float_tests_match(node_tests):
+def test_onnx_float_tests_match(target, node_tests):
     def has_kernels(test):
         return all(array_of(value).dtype.name in TYPES for value in test.data_sets[0][0])
 
@@ -68,27 +73,29 @@ def test_onnx_float_tests_match(node_tests):
     assert len(chosen) > 300
     for test in chosen:
         print(test.name)
-        assert_close(*run_node_test(test, lambda array: array.dtype == np.int64 or array.ndim <= 1), tolerance=2e-4)
+        assert_close(
+            *run_node_test(target, test, lambda array: array.dtype == np.int64 or array.ndim <= 1), tolerance=2e-4
+        )
 
 
 @pytest.mark.parametrize(("is_fmod", "oracle"), [(1, np.fmod), (0, np.mod)])
-def test_a_float_mod_is_exact_at_any_quotient(is_fmod, oracle):
+def test_a_float_mod_is_exact_at_any_quotient(target, is_fmod, oracle):
     edges = np.float32([0, 1e-45, 1e-38, 0.1, 1, 3, 2**24 + 2, 1.7e38, 3.4028235e38, np.inf, np.nan])
     pairs = np.reshape(np.meshgrid([*edges, *-edges], [*edges, *-edges]), (2, -1))
     a, b = np.hstack([pairs, RNG.integers(2**32, size=(2, 5000), dtype=np.uint32).view(np.float32)])
     net = Net(28)
     y = net.Mod(net.input(a, "a"), net.input(b, "b"), fmod=is_fmod)
     with np.errstate(all="ignore"):
-        np.testing.assert_array_equal(kgen.compile(net.model(y), target="reference").run(net.feed)[y], oracle(a, b))
+        np.testing.assert_array_equal(kgen.compile(net.model(y), target=target).run(net.feed)[y], oracle(a, b))
 
 
-def test_a_dilated_mean_is_refused_only_where_runtimes_disagree(node_tests):
+def test_a_dilated_mean_is_refused_only_where_runtimes_disagree(target, node_tests):
     for test in node_tests:
         if test.name.endswith("averagepool_3d_dilations_large_count_include_pad_is_1_ceil_mode_is_True"):
             with pytest.raises(kgen.KgenError, match="runtimes disagree"):
-                run_node_test(test, lambda array: False)
+                run_node_test(target, test, lambda array: False)
         elif "averagepool_3d" in test.name:
-            assert_close(*run_node_test(test, lambda array: False))
+            assert_close(*run_node_test(target, test, lambda array: False))
 
 
 def codes(*shape, dtype=np.uint8):
@@ -100,10 +107,10 @@ def on(scale, zero_point):
 
 
 @pytest.mark.parametrize("equation", ["bij,bjk->bki", "...ij,...jk", "aij,bjk->ik", "bij,bjk,bkl->l"])
-def test_einsum_is_numpys(equation):
+def test_einsum_is_numpys(target, equation):
     net = Net()
     names = [net.input(RNG.random((2, 3, 3), "f4"), f"x{index}") for index in range(equation.count(",") + 1)]
-    (got,) = kgen.compile(net.model(net.Einsum(*names, equation=equation)), target="reference").run(net.feed).values()
+    (got,) = kgen.compile(net.model(net.Einsum(*names, equation=equation)), target=target).run(net.feed).values()
     np.testing.assert_allclose(got, np.einsum(equation, *net.feed.values()), rtol=1e-5, strict=True)
 
 
@@ -144,24 +151,24 @@ CONTRIB = {
 
 
 @pytest.mark.parametrize("name", CONTRIB)
-def test_a_contrib_op_matches_onnx_runtime(name):
+def test_a_contrib_op_matches_onnx_runtime(target, name):
     net = Net()
     model = net.model(CONTRIB[name](net))
-    (got,) = kgen.compile(model, target="reference").run(net.feed).values()
+    (got,) = kgen.compile(model, target=target).run(net.feed).values()
     (want,) = onnxruntime.InferenceSession(model.SerializeToString()).run(None, net.feed)
     assert got.dtype == want.dtype
     np.testing.assert_allclose(got.astype("f8"), want, rtol=1e-4, atol=1 if want.dtype == np.uint8 else 1e-4)
 
 
-def qonnx(op, values, *parameters, domain="qonnx.custom_op.general", **attributes):
+def qonnx(target, op, values, *parameters, domain="qonnx.custom_op.general", **attributes):
     net = Net(9)
     y = getattr(net, op)(net.input(np.float32(values)), *parameters, domain=domain, **attributes)
-    return kgen.compile(net.model(y), target="reference").run(net.feed)[y].tolist()
+    return kgen.compile(net.model(y), target=target).run(net.feed)[y].tolist()
 
 
 @pytest.mark.parametrize("domain", ["qonnx.custom_op.general", "onnx.brevitas", "finn.custom_op.general"])
-def test_quant_adds_the_zero_point_before_rounding(domain):
-    assert qonnx("Quant", [0.5, 1.5, 999], 1, 1, 8, signed=0, narrow=1, domain=domain) == [1, 1, 253]
+def test_quant_adds_the_zero_point_before_rounding(target, domain):
+    assert qonnx(target, "Quant", [0.5, 1.5, 999], 1, 1, 8, signed=0, narrow=1, domain=domain) == [1, 1, 253]
 
 
 @pytest.mark.parametrize(
@@ -176,16 +183,16 @@ def test_quant_adds_the_zero_point_before_rounding(domain):
         ("FLOOR", [2, -3, 1]),
     ],
 )
-def test_quant_has_seven_roundings(mode, expected):
-    assert qonnx("Quant", [2.5, -2.5, 1.1], 1, 0, 4, signed=1, narrow=0, rounding_mode=mode) == expected
+def test_quant_has_seven_roundings(target, mode, expected):
+    assert qonnx(target, "Quant", [2.5, -2.5, 1.1], 1, 0, 4, signed=1, narrow=0, rounding_mode=mode) == expected
 
 
-def test_the_other_qonnx_ops():
-    assert qonnx("Quant", [0.25, 9], 1, 0.5, 2, signed=0, narrow=0) == [0.5, 2.5]
-    assert qonnx("Quant", [0, -0.1], 2, 0, 1, signed=1, narrow=0) == [2, -2]
-    assert qonnx("BipolarQuant", [0, -0.1], 3) == [3, -3]
-    assert qonnx("Trunc", [7, -7, 127], 1, 0, 8, 6) == [1, -2, 31]
-    assert qonnx("Trunc", [7, -7, 127], 1, 0, 8, 4, 4) == [4, -8, 28]
-    assert qonnx("FloatQuant", [0.24, 0.26, 2.5, -3.6, 99], 1, 2, 1, 1, 6) == [0, 0.5, 2, -4, 6]
-    assert qonnx("FloatQuant", [1.0626, 480], 1, 4, 3, 7, 448) == [1.125, 448]
-    assert qonnx("FloatQuant", [-61440, 3], 1, 5, 2, 15, 57344, saturation=0, has_inf=1) == [-np.inf, 3]
+def test_the_other_qonnx_ops(target):
+    assert qonnx(target, "Quant", [0.25, 9], 1, 0.5, 2, signed=0, narrow=0) == [0.5, 2.5]
+    assert qonnx(target, "Quant", [0, -0.1], 2, 0, 1, signed=1, narrow=0) == [2, -2]
+    assert qonnx(target, "BipolarQuant", [0, -0.1], 3) == [3, -3]
+    assert qonnx(target, "Trunc", [7, -7, 127], 1, 0, 8, 6) == [1, -2, 31]
+    assert qonnx(target, "Trunc", [7, -7, 127], 1, 0, 8, 4, 4) == [4, -8, 28]
+    assert qonnx(target, "FloatQuant", [0.24, 0.26, 2.5, -3.6, 99], 1, 2, 1, 1, 6) == [0, 0.5, 2, -4, 6]
+    assert qonnx(target, "FloatQuant", [1.0626, 480], 1, 4, 3, 7, 448) == [1.125, 448]
+    assert qonnx(target, "FloatQuant", [-61440, 3], 1, 5, 2, 15, 57344, saturation=0, has_inf=1) == [-np.inf, 3]

@@ -99,7 +99,7 @@ def saved(folder, text):
     return path
 
 
-def ran(model, *arrays, target="reference"):
+def ran(model, *arrays, target="c"):
     feed = {f"arg{index}": array for index, array in enumerate(arrays)}
     return kgen.compile(model, target=target).run(feed)["result0"]
 
