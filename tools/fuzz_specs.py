@@ -27,7 +27,7 @@ from kgen.emitters import c, cuda
 from kgen.reference.ops import run_reference
 from kgen.reference.samples import sample_inputs
 from kgen.schedule.choice import Shape
-from kgen.spec.carried import op_files, op_from_files
+from kgen.spec.carried import op_from_specs, op_specs
 from kgen.spec.document import read_document
 from kgen.spec.json_schema import spec_schema
 from kgen.spec.library import load_ops
@@ -149,7 +149,7 @@ def is_accepted(path: Path, emits: bool) -> bool:
         return False
     _validator().validate(read_document(path).data)
     for op in ops:
-        assert op_from_files(op_files(op)) == op, "it does not read back from its own text"
+        assert op_from_specs(*op_specs(op)) == op, "it does not read back from its own text"
         if op.is_nest:
             continue
         with contextlib.suppress(kgen.KgenError):

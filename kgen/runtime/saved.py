@@ -21,16 +21,14 @@ from kgen.runtime.prepared import Prepared
 from kgen.runtime.prepared_nest import PreparedNest
 from kgen.runtime.tensors import to_host
 from kgen.spec.attributes import read_attributes
+from kgen.spec.carried import op_from_specs, op_specs
 from kgen.spec.format_arrays import stored_arrays
-from kgen.spec.library import load_op
 from kgen.spec.op import Op
 
 if TYPE_CHECKING:
-    from kgen.runtime.layer_file import Index, Reader
+    from kgen.runtime.layer_file import Reader
 
 FilePath = str | os.PathLike[str]
-
-_FORMAT_FILE = "formats/weights.yaml"
 
 
 def save(
@@ -38,7 +36,6 @@ def save(
 ) -> None:
     """Writes the layer that `prepare` makes of the same arguments, for `load`. The file is replaced at once."""
     from kgen.runtime import layer_file, snapshots
-    from kgen.spec.op_writer import op_text
 
     path = _path(path)
     if target is not None and str(target).partition(":")[0] not in ("c", "cuda"):
@@ -61,14 +58,11 @@ def save(
         name: {key: writer.add(part) for key, part in value.items()} if isinstance(value, dict) else writer.add(value)
         for name, value in _portable(op, constants).items()
     }
-    try:
-        format_text = op.format.path.read_text("utf-8-sig") if op.format else None
-    except (OSError, ValueError) as error:
-        raise KgenError(f"cannot read the spec of the format of {op.name}, which the file must hold: {error}") from None
+    specs = op_specs(op)
     index = layer_file.Index(
         kgen=kgen.__version__,
-        op=op_text(op, f"../{_FORMAT_FILE}"),
-        format=format_text,
+        op=specs.op,
+        format=specs.format,
         target=target or layer.target.partition(":")[0],
         attributes={name: _listed(value) for name, value in attributes.items()},
         constants=entries,
@@ -88,7 +82,7 @@ def load(path: FilePath, *, target: str | None = None) -> Prepared:
 
     reader = layer_file.Reader(_path(path))
     index, packing = reader.index, reader.index.packing
-    op = _op(index)
+    op = op_from_specs(index.op, index.format)
     wanted = _resolved(op, target, index.target)
     if wanted not in (packing.target, packing.target.partition(":")[0]):
         reason = f"for {packing.target}, not {wanted}"
@@ -127,26 +121,6 @@ def _portable(op: Op, given: Mapping[str, Any]) -> dict[str, Any]:
     if op.format:
         arrays[op.w.name] = stored_arrays(op.format, dict(checks.check_constants(op, given).blocks))
     return arrays
-
-
-def _op(index: "Index") -> Op:
-    """An installed op that is the same needs no temporary files, which a read-only disk has no room for."""
-    from kgen.spec.carried import op_from_files
-    from kgen.spec.op_writer import op_text
-
-    name = next((line.removeprefix("op: ") for line in index.op.splitlines() if line.startswith("op: ")), "")
-    try:
-        known = load_op(name)
-        format_text = known.format.path.read_text("utf-8-sig") if known.format else None
-        if (op_text(known, f"../{_FORMAT_FILE}"), format_text) == (index.op, index.format):
-            return known
-    except (KgenError, OSError, ValueError):
-        pass
-    files = [(_FORMAT_FILE, index.format.encode())] if index.format else []
-    try:
-        return op_from_files((*files, ("ops/layer.yaml", index.op.encode())))
-    except OSError as error:
-        raise KgenError(f"{name} needs a temporary folder ({error}), or a build of it in KGEN_PATH") from None
 
 
 def _resolved(op: Op, asked: str | None, saved: str) -> str:

@@ -1,32 +1,56 @@
-"""An op as the files that declare it, so that it can travel without its author's folders."""
+"""An op as the specs that declare it, so that it can travel without its author's folders."""
 
 import hashlib
-import tempfile
 from functools import lru_cache
 from pathlib import Path
+from typing import NamedTuple
 
-from kgen.spec.library import load_op
+from kgen.errors import SpecError
+from kgen.spec.format import Format, parse_format, read_format, split_arguments
 from kgen.spec.op import Op
+from kgen.spec.op_reader import read_op_file
 from kgen.spec.op_writer import op_text
 from kgen.spec.search import BUILT_IN
 
 Files = tuple[tuple[str, bytes], ...]  # relative paths with their content; the op's own file is last
 
+_FORMAT_FILE = "../formats/weights.yaml"
 
-def op_files(op: Op) -> Files:
-    """A built-in format goes by its name."""
-    files, reference = [], None
-    if op.format and not op.format.path.is_relative_to(BUILT_IN):
-        content = op.format.path.read_bytes()
-        files.append((f"formats/{op.format.name}_{hashlib.sha256(content).hexdigest()[:8]}.yaml", content))
-        reference = f"../{files[0][0]}"
-    return (*files, (f"ops/{op.name}.yaml", op_text(op, reference).encode()))
+
+class Specs(NamedTuple):
+    """The texts of an op and of its weights' format, as they were when the op was read."""
+
+    op: str
+    format: str | None
+
+
+def format_text(weights: Format) -> str:
+    if not weights.text:
+        raise SpecError(f"{weights.name} was pickled by kgen 0.1.0, without its spec. Load it again with load_format")
+    return weights.text
+
+
+def op_specs(op: Op) -> Specs:
+    return Specs(op_text(op, _FORMAT_FILE), format_text(op.format) if op.format else None)
 
 
 @lru_cache(maxsize=256)
-def op_from_files(files: Files) -> Op:
-    with tempfile.TemporaryDirectory(prefix="kgen-") as folder:
-        for name, content in files:
-            (path := Path(folder, name)).parent.mkdir(exist_ok=True)
-            path.write_bytes(content)
-        return load_op(path)
+def op_from_specs(op: str, format: str | None) -> Op:
+    """With no text for it, a format is the built-in one that the op names."""
+    file = read_op_file(Path("ops/layer.yaml"), op.encode())
+    if not file.formats:
+        return file.op(None)
+    name, arguments = split_arguments(file.formats[0])
+    if format is None:
+        return file.op(read_format(BUILT_IN / "formats" / f"{name}.yaml", None, **arguments))
+    return file.op(parse_format(Path(name), format.encode(), tuple(arguments.items())))
+
+
+def op_files(op: Op) -> Files:
+    """For a folder of specs. A built-in format goes by its name."""
+    files, reference = [], None
+    if op.format and not op.format.path.is_relative_to(BUILT_IN):
+        content = format_text(op.format).encode()
+        files.append((f"formats/{op.format.name}_{hashlib.sha256(content).hexdigest()[:8]}.yaml", content))
+        reference = f"../{files[0][0]}"
+    return (*files, (f"ops/{op.name}.yaml", op_text(op, reference).encode()))

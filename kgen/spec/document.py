@@ -82,13 +82,19 @@ class Document:
             raise self.error((*keys, *place), problem) from None
 
 
-def read_document(path: Path | str) -> Document:
-    path = Path(path)
+def read_content(path: Path) -> bytes:
+    """At most one byte more than a spec may have."""
     try:
         with path.open("rb") as file:
-            content = file.read(MAX_BYTES + 1)
+            return file.read(MAX_BYTES + 1)
     except OSError as error:
         raise SpecError(f"{path}: cannot be read: {error.strerror}") from None
+
+
+def read_document(path: Path | str, content: bytes | None = None) -> Document:
+    """With `content`, the path only names it in errors."""
+    path = Path(path)
+    content = read_content(path) if content is None else content
     if len(content) > MAX_BYTES:
         raise SpecError(f"{path}: a spec may have at most {MAX_BYTES} bytes")
     reader = _Reader(path, yaml.parse(content, _LOADER))

@@ -1,6 +1,7 @@
 """The checked record of a weight format, and how it is read from YAML."""
 
 import hashlib
+import json
 import os
 import re
 from collections.abc import Collection, Iterator, Mapping
@@ -16,13 +17,13 @@ import pydantic
 
 from kgen.errors import SpecError
 from kgen.spec import format_arrays
-from kgen.spec.document import Document, Keys, brief, read_document, suggest
+from kgen.spec.document import Document, Keys, brief, read_content, read_document, suggest
 from kgen.spec.expr import Expr
 from kgen.spec.format_bits import region
 from kgen.spec.format_layout import NAME, Field, Part, read_layout, whole_number
 from kgen.spec.format_value import Scope, Table
 from kgen.spec.parse import parse_expression
-from kgen.spec.search import Stamp, find_spec, stamp
+from kgen.spec.search import find_spec
 
 Blocks = dict[str, np.ndarray]  # the canonical form: for each part, by its key, uint8 [N, bytes a row]
 
@@ -46,6 +47,7 @@ class Format:
     path: Path = field(compare=False, repr=False)
     value_line: int = field(compare=False, repr=False)
     arguments: tuple[tuple[str, str], ...] = field(compare=False, repr=False, default=())  # as given to `read_format`
+    text: str = field(compare=False, repr=False, default="")  # of its file when it was read, which may have changed
 
     @property
     def bits_per_weight(self) -> float:
@@ -100,18 +102,27 @@ class _GgufTable(pydantic.BaseModel, extra="forbid", strict=True):
 
 def read_format(name_or_path: str | os.PathLike[str], relative_to: Path | None = None, /, **arguments: Any) -> Format:
     """The format of a name or path, which may end in arguments, as `gptq(group=64)` does."""
-    if isinstance(name_or_path, str) and (instance := _INSTANCE.fullmatch(name_or_path[:4096])):
-        pairs = [_ARGUMENT.fullmatch(text) for text in instance[2].split(",") if text.strip()]
-        if not all(pairs):
-            raise SpecError(f"cannot read the arguments of {brief(name_or_path)}. Write name(parameter=value, ...)")
-        name_or_path, arguments = instance[1], {pair[1]: pair[2] for pair in pairs if pair} | arguments
-    path = find_spec("format", name_or_path, relative_to)
-    return _read(path.absolute(), stamp(path), tuple((name, str(value)) for name, value in arguments.items()))
+    if isinstance(name_or_path, str):
+        name_or_path, written = split_arguments(name_or_path)
+        arguments = written | arguments
+    path = find_spec("format", name_or_path, relative_to).absolute()
+    return parse_format(path, read_content(path), tuple((name, str(value)) for name, value in arguments.items()))
+
+
+def split_arguments(written: str) -> tuple[str, dict[str, str]]:
+    """`gptq(group=64)` as its name or path, and its arguments."""
+    if not (instance := _INSTANCE.fullmatch(written[:4096])):
+        return written, {}
+    pairs = [_ARGUMENT.fullmatch(text) for text in instance[2].split(",") if text.strip()]
+    if not all(pairs):
+        raise SpecError(f"cannot read the arguments of {brief(written)}. Write name(parameter=value, ...)")
+    return instance[1], {pair[1]: pair[2] for pair in pairs if pair}
 
 
 @lru_cache(maxsize=512)
-def _read(path: Path, _: Stamp, arguments: tuple[tuple[str, str], ...]) -> Format:
-    document = read_document(path)
+def parse_format(path: Path, content: bytes, arguments: tuple[tuple[str, str], ...]) -> Format:
+    """The path only names the spec in errors."""
+    document = read_document(path, content)
     if "op" in document.data:
         raise document.error(("op",), "this is an op spec, where a format is needed")
     if isinstance(document.data.get("layout"), dict):
@@ -151,8 +162,8 @@ def _read(path: Path, _: Stamp, arguments: tuple[tuple[str, str], ...]) -> Forma
 
     meaning = repr((weights, fields, parts, scope.tables, scope.lets, value, file.group_index))
     digest = hashlib.sha256(meaning.encode()).hexdigest()[:32]
-    line_number = document.lines.get(("value",), 1)
-    return Format(name, digest, weights, fields, parts, scope, value, file.group_index, path, line_number, arguments)
+    origin = path, document.lines.get(("value",), 1), arguments, content.decode(json.detect_encoding(content))
+    return Format(name, digest, weights, fields, parts, scope, value, file.group_index, *origin)
 
 
 @contextmanager

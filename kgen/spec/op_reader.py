@@ -47,8 +47,8 @@ class OpFile:
             raise self.document.error(refusal.keys, refusal.problem) from None
 
 
-def read_op_file(path: Path) -> OpFile:
-    document = read_document(path)
+def read_op_file(path: Path, content: bytes | None = None) -> OpFile:
+    document = read_document(path, content)
     if "format" in document.data and "op" not in document.data:
         raise document.error(("format",), "this is a format spec. Name it as the `format` of an op's weights")
     spec = document.validate(OpSpec)

@@ -10,7 +10,7 @@ from kgen.errors import KgenError, SpecError, TensorError
 from kgen.runtime import Prepared, checks
 from kgen.runtime.api import OpLike
 from kgen.runtime.tensors import to_host, torch_dtypes
-from kgen.spec.carried import op_files, op_from_files
+from kgen.spec.carried import op_files, op_from_specs
 from kgen.spec.library import load_op
 from kgen.spec.op import Op
 from kgen.torch.ops import WithoutGradient
@@ -144,7 +144,8 @@ class Layer(torch.nn.Module):
         if (version := state.pop("_kgen_version")) != _PICKLE_VERSION:
             raise KgenError(f"this kgen reads modules of version {_PICKLE_VERSION}, not {version}. Upgrade kgen")
         super().__setstate__(state)
-        self._op = op_from_files(self._files)
+        *formats, op = (content.decode("utf-8-sig") for _, content in self._files)
+        self._op = op_from_specs(op, next(iter(formats), None))
         self._stored = {name: tensor.cpu() for name, tensor in self._stored.items()}
         self._buffers = dict(self._buffers)  # `copy.copy` would share them
         self._bind(self.handle)
