@@ -23,3 +23,7 @@ class TargetError(KgenError):
 
 class KgenWarning(UserWarning):
     """kgen went on, by a way that the user should know of."""
+
+
+def index_out_of_range(where: str, index: int, extent: int) -> TensorError:
+    return TensorError(f"{where}: the index {index} is outside a table of {extent} entries")

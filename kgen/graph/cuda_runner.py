@@ -17,10 +17,10 @@ from kgen.graph.dims import shape_of
 from kgen.graph.program import Program
 from kgen.graph.runners import Arrays
 from kgen.graph.table import Call, Place, Table
-from kgen.runtime.cuda.device import open_device
+from kgen.runtime.cuda.device import is_capturing, open_device
 from kgen.runtime.cuda.driver import call, cu
 from kgen.runtime.cuda.libraries import library_of
-from kgen.runtime.cuda.replay import Recording, Rooms, is_capturing
+from kgen.runtime.cuda.replay import Recording, Room, Rooms
 from kgen.runtime.cuda.strided import copy_view
 from kgen.runtime.cuda.weights import Resident
 from kgen.runtime.tensors import Array, DeviceArray
@@ -37,6 +37,7 @@ class CudaRunner:
         self.rooms = Rooms(self.device)
 
     def bind(self, table: Table) -> "CudaRun":
+        self.device.wait_for(self.device.own_stream)  # or an earlier run's error would come out of a kernel's check
         return CudaRun(self, table)
 
 
@@ -50,6 +51,8 @@ class CudaRun:
 
         self._offsets: dict[tuple[str, str | int], int] = {}
         self._bytes = 0
+        self._gathers = any(plan.gathers for plan in self._plans)
+        self._reserve("index_flag", 0, 8)  # first, so that it has one place in all the tables that share a room
         self._reserve("arena", 0, table.arena_bytes)
         self._reserve("workspace", 0, max((plan.workspace_bytes for plan in self._plans), default=0))
         for name, node in self._graph.inputs.items():
@@ -80,6 +83,7 @@ class CudaRun:
         inputs = {name: self._held(name, arrays[name], node.dtype) for name, node in self._graph.inputs.items()}
         like = next(given[name] for name, array in arrays.items() if isinstance(array, DeviceArray))
         library = library_of(self._device, like)
+        self._device.check_indices(library.stream)
         outputs = {name: library.empty(shape, dtype) for name, (dtype, shape) in self._table.outputs.items()}
         with self._device.current():
             if is_capturing(library.stream):
@@ -88,7 +92,7 @@ class CudaRun:
                     raise TensorError(f"{host[0]!r} is on the host, but a CUDA graph is being captured. Move it")
                 room = library.scratch(self._bytes)
                 self._move("input", inputs, room.pointer, library.stream)
-                self._launch(room.pointer, library.stream)
+                self._launch(room.pointer, None, library.stream)
                 self._move("output", outputs, room.pointer, library.stream)
             else:
                 self._run(inputs, outputs, library.stream)
@@ -113,10 +117,19 @@ class CudaRun:
         with self._device.current(), self._rooms.borrowed(self._bytes, stream) as room:
             base = room.memory.pointer
             if (recording := room.recordings.get(self)) is None:
-                recording = room.recordings[self] = Recording(self._device, partial(self._launch, base))
+                recording = room.recordings[self] = Recording(self._device, partial(self._launch, base, base))
+            if self._gathers:
+                self._name_index_flag(room, stream)
             self._move("input", inputs, base, stream)
             recording.replay(stream)
             self._move("output", outputs, base, stream)
+
+    def _name_index_flag(self, room: Room, stream: int) -> None:
+        """Has the room's graphs report to the stream's flag. Fills, unlike a copy from the host, never wait."""
+        if (address := self._device.index_flag(stream).address) != room.index_flag:
+            call(cu.cuMemsetD32Async, room.memory.pointer, address % 2**32, 1, stream)
+            call(cu.cuMemsetD32Async, room.memory.pointer + 4, address >> 32, 1, stream)
+            room.index_flag = address
 
     def _move(self, space: str, arrays: Mapping[str, Array], base: int, stream: int) -> None:
         """Inputs into their places, or outputs out of theirs. Host arrays and all outputs are dense."""
@@ -136,7 +149,7 @@ class CudaRun:
                 dense = DeviceArray(place, array.dtype, array.shape, None, array.device, None)
                 copy_view(self._device, array, dense, stream)
 
-    def _launch(self, base: int, stream: int) -> None:
+    def _launch(self, base: int, index_flag: int | None, stream: int) -> None:
         def array(pointer: int, place: Place) -> DeviceArray:
             return DeviceArray(pointer, place.dtype, place.shape, None, self._device.index, None)
 
@@ -152,7 +165,7 @@ class CudaRun:
                 tensors[name] = array(base + self._offsets["staged", name], each.places[name])
                 if name != plan.output_name:
                     call(cu.cuMemcpyDtoDAsync, tensors[name].pointer, own.pointer, own.nbytes, stream)
-            plan.launch(tensors, base + self._offsets["workspace", 0], stream)
+            plan.launch(tensors, base + self._offsets["workspace", 0], stream, index_flag)
             if result := moved.get(plan.output_name):
                 call(cu.cuMemcpyDtoDAsync, result.pointer, tensors[plan.output_name].pointer, result.nbytes, stream)
 

@@ -70,6 +70,16 @@ def dispatch(
     return layer._run({name: value for name, value in tensors.items() if name in varying}, out, workspace)
 
 
+def synchronize(tensor: Any) -> None:
+    """Waits for the stream that a call on this GPU tensor would use, and raises what kgen's kernels reported there."""
+    if isinstance(array := adopt("tensor", tensor), DeviceArray):
+        from kgen.runtime.cuda.device import open_device
+        from kgen.runtime.cuda.libraries import library_of
+
+        device = open_device(array.device)
+        device.wait_for(library_of(device, tensor).stream)
+
+
 def _dispatch_nest(
     op: Op, tensors: Mapping[str, Any], where: tuple[str | None, int | None, Attributes], out: Any, workspace: Any
 ) -> Any:

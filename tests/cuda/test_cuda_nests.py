@@ -147,15 +147,6 @@ def test_an_operand_may_come_by_value():
     assert dispatch(op, {"x": np.float32(3), "w": np.arange(3, dtype="f4")}, target="cuda").tolist() == [0, 3, 6]
 
 
-@pytest.mark.parametrize("indices", ["[M]", "[M, N]"])
-def test_an_index_out_of_range_is_clamped(indices):
-    op = nest("map", "f32 [M, N]", x="f32 [V, N]", i=f"i64 {indices} indexes: V")
-    table, wild = np.arange(15, dtype=np.float32).reshape(5, 3), np.array([-(2**63), -6, -1, 5, 2**32, 2**63 - 1])
-    index = wild if indices == "[M]" else np.repeat(wild[:, None], 3, axis=1)
-    y = dispatch(op, {"x": to_device(table), "i": to_device(index)}, target="cuda")
-    np.testing.assert_array_equal(to_host(y), table[[0, 0, 4, 4, 4, 4]])
-
-
 def test_a_map_too_long_for_one_launch_is_cut(monkeypatch):
     monkeypatch.setattr(streams, "MOST_ITEMS", 100)
     check(Case("cut", load_op("broadcast_mul_u8"), sizes(a=(2, 1, 7, 135), b=(3, 1, 135))), "cuda")

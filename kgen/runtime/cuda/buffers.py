@@ -57,5 +57,5 @@ def read(device: Device, array: DeviceArray, stream: int) -> np.ndarray:
     content = np.empty(end - first, np.uint8)
     with device.setting_up():
         call(cu.cuMemcpyDtoHAsync, content.ctypes.data, first, content.size, stream)
-        call(cu.cuStreamSynchronize, stream)
+    device.wait_for(stream)
     return np.ndarray(array.shape, array.dtype, content, array.pointer - first, array.strides)

@@ -10,6 +10,7 @@ from functools import cache
 
 from kgen.errors import TargetError
 from kgen.runtime.cuda.driver import call, cu
+from kgen.runtime.cuda.index_flags import IndexFlag, flag_key
 from kgen.schedule.cuda.machine import arch_name, usual_machine
 
 
@@ -36,6 +37,7 @@ class Device:
         self._context = call(cu.cuDevicePrimaryCtxRetain, self._handle)
         self._context_address = int(self._context)
         self._thread = threading.local()
+        self._index_flags: dict[tuple[int, int], IndexFlag] = {}
 
     def _attribute(self, name: str) -> int:
         return call(
@@ -74,8 +76,29 @@ class Device:
         return self._thread.stream.handle
 
     def wait_for(self, stream: int) -> None:
+        """Raises if a kernel in the stream met an index that is out of range."""
         with self.setting_up():
             call(cu.cuStreamSynchronize, stream)
+        if flag := self._index_flags.get(flag_key(stream)):
+            flag.check()
+
+    def index_flag(self, stream: int) -> IndexFlag:
+        if (key := flag_key(stream)) not in self._index_flags:
+            with self.setting_up():
+                self._index_flags.setdefault(key, IndexFlag())
+        return self._index_flags[key]
+
+    def check_indices(self, stream: int) -> None:
+        """For callers that wait by other means than kgen's. It waits only if it has an error to raise."""
+        flag = self._index_flags.get(flag_key(stream)) if self._index_flags else None
+        if flag and flag.is_set:
+            with self.current():
+                if not is_capturing(stream):
+                    self.wait_for(stream)
+
+
+def is_capturing(stream: int) -> bool:
+    return call(cu.cuStreamIsCapturing, stream) != cu.CUstreamCaptureStatus.CU_STREAM_CAPTURE_STATUS_NONE
 
 
 def open_device(index: int | None) -> Device:

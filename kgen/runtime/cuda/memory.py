@@ -35,6 +35,7 @@ class DeviceMemory:
     def __init__(self, device: Device, like: Any) -> None:
         self._device = device
         self._library = library_of(device, like)
+        device.check_indices(self._library.stream)
 
     def readable(self, name: str, array: Array, shape: tuple[int, ...]) -> Array:
         if isinstance(array, np.ndarray):

@@ -5,12 +5,22 @@ from typing import Any
 
 from kgen.runtime.backend import Unusable
 from kgen.runtime.cuda import cublaslt
-from kgen.runtime.cuda.device import Device
+from kgen.runtime.cuda.device import Device, is_capturing
 from kgen.runtime.cuda.kernels import Launcher
 from kgen.runtime.cuda.tensor_maps import tensor_map
 from kgen.runtime.cuda.weights import Resident
 from kgen.runtime.tensors import DeviceArray
-from kgen.schedule.cuda.launches import WORKSPACE, WORKSPACE_ALIGNMENT, Buffer, Gemm, Launch, Scalar, Steps, TensorMap
+from kgen.schedule.cuda.launches import (
+    INDEX_FLAG,
+    WORKSPACE,
+    WORKSPACE_ALIGNMENT,
+    Buffer,
+    Gemm,
+    Launch,
+    Scalar,
+    Steps,
+    TensorMap,
+)
 from kgen.spec.op import Op
 
 
@@ -76,17 +86,21 @@ class CudaPlan:
         self.workspace_bytes = size and size + WORKSPACE_ALIGNMENT - 1
         self.output_name = op.output.name
         self.aligned_slots = steps.aligned_slots
+        self.gathers = op.index is not None
 
     def run(self, tensors: Mapping[str, Any], workspace: DeviceArray | None) -> None:
         self.launch(tensors, workspace.pointer if workspace else 0, self._device.own_stream)
 
-    def launch(self, tensors: Mapping[str, Any], workspace: int, stream: int) -> None:
-        """Neither allocates nor waits."""
+    def launch(self, tensors: Mapping[str, Any], workspace: int, stream: int, index_flag: int | None = None) -> None:
+        """Neither allocates nor waits. A gather reports to the stream's flag, unless `index_flag` leads to another."""
         if not self._device.is_current:
             with self._device.current():
-                return self.launch(tensors, workspace, stream)
+                return self.launch(tensors, workspace, stream, index_flag)
         pointers: dict[Any, int] = self._weights.pointers.copy()
         pointers[WORKSPACE] = workspace + -workspace % WORKSPACE_ALIGNMENT
+        if self.gathers and index_flag is None and not is_capturing(stream):  # kgen never sees a caller's graph run
+            index_flag = self._device.index_flag(stream).argument
+        pointers[INDEX_FLAG] = index_flag or 0
         scalars = self._weights.scalars
         for name, array in tensors.items():
             if type(array) is DeviceArray:

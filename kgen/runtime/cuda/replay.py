@@ -37,15 +37,12 @@ def _destroy(device: Device, destroy: Callable[[Any], tuple], handle: Any) -> No
         call(destroy, handle)
 
 
-def is_capturing(stream: int) -> bool:
-    return call(cu.cuStreamIsCapturing, stream) != cu.CUstreamCaptureStatus.CU_STREAM_CAPTURE_STATUS_NONE
-
-
 class Room:
     """An allocation, with the graphs that have its addresses built in."""
 
     def __init__(self, device: Device, size: int) -> None:
         self.memory = Allocation(device, size)
+        self.index_flag = 0  # the address that its first eight bytes hold
         self.recordings: weakref.WeakKeyDictionary[Any, Recording] = weakref.WeakKeyDictionary()
         with device.setting_up():
             self.vacated = call(cu.cuEventCreate, cu.CUevent_flags.CU_EVENT_DISABLE_TIMING)

@@ -15,6 +15,7 @@ OFFSET = "@offset"
 FLIPPED_OFFSET = "@flipped_offset"  # for u8 activations that were shifted down to i8
 COLUMN_SUMS = "@column_sums"
 W_ZERO_POINT = "@w_zero_point"
+INDEX_FLAG = "@index_flag"  # holds the address at which a gather reports an index that is out of range
 
 WORKSPACE_ALIGNMENT = 256
 LIBRARY_WORKSPACE = 32 << 20  # the most that cuBLASLt may ask for

@@ -30,7 +30,7 @@ class Allocation:
     device: int
     data: np.ndarray
     read_only: bool
-    counted: bool  # False for a module's variables
+    counted: bool  # False for a module's variables, and for pinned host memory
     history: History = field(default_factory=dict)
 
     @cached_property
@@ -136,6 +136,22 @@ def free_in_stream(address: int, handle: int) -> None:
     require(heap.find(address), Status.INVALID_VALUE, f"{address:#x} is not a live allocation")
     submit(stream, forget_contents)
     weakref.finalize(forget_contents, heap.free, address)
+
+
+@call("cuMemHostAlloc")
+def allocate_on_host(out: int, size: int, flags: Unsigned) -> None:
+    """Kernels reach it at the address that `cuMemHostGetDevicePointer` gives."""
+    device = current_device()
+    forbid_during_capture()
+    require(size, Status.INVALID_VALUE, "the size is 0")
+    write(c_uint64, out, heap.allocate(size, device, counted=False).data.ctypes.data)
+
+
+@call("cuMemHostGetDevicePointer")
+def mapped_address(out: int, address: int, flags: Unsigned) -> None:
+    bases = [allocation.base for allocation in heap.allocations if allocation.data.ctypes.data == address]
+    require(bases, Status.INVALID_VALUE, f"{address:#x} is not the start of pinned memory")
+    write(c_uint64, out, bases[0])
 
 
 @call("cuMemGetInfo")

@@ -6,6 +6,7 @@ from dataclasses import replace
 
 from kgen.schedule.cuda.launches import (
     COLUMN_SUMS,
+    INDEX_FLAG,
     WORKSPACE,
     WORKSPACE_ALIGNMENT,
     Buffer,
@@ -92,6 +93,7 @@ def map_launches(problem: NestProblem) -> Iterator[Launch]:
         loops = filled(_in_thread_order(arguments, range(geometry.n_axis), run))
         walk = arguments.walk(loops, run, [*along, op.output.name], picked=picked)
         if index:
+            arguments.pointers["index_flag"] = Buffer(INDEX_FLAG)
             arguments.longs |= {"extent": geometry.extent} | {f"{n}_pick": geometry.view(n).pick for n in picked}
         yield _launch_runs(arguments, "map", RunTiles(walk, along[0] if is_table else None), loops)
 
