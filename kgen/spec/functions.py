@@ -8,6 +8,7 @@ import math
 from collections.abc import Callable, Sequence
 from functools import partial
 
+from kgen.spec.dtypes import F32
 from kgen.spec.program import ROUNDER, Value
 from kgen.spec.rounding import round_any
 
@@ -24,7 +25,10 @@ _NORMAL_TAIL = (
 _ERF_SERIES = tuple(2 / math.sqrt(math.pi) * (-1) ** n / (math.factorial(n) * (2 * n + 1)) for n in range(9))
 _LOG_SERIES = (2 / 3, 2 / 5, 2 / 7, 2 / 9)  # (log((1 + s) / (1 - s)) - 2 s) / s^3, in s^2
 _SINE_TAIL = tuple((-1) ** n / math.factorial(2 * n + 1) for n in range(1, 7))  # (sin(x) / x - 1) / x^2, in x^2
-_PI_PARTS = (201 / 2**6, 507 / 2**19, math.pi - 201 / 2**6 - 507 / 2**19)  # products with the short ones are exact
+_TURNS_PER_RADIAN = 0x28BE60DB9391054A7F09D5F47D4D377036D8A5664F10E410  # the first 192 bits of 1 / (2 pi)
+_DIGIT = 2**12  # three products of signed digits in this base have an exact sum in float32
+_DIGIT_SHIFTS = (5, 3, 1, 1)  # a search by halves over the ten digits between 2^11 and the largest float
+_TURN_DIGITS = 6  # no float is nearer than 2^-33 turns to a zero of sin or cos, and six digits are good to 2^-60
 _MOST_FACTORS = 16  # a power with a whole constant exponent up to this is a product
 
 
@@ -82,15 +86,16 @@ def _nan(x: Value) -> Value:
 def _pow(x: Value, y: Value) -> Value:
     known = y.step.detail if y.step.primitive == "constant" else None
     if known == 0.5:
-        return x.builder.apply("sqrt", x)
+        return x.if_less(F32.low, math.inf, x.builder.apply("sqrt", x))
     if isinstance(known, float) and known.is_integer() and abs(known) <= _MOST_FACTORS:
         result = x if known else x.builder.value(1)
         for bit in f"{int(abs(known)):b}"[1:]:
             result = result * result * x if bit == "1" else result * result
         return 1 / result if known < 0 else result
     size = _where(_equal(abs(x), 1), 1, exp(y * log(abs(x))))
-    signed = _where(y - round_any(y * 0.5, "floor") * 2, 0 - size, size)
-    return _where(y, x.if_less(0, _where(_equal(y, round_any(y, "half_even")), signed, _nan(x)), size), 1)
+    signed = y.builder.value(0).if_less(y - round_any(y * 0.5, "floor") * 2, 0 - size, size)
+    unreal = x.if_less(F32.low, size, _nan(x))
+    return _where(y, x.if_less(0, _where(_equal(y, round_any(y, "half_even")), signed, unreal), size), 1)
 
 
 def _erf(x: Value) -> Value:
@@ -141,14 +146,42 @@ def _snap(x: Value, low: Value, high: Value) -> Value:
     return x.if_nan(0, x).at_least(low).at_most(high) + ROUNDER - ROUNDER
 
 
-def _sine(x: Value, quarter_turns: int = 0) -> Value:
-    """sin(x + quarter_turns * pi / 2), with an error under 2e-7 for |x| up to 10^4, and growing slowly beyond."""
-    halves = x * (1 / math.pi) + quarter_turns / 2 + ROUNDER - ROUNDER
-    rest = x
-    for part in _PI_PARTS:
-        rest -= (halves - quarter_turns / 2) * part
+def _turns(x: Value) -> list[Value]:
+    """Terms whose sum is x / (2 pi) but for a whole number, each exact and 2^12 times finer than the one before.
+
+    This is Payne and Hanek's reduction: x meets only those digits of 1 / (2 pi) that give a fraction.
+    """
+    constants, rest = [], _TURNS_PER_RADIAN
+    for _ in range(sum(_DIGIT_SHIFTS) + _TURN_DIGITS + 2):
+        rest, digit = divmod(rest + _DIGIT // 2, _DIGIT)
+        constants.insert(0, digit - _DIGIT // 2)
+    digits = [x.builder.value(digit) for digit in constants]
+    for shift in _DIGIT_SHIFTS:
+        is_small = partial(abs(x).if_less, _DIGIT**shift / 2)
+        x, digits = is_small(x, x * _DIGIT**-shift), list(map(is_small, digits, digits[shift:]))
+    high = x + ROUNDER - ROUNDER
+    x = (x - high) * _DIGIT
+    middle = x + ROUNDER - ROUNDER
+    low = (x - middle) * _DIGIT
+    return [
+        (low * digits[place] + middle * digits[place + 1] + high * digits[place + 2]) * _DIGIT ** -(place + 1)
+        for place in range(_TURN_DIGITS)
+    ]
+
+
+def _sine(x: Value, is_cosine: bool = False) -> Value:
+    """Within five float32 steps of the true value, for every x."""
+    first, second, third, *others = _turns(x)
+    first = first + 0.25 if is_cosine else first
+    halves = (first + second) * 2 + ROUNDER - ROUNDER
+    coarse = first - halves * 0.5 + second
+    turns = coarse + third
+    error = sum(others, coarse - turns + third)
+    angle = turns * 4 + (turns * (math.tau - 4) + error * math.tau)  # the larger product is exact
+    angle = angle if is_cosine else abs(x).if_less(1, x, angle)
+    size = (_polynomial(angle * angle, _SINE_TAIL) * (angle * angle) * angle + angle).at_least(-1).at_most(1)
     is_odd = abs(halves - (halves * 0.5 + ROUNDER - ROUNDER) * 2)
-    return (_polynomial(rest * rest, _SINE_TAIL) * (rest * rest) * rest + rest) * (1 - is_odd * 2)
+    return size * (1 - is_odd * 2)
 
 
 def _hard_sigmoid(x: Value) -> Value:
@@ -220,7 +253,7 @@ FUNCTIONS: dict[str, tuple[int, Callable[..., Value]]] = {
     "round_half_toward_zero": (1, partial(round_any, rounding="half_toward_zero")),
     "snap": (3, _snap),
     "sin": (1, _sine),
-    "cos": (1, partial(_sine, quarter_turns=1)),
+    "cos": (1, partial(_sine, is_cosine=True)),
     "trunc": (1, partial(round_any, rounding="toward_zero")),
     "equal": (2, _equal),
     "not_equal": (2, lambda a, b: 1 - _equal(a, b)),

@@ -89,6 +89,21 @@ def test_a_float_mod_is_exact_at_any_quotient(target, is_fmod, oracle):
         np.testing.assert_array_equal(kgen.compile(net.model(y), target=target).run(net.feed)[y], oracle(a, b))
 
 
+@pytest.mark.parametrize(("op", "oracle"), [("Sin", np.sin), ("Cos", np.cos)])
+def test_sines_hold_for_every_float_with_the_same_bits_on_all_targets(op, oracle):
+    nearest_a_zero = 16367173 * 2.0**72
+    edges = np.float32([0, 1e-45, 0.5, 1, nearest_a_zero, 2 * nearest_a_zero, 3.4028235e38, np.inf, np.nan])
+    anything = RNG.integers(2**32, size=50_000, dtype=np.uint32).view(np.float32)
+    x = np.hstack([edges, -edges, np.float32(2.0 ** np.arange(128)), np.float32(np.arange(9999) * np.pi / 2), anything])
+    net = Net()
+    y = getattr(net, op)(net.input(x))
+    got, again = (kgen.compile(net.model(y), target=target).run(net.feed)[y] for target in ("c", "reference"))
+    np.testing.assert_array_equal(got, again)
+    with np.errstate(invalid="ignore"):
+        np.testing.assert_allclose(got, oracle(x.astype(np.float64)), rtol=5 * 2.0**-23)
+    assert np.nanmax(np.abs(got)) <= 1
+
+
 def test_a_dilated_mean_is_refused_only_where_runtimes_disagree(target, node_tests):
     for test in node_tests:
         if test.name.endswith("averagepool_3d_dilations_large_count_include_pad_is_1_ceil_mode_is_True"):
