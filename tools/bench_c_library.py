@@ -56,7 +56,7 @@ def main(build: Path, path: Path) -> None:
         arguments = (*(sized[0] if len(sized) > 1 else ()), library._record(op, "tensors", given), *sized[-1])
         run = partial(getattr(library.native, f"kgen_{name}_run"), problem, *arguments)
         assert run() == 0
-        runs = [partial(dispatch, one, tensors, out=out) for one in (layer, load(path))]
+        runs = [partial(dispatch, one, tensors, out=out) for one in (layer, load(path, mmap=True))]
         python, mapped, native = least_times([*runs, run], 6, 8)
         starts = least_times([partial(prepare, op, constants), partial(load, path)], 3, 1)
         print(

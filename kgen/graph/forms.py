@@ -13,7 +13,12 @@ from kgen.graph.passes.qdq import to_qdq
 from kgen.graph.ports import Port
 from kgen.spec.document import suggest
 
-FORMS: dict[str, Callable[[Graph], Graph]] = {"fused": lambda graph: graph, "qdq": to_qdq, "integer": to_integer}
+
+def _as_written(graph: Graph) -> Graph:
+    return graph
+
+
+FORMS: dict[str, Callable[[Graph], Graph]] = {"fused": _as_written, "qdq": to_qdq, "integer": to_integer}
 
 
 class Decomposed:

@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+import kgen
 from kgen.errors import KgenError, ModelError, TargetError, TensorError
 from kgen.graph.dims import NeedsSizes, Shape, size_of
 from kgen.graph.feeds import fits, read_feeds, sizes_of
@@ -103,6 +104,15 @@ class Model:
         if len(shapes) == len(self.inputs):
             with suppress(NeedsSizes):
                 self._general = self._load(tuple(shapes))
+
+    def __getstate__(self) -> tuple[str, Source, str, str]:
+        """Plans hold addresses, so a copy is compiled again from the model as it was read."""
+        return kgen.__version__, self._source, self.target, self._subject
+
+    def __setstate__(self, state: tuple[str, Source, str, str]) -> None:
+        if state[0] != kgen.__version__:
+            raise KgenError(f"this model was pickled by kgen {state[0]}. Compile it again from its file")
+        Model.__init__(self, *state[1:])
 
     def __repr__(self) -> str:
         return f"<model of {', '.join(f'{name}: {port}' for name, port in self.inputs.items())} on {self.target}>"

@@ -11,20 +11,25 @@ Numbers are little-endian. Arrays with the same bytes are stored once.
 """
 
 import ctypes
+import io
 import math
 import mmap
 import os
+import shutil
 import struct
 import uuid
 import weakref
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, BinaryIO
 
 import numpy as np
 import pydantic
 import xxhash
 
 from kgen.errors import KgenError
+from kgen.packing.cpu import aligned_bytes
 from kgen.spec.dtypes import DTYPES
 
 VERSION = 1
@@ -82,24 +87,40 @@ class Writer:
         return Entry(dtype=array.dtype.name, shape=array.shape, offset=self._arrays[checksum][0], xxh3=checksum)
 
     def write(self, path: Path, index: Index) -> None:
-        """Replaces the file at once. A process that has the old one mapped keeps it."""
         text = index.model_dump_json().encode()
-        aside, start = path.parent / f".{uuid.uuid4().hex}.tmp", _data_start(len(text))
+        start = _data_start(len(text))
         try:
-            try:
-                with aside.open("xb") as file:
-                    file.write(_START.pack(_MARK, VERSION, len(text), xxhash.xxh3_64_intdigest(text)) + text)
-                    for offset, content in self._arrays.values():
-                        file.seek(start + offset)
-                        file.write(content.data)
-                    file.truncate(start + index.data_bytes + _LINE)
-                    file.flush()
-                    os.fsync(file.fileno())
-                aside.replace(path)
-            finally:
-                aside.unlink(missing_ok=True)
+            with _replacing(Path(os.path.realpath(path))) as file:
+                file.write(_START.pack(_MARK, VERSION, len(text), xxhash.xxh3_64_intdigest(text)) + text)
+                for offset, content in self._arrays.values():
+                    file.seek(start + offset)
+                    file.write(content.data)
+                file.truncate(start + index.data_bytes + _LINE)
         except OSError as error:
             raise KgenError(f"cannot write {path}: {error.strerror or error}") from error
+
+
+@contextmanager
+def _replacing(path: Path) -> Iterator[BinaryIO]:
+    """A file that takes the place of `path` at once, with its permissions. Whoever maps the old one keeps it."""
+    exists = path.exists()
+    if exists and not path.is_file():
+        raise OSError("it is not a regular file")
+    aside = path.parent / f".{uuid.uuid4().hex}.tmp"
+    try:
+        with open(aside, "xb", opener=lambda name, flags: os.open(name, flags, 0o600 if exists else 0o666)) as file:
+            if exists:
+                status = path.stat()
+                for owner in ((-1, status.st_gid), (status.st_uid, -1)):
+                    with suppress(OSError):  # only root may give a file away, or to a group that it is not in
+                        os.fchown(file.fileno(), *owner)
+                shutil.copystat(path, aside)  # with access control lists
+            yield file
+            file.flush()
+            os.fsync(file.fileno())
+        aside.replace(path)
+    finally:
+        aside.unlink(missing_ok=True)
 
 
 def _data_start(index_bytes: int) -> int:
@@ -118,41 +139,54 @@ def _mapped(descriptor: int, size: int) -> np.ndarray:
     return np.frombuffer(memoryview(memory).toreadonly(), np.uint8)
 
 
+@contextmanager
+def opened(path: Path, is_mapped: bool) -> Iterator["Reader"]:
+    try:
+        with path.open("rb") as file:
+            yield Reader(path, file, is_mapped)
+    except OSError as error:
+        raise KgenError(f"cannot read {path}: {error.strerror or error}") from None
+
+
 class Reader:
-    def __init__(self, path: Path) -> None:
-        self.path = path
+    def __init__(self, path: Path, file: io.BufferedReader, is_mapped: bool) -> None:
+        self.path, self._file = path, file
+        size, head = os.fstat(file.fileno()).st_size, file.read(_START.size)
+        if not head or not _MARK.startswith(head[: len(_MARK)]):
+            raise KgenError(f"{path} is {'not a layer that kgen saved' if head else 'empty'}")
+        _, version, length, checksum = _START.unpack(head.ljust(_START.size, b"\0"))
+        if version > VERSION:
+            raise KgenError(f"{path} is of version {version}, and this kgen reads {VERSION}. Upgrade kgen")
+        text = file.read(min(length, _MOST_INDEX_BYTES))
+        if not version or xxhash.xxh3_64_intdigest(text) != checksum:
+            raise self.damaged("it is cut short" if size < _START.size + length else "its index has changed")
         try:
-            with path.open("rb") as file:
-                size, head = os.fstat(file.fileno()).st_size, file.read(_START.size)
-                if not head or not _MARK.startswith(head[: len(_MARK)]):
-                    raise KgenError(f"{path} is {'not a layer that kgen saved' if head else 'empty'}")
-                _, version, length, checksum = _START.unpack(head.ljust(_START.size, b"\0"))
-                if version > VERSION:
-                    raise KgenError(f"{path} is of version {version}, and this kgen reads {VERSION}. Upgrade kgen")
-                text = file.read(min(length, _MOST_INDEX_BYTES))
-                if not version or xxhash.xxh3_64_intdigest(text) != checksum:
-                    raise self.damaged("it is cut short" if size < _START.size + length else "its index has changed")
-                self.index = Index.model_validate_json(text)
-                start = _data_start(length)
-                if size < (whole := start + self.index.data_bytes + _LINE):
-                    raise self.damaged(f"it is cut short, at {size} bytes of {whole}")
-                self._data = _mapped(file.fileno(), whole)[start:-_LINE]
-        except OSError as error:
-            raise KgenError(f"cannot read {path}: {error.strerror or error}") from None
+            self.index = Index.model_validate_json(text)
         except pydantic.ValidationError:
             raise self.damaged("its index makes no sense") from None
-        self._checked: set[tuple[int, int, str]] = set()
+        self._start = _data_start(length)
+        if size < (whole := self._start + self.index.data_bytes + _LINE):
+            raise self.damaged(f"it is cut short, at {size} bytes of {whole}")
+        self._mapping = _mapped(file.fileno(), whole)[self._start :] if is_mapped else None
+        self._checked: dict[tuple[int, int, str], np.ndarray] = {}
 
     def damaged(self, how: str) -> KgenError:
         return KgenError(f"{self.path} is damaged: {how}. Copy it or save it again")
 
     def array(self, name: str, entry: Entry) -> np.ndarray:
-        """A read-only view of the file."""
+        """Read from the file, or a read-only view of it if it is mapped."""
         dtype = _TYPES.get(entry.dtype) or np.dtype(entry.dtype)
         size = math.prod(entry.shape) * dtype.itemsize
-        content = self._data[entry.offset : entry.offset + size]
-        if (entry.offset, size, entry.xxh3) not in self._checked:
-            if content.size != size or xxhash.xxh3_128_hexdigest(content.data) != entry.xxh3:
+        if (content := self._checked.get(key := (entry.offset, size, entry.xxh3))) is None:
+            content = self._content(entry.offset, size) if entry.offset + size <= self.index.data_bytes else None
+            if content is None or xxhash.xxh3_128_hexdigest(content.data) != entry.xxh3:
                 raise self.damaged(f"the bytes of {name} have changed")
-            self._checked.add((entry.offset, size, entry.xxh3))
+            self._checked[key] = content
         return content.view(dtype).reshape(entry.shape)
+
+    def _content(self, offset: int, size: int) -> np.ndarray:
+        if self._mapping is not None:
+            return self._mapping[offset : offset + size]
+        content = aligned_bytes(size)
+        self._file.seek(self._start + offset)
+        return content[: self._file.readinto(content.data)]

@@ -5,7 +5,7 @@ from __future__ import annotations
 import copy
 import warnings
 from collections.abc import Callable, Collection, Mapping
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 
@@ -42,9 +42,39 @@ class Prepared:
         self._like = like  # of the kind that results take when there is no x
         self._x_name = op.x.name
         self._pinned: Choice | None = None
+        self._generation = records.generation()
+        self._forget_plans()
+
+    def _forget_plans(self) -> None:
+        """Plans hold the addresses of the packed constants, so no copy may take them along."""
         self._plans: dict[tuple, tuple[Signature, Choice | None, Plan | None]] = {}
         self._shortcuts: dict[tuple, Shortcut] = {}
-        self._generation = records.generation()
+
+    def __copy__(self) -> Self:
+        """It shares the packed constants, which nothing changes."""
+        layer = object.__new__(type(self))
+        vars(layer).update(vars(self))
+        layer._forget_plans()
+        return layer
+
+    def __getstate__(self) -> dict[str, Any]:
+        from kgen.runtime import snapshots
+
+        members = vars(copy.copy(self))
+        del members["_memory_like"]
+        return members | {"backend": snapshots.pickled(self.backend), "packing_key": snapshots.packing_key()}
+
+    def __setstate__(self, members: dict[str, Any]) -> None:
+        from kgen.runtime import snapshots
+
+        if members.pop("packing_key", None) != snapshots.packing_key():
+            raise KgenError(
+                "this layer was packed and pickled by another release of kgen. Prepare it again, "
+                "and keep it with kgen.runtime.save, whose files every release opens"
+            )
+        vars(self).update(members)
+        self.backend = snapshots.unpickled(self.op, members["backend"])
+        self._memory_like = getattr(self.backend, "memory_like", HostMemory)
 
     def __repr__(self) -> str:
         return f"<prepared {self.op.name} N={self._n} K={self._k} on {self.target}>"
@@ -78,18 +108,19 @@ class Prepared:
     def pinned(self, choice: Choice) -> Prepared:
         """The same layer, sharing its packed constants, that always runs one of the candidates."""
         layer = copy.copy(self)
-        layer._pinned, layer._plans, layer._shortcuts = choice, {}, {}
+        layer._pinned = choice
         return layer
 
     def _planned(self, arrays: Mapping[str, Array]) -> tuple[Signature, Choice | None, Plan | None]:
         if self._generation != (generation := records.generation()):
-            self._generation, self._plans, self._shortcuts = generation, {}, {}
+            self._generation = generation
+            self._forget_plans()
         key = tuple([(name, type(array), array.dtype, array.shape) for name, array in arrays.items()])
         if (planned := self._plans.get(key)) is None:
             signature = read_signature(self.op, self._names, self._n, self._k, arrays)
             planned = (signature, None, None) if _is_empty(signature) else (signature, *self._select(signature))
             if len(self._plans) >= SIGNATURES_KEPT:
-                self._plans, self._shortcuts = {}, {}
+                self._forget_plans()
             self._plans[key] = planned
         return planned
 

@@ -53,6 +53,8 @@ class PreparedNest(Prepared):
         self._values = {name: constants.arrays[name].copy() for name in wanted if name in constants.arrays}
         self._like_name = next((tensor.name for tensor in op.inputs if tensor.name not in constants.shapes), "")
         self._on_host = not backend.target.startswith("cuda")
+
+    def _forget_plans(self) -> None:
         self._calls: dict[tuple, _Call] = {}
         self._repeats: dict[tuple, NestShortcut] = {}
 
@@ -70,12 +72,6 @@ class PreparedNest(Prepared):
     def choice(self, tensors: Mapping[str, Any]) -> Choice | None:
         return next((choice for choice, _ in self._plans_for(self._call(adopted(tensors)))), None)
 
-    def pinned(self, choice: Choice) -> Prepared:
-        layer = super().pinned(choice)
-        assert isinstance(layer, PreparedNest)
-        layer._calls, layer._repeats = {}, {}
-        return layer
-
     def _place(self, slot: Slot, array: Array) -> Strided | None:
         """Where a kernel can reach the tensor as it lies."""
         found = spanned(array) if isinstance(array, np.ndarray) == self._on_host else None
@@ -83,11 +79,12 @@ class PreparedNest(Prepared):
 
     def _call(self, arrays: Mapping[str, Array]) -> _Call:
         if self._generation != (generation := records.generation()):
-            self._generation, self._calls, self._repeats = generation, {}, {}
+            self._generation = generation
+            self._forget_plans()
         key = tuple([(name, type(a), a.dtype, a.shape, a.strides, _is_aligned(a)) for name, a in arrays.items()])
         if (call := self._calls.get(key)) is None:
             if len(self._calls) >= SIGNATURES_KEPT:
-                self._calls, self._repeats = {}, {}
+                self._forget_plans()
             call = self._calls[key] = self._read_call(arrays)
         return call
 

@@ -72,15 +72,21 @@ def save(
     writer.write(path, index)
 
 
-def load(path: FilePath, *, target: str | None = None) -> Prepared:
+def load(path: FilePath, *, target: str | None = None, mmap: bool = False) -> Prepared:
     """A layer that `save` wrote, by default for the target that it was saved for.
 
-    On the CPU it runs from the mapped file. If it was packed by another release or for another target, it is packed
-    again, with a warning.
+    If it was packed by another release or for another target, it is packed again, with a warning. With `mmap`, a layer
+    on the CPU runs from the mapped file, which must then not be overwritten in place.
     """
-    from kgen.runtime import layer_file, snapshots
+    from kgen.runtime import layer_file
 
-    reader = layer_file.Reader(_path(path))
+    with layer_file.opened(_path(path), mmap) as reader:
+        return _read_layer(reader, target)
+
+
+def _read_layer(reader: "Reader", target: str | None) -> Prepared:
+    from kgen.runtime import snapshots
+
     index, packing = reader.index, reader.index.packing
     op = op_from_specs(index.op, index.format)
     wanted = _resolved(op, target, index.target)
@@ -98,7 +104,7 @@ def load(path: FilePath, *, target: str | None = None) -> Prepared:
     }
     layer = api.prepare(op, constants, target=wanted, **index.attributes)
     if wanted.partition(":")[0] in ("c", "cuda"):
-        warnings.warn(f"{reader.path} was packed {reason}, so it is packed again", KgenWarning, stacklevel=2)
+        warnings.warn(f"{reader.path} was packed {reason}, so it is packed again", KgenWarning, stacklevel=3)
     return layer
 
 

@@ -7,11 +7,13 @@ import dataclasses
 from collections.abc import Mapping
 from functools import cache, partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 import kgen
+from kgen.errors import TargetError
+from kgen.packing.cpu import aligned_bytes
 from kgen.packing.offsets import Folding
 from kgen.runtime.backend import Backend
 from kgen.runtime.tensors import DeviceArray
@@ -70,6 +72,41 @@ def snapshot(backend: Any) -> tuple[dict[str, Any], Arrays]:
     return state | {"_weights": weights}, {"weights": buffers.read(device, whole, device.own_stream)}
 
 
+class _Pickled(NamedTuple):
+    state: dict[str, Any]
+    arrays: Arrays
+    gpu: int | None
+
+
+def pickled(backend: Any) -> Any:
+    """What stands for a backend in a pickle or a deep copy. Those of the other targets are plain data already."""
+    if backend.target.startswith("cuda:"):
+        return _Pickled(*snapshot(backend), backend.device.index)
+    return _Pickled(*snapshot(backend), None) if backend.target.startswith("c:") else backend
+
+
+def unpickled(op: Op, stored: Any) -> Backend:
+    from kgen.toolchain import cc
+
+    if not isinstance(stored, _Pickled):
+        return stored
+    if stored.gpu is not None:
+        return on_gpu(op, stored.state, stored.arrays, stored.gpu)
+    if missing := cc.missing_features(isa := stored.state["isa"].name):
+        raise TargetError(
+            f"this layer was packed for c:{isa}, and this processor lacks {', '.join(missing)}. "
+            "Move it between processors with kgen.runtime.save"
+        )
+    return on_cpu(op, stored.state, {name: _aligned(array) for name, array in stored.arrays.items()})
+
+
+def _aligned(array: np.ndarray) -> np.ndarray:
+    """Kernels load packed weights as aligned vectors, and a pickle keeps no alignment."""
+    copy = aligned_bytes(array.nbytes).view(array.dtype).reshape(array.shape)
+    copy[...] = array
+    return copy
+
+
 def _made(kind: type, members: Mapping[str, Any]) -> Any:
     made: Any = object.__new__(kind)
     vars(made).update(members)
@@ -86,12 +123,12 @@ def on_cpu(op: Op, state: Mapping[str, Any], arrays: Arrays) -> Backend:
     return _made(backend.backend_kind(op), {**state, **own, **method})
 
 
-def on_gpu(op: Op, state: Mapping[str, Any], arrays: Arrays) -> Any:
+def on_gpu(op: Op, state: Mapping[str, Any], arrays: Arrays, index: int | None = None) -> Any:
     """All architectures read the same packing."""
     from kgen.runtime.cuda import backend, buffers, device, memory, nest_backend, weights
     from kgen.schedule.cuda.problem import check_supported
 
-    gpu = device.open_device(None)
+    gpu = device.open_device(index)
     if not op.is_nest:
         check_supported(op, gpu.machine)
     allocation = buffers.Allocation(gpu, arrays["weights"].size)

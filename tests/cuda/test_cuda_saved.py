@@ -1,8 +1,13 @@
-"""`save` and `load` on a GPU."""
+"""`save`, `load` and copies on a GPU."""
+
+import copy
+import gc
+import pickle
 
 import numpy as np
 import pytest
 from layers import Sample
+from small_models import stacked_rows
 
 import kgen
 from kgen.reference.nest_samples import sample_nest
@@ -26,7 +31,21 @@ def test_packed_weights_are_uploaded_as_they_are(name, tmp_path, monkeypatch):
     with monkeypatch.context() as patch:
         patch.setattr(weights.Resident, "__init__", lambda *_: pytest.fail("packed again"))
         layer = load(path)
-    np.testing.assert_array_equal(dispatch(layer, tensors), expected)
+        np.testing.assert_array_equal(dispatch(layer, tensors), expected)
+        copies = [copy.deepcopy(layer), pickle.loads(pickle.dumps(layer))]
+    del layer
+    gc.collect()
+    for other in copies:
+        np.testing.assert_array_equal(dispatch(other, tensors), expected)
     if name == "linear_w8a8":
         with pytest.warns(kgen.KgenWarning, match="packed for cuda"):
             np.testing.assert_array_equal(dispatch(load(path, target="c"), tensors), expected)
+
+
+def test_a_copy_of_a_model_outlives_it():
+    sample = stacked_rows()
+    model, feed = kgen.compile(sample.proto, target="cuda"), sample.feed(2)
+    expected, other = model.run(feed), copy.deepcopy(model)
+    del model
+    gc.collect()
+    np.testing.assert_equal(other.run(feed), expected)

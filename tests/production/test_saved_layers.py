@@ -1,8 +1,10 @@
 """`save` and `load` on the CPU."""
 
+import copy
 import gc
 import os
 import shutil
+import stat
 from pathlib import Path
 
 import numpy as np
@@ -34,10 +36,11 @@ def check_both_ways(path, op, constants, tensors, monkeypatch, **attributes):
     fresh = prepare(op, constants, **attributes)
     with monkeypatch.context() as patch:
         patch.setattr(backend.CpuBackend, "__init__", lambda *_: pytest.fail("packed again"))
-        mapped = load(path)
+        read, mapped = load(path), load(path, mmap=True)
     assert vars(mapped.backend).keys() == vars(fresh.backend).keys()
     assert not any(array.flags.writeable or array.flags.owndata for array in mapped.backend.arrays.values())
     assert_same(mapped, fresh, tensors)
+    assert_same(read, fresh, tensors)
     monkeypatch.setattr(snapshots, "packing_key", lambda: "a later release")
     with pytest.warns(kgen.KgenWarning, match="by other code"):
         assert_same(load(path), fresh, tensors)
@@ -92,8 +95,9 @@ def test_damage_is_named(path):
         (flipped(weights + 5000), "packed w have changed"),
     ]:
         path.write_bytes(content)
-        with pytest.raises(kgen.KgenError, match=message):
-            load(path)
+        for mmap in (False, True):
+            with pytest.raises(kgen.KgenError, match=message):
+                load(path, mmap=mmap)
     with pytest.raises(kgen.KgenError, match="cannot read"):
         load(path.parent)
 
@@ -106,17 +110,55 @@ def test_a_file_is_replaced_whole_or_not_at_all(path, monkeypatch):
         patch.setattr(os, "fsync", lambda _: os.close(-1))
         save(path, other.op, other.constants)
     assert (path.read_bytes(), list(path.parent.iterdir())) == (before, [path])
-    running = load(path)
+    running = load(path, mmap=True)
     save(path, other.op, other.constants)
     gc.collect()
     np.testing.assert_array_equal(dispatch(running, sample.tensors), sample.expected)
 
 
-@pytest.mark.skipif(not Path("/proc/self/maps").exists(), reason="needs /proc")
-def test_a_layer_holds_a_mapping_and_no_descriptor(path):
+def test_a_layer_and_a_copy_of_a_mapped_one_outlive_their_file(path):
     sample = Sample("linear_w8a8")
     save(path, sample.op, sample.constants)
-    descriptors, layer = len(os.listdir("/proc/self/fd")), load(path)
+    layers = [load(path), copy.deepcopy(load(path, mmap=True))]
+    path.write_bytes(bytes(path.stat().st_size))
+    for layer in layers:
+        np.testing.assert_array_equal(dispatch(layer, sample.tensors), sample.expected)
+
+
+def test_a_file_holds_the_format_that_was_loaded(path, tmp_path):
+    text = "format: five\nweights: 32\nlayout:\n  - scale: f16\n  - q: u5[32]\nvalue: scale * (q - 16)\n"
+    (spec := tmp_path / "five.yaml").write_text(text, "utf-16")
+    fmt = kgen.load_format(spec)
+    w = fmt.quantize(values := np.arange(-16, 16, dtype=np.float32)[None])
+    spec.write_text(text.replace("- 16", "- 12"))
+    save(path, fmt.op("dequantize_F"), {"w": w})
+    spec.unlink()
+    save(path, load(path).op, {"w": w})
+    np.testing.assert_array_equal(dispatch(load(path, target="reference"), {}), values)
+
+
+def test_a_file_keeps_its_permissions_and_its_links(path, tmp_path):
+    sample, other = Sample("linear_w8a8"), Sample("linear_w8a8", (1, 8, 16))
+    save(path, sample.op, sample.constants)
+    (plain := tmp_path / "plain").touch()
+    assert path.stat().st_mode == plain.stat().st_mode
+    (link := tmp_path / "link.kgen").symlink_to(path)
+    for mode in (0o600, 0o664, 0o440):
+        path.chmod(mode)
+        os.utime(path, (0, 0))
+        save(link, other.op, other.constants)
+        assert (stat.S_IMODE(path.stat().st_mode), link.is_symlink()) == (mode, True) and path.stat().st_mtime
+    np.testing.assert_array_equal(dispatch(load(path), other.tensors), other.expected)
+    os.mkfifo(pipe := tmp_path / "pipe")
+    with pytest.raises(kgen.KgenError, match="not a regular file"):
+        save(pipe, sample.op, sample.constants)
+
+
+@pytest.mark.skipif(not Path("/proc/self/maps").exists(), reason="needs /proc")
+def test_a_mapped_layer_holds_a_mapping_and_no_descriptor(path):
+    sample = Sample("linear_w8a8")
+    save(path, sample.op, sample.constants)
+    descriptors, layer = len(os.listdir("/proc/self/fd")), load(path, mmap=True)
     gc.collect()
     assert str(path) in Path("/proc/self/maps").read_text() and len(os.listdir("/proc/self/fd")) <= descriptors
     del layer

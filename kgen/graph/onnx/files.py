@@ -1,5 +1,6 @@
 """Reads an ONNX file and its tensors."""
 
+from collections.abc import Iterable
 from pathlib import Path
 
 import ml_dtypes
@@ -59,6 +60,15 @@ def array_of(tensor: onnx.TensorProto, model: Path | None) -> np.ndarray:
         return numpy_helper.to_array(tensor)
     except (ValueError, TypeError) as error:
         raise ModelError(f"the data of tensor {tensor.name!r} does not fit its shape {list(tensor.dims)}") from error
+
+
+def embed_external(nodes: Iterable[onnx.NodeProto], model: Path) -> None:
+    """Reads the external data of attributes and branches now: a graph for new shapes is built long after."""
+    for attribute in (attribute for node in nodes for attribute in node.attribute):
+        for tensor in (attribute.t, *attribute.g.initializer):
+            if tensor.data_location == onnx.TensorProto.EXTERNAL:
+                tensor.raw_data, tensor.data_location = _external(tensor, model), onnx.TensorProto.DEFAULT
+        embed_external(attribute.g.node, model)
 
 
 def _external(tensor: onnx.TensorProto, model: Path | None) -> bytes:

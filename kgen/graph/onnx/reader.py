@@ -45,6 +45,8 @@ class OnnxSource:
         ops.require(self.opset >= OLDEST_OPSET, f"has opset {self.opset}; the oldest supported is {OLDEST_OPSET}")
         ops.require(not proto.graph.sparse_initializer, "has sparse initializers, which are not supported")
         graph = proto.graph
+        if self.path:
+            files.embed_external([node for body in (graph, *proto.functions) for node in body.node], self.path)
         ports = (*graph.input, *graph.output)
         ops.require(all(isinstance(info.name, str) for info in ports), "has an input or output whose name is not text")
         self.arrays = {tensor.name: files.array_of(tensor, self.path) for tensor in graph.initializer}

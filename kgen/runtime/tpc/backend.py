@@ -36,6 +36,10 @@ class ModelBackend:
         self.packed_bytes = sum(array.nbytes for array in self._constants.values())
         self._layers: dict[tuple[Op, int], Layer] = {}
 
+    def __getstate__(self) -> dict[str, Any]:
+        """A copy puts its own constants on the card."""
+        return vars(self) | {"_layers": {}}
+
     def tuning_key(self, op: Op) -> str:
         return f"{self.target} {op!r}"
 
