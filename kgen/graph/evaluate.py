@@ -6,11 +6,11 @@ from typing import Any
 
 import numpy as np
 
-from kgen.errors import TensorError
 from kgen.graph.dims import Symbolic, shape_of, size_of
 from kgen.graph.elementwise import F32, FUNCTIONS, ROUNDINGS, is_float, limits
 from kgen.graph.ir import Graph, Node, ordered
 from kgen.graph.passes.qdq import to_qdq
+from kgen.reference.nests import check_indices
 
 Sizes = Mapping[str, int]
 
@@ -82,9 +82,7 @@ def move(op: str, operands: Sequence[np.ndarray], attrs: Mapping[str, Any], shap
             return _padded(operands[0], operands[1], attrs["padding"], [gap + 1 for gap in attrs["holes"]])
         case "gather":
             table, indices = operands
-            length = table.shape[attrs["axis"]]
-            if (outside := indices[(indices < -length) | (indices >= length)]).size:
-                raise TensorError(f"the index {outside[0]} is outside a table of {length} entries")
+            check_indices("a gather", indices, table.shape[attrs["axis"]])
             return np.take(table, indices, attrs["axis"])
     return None
 

@@ -1,6 +1,7 @@
 """A table as the jobs of the C target. This compiles none of them, so a header is written from the same records."""
 
 import copy
+import itertools
 from collections.abc import Mapping
 from typing import NamedTuple
 
@@ -14,6 +15,7 @@ from kgen.runtime.cpu.base import CpuBackend
 from kgen.runtime.cpu.plan import CpuPlan
 from kgen.schedule.choice import Choice, Shape
 from kgen.schedule.cpu.job import Job
+from kgen.schedule.cpu.passes import operand_slots
 from kgen.spec.geometry import Geometry
 from kgen.spec.op import Op
 
@@ -26,6 +28,7 @@ class NativeCall(NamedTuple):
     job: Job
     sources: Mapping[str, Source]  # by the job's name for each function; `kgen_NAME` is the entry point
     slots: tuple[np.ndarray | Place | None, ...]  # an array is a dense constant: packed weights, or sizes and strides
+    indices: np.ndarray | None  # a gather's `index_layout`, by which its indices are checked before it runs
 
 
 def native_calls(table: Table, backends: Mapping[Step, CpuBackend]) -> list[NativeCall]:
@@ -42,7 +45,17 @@ def native_call(call: Call, table: Table, backend: CpuBackend, choice: Choice | 
     choice = choice or _favourite(call, backend)
     plan = unbound_plan(backend, call.step.op, call.shape, choice)
     slots = tuple(_found(call.places[slot], table) if isinstance(slot, str) else slot for slot in plan.slots)
-    return NativeCall(call.step, choice, plan.job, plan.sources, slots)
+    return NativeCall(call.step, choice, plan.job, plan.sources, slots, _index_layout(call))
+
+
+def _index_layout(call: Call) -> np.ndarray | None:
+    op, geometry = call.step.op, call.shape
+    if not (op.index and isinstance(geometry, Geometry)):
+        return None
+    view, size = geometry.view(op.index.name), op.index.dtype.size
+    axes = [(length, stride * size) for length, stride in zip(geometry.sizes, view.strides, strict=True) if stride]
+    head = operand_slots(op).index(op.index.slot), view.offset * size, size, geometry.extent, len(axes) or 1
+    return np.array([*head, *itertools.chain(*axes or [(1, 0)])], np.int64)
 
 
 def unbound_plan(backend: CpuBackend, op: Op, shape: Shape | Geometry, choice: Choice) -> CpuPlan:

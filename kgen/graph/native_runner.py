@@ -5,6 +5,7 @@ from typing import cast
 
 import numpy as np
 
+from kgen.errors import index_out_of_range
 from kgen.graph.arena import ALIGNMENT
 from kgen.graph.lowering.placement import Step
 from kgen.graph.native_calls import NativeCall, native_calls
@@ -14,6 +15,7 @@ from kgen.graph.runners import Arrays, prepared
 from kgen.graph.table import Place, Table
 from kgen.runtime.cpu import native
 from kgen.runtime.cpu.base import CpuBackend
+from kgen.spec.geometry import Geometry
 
 
 class NativeRunner:
@@ -42,7 +44,7 @@ class NativeRun:
 
     def __init__(self, calls: Sequence[NativeCall], table: Table, inputs: Sequence[str], spare: list) -> None:
         self.calls = calls  # native code holds only the addresses of their constants
-        self._inputs, self._outputs, self._spare = inputs, tuple(table.outputs), spare
+        self._table, self._inputs, self._outputs, self._spare = table, inputs, tuple(table.outputs), spare
         workspace = max((call.job.workspace_bytes for call in calls), default=0)
         workspace += -workspace % ALIGNMENT
         self.memory_bytes = workspace + table.arena_bytes
@@ -52,7 +54,8 @@ class NativeRun:
         native.load(source for call in calls for source in call.sources.values())
         self._words: list[int] = []
         for call in calls:
-            self._words += [*native.job_words(call.job, call.sources), len(call.slots)]
+            indices = 0 if call.indices is None else call.indices.ctypes.data
+            self._words += [*native.job_words(call.job, call.sources), indices, len(call.slots)]
             for slot in call.slots:
                 if isinstance(slot, Place):
                     self._words += [buffers[slot.space, slot.key], slot.offset + workspace * (slot.space == "arena")]
@@ -80,6 +83,11 @@ class NativeRun:
         if memory is None or len(memory) < self.memory_bytes:
             memory = np.empty(self.memory_bytes + ALIGNMENT, np.uint8)
             memory = memory[-memory.ctypes.data % ALIGNMENT :]
-        if run(memory, *[inputs[name] for name in self._inputs], *[outputs[name] for name in self._outputs]):
+        done = run(memory, *[inputs[name] for name in self._inputs], *[outputs[name] for name in self._outputs])
+        if done == -1:
             raise MemoryError
+        if done != len(self.calls):
+            step, geometry, _ = self._table.calls[cast(int, done)]
+            index = memory[:8].view(np.int64).item()
+            raise index_out_of_range(f"node {step.layer.name!r}", index, cast(Geometry, geometry).extent)
         self._spare.append(memory)

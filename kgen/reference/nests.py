@@ -5,6 +5,7 @@ from collections.abc import Iterator, Mapping
 
 import numpy as np
 
+from kgen.errors import index_out_of_range
 from kgen.reference.program import run_steps
 from kgen.spec.attributes import Attributes
 from kgen.spec.binding import geometries, output_shapes, summed_last
@@ -47,6 +48,11 @@ def of_nothing(op: Op, role: str) -> float:
     return op.output.grid.low if op.output.grid and role == "zero_point" else 1
 
 
+def check_indices(where: str, indices: np.ndarray, extent: int) -> None:
+    if indices.size and not -extent <= indices.item(indices.argmin()) <= indices.item(indices.argmax()) < extent:
+        raise index_out_of_range(where, indices[(indices < -extent) | (indices >= extent)].flat[0], extent)
+
+
 def converted(values: np.ndarray, dtype: DType) -> np.ndarray:
     """A program's result, as it is stored."""
     with np.errstate(all="ignore"):
@@ -81,6 +87,8 @@ class Call:
             if self.op.is_product:
                 self.finish(self.sums())
                 return
+            if self.op.index:
+                check_indices(self.op.index.name, self.read(self.op.index.name), self.geometry.extent)
             if self.op.kind == "pool":
                 self.pool()
             elif self.op.kind == "reduce":
@@ -100,7 +108,6 @@ class Call:
             return self.array(name, self.space)
         assert self.op.index is not None
         index = self.read(self.op.index.name).astype(np.int64)
-        index = np.clip(np.where(index < 0, index + extent, index), 0, extent - 1)
         table = Strided((extent, *self.space), (view.pick, *view.strides), view.offset).within(self.flats[name])
         return np.take_along_axis(table, index[None], axis=0)[0]
 

@@ -102,7 +102,7 @@ class Geometry:
     sizes: tuple[int, ...]
     views: tuple[tuple[str, View], ...]  # of every input and output slot, constant or not
     windows: tuple[Window, ...] = ()  # three in a convolution or pool: depth, height and width
-    extent: int = 0  # in a gather, the indexed axis's size. It is added to a negative index, which is then clamped
+    extent: int = 0  # in a gather, the indexed axis's size. It is added to a negative index
 
     def view(self, slot: str) -> View:
         return next(view for name, view in self.views if name == slot)

@@ -107,8 +107,7 @@ def test_rounding_in_whole_gangs(target):
         np.testing.assert_array_equal(got, right)
 
 
-def test_a_gather_clamps_what_no_check_has_seen(target):
-    """In a model, indices come from an earlier kernel."""
+def test_a_gather_stays_inside_its_table_if_an_index_changes_after_its_check(target):
     layer = prepare(OURS["map-gather-elements"].op, {}, target=target)
     tensors = {"x": np.arange(5)[None], "i": np.zeros((1, 6), np.int32)}
     plan, y = layer._select(layer.signature(tensors))[1], np.empty(6, np.int64)

@@ -42,6 +42,7 @@ class _Layer(NamedTuple):
     summary: str
     members: list[str]  # of its job, as assignments
     slots: list[str]
+    index_check: str | None  # of a gather: the call that finds an index out of range
 
 
 class _Path(NamedTuple):
@@ -95,11 +96,14 @@ def _path(interface: Interface, table: Table, isa: str, constants: Constants) ->
         return f"{start} + {slot.offset}" if slot.offset else start
 
     layers = []
-    for step, choice, job, sources, slots in calls:
+    for step, choice, job, sources, slots, indices in calls:
         members = [f"job.{role} = {linker.entry(s.text, f'kgen_{role}', s.name)};" for role, s in sources.items()]
         numbers = [f"job.{field} = {value}" for field in FIELDS if (value := getattr(job, field))]
         members += [", ".join(numbers[at : at + 4]) + ";" for at in range(0, len(numbers), 4)]
-        layers.append(_Layer(f"{described(step.layer)}; {choice}", members, list(map(address, slots))))
+        check = (
+            None if indices is None else f"{linker.entry(driver, 'has_bad_index')}({address(indices)}, slots, &index)"
+        )
+        layers.append(_Layer(f"{described(step.layer)}; {choice}", members, list(map(address, slots)), check))
     scratch_bytes = max((call.job.workspace_bytes for call in calls), default=0)
     return _Path(isa, _MACROS[isa], linker.text(), linker.entry(driver, "kgen_job"), run_job, layers, scratch_bytes)
 

@@ -18,17 +18,13 @@ def _gather(call: Call) -> Node:
 
 def _at(table: Node, coordinates: Sequence[Node]) -> Node:
     """table[coordinates], with one tensor of indices for each leading axis."""
-    count = len(coordinates)
-    total = ops.sizes(volume(table.shape[:count]))
-    flat, inside = ops.constant(0, I64), ops.constant(True)
+    if (count := len(coordinates)) == 1:
+        return ops.gather(table, coordinates[0])
+    flat = ops.constant(0, I64)
     for index, length in zip(coordinates, table.shape, strict=False):
-        size = ops.sizes(length)
-        index = apply("where", apply("less", index, 0), apply("add", index, size), index)
-        inside = apply("and", inside, apply("and", apply("greater_equal", index, 0), apply("less", index, size)))
-        flat = apply("add", apply("mul", flat, size), index)
-    # An index past its own axis must not land in the next row.
-    rows = ops.reshape(table, (volume(table.shape[:count]), *table.shape[count:]))
-    return ops.gather(rows, apply("where", inside, flat, total))
+        # A gather from 0, 1, 2... counts from the end, and keeps an index past its axis from landing in the next row.
+        flat = apply("add", apply("mul", flat, ops.sizes(length)), ops.gather(ops.iota(length), index))
+    return ops.gather(ops.reshape(table, (volume(table.shape[:count]), *table.shape[count:])), flat)
 
 
 @converts("GatherElements")
