@@ -17,10 +17,11 @@ from kgen.graph.dims import shape_of
 from kgen.graph.program import Program
 from kgen.graph.runners import Arrays
 from kgen.graph.table import Call, Place, Table
-from kgen.runtime.cuda.device import is_capturing, open_device
+from kgen.runtime.cuda.device import open_device
 from kgen.runtime.cuda.driver import call, cu
 from kgen.runtime.cuda.libraries import library_of
 from kgen.runtime.cuda.replay import Recording, Room, Rooms
+from kgen.runtime.cuda.streams import is_capturing
 from kgen.runtime.cuda.strided import copy_view
 from kgen.runtime.cuda.weights import Resident
 from kgen.runtime.tensors import Array, DeviceArray
@@ -84,12 +85,15 @@ class CudaRun:
         like = next(given[name] for name, array in arrays.items() if isinstance(array, DeviceArray))
         library = library_of(self._device, like)
         self._device.check_indices(library.stream)
+        for name, array in inputs.items():
+            if isinstance(array, np.ndarray):
+                library.use_host(repr(name))
+            else:
+                library.follow(repr(name), array)
         outputs = {name: library.empty(shape, dtype) for name, (dtype, shape) in self._table.outputs.items()}
         with self._device.current():
             if is_capturing(library.stream):
                 # The caller's graph outlives this call, so its memory must be the caller's too.
-                if host := [name for name, array in inputs.items() if isinstance(array, np.ndarray)]:
-                    raise TensorError(f"{host[0]!r} is on the host, but a CUDA graph is being captured. Move it")
                 room = library.scratch(self._bytes)
                 self._move("input", inputs, room.pointer, library.stream)
                 self._launch(room.pointer, None, library.stream)

@@ -15,7 +15,7 @@ from kgen.runtime.backend import Backend, Constants, Plan, Unusable
 from kgen.runtime.memory import HostMemory, Memory
 from kgen.runtime.shortcut import Shortcut
 from kgen.runtime.signature import Output, Signature, read_signature
-from kgen.runtime.tensors import Array, adopt
+from kgen.runtime.tensors import Array, DeviceArray, adopt
 from kgen.schedule.choice import Choice
 from kgen.spec.op import Op
 
@@ -155,7 +155,7 @@ class Prepared:
         signature, _, plan = self._planned(arrays)
         if type(x) is np.ndarray and plan and self._memory_like is HostMemory and Shortcut.suits(signature):
             self._shortcuts[x.dtype, x.shape] = Shortcut(signature, plan, x.shape)
-        memory = self._memory_like(tensors.get(self._x_name, self._like))
+        memory = self._memory_like(tensors.get(self._x_name, self._like if out is None else _first(out)))
         for slot, shape, transposed, by_value in signature.inputs:
             array: Any = arrays[slot.name]
             if by_value:
@@ -184,6 +184,10 @@ class Prepared:
         return out
 
 
+def _first(out: Any) -> Any:
+    return next(iter(out), None) if type(out) is tuple else out
+
+
 def _is_empty(signature: Signature) -> bool:
     return 0 in signature.outputs[0].shape
 
@@ -205,6 +209,8 @@ def checked_outputs(outputs: tuple[Output, ...], out: Any) -> list[Array]:
         array = adopt("out", value)
         if array.dtype != slot.dtype.numpy or array.shape != caller_shape:
             raise TensorError(f"out is {checks.described(array)}; {slot.name} is {slot.dtype}{list(caller_shape)}")
+        if type(array) is DeviceArray and array.read_only:
+            raise TensorError("out is read-only")
         arrays.append(array)
     return arrays
 

@@ -5,7 +5,6 @@ from __future__ import annotations
 import math
 import sys
 from functools import cache
-from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -14,11 +13,13 @@ from kgen.errors import TensorError
 from kgen.runtime import dlpack
 from kgen.spec.dtypes import BY_NUMPY
 
+_LEGACY_STREAM, _NO_STREAM = 1, -1  # as DLPack numbers them
+
 
 class DeviceArray:
     """A view of CUDA memory."""
 
-    __slots__ = ("device", "dtype", "owner", "pointer", "shape", "strides")
+    __slots__ = ("device", "dtype", "owner", "pointer", "read_only", "shape", "strides")
 
     def __init__(
         self,
@@ -28,6 +29,7 @@ class DeviceArray:
         strides: tuple[int, ...] | None,
         device: int,
         owner: Any,
+        read_only: bool = False,
     ) -> None:
         self.pointer = pointer
         self.dtype = dtype
@@ -35,6 +37,7 @@ class DeviceArray:
         self.strides = strides  # in bytes; None if row-major with no gaps
         self.device = device
         self.owner = owner  # keeps the memory alive
+        self.read_only = read_only
 
     @property
     def size(self) -> int:
@@ -52,7 +55,7 @@ class DeviceArray:
     def T(self) -> DeviceArray:
         shape = self.shape[::-1]
         strides = _gaps(shape, self.byte_strides[::-1], self.dtype.itemsize)
-        return DeviceArray(self.pointer, self.dtype, shape, strides, self.device, self.owner)
+        return DeviceArray(self.pointer, self.dtype, shape, strides, self.device, self.owner, self.read_only)
 
     @property
     def span(self) -> tuple[int, int]:
@@ -65,8 +68,34 @@ class DeviceArray:
 
     @property
     def __cuda_array_interface__(self) -> dict[str, Any]:
-        data = (self.pointer, False)
-        return {"version": 3, "shape": self.shape, "strides": self.strides, "typestr": self.dtype.str, "data": data}
+        """It waits for the array's work, since some consumers ignore the stream."""
+        from kgen.runtime.cuda.memory import finished_stream
+
+        layout = {"shape": self.shape, "strides": self.strides, "typestr": self.dtype.str}
+        return {"version": 3, **layout, "data": (self.pointer, self.read_only), "stream": finished_stream(self)}
+
+    def __dlpack_device__(self) -> tuple[int, int]:
+        return dlpack.CUDA, self.device
+
+    def __dlpack__(
+        self,
+        *,
+        stream: int | None = None,
+        max_version: tuple[int, int] | None = None,
+        dl_device: tuple[int, int] | None = None,
+        copy: bool | None = None,
+    ) -> object:
+        from kgen.runtime.cuda.memory import download, hand_over
+
+        if dl_device == (dlpack.CPU, 0) and copy is not False:
+            values = download(self)
+            view = dlpack.View(values.ctypes.data, self.dtype, self.shape, values.strides, values, False)
+            return dlpack.capsule(view, (dlpack.CPU, 0), max_version)
+        if dl_device not in (None, self.__dlpack_device__()):
+            raise BufferError(f"an array on GPU {self.device} cannot be given on the DLPack device {dl_device}")
+        array = hand_over(self, None if stream == _NO_STREAM else stream or _LEGACY_STREAM, bool(copy))
+        view = dlpack.View(array.pointer, array.dtype, array.shape, array.strides, array, array.read_only)
+        return dlpack.capsule(view, self.__dlpack_device__(), max_version)
 
 
 Array = np.ndarray | DeviceArray
@@ -135,16 +164,12 @@ def _adopt_dlpack(name: str, value: Any) -> Array:
     except (BufferError, ValueError) as error:
         raise TensorError(f"{name} cannot be read through DLPack: {error}") from error
     if kind in dlpack.CUDA_KINDS:
-        pointer, dtype, shape, strides, capsule, _ = dlpack.export(name, value, stream=1)  # the legacy default stream
-        return DeviceArray(pointer, dtype, shape, _gaps(shape, strides, dtype.itemsize), device, (value, capsule))
+        pointer, dtype, shape, strides, capsule, read_only = dlpack.export(name, value, stream=_LEGACY_STREAM)
+        strides = _gaps(shape, strides, dtype.itemsize)
+        return DeviceArray(pointer, dtype, shape, strides, device, (value, capsule), read_only)
     if kind not in dlpack.HOST_KINDS:
         raise TensorError(f"{name} is on a device that is neither the host nor CUDA (DLPack type {int(kind)})")
-    pointer, dtype, shape, strides, capsule, read_only = dlpack.export(name, value)
-    if 0 in shape:
-        return np.empty(shape, dtype)
-    layout = {"version": 3, "data": (pointer, read_only), "shape": shape, "strides": strides}
-    holder = SimpleNamespace(__array_interface__={**layout, "typestr": f"u{dtype.itemsize}"}, capsule=capsule)
-    return np.asarray(holder).view(dtype)
+    return dlpack.numpy_view(dlpack.export(name, value))
 
 
 def to_host(name: str, value: Any) -> np.ndarray:

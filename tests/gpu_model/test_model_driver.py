@@ -79,7 +79,14 @@ def test_copies_and_fills_of_rows(stream):
         check(driver.cuMemcpy2D(plan))
 
 
+def test_freeing_does_not_wait_for_a_kernel(counts):
+    launch(load(SOURCE), counts)
+    with pytest.raises(DriverError, match="may still be using"):
+        check(driver.cuMemFree(counts))
+
+
 def test_freed_memory_cannot_be_used(counts):
+    check(driver.cuCtxSynchronize())
     check(driver.cuMemFree(counts))
     with pytest.raises(DriverError, match="ILLEGAL_ADDRESS"):
         launch(load(SOURCE), counts)

@@ -3,6 +3,7 @@
 import math
 import weakref
 from collections.abc import Iterable
+from contextlib import suppress
 
 import numpy as np
 
@@ -12,19 +13,37 @@ from kgen.runtime.tensors import DeviceArray
 
 
 class Allocation:
-    """Freeing waits for the kernels that are still running, so it may be dropped right after a launch."""
+    """Freeing waits for kgen's work on the device, so it may be dropped right after a launch.
+
+    Calls order their use of an array in it with `stream`, both before and after, whichever thread makes them.
+    """
 
     def __init__(self, device: Device, size: int) -> None:
-        self.device, self.size, self.pointer = device, size, 0
+        self.device, self.size, self.pointer, self.stream = device, size, 0, device.own_stream
         if size:
             with device.setting_up():
+                _free_dropped(device)
                 self.pointer = int(call(cu.cuMemAlloc, size))
             weakref.finalize(self, _free, device, self.pointer).atexit = False  # type: ignore[misc]
 
 
 def _free(device: Device, pointer: int) -> None:
+    device.unfreed.append(pointer)
     with device.setting_up():
-        call(cu.cuMemFree, pointer)
+        _free_dropped(device)
+
+
+def _free_dropped(device: Device) -> None:
+    """The driver does not promise that cuMemFree waits."""
+    pointers = []
+    with suppress(IndexError):  # other threads take from the list too
+        while True:
+            pointers.append(device.unfreed.pop())
+    if pointers and device.streams.wait_for_all():
+        for pointer in pointers:
+            call(cu.cuMemFree, pointer)
+    else:
+        device.unfreed.extend(pointers)
 
 
 def allocate(device: Device, shape: tuple[int, ...], dtype: np.dtype) -> DeviceArray:

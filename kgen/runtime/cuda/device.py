@@ -2,7 +2,6 @@
 
 import sys
 import threading
-import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
@@ -11,14 +10,8 @@ from functools import cache
 from kgen.errors import TargetError
 from kgen.runtime.cuda.driver import call, cu
 from kgen.runtime.cuda.index_flags import IndexFlag, flag_key
+from kgen.runtime.cuda.streams import Streams, is_capturing, relaxed_capture
 from kgen.schedule.cuda.machine import arch_name, usual_machine
-
-
-class _Stream:
-    def __init__(self) -> None:
-        stream = call(cu.cuStreamCreate, cu.CUstream_flags.CU_STREAM_NON_BLOCKING)
-        self.handle = int(stream)
-        weakref.finalize(self, cu.cuStreamDestroy, stream).atexit = False  # type: ignore[misc]
 
 
 class Device:
@@ -38,6 +31,8 @@ class Device:
         self._context_address = int(self._context)
         self._thread = threading.local()
         self._index_flags: dict[tuple[int, int], IndexFlag] = {}
+        self.streams = Streams()
+        self.unfreed: list[int] = []  # allocations that were dropped during a capture
 
     def _attribute(self, name: str) -> int:
         return call(
@@ -60,20 +55,16 @@ class Device:
     @contextmanager
     def setting_up(self) -> Iterator[None]:
         """For allocating, loading and probing, which must not break a graph that the caller is capturing."""
-        with self.current():
-            mode = call(cu.cuThreadExchangeStreamCaptureMode, cu.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED)
-            try:
-                yield
-            finally:
-                cu.cuThreadExchangeStreamCaptureMode(mode)
+        with self.current(), relaxed_capture():
+            yield
 
     @property
     def own_stream(self) -> int:
         """This thread's. It waits for no other stream, and none for it."""
-        if not hasattr(self._thread, "stream"):
+        if not hasattr(self._thread, "lease"):
             with self.setting_up():
-                self._thread.stream = _Stream()
-        return self._thread.stream.handle
+                self._thread.lease = self.streams.lease()
+        return self._thread.lease.stream
 
     def wait_for(self, stream: int) -> None:
         """Raises if a kernel in the stream met an index that is out of range."""
@@ -95,10 +86,6 @@ class Device:
             with self.current():
                 if not is_capturing(stream):
                     self.wait_for(stream)
-
-
-def is_capturing(stream: int) -> bool:
-    return call(cu.cuStreamIsCapturing, stream) != cu.CUstreamCaptureStatus.CU_STREAM_CAPTURE_STATUS_NONE
 
 
 def open_device(index: int | None) -> Device:

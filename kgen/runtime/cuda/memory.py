@@ -8,7 +8,8 @@ import numpy as np
 from kgen.errors import TensorError
 from kgen.runtime.cuda import buffers
 from kgen.runtime.cuda.device import Device, open_device
-from kgen.runtime.cuda.libraries import library_of
+from kgen.runtime.cuda.libraries import library_of, stream_of
+from kgen.runtime.cuda.streams import LEGACY_STREAM, order
 from kgen.runtime.cuda.strided import copy_view
 from kgen.runtime.memory import check_distinct_elements, check_host_output, check_workspace
 from kgen.runtime.tensors import Array, DeviceArray
@@ -18,8 +19,27 @@ _VECTOR = 16  # bytes
 
 def download(array: DeviceArray) -> np.ndarray:
     device = open_device(array.device)
-    like = array.owner if hasattr(array.owner, "shape") else array
-    return buffers.read(device, array, library_of(device, like).stream)
+    return buffers.read(device, array, stream_of(device, array)[0])
+
+
+def finished_stream(array: DeviceArray) -> int:
+    """The stream of the array's work, once that is done."""
+    device = open_device(array.device)
+    stream = stream_of(device, array)[0] or LEGACY_STREAM
+    device.wait_for(stream)
+    return stream
+
+
+def hand_over(array: DeviceArray, stream: int | None, copy: bool) -> DeviceArray:
+    """The array or a copy, for another library to use in `stream`. With None, that library sees to the order."""
+    device = open_device(array.device)
+    if copy:
+        source, array = array, buffers.allocate(device, array.shape, array.dtype)
+        DeviceMemory(device, array).copy(source, array)
+    if stream is not None:
+        with device.current():
+            order(stream_of(device, array)[0], stream)
+    return array
 
 
 def _overlap(a: DeviceArray, b: Any) -> bool:
@@ -41,17 +61,19 @@ class DeviceMemory:
         if isinstance(array, np.ndarray):
             if not shape:
                 return array  # a launch takes it by value
+            self._library.use_host(name)
             copy = self._scratch_like(array)
             buffers.write(self._device, copy.pointer, [array], self._library.stream)
             return copy
-        self._check_device(name, array)
+        self._admit(name, array)
         return array if array.strides is None and not array.pointer % array.dtype.itemsize else self._dense(array)
 
     def writable(self, name: str, array: Array, shape: tuple[int, ...], inputs: Mapping[str, Any]) -> Array | None:
         if isinstance(array, np.ndarray):
             check_host_output(name, array)
+            self._library.use_host(name)
             return None
-        self._check_device(name, array)
+        self._admit(name, array)
         if array.strides is not None:
             check_distinct_elements(name, array.shape, array.strides)
             return None
@@ -68,8 +90,10 @@ class DeviceMemory:
         assert isinstance(dense, DeviceArray)
         view = DeviceArray(dense.pointer, dense.dtype, destination.shape, None, dense.device, dense.owner)
         if isinstance(destination, np.ndarray):
+            self._library.use_host("out")
             destination[...] = buffers.read(self._device, view, self._library.stream)
         else:
+            self._admit("out", destination)
             copy_view(self._device, view, destination, self._library.stream)
             self._library.finish()
 
@@ -78,13 +102,13 @@ class DeviceMemory:
 
     def workspace(self, array: Array, needed: int, tensors: Mapping[str, Any]) -> DeviceArray | None:
         if isinstance(array, np.ndarray):
-            if not self._library.on_host:
+            if needed and not self._library.on_host:
                 raise TensorError("workspace is on the host; expected it on the GPU, with the other tensors")
             check_workspace(array.nbytes, needed, array.flags.c_contiguous and array.flags.writeable, None)
             return None  # a call that copies its tensors to the GPU and back finds room there too
-        self._check_device("workspace", array)
+        self._admit("workspace", array)
         overlapped = next((name for name, other in tensors.items() if _overlap(array, other)), None)
-        check_workspace(array.nbytes, needed, array.strides is None, overlapped)
+        check_workspace(array.nbytes, needed, array.strides is None and not array.read_only, overlapped)
         return array
 
     def run(self, plan: Any, tensors: Mapping[str, Any], workspace: DeviceArray | None) -> None:
@@ -98,12 +122,13 @@ class DeviceMemory:
             copy_view(self._device, tensors[plan.output_name], given[plan.output_name], library.stream)
         library.finish()
 
-    def _check_device(self, name: str, array: DeviceArray) -> None:
+    def _admit(self, name: str, array: DeviceArray) -> None:
         if array.device != self._device.index:
             raise TensorError(
                 f"{name} is on GPU {array.device}, but this op was prepared on GPU {self._device.index}. "
                 "Prepare one for each GPU"
             )
+        self._library.follow(name, array)
 
     def _scratch_like(self, array: Array) -> DeviceArray:
         room = self._library.scratch(array.nbytes)

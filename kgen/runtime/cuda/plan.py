@@ -108,5 +108,8 @@ class CudaPlan:
             else:
                 scalars = scalars | {name: self._weights.by_value(array)}
         addresses = _Addresses(pointers, scalars)
-        for step in self._steps:
-            step.launch(addresses, stream)
+        try:
+            for step in self._steps:
+                step.launch(addresses, stream)
+        finally:
+            self._device.streams.note_work(stream)

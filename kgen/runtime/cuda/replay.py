@@ -9,6 +9,7 @@ from typing import Any
 from kgen.runtime.cuda.buffers import Allocation
 from kgen.runtime.cuda.device import Device
 from kgen.runtime.cuda.driver import call, cu
+from kgen.runtime.cuda.streams import Event, new_stream
 
 _GROWTH = 1.25  # so that sizes which creep up do not record every graph again at each step
 
@@ -17,8 +18,9 @@ class Recording:
     """What `launch(stream)` puts in a stream. It must neither allocate nor wait."""
 
     def __init__(self, device: Device, launch: Callable[[int], object]) -> None:
-        stream = device.own_stream
         with device.setting_up(), ExitStack() as cleanup:
+            stream = new_stream()  # other threads may queue work in this thread's own meanwhile
+            cleanup.callback(cu.cuStreamDestroy, stream)
             call(cu.cuStreamBeginCapture, stream, cu.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED)
             try:
                 launch(stream)
@@ -26,15 +28,15 @@ class Recording:
                 graph = call(cu.cuStreamEndCapture, stream)
                 cleanup.callback(cu.cuGraphDestroy, graph)
             self._graph = call(cu.cuGraphInstantiate, graph, 0)
-        weakref.finalize(self, _destroy, device, cu.cuGraphExecDestroy, self._graph).atexit = False  # type: ignore[misc]
+        weakref.finalize(self, _destroy, device, self._graph).atexit = False  # type: ignore[misc]
 
     def replay(self, stream: int) -> None:
         call(cu.cuGraphLaunch, self._graph, stream)
 
 
-def _destroy(device: Device, destroy: Callable[[Any], tuple], handle: Any) -> None:
+def _destroy(device: Device, graph: Any) -> None:
     with device.setting_up():
-        call(destroy, handle)
+        call(cu.cuGraphExecDestroy, graph)
 
 
 class Room:
@@ -45,8 +47,7 @@ class Room:
         self.index_flag = 0  # the address that its first eight bytes hold
         self.recordings: weakref.WeakKeyDictionary[Any, Recording] = weakref.WeakKeyDictionary()
         with device.setting_up():
-            self.vacated = call(cu.cuEventCreate, cu.CUevent_flags.CU_EVENT_DISABLE_TIMING)
-        weakref.finalize(self, _destroy, device, cu.cuEventDestroy, self.vacated).atexit = False  # type: ignore[misc]
+            self.vacated = Event()
 
 
 class Rooms:
@@ -66,10 +67,11 @@ class Rooms:
             size, room = max(size, int(room.memory.size * _GROWTH)) if room else size, None  # the old one goes first
             room = Room(self._device, size)
         else:
-            call(cu.cuStreamWaitEvent, stream, room.vacated, 0)
+            call(cu.cuStreamWaitEvent, stream, room.vacated.handle, 0)
         try:
             yield room
         finally:
-            call(cu.cuEventRecord, room.vacated, stream)
+            call(cu.cuEventRecord, room.vacated.handle, stream)
+            self._device.streams.note_work(stream)
             with self._lock:
                 self._idle.append(room)

@@ -29,3 +29,4 @@ def copy_view(device: Device, source: DeviceArray, destination: DeviceArray, str
     steps = (number for axis in axes for number in axis)
     with device.current():
         launcher.launch([source.pointer, destination.pointer, source.size, *steps, source.dtype.itemsize], stream)
+        device.streams.note_work(stream)

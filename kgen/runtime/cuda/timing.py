@@ -11,6 +11,7 @@ from kgen.runtime.cuda import buffers
 from kgen.runtime.cuda.device import open_device
 from kgen.runtime.cuda.driver import call, cu
 from kgen.runtime.cuda.memory import download as to_host
+from kgen.runtime.cuda.streams import capture_lock
 from kgen.runtime.tensors import DeviceArray
 
 __all__ = ["time_calls", "to_device", "to_host"]
@@ -51,7 +52,8 @@ def _replay_seconds(calls: Sequence[Callable[[], object]], stream: int, rounds: 
 @contextmanager
 def _captured(calls: Sequence[Callable[[], object]], stream: int) -> Iterator[Any]:
     with ExitStack() as cleanup:
-        call(cu.cuStreamBeginCapture, stream, cu.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_THREAD_LOCAL)
+        with capture_lock:
+            call(cu.cuStreamBeginCapture, stream, cu.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_THREAD_LOCAL)
         try:
             for each in calls:
                 each()

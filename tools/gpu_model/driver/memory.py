@@ -13,10 +13,10 @@ import numpy as np
 from ..abi import Int, Unsigned, call, read, write
 from ..codes import POISON, Status
 from ..errors import CallError, require
-from ..state import state
+from ..state import report_fault, state
 from .devices import context_of, current_device
 from .ordering import History, Use
-from .streams import Stream, find_stream, finish_device, forbid_during_capture, submit
+from .streams import Stream, find_stream, forbid_during_capture, submit
 
 _FIRST_ADDRESS = 0x2000_0000_0000
 _SPACING = 1 << 24
@@ -107,9 +107,12 @@ def allocate(out: int, size: int) -> None:
 
 @call("cuMemFree")
 def free(address: int) -> None:
+    """It waits for nothing, since the driver says only that it may."""
     forbid_during_capture()
     if allocation := heap.find(address):
-        finish_device(allocation.device)
+        for (line, _), work in allocation.history.items():
+            if work > line.finished:
+                report_fault(Status.LAUNCH_FAILED, f"memory is freed that stream {line.handle:#x} may still be using")
     if address:
         heap.free(address)
 
