@@ -77,6 +77,7 @@ def test_the_makefile_builds_both_libraries(tmp_path, no_compiler, compiler):
     guids = (ctypes.c_char * 64 * 8)()
     assert glue.GetKernelGuids(3, ctypes.byref(count), guids) == 0
     assert {guid.value.decode() for guid in guids[: count.value]} == {path.stem for path in tmp_path.rglob("*.o")}
+    assert glue.GetSuggestedManipulation(None, None) == 400  # GLUE_FAILED
     libraries.base()
     find = ctypes.CDLL(str(tmp_path / "tpc" / "libkgen_gaudi.so")).kgen_gaudi_find
     find.restype = ctypes.c_void_p

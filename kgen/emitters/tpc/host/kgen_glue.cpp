@@ -147,3 +147,9 @@ extern "C" api::GlueCodeReturn GetShapeInference(api::DeviceId, const api::Shape
 {
     return api::GLUE_SUCCESS;
 }
+
+// The graph compiler calls this without looking whether a library has it. On failure it leaves the tensors as they are.
+extern "C" api::GlueCodeReturn GetSuggestedManipulation(const api::HabanaKernelParams*, void* /* suggestion */)
+{
+    return api::GLUE_FAILED;
+}
