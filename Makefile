@@ -2,16 +2,25 @@
 PYTHON ?= python3
 WORKERS ?= 2
 BIN := .venv/bin
+PIP := $(BIN)/pip install --quiet --disable-pip-version-check
 INSTALLED := .venv/installed
+RUNNABLE := .venv/runnable
+CUDA12 := .venv/cuda12
 
-.PHONY: run test lint samples setup
+.PHONY: run test test-cuda12 lint samples setup
 
-run: $(INSTALLED)
+run: $(RUNNABLE)
 	$(BIN)/kgen build specs/
 	$(BIN)/kgen bench
 
 test: $(INSTALLED)
 	$(BIN)/pytest -q -n $(WORKERS)
+
+# With the bindings and the NVRTC that PyTorch 2.10 brings.
+test-cuda12: $(INSTALLED) $(CUDA12)/installed
+	PYTHONPATH=$(abspath $(CUDA12)) KGEN_TEST_NVRTC=12.8 $(BIN)/pytest -q -n $(WORKERS) \
+		tests/cuda/test_cuda_versions.py tests/cuda/test_cuda_streams.py tests/cuda/test_cuda_tiles.py \
+		-k "versions or streams or each_architecture"
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check .
@@ -29,5 +38,14 @@ $(BIN)/pip:
 	$(PYTHON) -m venv .venv
 
 $(INSTALLED): pyproject.toml | $(BIN)/pip
-	$(BIN)/pip install --quiet --disable-pip-version-check --editable '.[dev]'
+	$(PIP) --editable '.[dev]'
+	touch $@ $(RUNNABLE)
+
+# Some formats in specs/ take their codebooks from the package gguf.
+$(RUNNABLE): pyproject.toml | $(BIN)/pip
+	$(PIP) --no-compile --editable '.[gguf]'
+	touch $@
+
+$(CUDA12)/installed: | $(BIN)/pip
+	$(PIP) --no-deps --upgrade --target $(CUDA12) cuda-bindings==12.9.4 nvidia-cuda-nvrtc-cu12==12.8.93
 	touch $@

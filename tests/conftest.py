@@ -1,4 +1,5 @@
 import os
+import sys
 import tempfile
 
 import hypothesis
@@ -6,6 +7,8 @@ import hypothesis
 _cache = tempfile.TemporaryDirectory(prefix="kgen-tests-")
 os.environ["KGEN_CACHE"] = os.environ.setdefault("KGEN_TEST_CACHE", _cache.name)
 os.environ.pop("KGEN_PATH", None)
+
+collect_ignore = [] if sys.platform == "linux" else ["cuda", "gpu_model"]  # they need NVIDIA's packages
 
 hypothesis.settings.register_profile("kgen", derandomize=True, deadline=None, database=None)
 hypothesis.settings.load_profile("kgen")

@@ -1,7 +1,9 @@
+import tomllib
 import zipfile
 
 from commands import ROOT, finish, start
 from hatchling.builders.wheel import WheelBuilder
+from packaging.requirements import Requirement
 
 RUN = """
 import kgen
@@ -26,3 +28,13 @@ def test_the_wheel_holds_every_file_and_works_away_from_the_checkout(tmp_path):
     assert "kgen = kgen.cli.main:main" in next(site.glob("*.dist-info/entry_points.txt")).read_text()
     out = finish(start("-c", RUN, cwd=tmp_path, PYTHONPATH=site))
     assert out.startswith(f"{site}/kgen/__init__.py <format q4_k") and "agrees with the reference" in out
+
+
+def test_the_requirements_suit_macos_and_a_pytorch_of_either_cuda():
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+    needed = [Requirement(text) for text in project["dependencies"]]
+    optional = [Requirement(text) for extra in project["optional-dependencies"].values() for text in extra]
+    nvidias = [requirement for requirement in needed + optional if requirement.name.startswith(("cuda", "nv"))]
+    assert nvidias and not any(requirement.marker.evaluate({"sys_platform": "darwin"}) for requirement in nvidias)
+    (bindings,) = (requirement for requirement in needed if requirement.name.startswith("cuda"))
+    assert bindings.name == "cuda-bindings" and "12.9.4" in bindings.specifier and "13.0.3" in bindings.specifier

@@ -12,11 +12,11 @@ import typer
 from kgen.cli.options import named_ops
 from kgen.cli.terminal import counted, progress
 from kgen.errors import TargetError
-from kgen.schedule.cuda.machine import usual_machine
+from kgen.schedule.cuda.machine import capability, usual_machine
 from kgen.spec.library import load_ops
 from kgen.spec.search import is_path
 from kgen.toolchain import build as builder
-from kgen.toolchain import cc
+from kgen.toolchain import cc, nvrtc
 from kgen.toolchain.build import Machine, Report
 
 DEFAULT_FOLDER = Path("generated")
@@ -72,6 +72,13 @@ def _machines(targets: str, archs: str | None) -> list[Machine]:
             raise TargetError(f"there is no target {item!r}. The targets are c, cuda and tpc")
     if archs and not any(machine.target == "cuda" for machine in machines):
         raise TargetError("--arch is for CUDA. Add cuda to --target, or name an instruction set as in --target c:avx2")
+    if any(machine.target == "cuda" for machine in machines):
+        try:
+            nvrtc.compiler_version()
+        except TargetError as reason:
+            if not (machines := [machine for machine in machines if machine.target != "cuda"]):
+                raise
+            print(f"Skipped CUDA: {reason}")
     return list(dict.fromkeys(machines))
 
 
@@ -88,10 +95,10 @@ def _archs(text: str | None) -> list[str]:
 
         return [local_arch() or DEFAULT_ARCH]
     for arch in (archs := _items(text)):
-        if not re.fullmatch(r"sm_[0-9]{2,3}[af]?", arch):
+        if not re.fullmatch(r"sm_[0-9]{2,3}a?", arch):
             raise TargetError(f"{arch!r} is not a CUDA architecture. Write one as sm_80 or sm_90a")
         usual_machine(arch)  # refuses one that is too old
-    return archs
+    return [nvrtc.arch_for(*divmod(capability(arch), 10)) for arch in archs]  # what such a GPU will ask for
 
 
 def _print_skipped(report: Report) -> None:

@@ -49,11 +49,7 @@ def doctor() -> None:
         _Check("C kernel", partial(_kernel, "c"), is_optional=_fails(cc.compiler_version)),
         _Check("CUDA compiler", binaries.compiler("cuda").compiler_version, is_optional=True),
         _Check("GPU", _gpu, is_optional=True),
-        *(
-            []
-            if _fails(_gpu)
-            else [_Check("cuBLASLt", _cublaslt, True), _Check("CUDA kernel", partial(_kernel, "cuda"))]
-        ),
+        *([] if _fails(_gpu) else _gpu_checks()),
         _Check("Gaudi compiler", _tpc_clang, is_optional=True),
         _Check("extras", _extras),
     ]
@@ -68,6 +64,11 @@ def doctor() -> None:
     if problems:
         print(f"\n{counted(problems, 'problem')}")
         raise typer.Exit(1)
+
+
+def _gpu_checks() -> list[_Check]:
+    kernels = [_Check("cuBLASLt", _cublaslt, is_optional=True), _Check("CUDA kernel", partial(_kernel, "cuda"))]
+    return [_Check("CUDA driver", _driver), *([] if _fails(_driver) else kernels)]
 
 
 def _fails(look: Callable[[], str]) -> bool:
@@ -126,6 +127,16 @@ def _gpu() -> str:
     from kgen.runtime.cuda.device import open_device
 
     return open_device(None).identity
+
+
+def _driver() -> str:
+    from kgen.runtime.cuda.device import dotted, open_device
+
+    device, version = open_device(None), binaries.compiler("cuda").compiler_version
+    if _fails(version):
+        return f"for CUDA {dotted(device.driver_version)}"
+    device.check_compiler(version())
+    return f"for CUDA {dotted(device.driver_version)}; it loads the kernels of {version()}, for {device.machine.arch}"
 
 
 def _cublaslt() -> str:

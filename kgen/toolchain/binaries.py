@@ -52,9 +52,14 @@ def digest(source: Source) -> str:
     return cache.checksum("\0".join(parts).encode())[:32]
 
 
-def binary(source: Source) -> Path:
+def binary(source: Source, check_compiler: Callable[[str], None] | None = None) -> Path:
+    """`check_compiler` raises TargetError for the version of a compiler whose binaries are of no use here."""
     try:
-        return _from_a_build(source) or _compiled_anywhere(source)
+        if built := _from_a_build(source, check_compiler):
+            return built
+        if check_compiler:
+            check_compiler(compiler(source.target).compiler_version())
+        return _compiled_anywhere(source)
     except TargetError as error:
         if source.target == "c" and (builds := list(filter(None, map(read_manifest, kgen_path())))):
             advice = "`kgen build --complete`, by this release, gives every kernel of an op"
@@ -156,10 +161,13 @@ def _key(source_digest: str, compiler_version: str) -> str:
     return cache.checksum(f"{source_digest} {compiler_version}".encode())[:32]
 
 
-def _from_a_build(source: Source) -> Path | None:
+def _from_a_build(source: Source, check_compiler: Callable[[str], None] | None) -> Path | None:
     for folder in kgen_path():
         manifest = read_manifest(folder)
         kernel = manifest.kernels.get(digest(source)) if manifest else None
         if kernel and kernel.binary in kernel.files and cache.is_intact(folder, kernel.files):
-            return folder / kernel.binary
+            with suppress(TargetError):
+                if check_compiler:
+                    check_compiler(kernel.compiler)
+                return folder / kernel.binary
     return None

@@ -1,6 +1,10 @@
-"""NVRTC, which needs no GPU and no driver."""
+"""NVRTC, of CUDA 12 or 13. It needs no GPU and no driver."""
 
+import ctypes
+import platform
 import re
+import sys
+from collections.abc import Iterable
 from functools import cache
 from pathlib import Path
 from types import ModuleType
@@ -8,6 +12,7 @@ from typing import Any
 
 from kgen.emitters.source import Source
 from kgen.errors import TargetError
+from kgen.schedule.cuda.machine import arch_name, capability
 
 SOURCE_SUFFIX = ".cu"
 BINARY_SUFFIX = ".cubin"
@@ -15,6 +20,9 @@ BINARY_SUFFIX = ".cubin"
 _REGISTER_LIMIT = "MOST_REGISTERS"  # a macro by which a source lets kgen raise its limit until nothing spills
 _MOST_REGISTERS = 255
 _MORE_REGISTERS = 24
+_NO_CACHE = "--no-cache"  # a hit in NVRTC's own cache leaves the log empty
+_FIRST_WITH_A_CACHE = (12, 9)  # earlier ones refuse that flag
+_CUDA_12_WHEEL = "nvidia/cuda_nvrtc/lib/libnvrtc.so.12"
 
 
 def flags(source: Source) -> tuple[str, ...]:
@@ -23,13 +31,43 @@ def flags(source: Source) -> tuple[str, ...]:
         "--std=c++17",
         "--fmad=false",  # fusions are defined step by step
         "--ptxas-options=-v",
-        "--no-cache",  # a hit in NVRTC's own cache leaves the log empty
+        _NO_CACHE,
     )
 
 
+def accepted(options: Iterable[str]) -> list[bytes]:
+    """Those that this NVRTC has."""
+    return [flag.encode() for flag in options if flag != _NO_CACHE or _version() >= _FIRST_WITH_A_CACHE]
+
+
 @cache
+def _version() -> tuple[int, ...]:
+    return _checked(_nvrtc().nvrtcVersion())
+
+
 def compiler_version() -> str:
-    return "NVRTC {}.{}".format(*_checked(_nvrtc().nvrtcVersion()))
+    return "NVRTC {}.{}".format(*_version())
+
+
+def cuda_major(compiler: str) -> int:
+    """Of a text from `compiler_version`. Its cubins load on every driver of that CUDA or a later one."""
+    return int(found[0]) if (found := re.search("[0-9]+", compiler)) else 0
+
+
+def arch_for(major: int, minor: int) -> str:
+    """What to compile for a GPU of this compute capability.
+
+    If NVRTC does not know the GPU, that is the first of the latest family that it does. The GPU then runs the cubin if
+    it is of that family, and otherwise has its driver compile the PTX.
+    """
+    own = arch_name(major, minor)
+    try:
+        (known,) = _checked(_nvrtc().nvrtcGetSupportedArchs())
+    except TargetError:  # then only builds have kernels
+        return own
+    if capability(own) in known:
+        return own
+    return f"sm_{max(number for number in known if number % 10 == 0 and number <= capability(own))}"
 
 
 def compile_into(source: Source, folder: Path) -> None:
@@ -57,7 +95,7 @@ def _compile(source: Source, *more_flags: str) -> dict[str, bytes]:
     nvrtc = _nvrtc()
     (program,) = _checked(nvrtc.nvrtcCreateProgram(source.text.encode(), f"{source.name}.cu".encode(), 0, [], []))
     try:
-        options = [flag.encode() for flag in (*flags(source), *more_flags)]
+        options = accepted([*flags(source), *more_flags])
         (status,) = nvrtc.nvrtcCompileProgram(program, len(options), options)
         log = _output(program, "ProgramLog").rstrip(b"\0")
         if status:
@@ -69,13 +107,30 @@ def _compile(source: Source, *more_flags: str) -> dict[str, bytes]:
 
 @cache
 def _nvrtc() -> ModuleType:
+    if sys.platform != "linux":
+        raise TargetError(f"no CUDA compiler: kgen's CUDA target needs Linux, and this is {platform.system()}")
     try:
         from cuda.bindings import nvrtc
 
+        # The bindings take an NVRTC that is loaded already, and otherwise the newest.
+        wheel = next((path for folder in sys.path if (path := Path(folder, _CUDA_12_WHEEL)).is_file()), None)
+        if wheel and _is_on_cuda_12():
+            ctypes.CDLL(str(wheel.absolute()))
         nvrtc.nvrtcVersion()
-    except (ImportError, RuntimeError) as error:
+    except (ImportError, OSError, RuntimeError) as error:
         raise TargetError(f"no CUDA compiler: cannot load NVRTC ({error}). Install nvidia-cuda-nvrtc") from error
     return nvrtc
+
+
+def _is_on_cuda_12() -> bool:
+    """The bindings count too, so that beside a CUDA 12 PyTorch all processes use one NVRTC, and share their kernels."""
+    from cuda import bindings
+    from cuda.bindings import driver
+
+    try:
+        return bindings.__version__.startswith("12.") or driver.cuDriverGetVersion()[1] < 13000
+    except RuntimeError:  # there is no driver
+        return False
 
 
 def _checked(result: tuple[Any, ...]) -> tuple[Any, ...]:

@@ -9,6 +9,8 @@ import gpu_model
 import numpy as np
 from cuda.bindings import driver, nvrtc
 
+from kgen.toolchain.nvrtc import accepted
+
 KERNELS = Path(__file__).parent / "kernels"
 Result = driver.CUresult
 _folder = tempfile.TemporaryDirectory(prefix="gpu-model-tests-")
@@ -30,7 +32,7 @@ def check(returned):
 def compile_cubin(source, arch, *options):
     source = (KERNELS / "prelude.cuh").read_text() + source
     program = nvrtc.nvrtcCreateProgram(source.encode(), b"test.cu", 0, [], [])[1]
-    flags = [flag.encode() for flag in (f"--gpu-architecture={arch}", "--fmad=false", "--no-cache", *options)]
+    flags = accepted([f"--gpu-architecture={arch}", "--fmad=false", "--no-cache", *options])
     failed = nvrtc.nvrtcCompileProgram(program, len(flags), flags)[0]
 
     def fetch(kind):

@@ -22,9 +22,11 @@ class Architecture:
     def shared_per_block(self) -> int:
         return self.shared_per_sm - KIB
 
-    def runs(self, target: str) -> bool:
-        """Whether it loads a cubin built for `target`, such as sm_80 or sm_90a."""
+    def runs(self, target: str, from_ptx: bool = False) -> bool:
+        """Whether it loads a cubin built for `target`, such as sm_80 or sm_90a, or else the PTX."""
         major, minor = divmod(int(target.removeprefix("sm_").rstrip("af")), 10)
+        if from_ptx and target[-1].isdigit():
+            return (major, minor) <= (self.major, self.minor)
         return major == self.major and (minor == self.minor if target.endswith("a") else minor <= self.minor)
 
 
@@ -35,6 +37,7 @@ ARCHITECTURES = {
     "sm_100a": Architecture(10, 0, 228 * KIB, 2048, 32),
     "sm_120": Architecture(12, 0, 100 * KIB, 1536, 24),
 }
+FUTURE = {"sm_200": Architecture(20, 0, 100 * KIB, 1536, 24)}  # no compiler knows it, so it runs PTX alone
 
 
 @dataclass(frozen=True)
@@ -47,7 +50,7 @@ class Settings:
     memory: int = 8 << 30
 
     def __post_init__(self) -> None:
-        for name, choices in (("arch", ARCHITECTURES), ("order", ORDERS), ("delivery", DELIVERIES)):
+        for name, choices in (("arch", ARCHITECTURES | FUTURE), ("order", ORDERS), ("delivery", DELIVERIES)):
             if getattr(self, name) not in choices:
                 raise ValueError(f"{name} is {getattr(self, name)!r}; choose from {', '.join(choices)}")
         for name in ("devices", "sm_count", "memory"):
@@ -56,7 +59,7 @@ class Settings:
 
     @property
     def architecture(self) -> Architecture:
-        return ARCHITECTURES[self.arch]
+        return (ARCHITECTURES | FUTURE)[self.arch]
 
 
 def inherited_settings() -> Settings:

@@ -5,9 +5,9 @@ from kgen.errors import TargetError
 
 def local_arch() -> str | None:
     """The architecture of the GPU that a call would use; None if there is none."""
-    from kgen.runtime.cuda.device import open_device
-
     try:
+        from kgen.runtime.cuda.device import open_device
+
         return open_device(None).machine.arch
     except TargetError:
         return None

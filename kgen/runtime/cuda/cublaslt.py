@@ -6,6 +6,7 @@ The library is column-major, so it is asked for the transposed product: w is its
 import ctypes
 import json
 import threading
+import warnings
 import weakref
 from dataclasses import dataclass
 from functools import cache, lru_cache
@@ -13,8 +14,9 @@ from typing import Any
 
 import numpy as np
 
-from kgen.errors import TargetError
+from kgen.errors import KgenWarning, TargetError
 from kgen.runtime.cuda.device import Device
+from kgen.runtime.cuda.driver import Refused
 from kgen.schedule.cuda.launches import LIBRARY_WORKSPACE, GemmProblem
 from kgen.toolchain import cache as files
 
@@ -24,7 +26,8 @@ _ALIGNMENT = 16
 _DATA_TYPES = {"f32": 0, "f16": 2, "i8": 3, "i32": 10, "bf16": 14, "e4m3": 28, "e5m2": 29}  # cudaDataType
 _COMPUTE_32F, _COMPUTE_32I = 68, 72
 _TRANSPOSED = 1
-_NO_CANDIDATE = (7, 8, 15)  # INVALID_VALUE and ARCH_MISMATCH, which some types give, and NOT_SUPPORTED
+_NO_CANDIDATE = (7, 8, 15)  # INVALID_VALUE and ARCH_MISMATCH, which some types and attributes give, and NOT_SUPPORTED
+_FIRST_WITH_VECTOR_SCALES = 120900  # an earlier library may take the mode's number without knowing it
 
 
 @dataclass(frozen=True)
@@ -90,9 +93,11 @@ class _Descriptors:
 @lru_cache(maxsize=4096)
 def algorithms(device: Device, problem: GemmProblem) -> tuple[Algorithm, ...]:
     """The heuristic's answers, best first. They are kept on disk, by device and library version."""
-    if not _library():
+    if not (release := version()) or release // 10000 > device.driver_version // 1000:
         return ()
-    key = f"{device.identity} cuBLASLt {version()} {problem}"
+    if problem.vector_scales and release < _FIRST_WITH_VECTOR_SCALES:
+        return ()
+    key = f"{device.identity} cuBLASLt {release} {problem}"
     path = files.cache_folder() / "cublaslt" / f"{files.checksum(key.encode())[:32]}.json"
     try:
         with device.setting_up():
@@ -101,7 +106,9 @@ def algorithms(device: Device, problem: GemmProblem) -> tuple[Algorithm, ...]:
                 return stored
             found = _ask_heuristic(device, descriptors)
     except _library().cuBLASLtError as error:
-        raise TargetError(f"cuBLASLt failed: {error}") from error
+        if error.status not in _NO_CANDIDATE:
+            warnings.warn(f"cuBLASLt is passed over, since it failed: {error}", KgenWarning, stacklevel=1)
+        return ()
     record = {"version": CACHE_VERSION, "key": key, "algorithms": [algorithm.opaque.hex() for algorithm in found]}
     files.write_if_possible(path, json.dumps(record, indent=1).encode())
     return found
@@ -137,10 +144,6 @@ def _ask_heuristic(device: Device, descriptors: _Descriptors) -> tuple[Algorithm
             _set(lt.matmul_preference_set_attribute, preference, lt.MatmulPreferenceAttribute[name], value)
         answers = (_WANTED, results.ctypes.data, ctypes.addressof(count))
         lt.matmul_algo_get_heuristic(_handle(device), *descriptors.all, preference, *answers)
-    except lt.cuBLASLtError as error:
-        if error.status not in _NO_CANDIDATE:
-            raise
-        return ()
     finally:
         lt.matmul_preference_destroy(preference)
     usable = (result for result in results[: count.value] if not result["state"])
@@ -176,4 +179,5 @@ class Matmul:
                     *(self._algorithm.ctypes.data, workspace, self.workspace_bytes, stream),
                 )
             except lt.cuBLASLtError as error:
-                raise TargetError(f"cublasLtMatmul failed: {error}") from error
+                kind = Refused if error.status in _NO_CANDIDATE else TargetError
+                raise kind(f"cublasLtMatmul failed: {error}") from error

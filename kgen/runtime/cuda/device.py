@@ -12,21 +12,28 @@ from kgen.runtime.cuda.driver import call, cu
 from kgen.runtime.cuda.index_flags import IndexFlag, flag_key
 from kgen.runtime.cuda.streams import Streams, is_capturing, relaxed_capture
 from kgen.schedule.cuda.machine import arch_name, usual_machine
+from kgen.toolchain import nvrtc
+
+_OLDEST_DRIVER = 12000
+_NO_GPU = 'no GPU for target="cuda"'
 
 
 class Device:
     def __init__(self, index: int) -> None:
         self.index = index
         self._handle = call(cu.cuDeviceGet, index)
-        arch = arch_name(self._attribute("COMPUTE_CAPABILITY_MAJOR"), self._attribute("COMPUTE_CAPABILITY_MINOR"))
+        capability = self._attribute("COMPUTE_CAPABILITY_MAJOR"), self._attribute("COMPUTE_CAPABILITY_MINOR")
+        arch = arch_name(*capability)
         self.machine = replace(
             usual_machine(arch),
+            arch=nvrtc.arch_for(*capability),
             multiprocessors=self._attribute("MULTIPROCESSOR_COUNT"),
             shared_bytes=self._attribute("MAX_SHARED_MEMORY_PER_BLOCK_OPTIN"),
         )
         self.name = call(cu.cuDeviceGetName, 256, self._handle).partition(b"\0")[0].decode(errors="replace")
+        self.driver_version = call(cu.cuDriverGetVersion)
         # All that can change a kernel's speed or its result.
-        self.identity = f"{self.name} {arch} {self.machine.multiprocessors} driver {call(cu.cuDriverGetVersion)}"
+        self.identity = f"{self.name} {arch} {self.machine.multiprocessors} driver {self.driver_version}"
         self._context = call(cu.cuDevicePrimaryCtxRetain, self._handle)
         self._context_address = int(self._context)
         self._thread = threading.local()
@@ -38,6 +45,14 @@ class Device:
         return call(
             cu.cuDeviceGetAttribute, getattr(cu.CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}"), self._handle
         )
+
+    def check_compiler(self, compiler: str) -> None:
+        """Raises unless the driver loads what this NVRTC makes."""
+        if (major := nvrtc.cuda_major(compiler)) > self.driver_version // 1000:
+            raise TargetError(
+                f"the NVIDIA driver is for CUDA {dotted(self.driver_version)}, and cannot load the kernels of "
+                f"{compiler}. Install a driver for CUDA {major}, or CUDA 12's NVRTC with kgen's extra `cuda12`"
+            )
 
     @property
     def is_current(self) -> bool:
@@ -88,6 +103,11 @@ class Device:
                     self.wait_for(stream)
 
 
+def dotted(version: int) -> str:
+    """A driver's version of CUDA, such as 12.8 for 12080."""
+    return f"{version // 1000}.{version % 1000 // 10}"
+
+
 def open_device(index: int | None) -> Device:
     """With no index, the caller's current one."""
     count = _device_count()
@@ -106,9 +126,11 @@ def _device_count() -> int:
     try:
         (status,) = cu.cuInit(0)
     except RuntimeError as error:
-        raise TargetError('no GPU for target="cuda": the NVIDIA driver is not installed') from error
+        raise TargetError(f"{_NO_GPU}: the NVIDIA driver is not installed, or is older than CUDA 12") from error
+    if not status and (version := call(cu.cuDriverGetVersion)) < _OLDEST_DRIVER:
+        raise TargetError(f"{_NO_GPU}: the NVIDIA driver is for CUDA {dotted(version)}. Install one for 12 or later")
     if status or not (count := call(cu.cuDeviceGetCount)):
-        raise TargetError(f'no GPU for target="cuda": the driver finds none that it can use ({status.name})')
+        raise TargetError(f"{_NO_GPU}: the driver finds none that it can use ({status.name})")
     return count
 
 

@@ -9,9 +9,8 @@ from typing import Any
 
 from kgen.emitters.cuda import kernel_source
 from kgen.emitters.source import Source
-from kgen.runtime.backend import Unusable
 from kgen.runtime.cuda.device import Device
-from kgen.runtime.cuda.driver import call, cu, failure
+from kgen.runtime.cuda.driver import Refused, call, cu, failure, launch_failure
 from kgen.schedule.cuda.launches import Kernel
 from kgen.toolchain.binaries import binary
 
@@ -34,9 +33,13 @@ _arguments = _Arguments()
 
 @cache
 def _function(device: Device, source: Source) -> Any:
-    path = binary(source)
+    path = binary(source, device.check_compiler)
     with device.setting_up():
-        module = call(cu.cuModuleLoad, bytes(path))
+        status, module = cu.cuModuleLoad(bytes(path))
+        if status == cu.CUresult.CUDA_ERROR_NO_BINARY_FOR_GPU:  # it is newer than NVRTC
+            status, module = cu.cuModuleLoad(bytes(path.with_suffix(".ptx")))
+        if status:
+            raise failure(f"loading {path}", status)
         function = call(cu.cuModuleGetFunction, module, source.name.encode())
         attribute = cu.CUfunction_attribute
         static = call(cu.cuFuncGetAttribute, attribute.CU_FUNC_ATTRIBUTE_SHARED_SIZE_BYTES, function)
@@ -58,18 +61,22 @@ class Launcher:
         self._blocks, self._threads, self._shared_bytes, self._cluster = blocks, threads, shared_bytes, cluster
         self._configs: dict[int, Any] = {}
 
-    def keep_resident(self) -> None:
-        """Leaves only as many blocks as can run at once."""
+    def fit(self, persistent: bool) -> None:
+        """Raises Refused if the GPU cannot run it. A persistent kernel keeps only as many blocks as run at once."""
         with self._device.setting_up():
             if self._cluster > 1:
-                most = self._cluster * call(cu.cuOccupancyMaxActiveClusters, self._function, self._config(0))
+                status, count = cu.cuOccupancyMaxActiveClusters(self._function, self._config(0))
+                each = self._cluster
             else:
                 sizes = (self._function, self._threads, self._shared_bytes)
-                each = call(cu.cuOccupancyMaxActiveBlocksPerMultiprocessor, *sizes)
-                most = each * self._device.machine.multiprocessors
-        if not most:
-            raise Unusable("it does not fit this GPU")
-        self._blocks, self._configs = min(self._blocks, most), {}
+                status, count = cu.cuOccupancyMaxActiveBlocksPerMultiprocessor(*sizes)
+                each = self._device.machine.multiprocessors
+        if status:
+            raise launch_failure(self._name, status)
+        if not count:
+            raise Refused(f"{self._name} does not fit this GPU")
+        if persistent:
+            self._blocks, self._configs = min(self._blocks, count * each), {}
 
     def launch(self, values: Sequence[Any], stream: int) -> None:
         """The device must be current."""
@@ -77,7 +84,7 @@ class Launcher:
         config = self._configs.get(stream) or self._config(stream)
         (status,) = cu.cuLaunchKernelEx(config, self._function, _arguments.address, 0)
         if status:
-            raise failure(f"the launch of {self._name}", status)
+            raise launch_failure(self._name, status)
 
     def _config(self, stream: int) -> Any:
         config, attributes = cu.CUlaunchConfig(), []

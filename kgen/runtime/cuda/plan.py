@@ -47,8 +47,7 @@ class _Addresses:
 class _KernelStep:
     def __init__(self, device: Device, step: Launch) -> None:
         self._launcher = Launcher(device, step.kernel, step.blocks, step.threads, step.shared_bytes, step.cluster)
-        if step.persistent:
-            self._launcher.keep_resident()
+        self._launcher.fit(step.persistent)
         self._arguments: list[Any] = list(step.arguments.values())
 
     def launch(self, addresses: _Addresses, stream: int) -> None:

@@ -43,7 +43,7 @@ def _launch(handle: int, geometry: Geometry, stream_handle: int, pointers: int, 
     devices = {"function": function.module.device, "stream": stream.device, "current context": current_device()}
     message = ", ".join(f"the {name} is on device {device}" for name, device in devices.items())
     require(len(set(devices.values())) == 1, Status.INVALID_HANDLE, message)
-    require_runnable(function.module.ptx)
+    require_runnable(function.module.ptx, function.module.from_ptx)
     geometry.check(function)
     parameters = _copy_parameters(function, pointers, extra)
     submit(stream, lambda on: execute(function, geometry, parameters, on), is_kernel=True)

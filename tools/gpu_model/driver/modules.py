@@ -28,6 +28,7 @@ class Module:
     device: int
     ptx: PtxModule
     resources: dict[str, Resources]
+    from_ptx: bool
     addresses: dict[str, int] = field(default_factory=dict)
     functions: dict[str, int] = field(default_factory=dict)
     loaded: bool = True
@@ -73,16 +74,17 @@ class Function:
         return min([portable, *self.entry.directives.get("maxclusterrank", ())])
 
 
-def require_runnable(ptx: PtxModule) -> None:
-    message = f"a cubin for {ptx.target} cannot run on {state.settings.arch}"
-    require(state.settings.architecture.runs(ptx.target), Status.NO_BINARY_FOR_GPU, message)
+def require_runnable(ptx: PtxModule, from_ptx: bool) -> None:
+    message = f"{'PTX' if from_ptx else 'a cubin'} for {ptx.target} cannot run on {state.settings.arch}"
+    require(state.settings.architecture.runs(ptx.target, from_ptx), Status.NO_BINARY_FOR_GPU, message)
 
 
 @call("cuModuleLoad")
 def load_module(out: int, name: int) -> None:
     device = current_device()
-    cubin = Path(os.fsdecode(ctypes.string_at(name)))
-    path = cubin.with_suffix(".ptx")
+    named = Path(os.fsdecode(ctypes.string_at(name)))
+    from_ptx, path = named.suffix == ".ptx", named.with_suffix(".ptx")
+    cubin = named.with_suffix(".cubin") if from_ptx else named
     require(cubin.is_file(), Status.FILE_NOT_FOUND, f"there is no file {cubin}")
     resources = read_resources(cubin.read_bytes())
     require(path.is_file(), Status.FILE_NOT_FOUND, f"the model needs the PTX of the same compile at {path}")
@@ -91,9 +93,9 @@ def load_module(out: int, name: int) -> None:
         contents = {v: v.contents() for v in ptx.variables if v.space in ("global", "const")}
     except UnsupportedPtx as reason:
         report_fault(Status.INVALID_PTX, f"{path}: {reason}")
-    require_runnable(ptx)
+    require_runnable(ptx, from_ptx)
     require(ptx.entries.keys() <= resources.keys(), Status.INVALID_IMAGE, f"{path} has kernels that the cubin lacks")
-    module = Module(path, device, ptx, resources)
+    module = Module(path, device, ptx, resources, from_ptx)
     for variable, data in contents.items():
         allocation = heap.allocate(len(data), device, read_only=variable.space == "const", counted=False)
         allocation.data[:] = np.frombuffer(data, np.uint8)
