@@ -14,6 +14,7 @@ from numpy._core._multiarray_umath import __cpu_features__
 
 from kgen.emitters.source import Source
 from kgen.errors import TargetError
+from kgen.toolchain.unsafe_flags import check_compiler, without_unsafe
 
 SOURCE_SUFFIX = ".c"
 BINARY_SUFFIX = ".so"
@@ -66,6 +67,7 @@ def compile_into(source: Source, folder: Path) -> Path:
 
 def invoke(source: Source, arguments: list[str], failure: str) -> None:
     """Runs the compiler with the source's flags."""
+    check_compiler(_compiler(), _COMMON, "CC")
     options = [option for option in flags(source) if option != "-shared" or "-c" not in arguments]
     if re.search(r"\bzig(lang)?\b.* cc\b", _compiler()):  # it builds for this very processor unless told otherwise
         options = ["-mcpu=baseline", *(_ZIG_FLAGS.get(option, option) for option in options)]
@@ -73,7 +75,7 @@ def invoke(source: Source, arguments: list[str], failure: str) -> None:
 
 
 def _compiler() -> str:
-    return os.environ.get("CC", "").strip() or _installed(os.environ.get("PATH"))
+    return without_unsafe(os.environ.get("CC", "").strip()) or _installed(os.environ.get("PATH"))
 
 
 @cache
@@ -85,7 +87,7 @@ def _installed(path: str | None) -> str:
 
 @cache
 def _version(compiler: str) -> str:
-    """With any flags that CC holds, since they change its output as much."""
+    """With any flags that CC holds, since they change its code as much."""
     version = _run(compiler, ["--version"], "does not work").partition("\n")[0]
     return " ".join([version, *shlex.split(compiler)[1:]])
 

@@ -10,6 +10,7 @@ from tempfile import TemporaryDirectory
 from kgen.errors import TargetError
 from kgen.toolchain import cache
 from kgen.toolchain.tpc import run_compiler
+from kgen.toolchain.unsafe_flags import check_compiler, without_unsafe
 
 # `char` is signed in TPC-C, and no two float operations may be fused.
 _FLAGS = ("-std=c++11", "-fsigned-char", "-ffp-contract=off", "-fno-strict-aliasing", "-fPIC", "-pipe")
@@ -17,12 +18,13 @@ _FLAGS = ("-std=c++11", "-fsigned-char", "-ffp-contract=off", "-fno-strict-alias
 
 def shared_library(files: Mapping[str, str], units: Mapping[str, Sequence[str]], links: Path | None = None) -> Path:
     """Compiles each of `units`, which are among `files`, with its own flags, unless the cache has the library."""
-    compiler = os.environ.get("CXX", "").strip() or "c++"
+    compiler = without_unsafe(os.environ.get("CXX", "").strip()) or "c++"
     inputs = (_version(compiler), platform.machine(), _FLAGS, files, units, links and links.name)
     key = cache.checksum(repr(inputs).encode())[:32]
     name = f"libkgen_model_{key[:12]}.so"
 
     def fill(folder: Path) -> None:
+        check_compiler(compiler, (*_FLAGS, "-shared"), "CXX")
         with TemporaryDirectory(dir=folder) as work:
             for path, text in files.items():
                 Path(work, path).parent.mkdir(exist_ok=True)
