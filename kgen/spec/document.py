@@ -198,7 +198,10 @@ class _Reader:
             if event.value in data:
                 raise self.fail(event, place, f"duplicate key, first given on line {self.lines[place]}. Remove one")
             self.lines[place] = _line(event)
-            data[event.value] = self.value(next(self.events), place)
+            value = next(self.events)
+            if isinstance(value, yaml.ScalarEvent) and not (value.value or value.style or value.tag):
+                raise self.fail(event, place, "this key has no value. Give it one, indent what follows, or remove it")
+            data[event.value] = self.value(value, place)
         merged = data.pop("<<", [])
         inherited: dict[str, Any] = {}
         for source in reversed(merged) if isinstance(merged, list) else [merged]:  # the first has the last word

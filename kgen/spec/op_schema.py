@@ -104,7 +104,7 @@ class TensorSpec(_Section):
     format: Annotated[list[str], BeforeValidator(_listed), Field(min_length=1, max_length=MAX_FORMATS)] | None = None
     grid: Annotated[GridSpec | Literal["accumulator"] | None, BeforeValidator(_grid)] = None
     compute: Annotated[ComputeSpec | None, BeforeValidator(lambda v: {"dtype": v} if isinstance(v, str) else v)] = None
-    indexes: str | None = None
+    indexes: Name | None = None
 
 
 class OpSpec(_Section):

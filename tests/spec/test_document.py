@@ -120,3 +120,17 @@ def test_an_expression_reads_back_from_its_text(text):
     except SpecError:
         return
     assert parse_expression(str(tree)) == tree
+
+
+@pytest.mark.parametrize(
+    ("content", "place"),
+    [
+        ("op: a\nfusion:\n", "2: fusion"),
+        ("op: a\nfusion:  # relu(acc)\nkind: map\n", "2: fusion"),
+        ("x:\n  grid:\n  per: N\n", "2: x.grid"),
+        ("x: {dtype: i8, grid}\n", "1: x.grid"),
+    ],
+)
+def test_a_key_with_no_value_is_refused(read, content, place):
+    with pytest.raises(SpecError, match=f"{place}: this key has no value"):
+        read(content)
