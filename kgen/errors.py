@@ -21,9 +21,17 @@ class TargetError(KgenError):
     """A compiler, processor or device that is missing, or that refused the work."""
 
 
+class OutOfMemoryError(TensorError, MemoryError):
+    """An output or a workspace that the host has no room for."""
+
+
 class KgenWarning(UserWarning):
     """kgen went on, by a way that the user should know of."""
 
 
 def index_out_of_range(where: str, index: int, extent: int) -> TensorError:
     return TensorError(f"{where}: the index {index} is outside a table of {extent} entries")
+
+
+def out_of_memory(subject: str, error: MemoryError) -> OutOfMemoryError:
+    return OutOfMemoryError(f"{subject} needs more memory than this machine has. {error}".strip())

@@ -55,6 +55,6 @@ def main(arguments: list[str] | None = None) -> None:
     arguments = sys.argv[1:] if arguments is None else arguments
     try:
         _app(arguments)(arguments, prog_name="kgen")
-    except kgen.KgenError as error:
-        print(f"kgen: {error}", file=sys.stderr)
+    except (kgen.KgenError, MemoryError) as error:
+        print(f"kgen: {str(error) or 'out of memory'}", file=sys.stderr)
         sys.exit(1)

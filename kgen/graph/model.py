@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 import kgen
-from kgen.errors import KgenError, ModelError, TargetError, TensorError
+from kgen.errors import KgenError, ModelError, TargetError, TensorError, out_of_memory
 from kgen.graph.dims import NeedsSizes, Shape, size_of
 from kgen.graph.feeds import fits, read_feeds, sizes_of
 from kgen.graph.ports import Port, Source
@@ -22,6 +22,7 @@ from kgen.graph.program import Program, lower
 from kgen.graph.runners import Run, Runner, open_runner
 from kgen.graph.table import Table, make_table
 from kgen.runtime.api import TARGETS
+from kgen.runtime.memory import host_empty
 from kgen.runtime.tensors import DeviceArray
 
 PLANS_KEPT = 512
@@ -119,6 +120,12 @@ class Model:
 
     def run(self, inputs: Mapping[str, Any]) -> dict[str, Any]:
         """The outputs by name, as new arrays. On the target cuda, inputs on the GPU give tensors of their kind."""
+        try:
+            return self._run(inputs)
+        except MemoryError as error:
+            raise out_of_memory(self._subject, error) from None
+
+    def _run(self, inputs: Mapping[str, Any]) -> dict[str, Any]:
         signature = _signature(inputs)
         if plan := self._repeats.get(signature):
             return _run(plan, inputs)
@@ -183,7 +190,7 @@ def _run(plan: Plan, inputs: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
     program, table, run = plan
     for name, length in program.tables:
         _check_indices(name, inputs[name], size_of(length, table.sizes))
-    outputs = {name: np.empty(shape, dtype) for name, (dtype, shape) in table.outputs.items()}
+    outputs = {name: host_empty(shape, dtype) for name, (dtype, shape) in table.outputs.items()}
     run(inputs, outputs)
     for name, dtype in program.graph.outer_dtypes.items():
         outputs[name] = outputs[name].astype(dtype)

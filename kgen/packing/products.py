@@ -10,7 +10,7 @@ from kgen.packing.offsets import Offsets, fold_offsets
 from kgen.spec.attributes import Attributes
 from kgen.spec.axes import as_matmul, roles
 from kgen.spec.binding import packed_axes
-from kgen.spec.dtypes import I32
+from kgen.spec.dtypes import I32, I64
 from kgen.spec.epilogue import epilogue
 from kgen.spec.op import Op, Slot, Tensor
 from kgen.spec.sizes import Dims, fitted, spelled_out
@@ -87,16 +87,33 @@ def check_offset(op: Op, arrays: Arrays, w_shape: Dims, offset: np.ndarray) -> N
         )
 
 
-def check_sum_length(op: Op, arrays: Arrays, k: int) -> None:
-    """For weights that come with each call: whatever they are, the sum must fit in 32 bits."""
+def longest_sum(op: Op, known: Arrays) -> int:
+    """The largest K at which no integer sum can wrap. `known` has any of the operands' values and zero points."""
+
+    def extremes(slot: Slot) -> tuple[int, int]:
+        values = known.get(slot.name)
+        if values is None or not values.size:
+            return int(slot.dtype.low), int(slot.dtype.high)
+        return int(values.min()), int(values.max())
 
     def reach(operand: Tensor) -> int:
-        low, high = int(operand.dtype.low), int(operand.dtype.high)
-        zero = arrays.get(operand.zero_point.name) if operand.zero_point else np.zeros(1)
-        return high - low if zero is None or not zero.size else max(high - int(zero.min()), int(zero.max()) - low)
+        low, high = extremes(operand.slot)
+        least, most = extremes(operand.zero_point) if operand.zero_point else (0, 0)
+        return max(high - least, most - low, 1)
 
-    if op.sum_type == I32 and (most := int(I32.high) // (reach(op.x) * reach(op.w))) < k:
+    bias = -int(I32.low) if op.sum_type == I64 and epilogue(op).bias else 0  # a narrower sum is widened for it
+    return (int(op.sum_type.high) - bias) // (reach(op.x) * reach(op.w))
+
+
+def check_sum_length(op: Op, arrays: Arrays, k: int) -> None:
+    """For bytes whose weights come with each call: whatever they are, the sum must fit in 32 bits."""
+    if op.sum_type == I32 and (most := longest_sum(op, arrays)) < k:
         raise SumTooLong(
             f"{op.name}: with K = {k} a sum could pass the 32-bit accumulator; the limit is {most}. "
             f"Give {op.w.name} and the zero points to prepare, or split K over several calls"
         )
+
+
+def is_wide(op: Op) -> bool:
+    """Whether it sums in 64 bits and needs them all. Integer arithmetic with no output grid keeps only low bits."""
+    return op.is_product and op.sum_type == I64 and not (op.is_integer and op.output.grid is None)

@@ -12,12 +12,13 @@ from kgen.reference.samples import Sampler
 from kgen.spec.attributes import Attributes, slide
 from kgen.spec.axes import roles
 from kgen.spec.dtypes import BOOL, F32, I64
-from kgen.spec.op import REST, Op, Slot, Tensor
-from kgen.spec.rounding import SHIFTS, fixed_point
+from kgen.spec.op import REST, SHIFTS, Grid, Op, Slot, Tensor
+from kgen.spec.rounding import fixed_point
 
 AxisSizes = Mapping[str, Any]
 
 _WIDE_VALUES = 1000
+_WIDE_OPERANDS = 2**18
 
 
 def sample_nest(
@@ -63,10 +64,19 @@ class _NestSampler(Sampler):
     def shape_of(self, tensor: Tensor, slot: Slot) -> tuple[int, ...]:
         return sample_shape(self.op, tensor, slot, self.axis_sizes, self.attributes)
 
+    def narrowed(self, tensor: Tensor) -> Tensor:
+        """With a range at which a sum of products fits in 64 bits."""
+        op, limits = self.op, tensor.grid or tensor.dtype
+        if not (op.is_product and op.sum_type == I64 and tensor in (op.x, op.w) and tensor.dtype.size > 2):
+            return tensor
+        low = max(limits.low, min(-_WIDE_OPERANDS, limits.high - 1))
+        return replace(tensor, grid=Grid(low, min(limits.high, low + 2 * _WIDE_OPERANDS)))
+
     def add(self, tensor: Tensor) -> None:
         shape, spread = self.shape_of(tensor, tensor.slot), 1.0
         rows = (math.prod(shape[:-1]), shape[-1]) if len(shape) > 1 else shape
         data: np.ndarray
+        drawn = self.narrowed(tensor)
         if tensor.indexes:
             extent = self.axis_sizes[tensor.indexes]
             data = self.rng.integers(-extent, extent, shape)
@@ -75,10 +85,10 @@ class _NestSampler(Sampler):
         elif tensor.dtype.is_integer and tensor.dtype.size > 2 and not (tensor.grid or self.extreme):
             data = self.rng.integers(-_WIDE_VALUES, _WIDE_VALUES, shape)
         else:
-            data, spread = self.codes(tensor, rows) if tensor.dtype.is_integer else self.floats(tensor.dtype, rows)
+            data, spread = self.codes(drawn, rows) if tensor.dtype.is_integer else self.floats(tensor.dtype, rows)
         self.arrays[tensor.name] = np.asarray(data, tensor.dtype.numpy).reshape(shape)
         if slot := tensor.zero_point:
-            self.arrays[slot.name] = self.zero_points(tensor, self.shape_of(tensor, slot))
+            self.arrays[slot.name] = self.zero_points(drawn, self.shape_of(tensor, slot))
         if slot := tensor.scale:
             size = 1 / math.sqrt(max(self.sizes["K"], 1)) if self.op.is_product and tensor is self.op.w else 1
             self.arrays[slot.name] = self.scales(size / spread, self.shape_of(tensor, slot))

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from kgen.errors import KgenError, TargetError, TensorError
+from kgen.errors import KgenError, TargetError, TensorError, out_of_memory
 from kgen.packing.products import SumTooLong
 from kgen.runtime import checks, nest_checks
 from kgen.runtime.memory import HostMemory
@@ -34,7 +34,10 @@ def prepare(op: OpLike, constants: Mapping[str, Any], *, target: str | None = No
     such as `stride=(2, 2)`.
     """
     record = _op(op)
-    return _prepare(record, _by_name(constants), target, _device(constants), read_attributes(record, attributes))
+    try:
+        return _prepare(record, _by_name(constants), target, _device(constants), read_attributes(record, attributes))
+    except MemoryError as error:
+        raise out_of_memory(record.name, error) from None
 
 
 def dispatch(
@@ -55,8 +58,19 @@ def dispatch(
             raise TargetError(f"this op was prepared for {op.target}; prepare it again for {target}")
         if attributes:
             raise KgenError(f"{', '.join(attributes)}: the attributes of a prepared op go to prepare")
-        return op._run(tensors, out, workspace)
-    record, tensors = _op(op), _by_name(tensors)
+    else:
+        op = _op(op)
+    try:
+        if isinstance(op, Prepared):
+            return op._run(tensors, out, workspace)
+        return _dispatch_once(op, _by_name(tensors), target, out, workspace, attributes)
+    except MemoryError as error:
+        raise out_of_memory((op.op if isinstance(op, Prepared) else op).name, error) from None
+
+
+def _dispatch_once(
+    record: Op, tensors: Mapping[str, Any], target: str | None, out: Any, workspace: Any, attributes: Mapping[str, Any]
+) -> Any:
     device, checked = _device(tensors), read_attributes(record, attributes)
     if record.is_nest:
         return _dispatch_nest(record, tensors, (target, device, checked), out, workspace)

@@ -72,8 +72,8 @@ def wrong_type(slot: Slot, array: Array) -> TensorError:
     return TensorError(f"{slot.name} is {described(array)}; expected {slot.dtype} ({slot.dtype.numpy.name})")
 
 
-def fit_values(slot: Slot, array: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
-    """A grid's or a bias's values in the slot's type. Only float64 to float32 may round."""
+def fit_values(op: Op, slot: Slot, array: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
+    """A grid's or a bias's values in the slot's type, and in its range. Only float64 to float32 may round."""
     if array.dtype != slot.dtype.numpy:
         if array.dtype.kind not in "iuf" and array.dtype not in BY_NUMPY:
             raise wrong_type(slot, array)
@@ -84,7 +84,15 @@ def fit_values(slot: Slot, array: np.ndarray, shape: tuple[int, ...]) -> np.ndar
             raise TensorError(f"{slot.name} holds {wide[changed].flat[0]:.9g}, which {slot.dtype} cannot hold")
     if slot.role == "scale" and (bad := ~np.isfinite(array) | (array == 0)).any():
         raise TensorError(f"{slot.name} holds {array[bad].flat[0]}; a scale must be finite and not 0")
+    if limits := op.limits(slot):
+        check_range(slot.name, array, *limits)
     return np.full(shape, array.flat[0], array.dtype) if array.size == 1 else array
+
+
+def check_range(name: str, array: np.ndarray, low: float, high: float) -> None:
+    if array.size and not low <= array.min() <= array.max() <= high:
+        stray = array[~((low <= array) & (array <= high))].flat[0]
+        raise TensorError(f"{name} holds {stray}; expected {low:.10g} to {high:.10g}")
 
 
 def check_sizes(op: Op, *sizes: int) -> None:
@@ -127,7 +135,7 @@ def check_constants(op: Op, given: Mapping[str, Any]) -> Constants:
             raise TensorError(f"{name} has the type of {op.x.name}, which is not known yet. Pass it to dispatch")
         shape = fit_shape(slot, array, (), n or 0, k)
         if slot.layout != ("N", "K"):
-            array = fit_values(slot, array, shape)
+            array = fit_values(op, slot, array, shape)
         arrays[name] = np.require(array.reshape(shape), requirements=("C", "A"))
     return Constants(n, k, arrays, blocks)
 

@@ -53,6 +53,13 @@ def check_distinct_elements(name: str, shape: tuple[int, ...], strides: tuple[in
         raise TensorError(f"{name} is a broadcast view, whose elements share memory")
 
 
+def host_empty(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
+    try:
+        return np.empty(shape, dtype)
+    except ValueError:  # NumPy's error for more bytes than an address can count
+        raise MemoryError(f"Unable to allocate an array with shape {shape} and data type {dtype}") from None
+
+
 def _as_torch(array: np.ndarray) -> Any:
     bits = sys.modules["torch"].from_numpy(array.view(f"i{array.dtype.itemsize}"))
     return bits.view(torch_dtypes()[array.dtype])
@@ -95,7 +102,7 @@ class HostMemory:
         return array if array.shape == shape else array.reshape(shape)
 
     def empty(self, shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
-        return np.empty(shape, dtype)
+        return host_empty(shape, dtype)
 
     def copy(self, source: Any, destination: Any) -> None:
         destination[...] = source.reshape(destination.shape)

@@ -13,7 +13,6 @@ from kgen.runtime.tensors import Array, to_host
 from kgen.spec.attributes import Attributes
 from kgen.spec.dtypes import BY_NUMPY, I32
 from kgen.spec.op import Op, Slot
-from kgen.spec.rounding import SHIFTS
 from kgen.spec.sizes import Sizes
 
 OFFSET = "offset"
@@ -38,26 +37,6 @@ def is_converted(slot: Slot) -> bool:
     return slot.role != "data" or not slot.layout
 
 
-def fit_values(op: Op, slot: Slot, array: np.ndarray) -> np.ndarray:
-    """In the slot's type, and in its range."""
-    array = checks.fit_values(slot, array, array.shape)
-    if slot.role == "scale" or not array.size:
-        return array
-    tensor = next(t for t in (*op.inputs, op.output) if slot == t.slot or slot in t.grid_slots)
-    if slot.role == "zero_point" and tensor.grid:
-        limits = tensor.dtype if tensor.grid.snapped else tensor.grid
-        check_range(slot.name, array, limits.low, limits.high)
-    elif slot.role != "data":
-        check_range(slot.name, array, *((SHIFTS[0], SHIFTS[-1]) if slot.role == "shift" else (0, I32.high)))
-    return array
-
-
-def check_range(name: str, array: np.ndarray, low: float, high: float) -> None:
-    if array.size and not low <= array.min() <= array.max() <= high:
-        stray = array[~((low <= array) & (array <= high))].flat[0]
-        raise TensorError(f"{name} holds {stray}; expected {low:.10g} to {high:.10g}")
-
-
 def check_nest_constants(op: Op, given: Mapping[str, Any], attributes: Attributes) -> Constants:
     """Any input may be constant, but for the x of anything other than a map."""
     slots = {slot.name: slot for slot in op.input_slots}
@@ -77,7 +56,7 @@ def check_nest_constants(op: Op, given: Mapping[str, Any], attributes: Attribute
         slot = slots[name]
         if array.dtype != slot.dtype.numpy and slot.role == "data" and len(slot.layout) > 1:
             raise checks.wrong_type(slot, array)
-        array = fit_values(op, slot, array)
+        array = checks.fit_values(op, slot, array, array.shape)
         arrays[name] = np.require(array if slot.layout else array.reshape(()), requirements=("C", "A"))
     n, k = None, 1
     if is_packed:

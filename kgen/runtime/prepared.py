@@ -159,7 +159,7 @@ class Prepared:
         for slot, shape, transposed, by_value in signature.inputs:
             array: Any = arrays[slot.name]
             if by_value:
-                array = checks.fit_values(slot, array, shape)
+                array = checks.fit_values(signature.op, slot, array, shape)
             arrays[slot.name] = memory.readable(slot.name, array.T if transposed else array, shape)
 
         outputs = signature.outputs

@@ -1,13 +1,13 @@
 """A nest with its constants packed for one target. Its kernels read and write the caller's strided views in place."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from kgen.errors import TensorError
-from kgen.packing.products import check_sum_length
+from kgen.packing.products import check_sum_length, is_wide, longest_sum
 from kgen.reference.nests import of_nothing
 from kgen.runtime import checks, nest_checks, records
 from kgen.runtime.backend import Backend, Constants, Plan
@@ -15,7 +15,7 @@ from kgen.runtime.memory import HostMemory, Memory, check_distinct_elements, che
 from kgen.runtime.prepared import SIGNATURES_KEPT, Prepared, adopted, checked_outputs
 from kgen.runtime.shortcut import NestShortcut
 from kgen.runtime.signature import Output, Signature
-from kgen.runtime.tensors import Array, DeviceArray, adopt
+from kgen.runtime.tensors import Array, DeviceArray, adopt, to_host
 from kgen.runtime.views import spanned, transposed
 from kgen.schedule.choice import Choice
 from kgen.spec.binding import geometries, summed_last
@@ -38,6 +38,7 @@ class _Call:
     sources: tuple[_Source, ...]
     outputs: tuple[Output, ...]
     extent: int  # of an indexed axis
+    unproven_k: int  # the length of a 64-bit sum that may wrap, for all that types and constants tell; otherwise 0
     plans: dict[tuple[Strided, ...], list[tuple[Choice, Plan]]]  # by the places of the outputs
 
 
@@ -51,6 +52,8 @@ class PreparedNest(Prepared):
             slot.name for slot in op.input_slots if slot.role == "zero_point" or (op.index and slot == op.index.slot)
         ]
         self._values = {name: constants.arrays[name].copy() for name in wanted if name in constants.arrays}
+        if self._is_packed and is_wide(op) and (w := constants.arrays[op.w.name]).size:
+            self._values[op.w.name] = np.array([w.min(), w.max()])
         self._like_name = next((tensor.name for tensor in op.inputs if tensor.name not in constants.shapes), "")
         self._on_host = not backend.target.startswith("cuda")
 
@@ -105,7 +108,20 @@ class PreparedNest(Prepared):
                 order = summed_last(op, slot, Strided.dense(array.shape)) or tuple(range(len(array.shape)))
                 sources.append(_Source(slot, Strided.stored(array.shape, order), order))
         outputs = tuple(Output(slot, sizes.shape(slot), sizes.shape(slot)) for slot in op.output_slots)
-        return _Call(op, tuple(sources), outputs, sizes.of[op.index.indexes or ""] if op.index else 0, {})
+        call = _Call(op, tuple(sources), outputs, sizes.of[op.index.indexes or ""] if op.index else 0, 0, {})
+        k = max((geometry.k for geometry in self._geometries(call, ())), default=0) if is_wide(op) else 0
+        return replace(call, unproven_k=k) if k and k > longest_sum(op, self._values) else call
+
+    def _check_sum(self, call: _Call, tensors: Mapping[str, Any]) -> None:
+        """By the values of this call, which on a GPU means waiting for them."""
+        op, k = call.op, call.unproven_k
+        slots = (slot for operand in (op.x, op.w) for slot in (operand.slot, operand.zero_point) if slot)
+        given = {slot.name: to_host(slot.name, tensors[slot.name]) for slot in slots if slot.name in tensors}
+        if (most := longest_sum(op, self._values | given)) < k:
+            raise TensorError(
+                f"{op.name}: {op.x.name} and {op.w.name} hold values so large that a sum of K = {k} products could "
+                f"pass the 64-bit accumulator; the limit is {most}. Split K over several calls, or make one of them f32"
+            )
 
     def _geometries(self, call: _Call, outputs: tuple[Strided, ...]) -> tuple[Geometry, ...]:
         places = self._constant_places | {source.slot.name: source.place for source in call.sources}
@@ -138,8 +154,10 @@ class PreparedNest(Prepared):
         if call.op.index:
             name = call.op.index.name
             if isinstance(indices := self._values.get(name, arrays.get(name)), np.ndarray):
-                nest_checks.check_range(name, indices, -call.extent, call.extent - 1)
+                checks.check_range(name, indices, -call.extent, call.extent - 1)
         flats = {source.slot.name: _flat(call.op, memory, source, arrays[source.slot.name]) for source in call.sources}
+        if call.unproven_k:
+            self._check_sum(call, tensors)
 
         given: list[Any] = checked_outputs(call.outputs, out) if out is not None else [None] * len(call.outputs)
         written, places, copies = [], [], []
@@ -156,7 +174,7 @@ class PreparedNest(Prepared):
 
         is_dense = all(place == Strided.dense(place.shape) for place in places)
         plans = self._plans_for(call, () if is_dense else tuple(places))
-        is_plain = is_dense and len(plans) == len(written) == 1 and not call.op.index
+        is_plain = is_dense and len(plans) == len(written) == 1 and not (call.op.index or call.unproven_k)
         if key and is_plain and all(source.order is None for source in call.sources):
             self._repeats[key] = NestShortcut(plans[0][1], tensors, call.outputs[0])
         if workspace is not None:
@@ -201,6 +219,6 @@ def _flat(op: Op, memory: Memory, source: _Source, array: Array) -> Any:
         array = found[0]
     else:
         if isinstance(array, np.ndarray) and nest_checks.is_converted(slot):
-            array = nest_checks.fit_values(op, slot, array)
+            array = checks.fit_values(op, slot, array, array.shape)
         array = transposed(array, source.order)
     return memory.readable(slot.name, array, (array.size,) if slot.layout else ())

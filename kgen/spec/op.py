@@ -36,6 +36,7 @@ Rounding = Literal["half_even", "half_away", "half_toward_zero", "floor", "ceil"
 
 NESTS = ("contraction", "convolution", "map", "reduce", "pool")
 REST = "..."
+SHIFTS = range(-31, 31)  # of a fixed-point grid; a positive one goes left
 
 
 @dataclass(frozen=True)
@@ -180,6 +181,16 @@ class Op:
     @property
     def output_slots(self) -> tuple[Slot, ...]:
         return (self.output.slot, *(self.output.grid_slots if self.is_dynamic else ()))
+
+    def limits(self, slot: Slot) -> tuple[float, float] | None:
+        """The least and the greatest value of a zero point, multiplier or shift; None if its type says it all."""
+        if slot.role != "zero_point":
+            return {"multiplier": (0, I32.high), "shift": (SHIFTS[0], SHIFTS[-1])}.get(slot.role)
+        tensor = next(tensor for tensor in (*self.inputs, self.output) if slot.name == f"{tensor.name}_zero_point")
+        grid, dtype = tensor.grid, tensor.dtype
+        if grid is None or grid.snapped:
+            return dtype.low, dtype.high
+        return None if (grid.low, grid.high) == (dtype.low, dtype.high) else (grid.low, grid.high)
 
     def with_x_dtype(self, dtype: DType) -> Op:
         """This op for one of the types in `x.choices`."""

@@ -3,10 +3,8 @@
 import math
 
 from kgen.spec.dtypes import I32
-from kgen.spec.op import Rounding
+from kgen.spec.op import SHIFTS, Rounding
 from kgen.spec.program import ROUNDER, Value
-
-SHIFTS = range(-31, 31)  # of a fixed-point grid; a positive one goes left
 
 _WHOLE = 2.0**23  # every float of this size is a whole number
 
