@@ -15,7 +15,9 @@ import numpy as np
 from kgen import KgenError
 from kgen.cli.terminal import print_table
 from kgen.runtime import dispatch, prepare
-from kgen.runtime.gguf import read_gguf
+from kgen.runtime.gguf_file import read_gguf
+from kgen.spec.format import TENSOR_SCALE
+from kgen.spec.format_layout import BLOCKS
 from kgen.spec.library import op_for_format
 
 LIMITS = {"linear_F": 1e-5, "linear_F_a8": 1e-2}  # of the relative error, on Gaussian activations
@@ -40,18 +42,22 @@ def check_file(path: str, target: str = "c") -> Iterator[Result]:
     for tensor in read_gguf(path):
         if not tensor.is_quantized or len(tensor.shape) < 2 or not all(tensor.shape):
             continue
+        if tensor.type not in gguf.GGMLQuantizationType.__members__:
+            print(f"Left out: {tensor.name}, since the gguf package cannot decode {tensor.type}")
+            continue
         n, k = tensor.shape[-2:]
-        for name, blocks in tensor.matrices():
+        for name, arrays in tensor.matrices():
             x = rng.standard_normal((max(ROWS), k), np.float32)
-            decoded = dispatch(op_for_format("dequantize_F", tensor.format), {"w": blocks}, target=target)
+            decoded = dispatch(op_for_format("dequantize_F", tensor.format), {"w": arrays}, target=target)
             expected, exact, step = np.empty((len(x), n)), True, max(1, _WEIGHTS_AT_ONCE // k)
             for rows in (slice(start, start + step) for start in range(0, n, step)):
-                weights = gguf.dequantize(blocks[rows], gguf.GGMLQuantizationType[tensor.type])
+                weights = gguf.dequantize(arrays[BLOCKS][rows], gguf.GGMLQuantizationType[tensor.type])
+                weights = weights * arrays.get(TENSOR_SCALE, np.float32(1))
                 exact &= np.array_equal(decoded[rows], weights)
                 expected[:, rows] = x.astype(np.float64) @ weights.T.astype(np.float64)
             errors = {}
             for family in LIMITS:
-                layer = prepare(op_for_format(family, tensor.format), {"w": blocks}, target=target)
+                layer = prepare(op_for_format(family, tensor.format), {"w": arrays}, target=target)
                 errors[family] = float(np.max([_error(dispatch(layer, {"x": x[:m]}), expected[:m]) for m in ROWS]))
             yield Result(name, tensor.type, n * k, exact, errors)
 

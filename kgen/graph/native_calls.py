@@ -62,7 +62,9 @@ def unbound_plan(backend: CpuBackend, op: Op, shape: Shape | Geometry, choice: C
     """Its job, sources and slots may be read. It cannot be run."""
     unbound = copy.copy(backend)
     unbound.bind = lambda *_: NotImplemented
-    return unbound.plan(op, shape, choice)
+    plan = unbound.plan(op, shape, choice)
+    assert isinstance(plan, CpuPlan)  # a model's weights are whole blocks in order
+    return plan
 
 
 def _favourite(call: Call, backend: CpuBackend) -> Choice:

@@ -24,10 +24,12 @@ from typing import Literal
 
 import numpy as np
 
+from kgen.errors import TargetError
 from kgen.packing.form import Factor, NormalForm, Term, Unpacked
 from kgen.packing.normal import normal_form, unpack
 from kgen.packing.offsets import fold_offsets
 from kgen.spec.dtypes import U8, DType
+from kgen.spec.format_columns import GROUPS, is_act_order
 from kgen.spec.op import Op
 
 VECTOR_BYTES = 256
@@ -142,6 +144,11 @@ def pack(op: Op, arrays: Mapping[str, np.ndarray], blocks: Mapping[str, np.ndarr
     """A header and the panels. Neither N nor K may be 0."""
     packing = packing_of(op)
     n, k = op.format.shape(dict(blocks)) if op.format else arrays[op.w.name].shape
+    if op.format and GROUPS in blocks:
+        what = (
+            f"act-order ({op.format.group_index})" if is_act_order(op.format, blocks[GROUPS]) else "a short last block"
+        )
+        raise TargetError(f"{op.name} cannot run on Gaudi2 with these weights: kgen has no Gaudi kernel for {what}")
     pieces = [_HEADER.pack(_MAGIC, VERSION, packing.identity, n, k)]
     if packing.order == "integer":
         return pieces[0] + _integer_panels(op, arrays).tobytes()

@@ -6,6 +6,7 @@ from kgen.errors import SpecError, TensorError
 from kgen.spec.expr import Binary, Call, Expr, Name, Number
 from kgen.spec.format import Blocks, Format
 from kgen.spec.format_bits import FLOAT_DTYPES, read_field, spelled, type_values, unsigned, write_field
+from kgen.spec.format_columns import sort_columns
 from kgen.spec.format_layout import FLOAT_BITS, Field
 from kgen.spec.format_value import ASSEMBLERS, spread
 
@@ -19,14 +20,16 @@ Patterns = dict[str, np.ndarray]  # the bits of each field: [rows, blocks, entri
 
 def dequantize(fmt: Format, blocks: Blocks) -> np.ndarray:
     """float32 [N, K]."""
+    blocks, columns = sort_columns(fmt, blocks)
     n, k = fmt.shape(blocks)
-    result = np.empty((n, k), np.float32)
+    result = np.empty((n, len(columns.places) if columns else k), np.float32)
     step = max(1, _WEIGHTS_AT_ONCE // max(k, 1))
     for start in range(0, n if k else 0, step):
         rows = slice(start, start + step)
         patterns = {field.name: read_field(field, fmt.region(field, blocks, rows)) for field in fmt.fields}
+        values = evaluate(fmt, patterns).reshape(-1, k)
         with np.errstate(over="ignore"):
-            result[rows] = evaluate(fmt, patterns).reshape(-1, k)
+            result[rows] = values.take(columns.places, axis=1) if columns else values
     return result
 
 

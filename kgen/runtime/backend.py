@@ -1,13 +1,14 @@
 """What the dispatcher asks of a target."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Protocol
 
 import numpy as np
 
 from kgen.schedule.choice import Choice
 from kgen.spec.attributes import Attributes
+from kgen.spec.format_columns import Columns, sort_columns
 from kgen.spec.op import Op
 
 
@@ -23,6 +24,11 @@ class Constants:
     # [G, N, K] as `weight_matrices` makes them. Without those, `n` is None.
     shapes: Mapping[str, tuple[int, ...]] = field(default_factory=dict)  # as the caller gave them
     attributes: Attributes = field(default_factory=Attributes)
+
+    def in_whole_blocks(self, op: Op) -> tuple["Constants", Columns | None]:
+        """As kernels take them: with act-order columns sorted by group, and a short block filled up."""
+        blocks, columns = sort_columns(op.format, dict(self.blocks)) if op.format else ({}, None)
+        return replace(self, k=len(columns.sources), blocks=blocks) if columns else self, columns
 
 
 class Plan(Protocol):

@@ -34,7 +34,7 @@ class WeightFormat:
 
     @property
     def weights(self) -> int:
-        """How many weights a block holds. K is a multiple of it."""
+        """How many weights a block holds. K is a multiple of it, unless the format allows a short last block."""
         return self._spec.weights
 
     @property

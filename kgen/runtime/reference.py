@@ -7,6 +7,7 @@ from typing import Any
 from kgen.reference.nests import Call
 from kgen.reference.ops import run_reference
 from kgen.runtime.backend import Backend, Constants, Plan
+from kgen.runtime.host_columns import GatheringPlan
 from kgen.schedule.choice import Choice, Shape
 from kgen.spec.geometry import Geometry
 from kgen.spec.op import Op
@@ -15,7 +16,8 @@ from kgen.spec.op import Op
 class _Reference:
     target = "reference"
 
-    def __init__(self, constants: Constants) -> None:
+    def __init__(self, op: Op, constants: Constants) -> None:
+        constants, self.columns = constants.in_whole_blocks(op)
         self.arrays = {name: array.copy() for name, array in constants.arrays.items()}
         self.blocks = {name: array.copy() for name, array in constants.blocks.items()}
         self.packed_bytes = sum(array.nbytes for array in (*self.arrays.values(), *self.blocks.values()))
@@ -27,6 +29,8 @@ class _Reference:
         return [Choice("numpy")]
 
     def plan(self, op: Op, shape: Shape | Geometry, choice: Choice) -> Plan:
+        if self.columns and isinstance(shape, Shape):
+            return GatheringPlan(lambda whole: _Plan(op, self, whole), op, shape, self.columns)
         return _Plan(op, self, shape)
 
 
@@ -46,4 +50,4 @@ class _Plan:
 
 
 def open_backend(op: Op, constants: Constants) -> Backend:
-    return _Reference(constants)
+    return _Reference(op, constants)

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from kgen.errors import KgenError, TensorError
-from kgen.runtime.gguf import read_gguf
+from kgen.runtime.gguf_file import read_gguf
 from kgen.spec.document import brief, suggest
 
 

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import math
 import os
 import re
 from collections.abc import Collection, Iterator, Mapping
@@ -18,14 +19,19 @@ import pydantic
 from kgen.errors import SpecError
 from kgen.spec import format_arrays
 from kgen.spec.document import Document, Keys, brief, read_content, read_document, suggest
-from kgen.spec.expr import Expr
+from kgen.spec.expr import Binary, Expr, Name
 from kgen.spec.format_bits import region
+from kgen.spec.format_columns import GROUPS
 from kgen.spec.format_layout import NAME, Field, Part, read_layout, whole_number
 from kgen.spec.format_value import Scope, Table
 from kgen.spec.parse import parse_expression
 from kgen.spec.search import find_spec
 
-Blocks = dict[str, np.ndarray]  # the canonical form: for each part, by its key, uint8 [N, bytes a row]
+# The canonical form: for each part, by its key, uint8 [N, bytes a row]. See format_columns for one more key.
+Blocks = dict[str, np.ndarray]
+
+SCALED = "scaled"  # the parameter that every format has: 1 multiplies its weights by one more array, TENSOR_SCALE
+TENSOR_SCALE = "tensor_scale"
 
 _INSTANCE = re.compile(r"(.+?)\s*\(([^()/]*)\)\s*")
 _ARGUMENT = re.compile(r"\s*(\w{1,64})\s*=\s*(-?\w{1,16})\s*", re.ASCII)
@@ -43,11 +49,12 @@ class Format:
     parts: tuple[Part, ...] = field(compare=False, repr=False)  # the first holds the largest blocks
     scope: Scope = field(compare=False, repr=False)
     value: Expr = field(compare=False, repr=False)
-    group_index: str | None = field(compare=False, repr=False)  # an optional array that must be k // weights
+    group_index: str | None = field(compare=False, repr=False)  # an optional array with each column's block
     path: Path = field(compare=False, repr=False)
     value_line: int = field(compare=False, repr=False)
     arguments: tuple[tuple[str, str], ...] = field(compare=False, repr=False, default=())  # as given to `read_format`
     text: str = field(compare=False, repr=False, default="")  # of its file when it was read, which may have changed
+    short_last_block: bool = field(compare=False, repr=False, default=False)  # whether a row may end in one
 
     @property
     def bits_per_weight(self) -> float:
@@ -62,10 +69,21 @@ class Format:
         """N, K and the canonical form of the weights called `tensor`."""
         return format_arrays.check_arrays(self, tensor, given)
 
+    @property
+    def k_multiple(self) -> int:
+        """What K must be a multiple of: a block, or else the weights that fill whole items of the codes' array."""
+        lead = self.parts[0]
+        if not self.short_last_block:
+            return self.weights
+        item_bits = 1 if lead.along_n else 32 if lead.transposed else 8
+        return item_bits // math.gcd(item_bits, lead.block_bits // self.weights)
+
     def shape(self, blocks: Blocks) -> tuple[int, int]:
         """N and K of canonical blocks."""
         lead = self.parts[0]
         rows, size = blocks[lead.key].shape
+        if GROUPS in blocks:
+            return rows, len(blocks[GROUPS])
         return rows, (size - lead.row_bytes(0)) // lead.block_bytes * self.weights
 
     def zero_blocks(self, n: int, k: int) -> Blocks:
@@ -88,6 +106,7 @@ class _FormatFile(pydantic.BaseModel, extra="forbid", strict=True):
     parameters: dict[str, int | Annotated[str, pydantic.Field(max_length=64)]] = {}  # each `$` copies one
     weights: int | str
     storage: Literal["blocks", "split"] = "blocks"
+    last_block: Literal["whole", "short"] = "whole"
     layout: list[dict[str, str]]
     group_index: str | None = None
     tables: dict[str, Any] = {}
@@ -133,7 +152,7 @@ def parse_format(path: Path, content: bytes, arguments: tuple[tuple[str, str], .
     for keys, word in names:
         if word is not None and not NAME.fullmatch(word):
             raise document.error(keys, f"{brief(word)} is not a name. Use up to 64 ASCII letters, digits and _")
-    name, parameters = _instance(document, file, dict(arguments))
+    name, parameters, is_scaled = _instance(document, file, dict(arguments))
 
     def filled(text: object, keys: Keys) -> str:
         try:
@@ -149,7 +168,11 @@ def parse_format(path: Path, content: bytes, arguments: tuple[tuple[str, str], .
         if len(line) != 1:
             raise document.error(("layout", number), "each line is one `- name: type`. Start every one with a dash")
         lines += [(key, filled(text, ("layout", number))) for key, text in line.items()]
+    lines += [(TENSOR_SCALE, "f32 per tensor")] * is_scaled
     fields, parts = read_layout(document, lines, file.storage == "split")
+    if is_short := file.last_block == "short":
+        with _located(document, ("last_block",)):
+            _check_short(weights, fields, parts)
     scope = Scope(weights, fields, {key: _table(document, key) for key in file.tables})
     for key, definition in file.let.items():
         text = filled(definition, ("let", key))
@@ -158,12 +181,26 @@ def parse_format(path: Path, content: bytes, arguments: tuple[tuple[str, str], .
     text = filled(file.value, ("value",))
     with _located(document, ("value",)):
         value = parse_expression(text)
+        value = Binary("*", Name(TENSOR_SCALE), value) if is_scaled else value
         scope.check_value(value)
 
     meaning = repr((weights, fields, parts, scope.tables, scope.lets, value, file.group_index))
+    meaning += "".join(f"{p.name} {p.in_planes} {p.less} {p.borrows}" for p in parts if p.in_planes or p.less)
     digest = hashlib.sha256(meaning.encode()).hexdigest()[:32]
     origin = path, document.lines.get(("value",), 1), arguments, content.decode(json.detect_encoding(content))
-    return Format(name, digest, weights, fields, parts, scope, value, file.group_index, *origin)
+    return Format(name, digest, weights, fields, parts, scope, value, file.group_index, *origin, is_short)
+
+
+def _check_short(weights: int, fields: tuple[Field, ...], parts: tuple[Part, ...]) -> None:
+    """A row can stop inside a block only if each array is a plain stream, whose length then gives K."""
+    for part in (part for part in parts if part.block_bits):
+        first, *others = (member for member in fields if member.part == part.name)
+        is_stream = not others and first.type != "trit" and first.axes in ((), ((first.count, first.bits),))
+        if not is_stream or (part is parts[0] and first.count != weights):
+            raise SpecError(
+                f"a row of {part.name} cannot stop inside a block. Each array must be one field in plain order, "
+                "and the largest must have an entry for every weight"
+            )
 
 
 @contextmanager
@@ -174,9 +211,12 @@ def _located(document: Document, keys: Keys) -> Iterator[None]:
         raise document.error(keys, str(error)) from None
 
 
-def _instance(document: Document, file: _FormatFile, arguments: dict[str, str]) -> tuple[str, dict[str, str]]:
-    """The name of an instance, which spells each argument that is not the default, and its parameters."""
+def _instance(document: Document, file: _FormatFile, arguments: dict[str, str]) -> tuple[str, dict[str, str], bool]:
+    """The name of an instance, which spells each argument that is not the default; its parameters; and SCALED."""
     defaults = {key: str(value) for key, value in file.parameters.items()}
+    scaled = "0" if SCALED in defaults else arguments.pop(SCALED, "0")
+    if scaled not in ("0", "1"):
+        raise SpecError(f"the parameter {SCALED} of {file.format} is 0 or 1, not {brief(scaled)}")
     for key, value in arguments.items():
         if key not in defaults:
             raise document.error(
@@ -185,7 +225,7 @@ def _instance(document: Document, file: _FormatFile, arguments: dict[str, str]) 
         if not re.fullmatch(r"\w{1,16}", value, re.ASCII):
             raise document.error(("parameters", key), f"expected a count or the name of a type, not {brief(value)}")
     changed = [f"_{key}{arguments[key]}" for key in defaults if arguments.get(key, defaults[key]) != defaults[key]]
-    return file.format + "".join(changed), defaults | arguments
+    return file.format + "".join(changed) + f"_{SCALED}" * int(scaled), defaults | arguments, scaled == "1"
 
 
 def _table(document: Document, name: str) -> Table:

@@ -9,7 +9,9 @@ import numpy as np
 
 from kgen.errors import TensorError
 from kgen.spec.format_bits import FLOAT_DTYPES, pack_stream, type_values, unpack_stream, unsigned
+from kgen.spec.format_columns import GROUPS, checked_groups, groups_in_order, is_act_order, with_groups
 from kgen.spec.format_layout import BLOCKS, TYPE_BITS, Part
+from kgen.spec.format_words import read_words, write_words
 
 if TYPE_CHECKING:
     from kgen.spec.format import Blocks, Format
@@ -29,35 +31,33 @@ def array_names(fmt: Format, tensor: str, given: Collection[str]) -> tuple[str, 
 
 def check_arrays(fmt: Format, tensor: str, given: Mapping[str, Any]) -> tuple[int, int, Blocks]:
     whole = given.get(tensor)
-    if isinstance(whole, Mapping) and whole.keys() == {part.key for part in fmt.parts}:
+    if isinstance(whole, Mapping) and whole.keys() - {GROUPS} == {part.key for part in fmt.parts}:
         return _check_canonical(fmt, tensor, whole)
     arrays = _collect(fmt, tensor, given)
     lead = fmt.parts[0]
-    n, count = _measure(fmt, lead, *arrays[lead.name])
+    n, k = _measure(fmt, lead, *arrays[lead.name])
+    count = -(-k // fmt.weights)
     if lead.along_n:  # its last word may be padded, so an array that is not packed that way knows N better
         others = [arrays[p.name][1] for p in fmt.parts if p.transposed and not p.along_n and p.name in arrays]
         n = next((array.shape[1] for array in others if array.ndim == 2), n)
     blocks = {}
     for part in fmt.parts:
         if part.name in arrays:
-            blocks[part.key] = _canonical(part, *arrays[part.name], n, count, is_lead=part is lead)
+            blocks[part.key] = _canonical(fmt, part, *arrays[part.name], n, k)
         else:
             patterns = np.full((1, _entries(part, count)), part.default, np.uint32)
             blocks[part.key] = np.repeat(_from_patterns(part, patterns, count), n, axis=0)
     if fmt.group_index in arrays:
-        label, index = arrays[fmt.group_index]
-        if not np.array_equal(index, np.arange(count * fmt.weights) // fmt.weights):
-            raise TensorError(
-                f"{label}: expected k // {fmt.weights} for each of {count * fmt.weights} columns. Act-order (desc_act) "
-                f"weights are not supported: sort the columns of the weights and of x by {fmt.group_index} first"
-            )
-    return n, count * fmt.weights, blocks
+        return n, k, with_groups(fmt, blocks, checked_groups(fmt, *arrays[fmt.group_index], k))
+    return n, k, with_groups(fmt, blocks, groups_in_order(fmt, k)) if k % fmt.weights else blocks
 
 
 def stored_arrays(fmt: Format, blocks: Blocks) -> np.ndarray | dict[str, np.ndarray]:
     """Canonical blocks as a checkpoint holds them: one array, or one for each part by its name."""
-    count = fmt.shape(blocks)[1] // fmt.weights
-    arrays = {part.name: _stored(part, blocks[part.key], count) for part in fmt.parts}
+    k = fmt.shape(blocks)[1]
+    arrays = {part.name: _stored(fmt, part, blocks[part.key], k) for part in fmt.parts}
+    if fmt.group_index and GROUPS in blocks and is_act_order(fmt, blocks[GROUPS]):
+        arrays[fmt.group_index] = blocks[GROUPS]
     if list(arrays) == [BLOCKS]:
         return arrays[BLOCKS]
     return {name: arrays[name] for name in _names(fmt) if name in arrays}
@@ -103,15 +103,20 @@ def _collect(fmt: Format, tensor: str, given: Mapping[str, Any]) -> dict[str, tu
 
 
 def _check_canonical(fmt: Format, tensor: str, blocks: Mapping[str, Any]) -> tuple[int, int, Blocks]:
-    if all(isinstance(rows, np.ndarray) and rows.dtype == np.uint8 and rows.ndim == 2 for rows in blocks.values()):
-        n, k = fmt.shape(dict(blocks))
-        if k >= 0 and all(blocks[part.key].shape == (n, part.row_bytes(k // fmt.weights)) for part in fmt.parts):
-            return n, k, {key: np.ascontiguousarray(rows) for key, rows in blocks.items()}
+    parts = {part.key: blocks[part.key] for part in fmt.parts}
+    if all(isinstance(rows, np.ndarray) and rows.dtype == np.uint8 and rows.ndim == 2 for rows in parts.values()):
+        n, k = fmt.shape(parts)
+        k = np.size(blocks[GROUPS]) if GROUPS in blocks else k
+        if k >= 0 and all(parts[part.key].shape == (n, part.row_bytes(-(-k // fmt.weights))) for part in fmt.parts):
+            parts = {key: np.ascontiguousarray(rows) for key, rows in parts.items()}
+            if GROUPS in blocks:
+                parts = with_groups(fmt, parts, checked_groups(fmt, tensor, np.asarray(blocks[GROUPS]), k))
+            return n, k, parts
     raise TensorError(f"{tensor}: these are not whole blocks of {fmt.name}")
 
 
 def _measure(fmt: Format, part: Part, label: str, array: np.ndarray) -> tuple[int, int]:
-    """N and the number of blocks in a row, from the array with the largest blocks."""
+    """N and K, from the array with the largest blocks."""
     wanted = "[K, N], packed in 32-bit words" if part.transposed else "uint8 [N, bytes a row]"
     if array.ndim != 2 and (array.ndim != 3 or part.name == BLOCKS or part.transposed):
         raise TensorError(f"{label}: expected {fmt.name} weights as {wanted}, got {_describe(array)}")
@@ -126,6 +131,8 @@ def _measure(fmt: Format, part: Part, label: str, array: np.ndarray) -> tuple[in
     else:
         shape = array.shape[::-1] if part.transposed else array.shape
         n, row_bits = shape[0], int(np.prod(shape[1:])) * bits
+    if fmt.short_last_block and array.ndim == 2 and row_bits % (part.block_bits // fmt.weights * fmt.k_multiple) == 0:
+        return n, row_bits * fmt.weights // part.block_bits
     count, rest = divmod(row_bits - 8 * part.row_bytes(0), part.block_bits)
     if rest or count < 0:
         once = f", and {part.row_bytes(0)} more for the row" if part.row_bytes(0) else ""
@@ -134,7 +141,7 @@ def _measure(fmt: Format, part: Part, label: str, array: np.ndarray) -> tuple[in
             f"{fmt.name}: {part.block_bytes} bytes for every {fmt.weights} weights{once}. "
             "Is the buffer truncated, or in another format?"
         )
-    return n, count
+    return n, count * fmt.weights
 
 
 def _element_bits(part: Part) -> int:
@@ -155,18 +162,47 @@ def _item_bits(part: Part, array: np.ndarray) -> int:
     return _element_bits(part) if _holds_values(part, array) else 8 * array.itemsize
 
 
-def _canonical(part: Part, label: str, array: np.ndarray, n: int, count: int, is_lead: bool) -> np.ndarray:
-    if part.name == BLOCKS:
-        return np.ascontiguousarray(array)
-    rows = 1 if part.per_tensor else n
+def _kept_entries(fmt: Format, part: Part, k: int) -> int:
+    """In a row of K columns, which may stop inside a block."""
+    count, in_block = -(-k // fmt.weights), part.block_bits // _element_bits(part)
+    return _entries(part, count) - (count * fmt.weights - k) * in_block // fmt.weights
+
+
+def _length(part: Part, array: np.ndarray, entries: int) -> int:
+    """Along K, of an array like this one that has so many entries in a row."""
+    return entries if part.along_n else -(-entries * _element_bits(part) // _item_bits(part, array))
+
+
+def _canonical(fmt: Format, part: Part, label: str, array: np.ndarray, n: int, k: int) -> np.ndarray:
+    rows, count = 1 if part.per_tensor else n, -(-k // fmt.weights)
     array = array.astype(array.dtype.newbyteorder("="), copy=False) if not array.dtype.isnative else array
-    result = _converted(part, label, array, rows, count, is_lead)
+    whole = _as_whole_blocks(part, array, n, _kept_entries(fmt, part, k), _entries(part, count))
+    if whole is not None and part.name == BLOCKS:
+        return np.ascontiguousarray(whole)
+    result = None if whole is None else _converted(part, label, whole, rows, count, part is fmt.parts[0])
     if result is None:
-        model = _stored(part, np.zeros((1 if part.per_tensor else n, part.row_bytes(count)), np.uint8), count)
+        model = _stored(fmt, part, np.zeros((rows, part.row_bytes(count)), np.uint8), k)
         raise TensorError(
             f"{label}: expected {_describe(model)} for {n} rows of {count} blocks, got {_describe(array)}"
         )
     return np.repeat(result, n, axis=0) if part.per_tensor else result
+
+
+def _as_whole_blocks(part: Part, array: np.ndarray, n: int, kept: int, entries: int) -> np.ndarray | None:
+    """With plain words, and with each row filled up from `kept` entries. None if the array has no shape that fits."""
+    if (part.in_planes or part.less) and not _holds_values(part, array):
+        length = _length(part, array, kept)
+        shape = (length, -(-n * _element_bits(part) // 32) if part.along_n else n)
+        if array.itemsize != _WORD_BYTES or array.shape != shape:
+            return None
+        array = read_words(part, array, n if part.along_n else kept)
+    if kept == entries:
+        return array
+    axis, length = 0 if part.transposed else 1, _length(part, array, kept)
+    if array.ndim != 2 or array.shape[axis] != length:
+        return None
+    added = (0, _length(part, array, entries) - length)
+    return np.pad(array, (added, (0, 0)) if part.transposed else ((0, 0), added))
 
 
 def _converted(part: Part, label: str, array: np.ndarray, n: int, count: int, is_lead: bool) -> np.ndarray | None:
@@ -185,7 +221,10 @@ def _converted(part: Part, label: str, array: np.ndarray, n: int, count: int, is
         return np.zeros((0, part.row_bytes(count)), np.uint8)
     array = array.reshape(n, array.size // n)
     if _holds_values(part, array):
-        return _from_patterns(part, _patterns(part, label, array), count) if array.shape[1] == entries else None
+        if array.shape[1] != entries:
+            return None
+        patterns = _patterns(part, label, array)
+        return _from_patterns(part, patterns + part.less & (1 << bits) - 1 if part.less else patterns, count)
     if array.dtype.kind not in "iu" or (part.element in FLOAT_DTYPES and array.itemsize not in (1, bits // 8)):
         return None
     row_bits = part.head_bits + count * part.block_bits
@@ -258,7 +297,16 @@ def _slots(part: Part, n: int) -> np.ndarray:
     return rows - rows % len(part.order) + np.argsort(part.order)[rows % len(part.order)]
 
 
-def _stored(part: Part, rows: np.ndarray, count: int) -> np.ndarray:
+def _stored(fmt: Format, part: Part, rows: np.ndarray, k: int) -> np.ndarray:
+    count, kept = -(-k // fmt.weights), _kept_entries(fmt, part, k)
+    array = _stored_blocks(part, rows, count)
+    if kept != _entries(part, count):
+        length = _length(part, array, kept)
+        array = np.ascontiguousarray(array[:length] if part.transposed else array[:, :length])
+    return write_words(part, array, len(rows) if part.along_n else kept)
+
+
+def _stored_blocks(part: Part, rows: np.ndarray, count: int) -> np.ndarray:
     if part.name == BLOCKS:
         return rows
     if part.per_tensor:

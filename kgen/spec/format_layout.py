@@ -1,5 +1,6 @@
 """The `layout` of a format: its fields, where their bits lie, and the arrays that hold them."""
 
+import dataclasses
 import math
 import re
 from dataclasses import dataclass, replace
@@ -16,6 +17,7 @@ from kgen.spec.parse import parse_expression
 MAX_WEIGHTS = 1 << 16
 MAX_FIELDS = 64
 TRITS_A_BYTE = 5
+PLANE_RUN = 32  # entries whose bit planes lie together
 FLOAT_BITS = {"f32": 32, "f16": 16, "bf16": 16, "e4m3": 8, "ue4m3": 8, "ue8m0": 8, "e2m1": 4}
 TYPE_BITS = {**FLOAT_BITS, **{f"{sign}{bits}": bits for sign in "ui" for bits in range(1, 17)}, "trit": 2}
 BLOCKS = "blocks"  # the part that holds the interleaved fields of a format that is not split
@@ -29,8 +31,12 @@ _LINE = re.compile(r"(?:\((?P<members>[^()]*)\)|(?P<type>\w+))\s*(?:\[(?P<count>
 _OPTION = re.compile(
     r"stripe (?P<stripe>[0-9]{1,6})|per (?P<per>row|tensor)|(?P<transposed>transposed)|packed along (?P<along>[KN])"
     r"|order(?P<order>(?: [0-9]{1,2}\b)+)|default (?P<default>middle|[0-9]{1,5})"
+    r"|planes from (?P<planes>[0-9]{1,2})|less (?P<less>[0-9]{1,5})|borrow (?P<borrow>[01])"
 )
-_OPTIONS = "stripe S, per row, per tensor, transposed, packed along N, order A B C..., default V"
+_OPTIONS = (
+    "stripe S, per row, per tensor, transposed, packed along N, order A B C..., default V, "
+    "planes from B, less V, borrow 0 or 1"
+)
 
 
 @dataclass(frozen=True)
@@ -78,6 +84,10 @@ class Part:
     along_n: bool = False  # its 32-bit words hold entries of consecutive rows
     order: tuple[int, ...] = ()  # which of a word's entries each of its slots holds
     default: int | None = None  # the bits of every entry when a caller leaves the array out
+    # How a caller's words differ from a plain stream. They count in a digest only where they are set.
+    in_planes: bool = dataclasses.field(default=False, repr=False)  # of 4, 2 and 1 bits for each PLANE_RUN entries
+    less: int = dataclasses.field(default=0, repr=False)  # each entry is stored less this; never in planes
+    borrows: bool = dataclasses.field(default=False, repr=False)  # `less` is subtracted from whole words at once
 
     @property
     def key(self) -> str:
@@ -264,4 +274,19 @@ def _own_part(line: _Line) -> Part:
         if field.type[0] != "u" or field.is_float or default >> field.bits:
             raise SpecError("a default is `middle` or a value of the field, which must be an unsigned integer")
     element = field.type if plain else None
-    return Part(field.name, 0, 0, 0, options.get("per") == "tensor", element, transposed, along_n, order, default)
+    part = Part(field.name, 0, 0, 0, options.get("per") == "tensor", element, transposed, along_n, order, default)
+    return _with_word_options(part, field, options)
+
+
+def _with_word_options(part: Part, member: Field, options: dict[str, str]) -> Part:
+    is_unsigned, less = member.type[0] == "u" and not member.is_float, int(options.get("less", 0))
+    if "planes" in options and not (is_unsigned and part.transposed):
+        raise SpecError("`planes from` is for an unsigned integer that is `transposed`")
+    if "less" in options and (not is_unsigned or not part.along_n or less >> member.bits):
+        raise SpecError("`less` takes a value of the field, which must be an unsigned integer `packed along N`")
+    if "borrow" in options and "less" not in options:
+        raise SpecError("`borrow` says how `less` is subtracted, so it needs `less`")
+    if member.bits in (3, 5, 6, 7) and member.bits >= int(options.get("planes", 8)):
+        return replace(part, in_planes=True)
+    borrows = bool(less) and options.get("borrow") == "1" and 32 % member.bits == 0
+    return replace(part, less=less, borrows=borrows)

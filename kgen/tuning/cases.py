@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from kgen.errors import KgenError, SpecError
-from kgen.runtime.gguf import read_gguf
+from kgen.runtime.gguf_file import read_gguf
 from kgen.schedule.choice import Shape
 from kgen.spec.format import Format
 from kgen.spec.library import op_for_format
@@ -28,7 +28,7 @@ class Case:
 
     op: Op
     shapes: list[Any]  # of Shape, or of NestShape
-    matrices: dict[str, np.ndarray] = field(default_factory=dict)
+    matrices: dict[str, dict[str, np.ndarray]] = field(default_factory=dict)
 
     def workbenches(self, target: str | None, dtype: str | None) -> Iterator[Workbench]:
         """One for each shape, on the first matrix: the others have the same speed."""
@@ -54,12 +54,15 @@ def model_cases(path: str | os.PathLike[str], sizes: list[dict[str, int]]) -> tu
     """The linear ops for each format and shape of a GGUF file's matrices, and the reason for each that is left out."""
     if any(axis != "M" for given in sizes for axis in given):
         raise KgenError(f"the tensors of {path} have their own N and K. Give only M, as in --shape M=1")
-    groups: dict[tuple[Format, int, int], dict[str, np.ndarray]] = defaultdict(dict)
+    groups: dict[tuple[Format, int, int], dict[str, dict[str, np.ndarray]]] = defaultdict(dict)
     left_out = []
     for tensor in read_gguf(path):
         if tensor.is_quantized and len(tensor.shape) > 1 and all(tensor.shape):
             try:
-                groups[tensor.format, tensor.shape[-2], tensor.shape[-1]] |= tensor.matrices()
+                weights, (n, k) = tensor.format, tensor.shape[-2:]
+                if k % weights.weights:
+                    raise SpecError(f"{tensor.name} has K = {k}, which is not whole blocks of {weights.name}")
+                groups[weights, n, k] |= tensor.matrices()
             except SpecError as reason:
                 left_out.append(str(reason))
     if not groups:

@@ -1,5 +1,6 @@
 """Weights in a format: every shipped one, and random ones from the grammar."""
 
+import checkpoints
 import numpy as np
 import pytest
 from gpu_bench import ARCHS, Case, on
@@ -8,6 +9,8 @@ from random_formats import draw_format
 
 from kgen.packing.normal import normal_form
 from kgen.packing.slabs import slab_layout
+from kgen.runtime import dispatch, prepare
+from kgen.runtime.cuda.timing import to_device, to_host
 from kgen.spec.format import read_format
 from kgen.spec.library import load_op, op_for_format, op_names
 
@@ -96,3 +99,22 @@ def test_a_finer_output_never_sees_rounded_weights():
     case = Case(op, (40, 33, 512))
     assert {choice.kernel for choice in case.layer.candidates(case.tensors)} == {"slabs"}
     case.check(slack=0)
+
+
+@pytest.mark.parametrize("case", checkpoints.IRREGULAR)
+def test_act_order_and_short_blocks(case):
+    name, make = checkpoints.IRREGULAR[case]
+    fmt, (arrays, weights) = read_format(name), make()
+    np.testing.assert_array_equal(dispatch(op_for_format("dequantize_F", fmt), {"w": arrays}, target="cuda"), weights)
+    calls = [("linear_F", 1, np.float32, 1e-5)]
+    if case == "uneven groups":
+        calls += [("linear_F_a8", 5, np.float32, 1e-2), ("linear_F", 41, np.float16, 2e-3)]
+    for family, rows, dtype, limit in calls:
+        layer = prepare(op_for_format(family, fmt), {"w": arrays}, target="cuda")
+        x = np.random.default_rng(0).standard_normal((rows, weights.shape[1])).astype(dtype)
+        expected, tensors = x.astype(float) @ weights.T, {"x": to_device(x)}
+        for choice in {choice.kernel: choice for choice in reversed(layer.candidates(tensors))}.values():
+            pinned = layer.pinned(choice)
+            workspace = to_device(np.full(pinned.workspace_bytes(tensors), 255, np.uint8))
+            y = to_host(dispatch(pinned, tensors, workspace=workspace))
+            assert np.linalg.norm(y - expected) < limit * np.linalg.norm(expected), choice

@@ -30,9 +30,9 @@ def test_every_array_of_a_split_format_is_checked(name):
     fmt = kgen.load_format(name)
     arrays = fmt.quantize(gaussian(16, 512))
     for key, array in arrays.items():
-        for axis in range(array.ndim):
+        for axis in range(array.ndim - (name == "int8_row" and key == "weight")):  # whose rows may have any length
             with pytest.raises(kgen.KgenError, match=r"blocks\['\w+'\]: "):
-                fmt.dequantize(arrays | {key: np.delete(array, range(min(9, array.shape[axis] - 1)), axis)})
+                fmt.dequantize(arrays | {key: np.delete(array, range(array.shape[axis] // 2), axis)})
         if key != "zero_points":  # which has a default
             with pytest.raises(kgen.KgenError, match=f"{key}: missing"):
                 fmt.dequantize({other: array for other, array in arrays.items() if other != key})

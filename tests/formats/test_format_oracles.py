@@ -4,24 +4,18 @@ import gguf
 import ml_dtypes
 import numpy as np
 import pytest
+from checkpoints import gptq, packed
 from format_samples import GGUF_TYPES, gaussian
 
 import kgen
 from kgen.runtime import dispatch
 
 N, K = 64, 256
-AWQ_ORDER = [0, 2, 4, 6, 1, 3, 5, 7]
 
 
 @pytest.fixture
 def rng():
     return np.random.default_rng(0)
-
-
-def packed(codes, bits, word=np.uint8):
-    """The last axis as a stream of bits, low bit first, with each row padded to whole bytes."""
-    stream = (codes[..., None] >> np.arange(bits) & 1).astype(np.uint8).reshape(*codes.shape[:-1], -1)
-    return np.ascontiguousarray(np.packbits(stream, axis=-1, bitorder="little")).view(word)
 
 
 @pytest.mark.parametrize("name", GGUF_TYPES)
@@ -66,35 +60,6 @@ def test_nf4_levels_are_quantiles_of_the_normal_distribution():
     np.testing.assert_allclose(levels, np.r_[-np.array(below[:0:-1]), above] / above[-1], atol=1e-6)
 
 
-def grouped(rng, bits, group):
-    """Codes [K, N], zero points and scales [K / group, N], and the weights [N, K] that they stand for."""
-    q, zeros = rng.integers(0, 1 << bits, (K, N)), rng.integers(0, 1 << bits, (K // group, N))
-    scales = rng.uniform(0.001, 0.1, zeros.shape).astype(np.float16)
-    return q, zeros, scales, (scales.astype(float).repeat(group, 0) * (q - zeros.repeat(group, 0))).astype("f4").T
-
-
-def gptq_checkpoint(rng, bits=4, group=128, zero_shift=1):
-    q, zeros, scales, weights = grouped(rng, bits, group)
-    qzeros = packed((zeros - zero_shift) % (1 << bits), bits, np.int32)
-    g_idx = np.arange(K, dtype=np.int32) // group
-    return {"qweight": packed(q.T, bits, np.int32).T, "qzeros": qzeros, "scales": scales, "g_idx": g_idx}, weights
-
-
-@pytest.mark.parametrize(
-    ("bits", "group", "zero_shift"), [(4, 128, 1), (4, 32, 0), (2, 64, 1), (3, 128, 1), (8, 128, 1), (4, K, 1)]
-)
-def test_gptq_checkpoint(rng, bits, group, zero_shift):
-    arrays, weights = gptq_checkpoint(rng, bits, group, zero_shift)
-    fmt = kgen.load_format("gptq", bits=bits, group=group, zero_shift=zero_shift)
-    np.testing.assert_array_equal(fmt.dequantize(arrays), weights)
-    made = fmt.quantize(weights)
-    assert {name: (array.dtype, array.shape) for name, array in made.items()} == {
-        "qweight": (np.int32, (K * bits // 32, N)),
-        "qzeros": (np.int32, (K // group, N * bits // 32)),
-        "scales": (np.float16, (K // group, N)),
-    }
-
-
 def test_a_symmetric_gptq_checkpoint_stores_the_zero_point_8_as_7():
     arrays = {
         "qweight": np.full((16, 8), 0x76543210, np.int32),
@@ -104,24 +69,10 @@ def test_a_symmetric_gptq_checkpoint_stores_the_zero_point_8_as_7():
     assert kgen.load_format("gptq").dequantize(arrays)[5, :8].tolist() == list(range(-8, 0))
 
 
-def test_act_order_is_refused_by_name(rng):
-    arrays, _ = gptq_checkpoint(rng)
-    with pytest.raises(kgen.KgenError, match=r"g_idx.*Act-order"):
-        kgen.load_format("gptq").dequantize(arrays | {"g_idx": rng.permutation(arrays["g_idx"])})
-
-
-def test_split_weights_reach_an_op_in_any_of_three_ways(rng):
-    arrays, weights = gptq_checkpoint(rng, group=64)
+def test_split_weights_reach_an_op_in_any_of_three_ways():
+    arrays, weights = gptq(N, K, group=64)
     for given in (arrays, {"w": arrays}, {f"w_{name}": array for name, array in arrays.items()}):
         np.testing.assert_array_equal(dispatch("dequantize_gptq(group=64)", given, target="reference"), weights)
-
-
-@pytest.mark.parametrize("group", [32, 128])
-def test_awq_checkpoint(rng, group):
-    q, zeros, scales, weights = grouped(rng, 4, group)
-    qweight, qzeros = (packed(a.reshape(-1, N // 8, 8)[..., AWQ_ORDER].reshape(-1, N), 4, np.int32) for a in (q, zeros))
-    got = kgen.load_format("awq", group=group).dequantize({"qweight": qweight, "qzeros": qzeros, "scales": scales})
-    np.testing.assert_array_equal(got, weights)
 
 
 def onnx_runtime_weights(arrays, n, k, bits, group):
@@ -172,14 +123,22 @@ def test_a_scale_per_row(rng, shape):
     np.testing.assert_array_equal(got, q * scales.reshape(N, 1))
 
 
-def test_a_scale_per_tensor(rng):
-    q, scales = rng.integers(0, 16, (N, K)), rng.uniform(0, 448, (N, K // 16)).astype(ml_dtypes.float8_e4m3fn)
-    arrays = {"weight": packed(q, 4), "weight_scale": scales, "weight_scale_2": np.float32(3e-5)}
-    levels = q.astype(np.uint8).view(ml_dtypes.float4_e2m1fn).astype(float)
-    expected = float(np.float32(3e-5)) * scales.astype(float).repeat(16, 1) * levels
-    np.testing.assert_array_equal(kgen.load_format("nvfp4_modelopt").dequantize(arrays), expected.astype(np.float32))
-
-
 def test_q1_0_has_a_set_bit_for_plus():
     block = np.frombuffer(np.float16(2).tobytes() + b"\x05" + b"\x00" * 14 + b"\x80", np.uint8)
     assert kgen.load_format("q1_0").dequantize(block[None])[0].tolist() == [2, -2, 2] + [-2] * 124 + [2]
+
+
+def test_q2_0_counts_from_minus_1():
+    block = np.frombuffer(np.float16(2).tobytes() + b"\xe4" + b"\x55" * 14 + b"\xd5", np.uint8)
+    assert kgen.load_format("q2_0").dequantize(block[None])[0].tolist() == [-2, 0, 2, 4] + [0] * 59 + [4]
+
+
+def test_matmul_nbits_in_act_order_equals_onnx_runtime(rng):
+    arrays = {
+        "B": rng.integers(0, 256, (7, 4, 16), np.uint8),
+        "scales": (rng.integers(1, 999, (7, 4)) / 1024).astype(np.float32),
+        "zero_points": rng.integers(0, 16, (7, 4)).astype(np.float32),  # with g_idx, ONNX Runtime ignores packed ones
+        "g_idx": rng.permutation(np.arange(128, dtype=np.int32) // 32),
+    }
+    got = kgen.load_format("matmul_nbits").dequantize(arrays)
+    np.testing.assert_array_equal(got, onnx_runtime_weights(arrays, 7, 128, 4, 32))

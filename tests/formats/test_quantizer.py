@@ -12,6 +12,8 @@ from kgen.runtime.quantizer import native, rows
 from kgen.spec.format import read_format
 from kgen.toolchain.cc import missing_features
 
+WITH_SCALES = [name for name in SHIPPED if name != "f8_e4m3"]
+
 # The relative RMS error of ggml's quantizer on gaussian(32, 4096, 0.02). tools/bench_quantizer.py runs it live.
 GGML_ERRORS = {
     "q4_0": 0.08581,
@@ -44,7 +46,17 @@ def test_error_on_heavy_tails_is_no_more_than_the_gguf_packages(name):
     assert round_trip_error(fmt, values) <= relative_error(fmt.dequantize(theirs), values)
 
 
-@pytest.mark.parametrize("name", SHIPPED)
+def test_fp8_rounds_to_the_nearest_and_needs_a_scale_for_large_weights():
+    values, fmt = gaussian(4, 77), kgen.load_format("f8_e4m3")
+    np.testing.assert_array_equal(
+        fmt.dequantize(fmt.quantize(values)), values.astype(ml_dtypes.float8_e4m3fn).astype("f4")
+    )
+    with pytest.raises(kgen.KgenError, match="too large"):
+        fmt.quantize(values * 1e3)
+    assert round_trip_error(kgen.load_format("f8_e4m3", scaled=1), values * 1e3) < 0.03
+
+
+@pytest.mark.parametrize("name", WITH_SCALES)
 def test_error_is_near_the_bound_for_the_formats_size(name):
     fmt = kgen.load_format(name)
     # No code of b bits a weight gets below 2^-b on Gaussian weights. A float32 for each 32 wastes half a bit.
@@ -55,7 +67,7 @@ def test_error_is_near_the_bound_for_the_formats_size(name):
     )
 
 
-@pytest.mark.parametrize("name", SHIPPED)
+@pytest.mark.parametrize("name", WITH_SCALES)
 def test_zeros_stay_zeros_and_tiny_weights_do_no_harm(name):
     fmt, values = kgen.load_format(name), gaussian(4, 512)
     values[0], values[1], values[2] = 0, values[1] * 1e-7, values[2] * 1e-42
@@ -66,7 +78,7 @@ def test_zeros_stay_zeros_and_tiny_weights_do_no_harm(name):
     assert not fmt.dequantize(fmt.quantize(values * 0)).any()
 
 
-@pytest.mark.parametrize("name", SHIPPED)
+@pytest.mark.parametrize("name", WITH_SCALES)
 @pytest.mark.parametrize("size", [1e3, 1e6, 1e8, 6e37])
 def test_large_weights_are_held_well_or_refused(name, size):
     fmt, values = kgen.load_format(name), gaussian(1, 512)

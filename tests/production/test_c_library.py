@@ -4,6 +4,7 @@ import platform
 import shutil
 import subprocess
 
+import checkpoints
 import numpy as np
 import pytest
 from c_caller import Library, Problem, as_stored, buffer, has_guards
@@ -45,6 +46,7 @@ fusion: x * row + column
 USUAL = [
     *("linear_q8_0_a8", "linear_gptq_a8", "linear_fp8", "dequantize_awq", "dequantize_q4_k"),
     *("dequantize_nvfp4_modelopt", "dequantize_matmul_nbits", "requantize_u8", "quantize_i8_dynamic", *SPECS),
+    *("dequantize_gptq(bits=7, group=32)", "linear_nvfp4_modelopt_a8"),
 ]
 COMPLETE = ["linear_w8a8", "linear_q4_0_a8"]
 
@@ -119,6 +121,23 @@ def test_the_bits_are_pythons(usual, folder, name):
     op = load_op(folder / f"{name}.yaml" if name in SPECS else name)
     for shape in shapes(op, [0, 1, 37]):
         Call(usual, op, shape).check()
+
+
+@pytest.mark.parametrize(
+    ("name", "make"),
+    [
+        ("linear_gptq_a8", lambda: checkpoints.gptq(40, 200)),
+        ("linear_nvfp4_modelopt_a8", lambda: checkpoints.modelopt(19, 48)),
+    ],
+)
+def test_checkpoints_with_a_short_last_block(usual, name, make):
+    op, (arrays, weights) = load_op(name), make()
+    (n, k), given = weights.shape, {f"w_{key}": np.array(array) for key, array in arrays.items()}
+    for m in (1, 9):
+        problem, x = Problem(m, n, k), np.random.default_rng(0).standard_normal((m, k), np.float32)
+        y, room = buffer(4 * m * n), buffer(usual.sizes(op, "workspace_bytes", problem)[1])
+        assert usual.run(op, problem, usual.packed(op, problem, given), {"x": x, "y": y}, room) == "OK"
+        assert np.linalg.norm(y.view("f4").reshape(m, n) - x @ weights.T) < 0.01 * np.linalg.norm(x @ weights.T)
 
 
 def test_a_usual_build_runs_a_few_rows_one_by_one(usual):

@@ -8,17 +8,19 @@ from kgen.emitters.c import kernels, programs, stored
 from kgen.errors import TargetError, TensorError
 from kgen.packing.cpu import aligned_bytes, pack_bytes
 from kgen.packing.offsets import Folding, fold_offsets
-from kgen.runtime.backend import Backend, Constants
+from kgen.runtime.backend import Backend, Constants, Plan
 from kgen.runtime.cpu import native
-from kgen.runtime.cpu.base import CpuBackend
+from kgen.runtime.cpu.base import COLUMNS, CpuBackend
 from kgen.runtime.cpu.plan import CpuPlan
 from kgen.runtime.cpu.products import Products
 from kgen.runtime.cpu.walks import Walks
+from kgen.runtime.host_columns import GatheringPlan
 from kgen.schedule.choice import Choice, Shape
 from kgen.schedule.cpu import blocking
 from kgen.schedule.cpu.isa import ISAS, Isa
 from kgen.schedule.cpu.job import Job, aligned
 from kgen.schedule.cpu.method import Blocks, Floats, Integers, method_for
+from kgen.spec.format_columns import Columns
 from kgen.spec.op import Op
 from kgen.toolchain import cc
 
@@ -39,13 +41,27 @@ def backend_kind(op: Op) -> type[CpuBackend]:
     return kinds.get(op.kind, Walks)
 
 
-class _Dequantize(CpuBackend):
+class _Matrix(CpuBackend):
+    """An op whose weights are one matrix [N, K]."""
+
+    def plan(self, op: Op, shape: Shape, choice: Choice) -> Plan:
+        if COLUMNS[0] not in self.arrays:
+            return self.job_plan(op, shape, choice)
+        columns = Columns(*(self.arrays[name] for name in COLUMNS))
+        return GatheringPlan(lambda whole: self.job_plan(op, whole, choice), op, shape, columns)
+
+    def job_plan(self, op: Op, shape: Shape, choice: Choice) -> CpuPlan:
+        """For the K that was packed."""
+        raise NotImplementedError
+
+
+class _Dequantize(_Matrix):
     """Its output runs along K, as stored weights do, so they are kept as they came."""
 
     def pack(self, op: Op, constants: Constants) -> None:
         self.arrays |= {key: part.copy() for key, part in constants.blocks.items()}
 
-    def plan(self, op: Op, shape: Shape, choice: Choice) -> CpuPlan:
+    def job_plan(self, op: Op, shape: Shape, choice: Choice) -> CpuPlan:
         assert op.format is not None
         job = Job(*shape, choice["threads"], items=shape.n, task_items=blocking.items_a_task(shape.k))
         sources = {"each": stored.dequantize_source(op.format, op.output.dtype, self.isa)}
@@ -53,7 +69,7 @@ class _Dequantize(CpuBackend):
         return CpuPlan(self.bind, job, sources, [None, None, op.output.name, *parts])
 
 
-class _Matmul(CpuBackend):
+class _Matmul(_Matrix):
     def pack(self, op: Op, constants: Constants) -> None:
         self.method = method = method_for(op, self.isa)
         self.folding: Folding | None = None
@@ -99,7 +115,7 @@ class _Matmul(CpuBackend):
     def candidates(self, op: Op, shape: Shape) -> Sequence[Choice]:
         return blocking.matmul_candidates(op, self.method, shape, self.processor)
 
-    def plan(self, op: Op, shape: Shape, choice: Choice) -> CpuPlan:
+    def job_plan(self, op: Op, shape: Shape, choice: Choice) -> CpuPlan:
         method, folding, k = method_for(op, self.isa, choice.kernel == "direct"), self.folding, shape.k
         cut = blocking.blocking(method, shape, choice)
         in_place = isinstance(method, Integers) and method.reads_in_place(k, bool(folding and folding.row_sums))

@@ -7,14 +7,15 @@ from typing import Any
 import numpy as np
 
 from kgen.emitters.c import default_sources
-from kgen.runtime.backend import Constants
+from kgen.runtime.backend import Constants, Plan
 from kgen.runtime.cpu import native, processor
-from kgen.runtime.cpu.plan import CpuPlan
 from kgen.schedule.choice import Choice
 from kgen.schedule.cpu import blocking
 from kgen.schedule.cpu.isa import Isa
 from kgen.spec.op import Op, Slot
 from kgen.toolchain import binaries, cache
+
+COLUMNS = ("@sources", "@places")  # among the arrays, for weights whose columns were sorted
 
 
 @lru_cache(maxsize=1024)
@@ -30,6 +31,8 @@ class CpuBackend:
         self.processor = processor.this_processor()
         weights = op.w.name if op.is_product else None
         self.arrays = {name: array.copy() for name, array in constants.arrays.items() if name != weights}
+        constants, columns = constants.in_whole_blocks(op)
+        self.arrays |= dict(zip(COLUMNS, columns, strict=True)) if columns else {}
         self.pack(op, constants)
         self.packed_bytes = sum(array.nbytes for array in self.arrays.values())
 
@@ -42,7 +45,7 @@ class CpuBackend:
     def candidates(self, op: Op, shape: Any) -> Sequence[Choice]:
         return blocking.map_candidates(op, shape, self.isa, self.processor)
 
-    def plan(self, op: Op, shape: Any, choice: Choice) -> CpuPlan:
+    def plan(self, op: Op, shape: Any, choice: Choice) -> Plan:
         raise NotImplementedError
 
     def bound(self, slots: Iterable[Slot]) -> list[np.ndarray | str]:

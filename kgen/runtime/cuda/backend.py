@@ -13,6 +13,7 @@ from kgen.runtime.cuda.probe import require_right
 from kgen.runtime.cuda.weights import Weights
 from kgen.schedule.choice import Choice, Shape
 from kgen.schedule.cuda.candidates import candidates
+from kgen.schedule.cuda.columns import with_gather
 from kgen.schedule.cuda.problem import Problem, check_supported, rounding_slack
 from kgen.schedule.cuda.steps import steps_for
 from kgen.spec.op import Op
@@ -33,6 +34,7 @@ class CudaBackend:
         self.packed_bytes = self._weights.allocation.size
 
     def problem(self, op: Op, shape: Shape) -> Problem:
+        shape = shape._replace(k=self._weights.sorted_k or shape.k)
         return Problem(op, shape, self.device.machine, self._weights.folding, self._weights.fit_f16)
 
     def tuning_key(self, op: Op) -> str:
@@ -49,6 +51,8 @@ class CudaBackend:
         problem = self.problem(op, shape)
         steps = steps_for(problem, choice)
         require_right(self.device, problem, self._weights, choice, steps)
+        if self._weights.sorted_k:
+            steps = with_gather(steps, problem, shape.k)
         return CudaPlan(self.device, op, self._weights, steps)
 
 

@@ -12,6 +12,7 @@ from kgen.runtime.backend import Constants
 from kgen.runtime.cuda import buffers
 from kgen.runtime.cuda.device import Device
 from kgen.schedule.cuda import launches as names
+from kgen.schedule.cuda.columns import COLUMNS
 from kgen.schedule.cuda.launches import round_up
 from kgen.schedule.cuda.problem import weight_layout
 from kgen.spec.dtypes import F16, I32, U8
@@ -50,10 +51,14 @@ class Weights(Resident):
         self.folding = Folding()
         self.fit_f16 = True
         self.given = frozenset(constants.arrays)
+        constants, columns = constants.in_whole_blocks(op)
+        self.sorted_k = constants.k if columns else None
         scalars = {name: array for name, array in constants.arrays.items() if not array.shape}
         arrays = {name: array for name, array in constants.arrays.items() if array.ndim == 1}
         if op.kind == "matmul" and op.x.dtype.is_integer:
             arrays |= self._fold(op, constants.arrays)
+        if columns:
+            arrays[COLUMNS] = columns.places if op.kind == "dequantize" else columns.sources
         contents: Contents = {}
         if op.kind != "elementwise":
             contents[names.PACKED] = self._packed(op, constants)

@@ -15,6 +15,7 @@ from kgen.runtime.quantizer.model import Model, model_of
 from kgen.runtime.quantizer.search import Search, Setting
 from kgen.spec.format import Blocks, Format
 from kgen.spec.format_bits import write_field
+from kgen.spec.format_columns import groups_in_order, with_groups
 
 _WEIGHTS_AT_ONCE = 1 << 19  # with fewer, threads spend their time waiting for the GIL
 _VECTOR_WEIGHTS_AT_ONCE = 1 << 15
@@ -27,6 +28,13 @@ _ROUNDING = 0.02  # a relative error that the rounding of a scale can explain
 def quantize(fmt: Format, values: np.ndarray) -> Blocks:
     """`values` is [N, K] of any float type."""
     n, k = values.shape
+    if fmt.short_last_block and k % fmt.k_multiple:
+        raise TensorError(
+            f"a row of {k} values is not a multiple of {fmt.k_multiple}, as {fmt.name} needs. Pad the rows"
+        )
+    if fmt.short_last_block and k % fmt.weights:
+        blocks = quantize(fmt, np.pad(values, ((0, 0), (0, -k % fmt.weights))))
+        return with_groups(fmt, blocks, groups_in_order(fmt, k))
     if k % fmt.weights:
         raise TensorError(
             f"a row of {k} values is not whole blocks of {fmt.name}, which have {fmt.weights} weights. "

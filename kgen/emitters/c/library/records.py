@@ -55,18 +55,22 @@ def _size(*terms: tuple[int, int]) -> str:
     return _list("size_term", (f"{{{span}, {size}}}" for span, size in (*(t for t in terms if t[1]), (0, 0))))
 
 
-def _part(part: Part) -> str:
+def _part(part: Part, is_short: bool) -> str:
     bits = TYPE_BITS[part.element] if part.element else 8
     is_whole = part.name == BLOCKS
     return _braced(
         {
             "once_bits": 8 * part.row_bytes(0) if is_whole else part.head_bits,
             "block_bits": 8 * part.block_bytes if is_whole else part.block_bits,
+            "block_entries": is_short and part.block_bits // bits,
             "item_bits": part.transposed and (bits if part.along_n or part.element in FLOAT_DTYPES else 32),
             "default_bits": part.default is not None and bits,
             "default_value": part.default,
             "is_per_tensor": part.per_tensor,
             "is_along_n": part.along_n,
+            "entry_bits": (part.in_planes or part.less > 0) and bits,
+            "less": part.less,
+            "borrows": part.borrows,
             "order_count": len(part.order),
             "places": part.order and _list("int", map(part.order.index, range(len(part.order)))),
         }
@@ -110,6 +114,7 @@ class _Writer:
             "tensor_count": len(self.members),
             "kernels_count": len(kernels),
             "part_count": op.format and len(op.format.parts),
+            "k_multiple": self._k_multiple(),
             "block_weights": op.format.weights if op.format else 1,
             **{name: (op.allowed("c", name) or [0])[0] for name in ("threads", "block_m", "block_k")},
             **own,
@@ -117,6 +122,13 @@ class _Writer:
         lists = {"tensors": ("tensor_record", map(self._tensor, self.members)), "kernels": ("kernels_record", kernels)}
         lines = [_braced(fields)[1:-1], *(f".{name} = " + _list(*parts, "\n        ") for name, parts in lists.items())]
         return "&(const op_record){\n" + "".join(f"    {line},\n" for line in lines) + "},"
+
+    def _k_multiple(self) -> int:
+        """A matmul fills x up with zeros to a whole record, so a short last block must end within that record."""
+        if not (fmt := self.op.format):
+            return 1
+        is_filled = self.op.kind == "matmul" and method_for(self.op, self.isa).period % fmt.weights == 0
+        return fmt.k_multiple if is_filled else fmt.weights
 
     def _tensor(self, member: Member) -> str:
         slot = member.slot
@@ -127,7 +139,7 @@ class _Writer:
                 "axes": " | ".join(f"ALONG_{axis}" for axis in slot.layout),
                 "bytes": slot.dtype.size,
                 "is_streamed": slot.name in self.streamed,
-                "part": member.part and _part(member.part),
+                "part": member.part and _part(member.part, bool(self.op.format and self.op.format.short_last_block)),
             }
         )
 
