@@ -11,7 +11,7 @@ from kgen.packing.form import Factor, NormalForm, Term
 from kgen.packing.normal import normal_form
 from kgen.spec.format import Format
 from kgen.spec.format_arrays import stored_arrays
-from kgen.spec.format_layout import BLOCKS, Field
+from kgen.spec.format_layout import BLOCKS, PLANE_RUN, Field
 from kgen.spec.format_map import bit_map, span
 
 _MOST_RUNS = 40
@@ -64,6 +64,11 @@ def _print_arrays(fmt: Format) -> None:
     named = {f"w_{name}": array for name, array in arrays.items()} if isinstance(arrays, dict) else {"w": arrays}
     listing = ", ".join(f"{name} {array.dtype}{list(array.shape)}" for name, array in named.items())
     print(f"\nTensors for N={_EXAMPLE_ROWS}, K={k}: {listing}")
+    for part in fmt.parts:
+        if part.in_planes:
+            print(f"  {part.name} is given as bit planes of {PLANE_RUN} entries; the bit map shows it regrouped")
+        if part.less:
+            print(f"  {part.name} is given less {part.less}{', with a borrow within each word' * part.borrows}")
 
 
 def _print_normal_form(fmt: Format, form: NormalForm) -> None:
