@@ -7,7 +7,7 @@ import typer
 from kgen.cli.models import heading
 from kgen.cli.options import Inputs, ModelShapes, Target
 from kgen.cli.terminal import counted, print_table, progress, shortened
-from kgen.errors import TargetError
+from kgen.errors import KgenError, TargetError
 from kgen.tuning.layer_errors import Difference, layer_errors, output_errors
 from kgen.tuning.model_runs import ModelRun
 
@@ -19,8 +19,11 @@ def verify(
     shape: ModelShapes = None,
     inputs: Inputs = None,
     target: Target = "c",
+    tolerance: Annotated[float, typer.Option(help="The largest own error that a layer may have.")] = 0.05,
 ) -> None:
-    """Compares each layer of a model with the reference, and shows where error enters."""
+    """Compares each layer of a model with the reference, and fails if one is wrong or adds a large error."""
+    if not tolerance >= 0:
+        raise KgenError(f"--tolerance is a relative error, such as 0.01, not {tolerance}")
     run, layers = ModelRun(model, target, shape or [], inputs), []
     count = len({call.step for call in run.plan.table.calls})
     with progress(logged=False) as show:
@@ -49,6 +52,9 @@ def verify(
     if faults := [f"{name}: {found.fault}" for name, found in zip(names, layers, strict=True) if found.fault]:
         raise TargetError("\n  ".join([f"the reference disagrees with {counted(len(faults), 'layer')}:", *faults]))
     print("Every kernel agrees with the reference on the inputs that it had")
+    if large := [f"{name}: {error:.1e}" for name, error in entering.items() if not error <= tolerance]:
+        problem = f"the own error of {counted(len(large), 'layer')} is above the tolerance of {tolerance:g}:"
+        raise KgenError("\n  ".join([problem, *large]))
 
 
 def _figures(own: Difference | None, total: Difference | None) -> tuple[str, ...]:

@@ -77,6 +77,18 @@ def test_verify_names_the_layer_where_error_enters(save, monkeypatch):
     assert "first enters at layer 3 (block)" in ran.out and "with 1 layer:\n  layer 3 (block): y[0] is" in ran.err
 
 
+def test_verify_fails_on_a_large_own_error_though_the_kernel_is_right(save, tmp_path):
+    net = Net()  # fused, the sum keeps the bits that float16 drops
+    path = save(net.model(net.Sub(net.Add(net.input(np.float16([0.5, 3])), np.float16(2048)), np.float16(2048))))
+    np.save(inputs := tmp_path / "x.npy", net.feed["x"])
+    ran = kgen("verify", path, "--inputs", inputs, status=1)
+    assert "WRONG" not in ran.out and re.search(
+        r"1 layer is above the tolerance of 0.05:\n  layer 1 .*2.8e-01", ran.err
+    )
+    kgen("verify", path, "--inputs", inputs, "--tolerance", "0.3")
+    assert "not nan" in kgen("verify", path, "--tolerance", "nan", status=1).err
+
+
 def test_bench_prints_time_and_error(save):
     out = kgen("bench", save(encoder().proto), "--shape", "batch=2,seq=5").out
     *_, time, _, error = row(out, "[2, 5]")
