@@ -29,6 +29,7 @@ BUILDS: dict[str, tuple[tuple[str, ...], tuple[str, ...]]] = {
     "clang": (("clang", *AS_C, "-O2", "-march=native"), ()),
     "clang++": (("clang++", *AS_CPP, "-O2"), ()),
     "neon": ((*_NEON, *AS_C, "-O2"), ("qemu-aarch64",)),
+    "arm32": (("arm-linux-gnueabihf-gcc", "-static", *AS_C, "-O2"), ("qemu-arm",)),
     **{f"cuda-{arch}": for_cuda(arch, False) for arch in ("sm_80", "sm_90a")},
     **{f"cuda-model-{arch}": for_cuda(arch, True) for arch in ("sm_80", "sm_90a")},
 }
@@ -70,7 +71,7 @@ def main() -> int:
                 try:
                     if arch not in programs:
                         programs[arch] = HeaderProgram(model, feed, Path(folder, arch or "c"), **options)
-                    programs[arch].build(BUILDS[build][0])
+                    programs[arch].build(BUILDS[build][0], ["-lm"] * (build == "arm32"))
                     outputs = programs[arch].run(feed, BUILDS[build][1])
                     faults = [text for name, got in outputs.items() if (text := fault(name, got, data))]
                 except (KgenError, RuntimeError) as error:

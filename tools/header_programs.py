@@ -65,7 +65,6 @@ def for_cuda(arch: str, on_model: bool) -> tuple[tuple[str, ...], tuple[str, ...
     build: tuple[str, ...] = (
         NVCC or "nvcc",
         "-std=c++17",
-        "--fmad=false",
         "-Werror=all-warnings",
         "-Xcompiler=-Wall,-Wextra,-Werror",
     )
@@ -104,8 +103,9 @@ class HeaderProgram:
         self.main = folder / ("main.cu" if options.get("target") == "cuda" else "main.c")
         self.main.write_text(_ANY + _MAIN % {"header": self.files[0].name, "name": name, **parts})
 
-    def build(self, command: Sequence[str]) -> None:
-        done = subprocess.run([*command, self.main.name, "-o", "main"], cwd=self.folder, capture_output=True, text=True)
+    def build(self, command: Sequence[str], libraries: Sequence[str] = ()) -> None:
+        arguments = [*command, self.main.name, "-o", "main", *libraries]
+        done = subprocess.run(arguments, cwd=self.folder, capture_output=True, text=True)
         if done.returncode:
             raise RuntimeError(f"{' '.join(command)} failed:\n{done.stderr[:6000]}")
 

@@ -144,8 +144,8 @@ DEVICE void finish_run(const Args &args, const Row &row, const Columns &columns,
         const float v0 = (float)sum;
         const float v1 = row.x_scale_value;
         const float v2 = row.w_scale_value;
-        const float v3 = v1 * v2;
-        const float v4 = v0 * v3;
+        const float v3 = __fmul_rn(v1, v2);
+        const float v4 = __fmul_rn(v0, v3);
         result[i] = v4;
     }
     store_run(args.y_data, index, args.n - n, to_bf16(result));

@@ -57,13 +57,20 @@ def build(folder, *arguments):
             {},
             marks=[needs("aarch64-linux-gnu-gcc"), needs("qemu-aarch64")],
         ),
+        pytest.param(
+            encoder,
+            ("arm-linux-gnueabihf-gcc", *AS_C, "-static"),
+            {"target": "c:portable"},
+            marks=[needs("arm-linux-gnueabihf-gcc"), needs("qemu-arm")],
+        ),
     ],
 )
 def test_a_header_gives_the_references_answer(tmp_path, make, compiler, options):
     sample = make()
     program = HeaderProgram(sample.proto, feed := sample.feed(3), tmp_path, **options)
-    program.build(compiler)
-    got = program.run(feed, ["qemu-aarch64"] if "aarch64" in compiler[0] else [])
+    machine = compiler[0].partition("-linux")[0]
+    program.build(compiler, ["-lm"] * (machine == "arm"))
+    got = program.run(feed, [f"qemu-{machine}"] * (machine != compiler[0]))
     for name, want in kgen.compile(sample.proto, target="reference").run(feed).items():
         np.testing.assert_allclose(got[name], want, rtol=0, atol=sample.tolerance, strict=True)
 
@@ -77,6 +84,15 @@ def test_every_path_of_every_kind_of_layer_is_cpp(tmp_path):
     on_x86 = "x86" in build(tmp_path, "c++", "-dumpmachine")
     for flags in [(), AVX2, ("-march=icelake-server",)] if on_x86 else [()]:
         build(tmp_path, "c++", *AS_CPP, *flags, "-fsyntax-only", "all.cpp")
+
+
+@needs("gcc")
+@pytest.mark.parametrize("flag", ["-ffast-math", "-funsafe-math-optimizations", "-freciprocal-math"])
+def test_a_flag_that_would_change_results_is_refused(tmp_path, flag):
+    net = Net()
+    program = HeaderProgram(net.model(net.Relu(net.input(np.float32([1])))), net.feed, tmp_path, target="c:portable")
+    with pytest.raises(RuntimeError, match="without -ffast-math or its parts"):
+        program.build(("gcc", *AS_C, flag, "-E"))
 
 
 def test_two_models_share_a_program_and_refuse_bad_arguments(tmp_path):

@@ -14,7 +14,7 @@ from kgen.spec.program import Program, Step
 _SPELLINGS = {
     "add": "{} + {}",
     "sub": "{} - {}",
-    "mul": "{} * {}",
+    "mul": "__fmul_rn({}, {})",  # which no compiler flag fuses with an addition
     "div": "{} / {}",
     "min": "{0} < {1} ? {0} : {1}",
     "max": "{0} > {1} ? {0} : {1}",
