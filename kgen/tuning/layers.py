@@ -84,7 +84,8 @@ class LayerBench:
         fresh = {name: poisoned(tensors[name].shape, tensors[name].dtype) for name in self._written}
         fresh |= {name: np.zeros_like(array) for name, array in fresh.items() if array.dtype == np.bool_}
         got, arrays = self.run(choice, fresh), {**constants.arrays, **tensors}
-        slack = getattr(self.layer.backend, "slack", lambda op: 0.0)(self.op)
+        # A model's activations, unlike sampled ones, may all have one sign.
+        slack = getattr(self.layer.backend, "error_bound", lambda op, k: 0.0)(self.op, self.planned.k)
         with clock.quiet_blas():
             if self.op.is_nest:
                 return calls_mismatch(self.op, [nests.Call(self.op, self.planned, arrays | fresh)], fresh, got, slack)

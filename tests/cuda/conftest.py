@@ -29,7 +29,7 @@ def model():
         def change(**settings):
             if not ON_HARDWARE:
                 stack.enter_context(gpu_model.configured(**settings))
-                if settings.keys() - {"order", "delivery"}:
+                if settings.keys() - {"order", "delivery", "sums"}:
                     forget_devices()
 
         yield change

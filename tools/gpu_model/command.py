@@ -8,7 +8,7 @@ import subprocess
 import sys
 
 from .build import PACKAGE, cache_folder, library_folder
-from .settings import ARCHITECTURES, DELIVERIES, ORDERS, SETTINGS_VARIABLE, Settings
+from .settings import ARCHITECTURES, DELIVERIES, ORDERS, SETTINGS_VARIABLE, SUMS, Settings
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -20,6 +20,7 @@ def _parser() -> argparse.ArgumentParser:
     parser.add_argument("--arch", choices=ARCHITECTURES, help="the architecture to report")
     parser.add_argument("--order", choices=ORDERS, help="the order in which blocks and warps run")
     parser.add_argument("--delivery", choices=DELIVERIES, help="when asynchronous copies take effect")
+    parser.add_argument("--sums", choices=SUMS, help="how tensor cores add floats")
     parser.add_argument("--devices", type=int, help="the number of devices")
     parser.add_argument("--sm-count", type=int, help="the number of multiprocessors to report")
     parser.add_argument("--memory", type=int, help="the bytes of memory on each device")

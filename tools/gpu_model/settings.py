@@ -8,6 +8,7 @@ KIB = 1024
 SETTINGS_VARIABLE = "KGEN_GPU_MODEL_SETTINGS"
 ORDERS = ("forward", "reverse")
 DELIVERIES = ("late", "immediate")
+SUMS = ("rounded", "truncated")
 
 
 @dataclass(frozen=True)
@@ -17,6 +18,8 @@ class Architecture:
     shared_per_sm: int
     threads_per_sm: int
     blocks_per_sm: int
+    # How many products a tensor core adds at a time, and the bits that it keeps: for FP8, and then for 16-bit floats.
+    adders: tuple[int, int, int, int] = (32, 25, 16, 25)
 
     @property
     def shared_per_block(self) -> int:
@@ -31,9 +34,9 @@ class Architecture:
 
 
 ARCHITECTURES = {
-    "sm_80": Architecture(8, 0, 164 * KIB, 2048, 32),
-    "sm_89": Architecture(8, 9, 100 * KIB, 1536, 24),
-    "sm_90a": Architecture(9, 0, 228 * KIB, 2048, 32),
+    "sm_80": Architecture(8, 0, 164 * KIB, 2048, 32, (0, 0, 8, 24)),
+    "sm_89": Architecture(8, 9, 100 * KIB, 1536, 24, (16, 13, 8, 24)),
+    "sm_90a": Architecture(9, 0, 228 * KIB, 2048, 32, (32, 13, 16, 25)),
     "sm_100a": Architecture(10, 0, 228 * KIB, 2048, 32),
     "sm_120": Architecture(12, 0, 100 * KIB, 1536, 24),
 }
@@ -45,12 +48,18 @@ class Settings:
     arch: str = "sm_90a"
     order: str = "forward"
     delivery: str = "late"
+    sums: str = "rounded"
     devices: int = 1
     sm_count: int = 4
     memory: int = 8 << 30
 
     def __post_init__(self) -> None:
-        for name, choices in (("arch", ARCHITECTURES | FUTURE), ("order", ORDERS), ("delivery", DELIVERIES)):
+        for name, choices in (
+            ("arch", ARCHITECTURES | FUTURE),
+            ("order", ORDERS),
+            ("delivery", DELIVERIES),
+            ("sums", SUMS),
+        ):
             if getattr(self, name) not in choices:
                 raise ValueError(f"{name} is {getattr(self, name)!r}; choose from {', '.join(choices)}")
         for name in ("devices", "sm_count", "memory"):

@@ -12,9 +12,10 @@ from kgen.runtime.cuda.plan import CudaPlan
 from kgen.runtime.cuda.probe import require_right
 from kgen.runtime.cuda.weights import Weights
 from kgen.schedule.choice import Choice, Shape
+from kgen.schedule.cuda.accuracy import error_bound, rounding_slack
 from kgen.schedule.cuda.candidates import candidates
 from kgen.schedule.cuda.columns import with_gather
-from kgen.schedule.cuda.problem import Problem, check_supported, rounding_slack
+from kgen.schedule.cuda.problem import Problem, check_supported
 from kgen.schedule.cuda.steps import steps_for
 from kgen.spec.op import Op
 from kgen.spec.op_writer import op_text
@@ -24,6 +25,7 @@ from kgen.toolchain.cache import checksum
 
 class CudaBackend:
     slack = staticmethod(rounding_slack)
+    error_bound = staticmethod(error_bound)
 
     def __init__(self, op: Op, constants: Constants, device: int | None) -> None:
         self.device = open_device(device)

@@ -12,6 +12,7 @@ from kgen.runtime.cuda.plan import CudaPlan
 from kgen.runtime.cuda.probe import check_once
 from kgen.runtime.cuda.weights import NestWeights
 from kgen.schedule.choice import Choice
+from kgen.schedule.cuda.accuracy import error_bound
 from kgen.schedule.cuda.nests import NestProblem, nest_candidates, nest_slack, nest_steps
 from kgen.spec.axes import roles
 from kgen.spec.dtypes import I32
@@ -39,6 +40,8 @@ class CudaNestBackend:
         self.memory_like = partial(DeviceMemory, self.device)
         self._weights, self._is_packed, self._wide_bias = pack_nest(op, constants, self.device)
         self.packed_bytes = self._weights.allocation.size
+
+    error_bound = staticmethod(error_bound)
 
     def slack(self, op: Op) -> float:
         return nest_slack(op, self.device.machine)

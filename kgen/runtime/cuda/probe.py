@@ -16,8 +16,9 @@ from kgen.runtime.cuda.device import Device
 from kgen.runtime.cuda.plan import CudaPlan
 from kgen.runtime.cuda.weights import Weights
 from kgen.schedule.choice import Choice, Shape
+from kgen.schedule.cuda.accuracy import rounding_slack
 from kgen.schedule.cuda.launches import Gemm, Steps
-from kgen.schedule.cuda.problem import Problem, rounding_slack
+from kgen.schedule.cuda.problem import Problem
 from kgen.schedule.cuda.steps import steps_for
 from kgen.spec.epilogue import epilogue
 from kgen.toolchain import cache

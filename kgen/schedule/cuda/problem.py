@@ -9,6 +9,7 @@ from kgen.packing.normal import normal_form
 from kgen.packing.offsets import Folding
 from kgen.packing.slabs import SlabLayout, slab_layout
 from kgen.schedule.choice import Choice, Shape
+from kgen.schedule.cuda.accuracy import may_round_weights
 from kgen.schedule.cuda.launches import GemmProblem
 from kgen.schedule.cuda.machine import Machine
 from kgen.schedule.cuda.tiles import MmaTiles, Operand, SlabTiles, WgmmaSlabTiles, WgmmaTiles
@@ -27,22 +28,6 @@ def weight_layout(op: Op) -> SlabLayout:
 def check_supported(op: Op, machine: Machine) -> None:
     if machine.capability < 89 and op.kind == "matmul" and op.x.dtype.is_fp8:
         raise TargetError(f"{op.name} multiplies FP8, which {machine.arch} cannot do. It needs sm_89 or later")
-
-
-def may_round_weights(op: Op) -> bool:
-    """Rounding weights to x's type is allowed where the output is rounded as coarsely anyway."""
-    coarse = op.output.dtype in (op.x.dtype, BF16) or op.output.dtype.is_fp8
-    return op.x.dtype in (F16, BF16) and coarse and not op.x.compute_block
-
-
-def rounding_slack(op: Op) -> float:
-    """How far a float sum may stray beyond float32's own rounding, as a share of sum(abs(x) * abs(w))."""
-    if op.kind != "matmul":
-        return 0.0
-    if op.x.dtype.is_fp8:
-        return 2.0**-10  # the tensor cores add up each 128 products with about 14 bits
-    # A weight, its scale and its offset are each rounded once at most.
-    return 4 * (2.0**-8 if op.x.dtype == BF16 else 2.0**-11) if may_round_weights(op) else 0.0
 
 
 @dataclass(frozen=True)

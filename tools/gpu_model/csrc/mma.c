@@ -67,12 +67,54 @@ static void accumulate(Warp *w, const Instruction *in, float product[8][16], int
     for (int i = 0; i < 4; i++) memcpy(OPERAND(result + i), sums[i], sizeof(Register));
 }
 
+/* The exponent that a value of this type is stored with. Zero takes no part in a sum. */
+static int exponent_of(float value, int type) {
+    const int least = type == TYPE_E4M3 ? -6 : type == TYPE_E5M2 || type == TYPE_F16 ? -14 : -126;
+    return value == 0 ? -1000 : ilogbf(value) < least ? least : ilogbf(value);
+}
+
+static double cut_below(double value, int exponent) { return ldexp(trunc(ldexp(value, -exponent)), exponent); }
+
+/* The sum and the products are lined up under the largest exponent, and lose the bits that fall off. */
+static float truncated_sum(const Instruction *in, float sum, const float *a, const float *b, Adder adder) {
+    int top = exponent_of(sum, TYPE_F32);
+    double total = sum;
+    for (u32 k = 0; k < adder.products; k++) total += (double)a[k] * b[k];
+    if (!isfinite(total)) return total;
+    for (u32 k = 0; k < adder.products; k++) {
+        const int exponent = exponent_of(a[k], in->type) + exponent_of(b[k], in->source_type);
+        if (exponent > top) top = exponent;
+    }
+    total = cut_below(sum, top - (int)adder.bits);
+    for (u32 k = 0; k < adder.products; k++) total += cut_below((double)a[k] * b[k], top - (int)adder.bits);
+    return total ? cut_below(total, ilogb(total) - (adder.bits < 23 ? (int)adder.bits : 23)) : 0;
+}
+
+static void multiply_and_truncate(Warp *w, const Instruction *in, const TileA *a, float columns[8][8][ROW_WORDS],
+                                  int result, int addend, Adder adder) {
+    const u32 elements = 32 / type_bits[in->type];
+    for (int i = 0; i < 4; i++)
+        for (int l = 0; l < 32; l++) {
+            float row[32], column[32], sum = addend < 0 ? 0 : as_f32(OPERAND(addend + i)[l]);
+            for (u32 k = 0; k < elements * ROW_WORDS; k++) {
+                row[k] = a->values[k % elements][k / elements][l / 4 + i / 2 * 8];
+                column[k] = columns[k % elements][l % 4 * 2 + i % 2][k / elements];
+            }
+            for (u32 k = 0; k < elements * ROW_WORDS; k += adder.products)
+                sum = truncated_sum(in, sum, row + k, column + k, adder);
+            OPERAND(result + i)[l] = f32_bits(sum);
+        }
+}
+
 /* Sixteen rows of A by eight of B. */
 void multiply_tile(Warp *w, const Instruction *in, const TileA *a, u32 b[8][ROW_WORDS], int result, int addend) {
     typedef float Vector __attribute__((vector_size(__BIGGEST_ALIGNMENT__), aligned(4)));
     const int elements = 32 / type_bits[in->type];
     float columns[8][8][ROW_WORDS], product[8][16];
     for (int e = 0; e < elements; e++) unpack((u32 *)b, in->source_type, e * type_bits[in->type], (float *)columns[e]);
+    const Adder adder = launch->adders[type_bits[in->type] == 16];
+    if (adder.products && is_float(in->type) && in->type != TYPE_TF32)
+        return multiply_and_truncate(w, in, a, columns, result, addend, adder);
     for (u32 row = 0; row < 16; row += sizeof(Vector) / sizeof(float)) {
         Vector sums[8] = {0};
         for (int e = 0; e < elements; e++)

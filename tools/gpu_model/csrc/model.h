@@ -43,6 +43,11 @@ typedef struct {
     Span touched[2], earlier[2];
 } Region;
 
+/* A tensor core adds `products` at a time, and keeps `bits` after the point. With no products, sums round as floats do. */
+typedef struct {
+    u32 products, bits;
+} Adder;
+
 /* Mirrors driver/execute.py. */
 typedef struct {
     const Instruction *code;
@@ -51,6 +56,7 @@ typedef struct {
     Region *regions;
     u32 region_count, slots, grid[3], block[3], cluster[3];
     u32 shared_bytes, dynamic_bytes, local_bytes, registers, resident_clusters, sm_count, reverse, late;
+    Adder adders[2]; /* for 8-bit and for 16-bit floats */
     u32 waited_first; /* set once a block has met its dependency before letting the next kernel start */
     i32 status, line;
     char message[2048];

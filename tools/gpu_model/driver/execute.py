@@ -27,7 +27,9 @@ class _Launch(ctypes.Structure):
         *((name, c_uint32) for name in ("region_count", "slots")),
         *((name, c_uint32 * 3) for name in ("grid", "block", "cluster")),
         *((name, c_uint32) for name in ("shared_bytes", "dynamic_bytes", "local_bytes", "registers")),
-        *((name, c_uint32) for name in ("resident_clusters", "sm_count", "reverse", "late", "waited_first")),
+        *((name, c_uint32) for name in ("resident_clusters", "sm_count", "reverse", "late")),
+        ("adders", c_uint32 * 4),
+        ("waited_first", c_uint32),
         *((name, c_int32) for name in ("status", "line")),
         ("message", ctypes.c_char * 2048),
     )
@@ -68,6 +70,7 @@ def execute(function: Function, geometry: Geometry, parameters: bytes, stream: S
         sm_count=settings.sm_count,
         reverse=settings.order == "reverse",
         late=settings.delivery == "late",
+        adders=settings.architecture.adders if settings.sums == "truncated" else (),
     )
     assert state.interpreter
     state.interpreter.run_grid(ctypes.byref(launch))
