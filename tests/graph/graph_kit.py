@@ -95,10 +95,13 @@ def passed(step, graph, tolerance=0):
     return result
 
 
-def lowered(graph, feed=None, tolerance=1e-5):
-    """The steps of a graph, which must give what the evaluator does."""
-    model, feed = Model(GraphSource(graph), "reference"), feed or feed_for(graph)
-    assert_close(model.run(feed), evaluate(graph, feed), tolerance)
+def lowered(graph, feed=None, tolerance=1e-5, targets=("reference", "c")):
+    """The steps of a graph, which must give what the evaluator does on each target."""
+    feed = feed or feed_for(graph)
+    want = evaluate(graph, feed)
+    for target in targets:
+        model = Model(GraphSource(graph), target)
+        assert_close(model.run(feed), want, tolerance)
     return model.plan({name: array.shape for name, array in feed.items()}).program.steps
 
 

@@ -20,7 +20,7 @@ RNG = np.random.default_rng(0)
 
 
 def compiled(model):
-    return kgen.compile(model, target="reference")
+    return kgen.compile(model, target="c")
 
 
 def encoder():
