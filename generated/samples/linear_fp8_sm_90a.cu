@@ -263,9 +263,9 @@ struct Ring {
     }
 };
 
-DEVICE void init_barriers(Ring ring, int readers) {
+DEVICE void init_barriers(Ring ring, int readers, int writers = 1) {
     for (; ring.parity == 0; ring.advance()) {
-        barrier_init(ring.full(), 1);
+        barrier_init(ring.full(), writers);
         barrier_init(ring.empty(), readers);
     }
     asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");

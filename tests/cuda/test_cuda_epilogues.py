@@ -21,16 +21,19 @@ def test_shipped_elementwise_op(name):
         Case(name, shape, types[index % len(types)], extreme=True).check()
 
 
-@pytest.mark.parametrize("rounding", typing.get_args(Rounding))
-def test_ties_and_special_values_on_each_grid(rounding):
+@pytest.mark.parametrize(
+    "grid", [*(f"rounding: {rounding}" for rounding in typing.get_args(Rounding)), "range: [-100, 127]"]
+)
+def test_ties_and_special_values_on_each_grid(grid):
     def hard_values(arrays, blocks):
         arrays["y_scale"] = scale = np.array(0.3, np.float32)
         ties = (np.arange(-140, 140, 0.5) * scale).astype(np.float32)
         special = np.array([np.nan, np.inf, -np.inf, 1e-45, -1e-45, 3e38, -3e38, -0.0], np.float32)
-        values = np.concatenate([ties, np.nextafter(ties, 1e9), np.nextafter(ties, -1e9), special])
+        large = np.outer([1, -1], [2**22, 1.5 * 2**23, 2**24, 2**31]).ravel() * scale  # too large to round by adding
+        values = np.concatenate([ties, np.nextafter(ties, 1e9), np.nextafter(ties, -1e9), special, large])
         arrays["x"] = values.astype(np.float32)[None]
 
-    Case(elementwise(f"dtype: i8, grid: {{rounding: {rounding}}}"), (1, 1688, 1), edit=hard_values).check()
+    Case(elementwise(f"dtype: i8, grid: {{{grid}}}"), (1, 1696, 1), edit=hard_values).check()
 
 
 @pytest.mark.parametrize("scale", [1e-42, 1e-30, -0.01, 1e30, 3e38])

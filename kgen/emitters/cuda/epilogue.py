@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from kgen.emitters.cuda.literals import c_float
 from kgen.packing.offsets import Folding
 from kgen.schedule.cuda.steps import epilogue_slots
-from kgen.spec.dtypes import DType
+from kgen.spec.dtypes import I8, U8, DType
 from kgen.spec.epilogue import epilogue
 from kgen.spec.op import Op, Slot
 from kgen.spec.program import Program, Step
@@ -95,7 +95,7 @@ def _statements(op: Op, program: Program) -> Statements:
     def source(step: Step) -> str:
         return _load(slots[str(step.detail)]) if step.primitive == "load" else "(float)sum"
 
-    return Statements(*program_lines(op, program, source))
+    return Statements(*program_lines(op, program, source, program is epilogue(op).program))
 
 
 def program_lines(
@@ -106,12 +106,16 @@ def program_lines(
     # A nest computes a dynamic scale in the result's own program, whose last division is by that scale.
     divisions = [step.arguments[1] for step in program.steps if step.primitive == "div"]
     computed_scale = divisions[-1] if is_result and op.is_dynamic else None
+    clamps = _clamps_that_saturation_does(op, program) if is_result else ()
     names: list[str] = []
     lines: list[str] = []
     for index, step in enumerate(program.steps):
         if step.primitive == "constant":
             assert isinstance(step.detail, float | int)
             names.append(f"{step.detail}ll" if program.is_integer else c_float(step.detail))
+            continue
+        if index in clamps:
+            names.append(names[step.arguments[1]])
             continue
         if not step.arguments:
             spelling = source(step)
@@ -134,6 +138,17 @@ def _load(slot: Slot) -> str:
     if "N" not in slot.layout:
         return f"row.{slot.name}_value"
     return f"from_{slot.dtype}({'' if 'M' in slot.layout else 'columns.'}{slot.name}_items[i])"
+
+
+def _clamps_that_saturation_does(op: Op, program: Program) -> tuple[int, ...]:
+    """The steps that keep a code within a byte's whole range, if all that follows them keeps values in order."""
+    dtype, grid = op.output.dtype, op.output.grid
+    if program.is_integer or dtype not in (U8, I8):
+        return ()
+    if grid and (grid.low, grid.high, grid.rounding) != (dtype.low, dtype.high, "half_even"):
+        return ()
+    upper = max(index for index, step in enumerate(program.steps) if step.primitive == "min")
+    return program.steps[upper].arguments[1], upper
 
 
 def _divisors(program: Program) -> set[int]:
