@@ -3,7 +3,10 @@
 import math
 import threading
 import time
-from collections import defaultdict, deque
+from collections import Counter, defaultdict, deque
+from collections.abc import Iterator
+from concurrent.futures import CancelledError
+from contextlib import contextmanager, suppress
 from typing import Any
 
 import kgen
@@ -16,7 +19,9 @@ from kgen.tuning.trials import Task
 
 CONNECT_SECONDS = 10.0
 NO_WORKER_SECONDS = 60.0  # long enough for a lost worker to be restarted
-_POLL_SECONDS = 1.0
+SILENCE_SECONDS = 30.0  # after which a scheduler that does not answer, or a result that does not come, is lost
+_POLL_SECONDS = 0.2
+_MOST_SUBMISSIONS = 3
 _GRACE_SECONDS = 5.0  # for results that are on their way when the budget ends
 
 _one_at_a_time = threading.Lock()  # on a worker: two searches would disturb each other's timings
@@ -30,56 +35,75 @@ def tune_on_cluster(tasks: list[Task], settings: Settings, address: str) -> Outc
         raise KgenError("--scheduler needs the package distributed. Install it, or kgen's extra `dask`") from None
     deadline = settings.deadline()
     try:
-        with distributed.Client(address, timeout=CONNECT_SECONDS, set_as_default=False) as client:
-            yield from _spread(client, tasks, settings, deadline)
+        client = distributed.Client(address, timeout=CONNECT_SECONDS, set_as_default=False)
     except (OSError, ValueError) as error:
         raise TargetError(f"cannot work with a Dask scheduler at {address}: {error}") from None
+    try:
+        yield from _spread(client, tasks, settings, deadline)
+    finally:
+        with suppress(OSError):  # a scheduler that is lost cannot answer
+            client.close(timeout=_GRACE_SECONDS)
 
 
 def _spread(client: Any, tasks: list[Task], settings: Settings, deadline: float) -> Outcomes:
-    import distributed
-
     known = defaultdict(list)
     for record in records.every_record():
         known[record.label].append(record)
     waiting, last_seen = deque(tasks), time.monotonic()
-    running: dict[Any, tuple[Task, str]] = {}
+    running: dict[Any, Task] = {}
+    submissions: Counter[int] = Counter()
     while (waiting and time.monotonic() < deadline) or (running and time.monotonic() < deadline + _GRACE_SECONDS):
-        workers = list(client.nthreads())
+        with _reaching_the_scheduler():
+            workers = len(client.nthreads(callback_timeout=SILENCE_SECONDS))
         if workers:
             last_seen = time.monotonic()
         elif time.monotonic() > last_seen + NO_WORKER_SECONDS:
             raise TargetError(
                 f"the cluster has had no worker for {NO_WORKER_SECONDS:g} s. Start one, and run this again"
             )
-        # One task for each worker, so that each knows its share of what is left of the budget.
-        idle = [worker for worker in workers if worker not in {taken for _, taken in running.values()}]
-        while waiting and idle and len(running) < len(workers) and (left := deadline - time.monotonic()) > 0:
-            seconds = share(deadline, math.ceil(len(waiting) / len(workers)))
-            task, worker = waiting.popleft(), idle.pop()
-            job = _Job(task, settings, seconds, left, known[task.label])
-            running[client.submit(job, pure=False, workers=[worker], allow_other_workers=True)] = task, worker
-        if not running:
+        # One task for each worker, so that each knows its share of what is left of the budget. None names its worker:
+        # Dask would keep it for one that is gone, although another has taken its place.
+        while waiting and len(running) < workers and (left := deadline - time.monotonic()) > 0:
+            seconds, task = share(deadline, math.ceil(len(waiting) / workers)), waiting.popleft()
+            with _reaching_the_scheduler():
+                running[client.submit(_Job(task, settings, seconds, left, known[task.label]), pure=False)] = task
+            submissions[id(task)] += 1
+        for future in (done := [future for future in running if future.done()]):
+            task = running.pop(future)
+            try:
+                outcome = _collected(future)
+            except (CancelledError, OSError):  # the cluster was restarted, or the result was lost with its worker
+                if submissions[id(task)] < _MOST_SUBMISSIONS:
+                    waiting.appendleft(task)
+                    continue
+                outcome = TargetError(f"the cluster lost or cancelled it {_MOST_SUBMISSIONS} times")
+            if isinstance(outcome, Tuned):
+                records.store(outcome.record)
+            yield task, outcome
+        if not done:
             time.sleep(_POLL_SECONDS)
-            continue
-        try:
-            with client.as_current():
-                done = distributed.wait(list(running), _POLL_SECONDS, "FIRST_COMPLETED").done
-        except TimeoutError:
-            continue
-        for future in done:
-            yield running.pop(future)[0], _collected(future)
-    yield from ((task, None) for task in (*(task for task, _ in running.values()), *waiting))
+    yield from ((task, None) for task in (*running.values(), *waiting))
+
+
+@contextmanager
+def _reaching_the_scheduler() -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:  # Dask raises many kinds, by how far its client has got with closing itself
+        reason = f"no answer in {SILENCE_SECONDS:g} s" if isinstance(error, TimeoutError) else "the connection ended"
+        raise TargetError(
+            f"the Dask scheduler was lost: {reason}. The results so far are stored; run this again for the rest"
+        ) from error
 
 
 def _collected(future: Any) -> Outcome:
+    has_failed = future.status == "error"
     try:
-        outcome = future.result()
+        return future.result(timeout=SILENCE_SECONDS)
     except Exception as error:  # whatever a worker raised, such as that it has no kgen, or that it kept dying
+        if not has_failed and isinstance(error, CancelledError | OSError):
+            raise
         return TargetError(f"it failed on the cluster: {error or type(error).__name__}")
-    if isinstance(outcome, Tuned):
-        records.store(outcome.record)
-    return outcome
 
 
 class _Job:

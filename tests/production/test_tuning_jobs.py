@@ -3,11 +3,12 @@
 import json
 import os
 import signal
+import threading
 import time
 from pathlib import Path
 
 import pytest
-from commands import finish, kgen, start
+from commands import ROOT, finish, kgen, start
 
 from kgen.runtime import records
 from kgen.runtime.records import Record
@@ -31,7 +32,7 @@ def log(tmp_path, monkeypatch):
 @pytest.fixture
 def stage(tmp_path, monkeypatch):
     (tmp_path / "sitecustomize.py").write_text("import staged_faults")
-    monkeypatch.setenv("PYTHONPATH", f"{tmp_path}{os.pathsep}{Path(__file__).parent}")
+    monkeypatch.setenv("PYTHONPATH", os.pathsep.join(map(str, (tmp_path, Path(__file__).parent, ROOT))))
     return lambda names: monkeypatch.setenv("STAGED", names)
 
 
@@ -183,6 +184,57 @@ def test_a_cluster_finishes_although_a_worker_is_lost(scheduler, stage, log, tmp
             process.communicate()
     assert [records.lookup("reference", Shape(m, 20, 64)) for m in (1, 2, 4)] == ["fast"] * 3
     assert ["fast", str(workers[1].pid), lost[0][1]] in [[name, parent, m] for name, _, parent, m in log()]
+
+
+def test_a_cluster_finishes_after_a_new_worker_and_a_cancelled_task(scheduler, stage, log, tmp_path):
+    def runs():
+        return sum(name == "gated" for name, *_ in log())
+
+    distributed = pytest.importorskip("distributed")
+    stage("usual gated fast")
+    address, state = scheduler.scheduler_address, scheduler.scheduler
+    worker = ("-c", WORKER, address, tmp_path)
+    processes = [
+        start(*worker, KGEN_CACHE=tmp_path / "one"),
+        job := start("-m", "kgen", *TUNE, "6x20x64", "--scheduler", address),
+    ]
+    try:
+        wait_until(runs)
+        processes[0].kill()
+        wait_until(lambda: not state.workers)
+        processes.append(start(*worker, KGEN_CACHE=tmp_path / "two"))
+        wait_until(lambda: runs() == 2)
+        (key,) = state.tasks
+        with distributed.Client(address) as client:
+            client.cancel(distributed.Future(key, client), force=True)
+        wait_until(lambda: set(state.tasks) - {key})
+        (tmp_path / "gate").touch()
+        assert "The gain over the defaults is 3.00x" in finish(job)
+    finally:
+        for process in processes:
+            process.kill()
+            process.communicate()
+
+
+def test_a_scheduler_that_falls_silent_or_ends_is_named(scheduler, monkeypatch):
+    def once_connected(action):
+        def act():
+            wait_until(lambda: set(scheduler.scheduler.clients) - known)
+            time.sleep(0.3)
+            action()
+
+        known, thread = set(scheduler.scheduler.clients), threading.Thread(target=act)
+        thread.start()
+        said = kgen(*TUNE, "6x20x64", "--scheduler", scheduler.scheduler_address, status=1).err
+        answer.set()
+        thread.join()
+        return said
+
+    answer = threading.Event()
+    for name in ("SILENCE_SECONDS", "CONNECT_SECONDS", "_GRACE_SECONDS"):
+        monkeypatch.setattr(cluster, name, 1)
+    assert "scheduler was lost: no answer" in once_connected(lambda: scheduler.loop.add_callback(answer.wait))
+    assert "scheduler was lost" in once_connected(scheduler.close)
 
 
 def test_a_cluster_with_no_worker_or_no_scheduler_is_named(scheduler, monkeypatch):
