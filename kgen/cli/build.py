@@ -41,6 +41,8 @@ def build(
     ops = list({op.name: op for op in (*named, *load_ops(*paths))}.values())
     with progress() as show:
         report = builder.build(ops, output, machines, jobs or thread_count(), show)
+    for path in report.set_aside:
+        print(f"A binary of the last build had been changed. It is kept as {path}")
     _print_skipped(report)
     if report.failures:
         raise TargetError(f"{counted(len(report.failures), 'kernel')} did not compile. The first: {report.failures[0]}")

@@ -90,7 +90,7 @@ def _cache() -> str:
         root.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryFile(dir=root) as file:
             file.write(bytes(1 << 16))
-    used = sum(item.size for name in upkeep.REMAKEABLE for item in upkeep.items(root / name))
+    used = sum(item.size for name in upkeep.REMAKEABLE for item in upkeep.items(root, name))
     return f"{root}: {size(used)} of {size(limit)}, and {counted(len(records.every_record()), 'tuning record')}"
 
 

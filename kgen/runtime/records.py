@@ -18,7 +18,7 @@ from kgen.errors import KgenError, KgenWarning
 from kgen.schedule.choice import Shape
 from kgen.spec.geometry import Geometry
 from kgen.spec.search import Stamp, kgen_path, stamp
-from kgen.toolchain import cache
+from kgen.toolchain import cache, upkeep
 
 VERSION = 1
 LAST_BUCKET = 8192  # by this many rows every tile is full, and more change nothing
@@ -63,7 +63,7 @@ def generation() -> int:
 
 
 def folder() -> Path:
-    return cache.cache_folder() / cache.RECORDS
+    return cache.cache_folder() / upkeep.RECORDS
 
 
 def pattern_of(shape: Shape | Geometry) -> str:

@@ -2,7 +2,6 @@
 
 import fcntl
 import importlib
-import json
 import os
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
@@ -20,6 +19,7 @@ from kgen.spec.library import is_built_in
 from kgen.spec.op import Op
 from kgen.spec.search import RESOLVED
 from kgen.toolchain import binaries, c_library, cache, manifest
+from kgen.toolchain.build_folder import BuildFolder
 from kgen.toolchain.manifest import Kernel, Manifest, Variant
 from kgen.toolchain.workers import Workers
 
@@ -38,6 +38,7 @@ class Machine(NamedTuple):
 @dataclass
 class Report:
     manifest: Manifest
+    set_aside: list[Path]
     compiled: int = 0
     removed: int = 0
     failures: list[str] = field(default_factory=list)
@@ -71,9 +72,10 @@ class _Build:
     def __init__(self, folder: Path, machines: Sequence[Machine], workers: Workers, progress: Progress) -> None:
         self.folder, self.machines, self.workers, self.progress = folder, machines, workers, progress
         self.compilers = {machine.target: binaries.compiler(machine.target).compiler_version() for machine in machines}
-        self.old = _previous(folder)
+        self.files = BuildFolder(folder)
+        self.old = manifest.read_manifest(folder) or _empty_manifest()
         self.new = _empty_manifest()
-        self.report = Report(self.new)
+        self.report = Report(self.new, self.files.set_aside)
         self.intact = {
             digest: kernel
             for digest, kernel in self.old.kernels.items()
@@ -96,8 +98,7 @@ class _Build:
             if machine.target == "tpc":
                 self.write_libraries([op for op in ops if self.new.ops[op.name][str(machine)].kernels])
         self.new.kernels = dict(sorted(self.new.kernels.items(), key=lambda item: item[1].binary))
-        self.write(manifest.NAME, self.new.model_dump_json(indent=1).encode())
-        self.remove_stale()
+        self.report.removed = self.files.commit(self.new)
         return self.report
 
     def outdated(self, ops: Sequence[Op]) -> list[tuple[Op, Machine]]:
@@ -179,7 +180,7 @@ class _Build:
         from kgen.emitters.c import library
 
         kernels = [kernel for kernel in self.new.kernels.values() if kernel.target == "c"]
-        texts = ((self.folder / kernel.binary).with_suffix(".c").read_text("utf-8") for kernel in kernels)
+        texts = (self.files.read(kernel.binary.rpartition(".")[0] + ".c").decode() for kernel in kernels)
         sources = [Source(k.name, "c", k.machine, text) for k, text in zip(kernels, texts, strict=True)]
         units = [unit for unit in self.units(sources) if unit[1]]
         missing = [unit for unit in units if not c_library.has_object(unit[0])]  # first compiled outside a build
@@ -189,7 +190,7 @@ class _Build:
         header = library.header_text(list(records), others, isas, machines[0].is_complete)
         linked = c_library.link(library.core_source(), [(library.ops_source(records, isas), ""), *units])
         contents = {c_library.HEADER: header.encode(), c_library.LIBRARY: linked}
-        self.new.libraries |= {name: self.write(name, content) for name, content in contents.items()}
+        self.new.libraries |= {name: self.files.add(name, content) for name, content in contents.items()}
 
     def stems(self, sources: dict[str, Source]) -> dict[str, str]:
         """Where each source's files go: where they were, or by its name, with its digest if that is shared."""
@@ -210,36 +211,21 @@ class _Build:
             machine=source.machine,
             compiler=self.compilers[source.target] if files else "",
             binary=stem + tools.BINARY_SUFFIX,
-            files={name: self.write(name, content) for name, content in contents.items()},
+            files={name: self.files.add(name, content) for name, content in contents.items()},
         )
 
     def write_libraries(self, ops: Sequence[Op]) -> None:
         from kgen.emitters.tpc.libraries import library_files
 
         texts = {f"tpc/{name}": text for name, text in library_files(ops).items()}
-        self.new.libraries |= {name: self.write(name, text.encode()) for name, text in texts.items()}
+        self.new.libraries |= {name: self.files.add(name, text.encode()) for name, text in texts.items()}
 
     def keep_specs(self, op: Op) -> None:
         """Lets a process that has only the build find the op by name."""
         if is_built_in(op):
             return
         for name, content in op_files(op):
-            self.new.specs[f"{RESOLVED}/{name}"] = self.write(f"{RESOLVED}/{name}", content)
-
-    def write(self, name: str, content: bytes) -> str:
-        """Leaves a file that is already right alone, so that `make` sees no change."""
-        checksum = cache.checksum(content)
-        if not cache.is_intact(self.folder, {name: checksum}):
-            cache.write_whole(self.folder / name, content)
-        return checksum
-
-    def remove_stale(self) -> None:
-        """Only what the last build wrote, and nobody has changed since."""
-        current = self.new.files
-        for name, checksum in self.old.files.items():
-            if name not in current and cache.is_intact(self.folder, {name: checksum}):
-                (self.folder / name).unlink(missing_ok=True)
-                self.report.removed += 1
+            self.new.specs[f"{RESOLVED}/{name}"] = self.files.add(f"{RESOLVED}/{name}", content)
 
 
 def _plain_stem(source: Source) -> str:
@@ -284,18 +270,6 @@ def _compile(unit: c_library.Unit) -> str | None:
 
 def _empty_manifest() -> Manifest:
     return Manifest(version=1, kgen=kgen.__version__, host=binaries.host(), ops={}, kernels={})
-
-
-def _previous(folder: Path) -> Manifest:
-    if found := manifest.read_manifest(folder):
-        return found
-    try:
-        data = json.loads((folder / manifest.NAME).read_bytes())
-    except (OSError, ValueError):
-        return _empty_manifest()
-    if not (isinstance(data, dict) and "kgen" in data and data.get("version") == 1):
-        raise KgenError(f"{folder / manifest.NAME} was not written by this kgen. Name another folder with -o")
-    return _empty_manifest()
 
 
 def _fingerprint(op: Op, machine: Machine) -> str:

@@ -18,10 +18,9 @@ import platformdirs
 
 from kgen.errors import TargetError
 from kgen.toolchain import upkeep
+from kgen.toolchain.upkeep import CHECKSUMS
 
 VERSION = 1
-RECORDS = "records"
-_CHECKSUMS = "checksums.json"
 _LEAST_FREE_BYTES = 1 << 20
 
 
@@ -78,7 +77,7 @@ def writing() -> Iterator[None]:
 def entry_files(folder: Path) -> dict[str, str] | None:
     """The checksums of an entry's files, by name; None if the entry is missing or damaged."""
     try:
-        checksums = json.loads((folder / _CHECKSUMS).read_bytes())
+        checksums = json.loads((folder / CHECKSUMS).read_bytes())
     except (OSError, ValueError):
         return None
     return checksums if isinstance(checksums, dict) and checksums and is_intact(folder, checksums) else None
@@ -117,9 +116,12 @@ def _publish(folder: Path, aside: Path, fill: Callable[[Path], None]) -> None:
     try:
         fill(attempt)
         checksums = {path.name: checksum(path.read_bytes()) for path in sorted(attempt.iterdir())}
-        (attempt / _CHECKSUMS).write_text(json.dumps(checksums, indent=1))
-        shutil.rmtree(folder, ignore_errors=True)
-        attempt.rename(folder)
+        (attempt / CHECKSUMS).write_text(json.dumps(checksums, indent=1))
+        if folder.exists():  # it is damaged, and may hold files that are not kgen's
+            for name in (*checksums, CHECKSUMS):
+                (attempt / name).replace(folder / name)
+        else:
+            attempt.rename(folder)
     except TargetError as error:
         if shutil.disk_usage(attempt).free < _LEAST_FREE_BYTES:  # which a compiler reports as a failure of its own
             raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC)) from error

@@ -12,14 +12,14 @@ NAME = "manifest.json"
 SUBFOLDERS = ("c", "cuda", "tpc", RESOLVED)
 
 
-def _inside_the_build(path: str) -> str:
+def inside_the_build(path: str) -> str:
     parts = PurePosixPath(path).parts
     if len(parts) < 2 or parts[0] not in SUBFOLDERS or ".." in parts:
         raise ValueError("not a file of the build")
     return path
 
 
-BuildPath = Annotated[str, pydantic.AfterValidator(_inside_the_build)]
+BuildPath = Annotated[str, pydantic.AfterValidator(inside_the_build)]
 
 
 class Kernel(pydantic.BaseModel, defer_build=True):

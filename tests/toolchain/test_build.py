@@ -7,7 +7,7 @@ import pytest
 from commands import ROOT, finish, kgen, start
 from op_specs import spec_text
 
-from kgen.toolchain import cc
+from kgen.toolchain import cache, cc
 
 NO_COMPILER = "/no/such/compiler"
 RUN = """
@@ -142,6 +142,63 @@ def test_a_manifest_of_something_else_is_left_alone(specs, out):
     (out / "manifest.json").write_text('{"name": "my app"}')
     assert "was not written by this kgen" in build(specs, out, status=1).err
     assert manifest(out) == {"name": "my app"}
+
+
+@pytest.mark.parametrize("text", ['{\n // mine\n "name": "app"}', '{"kgen": "^0.1", "version": 1}', "[]"])
+def test_a_manifest_that_only_looks_damaged_is_left_alone(specs, out, text):
+    out.mkdir()
+    (out / "manifest.json").write_text(text)
+    assert "was not written by this kgen" in build(specs, out, status=1).err
+    assert [path.read_text() for path in stamps(out)] == [text]
+
+
+@pytest.mark.parametrize("name", ["c/lib/kgen.h", "c/lib/libkgen.so", "resolved/ops/twice.yaml", "tpc/Makefile"])
+def test_a_file_in_the_way_stops_the_build_before_it_writes(specs, out, name):
+    (path := out / name).parent.mkdir(parents=True)
+    for make in (lambda: path.write_text("mine"), lambda: path.symlink_to("nowhere")):
+        make()
+        assert f"{path} was not written by kgen" in build(specs, out, "c:portable,tpc", status=1).err
+        assert [found for found in out.rglob("*") if not found.is_dir()] == [path]
+        path.unlink()
+
+
+def test_an_edited_source_stops_the_build_and_a_changed_binary_is_kept(specs, out):
+    build(specs, out)
+    (header := out / "c/lib/kgen.h").write_text(header.read_text() + "// mine")
+    before = stamps(out)
+    assert f"{header} has been edited" in build(specs, out, status=1).err
+    assert stamps(out) == before
+    header.unlink()
+    for number in range(2):
+        (out / "c/lib/libkgen.so").write_text(f"mine {number}")
+        assert "It is kept as" in build(specs, out).out
+    kept = sorted(out.rglob("*.changed*"))
+    assert [path.read_text() for path in kept] == ["mine 0", "mine 1"]
+    for path in kept:
+        path.unlink()
+    assert_whole(out)
+
+
+def test_the_files_of_an_interrupted_build_are_known_as_kgens(specs, out, monkeypatch):
+    def all_but_the_manifest(path, content, write=cache.write_whole):
+        if path.name == "manifest.json":
+            raise OSError("interrupted")
+        write(path, content)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(cache, "write_whole", all_but_the_manifest)
+        build(specs, out, status=1)
+    (specs / "positive.yaml").unlink()
+    write_op(specs, "twice", "x * 3")
+    build(specs, out)
+    assert_whole(out)
+
+
+def test_a_build_of_version_1_is_built_again(specs, out):
+    shutil.copytree(ROOT / "tests/stored/v1/build", out)
+    write_op(specs, "layer", "x * 2")
+    build(specs, out)
+    assert_whole(out)
 
 
 def test_a_manifest_cannot_make_a_build_remove_files_outside_it(specs, out):

@@ -1,7 +1,9 @@
+import os
+import shutil
 import signal
 
 import pytest
-from commands import finish, start
+from commands import ROOT, finish, kgen, start
 
 from kgen.errors import TargetError
 from kgen.toolchain import cache
@@ -50,6 +52,29 @@ def test_a_damaged_entry_is_replaced(name, content):
     if content is not None:
         path.write_bytes(content)
     assert (cache.entry("key", writes("second")) / "kernel.so").read_text() == "second"
+
+
+def test_clearing_removes_kgens_files_and_no_others():
+    root, (a, b, c) = cache.cache_folder(), (digit * 32 for digit in "abc")
+    shutil.copytree(ROOT / "tests/stored/v1/cache/v1", root)
+    (record,) = root.glob("records/*/*.json")
+    for key in (a, b):
+        cache.entry(key, writes("kernel"))
+    for name in (f"probes/{a}", f"cublaslt/{a}.json", f"probes/.{a}.tmp", f"work/{a}/1234/kernel.c"):
+        cache.write_whole(root / name, b"")
+    theirs = [root / name for name in (f"kernels/{b}/notes.txt", f"kernels/{c}/data", f"probes/{b}")]
+    theirs += [record.with_name("notes.json"), root / "records" / "mine" / record.name]
+    for part in ("kernels", "probes", "cublaslt", "work", "records"):
+        theirs += [root / part / "mine.json", root / part / "folder" / "mine.c"]
+    for path in theirs:
+        cache.write_whole(path, b"mine")
+    for path in root.rglob("*"):
+        os.utime(path, (0, 0))
+    assert "kept 1 tuning record " in kgen("cache", "clear").out
+    kgen("cache", "clear", "--records")
+    assert {path for path in root.rglob("*") if path.is_file()} - {root / "grown"} == set(theirs)
+    assert (cache.entry(b, writes("again")) / "kernel.so").read_text() == "again"
+    assert theirs[0].exists()
 
 
 def test_a_failed_compile_leaves_no_entry():
