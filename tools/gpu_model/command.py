@@ -8,7 +8,7 @@ import subprocess
 import sys
 
 from .build import PACKAGE, cache_folder, library_folder
-from .settings import ARCHITECTURES, DELIVERIES, ORDERS, SETTINGS_VARIABLE, SUMS, Settings
+from .settings import ARCHITECTURES, DELIVERIES, FUTURE, ORDERS, SETTINGS_VARIABLE, SUMS, Settings
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -17,7 +17,7 @@ def _parser() -> argparse.ArgumentParser:
         description="Runs a command with a CPU model of the GPU behind the CUDA driver interface.",
         formatter_class=argparse.ArgumentDefaultsHelpFormatter,
     )
-    parser.add_argument("--arch", choices=ARCHITECTURES, help="the architecture to report")
+    parser.add_argument("--arch", choices=ARCHITECTURES | FUTURE, help="the architecture to report")
     parser.add_argument("--order", choices=ORDERS, help="the order in which blocks and warps run")
     parser.add_argument("--delivery", choices=DELIVERIES, help="when asynchronous copies take effect")
     parser.add_argument("--sums", choices=SUMS, help="how tensor cores add floats")
