@@ -35,11 +35,13 @@ def load_gguf(
     *,
     names: str | Iterable[str] | None = None,
     target: str | None = None,
+    mmap: bool = False,
 ) -> GgufLayers:
     """Prepares every quantized matrix of a GGUF file.
 
     `op` is a family: "linear_F", "linear_F_a8" or "dequantize_F". `names` keeps only the tensors that match one of
     its patterns, such as "blk.0.*". A tensor of an unknown type is an error when it is asked for by its name.
+    With `mmap`, float tensors are read-only views of the file, which must then not be overwritten in place.
     """
     layers = GgufLayers()
     patterns = [names] if isinstance(names, str) else None if names is None else list(names)
@@ -52,7 +54,7 @@ def load_gguf(
                 raise SpecError(layers.unread[tensor.name]) from None
             continue
         if fmt is None or len(tensor.shape) < 2:
-            layers.arrays[tensor.name] = tensor.values()
+            layers.arrays[tensor.name] = tensor.values() if mmap else np.require(tensor.values(), requirements="O")
             continue
         record = op_for_format(op, fmt)
         for name, arrays in tensor.matrices():

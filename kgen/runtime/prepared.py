@@ -5,6 +5,7 @@ from __future__ import annotations
 import copy
 import warnings
 from collections.abc import Callable, Collection, Mapping
+from dataclasses import replace
 from typing import Any, Self
 
 import numpy as np
@@ -15,9 +16,12 @@ from kgen.runtime.backend import Backend, Constants, Plan, Unusable
 from kgen.runtime.memory import HostMemory, Memory
 from kgen.runtime.shortcut import Shortcut
 from kgen.runtime.signature import Output, Signature, read_signature
-from kgen.runtime.tensors import Array, DeviceArray, adopt
+from kgen.runtime.tensors import Array, DeviceArray, adopt, is_lazy
 from kgen.schedule.choice import Choice
-from kgen.spec.op import Op
+from kgen.spec.dtypes import DType
+from kgen.spec.epilogue import ACC
+from kgen.spec.expr import Binary, Name
+from kgen.spec.op import Op, Tensor
 
 SIGNATURES_KEPT = 1024
 
@@ -42,6 +46,7 @@ class Prepared:
         self._like = like  # of the kind that results take when there is no x
         self._x_name = op.x.name
         self._pinned: Choice | None = None
+        self._tuned_as: Op | None = None  # another op whose tuning records serve this one
         self._generation = records.generation()
         self._forget_plans()
 
@@ -111,6 +116,18 @@ class Prepared:
         layer._pinned = choice
         return layer
 
+    def _with_bias(self, dtype: DType | None) -> Prepared:
+        """A plain matmul that also takes `bias` in each call, of this type or of x's, and adds it before rounding.
+
+        It shares the packed constants and the tuning records.
+        """
+        assert self.op.kind == "matmul" and self.op.fusion == ACC
+        bias = Tensor("bias", dtype or self.op.x.dtype, ("N",), follows_x=dtype is None)
+        layer = copy.copy(self)
+        layer.op = replace(self.op, inputs=(*self.op.inputs, bias), fusion=Binary("+", ACC, Name(bias.name)))
+        layer._tuned_as = self.op
+        return layer
+
     def _planned(self, arrays: Mapping[str, Array]) -> tuple[Signature, Choice | None, Plan | None]:
         if self._generation != (generation := records.generation()):
             self._generation = generation
@@ -128,11 +145,12 @@ class Prepared:
         """A stored winner if it is still legal, then the cost model's order."""
         op, shape = signature.op, signature.shape
         choices = list(self.backend.candidates(op, shape))
+        tuned = self._tuned_as.with_x_dtype(op.x.dtype) if self._tuned_as else op
         if self._pinned:
             if self._pinned not in choices:
                 raise KgenError(f"{self._pinned} is not a candidate for {op.name} at {shape}")
             choices = [self._pinned]
-        elif len(choices) > 1 and (stored := records.lookup(self.backend.tuning_key(op), shape)):
+        elif len(choices) > 1 and (stored := records.lookup(self.backend.tuning_key(tuned), shape)):
             choices.sort(key=lambda choice: str(choice) != stored)
         failure = "there is no candidate"
         for choice in choices:
@@ -206,6 +224,8 @@ def checked_outputs(outputs: tuple[Output, ...], out: Any) -> list[Array]:
     for (slot, _, caller_shape), value in zip(outputs, given, strict=True):
         if isinstance(value, list | np.generic | float | int):
             raise TensorError(f"out is a {type(value).__name__}; expected an array")
+        if is_lazy(value):
+            raise TensorError("out is a lazily negated or conjugated view, which a kernel cannot write")
         array = adopt("out", value)
         if array.dtype != slot.dtype.numpy or array.shape != caller_shape:
             raise TensorError(f"out is {checks.described(array)}; {slot.name} is {slot.dtype}{list(caller_shape)}")

@@ -129,16 +129,24 @@ def is_torch(value: Any) -> bool:
     return torch is not None and isinstance(value, torch.Tensor)
 
 
+def is_lazy(value: Any) -> bool:
+    """Whether it is a PyTorch tensor whose memory does not hold its values, since a negation or the like is put off."""
+    return is_torch(value) and (value.is_neg() or value.is_conj() or value._is_zerotensor())
+
+
 def is_cupy(value: Any) -> bool:
     cupy = sys.modules.get("cupy")
     return cupy is not None and isinstance(value, cupy.ndarray)
 
 
 def adopt(name: str, value: Any) -> Array:
-    """A view of whatever the caller passed."""
+    """A view of whatever the caller passed. Only a lazy tensor is copied."""
     if type(value) is np.ndarray or type(value) is DeviceArray:
         return value
     if is_torch(value):
+        if type(value).__torch_dispatch__ is not sys.modules["torch"].Tensor.__torch_dispatch__:
+            raise TensorError(f"{name} is a {type(value).__name__}, which has no memory that a kernel could read")
+        value = value.clone() if is_lazy(value) else value
         # PyTorch's and CuPy's own attributes are several times quicker than DLPack, and touch no stream.
         if value.is_cuda and not value.is_sparse and (dtype := _numpy_dtypes().get(value.dtype)) is not None:
             strides = None if value.is_contiguous() else tuple(step * dtype.itemsize for step in value.stride())

@@ -6,6 +6,7 @@ if find_spec("torch") is None:
     raise ModuleNotFoundError("kgen.torch needs PyTorch. Install it, or kgen's extra `torch`", name="torch")
 
 from kgen.torch.layer import Layer
-from kgen.torch.linear import Linear, replace_linears
+from kgen.torch.linear import Linear
+from kgen.torch.replace import replace_linears
 
 __all__ = ["Layer", "Linear", "replace_linears"]

@@ -1,6 +1,6 @@
 """Any matmul or elementwise op, with its constants, as a module."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import Any, Self
 
 import torch
@@ -10,24 +10,25 @@ from kgen.errors import KgenError, SpecError, TensorError
 from kgen.runtime import Prepared, checks
 from kgen.runtime.api import OpLike
 from kgen.runtime.tensors import to_host, torch_dtypes
-from kgen.spec.carried import op_files, op_from_specs
 from kgen.spec.library import load_op
 from kgen.spec.op import Op
-from kgen.torch.ops import WithoutGradient
-from kgen.torch.packed import Packed
-from kgen.torch.stored import as_constants, copied, stored_weights
-
-_PICKLE_VERSION = 1
+from kgen.torch import state, version_1
+from kgen.torch.ops import can_bypass
+from kgen.torch.packed import Packed, known
+from kgen.torch.state import DESCRIPTION
+from kgen.torch.stored import Stored
+from kgen.torch.watched import WatchedTensor
 
 
 class Layer(torch.nn.Module):
     """Takes what `prepare` takes. It is called with x, and with any other input that is no constant by its name.
 
     The constants stay on the host, as they were given, for `state_dict` and for packing again on another device.
-    No cast of the module changes them.
+    No cast of the module changes them. Each is an attribute under its key, which is how `torch.func` swaps them.
     """
 
     handle: Tensor
+    _padding = 0  # columns of zeros that follow those of the input
 
     def __init__(self, op: OpLike, constants: Mapping[str, Any], *, device: Any = None, dtype: Any = None) -> None:
         super().__init__()
@@ -37,19 +38,18 @@ class Layer(torch.nn.Module):
                 f"{record.name} cannot be a module: only a matmul or elementwise op with x's rows first can"
             )
         checked = checks.check_constants(record, constants)
-        self._files = op_files(record)
-        self._stored = stored_weights(record, dict(checked.blocks)) if record.format else {}
-        self._stored |= {name: copied(to_host(name, constants[name])) for name in checked.arrays}
-        self._names = tuple(slot.name for slot in record.input_slots if slot.name not in self._stored)
+        tensors = state.stored_weights(record, dict(checked.blocks)) if record.format else {}
+        tensors |= {name: state.copied(to_host(name, constants[name])) for name in checked.arrays}
+        self._names = tuple(slot.name for slot in record.input_slots if slot.name not in tensors)
         self._width = checked.n
         self._is_dynamic = record.is_dynamic
         self._dtype = None if record.output.follows_x else torch_dtypes()[record.output.dtype.numpy]
-        self._op = record
-        self._bind(torch.empty(0, device=device, dtype=dtype))
+        self._bind(Stored(record, tensors, checked.k - self._padding), torch.empty(0, device=device, dtype=dtype))
 
     @property
     def prepared(self) -> Prepared:
         """The op, packed for this module's device. The first call packs it too."""
+        self._stored()
         return self._current().prepared
 
     def forward(self, x: Tensor, **others: Tensor) -> Any:
@@ -60,19 +60,7 @@ class Layer(torch.nn.Module):
                     f"this module takes {', '.join(self._names)}; it was given {', '.join(others) or 'x'}"
                 )
             inputs += [others[name] for name in self._names[1:]]
-        if not (torch.is_grad_enabled() and any(_is_tracked(tensor) for tensor in inputs)):
-            return self._run(inputs)
-        result = self._run([tensor.detach() if _is_tracked(tensor) else tensor for tensor in inputs])
-        last = result[1] if self._is_dynamic else result
-        for tensor in inputs:
-            if _is_tracked(tensor) and last.is_floating_point():
-                last = WithoutGradient.apply(last, tensor)
-        return (result[0], last) if self._is_dynamic else last
-
-    def _run(self, inputs: list[Tensor]) -> Any:
-        x = inputs[0]
-        # PyTorch's dispatcher would cost more than a small product does, so it is used only if someone is watching.
-        if not torch.compiler.is_compiling() and type(x) is Tensor and not (x.is_meta or _is_watched()):
+        if type(x) is Tensor and can_bypass(inputs):
             return self._current().run(inputs)
         if not isinstance(x, Tensor | torch.fx.Proxy):
             raise TensorError(f"{self._names[0]} is a {type(x).__name__}; expected a torch.Tensor")
@@ -81,24 +69,51 @@ class Layer(torch.nn.Module):
         return operator.default(self.handle, inputs, width, x.dtype if self._dtype is None else self._dtype)
 
     def _current(self) -> Packed:
-        """Some libraries move a module by replacing its buffers."""
+        """Some libraries move a module by replacing its buffers, and `torch.func` swaps in another module's."""
         handle: Any = self._buffers["handle"]
-        if handle is not self._packed.handle or handle.data_ptr() != self._packed.address:
-            self._bind(handle)
+        packed = self._packed
+        if handle is packed.handle and handle.data_ptr() == packed.address:
+            return packed
+        if (other := known(handle)) and other.stored is not packed.stored and other.device == handle.device:
+            packed.stored.check_alike(other.stored)
+            return other
+        self._bind(packed.stored, handle)
         return self._packed
 
-    def _bind(self, like: Tensor) -> None:
+    def _stored(self) -> Stored:
+        """With every write taken in."""
+        return self._packed.current()
+
+    def _bind(self, stored: Stored, like: Tensor) -> None:
         """With a new handle, so that CUDA graphs which hold the old weights are recorded anew."""
-        self._packed = Packed(self._op, as_constants(self._op, self._stored), self._names, like)
-        self.register_buffer("handle", self._packed.handle, persistent=False)
+        self._packed = Packed(stored, like)
+        self._buffers["handle"] = self._packed.handle
+        self._non_persistent_buffers_set.add("handle")
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        self._packed.current()
         super()._apply(fn, recurse)
         self._current()
         return self
 
+    def _is_constant(self, name: str) -> bool:
+        return "_packed" in vars(self) and name in self._packed.stored.tensors
+
+    def __getattr__(self, name: str) -> Any:
+        if name not in self.__dict__.get("_buffers", ()) and self._is_constant(name):
+            return self._stored().lend(name)
+        return super().__getattr__(name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if not (self._is_constant(name) and name not in vars(self)):
+            super().__setattr__(name, value)
+            return
+        self._stored().load({name: value}, is_assigned=True)
+        self._bind(self._packed.stored, self.handle)
+
     def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
-        destination.update((prefix + name, tensor) for name, tensor in self._stored.items())
+        stored = self._stored()
+        destination.update((prefix + name, WatchedTensor.of(stored.lend(name))) for name in stored.tensors)
         super()._save_to_state_dict(destination, prefix, keep_vars)
 
     def _load_from_state_dict(
@@ -111,54 +126,55 @@ class Layer(torch.nn.Module):
         unexpected_keys: list[str],
         error_msgs: list[str],
     ) -> None:
-        loaded = {name: state_dict.pop(prefix + name) for name in self._stored if prefix + name in state_dict}
-        missing_keys += [prefix + name for name in self._stored if name not in loaded]
-        if loaded:
-            try:
-                self._load(loaded, local_metadata.get("assign_to_params_buffers", False))
-            except KgenError as error:
-                error_msgs.append(f"{prefix}{error}")
-        arguments = (local_metadata, strict, missing_keys, unexpected_keys, error_msgs)
-        super()._load_from_state_dict(state_dict, prefix, *arguments)
+        """PyTorch's own method goes first, since it runs the hooks that may rename keys."""
+        missing: list[str] = []
+        unexpected: list[str] = []
+        super()._load_from_state_dict(state_dict, prefix, local_metadata, strict, missing, unexpected, error_msgs)
+        given = {name: state_dict[prefix + name] for name in self._keys() if prefix + name in state_dict}
+        try:
+            self._load(given, bool(local_metadata.get("assign_to_params_buffers")))
+        except KgenError as error:
+            error_msgs.append(f"{prefix}{error}")
+        unexpected_keys += [key for key in unexpected if key.removeprefix(prefix) not in given]
+        missing_keys += [prefix + name for name in self._missing(given, [key.removeprefix(prefix) for key in missing])]
 
-    def _load(self, loaded: dict[str, Tensor], is_assigned: bool) -> None:
-        for name, tensor in loaded.items():
-            own = self._stored[name]
+    def _keys(self) -> list[str]:
+        """Those that `_load` takes."""
+        return list(self._packed.stored.tensors)
+
+    def _missing(self, given: Collection[str], others: list[str]) -> list[str]:
+        """`others` are the missing parameters and buffers."""
+        stored = self._packed.stored
+        optional = (DESCRIPTION, state.group_index_key(stored.op))
+        return [name for name in stored.tensors if name not in given and name not in optional] + others
+
+    def _load(self, given: dict[str, Tensor], is_assigned: bool) -> None:
+        if not given:
+            return
+        for name, tensor in given.items():
             if not isinstance(tensor, Tensor) or tensor.is_meta:
                 raise TensorError(f"{name} is not a tensor with values")
-            if (tensor.dtype, tensor.shape) != (own.dtype, own.shape):
-                raise TensorError(
-                    f"{name} is {tensor.dtype}{list(tensor.shape)}; expected {own.dtype}{list(own.shape)}"
-                )
-        stored = self._stored | {name: t.detach().to("cpu", copy=not is_assigned) for name, t in loaded.items()}
-        checks.check_constants(self._op, as_constants(self._op, stored))
-        self._stored = stored
-        device = next(iter(loaded.values())).device if is_assigned and self.handle.is_meta else self.handle.device
-        self._bind(self.handle.new_empty(0, device=device))
+        device = next(iter(given.values())).device if is_assigned and self.handle.is_meta else self.handle.device
+        self._load_tensors(given, is_assigned)
+        self._bind(self._packed.stored, self.handle.new_empty(0, device=device))
+
+    def _load_tensors(self, given: dict[str, Tensor], is_assigned: bool) -> None:
+        stored = self._packed.current()
+        given = version_1.upgraded_state(stored.op, dict(stored.tensors), given)
+        stored.load(state.completed(stored.op, given, stored.in_features, self._padding), is_assigned)
 
     def __getstate__(self) -> dict[str, Any]:
-        state = {name: value for name, value in super().__getstate__().items() if name not in ("_op", "_packed")}
-        return state | {"_kgen_version": _PICKLE_VERSION}
+        stored = self._stored()
+        members = {name: value for name, value in super().__getstate__().items() if name != "_packed"}
+        return members | {"_stored": stored, "_kgen_version": state.VERSION}
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        if (version := state.pop("_kgen_version")) != _PICKLE_VERSION:
-            raise KgenError(f"this kgen reads modules of version {_PICKLE_VERSION}, not {version}. Upgrade kgen")
-        super().__setstate__(state)
-        *formats, op = (content.decode("utf-8-sig") for _, content in self._files)
-        self._op = op_from_specs(op, next(iter(formats), None))
-        self._stored = {name: tensor.cpu() for name, tensor in self._stored.items()}
+    def __setstate__(self, members: dict[str, Any]) -> None:
+        if (version := members.pop("_kgen_version")) > state.VERSION:
+            raise KgenError(f"this kgen reads modules up to version {state.VERSION}, not {version}. Upgrade kgen")
+        stored = version_1.upgraded_pickle(members) if version == 1 else members.pop("_stored")
+        super().__setstate__(members)
         self._buffers = dict(self._buffers)  # `copy.copy` would share them
-        self._bind(self.handle)
+        self._bind(stored, self.handle)
 
     def extra_repr(self) -> str:
-        return self._op.name
-
-
-def _is_tracked(tensor: Any) -> bool:
-    return isinstance(tensor, Tensor) and tensor.requires_grad
-
-
-def _is_watched() -> bool:
-    """By a tracer, a `torch.func` transform or a dispatch mode, none of which can see a direct call."""
-    core = torch._C
-    return bool(core._is_tracing() or core._len_torch_dispatch_stack() or core._are_functorch_transforms_active())
+        return self._packed.stored.op.name

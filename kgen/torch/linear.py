@@ -1,24 +1,26 @@
 """A module that stands in for `torch.nn.Linear`, with its weights in any format."""
 
+import copy
 import os
-from collections.abc import Iterable
-from fnmatch import fnmatchcase
+from collections.abc import Callable, Collection
 from typing import Any, Self
 
-import numpy as np
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_map_only
 
 from kgen.errors import KgenError, TensorError
 from kgen.runtime.formats import WeightFormat, load_format
-from kgen.runtime.quantizer.rows import quantize
-from kgen.runtime.tensors import to_host
-from kgen.spec.document import brief, suggest
+from kgen.spec.document import brief
+from kgen.torch import floats
 from kgen.torch.layer import Layer
-from kgen.torch.stored import stored_weights
+from kgen.torch.ops import autocast, can_bypass
+from kgen.torch.stored import Stored
+from kgen.torch.weight import Weight
 
 FormatLike = str | os.PathLike[str] | WeightFormat
+
+# The parameter that the weights are quantized from, whenever it changes. Only a module that was given one has it.
+SOURCE = "float_weight"
 
 
 class Linear(Layer):
@@ -46,120 +48,134 @@ class Linear(Layer):
             "linear_F_a8" if a8 else "linear_F"
         )
         assert op.format is not None
-        padding = -in_features % op.format.weights
-        zeros = op.format.zero_blocks(out_features, in_features + padding)
+        self.in_features, self.out_features, self._padding = in_features, out_features, -in_features % op.format.weights
+        zeros = op.format.zero_blocks(out_features, in_features + self._padding)
         super().__init__(op, {op.w.name: zeros}, device=device, dtype=dtype)
-        self.in_features, self.out_features, self._padding = in_features, out_features, padding
         values = torch.zeros(out_features, device=device, dtype=dtype)
         self.register_parameter("bias", torch.nn.Parameter(values, requires_grad=False) if bias else None)
 
     @classmethod
     def from_float(cls, linear: torch.nn.Linear, format: FormatLike, *, a8: bool = False) -> Self:
-        """On the same device. A module on the meta device gives one that is ready for `load_state_dict`."""
+        """On the same device, with the same hooks. One on the meta device is ready for `load_state_dict`."""
         if not isinstance(linear, torch.nn.Linear):
             raise KgenError(f"expected a torch.nn.Linear, not a {type(linear).__name__}")
-        weight, (n, k) = linear.weight, linear.weight.shape
-        module = cls(k, n, linear.bias is not None, weight.device, weight.dtype, format=format, a8=a8)
+        if reason := floats.obstacle(linear):
+            raise KgenError(f"this {type(linear).__name__} cannot be quantized: {reason}")
+        weight, bias = floats.present_tensors(linear)
+        module = cls._like(linear, weight, bias, format, a8)
+        module._quantize(weight)
+        return module
+
+    @classmethod
+    def _like(cls, linear: torch.nn.Linear, weight: Tensor, bias: Tensor | None, format: FormatLike, a8: bool) -> Self:
+        """With all but the weight's values."""
+        n, k = weight.shape
+        module = cls(k, n, bias is not None, weight.device, weight.dtype, format=format, a8=a8)
+        if module.bias is not None and bias is not None:
+            module.bias.copy_(bias.detach())
+        floats.copy_extras(linear, module)
+        return module
+
+    def _quantize(self, weight: Tensor) -> None:
         if not weight.is_meta:
-            module._load(module._quantized(weight), is_assigned=True)
-            if module.bias is not None:
-                module.bias.copy_(linear.bias.detach())
-        return module.train(linear.training)
+            stored = self._packed.stored
+            stored.load(stored.quantized(weight, self.out_features), is_assigned=True)
 
     def forward(self, input: Tensor) -> Tensor:  # type: ignore[override]
+        if not isinstance(input, Tensor | torch.fx.Proxy):
+            raise TensorError(f"x is a {type(input).__name__}; expected a tensor [..., {self.in_features}]")
         if self._padding:
-            if not isinstance(input, torch.fx.Proxy) and getattr(input, "shape", ())[-1:] != (self.in_features,):
-                found = list(input.shape) if isinstance(input, Tensor) else f"a {type(input).__name__}"
-                raise TensorError(f"x is {found}; expected a tensor [..., {self.in_features}]")
+            if isinstance(input, Tensor) and input.shape[-1:] != (self.in_features,):
+                raise TensorError(f"x is {list(input.shape)}; expected a tensor [..., {self.in_features}]")
             input = torch.constant_pad_nd(input, (0, self._padding))
-        y = super().forward(input)
-        bias = self._parameters["bias"]
-        return y if bias is None else y.add_(bias)
+        parameters = self._parameters
+        if type(input) is Tensor and "bias" in parameters:  # pruning or a parametrization takes it away
+            bias, source = parameters["bias"], parameters.get(SOURCE)
+            if can_bypass((input, bias, source)):
+                x = autocast(input) if torch._C._is_any_autocast_enabled() else input
+                return self._current().run_linear(x, bias, source, self.out_features)
+        tied = getattr(self, SOURCE) if SOURCE in parameters else None  # as an attribute, which `torch.fx` sees
+        return torch.ops.kgen.run_linear.default(self.handle, input, self.bias, tied, self.out_features)
 
     def dequantize(self) -> Tensor:
         """The weights that the module multiplies by, as floats [out_features, in_features]."""
-        return torch.ops.kgen.weight.default(self.handle, self.out_features, self.in_features)
+        source = self._parameters.get(SOURCE)
+        tied = None if source is None else source.detach()
+        return torch.ops.kgen.weight.default(self.handle, self.out_features, self.in_features, tied)
 
     @property
     def weight(self) -> Tensor:
-        """For code that looks at a linear's weights. Their values are decoded anew each time that they are used."""
+        """The float weight that it is tied to, or else a read-only tensor that is decoded whenever it is used."""
+        if (source := self._parameters.get(SOURCE)) is not None:
+            return source
         if torch.compiler.is_compiling():
             return self.dequantize()  # the compiler drops this if only the type or shape is used
-        weight = self._current().handle[:1].expand(self.out_features, self.in_features).as_subclass(_Weight)
-        weight.module = self
-        return weight
+        return Weight.behind(self._current(), self.out_features)
 
-    def _quantized(self, weight: Tensor) -> dict[str, Tensor]:
-        if weight.is_meta or not weight.is_floating_point() or weight.shape != (self.out_features, self.in_features):
-            wanted = [self.out_features, self.in_features]
-            raise TensorError(
-                f"weight is {weight.dtype}{list(weight.shape)} on {weight.device}; expected floats {wanted}"
-            )
-        values = to_host("weight", weight.detach().to("cpu", torch.float32))
-        assert self._op.format is not None
-        return stored_weights(self._op, quantize(self._op.format, np.pad(values, ((0, 0), (0, self._padding)))))
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name == "weight":
+            self._tie(value)
+        else:
+            super().__setattr__(name, value)
 
-    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *arguments: Any) -> None:  # type: ignore[override]
+    def _tie(self, weight: Any) -> None:
+        """As in `torch.nn.Linear`, it parts from any weight that it was tied to, and shares this one."""
+        own = self._packed.stored
+        if isinstance(weight, Weight):
+            own.check_alike(stored := weight.packed.current())
+            self._parameters.pop(SOURCE, None)
+        elif not isinstance(weight, Tensor):
+            raise TensorError(f"weight is a {type(weight).__name__}; expected a torch.Tensor")
+        elif weight is self._parameters.get(SOURCE):
+            return
+        else:
+            is_empty = weight.is_meta and weight.shape == (self.out_features, self.in_features)
+            tensors = copy.deepcopy(own.tensors) if is_empty else own.quantized(weight, self.out_features)
+            stored = Stored(own.op, tensors, self.in_features)
+            stored.stand_for(weight)
+            self._parameters[SOURCE] = weight  # type: ignore[assignment]
+        self._bind(stored, self.handle)
+
+    def _stored(self) -> Stored:
+        stored = super()._stored()
+        if (source := self._parameters.get(SOURCE)) is not None:
+            stored.follow(source, self.out_features)
+        return stored
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        super()._apply(fn, recurse)
+        if (source := self._parameters.get(SOURCE)) is not None:
+            self._packed.stored.stands_for(source)  # to free its memory on the device that it has left
+        return self
+
+    def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
+        super()._save_to_state_dict(destination, prefix, keep_vars)
+        destination.pop(prefix + SOURCE, None)
+
+    def _keys(self) -> list[str]:
+        return [*super()._keys(), "weight"]
+
+    def _missing(self, given: Collection[str], others: list[str]) -> list[str]:
+        others = [name for name in others if name != SOURCE]
+        return others if "weight" in given else super()._missing(given, others)
+
+    def _load_tensors(self, given: dict[str, Tensor], is_assigned: bool) -> None:
         """A float checkpoint is quantized as it is loaded."""
-        if isinstance(weight := state_dict.get(f"{prefix}weight"), Tensor):
-            try:
-                state_dict.update((prefix + name, tensor) for name, tensor in self._quantized(weight).items())
-                del state_dict[f"{prefix}weight"]
-            except KgenError as error:
-                arguments[-1].append(f"{prefix}{error}")
-        super()._load_from_state_dict(state_dict, prefix, *arguments)
+        stored, source = self._packed.current(), self._parameters.get(SOURCE)
+        if (weight := given.get("weight")) is None:
+            super()._load_tensors(given, is_assigned)
+        else:
+            stored.load(stored.quantized(weight, self.out_features), is_assigned)
+        if is_assigned:  # which unties a `torch.nn.Linear` too
+            self._parameters.pop(SOURCE, None)
+        elif source is not None and weight is not None:
+            source.detach().copy_(weight.detach())
+        stored.stand_for(self._parameters.get(SOURCE))
+
+    def __setstate__(self, members: dict[str, Any]) -> None:
+        super().__setstate__(members)
+        self._packed.stored.stand_for(self._parameters.get(SOURCE))
 
     def extra_repr(self) -> str:
         sizes = f"in_features={self.in_features}, out_features={self.out_features}"
-        return f"{sizes}, bias={self.bias is not None}, op={self._op.name}"
-
-
-class _Weight(Tensor):
-    """Has the shape, type and device of a module's weights at no cost, and their values once it is computed with."""
-
-    module: Linear
-    _FREE = (
-        *("shape", "size", "ndim", "dim", "numel", "dtype", "layout", "requires_grad"),
-        *("device", "is_cuda", "is_cpu", "is_meta"),
-    )
-
-    @classmethod
-    def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        name = (function.__self__ if function.__name__ in ("__get__", "__set__") else function).__name__
-        is_written = function.__name__ in ("__set__", "__setitem__") or (name.endswith("_") and name[0] != "_")
-        if is_written and isinstance(args[0] if args else kwargs.get("tensor"), cls):
-            raise KgenError("a kgen.torch.Linear's weight cannot be changed in place. Load it with load_state_dict")
-        if name not in cls._FREE and name != "data":
-            args, kwargs = tree_map_only(cls, lambda weight: weight.module.dequantize(), (args, kwargs))
-        with torch._C.DisableTorchFunctionSubclass():
-            return args[0] if name == "data" else function(*args, **kwargs or {})
-
-
-def replace_linears(
-    model: torch.nn.Module, format: FormatLike, *, a8: bool = False, skip: str | Iterable[str] = ()
-) -> list[str]:
-    """Quantizes every `torch.nn.Linear` inside `model`, in place, and returns their names.
-
-    `skip` has patterns of names to leave, such as "lm_head" or "*.gate". Subclasses of `torch.nn.Linear` are left too,
-    since they may compute something else. If one module cannot be quantized, none is replaced.
-    """
-    if type(model) is torch.nn.Linear or not isinstance(model, torch.nn.Module):
-        raise KgenError("replace_linears changes the modules inside a model. For one alone, use Linear.from_float")
-    weights = format if isinstance(format, WeightFormat) else load_format(format)
-    linears = {name: m for name, m in model.named_modules(remove_duplicate=False) if type(m) is torch.nn.Linear}
-    known = list(linears)
-    for pattern in [skip] if isinstance(skip, str) else skip:
-        if not (matched := {name for name in known if fnmatchcase(name, pattern) or name.startswith(f"{pattern}.")}):
-            raise KgenError(f"no linear of the model matches {brief(pattern)}. {suggest(pattern, known)}")
-        linears = {name: module for name, module in linears.items() if name not in matched}
-    made: dict[torch.nn.Linear, Linear] = {}  # a module that is used twice stays one
-    for name, module in linears.items():
-        try:
-            if module not in made:
-                made[module] = Linear.from_float(module, weights, a8=a8)
-        except TensorError as error:
-            raise TensorError(f"{name}: {error}") from None
-    for name, module in linears.items():
-        parent, _, child = name.rpartition(".")
-        setattr(model.get_submodule(parent), child, made[module])
-    return list(linears)
+        return f"{sizes}, bias={self.bias is not None}, op={super().extra_repr()}"

@@ -1,43 +1,76 @@
 """The operators in `torch.ops.kgen`, which are what `torch.compile` sees of a module.
 
 Packed weights are no tensors. An operator finds them by a small buffer of their module's, so all
-layers of one shape share a graph, and a CUDA graph has no input on the host.
+layers of one shape share a graph, and a CUDA graph has no input on the host. Autograd, autocast and vmap are
+handled in the operators, so that a traced or exported graph behaves as its module does.
 """
 
+from collections.abc import Callable, Iterable
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd import forward_ad
+from torch.utils._pytree import tree_leaves, tree_map
 
 from kgen.errors import KgenError
-from kgen.reference.formats import dequantize
-from kgen.runtime.checks import check_constants
-from kgen.torch.packed import packed_behind
+from kgen.torch.packed import HALVES, packed_behind
 
 # `Library` adds a few microseconds to a call, where `torch.library.custom_op` adds tens.
 _LIBRARY = torch.library.Library("kgen", "DEF")
 _TAGS = (torch.Tag.pt2_compliant_tag,)
 _ARGUMENTS = "(Tensor handle, Tensor[] inputs, SymInt width, ScalarType dtype)"
+_NO_GRADIENT = "kgen's ops are for inference, and have no gradient. Detach their inputs, or use torch.no_grad()"
 
 _LIBRARY.define(f"run{_ARGUMENTS} -> Tensor", tags=_TAGS)
 _LIBRARY.define(f"run_dynamic{_ARGUMENTS} -> (Tensor, Tensor)", tags=_TAGS)
-_LIBRARY.define("weight(Tensor handle, SymInt rows, SymInt columns) -> Tensor", tags=_TAGS)
+_LIBRARY.define("run_linear(Tensor handle, Tensor x, Tensor? bias, Tensor? source, SymInt rows) -> Tensor", tags=_TAGS)
+_LIBRARY.define("weight(Tensor handle, SymInt rows, SymInt columns, Tensor? source=None) -> Tensor", tags=_TAGS)
 _LIBRARY.define("no_gradient(Tensor gradient, Tensor like) -> Tensor", tags=_TAGS)
+
+
+def can_bypass(tensors: Iterable[Tensor | None]) -> bool:
+    """Whether a call may go around PyTorch's dispatcher, which would cost more than a small product does.
+
+    It may not if a compiler, a tracer, autograd, a `torch.func` transform or a dispatch mode must see it.
+    """
+    core = torch._C
+    if torch.compiler.is_compiling() or forward_ad._current_level >= 0:
+        return False
+    if core._is_tracing() or core._len_torch_dispatch_stack() or core._are_functorch_transforms_active():
+        return False
+    has_grad = torch.is_grad_enabled()
+    for tensor in tensors:
+        if isinstance(tensor, Tensor) and (tensor.is_meta or (has_grad and tensor.requires_grad)):
+            return False
+    return True
+
+
+def autocast(x: Tensor) -> Tensor:
+    """What autocast makes of the input of `torch.nn.Linear`."""
+    if x.is_floating_point() and x.dtype != torch.float64 and torch.is_autocast_enabled(device := x.device.type):
+        return x.to(torch.get_autocast_dtype(device))
+    return x
 
 
 def _run(handle: Tensor, inputs: list[Tensor], width: int, dtype: torch.dtype) -> Any:
     return packed_behind(handle).run(inputs)
 
 
-def _weight(handle: Tensor, rows: int, columns: int) -> Tensor:
-    packed = packed_behind(handle)
-    assert packed.op.format is not None
-    values = dequantize(packed.op.format, dict(check_constants(packed.op, packed.constants).blocks))
-    return torch.from_numpy(values[:, :columns]).to(handle).contiguous()
+def _run_linear(handle: Tensor, x: Tensor, bias: Tensor | None, source: Tensor | None, rows: int) -> Tensor:
+    return packed_behind(handle).run_linear(x, bias, source, rows)
+
+
+def _weight(handle: Tensor, rows: int, columns: int, source: Tensor | None = None) -> Tensor:
+    stored = packed_behind(handle).current()
+    if source is not None:
+        stored.follow(source, rows)
+    return stored.dequantized().to(handle).contiguous()
 
 
 def _no_gradient(gradient: Tensor, like: Tensor) -> Tensor:
-    raise KgenError("kgen's ops are for inference, and have no gradient. Detach their inputs, or use torch.no_grad()")
+    raise KgenError(_NO_GRADIENT)
 
 
 def _output(handle: Tensor, inputs: list[Tensor], width: int, dtype: torch.dtype) -> Tensor:
@@ -48,27 +81,83 @@ def _codes_and_scales(handle: Tensor, inputs: list[Tensor], width: int, dtype: t
     return _output(handle, inputs, width, dtype), inputs[0].new_empty(inputs[0].shape[:-1], dtype=torch.float32)
 
 
-for _name, _real, _fake in (
-    ("run", _run, _output),
-    ("run_dynamic", _run, _codes_and_scales),
-    ("weight", _weight, lambda handle, rows, columns: handle.new_empty(rows, columns)),
-    ("no_gradient", _no_gradient, lambda gradient, like: torch.empty_like(like)),
-):
-    _LIBRARY.impl(_name, _real, "CompositeExplicitAutograd")
-    torch.library.register_fake(f"kgen::{_name}", _fake, lib=_LIBRARY)
-
-
-class WithoutGradient(torch.autograd.Function):
-    """Ties an output to an input, so that a backward pass stops with an error and does not go on with a wrong sum.
+class _WithoutGradient(torch.autograd.Function):
+    """Ties outputs to inputs, so that a backward pass stops with an error and does not go on with a wrong sum.
 
     The error comes from an operator, since `torch.compile` traces the backward pass even if it is never run.
     """
 
     @staticmethod
-    def forward(context: Any, y: Tensor, x: Tensor) -> Tensor:
-        context.save_for_backward(x)
-        return y.clone()
+    def forward(context: Any, run: Callable[[], Any], *tracked: Tensor) -> Any:
+        context.save_for_backward(*tracked)
+        return run()
 
     @staticmethod
-    def backward(context: Any, gradient: Tensor) -> tuple[Tensor, Tensor]:  # type: ignore[override]
-        return gradient, torch.ops.kgen.no_gradient(gradient, context.saved_tensors[0])
+    def backward(context: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
+        return None, *(torch.ops.kgen.no_gradient(gradients[-1], tensor) for tensor in context.saved_tensors)
+
+
+def _is_tracked(tensor: Tensor) -> bool:
+    return tensor.requires_grad and torch.is_grad_enabled()
+
+
+def _has_tangent(tensor: Tensor) -> bool:
+    return forward_ad.unpack_dual(tensor).tangent is not None
+
+
+def _autograd(operator: Any, keys: Any, *arguments: Any) -> Any:
+    """`torch.library.register_autograd` would take the derivative in forward mode to be zero."""
+
+    def run() -> Any:
+        with torch._C._AutoDispatchBelowAutograd():
+            return operator.redispatch(keys & torch._C._after_autograd_keyset, *arguments)
+
+    tensors = [leaf for leaf in tree_leaves(arguments) if isinstance(leaf, Tensor)]
+    tracked = list(filter(_is_tracked, tensors))
+    if any(map(_has_tangent, tensors)) or any(map(torch._C._functorch.is_gradtrackingtensor, tracked)):
+        raise KgenError(_NO_GRADIENT)
+    return _WithoutGradient.apply(run, *tracked) if tracked else run()
+
+
+def _linear_autograd(keys: Any, handle: Tensor, x: Tensor, bias: Tensor | None, *rest: Any) -> Tensor:
+    """The bias does have a derivative."""
+    operator = torch.ops.kgen.run_linear.default
+    if bias is not None and (_is_tracked(bias) or _has_tangent(bias)):
+        return (operator(handle, x.float() if x.dtype in HALVES else x, None, *rest) + bias).to(x.dtype)
+    return _autograd(operator, keys, handle, x, bias, *rest)
+
+
+def _linear_autocast(handle: Tensor, x: Tensor, *rest: Any) -> Tensor:
+    x = autocast(x)
+    with torch.autocast(handle.device.type, enabled=False), torch.autocast(x.device.type, enabled=False):
+        return torch.ops.kgen.run_linear.default(handle, x, *rest)
+
+
+def _vmap(operator: Any, info: Any, axes: tuple, *arguments: Any) -> tuple[Any, int]:
+    """A batch of x alone is one more leading axis. Any other is run one member at a time."""
+    _, x_axis, *others = tree_leaves(axes)
+    if x_axis is not None and axes[0] is None and others.count(None) == len(others) and axes[1] in (x_axis, [x_axis]):
+        return operator(*tree_map(lambda a, axis: a if axis is None else a.movedim(axis, 0), arguments, axes)), 0
+
+    def member(index: int) -> Any:
+        return operator(*tree_map(lambda a, axis: a if axis is None else a.select(axis, index), arguments, axes))
+
+    return tree_map(lambda *results: torch.stack(results), *map(member, range(info.batch_size))), 0
+
+
+for _name, _real, _fake in (
+    ("run", _run, _output),
+    ("run_dynamic", _run, _codes_and_scales),
+    ("run_linear", _run_linear, lambda handle, x, bias, source, rows: _output(handle, [x], rows, x.dtype)),
+    ("weight", _weight, lambda handle, rows, columns, source=None: handle.new_empty(rows, columns)),
+    ("no_gradient", _no_gradient, lambda gradient, like: torch.empty_like(like)),
+):
+    _LIBRARY.impl(_name, _real, "CompositeExplicitAutograd")
+    torch.library.register_fake(f"kgen::{_name}", _fake, lib=_LIBRARY)
+    if _name.startswith("run"):
+        _operator = getattr(torch.ops.kgen, _name).default
+        _kernel = _linear_autograd if _real is _run_linear else partial(_autograd, _operator)
+        _LIBRARY.impl(_name, _kernel, "Autograd", with_keyset=True)
+        torch.library.register_vmap(_operator, partial(_vmap, _operator), lib=_LIBRARY)
+for _key in ("AutocastCPU", "AutocastCUDA"):
+    _LIBRARY.impl("run_linear", _linear_autocast, _key)

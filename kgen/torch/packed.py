@@ -1,81 +1,110 @@
 """A module's constants, packed for the device that it is on, and the tensor by which a compiled graph finds them."""
 
 import os
-import threading
 import weakref
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import ml_dtypes
 import numpy as np
 import torch
+from torch import Tensor
 
-from kgen.errors import KgenError, TargetError, TensorError
-from kgen.runtime import Prepared, prepare
-from kgen.spec.op import Op
-from kgen.torch.threads import share_threads
+from kgen.errors import KgenError, TensorError
+from kgen.runtime import Prepared
+from kgen.spec.dtypes import F32
+from kgen.torch.stored import Stored
 
 _HANDLE_LENGTH = 16  # random bytes, one to an element: every float of 16 bits holds them exactly
 _BF16 = np.dtype(ml_dtypes.bfloat16)
+HALVES = (torch.float16, torch.bfloat16)
 
 
 class Packed:
     """It keeps its handle alive, so no other tensor can have that address."""
 
-    def __init__(self, op: Op, constants: Mapping[str, Any], names: Sequence[str], like: torch.Tensor) -> None:
-        token = tuple(os.urandom(_HANDLE_LENGTH))
-        handle = like.new_tensor(token)
-        self.op, self.constants, self.names = op, constants, names
+    def __init__(self, stored: Stored, like: Tensor) -> None:
+        self._token = tuple(os.urandom(_HANDLE_LENGTH))
+        with torch.inference_mode(False):
+            handle = like.new_tensor(self._token)
+        op = stored.op
+        self.stored, self.names = stored, [slot.name for slot in op.input_slots if slot.name not in stored.tensors]
         self.handle, self.address, self.device = handle, handle.data_ptr(), handle.device
         self._storage = handle.untyped_storage()  # `handle.data = ...` would let go of it
-        self._prepared: Prepared | None = None
-        self._on_host: Prepared | None = None  # the same, if it is on the CPU and takes x alone
-        self._lock = threading.Lock()
+        self._version = handle._version
+        self._takes_numpy = handle.is_cpu and len(self.names) == 1 and not op.is_dynamic and op.output.follows_x
+        self._layers: tuple[int, Prepared, dict[bool, Prepared]] | None = None  # its generation; with a bias
         if self.address:
-            _KNOWN[self.address] = _KNOWN[token] = self
+            _KNOWN[self.address] = _KNOWN[self._token] = self
+
+    def current(self) -> Stored:
+        """A copy of one model's buffers into another's writes to the handle, which stands for the weights."""
+        if self.handle._version != self._version:
+            if self.address and (other := _KNOWN.get(tuple(self.handle.tolist()))):
+                self.stored.check_alike(other.stored)
+                self.stored.load(other.stored.tensors)
+            self.handle.data.copy_(self.handle.new_tensor(self._token))
+            self._version = self.handle._version
+        return self.stored
+
+    def _current_layers(self) -> tuple[int, Prepared, dict[bool, Prepared]]:
+        """Packed on first use, since most modules are moved or loaded between being made and being run."""
+        stored = self.current()
+        stored.refresh()
+        if (layers := self._layers) is None or layers[0] != stored.generation:
+            layers = self._layers = None  # the old one's memory goes first
+            layers = self._layers = stored.generation, stored.prepared(self.device), {}
+        return layers
 
     @property
     def prepared(self) -> Prepared:
-        """Packed on first use, since most modules are moved or loaded between being made and being run."""
-        if self._prepared is None:
-            with self._lock:
-                self._prepared = self._prepared or self._prepare()
-        return self._prepared
+        return self._current_layers()[1]
 
-    def _prepare(self) -> Prepared:
-        if self.device.type == "cuda":
-            with torch.cuda.device(self.device):
-                torch.cuda.init()
-                return prepare(self.op, self.constants, target="cuda")
-        if self.device.type != "cpu":
-            raise TargetError(f"kgen's modules run on the CPU and on CUDA, and this one is on {self.device}")
-        layer = prepare(self.op, self.constants, target="c")
-        share_threads()
-        if len(self.names) == 1 and not self.op.is_dynamic and self.op.output.follows_x:
-            self._on_host = layer
-        return layer
-
-    def run(self, inputs: Sequence[torch.Tensor]) -> Any:
+    def run(self, inputs: Sequence[Tensor]) -> Any:
         """The output, or the codes and scales of a dynamic grid."""
-        x = inputs[0]
-        if (layer := self._on_host) is not None and x.is_cpu and x.layout is torch.strided:
+        x, layer = inputs[0], self._current_layers()[1]
+        if self._takes_numpy and x.is_cpu and x.layout is torch.strided and not x.is_nested:
             # Through NumPy, a call costs a few microseconds less than through DLPack.
             if (dtype := x.dtype) is torch.float32 or dtype is torch.float16:
                 return torch.from_numpy(layer._run({self.names[0]: x.numpy(force=True)}, None, None))
-            if dtype is torch.bfloat16:
+            if dtype is torch.bfloat16 and not x.is_neg():
                 y = layer._run({self.names[0]: x.view(torch.int16).numpy().view(_BF16)}, None, None)
                 return torch.from_numpy(y.view(np.int16)).view(dtype)
-        if x.device != self.device:
+        return self._run(layer, dict(zip(self.names, inputs, strict=True)))
+
+    def run_linear(self, x: Tensor, bias: Tensor | None, source: Tensor | None, rows: int) -> Tensor:
+        """The bias joins the float32 sums, which are then rounded once. `source` is a float weight to follow."""
+        if source is not None:
+            self.stored.follow(source, rows)
+        if bias is None:
+            return self.run([x])
+        if x.dtype not in HALVES:
+            return self.run([x]).add_(bias)
+        if not x.is_cuda:  # where kernels widen x anyway, and a build of the plain op then needs no compiler
+            return self.run([x.float()]).add_(bias).to(x.dtype)
+        _, layer, with_bias = self._current_layers()
+        if (is_half := bias.dtype == x.dtype) not in with_bias:
+            with_bias[is_half] = layer._with_bias(None if is_half else F32)
+        return self._run(with_bias[is_half], {self.names[0]: x, "bias": bias if is_half else bias.float()})
+
+    def _run(self, layer: Prepared, tensors: dict[str, Tensor]) -> Any:
+        if (x := tensors[self.names[0]]).device != self.device:
             raise TensorError(f"{self.names[0]} is on {x.device}, but this module is on {self.device}. Move one")
-        return self.prepared._run(dict(zip(self.names, inputs, strict=True)), None, None)
+        if x.is_cuda and torch.cuda.is_current_stream_capturing():
+            self.stored.captured.add(layer)
+        return layer._run(tensors, None, None)
 
 
 _KNOWN: weakref.WeakValueDictionary[int | tuple[int, ...], Packed] = weakref.WeakValueDictionary()
 
 
-def packed_behind(handle: torch.Tensor) -> Packed:
+def known(handle: Tensor) -> Packed | None:
     """By its address, which needs no wait for a GPU. A copy of it is known by its values."""
-    if (packed := _KNOWN.get(handle.data_ptr()) or _KNOWN.get(tuple(handle.tolist()))) is None:
+    return None if handle.is_meta else _KNOWN.get(handle.data_ptr()) or _KNOWN.get(tuple(handle.tolist()))
+
+
+def packed_behind(handle: Tensor) -> Packed:
+    if (packed := known(handle)) is None:
         raise KgenError(
             "this graph calls a kgen module that is gone, or has been moved or loaded since. "
             "A traced or exported graph holds no weights of kgen's: keep the module, and trace it again"

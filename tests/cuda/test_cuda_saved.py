@@ -14,6 +14,7 @@ from kgen.reference.nest_samples import sample_nest
 from kgen.runtime import dispatch, load, prepare, save
 from kgen.runtime.cuda import weights
 from kgen.spec.attributes import read_attributes
+from kgen.spec.dtypes import F32
 from kgen.spec.library import load_op
 
 
@@ -40,6 +41,15 @@ def test_packed_weights_are_uploaded_as_they_are(name, tmp_path, monkeypatch):
     if name == "linear_w8a8":
         with pytest.warns(kgen.KgenWarning, match="packed for cuda"):
             np.testing.assert_array_equal(dispatch(load(path, target="c"), tensors), expected)
+
+
+@pytest.mark.parametrize("dtype", [None, F32])
+def test_a_layer_shares_its_weights_with_one_that_adds_a_bias_before_rounding(dtype):
+    w = kgen.load_format("q8_0").quantize(np.full((20, 64), 127 / 8, np.float32))
+    layer, x = prepare("linear_q8_0", {"w": w}, target="cuda"), np.full((3, 64), 100, np.float16)
+    bias = (-60000 + 32 * np.arange(20)).astype(dtype.numpy if dtype else np.float16)
+    y = dispatch(layer._with_bias(dtype), {"x": x, "bias": bias})
+    np.testing.assert_array_equal(y, np.tile(101600 + bias.astype(np.float32), (3, 1)).astype(np.float16))
 
 
 def test_a_copy_of_a_model_outlives_it():

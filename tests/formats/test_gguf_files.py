@@ -1,3 +1,4 @@
+import copy
 import struct
 from pathlib import Path
 
@@ -40,6 +41,16 @@ def test_matrices_become_prepared_ops_and_the_rest_arrays(model):
     np.testing.assert_array_equal(layers.arrays["blk.0.ffn_norm.weight"], NORM, strict=True)
     np.testing.assert_array_equal(layers.arrays["half"], WEIGHTS.astype(np.float16), strict=True)
     np.testing.assert_array_equal(layers.arrays["brain"], WEIGHTS.astype(ml_dtypes.bfloat16), strict=True)
+
+
+def test_what_was_loaded_does_not_change_with_its_file_unless_it_is_mapped(model):
+    layers, mapped = (kgen.load_gguf(model, "dequantize_F", mmap=mmap) for mmap in (False, True))
+    with open(model, "r+b") as file:
+        file.write(bytes(Path(model).stat().st_size))
+    assert not mapped.arrays["half"].any()
+    for loaded in (layers, copy.deepcopy(layers)):
+        np.testing.assert_array_equal(loaded.arrays["blk.0.ffn_norm.weight"], NORM)
+        np.testing.assert_array_equal(dispatch(loaded["blk.0.ffn_up.weight"], {}), WEIGHTS)
 
 
 def test_the_op_the_names_and_the_target_can_be_chosen(model):

@@ -66,12 +66,12 @@ def test_every_format_passes_through_a_state_dict(name):
 def test_loading_changes_the_result_and_a_bad_checkpoint_does_not():
     first, second, x = network(), network(), torch.randn(3, 40)
     before = first(x)
-    assert list(first.state_dict()) == ["0.w_q8_0", "0.bias", "2.w_q8_0"]
+    assert list(first.state_dict()) == ["0.w_q8_0", "0._extra_state", "0.bias", "2.w_q8_0", "2._extra_state"]
     with pytest.raises(RuntimeError, match=r"2\.w_q8_0 is torch.uint8\[23, 68\]; expected torch.uint8\[24, 68\]"):
         first.load_state_dict(first.state_dict() | {"2.w_q8_0": first.state_dict()["2.w_q8_0"][1:]})
     assert torch.equal(first(x), before)
     first.load_state_dict(state := second.state_dict())
-    assert torch.equal(first(x), second(x)) and len(state) == 3
+    assert torch.equal(first(x), second(x)) and len(state) == 5
     with pytest.raises(RuntimeError, match=r"Missing key.*0\.w_iq4_nl"):  # its blocks are as long as Q4_0's
         network("iq4_nl").load_state_dict(network("q4_0").state_dict())
 
@@ -120,6 +120,7 @@ def test_the_operators_pass_pytorchs_own_checks():
     layer, dynamic, x = network()[2], Layer("quantize_i8_dynamic", {}), torch.randn(2, 3, 64)
     torch.library.opcheck(torch.ops.kgen.run, (layer.handle, [x], 24, x.dtype))
     torch.library.opcheck(torch.ops.kgen.run_dynamic, (dynamic.handle, [x], 64, torch.int8))
+    torch.library.opcheck(torch.ops.kgen.run_linear, (layer.handle, x, torch.randn(24), None, 24))
     torch.library.opcheck(torch.ops.kgen.weight, (layer.handle, 24, 64))
 
 
@@ -130,15 +131,6 @@ def test_tracers_see_the_operator_and_a_graph_needs_its_module():
     assert all(torch.equal(graph(2 * x), model(2 * x)) for graph in traced)
     with pytest.raises(KgenError, match="trace it again"):
         torch.ops.kgen.run(model[0].handle + 1, [x], 64, x.dtype)
-
-
-@pytest.mark.parametrize("compiled", [False, True])
-def test_a_backward_pass_is_refused_and_a_forward_pass_is_not(compiled):
-    model, x = network(), torch.randn(3, 40, requires_grad=True)
-    y = (torch.compile(model, fullgraph=True, backend="aot_eager") if compiled else model)(x)
-    assert torch.equal(y, model(x.detach()))
-    with pytest.raises(KgenError, match="no gradient"):
-        (y.sum() + x.sum()).backward()
 
 
 def test_any_op_is_a_module():
@@ -160,15 +152,12 @@ def test_any_op_is_a_module():
 def test_code_that_reads_a_linears_weight_still_works():
     plain = nn.TransformerEncoderLayer(32, 2, 64, batch_first=True).eval()
     model, x = copy.deepcopy(plain), torch.randn(2, 5, 32)
-    assert replace_linears(model, "q8_0") == ["linear1", "linear2"]
+    assert replace_linears(model, "q8_0", skip="self_attn") == ["linear1", "linear2"]
     with torch.no_grad():
         assert is_close(model(x), plain(x), 0.01)
     weight = model.linear1.weight
     assert (weight.shape, weight.dtype) == ((64, 32), torch.float32)
     assert torch.equal(weight.data.T * 1, model.linear1.dequantize().T)
-    for change in (weight.zero_, lambda: nn.init.normal_(weight), lambda: weight.data.mul_(2)):
-        with pytest.raises(KgenError, match="cannot be changed in place"):
-            change()
 
 
 def test_replacing_is_all_or_nothing():
@@ -214,3 +203,16 @@ if not (child := os.fork()):
 assert os.waitpid(child, 0)[1] == 0
 """
     finish(start("-W", "ignore", "-c", script, KGEN_NUM_THREADS=2))
+
+
+@pytest.mark.parametrize("k", [64, 40])
+def test_a_checkpoint_with_act_order_or_a_short_group_loads(k):
+    fmt, x = kgen.load_format("gptq", group=32), torch.randn(3, k)
+    arrays = fmt.quantize(torch.rand(8, k))  # with zero points of 0, which borrow
+    layer = Linear(k, 8, bias=False, format=fmt)
+    for groups in (torch.randperm(k, dtype=torch.int32) // 32, torch.arange(k, dtype=torch.int32) // 32):
+        arrays["g_idx"] = groups.numpy()
+        weights = torch.from_numpy(fmt.dequantize(arrays))
+        layer.load_state_dict({f"w_gptq_group32_{name}": torch.from_numpy(array) for name, array in arrays.items()})
+        for module in (layer, copy.deepcopy(layer), copy.deepcopy(Layer(fmt.op(), {"w": arrays}))):
+            assert is_close(module(x), x @ weights.T, 1e-5)
