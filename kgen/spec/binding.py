@@ -7,6 +7,7 @@ from typing import NamedTuple
 from kgen.errors import TensorError
 from kgen.spec.attributes import Attributes
 from kgen.spec.axes import roles
+from kgen.spec.expr import Call, walk
 from kgen.spec.geometry import MAX_AXES, Geometry, Strided, View, Window
 from kgen.spec.op import REST, Op, Slot
 from kgen.spec.sizes import Dims, Sizes, fitted, spelled_out
@@ -18,6 +19,7 @@ class _Loop(NamedTuple):
 
 
 _ONCE = _Loop(1, {})
+_MOST_PLACES = 2**24
 
 
 def output_shapes(op: Op, shapes: Mapping[str, Dims], attributes: Attributes) -> dict[str, Dims]:
@@ -148,7 +150,15 @@ class _Binder:
     def reduce(self) -> Geometry:
         over = self.op.over
         rows = [axis for axis in self.sizes.axes(self.op.x.slot) if (REST if REST in axis else axis) not in over]
-        return self.geometry([*_merged(_widest_first(map(self.loop, rows), self.op.x.name)), self.summed()])
+        reduced = self.summed()
+        if reduced.size > _MOST_PLACES and not self.op.is_integer and self.op.fusion:
+            for part in walk(self.op.fusion):
+                if isinstance(part, Call) and part.function in ("argmax", "argmin"):
+                    raise TensorError(
+                        f"{part.function} of floats takes at most {_MOST_PLACES} elements, not {reduced.size}, since "
+                        "it counts in float32. Reduce one axis at a time"
+                    )
+        return self.geometry([*_merged(_widest_first(map(self.loop, rows), self.op.x.name)), reduced])
 
     def pool(self) -> Geometry:
         spatial = [_ONCE] * (3 - len(self.role.spatial)) + [self.loop(axis) for axis in self.role.spatial]

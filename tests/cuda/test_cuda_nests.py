@@ -11,7 +11,7 @@ from gpu_bench import on
 from nest_cases import CASES, PT, Case, check, nest, sizes
 from nest_pitfalls import PITFALLS
 
-from kgen.errors import KgenWarning, TargetError
+from kgen.errors import KgenWarning, TargetError, TensorError
 from kgen.reference.compare import poisoned
 from kgen.reference.nest_samples import sample_nest
 from kgen.runtime import dispatch, prepare
@@ -207,3 +207,10 @@ def test_the_probe_stops_a_kernel_that_is_wrong(monkeypatch):
     monkeypatch.setattr("kgen.runtime.cuda.plan.CudaPlan.run", lambda *arguments: None)
     with pytest.warns(KgenWarning, match="fails a check"), pytest.raises(TargetError, match="cannot run"):
         dispatch(op, {"x": np.ones(9, np.float32)}, target="cuda")
+
+
+def test_a_wide_sum_of_tensors_on_the_gpu_is_exact_or_refused():
+    op, w = nest("contraction", "i64 [M, N]", x="i32 [M, K]", w="i32 [N, K]"), np.full((1, 4), 2**31 - 1, np.int32)
+    assert to_host(dispatch(op, {"x": to_device(w // 2), "w": to_device(w)})).item() == 4 * (2**30 - 1) * (2**31 - 1)
+    with pytest.raises(TensorError, match="64-bit accumulator"):
+        dispatch(op, {"x": to_device(w), "w": to_device(w)})

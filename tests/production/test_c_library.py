@@ -25,7 +25,7 @@ op: unsigned
 kind: matmul
 inputs:
   x: {dtype: i8, layout: [M, K], grid: {per: M}}
-  w: {dtype: u8, layout: [K, N], grid: {per: N}}
+  w: {dtype: u8, layout: [K, N], grid: {per: N, narrow: true}}
   int: {dtype: f32, layout: [M, N]}
 output:
   y: {dtype: f32, layout: [M, N]}
@@ -196,12 +196,14 @@ def test_bad_calls_have_a_status_and_write_nothing(usual):
     [
         ("linear_q8_0_a8", "WRONG_LENGTH", {"w": np.zeros(8 * 8 * 34 + 1, np.uint8)}),
         ("linear_fp8", "BAD_VALUE", {"x_scale": np.zeros(1, np.float32)}),
+        ("unsigned", "BAD_VALUE", {"w_zero_point": np.uint8([0] * 7 + [255])}),
+        ("unsigned", "OK", {"w_zero_point": np.uint8([0] * 7 + [254])}),
         ("linear_gptq_a8", "BAD_VALUE", {"w_g_idx": np.arange(256, dtype=np.int32) % 2}),
         ("linear_gptq_a8", "OK", {"w_g_idx": np.arange(256, dtype=np.int32) // 128}),
     ],
 )
-def test_constants_are_checked(usual, name, status, changed):
-    call = Call(usual, load_op(name), (1, 8, 256))
+def test_constants_are_checked(usual, folder, name, status, changed):
+    call = Call(usual, load_op(folder / f"{name}.yaml" if name in SPECS else name), (1, 8, 256))
     room = buffer(usual.sizes(call.op, "pack_bytes", call.problem)[2])
     assert usual.pack(call.op, call.problem, call.arrays | changed, call.packed, room) == status
 

@@ -41,3 +41,11 @@ def test_a_models_output_too_large_for_memory():
     y = net.Add(net.input(column, "a", ["m", 1]), net.input(row, "b", [1, "n"]))
     with pytest.raises(OutOfMemoryError, match="the model needs more memory"):
         kgen.compile(net.model(y), target="reference").run(net.feed)
+
+
+def test_a_place_that_float32_cannot_count_is_refused():
+    op, x = nest("reduce", "i64 [M]", "argmax(x)", "N", x="f32 [M, N]"), np.zeros((1, 2**24 + 2), np.float32)
+    x[0, 2**24 - 1] = 1
+    assert dispatch(op, {"x": x[:, : 2**24]}).item() == 2**24 - 1
+    with pytest.raises(TensorError, match="argmax of floats takes at most 16777216 elements"):
+        dispatch(op, {"x": x})

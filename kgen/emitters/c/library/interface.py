@@ -22,7 +22,7 @@ STATUSES = {
     "MISALIGNED": "a tensor is not aligned to its element, or packed to KGEN_PACKED_ALIGNMENT",
     "OVERLAP": "an output or the workspace overlaps another buffer",
     "SHORT_WORKSPACE": "the workspace is shorter than its size query says",
-    "BAD_VALUE": "a scale is 0 or not finite, a code is NaN, or groups are out of order",
+    "BAD_VALUE": "a scale is 0 or not finite, a zero point is out of range, a code is NaN, or groups are out of order",
     "SUM_TOO_LONG": "with these weights a sum could pass 32 bits; split K",
     "WRONG_PACKING": "not packed for this op, N, K, instruction set and build; pack again",
 }

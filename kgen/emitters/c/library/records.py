@@ -132,6 +132,7 @@ class _Writer:
 
     def _tensor(self, member: Member) -> str:
         slot = member.slot
+        limits = self.op.limits(slot) if member.role == "DATA" else None
         return _braced(
             {
                 "name": f'"{slot.name}"',
@@ -139,6 +140,7 @@ class _Writer:
                 "axes": " | ".join(f"ALONG_{axis}" for axis in slot.layout),
                 "bytes": slot.dtype.size,
                 "is_streamed": slot.name in self.streamed,
+                **({"is_signed": slot.dtype.low < 0, "low": int(limits[0]), "high": int(limits[1])} if limits else {}),
                 "part": member.part and _part(member.part, bool(self.op.format and self.op.format.short_last_block)),
             }
         )
