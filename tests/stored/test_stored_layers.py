@@ -25,3 +25,10 @@ def test_weights_in_several_arrays():
 def test_a_convolution():
     x = np.array([9, 7], np.uint8).reshape(1, 1, 2, 1)  # [padding, -1, -3] by [3, -4], plus 1
     assert dispatch(load(LAYERS / "conv.kgen"), {"x": x}).ravel().tolist() == [105, 110]
+
+
+@pytest.mark.parametrize("name", ["bits4", "bits5"])
+def test_gptq_layers_are_read_by_the_spec_that_they_carry(name):
+    """Today's gptq would take a borrow from their zero points of 0, and read 5 bits as planes."""
+    folder = LAYERS.parent / "gptq"
+    np.testing.assert_array_equal(dispatch(load(folder / f"{name}.kgen"), {}), np.load(folder / "weights.npz")[name])

@@ -45,3 +45,11 @@ def test_gptq_weights_keep_their_values():
     for model in opened("gptq", fresh):
         for name, module in model.items():
             np.testing.assert_array_equal(module.dequantize(), weights[name], name)
+
+
+@pytest.mark.parametrize("bits", [2, 3, 4, 5])
+def test_bare_gptq_arrays_are_read_with_the_documented_parameters(bits):
+    state = torch.load(V1 / "gptq/state.pt")
+    arrays = {key.rpartition("_")[2]: tensor for key, tensor in state.items() if key.startswith(f"bits{bits}.")}
+    fmt = kgen.load_format("gptq", group=32, bits=bits, borrow=0, planes_from=8)
+    np.testing.assert_array_equal(fmt.dequantize(arrays), np.load(V1 / "gptq/weights.npz")[f"bits{bits}"])
