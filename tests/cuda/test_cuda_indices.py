@@ -53,6 +53,15 @@ def test_synchronize_raises():
     synchronize(y)
 
 
+def test_an_output_in_another_stream_carries_the_error():
+    with ThreadPoolExecutor(1) as other:
+        layer, indices = gather(), to_device(np.int64([7]))
+        out = other.submit(to_device, TABLE[:1]).result()
+        dispatch(layer, {"i": indices}, out=out)
+        with pytest.raises(TensorError, match="index 7"):
+            to_host(out)
+
+
 @pytest.mark.model_only
 def test_a_later_call_raises_for_a_caller_that_never_waits_through_kgen():
     layer, good = gather(), {"i": to_device(np.int64([1]))}

@@ -10,7 +10,7 @@ from functools import cache
 from kgen.errors import TargetError
 from kgen.runtime.cuda.driver import call, cu
 from kgen.runtime.cuda.index_flags import IndexFlag, flag_key
-from kgen.runtime.cuda.streams import Streams, is_capturing, relaxed_capture
+from kgen.runtime.cuda.streams import Streams, is_capturing, order, relaxed_capture
 from kgen.schedule.cuda.machine import arch_name, usual_machine
 from kgen.toolchain import nvrtc
 
@@ -38,6 +38,7 @@ class Device:
         self._context_address = int(self._context)
         self._thread = threading.local()
         self._index_flags: dict[tuple[int, int], IndexFlag] = {}
+        self._followed: dict[tuple[int, int], set[IndexFlag]] = {}  # of other streams, since its last wait
         self.streams = Streams()
         self.unfreed: list[int] = []  # allocations that were dropped during a capture
 
@@ -85,8 +86,17 @@ class Device:
         """Raises if a kernel in the stream met an index that is out of range."""
         with self.setting_up():
             call(cu.cuStreamSynchronize, stream)
-        if flag := self._index_flags.get(flag_key(stream)):
+        flags = self._flags_of(stream)
+        for flag in flags:
             flag.check()
+        if flags:
+            self._followed.pop(flag_key(stream), None)
+
+    def order(self, first: int, then: int) -> None:
+        """Has `then` follow the work in `first`, so its next wait raises those errors too. The GPU must be current."""
+        order(first, then)
+        if flag := self._index_flags.get(flag_key(first)):
+            self._followed.setdefault(flag_key(then), set()).add(flag)
 
     def index_flag(self, stream: int) -> IndexFlag:
         if (key := flag_key(stream)) not in self._index_flags:
@@ -94,10 +104,13 @@ class Device:
                 self._index_flags.setdefault(key, IndexFlag())
         return self._index_flags[key]
 
+    def _flags_of(self, stream: int) -> list[IndexFlag]:
+        key = flag_key(stream)
+        return [flag for flag in (self._index_flags.get(key), *self._followed.get(key, ())) if flag]
+
     def check_indices(self, stream: int) -> None:
         """For callers that wait by other means than kgen's. It waits only if it has an error to raise."""
-        flag = self._index_flags.get(flag_key(stream)) if self._index_flags else None
-        if flag and flag.is_set:
+        if self._index_flags and any(flag.is_set for flag in self._flags_of(stream)):
             with self.current():
                 if not is_capturing(stream):
                     self.wait_for(stream)

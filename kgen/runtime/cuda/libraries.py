@@ -8,7 +8,7 @@ import numpy as np
 from kgen.errors import TensorError
 from kgen.runtime.cuda import buffers
 from kgen.runtime.cuda.device import Device
-from kgen.runtime.cuda.streams import LEGACY_STREAM, is_capturing, order
+from kgen.runtime.cuda.streams import LEGACY_STREAM, is_capturing
 from kgen.runtime.memory import host_kind
 from kgen.runtime.tensors import DeviceArray, adopt, is_cupy, is_torch, torch_dtypes
 
@@ -52,7 +52,7 @@ class Library:
                         f"a CUDA graph is being captured in the stream of {name}, but not in that of the call. "
                         "Pass GPU tensors of one library"
                     )
-                order(stream, self.stream)
+                self.device.order(stream, self.stream)
             if is_capturing(stream) == is_capturing(self.stream):  # or else the caller orders the graph's replays
                 self._others.add(stream)
                 self.waits |= waits
@@ -71,7 +71,7 @@ class Library:
         elif self._others:
             with self.device.current():
                 for stream in self._others:
-                    order(self.stream, stream)
+                    self.device.order(self.stream, stream)
 
 
 class _Host(Library):

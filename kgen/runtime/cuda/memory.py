@@ -9,7 +9,7 @@ from kgen.errors import TensorError
 from kgen.runtime.cuda import buffers
 from kgen.runtime.cuda.device import Device, open_device
 from kgen.runtime.cuda.libraries import library_of, stream_of
-from kgen.runtime.cuda.streams import LEGACY_STREAM, order
+from kgen.runtime.cuda.streams import LEGACY_STREAM
 from kgen.runtime.cuda.strided import copy_view
 from kgen.runtime.memory import check_distinct_elements, check_host_output, check_workspace
 from kgen.runtime.tensors import Array, DeviceArray
@@ -38,7 +38,7 @@ def hand_over(array: DeviceArray, stream: int | None, copy: bool) -> DeviceArray
         DeviceMemory(device, array).copy(source, array)
     if stream is not None:
         with device.current():
-            order(stream_of(device, array)[0], stream)
+            device.order(stream_of(device, array)[0], stream)
     return array
 
 
