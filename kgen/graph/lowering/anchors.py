@@ -75,6 +75,8 @@ def pool_layer(members: Sequence[Node], statics: Statics, stored: Container[Node
     if anchor.rank > 2 + len(SPATIAL):
         raise decline(f"a pool has at most {len(SPATIAL)} spatial axes")
     x, layout = anchor.inputs[0], ("B", *SPATIAL[2 - anchor.rank :], "C")
+    if x.op == "dequantize" and any(size != 1 for part in x.inputs[1:] for size in part.shape[1:-1]):
+        stored = {x}  # a kernel takes no grid that varies along the window, so the values are computed first
     fusion = Fusion(members, Frame.of(anchor.shape, layout), statics, stored)
     fusion.terms[anchor] = call(
         _REDUCTIONS.get(anchor["kind"], anchor["kind"]), fusion.read(x, "x", Frame.of(x.shape, layout), layout)

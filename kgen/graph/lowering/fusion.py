@@ -75,7 +75,7 @@ class Fusion:
 
     def _grid(self, coded: Coded, frame: Frame, axes: Layout | None = None) -> tuple[Grid, Node | None, Node]:
         dtype, scale = dtype_of(coded.codes), coded.scale or ops.constant(1, F32)
-        axes = frame.layout(scale, coded.zero_point) if axes is None else axes
+        axes = frame.varying(scale, coded.zero_point) if axes is None else axes
         grid = Grid(dtype.low, dtype.high, symmetric=is_zero(coded.zero_point), axes=axes, scaled=not self.is_integer)
         return grid, frame.fit(scale, axes), frame.fit(coded.zero_point, axes)
 
@@ -208,7 +208,7 @@ class Fusion:
         )
         output = replace(output, grid=grid)
         self._bind(output, None, *parameters)
-        return output, self.term(x)
+        return output, self.read(x) if x.is_constant else self.term(x)  # an op has at least one input
 
     def layer(self, kind: Kind, layout: Layout | None = None, over: Layout = (), **details: Any) -> Layer:
         """`layout` is the output's, by default all of the frame's axes."""

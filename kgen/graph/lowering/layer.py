@@ -56,11 +56,15 @@ class Frame:
     def sizes(self, layout: Sequence[str]) -> Shape:
         return tuple(volume(self.shape[axis] for axis in self.runs[name]) for name in layout)
 
+    def varying(self, *nodes: Node) -> tuple[str, ...]:
+        """The axes that any of these broadcasting operands varies along, in whole or in part."""
+        axes = _long_axes(nodes)
+        return tuple(name for name, run in self.runs.items() if axes.intersection(run))
+
     def layout(self, *nodes: Node) -> tuple[str, ...]:
-        """The axes that any of these broadcasting operands varies along."""
-        varying = {axis for node in nodes for axis, size in enumerate(node.shape) if size != 1}
-        layout = tuple(name for name, run in self.runs.items() if varying.intersection(run))
-        if any(self.shape[axis] != 1 and axis not in varying for name in layout for axis in self.runs[name]):
+        """As `varying`, for operands that may not be repeated to fill an axis."""
+        axes, layout = _long_axes(nodes), self.varying(*nodes)
+        if any(self.shape[axis] != 1 and axis not in axes for name in layout for axis in self.runs[name]):
             raise decline("an operand varies along only some of the axes that the kernel takes as one")
         return layout
 
@@ -71,3 +75,7 @@ class Frame:
         if any(size != 1 and own == 1 for size, own in zip(shape, node.shape or (1,) * len(shape), strict=True)):
             node = ops.broadcast(node, shape)
         return ops.reshape(node, self.sizes(layout))
+
+
+def _long_axes(nodes: Sequence[Node]) -> set[int]:
+    return {axis for node in nodes for axis, size in enumerate(node.shape) if size != 1}

@@ -129,7 +129,7 @@ class Product:
             if side.coded and not self.reason:
                 # Constant weights always have a scale for each channel, so that more layers share a kernel.
                 axes = (self.n,) if name == "w" and side.is_fixed and self.n and len(side.layout) > 1 else None
-                is_simple = axes and set(side.frame.layout(*filter(None, side.coded[1:]))) <= set(axes)
+                is_simple = axes and set(side.frame.varying(*filter(None, side.coded[1:]))) <= set(axes)
                 fusion.add_coded(name, side.coded, side.frame, side.layout, axes if is_simple else None)
             else:
                 fusion.add(Tensor(name, dtype_of(side.values), side.layout), side.frame.fit(side.values, side.layout))
@@ -166,7 +166,7 @@ class Product:
         coded = self.statics.coded(bias)
         if not (coded and coded.scale and coded.codes.dtype == I32 and is_zero(coded.zero_point) and x.scale.is_scalar):
             return
-        if not {*self.frame.layout(bias), *self.w.frame.layout(w.scale)} <= {self.n}:
+        if not {*self.frame.varying(bias), *self.w.frame.varying(w.scale)} <= {self.n}:
             return
         wanted = np.multiply(*(self.statics.value(scale).ravel() for scale in scales), dtype=F32)
         if np.allclose(coded.scale.value.ravel(), wanted, rtol=_SAME_SCALE, atol=0):

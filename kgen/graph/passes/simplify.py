@@ -20,6 +20,8 @@ def _simplified(node: Node) -> Node:
     if node.op in ELEMENTWISE and any(source.op == "broadcast" for source in node.inputs):
         small = [source.inputs[0] if source.op == "broadcast" else source for source in node.inputs]
         return ops.broadcast(_simplified(ops.pointwise(node.op, small, node.dtype, **node.attrs)), node.shape)
+    if node.op == "quantize" and node.inputs[0].shape != node.shape:  # a kernel's grid has no axis of its own
+        node = node.on((ops.broadcast(node.inputs[0], node.shape), *node.inputs[1:]))
     result = _identity(node) or node
     return folded(result) if result.shape == node.shape else node
 
