@@ -1,4 +1,4 @@
-"""What no kernel has, in plain float32 arithmetic: rounding to any small float type, and exact remainders."""
+"""What no kernel has, in plain float32 arithmetic: rounding to any small float, exact remainders, expm1, log1p."""
 
 import math
 
@@ -33,3 +33,17 @@ def remainder(a: Node, b: Node, largest_quotient: float = 2.0**277) -> Node:
         left = apply("where", apply("less", left, 0), apply("add", left, unit), left)  # the quotient was rounded up
         rest = apply("where", apply("less", rest, step), rest, apply("div", left, shrink))
     return apply("mul", rest, apply("sign", a))
+
+
+def expm1(x: Node) -> Node:
+    """Near 0, exp(x) - 1 would lose the digits that tanh keeps."""
+    power = apply("exp", x)
+    near = apply("mul", apply("tanh", apply("mul", x, 0.5)), apply("add", power, 1))
+    return apply("where", apply("less", apply("abs", x), 0.5), near, apply("sub", power, 1))
+
+
+def log1p(x: Node) -> Node:
+    """The quotient makes up for the rounding of 1 + x."""
+    total, bounded = apply("add", x, 1), apply("min", x, 2.0**64)
+    kept = apply("sub", apply("add", bounded, 1), 1)
+    return apply("where", apply("equal", kept, 0), x, apply("mul", apply("log", total), apply("div", bounded, kept)))

@@ -12,7 +12,7 @@ from numpy.typing import ArrayLike, DTypeLike
 
 from kgen.errors import ModelError
 from kgen.graph.dims import Dim, Shape, Symbolic, assume, same, volume
-from kgen.graph.elementwise import BOOL, F32, FUNCTIONS, I32, I64, PREDICATES, U8, limits
+from kgen.graph.elementwise import BOOL, F32, FUNCTIONS, I32, I64, PREDICATES, U8, is_float, limits
 from kgen.graph.ir import Node, Quantized
 
 Padding = Sequence[tuple[Dim, Dim]]
@@ -97,6 +97,17 @@ def cast(x: Node, dtype: DTypeLike, quantized: Quantized | None = None) -> Node:
     if x.dtype == dtype and not x.quantized and not quantized:
         return x
     return Node("cast", (x,), np.dtype(dtype), x.shape, {}, quantized)
+
+
+def widened(x: Node) -> Node:
+    """A narrow float as float32, for an op of several steps to compute in. Any other tensor stays as it is."""
+    is_narrow = is_float(x.dtype) and x.dtype.itemsize < F32.itemsize
+    return Node("cast", (x,), F32, x.shape, {"implicit": True}) if is_narrow else x
+
+
+def narrowed(y: Node, dtype: np.dtype) -> Node:
+    """The result of such an op in its own type. Unlike `cast`, this need not round in the middle of a layer."""
+    return y if y.dtype == dtype else Node("cast", (y,), dtype, y.shape, {"implicit": True})
 
 
 def quantize(

@@ -151,7 +151,8 @@ def _turns(x: Value) -> list[Value]:
 
     This is Payne and Hanek's reduction: x meets only those digits of 1 / (2 pi) that give a fraction.
     """
-    constants, rest = [], _TURNS_PER_RADIAN
+    constants: list[int] = []
+    rest = _TURNS_PER_RADIAN
     for _ in range(sum(_DIGIT_SHIFTS) + _TURN_DIGITS + 2):
         rest, digit = divmod(rest + _DIGIT // 2, _DIGIT)
         constants.insert(0, digit - _DIGIT // 2)

@@ -52,7 +52,17 @@ def in_bfloat16(x):
     return jnp.dot(x.astype(jnp.bfloat16), MATRIX.astype(jnp.bfloat16), preferred_element_type=jnp.float32)
 
 
+def running(x):
+    return lax.cumsum(x, 1, reverse=True) + lax.cummax(x, 1) + lax.cummin(x, 0)
+
+
+def far_out(x):
+    return jnp.sin(x * 2.0**30) + jnp.log(lax.erfc(jnp.abs(x) + 4))
+
+
 CASES = [
+    (running, normal(3, 70)),
+    (far_out, normal(3, 8)),
     (classifier, normal(2, 9, 9, 3)),
     (transformer, RNG.integers(0, 11, (2, 6), np.int32)),
     (quantized_by_hand, normal(4, 8)),

@@ -30,4 +30,4 @@ def must_be_stored(node: Node, reader: Node) -> bool:
     """Only a store rounds to a narrow float. Between other ops such a value may keep float32's precision."""
     if not is_float(node.dtype) or node.dtype == F32:
         return False
-    return node.op in ("cast", "quantize") or reader.op in ("cast", "quantize")
+    return any(side.op in ("cast", "quantize") and "implicit" not in side.attrs for side in (node, reader))

@@ -13,7 +13,7 @@ from contextlib import suppress
 from functools import cache, partial
 
 from kgen.errors import ModelError
-from kgen.graph.elementwise import ELEMENTWISE, F32
+from kgen.graph.elementwise import ELEMENTWISE
 from kgen.graph.ir import Graph, Node
 from kgen.graph.lowering import anchors, lookups
 from kgen.graph.lowering.arithmetic import is_integer, is_widening, must_be_stored
@@ -69,7 +69,8 @@ class _Partition:
         # A reduction reads its operand once, so it also takes in what no anchor before it took, such as a square.
         for node in self.nodes:
             x, layer = node.inputs[0] if node.inputs else node, self.owners.get(node)
-            if layer and node.op == "reduce" and self.is_free(x, x) and self.graph.uses[x] == 1 and x.dtype == F32:
+            is_absorbed = x.dtype.itemsize > 1 and self.graph.uses[x] == 1 and not must_be_stored(x, node)
+            if layer and node.op == "reduce" and self.is_free(x, x) and is_absorbed:
                 runs = [layer.nodes, *([*chain, *layer.nodes] for chain in self.chains(x))]
                 self.claim(node, runs, self.builder(node))
         needed, stack = set(), list(self.outputs)

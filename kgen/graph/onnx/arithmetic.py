@@ -6,12 +6,13 @@ from functools import partial, reduce
 import numpy as np
 
 from kgen.graph import floats, ops
-from kgen.graph.dims import fixed, volume
+from kgen.graph.dims import fixed
 from kgen.graph.elementwise import BOOL, F32, I64, is_float, limits
-from kgen.graph.ir import Node
+from kgen.graph.ir import Node, ordered
 from kgen.graph.onnx.call import Call, Unsupported, axis_in, converts
 from kgen.graph.onnx.files import dtype_of, held
 from kgen.graph.ops import apply
+from kgen.graph.scans import scan
 
 _PLAIN = {
     **{name: name.lower() for name in ("Add", "Sub", "Mul", "Div", "Abs", "Neg", "Sign", "Sqrt", "Exp", "Log", "Erf")},
@@ -26,10 +27,18 @@ _PLAIN = {
 _BINARY = {"Add", "Sub", "Mul", "Div", "Equal", "Less", "Greater", "And", "Or", "Xor", "LessOrEqual", "GreaterOrEqual"}
 
 
+def _require_floats(x: Node) -> None:
+    """For ops whose schema allows integers, but does not say how their real result is rounded."""
+    if not is_float(x.dtype):
+        raise Unsupported(f"tensors of type {x.dtype.name} are not supported")
+
+
 @converts(*_PLAIN)
 def _plain(call: Call) -> Node:
     count = {"Where": 3, "Not": 1}.get(call.op) or 1 + (call.op in _BINARY)
     ops.require(len(call.inputs) == count, f"it takes {count} input(s)")
+    if call.op == "Erf":
+        _require_floats(call[0])
     return apply(_PLAIN[call.op], *call.operands)
 
 
@@ -49,19 +58,27 @@ def _elu(x: Node, alpha: float) -> Node:
     return _below_zero(x, apply("mul", apply("sub", apply("exp", x), 1), alpha))
 
 
+_GELUS = {"none": "gelu", "tanh": "gelu_tanh"}
 _UNARY: dict[str, Callable[[Node, Call], Node]] = {
     "Relu": lambda x, call: apply("max", x, 0),
-    "LeakyRelu": lambda x, call: _below_zero(x, apply("mul", x, call.get("alpha", 0.01))),
     "PRelu": lambda x, call: _below_zero(x, apply("mul", x, call[1])),
+    "Gelu": lambda x, call: apply(_GELUS[call.choice("approximate", _GELUS, "none")], x),
+    "Reciprocal": lambda x, call: apply("div", 1, x),
+    "IsNaN": lambda x, call: apply("not_equal", x, x),
+    "Identity": lambda x, call: x,
+}
+# Those of several steps, or with constants that a narrow float would round.
+_COMPOUND: dict[str, Callable[[Node, Call], Node]] = {
+    "LeakyRelu": lambda x, call: _below_zero(x, apply("mul", x, call.get("alpha", 0.01))),
     "Elu": lambda x, call: _elu(x, call.get("alpha", 1.0)),
     "Selu": lambda x, call: apply("mul", _elu(x, call.get("alpha", 1.67326319)), call.get("gamma", 1.05070102)),
     "HardSigmoid": lambda x, call: _hard_sigmoid(x, call.get("alpha", 0.2), call.get("beta", 0.5)),
     "HardSwish": lambda x, call: apply("mul", x, _hard_sigmoid(x, 1 / 6, 0.5)),
     "Softsign": lambda x, call: apply("div", x, apply("add", apply("abs", x), 1)),
-    "Gelu": lambda x, call: apply({"none": "gelu", "tanh": "gelu_tanh"}[call.get("approximate", "none")], x),
-    "Reciprocal": lambda x, call: apply("div", 1, x),
-    "IsNaN": lambda x, call: apply("not_equal", x, x),
-    "Identity": lambda x, call: x,
+    "Mish": lambda x, call: apply("mul", x, apply("tanh", apply("softplus", x))),
+    "Tan": lambda x, call: apply("div", apply("sin", x), apply("cos", x)),
+    "Expm1": lambda x, call: floats.expm1(x),
+    "Log1p": lambda x, call: floats.log1p(x),
 }
 
 
@@ -70,39 +87,79 @@ def _unary(call: Call) -> Node:
     return _UNARY[call.op](call[0], call)
 
 
+@converts(*_COMPOUND)
+def _compound(call: Call) -> Node:
+    return ops.narrowed(_COMPOUND[call.op](ops.widened(call[0]), call), call[0].dtype)
+
+
 @converts("Dropout")
 def _dropout(call: Call) -> list[Node]:
+    call.ignore("ratio", "seed", 1)
     if call.optional(2) and call.known(call[2]).any():
-        raise Unsupported("training mode is not supported")
-    return [call[0], ops.broadcast(ops.constant(True), call[0].shape)]
+        raise Unsupported("training_mode is not supported")
+    return [call[0], ops.broadcast(ops.constant(1, BOOL if call.opset >= 10 else call[0].dtype), call[0].shape)]
 
 
 @converts("IsInf")
 def _is_infinite(call: Call) -> Node:
     ends = [sign * np.inf for sign, key in ((1, "detect_positive"), (-1, "detect_negative")) if call.get(key, 1)]
-    x = ops.cast(call[0], F32)
+    x = ops.widened(call[0])
     return reduce(partial(apply, "or"), (apply("equal", x, end) for end in ends or [np.nan]))
 
 
 @converts("Clip")
 def _clip(call: Call) -> Node:
     x = call[0]
-    for op, index, key in (("max", 1, "min"), ("min", 2, "max")):
-        if (bound := call.optional(index) or call.get(key, None)) is not None:
+    for op, index, key, end in zip(("max", "min"), (1, 2), ("min", "max"), limits(x.dtype), strict=True):
+        # A bound that is left out is the type's last finite value, which only an infinity passes.
+        if (bound := call.optional(index) or call.get(key, end if is_float(x.dtype) else None)) is not None:
             x = apply(op, x, bound)
     return x
 
 
-@converts("Min", "Max", "Sum", "Mean")
-def _variadic(call: Call) -> Node:
-    total = reduce(partial(apply, {"Min": "min", "Max": "max"}.get(call.op, "add")), call.operands)
-    return apply("div", total, len(call.inputs)) if call.op == "Mean" else total
+@converts("Min", "Max")
+def _extreme(call: Call) -> Node:
+    return reduce(partial(apply, call.op.lower()), call.operands)
+
+
+@converts("Sum", "Mean")
+def _total(call: Call) -> Node:
+    total = reduce(partial(apply, "add"), map(ops.widened, call.operands))
+    return ops.narrowed(apply("div", total, len(call.inputs)) if call.op == "Mean" else total, call[0].dtype)
 
 
 @converts("Pow")
 def _power(call: Call) -> Node:
-    dtype = call[0].dtype if is_float(call[0].dtype) else np.dtype(np.float64)
-    return ops.cast(apply("pow", ops.cast(call[0], dtype), ops.cast(call[1], dtype)), call[0].dtype)
+    x, y = call[0], call[1]
+    if x.dtype == y.dtype and is_float(x.dtype):
+        return apply("pow", x, y)
+    exponent = call.value(y)
+    with np.errstate(all="ignore"):
+        is_exact = exponent is not None and np.array_equal(exponent.astype(x.dtype).astype(y.dtype), exponent)
+    if is_float(x.dtype):
+        wide = x if is_exact else ops.widened(x)
+        return ops.narrowed(apply("pow", wide, ops.cast(y, wide.dtype)), x.dtype)
+    if is_exact or not is_float(y.dtype):
+        return _integer_power(x, ops.cast(y, I64), exponent)
+    if any(node.op == "input" for node in ordered([x, y])):
+        raise Unsupported(f"a power of {x.dtype.name} needs an exponent of integers, or constant whole numbers")
+    return ops.cast(apply("pow", ops.cast(x, np.float64), ops.cast(y, np.float64)), x.dtype)
+
+
+def _integer_power(x: Node, y: Node, exponent: np.ndarray | None) -> Node:
+    """By squaring, for each bit that the exponent may have. A negative power rounds toward zero."""
+    most = 2**63 - 1 if exponent is None else int(np.abs(exponent.astype(I64)).max(initial=1))
+    # Past six bits, only the powers of 0, 1 and -1 fit any type, and those depend on the lowest bit alone.
+    count = min(most.bit_length(), 7)
+    rest = apply("min", apply("abs", y), apply("add", apply("abs", apply("rem", y, 2)), 64))
+    square, result = x, ops.constant(1, x.dtype)
+    for _ in range(count):
+        is_set = apply("equal", apply("rem", rest, 2), 1)
+        result = apply("mul", result, apply("where", is_set, square, 1))
+        rest, square = apply("div", rest, 2), apply("mul", square, square)
+    if exponent is not None and (exponent >= 0).all():
+        return result
+    return apply("where", apply("and", apply("less", y, 0), apply("not_equal", apply("abs", x), 1)), 0, result)
 
 
 @converts("Mod")
@@ -118,8 +175,15 @@ def to_fp4(x: Node) -> Node:
     return floats.snap(clip(ops.cast(x, F32), -6, 6), 1, 0.5)
 
 
+def before_saturation(call: Call, x: Node, dtype: np.dtype) -> Node:
+    """Before opset 24, the FP8 types with no infinity and no -0 take an infinity to NaN, also where they saturate."""
+    is_lost = "fnuz" in dtype.name and call.get("saturate", 1) and call.opset < 24
+    return apply("where", apply("equal", apply("abs", x), np.inf), np.nan, x) if is_lost else x
+
+
 @converts("Cast", "CastLike")
 def _cast(call: Call) -> Node:
+    call.ignore("saturate", "round_mode")  # for all but FP8, and for all but E8M0, which is refused
     x, dtype = call[0], call.dtype(call[1]) if call.op == "CastLike" else dtype_of(call.get("to"))
     if dtype == call.dtype(x):
         return x
@@ -128,27 +192,30 @@ def _cast(call: Call) -> Node:
     if held(dtype) != dtype or dtype.name == "float8_e8m0fnu":
         raise Unsupported(f"a cast to {dtype.name} is not supported")
     if dtype.name.startswith("float8"):
-        one, zero = ops.constant(1, F32), ops.constant(0, dtype)
-        return ops.quantize(ops.cast(x, F32), one, zero, limits(dtype), saturate=bool(call.get("saturate", 1)))
+        x, one, zero = before_saturation(call, ops.cast(x, F32), dtype), ops.constant(1, F32), ops.constant(0, dtype)
+        return ops.quantize(x, one, zero, limits(dtype), saturate=bool(call.get("saturate", 1)))
     # A new node even where the bytes stay, since the old one stands for a narrower type.
     return Node("cast", (x,), dtype, x.shape)
 
 
 def _log_sum_exp(x: Node, axes: list[int]) -> Node:
     peak = ops.reduce("max", x, axes)
+    peak = apply("where", apply("less", apply("abs", peak), np.inf), peak, 0)  # inf - inf would be NaN
     return apply("add", apply("log", ops.reduce("sum", apply("exp", apply("sub", x, peak)), axes)), peak)
 
 
 def _product(x: Node, axes: list[int]) -> Node:
+    """Multiplies one half of an axis by the other, until one element is left."""
     for axis in axes:
-        if not 0 < (length := fixed(x.shape[axis])) <= 64:
-            raise Unsupported("a product of no values or of more than 64 is not supported")
-        x = reduce(partial(apply, "mul"), (ops.narrow(x, axis, index, 1) for index in range(length)))
+        while (length := fixed(x.shape[axis])) != 1:
+            half = max((length + 1) // 2, 1)
+            x = ops.pad(x, ops.constant(1, x.dtype), ops.put([(0, 0)] * x.rank, axis, (0, 2 * half - length)))
+            x = apply("mul", ops.narrow(x, axis, 0, half), ops.narrow(x, axis, half, half))
     return x
 
 
+_PLAIN_REDUCTIONS = {f"Reduce{kind.title()}": kind for kind in ("sum", "mean", "max", "min")}
 _REDUCTIONS: dict[str, Callable[[Node, list[int]], Node]] = {
-    **{f"Reduce{kind.title()}": partial(ops.reduce, kind) for kind in ("sum", "mean", "max", "min")},
     "ReduceProd": _product,
     "ReduceL1": lambda x, axes: ops.reduce("sum", apply("abs", x), axes),
     "ReduceL2": lambda x, axes: apply("sqrt", ops.reduce("sum", apply("mul", x, x), axes)),
@@ -162,13 +229,17 @@ def _dropping(call: Call, x: Node, axes: list[int]) -> Node:
     return x if call.get("keepdims", 1) else ops.reshape(x, [n for axis, n in enumerate(x.shape) if axis not in axes])
 
 
-@converts(*_REDUCTIONS)
+@converts(*_PLAIN_REDUCTIONS, *_REDUCTIONS)
 def _reduce(call: Call) -> Node:
     x = call[0]
     axes = [axis_in(axis, x.rank) for axis in call.integers(1, "axes", [])]
-    if not axes and not call.get("noop_with_empty_axes", 0):
+    if not call.get("noop_with_empty_axes", 0) and not axes:
         axes = list(range(x.rank))
-    return _dropping(call, _REDUCTIONS[call.op](x, axes), axes)
+    if call.op in _PLAIN_REDUCTIONS:
+        return _dropping(call, ops.reduce(_PLAIN_REDUCTIONS[call.op], x, axes), axes)
+    if call.op in ("ReduceL2", "ReduceLogSum", "ReduceLogSumExp"):
+        _require_floats(x)
+    return _dropping(call, ops.narrowed(_REDUCTIONS[call.op](ops.widened(x), axes), x.dtype), axes)
 
 
 def counting(shape: tuple, axis: int) -> Node:
@@ -187,14 +258,8 @@ def _position(call: Call) -> Node:
 
 @converts("CumSum")
 def _running_sum(call: Call) -> Node:
-    x = call[0]
-    axis = axis_in(call.integers(1)[0], x.rank)
-    length = x.shape[axis]
-    test = ("greater" if call.get("reverse", 0) else "less") + ("" if call.get("exclusive", 0) else "_equal")
-    rows = ops.reshape(x, (volume(x.shape[:axis]), length, 1, volume(x.shape[axis + 1 :])))
-    square = (1, length, length, 1)
-    taken = apply("where", apply(test, counting(square, 1), counting(square, 2)), rows, 0)
-    return ops.reshape(ops.reduce("sum", taken, [1]), x.shape)
+    axis = axis_in(call.integers(1)[0], call[0].rank)
+    return scan("sum", call[0], axis, bool(call.get("exclusive", 0)), bool(call.get("reverse", 0)))
 
 
 @converts("Trilu")

@@ -1,9 +1,13 @@
-"""What a converter sees of one ONNX node."""
+"""What a converter sees of one ONNX node.
+
+A call notes each attribute and input that its converter looks at. The reader refuses a node that has any other, so none
+is dropped in silence. A converter names those that cannot change the result, with `ignore`.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -31,6 +35,8 @@ class Call:
     opset: int  # of the default domain
     known: Known
     narrow: dict[Node, np.dtype]  # ONNX's type for each node that holds values of under 8 bits in bytes
+    read_attributes: set[str] = field(default_factory=set)
+    read_inputs: set[int] = field(default_factory=set)
 
     def __getitem__(self, index: int) -> Node:
         if (node := self.optional(index)) is None:
@@ -42,12 +48,39 @@ class Call:
         return [self[index] for index in range(len(self.inputs))]
 
     def optional(self, index: int) -> Node | None:
+        self.read_inputs.add(index)
         return self.inputs[index] if index < len(self.inputs) else None
 
     def get(self, attribute: str, default: Any = _REQUIRED) -> Any:
         if default is _REQUIRED and attribute not in self.attributes:
             raise ModelError(f"the attribute {attribute} is missing")
+        self.read_attributes.add(attribute)
         return self.attributes.get(attribute, default)
+
+    def choice(self, attribute: str, options: Collection[Any], default: Any) -> Any:
+        """An attribute that must be one of `options`."""
+        if (value := self.get(attribute, default)) not in options:
+            raise Unsupported(f"{attribute}={value!r} is not supported, only {', '.join(map(repr, options))}")
+        return value
+
+    def ignore(self, *parts: str | int) -> None:
+        """Of attributes, and inputs by index, that have no effect on this node's result."""
+        self.read_attributes.update(part for part in parts if isinstance(part, str))
+        self.read_inputs.update(part for part in parts if isinstance(part, int))
+
+    def unread(self) -> list[str]:
+        """In words. As in ONNX's checker, attributes that start with two underscores are a tool's own notes."""
+        attributes = (key for key in self.attributes if key not in self.read_attributes and not key.startswith("__"))
+        inputs = (index for index, node in enumerate(self.inputs) if node and index not in self.read_inputs)
+        return [*(f"the attribute {key}" for key in attributes), *(f"input {index}" for index in inputs)]
+
+    def value(self, node: Node) -> np.ndarray | None:
+        """Of a tensor that is known by now, and None for one that the model's inputs or their sizes decide."""
+        try:
+            array = self.known(node)
+        except ModelError:
+            return None
+        return None if array.dtype == object else array
 
     def sizes(self, index: int, attribute: str = "", default: Any = _REQUIRED) -> list[Dim]:
         """The integers of an input, which older opsets give as an attribute."""
@@ -75,7 +108,7 @@ class Call:
 
     def as_op(self, op: str, *inputs: Node | None) -> Node:
         """What the standard `op` gives for other inputs and this node's attributes."""
-        result = CONVERTERS["", op](replace(self, op=op, inputs=inputs))
+        result = CONVERTERS["", op](replace(self, op=op, inputs=inputs, read_inputs=set()))
         assert isinstance(result, Node)
         return result
 

@@ -1,10 +1,11 @@
-"""ONNX's matrix products, convolutions, pools and norms."""
+"""ONNX's matrix products, convolutions and pools."""
 
 from collections.abc import Sequence
 from string import ascii_letters
 
 from kgen.graph import dims, ops
 from kgen.graph.dims import Dim, fixed, volume
+from kgen.graph.elementwise import is_float
 from kgen.graph.ir import Node
 from kgen.graph.onnx.call import Call, Unsupported, converts
 from kgen.graph.ops import apply
@@ -40,14 +41,29 @@ def _gemm(call: Call) -> Node:
     rows = _BATCHES[: call[0].rank - 1]
     left = f"{rows[:-1]}k{rows[-1:]}" if call.get("transA", 0) else f"{rows}k"
     right = "nk" if call.get("transB", 0) else "kn"
-    y = _times(ops.dot(call[0], call[1], f"{left},{right}->{rows}n"), call.get("alpha", 1))
-    if (bias := call.optional(2)) is None or call.get("beta", 1) == 0:
-        return y
-    return apply("add", y, _times(bias, call.get("beta", 1)))
+    y, bias = ops.dot(call[0], call[1], f"{left},{right}->{rows}n"), call.optional(2)
+    alpha, beta = call.get("alpha", 1), call.get("beta", 1)
+    if not is_float(y.dtype) and (alpha % 1 or (bias and beta % 1)):
+        raise Unsupported(f"with {y.dtype.name}, alpha and beta must be whole numbers")
+    if alpha == beta == 1:
+        return apply("add", y, bias) if bias else y
+    y = _times(y, alpha)
+    return ops.narrowed(apply("add", y, _times(bias, beta)) if bias and beta else y, call[0].dtype)
 
 
 def _times(x: Node, factor: float) -> Node:
-    return x if factor == 1 else apply("mul", x, factor)
+    return ops.widened(x) if factor == 1 else apply("mul", ops.widened(x), factor)
+
+
+def _without_repeats(x: Node, term: str) -> tuple[Node, str]:
+    """Takes the diagonal of each two axes that have one letter."""
+    while repeated := next((letter for letter in term if term.count(letter) > 1), None):
+        pair = term.index(repeated), term.rindex(repeated)
+        others, size = [axis for axis in range(x.rank) if axis not in pair], fixed(x.shape[pair[0]])
+        ops.require(dims.same(x.shape[pair[1]], size), f"{x.type} has no diagonal for {term}")
+        flat = ops.reshape(ops.transpose(x, [*others, *pair]), [*(x.shape[axis] for axis in others), size * size])
+        x, term = ops.narrow(flat, len(others), 0, size, size + 1), "".join(term[axis] for axis in others) + repeated
+    return x, term
 
 
 @converts("Einsum")
@@ -62,8 +78,16 @@ def _einsum(call: Call) -> Node:
     terms = [term.replace("...", batch[len(batch) - n :]) for term, n in zip(sources.split(","), counts, strict=True)]
     lone = "".join(sorted(letter for letter in sources if letter.isalpha() and sources.count(letter) == 1))
     out = out.replace("...", batch) if arrow else batch + lone
-    if any(len(set(term)) != len(term) for term in terms):
-        raise Unsupported("diagonals are not supported")
+    if len(operands) > 2 or any(letter not in out for letter in lone):  # a partial sum would be stored
+        operands = list(map(ops.widened, operands))
+    for index, (x, term) in enumerate(zip(operands, terms, strict=True)):
+        operands[index], terms[index] = _without_repeats(x, term)
+    axes = [pair for x, term in zip(operands, terms, strict=True) for pair in zip(term, x.shape, strict=True)]
+    long = {letter for letter, size in axes if size != 1}
+    for index, x in enumerate(operands):
+        # An axis of size 1 broadcasts against a longer one, as it does once it is dropped.
+        kept = [(letter, n) for letter, n in zip(terms[index], x.shape, strict=True) if n != 1 or letter not in long]
+        operands[index], terms[index] = ops.reshape(x, [n for _, n in kept]), "".join(letter for letter, _ in kept)
     for index, (x, term) in enumerate(zip(operands, terms, strict=True)):
         others = out + "".join(terms[:index] + terms[index + 1 :])
         if summed := [axis for axis, letter in enumerate(term) if letter not in others]:
@@ -75,7 +99,7 @@ def _einsum(call: Call) -> Node:
         needed = out + "".join(terms[index + 1 :])
         joined = "".join(letter for letter in dict.fromkeys(term + terms[index]) if letter in needed)
         x, term = ops.dot(x, operands[index], f"{term},{terms[index]}->{joined}"), joined
-    return ops.transpose(x, [term.index(letter) for letter in out])
+    return ops.transpose(ops.narrowed(x, call[0].dtype), [term.index(letter) for letter in out])
 
 
 def channels_last(x: Node) -> Node:
@@ -102,13 +126,19 @@ def _halves(total: Dim, spare_last: bool) -> tuple[Dim, Dim]:
     return (total // 2, total - total // 2) if spare_last else (total - total // 2, total // 2)
 
 
+def _auto_pad(call: Call) -> str:
+    mode = call.choice("auto_pad", ("NOTSET", "VALID", "SAME_UPPER", "SAME_LOWER", ""), "NOTSET") or "NOTSET"
+    if mode != "NOTSET":
+        call.ignore("pads")
+    return mode
+
+
 def _padding(call: Call, stride: Sequence[int], reach: Sequence[Dim]) -> list[tuple[Dim, Dim]]:
-    mode, count = call.get("auto_pad", "NOTSET"), len(stride)
-    if mode in ("SAME_UPPER", "SAME_LOWER"):
+    mode, count = _auto_pad(call), len(stride)
+    if mode.startswith("SAME"):
         axes = zip(call[0].shape[2:], stride, reach, strict=True)
         totals = (dims.greatest(0, (size - 1) // step * step + width - size) for size, step, width in axes)
         return [_halves(total, mode == "SAME_UPPER") for total in totals]
-    ops.require(mode in ("NOTSET", "VALID", ""), f"{mode} is no auto_pad")
     amounts = [0] * 2 * count if mode == "VALID" else call.get("pads", [0] * 2 * count)
     return list(zip(amounts[:count], amounts[count:], strict=True))
 
@@ -137,8 +167,9 @@ def _conv_transpose(call: Call) -> Node:
     x, w, groups = call[0], call[1], call.get("group", 1)
     (inputs, outputs, *window), count = w.shape, w.rank - 2
     stride, dilation, reach = _geometry(call, window)
-    extra, mode = call.get("output_padding", [0] * count), call.get("auto_pad", "NOTSET")
+    extra, mode = call.get("output_padding", [0] * count), _auto_pad(call)
     if "output_shape" in call.attributes or mode.startswith("SAME"):
+        call.ignore("pads")
         wanted = call.get("output_shape", [size * step for size, step in zip(x.shape[2:], stride, strict=True)])
         axes = zip(x.shape[2:], stride, reach, extra, wanted[-count:], strict=True)
         totals = [(size - 1) * step + width + more - length for size, step, width, more, length in axes]
@@ -155,10 +186,11 @@ def _conv_transpose(call: Call) -> Node:
 
 @converts("MaxPool", "AveragePool")
 def _pool(call: Call) -> Node:
+    call.ignore("storage_order")  # of the indices, an output that is refused
     x, window, counted = channels_last(call[0]), call.get("kernel_shape"), bool(call.get("count_include_pad", 0))
     stride, dilation, reach = _geometry(call, window)
     padding = _padding(call, stride, reach)
-    if call.get("ceil_mode", 0) and call.get("auto_pad", "NOTSET") == "NOTSET":
+    if call.get("ceil_mode", 0) and _auto_pad(call) == "NOTSET":
         # More padding rounds the length up, but no window may start in it, and a mean never counts it.
         more = [
             max(min(step, fixed(n - after)) - 1, 0) for step, n, (_, after) in zip(stride, reach, padding, strict=True)
@@ -180,54 +212,3 @@ def _pool(call: Call) -> Node:
 @converts("GlobalAveragePool", "GlobalMaxPool")
 def _global_pool(call: Call) -> Node:
     return ops.reduce("max" if "Max" in call.op else "mean", call[0], range(2, call[0].rank))
-
-
-@converts("Softmax", "LogSoftmax")
-def _softmax(call: Call) -> Node:
-    x, axis = call[0], call.axis(-1 if call.opset >= 13 else 1)
-    if call.opset < 13:
-        x = ops.reshape(x, (*x.shape[:axis], volume(x.shape[axis:])))
-    return ops.reshape(ops.softmax(x, axis, log=call.op == "LogSoftmax"), call[0].shape)
-
-
-@converts("BatchNormalization")
-def _batch_norm(call: Call) -> Node:
-    if call.get("training_mode", 0):
-        raise Unsupported("training mode is not supported")
-    x = call[0]
-    gain, bias, mean, variance = (per_channel(ops.cast(call[index], x.dtype), x.rank) for index in range(1, 5))
-    factor = apply("div", gain, apply("sqrt", apply("add", variance, call.get("epsilon", 1e-5))))
-    return apply("add", apply("mul", x, factor), apply("sub", bias, apply("mul", mean, factor)))
-
-
-@converts("LayerNormalization", "RMSNormalization", "SimplifiedLayerNormalization")
-def _layer_norm(call: Call) -> list[Node]:
-    x, epsilon = call[0], call.get("epsilon", 1e-5)
-    kind, axes = "layer" if call.op == "LayerNormalization" else "rms", range(call.axis(-1), x.rank)
-    y = apply("mul", ops.cast(ops.norm(kind, x, axes, epsilon), call[1].dtype), call[1])
-    y = apply("add", y, call[2]) if call.optional(2) else y
-    if kind == "rms" or len(call.outputs) == 1:
-        return [y]
-    mean = ops.reduce("mean", x, axes)
-    centred = apply("sub", x, mean)
-    variance = ops.reduce("mean", apply("mul", centred, centred), axes)
-    return [y, mean, apply("div", 1, apply("sqrt", apply("add", variance, epsilon)))]
-
-
-@converts("InstanceNormalization", "GroupNormalization")
-def _group_norm(call: Call) -> Node:
-    x = call[0]
-    groups = call.get("num_groups", x.shape[1])
-    grouped = x if groups == x.shape[1] else ops.reshape(x, (x.shape[0], groups, x.shape[1] // groups, *x.shape[2:]))
-    y = ops.norm("layer", grouped, range(2, grouped.rank), call.get("epsilon", 1e-5))
-    if call[1].shape != (groups,):
-        y = ops.reshape(y, x.shape)
-    y = apply("add", apply("mul", y, per_channel(call[1], y.rank)), per_channel(call[2], y.rank))
-    return ops.reshape(y, x.shape)
-
-
-@converts("LpNormalization")
-def _lp_norm(call: Call) -> Node:
-    x, squared = call[0], {1: False, 2: True}[call.get("p", 2)]
-    total = ops.reduce("sum", apply("mul", x, x) if squared else apply("abs", x), [call.axis(-1)])
-    return apply("where", apply("equal", total, 0), 0, apply("div", x, apply("sqrt", total) if squared else total))

@@ -1,19 +1,22 @@
 """The ops of the com.microsoft domain that ONNX Runtime's quantizers write."""
 
+import math
 from dataclasses import replace
+from functools import partial, reduce
 
 import numpy as np
 
-from kgen.graph import ops
+from kgen.graph import dims, ops
 from kgen.graph.dims import fixed
-from kgen.graph.elementwise import F32, U8
+from kgen.graph.elementwise import F32, U8, is_float
 from kgen.graph.ir import Node
-from kgen.graph.onnx.call import Call, Unsupported, converts
+from kgen.graph.onnx.call import Call, Unsupported, axis_in, converts
 from kgen.graph.onnx.layers import channels_first, channels_last, matmul
-from kgen.graph.onnx.quantized import MICROSOFT, accumulator_bias, along, decoded, encoded, in_blocks, zero_point_of
+from kgen.graph.onnx.quantized import MICROSOFT, accumulator_bias, decoded, encoded, in_blocks, laid, zero_point_of
 from kgen.graph.ops import apply
 
 DOMAINS = (MICROSOFT,)
+_WIDTHS = (2, 4, 8)  # of packed codes, in bits
 _INT8_ACTIVATIONS = 4  # MatMulNBits' accuracy_level
 
 
@@ -26,7 +29,9 @@ def _binary(call: Call) -> Node:
 @converts("QLinearAveragePool", "QLinearGlobalAveragePool", domains=DOMAINS)
 def _unary(call: Call) -> Node:
     x, last = decoded(call, 0), call.get("channels_last", 0)
-    plain = replace(call, opset=call.get("opset", call.opset))
+    # QLinearSoftmax's axis is the last by default, also for the opsets in which Softmax's is not.
+    defaults = {"axis": -1} if call.op == "QLinearSoftmax" else {}
+    plain = replace(call, opset=call.get("opset", call.opset), attributes=defaults | call.attributes)
     y = plain.as_op(call.op.removeprefix("QLinear"), channels_first(x) if last else x)
     return encoded(call, channels_last(y) if last else y, 3, call[0])
 
@@ -48,24 +53,42 @@ def _gemm(call: Call) -> Node:
     # The bias is added to the integer sum, so alpha scales it too.
     plain = replace(call, attributes={**call.attributes, "beta": call.get("alpha", 1)})
     y = plain.as_op("Gemm", decoded(call, 0), decoded(call, 3, 0 if call.get("transB", 0) else 1), bias)
-    return encoded(call, y, 7, call[0]) if call.optional(7) else y
+    call.ignore(7, 8)  # unless both are given, the result is float
+    return encoded(call, y, 7, call[0]) if call.optional(7) and call.optional(8) else y
 
 
 def _biased(y: Node, bias: Node | None) -> Node:
     return apply("add", y, bias) if bias else y
 
 
+def _is_grid(scale: Node, codes: Node, summed: int) -> bool:
+    """Whether a scale broadcasts against a matrix product's operand, and is the same all along the axis `summed`."""
+    sizes = zip(reversed(scale.shape), reversed(ops.put(codes.shape, codes.rank + summed, 1)), strict=False)
+    return scale.is_scalar or (1 < codes.rank >= scale.rank and all(n in (1, size) for n, size in sizes))
+
+
 @converts("MatMulIntegerToFloat", "DynamicQuantizeMatMul", domains=DOMAINS)
 def _matmul_to_float(call: Call) -> Node:
     a, b = call[0], call[1]
     if call.op == "DynamicQuantizeMatMul":
-        grid = ops.dynamic_grid(a)
-        x, scale, zero_point, bias = ops.dequantize(ops.quantize(a, *grid), *grid), call[2], 3, 4
+        a_scale, a_zero = ops.dynamic_grid(a)
+        a, b_scale, b_zero = ops.quantize(a, a_scale, a_zero), call[2], zero_point_of(call, 3, b)
+        bias = call.optional(4)
     else:
-        x = ops.dequantize(a, along(call[2], a, -2), along(zero_point_of(call, 4, a), a, -2))
-        scale, zero_point, bias = call[3], 5, 6
-    w = ops.dequantize(b, along(scale, b, -1), along(zero_point_of(call, zero_point, b), b, -1))
-    return _biased(matmul(x, w), call.optional(bias))
+        a_scale, b_scale, a_zero, b_zero = call[2], call[3], zero_point_of(call, 4, a), zero_point_of(call, 5, b)
+        bias = call.optional(6)
+    # ONNX Runtime broadcasts each scale against the result, so a vector has an entry for each of the result's columns.
+    # The schema gives a_scale one for each column of A, which is how a vector of another length is taken.
+    is_by_depth = a_scale.rank == 1 and b.rank > 1 and not dims.same(a_scale.shape[0], b.shape[-1])
+    operands, factors = [], []
+    for codes, scale, zero_point, summed in ((a, a_scale, a_zero, -1), (b, b_scale, b_zero, -2)):
+        scale = ops.cast(ops.reshape(scale, ()) if scale.is_scalar else scale, F32)
+        if not (_is_grid(scale, codes, summed) or (summed == -1 and is_by_depth)):
+            factors.append(scale)
+            scale = ops.constant(1, F32)
+        operands.append(ops.dequantize(codes, scale, laid(zero_point, codes, -1)))
+    y = reduce(partial(apply, "mul"), factors, matmul(*operands))
+    return ops.narrowed(_biased(y, bias and ops.widened(bias)), b_scale.dtype)
 
 
 @converts("Gelu", "BiasGelu", "FastGelu", domains=DOMAINS)
@@ -75,21 +98,30 @@ def _gelu(call: Call) -> Node:
 
 @converts("QuickGelu", domains=DOMAINS)
 def _quick_gelu(call: Call) -> Node:
-    return apply("mul", call[0], apply("sigmoid", apply("mul", call[0], call.get("alpha", 1.702))))
+    x = ops.widened(call[0])
+    return ops.narrowed(apply("mul", x, apply("sigmoid", apply("mul", x, call.get("alpha", 1.702)))), call[0].dtype)
 
 
 def _unpacked(call: Call, index: int, bits: int, shape: tuple[int, ...]) -> Node:
     """Codes that are packed low bits first, with each row of `shape` padded to whole bytes."""
-    if bits not in (2, 4, 8):
-        raise Unsupported(f"codes of {bits} bits are not supported")
-    packed = call.known(call[index]).reshape(*shape[:-1], -1, 1)
+    if (packed := call.value(call[index])) is None:
+        raise Unsupported(f"input {index} holds packed codes, and must be a constant")
+    rows = math.prod(shape[:-1])
+    is_whole = packed.size == rows * -(-shape[-1] * bits // 8)
+    ops.require(is_whole, f"input {index}, {call[index].type}, does not hold {list(shape)} codes of {bits} bits")
+    packed = packed.reshape(*shape[:-1], -1, 1)
     codes = (packed >> np.arange(0, 8, bits, dtype=U8)) & np.uint8(2**bits - 1)
     return ops.constant(codes.reshape(*shape[:-1], -1)[..., : shape[-1]].reshape(shape))
 
 
 @converts("MatMulNBits", domains=DOMAINS)
 def _matmul_nbits(call: Call) -> Node:
-    x, depth, count, bits, block = call[0], call.get("K"), call.get("N"), call.get("bits", 4), call.get("block_size")
+    x, depth, count, block = call[0], call.get("K"), call.get("N"), call.get("block_size")
+    bits, accuracy = call.choice("bits", _WIDTHS, 4), call.choice("accuracy_level", range(5), 0)
+    call.choice("weight_prepacked", (0,), 0)  # the others are layouts of ONNX Runtime's CUDA kernels
+    if 0 in call[1].shape:  # an omitted projection
+        call.ignore(2, 3, 4)
+        return _biased(ops.broadcast(ops.constant(0, x.dtype), (*x.shape[:-1], count)), call.optional(5))
     shape = (count, -(-depth // block))
     codes = ops.narrow(_unpacked(call, 1, bits, (count, shape[1] * block)), 1, 0, depth)
     scale, given = ops.reshape(ops.cast(call[2], F32), shape), call.optional(3)
@@ -107,7 +139,7 @@ def _matmul_nbits(call: Call) -> Node:
     else:
         w = in_blocks(dequantize, codes, 1, block, scale, zero_point)
     y = matmul(x, ops.transpose(w, (1, 0)))
-    if call.get("accuracy_level", 0) == _INT8_ACTIVATIONS:
+    if accuracy == _INT8_ACTIVATIONS:
         y = Node("dot", y.inputs, y.dtype, y.shape, {**y.attrs, "compute": "i8"})
     return _biased(y, call.optional(5))
 
@@ -115,15 +147,19 @@ def _matmul_nbits(call: Call) -> Node:
 @converts("GatherBlockQuantized", domains=DOMAINS)
 def _gather_blocks(call: Call) -> Node:
     codes, scale, zero_point = call[0], call[2], zero_point_of(call, 3, call[0])
-    axis, bits = call.get("quantize_axis", 1) % codes.rank, call.get("bits", 4)
+    axis = axis_in(call.get("quantize_axis", 1), codes.rank)
+    call.ignore("bits")  # any other type than uint8 has its own width
     if call.dtype(codes) == U8:
-        *outer, width = map(fixed, codes.shape)
+        bits, (*outer, width) = call.choice("bits", _WIDTHS, 4), map(fixed, codes.shape)
         codes = _unpacked(call, 0, bits, (*outer, width * 8 // bits))
         middle = ops.constant(2 ** (bits - 1), U8)
         zero_point = _unpacked(call, 3, bits, tuple(map(fixed, scale.shape))) if call.optional(3) else middle
+    block = call.get("block_size", 128) or fixed(codes.shape[axis])
+    if is_float(codes.dtype) and scale.rank == codes.rank:  # rows may then share their scales
+        scale = ops.broadcast(scale, ops.put(codes.shape, axis, scale.shape[axis]))
 
     def dequantize(codes: Node, step: Node, zero_point: Node) -> Node:
         return ops.dequantize(codes, ops.cast(step, F32), zero_point, scale.dtype)
 
-    table = in_blocks(dequantize, codes, axis, call.get("block_size", 128), scale, zero_point)
-    return ops.gather(table, call[1], call.get("gather_axis", 0) % table.rank)
+    table = in_blocks(dequantize, codes, axis, block, scale, zero_point)
+    return ops.gather(table, call[1], axis_in(call.get("gather_axis", 0), table.rank))

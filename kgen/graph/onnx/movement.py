@@ -16,9 +16,10 @@ _ENDLESS = 2**31 - 1  # exporters write this or more for "to the end"
 
 @converts("Constant")
 def _constant(call: Call) -> Node:
-    ((key, value),) = call.attributes.items()
+    key = next(iter(call.attributes), "value")
     if key not in ("value", "value_float", "value_floats", "value_int", "value_ints"):
-        raise Unsupported(f"{key} is not supported")
+        raise Unsupported(f"the attribute {key} is not supported")
+    value = call.get(key)
     return call.constant(value if key == "value" else np.asarray(value, F32 if "float" in key else I64))
 
 
@@ -44,11 +45,13 @@ def _size(call: Call) -> Node:
 
 @converts("Range")
 def _range(call: Call) -> Node:
+    call.ignore("stash_type")  # narrow floats always count in float32
     start, limit, delta = (call.sizes(index)[0] for index in range(3))
+    first, step = (ops.widened(ops.reshape(call[index], ())) for index in (0, 2))
+    ops.require(delta != 0, "its delta is 0")
     length = -((start - limit) // delta)
-    length = dims.greatest(0, fixed(length) if is_float(call[0].dtype) else length)
-    first, step = (ops.reshape(call[index], ()) for index in (0, 2))
-    return apply("add", apply("mul", ops.iota(length, first.dtype), step), first)
+    length = dims.greatest(0, fixed(length) if is_float(first.dtype) else length)
+    return ops.narrowed(apply("add", apply("mul", ops.iota(length, first.dtype), step), first), call[0].dtype)
 
 
 @converts("Reshape")
@@ -110,6 +113,7 @@ def _concat(call: Call) -> Node:
 @converts("Split")
 def _split(call: Call) -> list[Node]:
     x, axis, count = call[0], call.axis(0), len(call.outputs)
+    ops.require(call.get("num_outputs", count) == count, f"it has {count} outputs, which is not its num_outputs")
     most = (x.shape[axis] + count - 1) // count
     lengths = call.sizes(1, "split", [most] * (count - 1) + [x.shape[axis] - most * (count - 1)])
     ops.require(dims.same(sum(lengths), x.shape[axis]), f"the parts {lengths} do not add up to {x.shape[axis]}")
@@ -146,7 +150,9 @@ def _slice(call: Call) -> Node:
 
 @converts("Pad")
 def _pad(call: Call) -> Node:
-    x, amounts, mode = call[0], call.sizes(1, "pads"), call.get("mode", "constant")
+    call.ignore("value", 2)  # in the other modes, or where both are given
+    x, amounts = call[0], call.sizes(1, "pads")
+    mode = call.choice("mode", ("constant", "reflect", "edge", "wrap"), "constant")
     axes = [axis_in(axis, x.rank) for axis in call.integers(3, default=range(x.rank))]
     padding = dict(zip(axes, zip(amounts[: len(axes)], amounts[len(axes) :], strict=True), strict=True))
     if mode == "constant":
@@ -176,7 +182,7 @@ def _depth_to_space(call: Call) -> Node:
     (n, c, h, w), b = call[0].shape, call.get("blocksize")
     depth = c // (b * b)
     split, order = {"DCR": ((b, b, depth), (0, 3, 4, 1, 5, 2)), "CRD": ((depth, b, b), (0, 1, 4, 2, 5, 3))}[
-        call.get("mode", "DCR")
+        call.choice("mode", ("DCR", "CRD"), "DCR")
     ]
     return ops.reshape(ops.transpose(ops.reshape(call[0], (n, *split, h, w)), order), (n, depth, h * b, w * b))
 
@@ -184,6 +190,6 @@ def _depth_to_space(call: Call) -> Node:
 @converts("SpaceToDepth")
 def _space_to_depth(call: Call) -> Node:
     (n, c, h, w), b = call[0].shape, call.get("blocksize")
-    order = {"DCR": (0, 3, 5, 1, 2, 4), "CRD": (0, 1, 3, 5, 2, 4)}[call.get("mode", "DCR")]
+    order = {"DCR": (0, 3, 5, 1, 2, 4), "CRD": (0, 1, 3, 5, 2, 4)}[call.choice("mode", ("DCR", "CRD"), "DCR")]
     blocks = ops.transpose(ops.reshape(call[0], (n, c, h // b, b, w // b, b)), order)
     return ops.reshape(blocks, (n, c * b * b, h // b, w // b))

@@ -3,7 +3,6 @@
 import ml_dtypes
 import numpy as np
 
-from kgen.errors import ModelError
 from kgen.graph import floats, ops
 from kgen.graph.elementwise import F32, I8, limits
 from kgen.graph.ir import Node
@@ -34,14 +33,6 @@ def _rounding(call: Call, default: str) -> str:
     return _ROUNDINGS[mode.upper()]
 
 
-def _fixed(call: Call, node: Node) -> np.ndarray | None:
-    """The value of a parameter, unless it is given at run time."""
-    try:
-        return call.known(node)
-    except ModelError:
-        return None
-
-
 def _bounds(call: Call, bits: Node) -> tuple[Node, Node]:
     count, narrow = apply("pow", 2, ops.cast(bits, np.float64)), call.get("narrow", 0)
     if call.get("signed", 1):
@@ -57,7 +48,7 @@ def _snapped(call: Call, x: Node, scale: Node, zero_point: Node, bits: Node, rou
     """x / scale + zero_point, clamped and rounded, and then mapped back."""
     steps = apply("add", apply("div", x, scale), zero_point)
     low, high = _bounds(call, bits)
-    zero, least, most = (_fixed(call, node) for node in (zero_point, low, high))
+    zero, least, most = (call.value(node) for node in (zero_point, low, high))
     if zero is not None and least is not None and most is not None and least.size == most.size == 1:
         bounds, span = (least.item(), most.item()), np.append(zero, [least.item(), most.item()])
         fitting = [t for t in _CODE_TYPES if limits(t)[0] <= span.min() and span.max() <= limits(t)[1]]
@@ -72,11 +63,12 @@ def _snapped(call: Call, x: Node, scale: Node, zero_point: Node, bits: Node, rou
 @converts("Quant", "IntQuant", domains=DOMAINS)
 def _quant(call: Call) -> Node:
     x, scale, zero_point, bits = (ops.cast(call[index], F32) for index in range(4))
-    widths = _fixed(call, bits)
+    widths = call.value(bits)
     ops.require(widths is None or (widths >= 1).all(), "the bit width must be at least 1")
     if widths is not None and call.get("signed", 1) and (widths == 1).all():
+        call.ignore("narrow", "rounding_mode")
         codes = _signs(apply("add", apply("div", x, scale), zero_point))
-        if (zero := _fixed(call, zero_point)) is not None and not zero.any():
+        if (zero := call.value(zero_point)) is not None and not zero.any():
             return ops.dequantize(codes, scale, ops.constant(0, I8))
         return apply("mul", apply("sub", ops.cast(codes, F32), zero_point), scale)
     return _snapped(call, x, scale, zero_point, bits, _rounding(call, "ROUND"))
@@ -93,6 +85,7 @@ def _trunc(call: Call) -> Node:
     codes = apply("round_half_even", apply("add", apply("div", x, scale), zero_point))
     rounded = f"round_{_rounding(call, 'FLOOR')}"
     if len(rest) == 1:
+        call.ignore("signed", "narrow")  # this first version does not clamp
         codes = apply(rounded, apply("div", codes, apply("pow", 2, apply("sub", in_bits, rest[0]))))
         return apply("mul", apply("sub", codes, zero_point), scale)
     out_scale, out_bits = rest
@@ -105,12 +98,14 @@ def _trunc(call: Call) -> Node:
 
 @converts("FloatQuant", domains=DOMAINS)
 def _float_quant(call: Call) -> Node:
+    # QONNX keeps subnormals whatever the first says. The others count only without saturation, or without input 5.
+    call.ignore("has_subnormal", "has_inf", "has_infinity", "has_nan", "max_val")
     x, scale, exponent, mantissa, bias = (ops.cast(call[index], F32) for index in range(5))
     largest = ops.cast(call.optional(5) or ops.constant(call.get("max_val")), F32)
     top = apply("pow", 2, apply("sub", apply("sub", apply("pow", 2, exponent), 1), bias))
     limit = apply("min", largest, apply("mul", apply("sub", 2, apply("pow", 0.5, mantissa)), top))
     rounding, saturates = _rounding(call, "ROUND"), call.get("saturation", 1)
-    settings = [_fixed(call, node) for node in (exponent, mantissa, bias, limit)]
+    settings = [call.value(node) for node in (exponent, mantissa, bias, limit)]
     numbers = [value.item() for value in settings if value is not None and value.size == 1]
     dtype = _FLOAT_TYPES.get(tuple(numbers[:3])) if len(numbers) == 4 else None
     if dtype is not None and saturates and rounding == "half_even" and numbers[3] == limits(dtype)[1]:

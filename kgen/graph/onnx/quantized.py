@@ -9,8 +9,8 @@ from kgen.graph import dims, ops
 from kgen.graph.dims import fixed
 from kgen.graph.elementwise import F32, U8, is_float
 from kgen.graph.ir import Node
-from kgen.graph.onnx.arithmetic import to_fp4
-from kgen.graph.onnx.call import Call, converts
+from kgen.graph.onnx.arithmetic import before_saturation, to_fp4
+from kgen.graph.onnx.call import Call, Unsupported, converts
 from kgen.graph.onnx.files import dtype_of, held
 from kgen.graph.onnx.layers import matmul
 from kgen.graph.ops import apply
@@ -33,7 +33,8 @@ def in_blocks(function: Callable[..., Node], x: Node, axis: int, block: int, *pa
     count = (length + block - 1) // block
     before, after = x.shape[:axis], x.shape[axis + 1 :]
     for parameter in parameters:
-        fits = parameter.is_scalar or parameter.shape == (*before, count, *after)
+        shape = (*before, count, *after)
+        fits = parameter.is_scalar or (parameter.rank == x.rank and all(map(dims.same, parameter.shape, shape)))
         ops.require(fits, f"the scale or zero point, {parameter.type}, does not fit blocks of {block} of {x.type}")
     block = block if count != 1 else fixed(length)
     padded = ops.pad(x, ops.constant(0, x.dtype), ops.put([(0, 0)] * x.rank, axis, (0, count * block - length)))
@@ -44,28 +45,32 @@ def in_blocks(function: Callable[..., Node], x: Node, axis: int, block: int, *pa
 
 def _on_grid(call: Call, function: Callable[..., Node], zero_point: Node) -> Node:
     x, scale = call[0], call[1]
+    if scale.is_scalar and zero_point.is_scalar:
+        call.ignore("axis", "block_size")
+        return function(x, ops.reshape(scale, ()), ops.reshape(zero_point, ()))
     if block := call.get("block_size", 0):
         return in_blocks(function, x, call.axis(1), block, scale, zero_point)
-    axis = 0 if scale.is_scalar and zero_point.is_scalar else call.axis(1)
-    return function(x, along(scale, x, axis), along(zero_point, x, axis))
+    return function(x, along(scale, x, call.axis(1)), along(zero_point, x, call.axis(1)))
 
 
 @converts("QuantizeLinear", domains=("", MICROSOFT))
 def _quantize(call: Call) -> Node:
     given, code = call.optional(2), call.get("output_dtype", 0)
     dtype = call.dtype(given) if given else dtype_of(code) if code else U8
+    ops.require(not code or dtype_of(code) == dtype, f"its output_dtype is not that of its zero point, {dtype.name}")
     saturate = bool(call.get("saturate", 1))
+    precision = dtype_of(call.get("precision")) if call.get("precision", 0) else call[1].dtype
+    if precision == np.float64:
+        raise Unsupported("a precision of float64 is not supported")
 
     def quantize(x: Node, scale: Node, zero_point: Node) -> Node:
-        precision = dtype_of(call.get("precision")) if call.get("precision", 0) else scale.dtype
         if precision.itemsize == 2:
             # The quotient is rounded to that type before it is rounded to a code.
             x, scale = apply("div", ops.cast(x, precision), ops.cast(scale, precision)), ops.constant(1, F32)
         x, scale = ops.cast(x, F32), ops.cast(scale, F32)
         if dtype.name.startswith("float4"):
             return ops.cast(to_fp4(apply("add", apply("div", x, scale), ops.cast(zero_point, F32))), held(dtype))
-        if "fnuz" in dtype.name and saturate and call.opset < 24:
-            x = apply("where", apply("equal", apply("abs", x), np.inf), np.nan, x)
+        x = before_saturation(call, x, dtype)
         integers = None if is_float(held(dtype)) else ml_dtypes.iinfo(dtype)
         bounds = (int(integers.min), int(integers.max)) if integers else None
         return ops.quantize(x, scale, zero_point, bounds, saturate=saturate or bool(integers))
@@ -93,7 +98,7 @@ def zero_point_of(call: Call, index: int, codes: Node) -> Node:
     return call.optional(index) or ops.constant(0, codes.dtype)
 
 
-def _laid(parameter: Node, codes: Node, axis: int) -> Node:
+def laid(parameter: Node, codes: Node, axis: int) -> Node:
     """As `along`; a parameter of a stack of matrices already broadcasts."""
     return parameter if parameter.rank > 1 and not parameter.is_scalar else along(parameter, codes, axis)
 
@@ -102,13 +107,13 @@ def decoded(call: Call, index: int, axis: int = -1) -> Node:
     """The values of the codes at `index`, which their scale and zero point follow."""
     codes = call[index]
     scale, zero_point = ops.cast(call[index + 1], F32), zero_point_of(call, index + 2, codes)
-    return ops.dequantize(codes, _laid(scale, codes, axis), _laid(zero_point, codes, axis))
+    return ops.dequantize(codes, laid(scale, codes, axis), laid(zero_point, codes, axis))
 
 
 def encoded(call: Call, y: Node, index: int, like: Node, axis: int = -1) -> Node:
     """`y` on the grid whose scale is at `index`."""
     scale, zero_point = ops.cast(call[index], F32), zero_point_of(call, index + 1, like)
-    return ops.quantize(y, _laid(scale, y, axis), _laid(zero_point, y, axis))
+    return ops.quantize(y, laid(scale, y, axis), laid(zero_point, y, axis))
 
 
 def accumulator_bias(bias: Node | None, x_scale: Node, w_scale: Node) -> Node | None:
@@ -119,7 +124,7 @@ def accumulator_bias(bias: Node | None, x_scale: Node, w_scale: Node) -> Node | 
 
 
 def centered(call: Call, index: int, zero_index: int, axis: int) -> Node:
-    return ops.center(call[index], _laid(zero_point_of(call, zero_index, call[index]), call[index], axis))
+    return ops.center(call[index], laid(zero_point_of(call, zero_index, call[index]), call[index], axis))
 
 
 @converts("QLinearMatMul")

@@ -190,16 +190,16 @@ class _Reader:
         inner = replace(scope, prefix=f"{name}/", depth=scope.depth + 1)
         if converter:
             values = {key: self.setting(attribute) for key, attribute in given.items()}
-            call = replace(
-                self.blank, op=node.op_type, inputs=inputs, attributes=values, outputs=node.output, opset=scope.opset
-            )
+            call = Call(node.op_type, inputs, values, node.output, scope.opset, self.blank.known, self.blank.narrow)
             made = converter(call)
             made = [made] if isinstance(made, Node) else made
+            _refuse(call.unread())
             for result in made:
                 if result.op in MOVEMENT and inputs[0] and node.op_type != "QuantizeLinear":
                     call.holding(result, call.dtype(inputs[0]) if inputs[0].dtype == result.dtype else result.dtype)
             return made
         if schema:
+            _refuse([f"the attribute {key}" for key in given if key not in schema.attributes and key[:2] != "__"])
             function = _body(schema, node, given, inputs, scope.opset)
             given = {key: a.default_value for key, a in schema.attributes.items() if a.default_value.type} | given
         if function:
@@ -241,6 +241,11 @@ class _Reader:
         return (
             attribute.s.decode() if attribute.type == AttributeProto.STRING else helper.get_attribute_value(attribute)
         )
+
+
+def _refuse(parts: Sequence[str]) -> None:
+    if parts:
+        raise Unsupported(f"{' and '.join(parts)} {'is' if len(parts) == 1 else 'are'} not supported")
 
 
 def _find(name: str, scope: _Scope) -> Node | None:

@@ -3,22 +3,9 @@
 import math
 from collections.abc import Callable
 
+from kgen.graph.floats import expm1, log1p
 from kgen.graph.ir import Node
 from kgen.graph.ops import apply
-
-
-def _expm1(x: Node) -> Node:
-    """Near 0, exp(x) - 1 would lose the digits that tanh keeps."""
-    power = apply("exp", x)
-    near = apply("mul", apply("tanh", apply("mul", x, 0.5)), apply("add", power, 1))
-    return apply("where", apply("less", apply("abs", x), 0.5), near, apply("sub", power, 1))
-
-
-def _log1p(x: Node) -> Node:
-    """The quotient makes up for the rounding of 1 + x."""
-    total, bounded = apply("add", x, 1), apply("min", x, 2.0**64)
-    kept = apply("sub", apply("add", bounded, 1), 1)
-    return apply("where", apply("equal", kept, 0), x, apply("mul", apply("log", total), apply("div", bounded, kept)))
 
 
 def _cbrt(x: Node) -> Node:
@@ -28,6 +15,13 @@ def _cbrt(x: Node) -> Node:
     excess = apply("div", apply("sub", root, apply("div", size, apply("mul", root, root))), 3)
     excess = apply("where", apply("not_equal", excess, excess), 0, excess)
     return apply("mul", apply("sign", x), apply("sub", root, excess))
+
+
+def _erfc(x: Node) -> Node:
+    """1 - erf(x) would lose the tail, which GELU keeps: gelu(z) / z is erfc(-z / sqrt(2)) / 2."""
+    z = apply("mul", apply("min", x, 16), -math.sqrt(2))
+    tail = apply("mul", apply("div", apply("gelu", z), z), 2)
+    return apply("where", apply("less", x, 0.5), apply("sub", 1, apply("erf", x)), tail)
 
 
 def _is_negative(x: Node) -> Node:
@@ -58,9 +52,9 @@ def _atan2(y: Node, x: Node) -> Node:
 COMPOUND: dict[str, Callable[..., Node]] = {
     "rsqrt": lambda x: apply("div", 1, apply("sqrt", x)),
     "tan": lambda x: apply("div", apply("sin", x), apply("cos", x)),
-    "exponential_minus_one": _expm1,
-    "log_plus_one": _log1p,
+    "exponential_minus_one": expm1,
+    "log_plus_one": log1p,
     "cbrt": _cbrt,
     "atan2": _atan2,
-    "chlo.erfc": lambda x: apply("sub", 1, apply("erf", x)),  # near 0, to the last place of 1 only
+    "chlo.erfc": _erfc,
 }

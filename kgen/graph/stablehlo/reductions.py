@@ -14,6 +14,7 @@ from kgen.graph.elementwise import BOOL, F32, is_float, limits
 from kgen.graph.ir import Node
 from kgen.graph.lowering.products import SPATIAL
 from kgen.graph.ops import apply
+from kgen.graph.scans import scan
 from kgen.graph.stablehlo.bits import wrapped
 from kgen.graph.stablehlo.call import Body, Call, converted, converts, uniform_value
 
@@ -107,6 +108,14 @@ def _reduce_window(call: Call) -> list[Node]:
         settings = ([values[axis] for axis in moving] for values in (window, stride, padding, gaps))
         pooled = _pooled(body, kind, inputs[0], moving, *settings)
         return _results(call, [pooled], pooled.shape)
+    if kind and len(moving) == 1 and _is_neutral(call[1], kind) and not inputs[0].quantized:
+        # JAX spells a running sum as a window of the axis's length, with all its padding on one side.
+        [axis] = moving
+        size = inputs[0].shape[axis]
+        is_whole = (window[axis], stride[axis], gaps[axis], spacing[axis]) == (size, 1, 1, 1)
+        if is_whole and sorted(padding[axis]) == [0, size - 1]:
+            running = scan(kind, inputs[0], axis, reverse=padding[axis][0] == 0)
+            return _results(call, [wrapped(running, body.types[0])], running.shape)
     holes = [step - 1 for step in spacing]
     inputs = [ops.pad(x, start, padding, holes) for x, start in zip(inputs, starts, strict=True)]
     for axis in moving:

@@ -1,0 +1,92 @@
+"""ONNX's softmaxes and normalizations."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from kgen.graph import ops
+from kgen.graph.dims import volume
+from kgen.graph.elementwise import F32, is_float
+from kgen.graph.ir import Node
+from kgen.graph.onnx.call import Call, Unsupported, axis_in, converts
+from kgen.graph.onnx.files import dtype_of
+from kgen.graph.onnx.layers import per_channel
+from kgen.graph.ops import apply
+
+
+@converts("Softmax", "LogSoftmax")
+def _softmax(call: Call) -> Node:
+    x, axis = call[0], call.axis(-1 if call.opset >= 13 else 1)
+    if call.opset < 13:
+        x = ops.reshape(x, (*x.shape[:axis], volume(x.shape[axis:])))
+    return ops.reshape(ops.softmax(x, axis, log=call.op == "LogSoftmax"), call[0].shape)
+
+
+@converts("BatchNormalization")
+def _batch_norm(call: Call) -> Node:
+    call.choice("training_mode", (0,), 0)
+    call.ignore("momentum")
+    x = ops.widened(call[0])
+    # Without `spatial`, each element of an image has statistics of its own.
+    shape = x.shape[1:2] + (1,) * (x.rank - 2) if call.get("spatial", 1) else x.shape[1:]
+    parts = (ops.cast(ops.widened(call[index]), x.dtype) for index in range(1, 5))
+    gain, bias, mean, variance = (ops.reshape(part, shape) for part in parts)
+    factor = apply("div", gain, apply("sqrt", apply("add", variance, call.get("epsilon", 1e-5))))
+    y = apply("add", apply("mul", x, factor), apply("sub", bias, apply("mul", mean, factor)))
+    return ops.narrowed(y, call[0].dtype)
+
+
+def _stash_type(call: Call) -> np.dtype:
+    """The least precision that statistics must have. Kernels keep them in float32."""
+    dtype = dtype_of(call.get("stash_type", 1))
+    if not is_float(dtype) or dtype.itemsize > max(F32.itemsize, call[0].dtype.itemsize):
+        raise Unsupported(f"a stash_type of {dtype.name} is not supported")
+    return dtype
+
+
+def _variance(centred: Node, axes: Sequence[int]) -> Node:
+    return ops.reduce("mean", apply("mul", centred, centred), axes)
+
+
+@converts("LayerNormalization", "RMSNormalization", "SimplifiedLayerNormalization")
+def _layer_norm(call: Call) -> list[Node]:
+    x, epsilon, stash = call[0], call.get("epsilon", 1e-5), _stash_type(call)
+    kind, axes = "layer" if call.op == "LayerNormalization" else "rms", range(call.axis(-1), x.rank)
+    y = apply("mul", ops.cast(ops.norm(kind, x, axes, epsilon), call[1].dtype), call[1])
+    y = apply("add", y, call[2]) if call.optional(2) else y
+    wide = ops.widened(x)
+    mean = ops.reduce("mean", wide, axes)
+    variance = _variance(apply("sub", wide, mean) if kind == "layer" else wide, axes)
+    inverse = ops.cast(apply("div", 1, apply("sqrt", apply("add", variance, epsilon))), stash)
+    return [y, ops.cast(mean, stash), inverse] if kind == "layer" else [y, inverse]
+
+
+@converts("InstanceNormalization", "GroupNormalization")
+def _group_norm(call: Call) -> Node:
+    _stash_type(call)
+    x = call[0]
+    groups = call.get("num_groups", x.shape[1])
+    is_grouped = groups == x.shape[1] and x.rank > 2
+    grouped = x if is_grouped else ops.reshape(x, (x.shape[0], groups, x.shape[1] // groups, *x.shape[2:]))
+    y = ops.norm("layer", grouped, range(2, grouped.rank), call.get("epsilon", 1e-5))
+    if call[1].shape != (groups,):
+        y = ops.reshape(y, x.shape)
+    y = apply("add", apply("mul", y, per_channel(call[1], y.rank)), per_channel(call[2], y.rank))
+    return ops.reshape(y, x.shape)
+
+
+@converts("MeanVarianceNormalization")
+def _mean_variance_norm(call: Call) -> Node:
+    x = ops.widened(call[0])
+    axes = [axis_in(axis, x.rank) for axis in call.get("axes", (0, 2, 3)) or range(x.rank)]
+    centred = apply("sub", x, ops.reduce("mean", x, axes))
+    deviation = apply("add", apply("sqrt", _variance(centred, axes)), call.get("epsilon", 1e-9))
+    return ops.narrowed(apply("div", centred, deviation), call[0].dtype)
+
+
+@converts("LpNormalization")
+def _lp_norm(call: Call) -> Node:
+    x, squared = ops.widened(call[0]), call.choice("p", (1, 2), 2) == 2
+    total = ops.reduce("sum", apply("mul", x, x) if squared else apply("abs", x), [call.axis(-1)])
+    y = apply("where", apply("equal", total, 0), 0, apply("div", x, apply("sqrt", total) if squared else total))
+    return ops.narrowed(y, call[0].dtype)

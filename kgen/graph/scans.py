@@ -1,0 +1,46 @@
+"""Running sums, maxima and minima, in work that is in proportion to the length.
+
+Each short block is scanned alone, and joined with the scan of the blocks' totals.
+"""
+
+from functools import partial, reduce
+
+import numpy as np
+
+from kgen.graph import dims, ops
+from kgen.graph.dims import volume
+from kgen.graph.elementwise import is_float, limits
+from kgen.graph.ir import Node
+from kgen.graph.ops import apply
+
+_BLOCK = 8
+_USUAL_LENGTH = _BLOCK**6  # a symbolic length is assumed to be no greater
+
+
+def scan(kind: str, x: Node, axis: int, exclusive: bool = False, reverse: bool = False) -> Node:
+    """The "sum", "max" or "min" of each element and those before it. `exclusive` leaves the element itself out."""
+    length = x.shape[axis]
+    longest = length if isinstance(length, int) else _USUAL_LENGTH
+    dims.assume(longest - length, ">=")
+    rows = ops.widened(ops.reshape(x, (volume(x.shape[:axis]), length, volume(x.shape[axis + 1 :]))))
+    return ops.reshape(ops.narrowed(_scanned(kind, rows, longest, exclusive, reverse), x.dtype), x.shape)
+
+
+def _scanned(kind: str, rows: Node, longest: int, exclusive: bool, reverse: bool) -> Node:
+    """Along the second of three axes, whose length is at most `longest`."""
+    low, high = (-np.inf, np.inf) if is_float(rows.dtype) else limits(rows.dtype)
+    neutral = ops.constant({"sum": 0, "max": low, "min": high}[kind], rows.dtype)
+    (outer, length, inner), block = rows.shape, max(min(longest, _BLOCK), 1)
+    count = (length + block - 1) // block
+    padded = ops.pad(rows, neutral, [(0, 0), (0, count * block - length), (0, 0)])
+    blocks = ops.reshape(padded, (outer * count, block, inner))
+    # A block's scan is the sum of its shifted copies, which are views of one padded copy.
+    spare = block - 1 + exclusive
+    shifted = ops.pad(blocks, neutral, [(0, 0), (0, spare) if reverse else (spare, 0), (0, 0)])
+    terms = [ops.narrow(shifted, 1, start + (exclusive and reverse), block) for start in range(block)]
+    if longest > block:
+        totals = ops.reshape(ops.reduce(kind, blocks, [1]), (outer, count, inner))
+        carried = _scanned(kind, totals, -(-longest // block), exclusive=True, reverse=reverse)
+        terms.append(ops.reshape(carried, (outer * count, 1, inner)))
+    joined = reduce(partial(apply, "add" if kind == "sum" else kind), terms)
+    return ops.narrow(ops.reshape(joined, padded.shape), 1, 0, length)
