@@ -25,9 +25,12 @@ class Specs(NamedTuple):
 
 
 def format_text(weights: Format) -> str:
-    if not weights.text:
-        raise SpecError(f"{weights.name} was pickled by kgen 0.1.0, without its spec. Load it again with load_format")
-    return weights.text
+    """One that kgen 0.1.0 pickled has none, so its file must still mean the same."""
+    if weights.text:
+        return weights.text
+    if (again := read_format(weights.path, None, **dict(weights.arguments))) != weights:
+        raise SpecError(f"{weights.path} has changed since {weights.name} was pickled. Load it again with load_format")
+    return again.text
 
 
 def op_specs(op: Op) -> Specs:

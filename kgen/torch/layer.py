@@ -13,7 +13,7 @@ from kgen.runtime.tensors import to_host, torch_dtypes
 from kgen.spec.library import load_op
 from kgen.spec.op import Op
 from kgen.torch import state, version_1
-from kgen.torch.ops import can_bypass
+from kgen.torch.ops import can_bypass, uncompiled
 from kgen.torch.packed import Packed, known
 from kgen.torch.state import DESCRIPTION
 from kgen.torch.stored import Stored
@@ -101,13 +101,16 @@ class Layer(torch.nn.Module):
 
     def __getattr__(self, name: str) -> Any:
         if name not in self.__dict__.get("_buffers", ()) and self._is_constant(name):
-            return self._stored().lend(name)
+            return uncompiled(lambda: self._stored().lend(name))
         return super().__getattr__(name)
 
     def __setattr__(self, name: str, value: Any) -> None:
-        if not (self._is_constant(name) and name not in vars(self)):
+        if self._is_constant(name) and name not in vars(self):
+            uncompiled(self._swap, name, value)
+        else:
             super().__setattr__(name, value)
-            return
+
+    def _swap(self, name: str, value: Any) -> None:
         self._stored().load({name: value}, is_assigned=True)
         self._bind(self._packed.stored, self.handle)
 

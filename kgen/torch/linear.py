@@ -13,7 +13,7 @@ from kgen.runtime.formats import WeightFormat, load_format
 from kgen.spec.document import brief
 from kgen.torch import floats
 from kgen.torch.layer import Layer
-from kgen.torch.ops import autocast, can_bypass
+from kgen.torch.ops import autocast, can_bypass, uncompiled
 from kgen.torch.stored import Stored
 from kgen.torch.weight import Weight
 
@@ -120,6 +120,8 @@ class Linear(Layer):
 
     def _tie(self, weight: Any) -> None:
         """As in `torch.nn.Linear`, it parts from any weight that it was tied to, and shares this one."""
+        if torch.compiler.is_compiling():
+            uncompiled(_refuse_assignment)  # the compiler would answer a plain `raise` by running this eagerly
         own = self._packed.stored
         if isinstance(weight, Weight):
             own.check_alike(stored := weight.packed.current())
@@ -143,9 +145,13 @@ class Linear(Layer):
         return stored
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        stored, source = self._stored(), self._parameters.get(SOURCE)
         super()._apply(fn, recurse)
-        if (source := self._parameters.get(SOURCE)) is not None:
-            self._packed.stored.stands_for(source)  # to free its memory on the device that it has left
+        if source is not self._parameters.get(SOURCE):  # PyTorch has untied it, as `to_empty` does
+            del self._parameters[SOURCE]
+            stored.stand_for(None)
+        elif source is not None:
+            stored.stands_for(source)  # which frees its memory on the device that it has left
         return self
 
     def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
@@ -160,22 +166,30 @@ class Linear(Layer):
         return others if "weight" in given else super()._missing(given, others)
 
     def _load_tensors(self, given: dict[str, Tensor], is_assigned: bool) -> None:
-        """A float checkpoint is quantized as it is loaded."""
+        """A float checkpoint is quantized as it is loaded. As in `torch.nn.Linear`, a tied weight is loaded too."""
         stored, source = self._packed.current(), self._parameters.get(SOURCE)
+        # A tied weight that has changed was loaded already, by a module that keeps its floats.
+        before = stored.checksum() if source is not None and stored.stands_for(source) else None
         if (weight := given.get("weight")) is None:
             super()._load_tensors(given, is_assigned)
         else:
             stored.load(stored.quantized(weight, self.out_features), is_assigned)
         if is_assigned:  # which unties a `torch.nn.Linear` too
             self._parameters.pop(SOURCE, None)
-        elif source is not None and weight is not None:
-            source.detach().copy_(weight.detach())
+        elif source is not None and (weight is not None or (before and before != stored.checksum())):
+            source.detach().copy_(stored.dequantized() if weight is None else weight.detach())
         stored.stand_for(self._parameters.get(SOURCE))
 
     def __setstate__(self, members: dict[str, Any]) -> None:
         super().__setstate__(members)
+        self._parameters = dict(self._parameters)  # `copy.copy` would share them
         self._packed.stored.stand_for(self._parameters.get(SOURCE))
 
     def extra_repr(self) -> str:
         sizes = f"in_features={self.in_features}, out_features={self.out_features}"
         return f"{sizes}, bias={self.bias is not None}, op={super().extra_repr()}"
+
+
+def _refuse_assignment() -> None:
+    """There `weight` is a decoded copy, which `functional_call` could not put back."""
+    raise KgenError("a kgen.torch.Linear's weight cannot be assigned in compiled code")

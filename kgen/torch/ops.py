@@ -47,6 +47,11 @@ def can_bypass(tensors: Iterable[Tensor | None]) -> bool:
     return True
 
 
+def uncompiled(function: Callable[..., Any], *arguments: Any) -> Any:
+    """Calls it outside any graph. As a decorator, `torch.compiler.disable` would always import the compiler."""
+    return (torch.compiler.disable(function) if torch.compiler.is_compiling() else function)(*arguments)
+
+
 def autocast(x: Tensor) -> Tensor:
     """What autocast makes of the input of `torch.nn.Linear`."""
     if x.is_floating_point() and x.dtype != torch.float64 and torch.is_autocast_enabled(device := x.device.type):
@@ -102,7 +107,7 @@ def _is_tracked(tensor: Tensor) -> bool:
 
 
 def _has_tangent(tensor: Tensor) -> bool:
-    return forward_ad.unpack_dual(tensor).tangent is not None
+    return forward_ad._current_level >= 0 and forward_ad.unpack_dual(tensor).tangent is not None
 
 
 def _autograd(operator: Any, keys: Any, *arguments: Any) -> Any:
@@ -112,7 +117,7 @@ def _autograd(operator: Any, keys: Any, *arguments: Any) -> Any:
         with torch._C._AutoDispatchBelowAutograd():
             return operator.redispatch(keys & torch._C._after_autograd_keyset, *arguments)
 
-    tensors = [leaf for leaf in tree_leaves(arguments) if isinstance(leaf, Tensor)]
+    tensors = [t for a in arguments for t in (a if isinstance(a, list) else [a]) if isinstance(t, Tensor)]
     tracked = list(filter(_is_tracked, tensors))
     if any(map(_has_tangent, tensors)) or any(map(torch._C._functorch.is_gradtrackingtensor, tracked)):
         raise KgenError(_NO_GRADIENT)

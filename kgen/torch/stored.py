@@ -33,6 +33,7 @@ class Stored:
         self.tensors = {name: WatchedTensor.of(tensor) for name, tensor in {**tensors, **described}.items()}
         self.generation = 0  # counts the times that what was packed became stale
         self.captured: set[Prepared] = set()  # which CUDA graphs may still read
+        self._is_tied = False  # whether they have stood for floats. A swapped handle can lead to some that have not
         self._kinds = {name: (tensor.dtype, tensor.shape) for name, tensor in tensors.items() if name != DESCRIPTION}
         self._prepared: weakref.WeakValueDictionary[torch.device, Prepared] = weakref.WeakValueDictionary()
         self._checksum: int | None = None  # of the tensors when they were packed
@@ -96,7 +97,7 @@ class Stored:
     def follow(self, source: Tensor, rows: int) -> None:
         """Quantizes a float weight again if it has changed."""
         with self._lock:
-            if not source.is_meta and not self.stands_for(source):
+            if self._is_tied and not source.is_meta and not self.stands_for(source):
                 self.load(self.quantized(source, rows))
                 self.stand_for(source)
 
@@ -113,6 +114,7 @@ class Stored:
 
     def stand_for(self, source: Tensor | None) -> None:
         """Takes the tensors to be this float weight, as it is now."""
+        self._is_tied |= source is not None
         if source is None or source.is_meta or source.is_inference():
             self._source = None
         else:
@@ -124,13 +126,13 @@ class Stored:
         if (stamps := [stamp(tensor) for tensor in self.tensors.values()]) == self._stamps:
             return
         with self._lock:
-            if self._checksum is not None and self._checksum != self._hashed():
+            if self._checksum is not None and self._checksum != self.checksum():
                 self._prepared.clear()
                 self._checksum = None
                 self.generation += 1
             self._stamps = stamps
 
-    def _hashed(self) -> int:
+    def checksum(self) -> int:
         checksum = xxhash.xxh3_128()
         for name, tensor in self.tensors.items():
             checksum.update(np.ascontiguousarray(to_host(name, tensor)).reshape(-1).view(np.uint8).data)
@@ -141,7 +143,7 @@ class Stored:
         with self._lock:
             if (layer := self._prepared.get(device)) is None:
                 self._check(self.tensors)
-                self._checksum = self._checksum or self._hashed()
+                self._checksum = self._checksum or self.checksum()
                 layer = self._prepared[device] = _prepare(self.op, state.as_constants(self.op, self.tensors), device)
             return layer
 

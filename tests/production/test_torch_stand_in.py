@@ -200,6 +200,15 @@ def test_functional_call_swaps_weights_and_puts_them_back():
     )
 
 
+def test_compiled_code_swaps_a_state_and_refuses_a_float_weight():
+    module, other = stand_in(), stand_in()
+    y, run = module(X), torch.compile(lambda state: functional_call(module, state, X), backend="eager")
+    assert torch.equal(run(other.state_dict()), other(X))
+    with pytest.raises(KgenError, match="in compiled code"):
+        run({"weight": other.dequantize()})
+    assert torch.equal(module(X), y)
+
+
 @pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
 def test_no_write_to_the_decoded_weight_is_lost(mode):
     module = stand_in()
@@ -316,6 +325,21 @@ def test_a_tie_holds_in_graphs_and_functional_calls_and_is_not_saved():
     weights = model.head.dequantize()
     assert torch.equal(model.bfloat16().float().head.dequantize(), weights)
     assert [key for key in model.state_dict() if "head" in key] == ["head.w_q8_0", "head._extra_state"]
+
+
+@torch.no_grad()
+def test_loading_codes_reaches_a_tied_weight_unless_its_floats_are_loaded_too():
+    model, other = Tied(), Tied()
+    with torch.device("meta"):
+        empty = Tied()
+    for each in (model, other, empty):
+        replace_linears(each, "q8_0")
+    model.head.load_state_dict(other.head.state_dict())
+    assert torch.equal(model.embedding.weight, other.head.dequantize())
+    for each in (model, empty.to_empty(device="cpu")):
+        each.load_state_dict(other.state_dict())
+        assert torch.equal(each(IDS), other(IDS)) and torch.equal(each.embedding.weight, other.embedding.weight)
+        assert_close(each.head.weight, other.head.weight)
 
 
 def test_linears_that_share_a_weight_or_a_bias_go_on_sharing():
