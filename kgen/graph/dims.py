@@ -7,7 +7,7 @@ assumed and recorded, and a graph is used only for input shapes that bear its as
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
@@ -170,6 +170,10 @@ def assume(size: Dim, relation: str) -> bool:
 
 def same(a: Dim, b: Dim) -> bool:
     return a == b or assume(a - b, "==")
+
+
+def same_shape(a: Sequence[Dim], b: Sequence[Dim]) -> bool:
+    return len(a) == len(b) and all(map(same, a, b))
 
 
 def at_most(a: Dim, b: Dim) -> bool:

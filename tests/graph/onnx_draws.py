@@ -61,6 +61,7 @@ class Draw:
         for name, attribute in sorted(self.schema.attributes.items()):
             if attribute.required or self.rng.random() < 0.6:
                 self.attributes[name] = ATTRIBUTES[name](self)
+        self.is_symbolic, self.has_live_floats = seed % 3 == 1, seed % 4 == 2
         self.outputs = self.pick(1, len(self.schema.outputs))
         self.kept = ()  # the optional inputs that a recipe does not let go
         recipe = next((recipe for ops, recipe in RECIPES if op in ops), elementwise)
@@ -136,7 +137,9 @@ class Draw:
             x = x.astype(np.float32) if in_float32 and x is not None and x.dtype in HALVES else x
             is_live = index == 0 and self.op not in CONSTANT_FIRST
             is_live |= index == 1 and (self.op in LIVE_SECOND or self.op == "GatherBlockQuantized")
-            names.append(net.input(x, f"x{index}") if is_live and x is not None else x)
+            is_live |= self.has_live_floats and x is not None and is_float(x.dtype) and self.op not in FLOAT_SETTINGS
+            shape = self.is_symbolic and [f"x{index}_{axis}" for axis in range(np.ndim(x))]
+            names.append(net.input(x, f"x{index}", shape) if is_live and x is not None else x)
         while names and names[-1] is None and not self.domain:  # some contrib kernels abort on a short list
             names.pop()
         made = getattr(net, self.op)(*names, outputs=self.outputs, domain=self.domain, **self.attributes)
@@ -198,6 +201,7 @@ RANKS |= dict.fromkeys(
 RANKS |= dict.fromkeys(("DepthToSpace", "SpaceToDepth", "MeanVarianceNormalization", "Resize", "Upsample"), (4, 4))
 CONSTANT_FIRST = ("Range", "ConstantOfShape", "GatherBlockQuantized", "QLinearConcat")
 LIVE_SECOND = ("Add", "Div", "Mod", "Max", "Less", "Where", "Gather", "GatherElements", "GatherND", "MatMul", "Einsum")
+FLOAT_SETTINGS = ("Range", "Resize", "Upsample")  # floats that decide a shape
 RECIPES = []
 
 

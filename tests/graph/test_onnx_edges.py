@@ -51,7 +51,7 @@ def test_nearest_resize_takes_onnx_runtimes_pixels_at_any_ratio(transform, rule)
     length = net.Shape(net.input(np.float32([0]), "like", ["length"]))
     y = net.Resize(x, None, None, length, coordinate_transformation_mode=transform, nearest_mode=rule)
     ours, theirs = kgen.compile(net.model(y)), onnxruntime.InferenceSession(net.model(y).SerializeToString())
-    for size, length in [(100, 224), (20, 6), (26, 64), *RNG.integers(1, 60, (12, 2))]:
+    for size, length in [(100, 224), (20, 6), (26, 64), (9, 9), *RNG.integers(1, 60, (12, 2))]:
         feed = {"x": np.arange(size, dtype=np.float32), "like": np.zeros(length, np.float32)}
         np.testing.assert_array_equal(ours.run(feed)[y], theirs.run(None, feed)[0], f"{size} to {length}")
 
@@ -138,3 +138,17 @@ def test_blocks_of_a_symbolic_batch_and_a_scale_given_at_run_time():
     y = net.Add(net.DequantizeLinear(net.QuantizeLinear(x, scale, block_size=2), scale, block_size=2), 0.5)
     y = net.Add(y, net.Cast(net.QuantizeLinear(np.float32([7]), step), to=1))
     np.testing.assert_array_equal(ran(net, y, "reference"), by_onnx_runtime(net, y))
+
+
+def test_a_bias_whose_scale_is_given_at_run_time():
+    net, zero = Net(), np.uint8(0)
+    x, scale = net.input(np.uint8([[1, 2]])), net.input(np.array(0.5, np.float32), "scale")
+    y = net.QGemm(x, scale, zero, np.uint8([[3], [4]]), 0.25, zero, np.array(5, np.int32), alpha=2.0, **MS)
+    assert ran(net, y, "reference").tolist() == [[4]]
+
+
+@pytest.mark.parametrize(("start", "end", "step"), [(-9, 0, 1), (2**62, 2, 1), (1, 2**62, -1)])
+def test_a_slice_of_a_symbolic_axis_may_be_empty_at_any_size(start, end, step):
+    net = Net()
+    y = net.Slice(net.input(np.ones(5, np.float32), shape=["n"]), *np.int64([[start], [end], [0], [step]]))
+    assert ran(net, y, "reference").shape == (0,)

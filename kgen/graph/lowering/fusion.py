@@ -109,7 +109,7 @@ class Fusion:
 
     def term(self, node: Node) -> Expr:
         if node not in self.terms:
-            is_decoded = node.op == "dequantize" and node.inputs[0] not in self.members and self.codes_of(node)
+            is_decoded = node.op == "dequantize" and set(node.inputs).isdisjoint(self.members) and self.codes_of(node)
             if node in self.members and not is_decoded:
                 self.terms[node] = self._wrapped(node, self._spelled(node))
             elif node in self.statics.parameters and not self.has_literal_grids:

@@ -145,13 +145,16 @@ def _padding(call: Call, stride: Sequence[int], reach: Sequence[Dim]) -> list[tu
 
 def _finish_conv(call: Call, y: Node) -> Node:
     ops.require(call[0].dtype == call[1].dtype, f"{call[0].type} cannot be convolved with {call[1].type}")
-    window = list(call[1].shape[2:])
-    ops.require(call.get("kernel_shape", window) == window, f"kernel_shape does not fit the weights, {call[1].type}")
+    window = call[1].shape[2:]
+    ops.require(
+        dims.same_shape(call.get("kernel_shape", window), window),
+        f"kernel_shape does not fit the weights, {call[1].type}",
+    )
     ops.require(0 not in y.shape[1:-1] or 0 in call[0].shape, f"the window is larger than {call[0].type}")
     y = channels_first(y)
     if (bias := call.optional(2)) is None:
         return y
-    ops.require(bias.shape == (y.shape[1],), f"the bias is {bias.type} for {y.shape[1]} channels")
+    ops.require(dims.same_shape(bias.shape, y.shape[1:2]), f"the bias is {bias.type} for {y.shape[1]} channels")
     return apply("add", y, per_channel(bias, y.rank))
 
 

@@ -144,7 +144,9 @@ def _slice(call: Call) -> Node:
         else:
             start, end = _place(start, size, 0, size - 1), _place(end, size, -1, size - 1)
         count = (end - start + step - (1 if step > 0 else -1)) // step
-        firsts[axis], strides[axis], shape[axis] = start, step, count if size != 0 and dims.assume(count, ">=") else 0
+        is_empty = size == 0 or (end == 0 or start == size if step > 0 else end == size - 1)
+        firsts[axis], strides[axis] = start, step
+        shape[axis] = count if not is_empty and dims.assume(count, ">=") else 0
     return ops.strided(x, firsts, strides, shape)
 
 

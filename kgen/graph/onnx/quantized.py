@@ -33,8 +33,7 @@ def in_blocks(function: Callable[..., Node], x: Node, axis: int, block: int, *pa
     count = (length + block - 1) // block
     before, after = x.shape[:axis], x.shape[axis + 1 :]
     for parameter in parameters:
-        shape = (*before, count, *after)
-        fits = parameter.is_scalar or (parameter.rank == x.rank and all(map(dims.same, parameter.shape, shape)))
+        fits = parameter.is_scalar or dims.same_shape(parameter.shape, (*before, count, *after))
         ops.require(fits, f"the scale or zero point, {parameter.type}, does not fit blocks of {block} of {x.type}")
     block = block if count != 1 else fixed(length)
     padded = ops.pad(x, ops.constant(0, x.dtype), ops.put([(0, 0)] * x.rank, axis, (0, count * block - length)))

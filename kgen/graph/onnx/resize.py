@@ -50,10 +50,13 @@ def _resize(call: Call) -> Node:
     regions = call.known(call[1]).astype(F32).reshape(2, -1).T if is_cropped else np.tile((0, 1), (len(axes), 1))
     for (axis, length, scale), (start, end) in reversed(list(zip(axes, regions, strict=True))):
         size = x.shape[axis]
-        if scale.is_constant and scale.value == 1 and (start, end) == (0, 1):
+        is_whole = (start, end) == (0, 1)
+        if is_whole and scale.is_constant and scale.value == 1:
             continue
         coordinates = _Coordinates(ops.iota(length, F32), _real(size), _real(length), scale, start, end)
         places = _TRANSFORMS[transform](coordinates)
+        if is_whole:  # a scale that the sizes decide may be 1 too
+            places = apply("where", apply("equal", scale, 1), coordinates.outputs, places)
         if mode == "nearest":
             x = _take(x, axis, _nearest(call, places, scale, is_old))
         else:
