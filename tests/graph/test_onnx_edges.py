@@ -83,6 +83,13 @@ def test_computing_in_float32_costs_a_float16_layer_no_pass():
     assert len(kgen.compile(net.model(y), target="reference").plan({"x": (3, 4)}).program.steps) == 1
 
 
+def test_a_weighted_loss_is_summed_in_float32():
+    net = Net()
+    scores = net.input(np.full((300, 2), -300, np.float16))
+    y = net.NegativeLogLikelihoodLoss(scores, np.zeros(300, np.int64), np.ones(2, np.float16))
+    np.testing.assert_array_equal(ran(net, y, "reference"), np.float16(300), strict=True)
+
+
 def test_log_sum_exp_of_masked_and_infinite_rows():
     x, net = np.float32([[-np.inf, -np.inf], [1, np.inf], [-np.inf, 500], [np.inf, -np.inf], [np.nan, 1]]), Net()
     y = net.ReduceLogSumExp(net.input(x), np.int64([1]), keepdims=0)

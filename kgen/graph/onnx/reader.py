@@ -28,6 +28,8 @@ OLDEST_OPSET = 7
 MAX_NESTING = 32  # of functions and branches
 MAX_ELEMENTS = 2**36
 MAX_NODES = 1_000_000  # with functions expanded
+# ONNX's definitions of these would sum float16 in float16, which its runtimes do not.
+_SUMMING = ("NegativeLogLikelihoodLoss", "SoftmaxCrossEntropyLoss")
 
 Tensors = MutableMapping[str, Node | None]  # None: comes from an unsupported node
 
@@ -200,8 +202,12 @@ class _Reader:
             return made
         if schema:
             _refuse([f"the attribute {key}" for key in given if key not in schema.attributes and key[:2] != "__"])
+            first = inputs[0] if node.op_type in _SUMMING else None
+            inputs = [x and ops.widened(x) for x in inputs] if first else inputs
             function = _body(schema, node, given, inputs, scope.opset)
             given = {key: a.default_value for key, a in schema.attributes.items() if a.default_value.type} | given
+            results = self.expand(function, node, inputs, given, inner)
+            return [y and ops.narrowed(y, first.dtype) for y in results] if first else results
         if function:
             return self.expand(function, node, inputs, given, inner)
         branch = given["then_branch" if self.decide(inputs[0]) else "else_branch"].g
