@@ -7,10 +7,12 @@ import argparse
 import importlib
 import json
 import statistics
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
+
+from gpu_peers import LIBRARIES, Calls, copies, peers
 
 from kgen.reference.samples import sample_inputs
 from kgen.runtime import dispatch, prepare
@@ -26,16 +28,15 @@ LAYERS = [
     *((10240, 8192), (8192, 8192), (57344, 8192), (8192, 28672)),
 ]
 RACES = {
-    "linear_int4_g128": (1, 16),
-    "linear_q4_k": (1, 16, 64, 256, 4096),
+    "linear_int4_g128": (1, 16, 64, 256, 1024, 8192),
+    "linear_q4_k": (1, 16, 64, 256, 1024, 8192),
+    "linear_int4_g128_a8": (512, 4096),
+    "linear_q4_k_a8": (512,),
     "linear_w8a8_dynamic": (32, 512, 4096),
     "linear_fp8_rowwise": (16, 512, 4096),
     "linear_fp8": (16, 512, 4096),
 }
-COLD_BYTES = 160 << 20
 ROUNDS = 3
-
-Calls = list[Callable[[], object]]
 
 
 class Result(NamedTuple):
@@ -43,43 +44,6 @@ class Result(NamedTuple):
     shape: Shape
     choice: str
     microseconds: dict[str, float]
-
-
-def copies(weight_bytes: int) -> int:
-    return -(-COLD_BYTES // weight_bytes)
-
-
-def peers(torch: Any, op: str, shape: Shape) -> dict[str, Calls]:
-    m, n, k = shape
-    normal = partial(torch.randn, device="cuda", dtype=torch.bfloat16)
-    x = normal(m, k)
-    if op == "linear_w8a8_dynamic":
-        codes = partial(torch.randint, -127, 128, device="cuda", dtype=torch.int8)
-        x8, x_scale, w_scale, bias = codes((m, k)), normal(m, 1).float(), normal(n).float(), normal(n)
-        weights = [codes((n, k)).T for _ in range(copies(n * k))]
-        # Compiled, the epilogue is one kernel: PyTorch at its fastest.
-        finish = torch.compile(lambda sums, a, b, c: (sums * (a * b) + c).bfloat16(), dynamic=True)
-
-        def unfused(w: Any) -> Any:
-            return finish(torch._int_mm(x8, w), x_scale, w_scale, bias)
-
-        return {"_int_mm + epilogue": [partial(unfused, w) for w in weights]}
-    if op.startswith("linear_fp8"):
-        by_row = op.endswith("rowwise")
-        scales = [normal(size if by_row else ()).float().abs() for size in ((m, 1), (1, n))]
-        x8 = (x * 64).to(torch.float8_e4m3fn)
-        weights = [(normal(n, k) * 64).to(x8.dtype).T for _ in range(copies(n * k))]
-        return {"_scaled_mm": [partial(torch._scaled_mm, x8, w, *scales, out_dtype=x.dtype) for w in weights]}
-    found = {"bf16": [partial(torch.mm, x, normal(n, k).T) for _ in range(copies(2 * n * k))]}
-    if m <= 16:
-        nibbles = torch.randint(0, 256, (n, k // 2), device="cuda", dtype=torch.uint8)
-        found["_weight_int4pack_mm"] = [
-            partial(
-                torch._weight_int4pack_mm, x, torch._convert_weight_to_int4pack(nibbles, 8), 128, normal(k // 128, n, 2)
-            )
-            for _ in range(copies(n * k // 2))
-        ]
-    return found  # type: ignore[return-value]
 
 
 def race(torch: Any, runners: dict[str, Calls]) -> dict[str, float]:
@@ -108,7 +72,7 @@ def race(torch: Any, runners: dict[str, Calls]) -> dict[str, float]:
     return {name: statistics.median(values) for name, values in times.items()}
 
 
-def measure(torch: Any, name: str, n: int, k: int, rows: Sequence[int]) -> Iterator[Result]:
+def measure(torch: Any, name: str, n: int, k: int, rows: Sequence[int], libraries: Sequence[str]) -> Iterator[Result]:
     spec = load_op(name)
     op = spec.with_x_dtype(BF16) if spec.x.choices else spec
     constants, _ = as_given(op, *sample_inputs(op, (1, n, k)))
@@ -125,7 +89,7 @@ def measure(torch: Any, name: str, n: int, k: int, rows: Sequence[int]) -> Itera
         }
         ours: Calls = [partial(dispatch, layer, tensors, **buffers) for layer in layers]
         shape = Shape(m, n, k)
-        times = race(torch, {"kgen": ours, **peers(torch, name, shape)})
+        times = race(torch, {"kgen": ours, **peers(torch, name, shape, libraries)})
         yield Result(name, shape, str(layers[0].choice(tensors)), times)
 
 
@@ -160,6 +124,8 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("ops", nargs="*", default=list(RACES), help="any linear_F op, or the int8 and FP8 ones")
     parser.add_argument("--rows", type=int, nargs="+", help="values of M")
+    parser.add_argument("--layers", type=int, default=len(LAYERS), help="how many to take; the first 4 are Llama 8B's")
+    parser.add_argument("--peer", choices=LIBRARIES, action="append", default=[], help="a 4-bit library to race too")
     parser.add_argument("--tune", action="store_true", help="tune each shape first, instead of trusting the cost model")
     parser.add_argument("--rehearse", action="store_true", help="one tiny layer and no peers, for the CPU model")
     parser.add_argument("--json", type=Path, help="also write the times there")
@@ -170,10 +136,11 @@ def main() -> None:
     results = []
     for name in options.ops:
         rows = options.rows or ((1,) if options.rehearse else RACES.get(name, (1, 16)))
-        for n, k in [(64, 256)] if options.rehearse else LAYERS:
+        for n, k in [(64, 256)] if options.rehearse else LAYERS[: options.layers]:
             for m in rows if options.tune else ():
                 tune(name, (m, n, k), target="cuda", dtype="bf16" if load_op(name).format else None)
-            for result in measure(torch, name, n, k, rows) if torch else (alone(name, Shape(m, n, k)) for m in rows):
+            rehearsed = (alone(name, Shape(m, n, k)) for m in rows)
+            for result in measure(torch, name, n, k, rows, options.peer) if torch else rehearsed:
                 print(line(result), flush=True)
                 results.append(result)
     print("", *summary(results), sep="\n")

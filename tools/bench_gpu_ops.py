@@ -7,7 +7,8 @@ from collections.abc import Iterator
 from functools import partial
 from typing import Any
 
-from bench_gpu import COLD_BYTES, Calls, race
+from bench_gpu import race
+from gpu_peers import COLD_BYTES, Calls
 
 from kgen.reference.nest_samples import sample_nest
 from kgen.runtime import dispatch, prepare

@@ -1,6 +1,7 @@
-"""Checks kgen on a real GPU, offline and in under 8 minutes, and writes one report."""
+"""Checks kgen on a real GPU, offline, and writes one report. Each part ends within 8 minutes."""
 
 import argparse
+import importlib.util
 import os
 import shutil
 import signal
@@ -12,6 +13,8 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 
+from gpu_peers import LIBRARIES
+
 from kgen.errors import KgenError
 from kgen.runtime.cuda import cublaslt
 from kgen.runtime.cuda.device import open_device
@@ -20,15 +23,14 @@ from kgen.toolchain import nvrtc
 CHECKOUT = Path(__file__).resolve().parents[1]
 PYTEST = (sys.executable, "-m", "pytest", "-q", "--tb=short", "-p", "no:cacheprovider")
 SANITIZED = ("tests/cuda/test_cuda_tiles.py", "-k", "each_kind and sm_90a or slab_tiles or narrow")
-# The stages' limits add up to less than 8 minutes.
-TEST_SECONDS, SANITIZER_SECONDS, BENCHMARK_SECONDS, OPS_SECONDS, TUNING_SECONDS = 150, 70, 150, 40, 60
+PARTS = ("tests", "sanitizers", "matmuls", "peers", "ops", "tuning")
+PART_SECONDS = 470
 
 
 @dataclass(frozen=True)
 class Stage:
     name: str
     command: tuple[str, ...]
-    seconds: int
     skipped: str = ""  # the reason
 
 
@@ -44,8 +46,8 @@ class Outcome:
         return self.verdict != "passed" and not self.stage.skipped
 
 
-def stages(on_model: bool) -> list[list[Stage]]:
-    """The stages of one list run side by side; those that time anything run alone."""
+def parts(on_model: bool) -> dict[str, list[Stage]]:
+    """The stages of one part run side by side; those that time anything run alone."""
     workers = str(min(12, os.cpu_count() or 1))
     tests = ("tests/cuda/test_cuda_runtime.py", "-k", "host_arrays") if on_model else ("-n", workers, "tests/cuda")
     sanitizer = shutil.which("compute-sanitizer") or shutil.which("compute-sanitizer", path="/usr/local/cuda/bin")
@@ -57,21 +59,20 @@ def stages(on_model: bool) -> list[list[Stage]]:
     tune = (sys.executable, "-m", "kgen", "autotune", *ops, "--target=cuda", *(f"--shape={shape}" for shape in shapes))
     rehearse = ("--rehearse",) if on_model else ()
     bench = (sys.executable, "tools/bench_gpu.py", *rehearse, *(ops if on_model else ()))
-    return [
-        [Stage("Tests", (*PYTEST, *tests), TEST_SECONDS)],
-        [
-            Stage(
-                f"compute-sanitizer {tool}",
-                (*watch, "--tool", tool, *PYTEST, *SANITIZED),
-                SANITIZER_SECONDS,
-                no_sanitizer,
-            )
+    installed = [name for name in LIBRARIES if importlib.util.find_spec(name)]
+    no_peers = "it needs a real GPU" if on_model else "" if installed else "neither Humming nor GemLite is installed"
+    races = (*bench, "linear_int4_g128", "--layers=4", "--rows", "1", "16", *(f"--peer={name}" for name in installed))
+    return {
+        "tests": [Stage("Tests", (*PYTEST, *tests))],
+        "sanitizers": [
+            Stage(f"compute-sanitizer {tool}", (*watch, "--tool", tool, *PYTEST, *SANITIZED), no_sanitizer)
             for tool in ("memcheck", "racecheck", "synccheck")
         ],
-        [Stage("Benchmark, untuned", bench, BENCHMARK_SECONDS)],
-        [Stage("Benchmark of the other ops", (sys.executable, "tools/bench_gpu_ops.py", *rehearse), OPS_SECONDS)],
-        [Stage("Tuning", tune, TUNING_SECONDS)],
-    ]
+        "matmuls": [Stage("Benchmark, untuned", bench)],
+        "peers": [Stage("Benchmark against 4-bit libraries", races, no_peers)],
+        "ops": [Stage("Benchmark of the other ops", (sys.executable, "tools/bench_gpu_ops.py", *rehearse))],
+        "tuning": [Stage("Tuning", tune)],
+    }
 
 
 def run(stage: Stage, environment: dict[str, str]) -> Outcome:
@@ -89,7 +90,7 @@ def run(stage: Stage, environment: dict[str, str]) -> Outcome:
         start_new_session=True,
     ) as process:
         try:
-            output, _ = process.communicate(timeout=stage.seconds)
+            output, _ = process.communicate(timeout=PART_SECONDS)
             verdict = f"failed with status {process.returncode}" if process.returncode else "passed"
         except subprocess.TimeoutExpired:
             os.killpg(process.pid, signal.SIGKILL)
@@ -109,7 +110,9 @@ def report(heading: str, outcomes: list[Outcome]) -> str:
 def main() -> int:
     parser = argparse.ArgumentParser(prog="gpu-check", description=__doc__)
     parser.add_argument("-o", "--output", type=Path, default=Path("gpu-report.md"), help="the report's path")
-    path = parser.parse_args().output
+    parser.add_argument("--part", choices=PARTS, action="append", help="run only this part; may be repeated")
+    options = parser.parse_args()
+    path = options.output
     on_model = os.environ.get("KGEN_GPU_MODEL") == "1"
     try:
         heading = f"{open_device(None).identity}, {nvrtc.compiler_version()}, cuBLASLt {cublaslt.version()}."
@@ -126,8 +129,8 @@ def main() -> int:
         search_path = os.pathsep.join(filter(None, [str(CHECKOUT), os.environ.get("PYTHONPATH")]))
         environment = os.environ | {"KGEN_CACHE": cache, "KGEN_TEST_CACHE": cache, "PYTHONPATH": search_path}
         environment |= {"PYTHONUNBUFFERED": "1", "OMP_NUM_THREADS": "1", "KGEN_TEST_GPU": "0" if on_model else "1"}
-        for group in stages(on_model):
-            for outcome in pool.map(lambda stage: run(stage, environment), group):
+        for part in options.part or PARTS:
+            for outcome in pool.map(lambda stage: run(stage, environment), parts(on_model)[part]):
                 print(f"{outcome.stage.name}: {outcome.verdict} ({outcome.seconds:.0f} s)", flush=True)
                 outcomes.append(outcome)
                 path.write_text(report(heading, outcomes))
