@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import sys
 from functools import cache
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
@@ -152,6 +152,9 @@ def adopt(name: str, value: Any) -> Array:
             strides = None if value.is_contiguous() else tuple(step * dtype.itemsize for step in value.stride())
             return DeviceArray(value.data_ptr(), dtype, tuple(value.shape), strides, value.get_device(), value)
         value = value.detach()
+        if value.is_cpu and value.itemsize == 1 and (dtype := _numpy_dtypes().get(value.dtype)) is not None:
+            bits = _adopt_dlpack(name, value.view(sys.modules["torch"].uint8))  # PyTorch 2.6 exports no FP8
+            return cast(np.ndarray, bits).view(dtype)
     elif is_cupy(value):
         strides = None if value.flags.c_contiguous else value.strides
         return DeviceArray(value.data.ptr, value.dtype, value.shape, strides, value.device.id, value)

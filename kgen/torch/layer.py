@@ -62,7 +62,7 @@ class Layer(torch.nn.Module):
             inputs += [others[name] for name in self._names[1:]]
         if type(x) is Tensor and can_bypass(inputs):
             return self._current().run(inputs)
-        if not isinstance(x, Tensor | torch.fx.Proxy):
+        if not isinstance(x, (Tensor, torch.fx.Proxy)):
             raise TensorError(f"{self._names[0]} is a {type(x).__name__}; expected a torch.Tensor")
         operator = torch.ops.kgen.run_dynamic if self._is_dynamic else torch.ops.kgen.run
         width = x.shape[-1] if self._width is None else self._width
@@ -97,15 +97,19 @@ class Layer(torch.nn.Module):
         return self
 
     def _is_constant(self, name: str) -> bool:
-        return "_packed" in vars(self) and name in self._packed.stored.tensors
+        """A constant gives way to a member of the same name."""
+        members = self.__dict__
+        if name in members or name in members.get("_buffers", ()) or name in members.get("_parameters", ()):
+            return False
+        return "_packed" in members and name in self._packed.stored.tensors
 
     def __getattr__(self, name: str) -> Any:
-        if name not in self.__dict__.get("_buffers", ()) and self._is_constant(name):
+        if self._is_constant(name):
             return uncompiled(lambda: self._stored().lend(name))
         return super().__getattr__(name)
 
     def __setattr__(self, name: str, value: Any) -> None:
-        if self._is_constant(name) and name not in vars(self):
+        if self._is_constant(name):
             uncompiled(self._swap, name, value)
         else:
             super().__setattr__(name, value)

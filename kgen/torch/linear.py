@@ -82,7 +82,7 @@ class Linear(Layer):
             stored.load(stored.quantized(weight, self.out_features), is_assigned=True)
 
     def forward(self, input: Tensor) -> Tensor:  # type: ignore[override]
-        if not isinstance(input, Tensor | torch.fx.Proxy):
+        if not isinstance(input, (Tensor, torch.fx.Proxy)):
             raise TensorError(f"x is a {type(input).__name__}; expected a tensor [..., {self.in_features}]")
         if self._padding:
             if isinstance(input, Tensor) and input.shape[-1:] != (self.in_features,):
@@ -136,7 +136,7 @@ class Linear(Layer):
             stored = Stored(own.op, tensors, self.in_features)
             stored.stand_for(weight)
             self._parameters[SOURCE] = weight  # type: ignore[assignment]
-        self._bind(stored, self.handle)
+        self._bind(stored, torch.empty(0, device=weight.device, dtype=weight.dtype))
 
     def _stored(self) -> Stored:
         stored = super()._stored()

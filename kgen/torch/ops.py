@@ -157,12 +157,12 @@ for _name, _real, _fake in (
     ("weight", _weight, lambda handle, rows, columns, source=None: handle.new_empty(rows, columns)),
     ("no_gradient", _no_gradient, lambda gradient, like: torch.empty_like(like)),
 ):
-    _LIBRARY.impl(_name, _real, "CompositeExplicitAutograd")
+    _LIBRARY.impl(_name, partial(uncompiled, _real), "CompositeExplicitAutograd")
     torch.library.register_fake(f"kgen::{_name}", _fake, lib=_LIBRARY)
     if _name.startswith("run"):
         _operator = getattr(torch.ops.kgen, _name).default
         _kernel = _linear_autograd if _real is _run_linear else partial(_autograd, _operator)
-        _LIBRARY.impl(_name, _kernel, "Autograd", with_keyset=True)
+        _LIBRARY.impl(_name, partial(uncompiled, _kernel), "Autograd", with_keyset=True)
         torch.library.register_vmap(_operator, partial(_vmap, _operator), lib=_LIBRARY)
 for _key in ("AutocastCPU", "AutocastCUDA"):
     _LIBRARY.impl("run_linear", _linear_autocast, _key)

@@ -129,6 +129,8 @@ def _reason_to_leave(linear: nn.Linear, ties: _Ties) -> str | None:
         views = {(_span(t), t.shape, t.stride()) for t in map(ties.tensors.__getitem__, ties.names(tensor))}
         if len(views) > 1 or not all(can_watch(ties.tensors[name]) for name in ties.names(tensor)):
             return "it shares memory with another tensor, whose changes kgen could not follow"
+        if torch.__version__ < "2.8":  # whose compiler cannot trace a parameter that is watched
+            return "it is tied to another module, which needs PyTorch 2.8"
     return floats.obstacle(linear)
 
 

@@ -281,6 +281,7 @@ class Tied(nn.Module):
 
 
 IDS = torch.arange(5)
+ties = pytest.mark.skipif(torch.__version__ < "2.8", reason="tied weights stay in float")
 
 
 @pytest.mark.parametrize(
@@ -296,6 +297,7 @@ IDS = torch.arange(5)
     ],
 )
 @torch.no_grad()
+@ties
 def test_a_head_stays_tied_to_its_embedding(change):
     plain = Tied()
     model = copy.deepcopy(plain)
@@ -309,6 +311,7 @@ def test_a_head_stays_tied_to_its_embedding(change):
 
 
 @torch.no_grad()
+@ties
 def test_a_tie_holds_in_graphs_and_functional_calls_and_is_not_saved():
     plain = Tied()
     replace_linears(model := copy.deepcopy(plain), "q8_0")
@@ -328,6 +331,7 @@ def test_a_tie_holds_in_graphs_and_functional_calls_and_is_not_saved():
 
 
 @torch.no_grad()
+@ties
 def test_loading_codes_reaches_a_tied_weight_unless_its_floats_are_loaded_too():
     model, other = Tied(), Tied()
     with torch.device("meta"):
@@ -342,6 +346,7 @@ def test_loading_codes_reaches_a_tied_weight_unless_its_floats_are_loaded_too():
         assert_close(each.head.weight, other.head.weight)
 
 
+@ties
 def test_linears_that_share_a_weight_or_a_bias_go_on_sharing():
     model = nn.ModuleList(nn.Linear(40, 24) for _ in "abc")
     model[1].weight, model[2].bias = nn.Parameter(model[0].weight), model[0].bias
@@ -352,6 +357,18 @@ def test_linears_that_share_a_weight_or_a_bias_go_on_sharing():
         assert torch.equal(second(X), functional_call(first, {"bias": second.bias}, X))
         first.weight = third.weight
         assert not torch.equal(first.dequantize(), second.dequantize())
+
+
+@ties
+@torch.no_grad()
+def test_a_model_with_no_memory_is_loaded_and_tied_again():
+    plain = Tied()
+    with torch.device("meta"):
+        replace_linears(model := Tied(), "q8_0")
+    state = {key: tensor for key, tensor in plain.state_dict().items() if "head" not in key}
+    model.load_state_dict(state, strict=False, assign=True)
+    model.head.weight = model.embedding.weight
+    assert_close(model(IDS), plain(IDS))
 
 
 def test_a_tie_that_cannot_be_followed_stays_in_float():
@@ -378,7 +395,7 @@ def backward(module):
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::torch.jit.TracerWarning")
 def test_no_derivative_is_taken_to_be_zero():
-    module, tied = stand_in(), Tied()
+    module = stand_in()
     ways = [backward, dual, lambda f: torch.func.jvp(f, (X,), (X,)), lambda f: torch.func.jacrev(f)(X)]
     graphs = [torch.export.export(module, (X,)).module(), torch.fx.symbolic_trace(module)]
     cases = [(way, f) for way in ways for f in (module, Layer("quantize_e4m3_dynamic", {}), *graphs)]
@@ -388,7 +405,11 @@ def test_no_derivative_is_taken_to_be_zero():
     for function in (compiled(module), torch.jit.trace(module, X)):
         with pytest.raises(KgenError, match="no gradient"):
             backward(function)
-    replace_linears(tied, "q8_0")
+
+
+@ties
+def test_a_tied_weight_gets_no_partial_gradient():
+    replace_linears(tied := Tied(), "q8_0")
     with pytest.raises(KgenError, match="no gradient"):
         (tied.head(X).sum() + tied.embedding(IDS).sum()).backward()
 
