@@ -108,8 +108,8 @@ class Linear(Layer):
         """The float weight that it is tied to, or else a read-only tensor that is decoded whenever it is used."""
         if (source := self._parameters.get(SOURCE)) is not None:
             return source
-        if torch.compiler.is_compiling():
-            return self.dequantize()  # the compiler drops this if only the type or shape is used
+        if torch.compiler.is_compiling():  # which drops this if only the type or shape is used
+            return torch.ops.kgen.frozen_weight.default(self.handle, self.out_features, self.in_features)
         return Weight.behind(self._current(), self.out_features)
 
     def __setattr__(self, name: str, value: Any) -> None:

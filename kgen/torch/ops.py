@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch._subclasses.functional_tensor import FunctionalTensorMode
 from torch.autograd import forward_ad
 from torch.utils._pytree import tree_leaves, tree_map
 
@@ -27,6 +28,7 @@ _LIBRARY.define(f"run{_ARGUMENTS} -> Tensor", tags=_TAGS)
 _LIBRARY.define(f"run_dynamic{_ARGUMENTS} -> (Tensor, Tensor)", tags=_TAGS)
 _LIBRARY.define("run_linear(Tensor handle, Tensor x, Tensor? bias, Tensor? source, SymInt rows) -> Tensor", tags=_TAGS)
 _LIBRARY.define("weight(Tensor handle, SymInt rows, SymInt columns, Tensor? source=None) -> Tensor", tags=_TAGS)
+_LIBRARY.define("frozen_weight(Tensor handle, SymInt rows, SymInt columns) -> Tensor", tags=_TAGS)
 _LIBRARY.define("no_gradient(Tensor gradient, Tensor like) -> Tensor", tags=_TAGS)
 
 
@@ -72,6 +74,14 @@ def _weight(handle: Tensor, rows: int, columns: int, source: Tensor | None = Non
     if source is not None:
         stored.follow(source, rows)
     return stored.dequantized().to(handle).contiguous()
+
+
+def _frozen(mode: FunctionalTensorMode, operator: Any, types: Any, arguments: tuple, keywords: dict) -> Tensor:
+    """The compiler then refuses a write to this copy of the weights, or to any view of it, which would be lost."""
+    with mode:
+        weight = torch.ops.kgen.weight.default(*arguments)
+    torch._freeze_functional_tensor(weight.elem)  # type: ignore[attr-defined]
+    return weight
 
 
 def _no_gradient(gradient: Tensor, like: Tensor) -> Tensor:
@@ -155,6 +165,7 @@ for _name, _real, _fake in (
     ("run_dynamic", _run, _codes_and_scales),
     ("run_linear", _run_linear, lambda handle, x, bias, source, rows: _output(handle, [x], rows, x.dtype)),
     ("weight", _weight, lambda handle, rows, columns, source=None: handle.new_empty(rows, columns)),
+    ("frozen_weight", _weight, lambda handle, rows, columns: handle.new_empty(rows, columns)),
     ("no_gradient", _no_gradient, lambda gradient, like: torch.empty_like(like)),
 ):
     _LIBRARY.impl(_name, partial(uncompiled, _real), "CompositeExplicitAutograd")
@@ -164,5 +175,6 @@ for _name, _real, _fake in (
         _kernel = _linear_autograd if _real is _run_linear else partial(_autograd, _operator)
         _LIBRARY.impl(_name, partial(uncompiled, _kernel), "Autograd", with_keyset=True)
         torch.library.register_vmap(_operator, partial(_vmap, _operator), lib=_LIBRARY)
+torch.library.register_torch_dispatch("kgen::frozen_weight", FunctionalTensorMode, _frozen, lib=_LIBRARY)
 for _key in ("AutocastCPU", "AutocastCUDA"):
     _LIBRARY.impl("run_linear", _linear_autocast, _key)

@@ -209,6 +209,14 @@ def test_compiled_code_swaps_a_state_and_refuses_a_float_weight():
     assert torch.equal(module(X), y)
 
 
+@pytest.mark.parametrize("write", [lambda w: w.zero_(), lambda w: w.data[:8].mul_(2), lambda w: w.T.__setitem__(0, 1)])
+def test_compiled_code_reads_the_weight_and_cannot_write_it(write):
+    module = stand_in()
+    assert torch.equal(compiled(lambda: module.weight.clone().mul_(2))(), 2 * module.dequantize())
+    with pytest.raises(RuntimeError, match="frozen storage"):
+        torch.compile(lambda x: (write(module.weight), module(x))[1], backend="aot_eager")(X)
+
+
 @pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
 def test_no_write_to_the_decoded_weight_is_lost(mode):
     module = stand_in()
