@@ -2,10 +2,10 @@
 
 import numpy as np
 
+from kgen.ops.library import load_op
 from kgen.reference.ops import run_reference
 from kgen.reference.samples import sample_inputs
 from kgen.runtime import prepare
-from kgen.spec.library import load_op
 from kgen.tuning.workbench import as_given
 
 

@@ -3,7 +3,7 @@
 import tempfile
 from pathlib import Path
 
-from kgen.spec.library import load_op
+from kgen.ops.library import load_op
 
 
 def op_from(text):

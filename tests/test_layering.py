@@ -12,6 +12,9 @@ PACKAGE = Path(kgen.__file__).parent
 LAYERS = [
     "errors",
     "spec",
+    "ir",
+    "ops",
+    "formats",
     "reference",
     "packing",
     "schedule",

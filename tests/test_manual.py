@@ -5,7 +5,7 @@ import re
 import numpy as np
 from commands import ROOT
 
-from kgen.spec.library import load_op, load_ops
+from kgen.ops.library import load_op, load_ops
 
 
 def blocks(page, language):

@@ -8,10 +8,10 @@ from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
+from kgen.ops.library import load_op
 from kgen.reference.samples import sample_inputs
 from kgen.runtime import dispatch, load, prepare, save
-from kgen.runtime.cpu.processor import thread_count
-from kgen.spec.library import load_op
+from kgen.runtime.c.processor import thread_count
 from kgen.tuning.workbench import as_given
 
 sys.path.append(str(Path(__file__).parents[1] / "tests/production"))

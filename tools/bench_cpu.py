@@ -21,7 +21,7 @@ from cpu_peers import ggml
 from cpu_peers.limits import limits
 
 from kgen.runtime import dispatch, prepare
-from kgen.runtime.cpu.processor import thread_count
+from kgen.runtime.c.processor import thread_count
 from kgen.toolchain.cc import host_isa
 
 INT8_SHAPES = ((1, 64, 64), (16, 1024, 1024), (128, 1536, 384), (128, 768, 3072), (512, 4096, 4096))

@@ -14,12 +14,12 @@ from typing import Any, NamedTuple
 
 from gpu_peers import LIBRARIES, Calls, copies, peers
 
+from kgen.ir.problem import MatrixShape
+from kgen.ops.library import load_op
 from kgen.reference.samples import sample_inputs
 from kgen.runtime import dispatch, prepare
 from kgen.runtime.cuda.device import open_device
-from kgen.schedule.choice import Shape
 from kgen.spec.dtypes import BF16
-from kgen.spec.library import load_op
 from kgen.tuning.campaign import tune
 from kgen.tuning.workbench import Workbench, as_given
 
@@ -41,7 +41,7 @@ ROUNDS = 3
 
 class Result(NamedTuple):
     op: str
-    shape: Shape
+    shape: MatrixShape
     choice: str
     microseconds: dict[str, float]
 
@@ -88,12 +88,12 @@ def measure(torch: Any, name: str, n: int, k: int, rows: Sequence[int], librarie
             "workspace": torch.empty(layers[0].workspace_bytes(tensors), device="cuda", dtype=torch.uint8),
         }
         ours: Calls = [partial(dispatch, layer, tensors, **buffers) for layer in layers]
-        shape = Shape(m, n, k)
+        shape = MatrixShape(m, n, k)
         times = race(torch, {"kgen": ours, **peers(torch, name, shape, libraries)})
         yield Result(name, shape, str(layers[0].choice(tensors)), times)
 
 
-def alone(name: str, shape: Shape) -> Result:
+def alone(name: str, shape: MatrixShape) -> Result:
     bench = Workbench(load_op(name), shape, "cuda", BF16)
     choice = bench.layer.choice(bench.tensors)
     assert choice
@@ -139,7 +139,7 @@ def main() -> None:
         for n, k in [(64, 256)] if options.rehearse else LAYERS[: options.layers]:
             for m in rows if options.tune else ():
                 tune(name, (m, n, k), target="cuda", dtype="bf16" if load_op(name).format else None)
-            rehearsed = (alone(name, Shape(m, n, k)) for m in rows)
+            rehearsed = (alone(name, MatrixShape(m, n, k)) for m in rows)
             for result in measure(torch, name, n, k, rows, options.peer) if torch else rehearsed:
                 print(line(result), flush=True)
                 results.append(result)

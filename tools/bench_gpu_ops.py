@@ -10,14 +10,14 @@ from typing import Any
 from bench_gpu import race
 from gpu_peers import COLD_BYTES, Calls
 
+from kgen.ir.attributes import read_attributes
+from kgen.ir.op import REST, Op
+from kgen.ops.library import load_op
+from kgen.ops.reader import make_op
 from kgen.reference.nest_samples import sample_nest
 from kgen.runtime import dispatch, prepare
 from kgen.runtime.cuda.device import open_device
 from kgen.runtime.prepared import Prepared
-from kgen.spec.attributes import read_attributes
-from kgen.spec.library import load_op
-from kgen.spec.op import REST, Op
-from kgen.spec.op_reader import make_op
 from kgen.tuning.nest_workbench import NestWorkbench, constant_names
 from kgen.tuning.nests import NestShape
 
@@ -114,7 +114,7 @@ def rehearsal() -> Iterator[str]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--every-choice", action="store_true", help="time all candidates, not only the favourite")
+    parser.add_argument("--every-choice", action="store_true", help="time all candidates, not only the default")
     parser.add_argument("--rehearse", action="store_true", help="tiny shapes and no peers, for the CPU model")
     options = parser.parse_args()
     torch = None if options.rehearse else importlib.import_module("torch")

@@ -12,8 +12,8 @@ from pathlib import Path
 
 import numpy as np
 
+from kgen.emitters.c.packing.formats import aligned_bytes
 from kgen.graph.headers import write_header
-from kgen.packing.cpu import aligned_bytes
 from kgen.tuning.clock import time_calls
 from kgen.tuning.model_runs import ModelRun
 

@@ -17,16 +17,16 @@ from typing import Any
 
 import numpy as np
 
-from kgen.packing.cpu import aligned_bytes
+from kgen.emitters.c.packing.formats import aligned_bytes
+from kgen.ir.attributes import read_attributes
+from kgen.ir.op import Op
+from kgen.ir.problem import MatrixShape
+from kgen.ops.library import load_op
+from kgen.ops.reader import make_op
 from kgen.reference.nest_samples import sample_nest
 from kgen.reference.samples import sample_inputs
 from kgen.runtime import prepare
-from kgen.runtime.cpu.processor import thread_count
-from kgen.schedule.choice import Shape
-from kgen.spec.attributes import read_attributes
-from kgen.spec.library import load_op
-from kgen.spec.op import Op
-from kgen.spec.op_reader import make_op
+from kgen.runtime.c.processor import thread_count
 
 Call = Callable[[], object]
 ROUNDS, LAP_SECONDS, WIDTH = 5, 0.03, 1024
@@ -97,7 +97,7 @@ def race_copy(target: str, elements: int, only: str) -> None:
         if op.is_nest:
             arrays = sample_nest(op, {"M": rows, "N": WIDTH}, read_attributes(op, {}))
         else:
-            arrays, _ = sample_inputs(op, Shape(rows, WIDTH, 1))
+            arrays, _ = sample_inputs(op, MatrixShape(rows, WIDTH, 1))
         for slot in (slot for slot in op.input_slots if "M" in slot.layout):
             arrays[slot.name] = np.concatenate([arrays[slot.name]] * max(1, elements // (rows * WIDTH)))
         ours, moved = kernel(op, arrays, target)

@@ -17,7 +17,7 @@ import onnxruntime
 import kgen
 from kgen.graph.model import Model
 from kgen.graph.native_runner import NativeRun
-from kgen.runtime.cpu.processor import thread_count
+from kgen.runtime.c.processor import thread_count
 
 
 def feed_for(model: Model, path: Path, batch: int, length: int | None) -> dict[str, np.ndarray]:

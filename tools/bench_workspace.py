@@ -11,7 +11,7 @@ from collections.abc import Callable
 from functools import partial
 
 import numpy as np
-from bench_products import Convolution
+from bench_convolutions import Convolution
 
 from kgen.runtime import Prepared, dispatch, prepare
 

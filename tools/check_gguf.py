@@ -14,11 +14,11 @@ import numpy as np
 
 from kgen import KgenError
 from kgen.cli.terminal import print_table
+from kgen.ops.library import op_for_format
 from kgen.runtime import dispatch, prepare
 from kgen.runtime.gguf_file import read_gguf
 from kgen.spec.format import TENSOR_SCALE
 from kgen.spec.format_layout import BLOCKS
-from kgen.spec.library import op_for_format
 
 LIMITS = {"linear_F": 1e-5, "linear_F_a8": 1e-2}  # of the relative error, on Gaussian activations
 ROWS = (1, 5, 40)  # one for each regime of kernel

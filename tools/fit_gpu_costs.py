@@ -18,15 +18,15 @@ import numpy as np
 from bench_gpu import LAYERS
 from scipy.optimize import least_squares
 
+from kgen.ir.problem import Choice, MatrixShape
+from kgen.ops.library import load_op
 from kgen.runtime.backend import Unusable
 from kgen.runtime.cuda.timing import time_calls, to_device
-from kgen.schedule.choice import Choice, Shape
 from kgen.schedule.cuda import cost
 from kgen.schedule.cuda.candidates import generated_choices
-from kgen.schedule.cuda.machine import Machine
-from kgen.schedule.cuda.problem import Problem
+from kgen.schedule.cuda.machine import GpuMachine
+from kgen.schedule.cuda.problem import DenseCall
 from kgen.spec.dtypes import BF16
-from kgen.spec.library import load_op
 from kgen.tuning.workbench import Workbench
 
 OPS = ("linear_int4_g128", "linear_q4_k")
@@ -39,12 +39,12 @@ STEP = 1e-3
 
 class Timing(NamedTuple):
     op: str
-    shape: Shape
+    shape: MatrixShape
     choice: Choice
     microseconds: float
 
 
-def promising(problem: Problem, most: int) -> list[Choice]:
+def promising(problem: DenseCall, most: int) -> list[Choice]:
     """The best of each kernel in turn, so that a sweep that is cut short has some of each."""
     ranked = sorted(generated_choices(problem), key=partial(cost.microseconds, problem))
     kinds = [[choice for choice in ranked if choice.kernel == kind][:most] for kind in ("slabs", "wgmma_slabs")]
@@ -53,14 +53,14 @@ def promising(problem: Problem, most: int) -> list[Choice]:
 
 def sweep(
     options: argparse.Namespace, ready: Any, turn: Any, job: tuple[str, int, int]
-) -> tuple[Machine, list[Timing]]:
+) -> tuple[GpuMachine, list[Timing]]:
     name, n, k = job
     try:
-        bench = Workbench(load_op(name), Shape(max(options.rows), n, k), "cuda", BF16)
+        bench = Workbench(load_op(name), MatrixShape(max(options.rows), n, k), "cuda", BF16)
         backends: list[Any] = [layer.backend for layer in bench.with_rows(1).copies]
         runs = []
         for m in options.rows:
-            shape = Shape(m, n, k)
+            shape = MatrixShape(m, n, k)
             tensors = bench.with_rows(m).tensors | {bench.op.output.name: to_device(np.zeros((m, n), BF16.numpy))}
             library = [choice for choice in backends[0].candidates(bench.op, shape) if choice.kernel == "cublaslt"]
             for rank, choice in enumerate(library[:1] + promising(backends[0].problem(bench.op, shape), options.most)):
@@ -82,13 +82,13 @@ def sweep(
 
 
 class Fit:
-    def __init__(self, machine: Machine, timings: Sequence[Timing]) -> None:
+    def __init__(self, machine: GpuMachine, timings: Sequence[Timing]) -> None:
         self.names = [name for name in vars(cost) if FITTED.fullmatch(name)]
         self.start = np.log([getattr(cost, name) for name in self.names])
-        self.groups: dict[tuple[str, Shape], list[Timing]] = {}
+        self.groups: dict[tuple[str, MatrixShape], list[Timing]] = {}
         for timing in timings:
             self.groups.setdefault(timing[:2], []).append(timing)
-        self.problems = {key: Problem(load_op(key[0]).with_x_dtype(BF16), key[1], machine) for key in self.groups}
+        self.problems = {key: DenseCall(load_op(key[0]).with_x_dtype(BF16), key[1], machine) for key in self.groups}
 
     def adopt(self, logs: np.ndarray) -> None:
         vars(cost).update(zip(self.names, np.exp(logs).tolist(), strict=True))
@@ -115,7 +115,7 @@ class Fit:
             self.adopt(least_squares(self.residuals, self.start, slopes, max_nfev=12).x)
 
     def losses(self) -> Iterator[str]:
-        """By rows, the time of the model's favourite over that of the fastest."""
+        """By rows, the time of the model's default over that of the fastest."""
         found: dict[int, list[float]] = {}
         for (_, shape), group in self.groups.items():
             best = min(timing.microseconds for timing in group)
@@ -143,7 +143,7 @@ def main() -> None:
         options.json.write_text(json.dumps([(t.op, t.shape, str(t.choice), t.microseconds) for t in timings]))
 
     fit = Fit(swept[0][0], timings)
-    print(f"{len(timings)} times. The favourite over the fastest:", *fit.losses(), sep="\n  ", flush=True)
+    print(f"{len(timings)} times. The default over the fastest:", *fit.losses(), sep="\n  ", flush=True)
     fit.solve()
     print("After the fit:", *fit.losses(), sep="\n  ")
     path = Path(cost.__file__)

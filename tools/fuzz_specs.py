@@ -24,13 +24,13 @@ import jsonschema
 
 import kgen
 from kgen.emitters import c, cuda
+from kgen.ir.problem import MatrixShape
+from kgen.ops.json_schema import spec_schema
+from kgen.ops.library import load_ops
+from kgen.ops.serialized import op_from_specs, op_specs
 from kgen.reference.ops import run_reference
 from kgen.reference.samples import sample_inputs
-from kgen.schedule.choice import Shape
-from kgen.spec.carried import op_from_specs, op_specs
 from kgen.spec.document import read_document
-from kgen.spec.json_schema import spec_schema
-from kgen.spec.library import load_ops
 from kgen.spec.search import BUILT_IN
 
 MOST_SECONDS = 10  # of this process's own time, for one mutant
@@ -154,7 +154,7 @@ def is_accepted(path: Path, emits: bool) -> bool:
             continue
         with contextlib.suppress(kgen.KgenError):
             depth = 1 if op.kind == "elementwise" else op.format.weights if op.format else 5
-            run_reference(op, *sample_inputs(op, Shape(1 if op.kind == "dequantize" else 2, 3, depth)))
+            run_reference(op, *sample_inputs(op, MatrixShape(1 if op.kind == "dequantize" else 2, 3, depth)))
         for emitter, machine in ((c, "avx2"), (cuda, "sm_90a")) if emits else ():
             with contextlib.suppress(kgen.KgenError):
                 emitter.default_sources(op, machine)

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
-from kgen.schedule.choice import Shape
+from kgen.ir.problem import MatrixShape
 
 COLD_BYTES = 160 << 20
 LIBRARIES = ("humming", "gemlite")  # of 4-bit kernels, with a scale and a zero point for each 128 weights
@@ -19,7 +19,7 @@ def copies(weight_bytes: int) -> int:
     return -(-COLD_BYTES // weight_bytes)
 
 
-def peers(torch: Any, op: str, shape: Shape, libraries: Sequence[str] = ()) -> dict[str, Calls]:
+def peers(torch: Any, op: str, shape: MatrixShape, libraries: Sequence[str] = ()) -> dict[str, Calls]:
     m, n, k = shape
     normal = partial(torch.randn, device="cuda", dtype=torch.bfloat16)
     x = normal(m, k)

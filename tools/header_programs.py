@@ -10,9 +10,9 @@ from typing import Any
 
 import numpy as np
 
-from kgen.graph.dims import shape_of
 from kgen.graph.headers import write_header
 from kgen.graph.model import open_source
+from kgen.ir.dims import shape_of
 
 STRICT = ("-Wall", "-Wextra", "-Werror")
 AS_C = ("-x", "c", "-std=c99", *STRICT)

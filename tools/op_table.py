@@ -7,10 +7,10 @@ from pathlib import Path
 
 from kgen.emitters.tpc import CHIP
 from kgen.errors import TargetError
+from kgen.ir.op import Op
+from kgen.ops.library import load_op, op_for_format
 from kgen.spec.dtypes import DType
 from kgen.spec.format import read_format
-from kgen.spec.library import load_op, op_for_format
-from kgen.spec.op import Op
 
 ROOT = Path(__file__).resolve().parents[1]
 PAGE = ROOT / "docs" / "op-table.md"

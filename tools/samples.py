@@ -4,13 +4,13 @@ import importlib
 import shutil
 from pathlib import Path
 
-from kgen.spec.library import load_op
+from kgen.ops.library import load_op
 from kgen.toolchain.binaries import compiler
 
 FOLDER = Path(__file__).resolve().parents[1] / "generated" / "samples"
 SAMPLES = (  # an op, a machine, and a word in the name of one of its kernels
     ("linear_w8a8", "c", "avx512vnni", "tile"),
-    ("linear_q4_k_a8", "c", "neon", "direct"),
+    ("linear_q4_k_a8", "c", "neon", "gemv"),
     ("linear_q4_k", "cuda", "sm_80", "slabs"),
     ("linear_fp8", "cuda", "sm_90a", "wgmma"),
 )

@@ -17,10 +17,10 @@ from pathlib import Path
 from typing import Any
 
 from kgen.cli.options import named_ops, op_cases
+from kgen.emitters.c.isa import ISAS
 from kgen.errors import TargetError
-from kgen.schedule.cpu.isa import ISAS
-from kgen.spec.library import load_ops
-from kgen.spec.op import Op
+from kgen.ir.op import Op
+from kgen.ops.library import load_ops
 from kgen.spec.search import BUILT_IN
 from kgen.toolchain import cc
 from kgen.tuning.shapes import shown

@@ -28,13 +28,13 @@ typedef int64_t vq __attribute__((vector_size(4 * LANES)));
 typedef uint64_t vuq __attribute__((vector_size(4 * LANES)));
 typedef struct { vq half[2]; } vl; /* LANES integers of 64 bits */
 
-/* Some rows by some strips, over columns [first, first + depth) of K. */
+/* Some rows by some panels, over columns [first, first + depth) of K. */
 typedef struct {
-    const uint8_t *x, *w; /* the first row and the first strip, each from its start */
-    void *panel, *sums;   /* sums are [rows][tile_strips] vectors, which hold what came before `first` */
-    int64_t x_bytes, strip_bytes, padded_k;
-    int64_t row, rows, column, columns, strips, first, depth;
-    const uint8_t *ahead; /* packed weights that are wanted next: `ahead_bytes` of each strip */
+    const uint8_t *x, *w; /* the first row and the first panel, each from its start */
+    void *rhs_block, *sums;   /* sums are [rows][tile_panels] vectors, which hold what came before `first` */
+    int64_t x_bytes, panel_bytes, padded_k;
+    int64_t row, rows, column, columns, panels, first, depth;
+    const uint8_t *ahead; /* packed weights that are wanted next: `ahead_bytes` of each panel */
     int64_t ahead_bytes;
 } kgen_step;
 
@@ -46,8 +46,8 @@ struct kgen_job {
     void (*multiply)(const kgen_step *);
     void (*finish)(const kgen_job *, void *const *slots, const kgen_step *);
     int64_t m, n, k, threads, scratch_bytes, items, task_items, rounds;
-    int64_t load_threads, lanes, tile_rows, tile_strips, band_rows, block_rows, padded_k, depth;
-    int64_t strip_bytes, panel_bytes, x_bytes, loaded_bytes;
+    int64_t load_threads, lanes, tile_rows, tile_panels, mc, block_rows, padded_k, depth;
+    int64_t panel_bytes, rhs_block_bytes, x_bytes, loaded_bytes;
 };
 enum { SLOT_X, SLOT_W, SLOT_Y };
 
@@ -93,38 +93,38 @@ INLINE vf multiply_add(vf a, vf b, vf c) {
     return c;
 }
 
-enum { ROWS = 1, STRIPS = 2 };
+enum { ROWS = 1, PANELS = 2 };
 
 /* A record has blocks with one scale of activations, and those have pieces with one scale of weights. */
-enum { PERIOD = 256, BLOCK = 256, PIECE = 32, OFFSET_SPAN = 32 };
+enum { SUPER_BLOCK = 256, BLOCK = 256, PIECE = 32, OFFSET_SPAN = 32 };
 
 /* One row of activations. The rows of a tile lie side by side, record after record. */
 typedef struct {
-    int8_t codes[PERIOD];
-    float sums[PERIOD / OFFSET_SPAN];
-    float scales[PERIOD / BLOCK];
+    int8_t codes[SUPER_BLOCK];
+    float sums[SUPER_BLOCK / OFFSET_SPAN];
+    float scales[SUPER_BLOCK / BLOCK];
 } x_record;
 typedef char x_record_is_as_planned[sizeof(x_record) == 292 ? 1 : -1];
 
 typedef struct {
-    vf scales[PERIOD / PIECE];
-    vf offsets[PERIOD / OFFSET_SPAN];
+    vf scales[SUPER_BLOCK / PIECE];
+    vf offsets[SUPER_BLOCK / OFFSET_SPAN];
 } w_factors;
 
-/* One record of each strip, decoded. */
+/* One record of each panel, decoded. */
 typedef struct {
-    vu bytes[PERIOD / 4][STRIPS];
-    w_factors factors[STRIPS];
-} panel_record;
-typedef char panel_record_is_as_planned[sizeof(panel_record) == 80 * STRIPS * sizeof(vu) ? 1 : -1];
+    vu bytes[SUPER_BLOCK / 4][PANELS];
+    w_factors factors[PANELS];
+} rhs_block_record;
+typedef char rhs_block_record_is_as_planned[sizeof(rhs_block_record) == 80 * PANELS * sizeof(vu) ? 1 : -1];
 
-/* A record is 256 columns of one strip: 64 bytes of factors, and then chunks of 32 codes for each lane. */
+/* A record is 256 columns of one panel: 64 bytes of factors, and then chunks of 32 codes for each lane. */
 enum { RECORD_BYTES = 576, CODES_OFFSET = 64, CHUNK_BYTES = 64, GROUP = 32 };
 
 /* Four codes in each lane, one to a byte. */
-INLINE vu codes_of(const uint8_t *record, size_t quad) {
-    const uint8_t *chunk = record + CODES_OFFSET + quad / 8 * CHUNK_BYTES;
-    switch (quad % 8) {
+INLINE vu codes_of(const uint8_t *record, size_t k_group) {
+    const uint8_t *chunk = record + CODES_OFFSET + k_group / 8 * CHUNK_BYTES;
+    switch (k_group % 8) {
     case 0: return (load(chunk + 0) & 0x0F0F0F0F);
     case 1: return (load(chunk + 0) >> 4 & 0x0F0F0F0F);
     case 2: return (load(chunk + 16) & 0x0F0F0F0F);
@@ -138,11 +138,11 @@ INLINE vu codes_of(const uint8_t *record, size_t quad) {
 
 /* What turns a group's levels into bytes. Two bytes share a 16-bit product, as each result fits its own. */
 typedef struct {
-    vh times[PERIOD / GROUP], plus[PERIOD / GROUP];
+    vh times[SUPER_BLOCK / GROUP], plus[SUPER_BLOCK / GROUP];
 } w_folds;
 
-INLINE void read_factors(const kgen_step *step, const uint8_t *strip, uint64_t first, w_factors *to, w_folds *folds) {
-    const uint8_t *record = strip + first / PERIOD * RECORD_BYTES;
+INLINE void read_factors(const kgen_step *step, const uint8_t *panel, uint64_t first, w_factors *to, w_folds *folds) {
+    const uint8_t *record = panel + first / SUPER_BLOCK * RECORD_BYTES;
     (void)step, (void)record, (void)folds;
     const vf value_d_0 = widen_half(record + 0);
     const vu whole_sc_0 = ((load(record + 16) & 63));
@@ -196,65 +196,65 @@ INLINE void read_factors(const kgen_step *step, const uint8_t *strip, uint64_t f
     to->offsets[7] = splat(-1.0f) * value_dmin_0 * value_m_7;
 }
 
-INLINE vu bytes_of(const uint8_t *record, size_t quad, const w_folds *folds) {
-    vu bytes = codes_of(record, quad);
+INLINE vu bytes_of(const uint8_t *record, size_t k_group, const w_folds *folds) {
+    vu bytes = codes_of(record, k_group);
     (void)folds;
     return bytes;
 }
 
-enum { RUN = 8, TURN = 1 }; /* quads, and pieces, that are written out in one turn of a loop */
+enum { RUN = 8, TURN = 1 }; /* K groups, and pieces, that are written out in one turn of a loop */
 
 INLINE void multiply_rows(const kgen_step *step, const int rows) {
-    const x_record *x = (const x_record *)step->x + step->first / PERIOD * ROWS;
-    vf (*sums)[STRIPS] = (vf (*)[STRIPS])step->sums;
-    const uint8_t *strip[STRIPS]; /* past the last strip, that one is read again and its sums are dropped */
-    UNROLL for (int s = 0; s < STRIPS; s++) strip[s] = step->w + LEAST(s, step->strips - 1) * step->strip_bytes;
+    const x_record *x = (const x_record *)step->x + step->first / SUPER_BLOCK * ROWS;
+    vf (*sums)[PANELS] = (vf (*)[PANELS])step->sums;
+    const uint8_t *panel[PANELS]; /* past the last panel, that one is read again and its sums are dropped */
+    UNROLL for (int s = 0; s < PANELS; s++) panel[s] = step->w + LEAST(s, step->panels - 1) * step->panel_bytes;
 
-    if (!step->first) UNROLL for (int r = 0; r < rows; r++) UNROLL for (int s = 0; s < STRIPS; s++) sums[r][s] = splat(0);
-    for (uint64_t first = (uint64_t)step->first, end = first + (uint64_t)step->depth; first < end; first += PERIOD) {
-        const uint8_t *record[STRIPS];
-        w_factors factors[STRIPS];
-        w_folds folds[STRIPS];
-        const uint8_t *ahead[STRIPS];
-        UNROLL for (int s = 0; s < STRIPS; s++) {
-            const int64_t far = (int64_t)(first / PERIOD * RECORD_BYTES) + 6144;
-            ahead[s] = strip[s] + far + (far < step->strip_bytes ? 0 : (STRIPS - 1) * step->strip_bytes);
+    if (!step->first) UNROLL for (int r = 0; r < rows; r++) UNROLL for (int s = 0; s < PANELS; s++) sums[r][s] = splat(0);
+    for (uint64_t first = (uint64_t)step->first, end = first + (uint64_t)step->depth; first < end; first += SUPER_BLOCK) {
+        const uint8_t *record[PANELS];
+        w_factors factors[PANELS];
+        w_folds folds[PANELS];
+        const uint8_t *ahead[PANELS];
+        UNROLL for (int s = 0; s < PANELS; s++) {
+            const int64_t far = (int64_t)(first / SUPER_BLOCK * RECORD_BYTES) + 6144;
+            ahead[s] = panel[s] + far + (far < step->panel_bytes ? 0 : (PANELS - 1) * step->panel_bytes);
             __asm__("" : "+r"(ahead[s])); /* or the compiler keeps a counter for each line */
         }
-        UNROLL for (int s = 0; s < STRIPS; s++) {
-            record[s] = strip[s] + first / PERIOD * RECORD_BYTES;
-            read_factors(step, strip[s], first, &factors[s], &folds[s]);
+        UNROLL for (int s = 0; s < PANELS; s++) {
+            record[s] = panel[s] + first / SUPER_BLOCK * RECORD_BYTES;
+            read_factors(step, panel[s], first, &factors[s], &folds[s]);
         }
-        ROLLED for (size_t block = 0; block < PERIOD / BLOCK; block++) {
-            vf part[ROWS][STRIPS];
-            UNROLL for (int r = 0; r < rows; r++) UNROLL for (int s = 0; s < STRIPS; s++) part[r][s] = splat(0);
+        ROLLED for (size_t block = 0; block < SUPER_BLOCK / BLOCK; block++) {
+            vf part[ROWS][PANELS];
+            UNROLL for (int r = 0; r < rows; r++) UNROLL for (int s = 0; s < PANELS; s++) part[r][s] = splat(0);
             ROLLED for (size_t turn = 0; turn < BLOCK / PIECE / TURN; turn++)
             UNROLL for (size_t t = 0; t < TURN; t++) {
                 const size_t piece = block * (BLOCK / PIECE) + turn * TURN + t;
-                vu sum[ROWS][STRIPS];
-                UNROLL for (int r = 0; r < rows; r++) UNROLL for (int s = 0; s < STRIPS; s++) sum[r][s] = splat_bits(0);
+                vu sum[ROWS][PANELS];
+                UNROLL for (int r = 0; r < rows; r++) UNROLL for (int s = 0; s < PANELS; s++) sum[r][s] = splat_bits(0);
                 ROLLED for (size_t run = 0; run < PIECE / 4 / RUN; run++) {
-                    const size_t quad = piece * (PIECE / 4) + run * RUN;
-                    if (!t) UNROLL for (int line = 0; line < RECORD_BYTES * 4 * RUN * TURN / PERIOD; line += 64)
-                        UNROLL for (int s = 0; s < STRIPS; s++)
-                            __builtin_prefetch(ahead[s] + RECORD_BYTES * 4 / PERIOD * quad + line, 0, 2);
+                    const size_t k_group = piece * (PIECE / 4) + run * RUN;
+                    if (!t) UNROLL for (int line = 0; line < RECORD_BYTES * 4 * RUN * TURN / SUPER_BLOCK; line += 64)
+                        UNROLL for (int s = 0; s < PANELS; s++)
+                            __builtin_prefetch(ahead[s] + RECORD_BYTES * 4 / SUPER_BLOCK * k_group + line, 0, 2);
                     UNROLL for (size_t q = 0; q < RUN; q++) {
-                        vu w[STRIPS];
-                        UNROLL for (int s = 0; s < STRIPS; s++) w[s] = bytes_of(record[s], quad + q, &folds[s]);
-                        UNROLL for (int r = 0; r < rows; r++) UNROLL for (int s = 0; s < STRIPS; s++)
-                            sum[r][s] = dot_bytes(sum[r][s], w[s], splat_word(x[r].codes + 4 * (quad + q)));
+                        vu w[PANELS];
+                        UNROLL for (int s = 0; s < PANELS; s++) w[s] = bytes_of(record[s], k_group + q, &folds[s]);
+                        UNROLL for (int r = 0; r < rows; r++) UNROLL for (int s = 0; s < PANELS; s++)
+                            sum[r][s] = dot_bytes(sum[r][s], w[s], splat_word(x[r].codes + 4 * (k_group + q)));
                     }
                 }
-                UNROLL for (int r = 0; r < rows; r++) UNROLL for (int s = 0; s < STRIPS; s++)
+                UNROLL for (int r = 0; r < rows; r++) UNROLL for (int s = 0; s < PANELS; s++)
                     part[r][s] = multiply_add(to_float(sum[r][s]), factors[s].scales[piece], part[r][s]);
             }
             ROLLED for (size_t i = 0; i < BLOCK / OFFSET_SPAN; i++) {
                 const size_t span = block * (BLOCK / OFFSET_SPAN) + i;
-                UNROLL for (int r = 0; r < rows; r++) UNROLL for (int s = 0; s < STRIPS; s++)
+                UNROLL for (int r = 0; r < rows; r++) UNROLL for (int s = 0; s < PANELS; s++)
                     part[r][s] = multiply_add(factors[s].offsets[span], splat(x[r].sums[span]), part[r][s]);
             }
             IN_MEMORY(sums, sizeof part);
-            UNROLL for (int r = 0; r < rows; r++) UNROLL for (int s = 0; s < STRIPS; s++)
+            UNROLL for (int r = 0; r < rows; r++) UNROLL for (int s = 0; s < PANELS; s++)
                 sums[r][s] = multiply_add(part[r][s], splat(x[r].scales[block]), sums[r][s]);
         }
         x += ROWS;

@@ -28,13 +28,13 @@ typedef int64_t vq __attribute__((vector_size(4 * LANES)));
 typedef uint64_t vuq __attribute__((vector_size(4 * LANES)));
 typedef struct { vq half[2]; } vl; /* LANES integers of 64 bits */
 
-/* Some rows by some strips, over columns [first, first + depth) of K. */
+/* Some rows by some panels, over columns [first, first + depth) of K. */
 typedef struct {
-    const uint8_t *x, *w; /* the first row and the first strip, each from its start */
-    void *panel, *sums;   /* sums are [rows][tile_strips] vectors, which hold what came before `first` */
-    int64_t x_bytes, strip_bytes, padded_k;
-    int64_t row, rows, column, columns, strips, first, depth;
-    const uint8_t *ahead; /* packed weights that are wanted next: `ahead_bytes` of each strip */
+    const uint8_t *x, *w; /* the first row and the first panel, each from its start */
+    void *rhs_block, *sums;   /* sums are [rows][tile_panels] vectors, which hold what came before `first` */
+    int64_t x_bytes, panel_bytes, padded_k;
+    int64_t row, rows, column, columns, panels, first, depth;
+    const uint8_t *ahead; /* packed weights that are wanted next: `ahead_bytes` of each panel */
     int64_t ahead_bytes;
 } kgen_step;
 
@@ -46,8 +46,8 @@ struct kgen_job {
     void (*multiply)(const kgen_step *);
     void (*finish)(const kgen_job *, void *const *slots, const kgen_step *);
     int64_t m, n, k, threads, scratch_bytes, items, task_items, rounds;
-    int64_t load_threads, lanes, tile_rows, tile_strips, band_rows, block_rows, padded_k, depth;
-    int64_t strip_bytes, panel_bytes, x_bytes, loaded_bytes;
+    int64_t load_threads, lanes, tile_rows, tile_panels, mc, block_rows, padded_k, depth;
+    int64_t panel_bytes, rhs_block_bytes, x_bytes, loaded_bytes;
 };
 enum { SLOT_X, SLOT_W, SLOT_Y };
 
@@ -72,29 +72,29 @@ INLINE vu splat_word(const void *p) {
     return splat_bits(a);
 }
 
-enum { ROWS = 6, STRIPS = 4 };
+enum { ROWS = 6, PANELS = 4 };
 
 INLINE void multiply_rows(const kgen_step *step, const int rows) {
-    const uint8_t *strip[STRIPS]; /* past the last strip, that one is read again and its sums are dropped */
-    UNROLL for (int s = 0; s < STRIPS; s++) strip[s] = step->w + LEAST(s, step->strips - 1) * step->strip_bytes;
+    const uint8_t *panel[PANELS]; /* past the last panel, that one is read again and its sums are dropped */
+    UNROLL for (int s = 0; s < PANELS; s++) panel[s] = step->w + LEAST(s, step->panels - 1) * step->panel_bytes;
 
     const uint8_t *x[ROWS];
     UNROLL for (int r = 0; r < rows; r++) x[r] = step->x + r * step->x_bytes;
-    vu (*sums)[STRIPS] = (vu (*)[STRIPS])step->sums, sum[ROWS][STRIPS], w[STRIPS];
-    UNROLL for (int r = 0; r < rows; r++) UNROLL for (int s = 0; s < STRIPS; s++) sum[r][s] = splat_bits(0);
-    /* A full tile has the time to fetch a line of each strip in every 16 columns. */
+    vu (*sums)[PANELS] = (vu (*)[PANELS])step->sums, sum[ROWS][PANELS], w[PANELS];
+    UNROLL for (int r = 0; r < rows; r++) UNROLL for (int s = 0; s < PANELS; s++) sum[r][s] = splat_bits(0);
+    /* A full tile has the time to fetch a line of each panel in every 16 columns. */
     const uint8_t *ahead = step->ahead, *const wanted = ahead + step->ahead_bytes;
     for (int64_t k = step->first, end = k + step->depth; k < end; k += 4) {
         if (rows == ROWS && k % 16 == 0 && ahead < wanted) {
-            UNROLL for (int s = 0; s < STRIPS; s++) __builtin_prefetch(ahead + s * step->strip_bytes, 0, 2);
+            UNROLL for (int s = 0; s < PANELS; s++) __builtin_prefetch(ahead + s * step->panel_bytes, 0, 2);
             ahead += 64;
         }
-        UNROLL for (int s = 0; s < STRIPS; s++) w[s] = load(strip[s] + k * LANES);
-        UNROLL for (int r = 0; r < rows; r++) UNROLL for (int s = 0; s < STRIPS; s++)
+        UNROLL for (int s = 0; s < PANELS; s++) w[s] = load(panel[s] + k * LANES);
+        UNROLL for (int r = 0; r < rows; r++) UNROLL for (int s = 0; s < PANELS; s++)
             sum[r][s] = dot_bytes(sum[r][s], splat_word(x[r] + k), w[s]);
     }
-    if (step->first) UNROLL for (int r = 0; r < rows; r++) UNROLL for (int s = 0; s < STRIPS; s++) sum[r][s] += sums[r][s];
-    UNROLL for (int r = 0; r < rows; r++) UNROLL for (int s = 0; s < STRIPS; s++) sums[r][s] = sum[r][s];
+    if (step->first) UNROLL for (int r = 0; r < rows; r++) UNROLL for (int s = 0; s < PANELS; s++) sum[r][s] += sums[r][s];
+    UNROLL for (int r = 0; r < rows; r++) UNROLL for (int s = 0; s < PANELS; s++) sums[r][s] = sum[r][s];
 }
 
 void kgen_multiply(const kgen_step *step) {

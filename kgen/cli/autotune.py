@@ -14,8 +14,8 @@ from kgen.cli.build import DEFAULT_FOLDER
 from kgen.cli.options import Inputs, Shapes, Target, XType, are_models, named_cases, op_cases
 from kgen.cli.terminal import counted, duration, progress
 from kgen.errors import KgenError, TargetError
-from kgen.spec.library import load_op
-from kgen.spec.op import Op
+from kgen.ir.op import Op
+from kgen.ops.library import load_op
 from kgen.spec.search import RESOLVED, kgen_path
 from kgen.toolchain.manifest import read_manifest
 from kgen.tuning.campaign import Outcome, Settings, tasks_for, tune_tasks

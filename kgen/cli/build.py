@@ -12,12 +12,12 @@ import typer
 from kgen.cli.options import named_ops
 from kgen.cli.terminal import counted, progress
 from kgen.errors import TargetError
+from kgen.ops.library import load_ops
 from kgen.schedule.cuda.machine import capability, usual_machine
-from kgen.spec.library import load_ops
 from kgen.spec.search import is_path
 from kgen.toolchain import build as builder
 from kgen.toolchain import cc, nvrtc
-from kgen.toolchain.build import Machine, Report
+from kgen.toolchain.build import BuildMachine, Report
 
 DEFAULT_FOLDER = Path("generated")
 DEFAULT_ARCH = "sm_80"
@@ -32,7 +32,7 @@ def build(
     jobs: Annotated[int | None, typer.Option("--jobs", "-j", min=1, help="Default: one for each core.")] = None,
 ) -> None:
     """Checks specs, emits C, CUDA or TPC-C, compiles them, and writes manifest.json."""
-    from kgen.runtime.cpu.processor import thread_count
+    from kgen.runtime.c.processor import thread_count
 
     start = time.perf_counter()
     machines = [machine._replace(is_complete=complete and machine.target == "c") for machine in _machines(target, arch)]
@@ -60,16 +60,16 @@ def _items(text: str) -> list[str]:
     return re.findall(r"[^,\s]+", text.lower()) or [text]
 
 
-def _machines(targets: str, archs: str | None) -> list[Machine]:
+def _machines(targets: str, archs: str | None) -> list[BuildMachine]:
     machines = []
     for item in _items(targets):
         target, _, isa = item.partition(":")
         if target == "c":
-            machines.append(Machine("c", _checked_isa(isa) if isa else cc.host_isa()))
+            machines.append(BuildMachine("c", _checked_isa(isa) if isa else cc.host_isa()))
         elif item == "cuda":
-            machines += [Machine("cuda", arch) for arch in _archs(archs)]
+            machines += [BuildMachine("cuda", arch) for arch in _archs(archs)]
         elif item == "tpc":
-            machines.append(Machine("tpc", "gaudi2"))
+            machines.append(BuildMachine("tpc", "gaudi2"))
         else:
             raise TargetError(f"there is no target {item!r}. The targets are c, cuda and tpc")
     if archs and not any(machine.target == "cuda" for machine in machines):

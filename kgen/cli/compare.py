@@ -9,10 +9,10 @@ from kgen.cli.options import Target
 from kgen.cli.plot import check_plot, draw_trials
 from kgen.cli.terminal import counted, duration, print_table, progress
 from kgen.errors import TensorError
-from kgen.packing.normal import normal_form
+from kgen.formats.normal import normal_form
+from kgen.ir.problem import MatrixShape
 from kgen.runtime.quantizer.rows import row_ends
 from kgen.runtime.tensor_files import read_matrix
-from kgen.schedule.choice import Shape
 from kgen.spec.format import read_format
 from kgen.tuning.formats import Trial, quick_formats, sampled_rows, try_format
 
@@ -39,7 +39,7 @@ def compare(
     matrix = read_matrix(file, tensor)
     row_ends(matrix.values)
     values = matrix.values.T if transpose else matrix.values
-    shape, sample = Shape(rows, *values.shape), values[sampled_rows(values.shape)]
+    shape, sample = MatrixShape(rows, *values.shape), values[sampled_rows(values.shape)]
 
     trials, left_out = [], []
     if misfits := [fmt for fmt in candidates if shape.k % fmt.weights]:

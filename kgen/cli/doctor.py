@@ -15,10 +15,10 @@ import typer
 
 import kgen
 from kgen.cli.terminal import counted, size
+from kgen.emitters.c.isa import ISAS
 from kgen.errors import KgenError
 from kgen.runtime import dispatch, prepare, records
-from kgen.runtime.cpu import processor
-from kgen.schedule.cpu.isa import ISAS
+from kgen.runtime.c import processor
 from kgen.spec.search import is_spec_file, kgen_path
 from kgen.toolchain import binaries, cache, cc, manifest, upkeep
 

@@ -7,7 +7,7 @@ from xml.etree import ElementTree
 
 from kgen.cli.terminal import duration, shortened
 from kgen.errors import KgenError
-from kgen.graph.outline import Entry
+from kgen.graph.outline import OutlineEntry
 
 _ROW, _LANE, _MARGIN, _TOP = 24, 14, 16, 64
 _LETTER = 7.3  # the width of one, in the font below
@@ -23,7 +23,7 @@ def check_drawing(path: Path) -> None:
         raise KgenError(f"{path}: there is no folder {path.parent}")
 
 
-def draw(entries: Sequence[Entry], seconds: Mapping[Entry, float], title: str, path: Path) -> None:
+def draw(entries: Sequence[OutlineEntry], seconds: Mapping[OutlineEntry, float], title: str, path: Path) -> None:
     lanes, cells = _lanes(entries), [_cells(entry, seconds.get(entry)) for entry in entries]
     widths = [_LETTER * (2 + max(map(len, column))) for column in zip(*cells, strict=True)]
     starts = list(itertools.accumulate(widths, initial=_MARGIN + _LANE * (max(lanes.values(), default=0) + 1)))
@@ -74,11 +74,11 @@ def draw(entries: Sequence[Entry], seconds: Mapping[Entry, float], title: str, p
         raise KgenError(f"{path}: cannot be written: {error.strerror}") from None
 
 
-def _colour(entry: Entry) -> str:
+def _colour(entry: OutlineEntry) -> str:
     return _CODES if entry.region else _WEIGHTS if entry.step and entry.step.op.format else _OTHER
 
 
-def _cells(entry: Entry, seconds: float | None) -> tuple[str, ...]:
+def _cells(entry: OutlineEntry, seconds: float | None) -> tuple[str, ...]:
     name = shortened(entry.name)
     if entry.step is None:
         return "", name, "input", "", entry.result, "", ""
@@ -87,7 +87,7 @@ def _cells(entry: Entry, seconds: float | None) -> tuple[str, ...]:
     return str(entry.number), name, shortened(entry.fused), entry.step.layer.precision, result, region, time
 
 
-def _lanes(entries: Sequence[Entry]) -> dict[Entry, int]:
+def _lanes(entries: Sequence[OutlineEntry]) -> dict[OutlineEntry, int]:
     """A result keeps its lane down to its last reader."""
     last = {source: row for row, entry in enumerate(entries) for source in entry.sources}
     busy_until: list[int] = []

@@ -7,12 +7,12 @@ import typer
 
 from kgen.cli.options import Inputs, Shapes, Target, XType, are_models, named_ops, op_cases
 from kgen.cli.terminal import counted, print_table
+from kgen.ir.epilogue import epilogue
+from kgen.ir.op import Op, Tensor
+from kgen.ir.program import Program
 from kgen.runtime import records
 from kgen.spec.document import read_document
-from kgen.spec.epilogue import epilogue
 from kgen.spec.format import read_format
-from kgen.spec.op import Op, Tensor
-from kgen.spec.program import Program
 from kgen.spec.search import find_spec, is_path, list_specs
 from kgen.tuning.shapes import shown
 from kgen.tuning.workbench import Workbench
@@ -69,7 +69,7 @@ def _print_op(op: Op, list_steps: bool) -> None:
         print(f"Stage {number}: the {stage.combine} over {', '.join(op.over)}")
         if list_steps:
             print("\n".join(f"  {line}" for line in _listing(stage.program)))
-    if op.is_product:
+    if op.is_gemm:
         exact = "exact, in integers" if op.sum_type.is_integer else "in float32"
         exact += ", over activations that are quantized to int8" if op.x.compute_block else ""
         print(f"Sum: {exact}" + (f", with {plan.bias.name} added before any rounding" if plan.bias else ""))
@@ -118,8 +118,8 @@ def _listing(program: Program) -> list[str]:
 
 
 def _print_gaudi_routes(op: Op) -> None:
-    from kgen.schedule.tpc import describe_routes
-    from kgen.schedule.tpc.routes import variants
+    from kgen.emitters.tpc.schedule import describe_routes
+    from kgen.emitters.tpc.schedule.routes import variants
 
     for variant in variants(op):
         lines = describe_routes(variant)

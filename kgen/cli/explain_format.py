@@ -3,12 +3,12 @@
 import textwrap
 from collections.abc import Iterator
 
-import kgen.schedule.cpu
+import kgen.emitters.c.describe
+import kgen.emitters.tpc.schedule
 import kgen.schedule.cuda
-import kgen.schedule.tpc
 from kgen.cli.terminal import counted, print_table
-from kgen.packing.form import Factor, NormalForm, Term
-from kgen.packing.normal import normal_form
+from kgen.formats.form import Factor, NormalForm, Term
+from kgen.formats.normal import normal_form
 from kgen.spec.format import Format
 from kgen.spec.format_arrays import stored_arrays
 from kgen.spec.format_layout import BLOCKS, PLANE_RUN, Field
@@ -29,7 +29,11 @@ def show(fmt: Format) -> None:
     _print_bit_map(fmt)
     _print_arrays(fmt)
     _print_normal_form(fmt, form)
-    for target, schedule in (("c", kgen.schedule.cpu), ("cuda", kgen.schedule.cuda), ("tpc", kgen.schedule.tpc)):
+    for target, schedule in (
+        ("c", kgen.emitters.c.describe),
+        ("cuda", kgen.schedule.cuda),
+        ("tpc", kgen.emitters.tpc.schedule),
+    ):
         print(f"\nStrategy on {target}:")
         for line in schedule.describe(form):
             print(textwrap.fill(line, 118, initial_indent="  ", subsequent_indent="    "))

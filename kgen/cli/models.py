@@ -5,7 +5,7 @@ from pathlib import Path
 
 from kgen.cli.drawing import check_drawing, draw
 from kgen.cli.terminal import counted, duration, plain, print_table, shortened, size
-from kgen.graph.outline import Entry, outline
+from kgen.graph.outline import OutlineEntry, outline
 from kgen.spec.dtypes import BY_NUMPY
 from kgen.tuning.layer_errors import output_errors
 from kgen.tuning.layers import call_seconds
@@ -28,8 +28,8 @@ def explain_model(
     table = run.plan.table
     entries = outline(table, {name: f"{BY_NUMPY.get(x.dtype, x.dtype)}{list(x.shape)}" for name, x in run.feed.items()})
     layers = {entry.step: entry for entry in entries if entry.step}
-    seconds: dict[Entry, float] = defaultdict(float)
-    kernels: dict[Entry, str] = {}
+    seconds: dict[OutlineEntry, float] = defaultdict(float)
+    kernels: dict[OutlineEntry, str] = {}
     for call, choice, time in zip(table.calls, run.choices, call_seconds(run), strict=True):
         seconds[layers[call.step]] += time
         kernels.setdefault(layers[call.step], str(choice or call.step.op.kind))
@@ -50,7 +50,7 @@ def explain_model(
         for step, entry in layers.items():
             print(f"{entry.number}: {step.op.output.name} = {step.op.fusion}")
 
-    reasons: dict[str, list[Entry]] = defaultdict(list)
+    reasons: dict[str, list[OutlineEntry]] = defaultdict(list)
     shares: dict[str, float] = defaultdict(float)
     for step, entry in layers.items():
         reasons[step.layer.reason].append(entry)
@@ -69,7 +69,7 @@ def explain_model(
     print(f"The drawing is in {plain(str(drawing))}" if drawing else "For a drawing, add --draw FILE.svg")
 
 
-def _numbers(entries: tuple[Entry, ...] | list[Entry], most: int = _MOST_LISTED) -> str:
+def _numbers(entries: tuple[OutlineEntry, ...] | list[OutlineEntry], most: int = _MOST_LISTED) -> str:
     words = list(dict.fromkeys(str(entry.number or "input") for entry in entries))
     more = f" and {len(words) - most} more" if len(words) > most else ""
     return ", ".join(words[:most]) + more

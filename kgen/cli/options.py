@@ -7,8 +7,8 @@ from typing import Annotated, Any
 import typer
 
 from kgen.errors import KgenError
-from kgen.spec.library import load_op, load_ops
-from kgen.spec.op import Op
+from kgen.ir.op import Op
+from kgen.ops.library import load_op, load_ops
 from kgen.spec.search import is_path, list_specs
 from kgen.tuning.cases import Case, model_cases
 from kgen.tuning.nests import parse_nest_shape, usual_shape

@@ -6,8 +6,8 @@ from typing import Annotated
 import typer
 
 from kgen.errors import KgenError
+from kgen.ops.json_schema import spec_schema
 from kgen.spec.document import brief, suggest
-from kgen.spec.json_schema import spec_schema
 
 _KINDS = ("op", "format")
 

@@ -1,6 +1,6 @@
 """Picks each call's CUDA kernels so that a new batch need not wait for a compiler.
 
-The best tile follows the number of rows. So the first table also loads the favourites for far smaller and far larger
+The best tile follows the number of rows. So the first table also loads the defaults for far smaller and far larger
 sizes, and later tables take the best of what is loaded.
 """
 
@@ -9,15 +9,15 @@ from contextlib import suppress
 from typing import Any
 
 from kgen.errors import TensorError
-from kgen.graph.lowering.placement import Step
-from kgen.graph.program import Program
+from kgen.graph.execution import ExecutionPlan, call_shapes
+from kgen.graph.lowering.placement import PlacedLayer
+from kgen.graph.program import LoweredGraph
 from kgen.graph.runners import prepared
-from kgen.graph.table import Table, call_shapes
+from kgen.ir.problem import Choice
 from kgen.runtime import records
 from kgen.runtime.cuda.plan import CudaPlan
 from kgen.runtime.signature import Signature
-from kgen.schedule.choice import Choice
-from kgen.schedule.cuda.launches import Kernel, Steps
+from kgen.schedule.cuda.launches import CudaKernel, LaunchSequence
 from kgen.schedule.cuda.nests import nest_steps
 from kgen.schedule.cuda.steps import steps_for
 
@@ -25,12 +25,12 @@ _FAR = 64
 
 
 class Chooser:
-    def __init__(self, program: Program) -> None:
+    def __init__(self, program: LoweredGraph) -> None:
         self._program = program
         self.layers = {step: prepared(step, "cuda") for step in program.steps}
-        self._loaded: dict[Step, set[Kernel]] = {}
+        self._loaded: dict[PlacedLayer, set[CudaKernel]] = {}
 
-    def choose(self, table: Table) -> list[tuple[Choice, CudaPlan]]:
+    def choose(self, table: ExecutionPlan) -> list[tuple[Choice, CudaPlan]]:
         """For each call."""
         fresh = dict.fromkeys(call.step for call in table.calls if call.step not in self._loaded)
         chosen = [
@@ -49,7 +49,7 @@ class Chooser:
         large = {name: size * (1 if index else _FAR) for index, (name, size) in enumerate(sizes.items())}
         return (far for far in (small, large) if far != sizes and self._program.fits(far))
 
-    def _ready(self, step: Step, shape: Any) -> Choice | None:
+    def _ready(self, step: PlacedLayer, shape: Any) -> Choice | None:
         """The best candidate whose kernels are loaded, unless tuning has found a winner."""
         backend = self.layers[step].backend
         choices = backend.candidates(step.op, shape)
@@ -57,12 +57,12 @@ class Chooser:
             return None
         return next((c for c in choices if self._loaded[step].issuperset(self._steps(step, shape, c).kernels)), None)
 
-    def _load(self, step: Step, shape: Any, pinned: Choice | None) -> Any:
+    def _load(self, step: PlacedLayer, shape: Any, pinned: Choice | None) -> Any:
         layer = self.layers[step].pinned(pinned) if pinned else self.layers[step]
         choice, plan = layer._select(Signature(step.op, shape, (), ()))
         self._loaded.setdefault(step, set()).update(self._steps(step, shape, choice).kernels)
         return choice, plan
 
-    def _steps(self, step: Step, shape: Any, choice: Choice) -> Steps:
+    def _steps(self, step: PlacedLayer, shape: Any, choice: Choice) -> LaunchSequence:
         backend: Any = self.layers[step].backend
         return (nest_steps if step.op.is_nest else steps_for)(backend.problem(step.op, shape), choice)

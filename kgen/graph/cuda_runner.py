@@ -13,10 +13,10 @@ import numpy as np
 
 from kgen.errors import TensorError
 from kgen.graph.cuda_choices import Chooser
-from kgen.graph.dims import shape_of
-from kgen.graph.program import Program
+from kgen.graph.execution import BufferSlice, ExecutionPlan, PlannedCall
+from kgen.graph.program import LoweredGraph
 from kgen.graph.runners import Arrays
-from kgen.graph.table import Call, Place, Table
+from kgen.ir.dims import shape_of
 from kgen.runtime.cuda.device import open_device
 from kgen.runtime.cuda.driver import call, cu
 from kgen.runtime.cuda.libraries import library_of
@@ -31,19 +31,19 @@ _VECTOR = 16  # bytes
 
 
 class CudaRunner:
-    def __init__(self, program: Program) -> None:
+    def __init__(self, program: LoweredGraph) -> None:
         self.program, self.device = program, open_device(None)
         self.chooser = Chooser(program)
         self.layers = self.chooser.layers
         self.rooms = Rooms(self.device)
 
-    def bind(self, table: Table) -> "CudaRun":
+    def bind(self, table: ExecutionPlan) -> "CudaRun":
         self.device.wait_for(self.device.own_stream)  # or an earlier run's error would come out of a kernel's check
         return CudaRun(self, table)
 
 
 class CudaRun:
-    def __init__(self, runner: CudaRunner, table: Table) -> None:
+    def __init__(self, runner: CudaRunner, table: ExecutionPlan) -> None:
         self._device, self._rooms, self._table = runner.device, runner.rooms, table
         self._graph, chosen = runner.program.graph, runner.chooser.choose(table)
         self.choices, self._plans = [choice for choice, _ in chosen], [plan for _, plan in chosen]
@@ -154,10 +154,10 @@ class CudaRun:
                 copy_view(self._device, array, dense, stream)
 
     def _launch(self, base: int, index_flag: int | None, stream: int) -> None:
-        def array(pointer: int, place: Place) -> DeviceArray:
+        def array(pointer: int, place: BufferSlice) -> DeviceArray:
             return DeviceArray(pointer, place.dtype, place.shape, None, self._device.index, None)
 
-        def address(place: Place) -> int:
+        def address(place: BufferSlice) -> int:
             if place.space == "constant":
                 return self._constants.pointers[str(place.key)] + place.offset
             return base + self._offsets[place.space, place.key] + place.offset
@@ -174,10 +174,10 @@ class CudaRun:
                 call(cu.cuMemcpyDtoDAsync, result.pointer, tensors[plan.output_name].pointer, result.nbytes, stream)
 
 
-def misaligned(slots: Container[str], each: Call) -> dict[str, Place]:
+def misaligned(slots: Container[str], each: PlannedCall) -> dict[str, BufferSlice]:
     """The slots that the kernel cannot reach where they lie, such as the later rows of a concat."""
     return {name: place for name, place in each.places.items() if name in slots and place.offset % _VECTOR}
 
 
-def bytes_of(place: Place) -> int:
+def bytes_of(place: BufferSlice) -> int:
     return math.prod(place.shape) * place.dtype.itemsize

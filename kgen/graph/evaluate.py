@@ -6,11 +6,11 @@ from typing import Any
 
 import numpy as np
 
-from kgen.graph.dims import Symbolic, shape_of, size_of
 from kgen.graph.elementwise import F32, FUNCTIONS, ROUNDINGS, is_float, limits
 from kgen.graph.ir import Graph, Node, ordered
 from kgen.graph.passes.qdq import to_qdq
-from kgen.reference.nests import check_indices
+from kgen.ir.dims import Symbolic, shape_of, size_of
+from kgen.reference.evaluate import check_indices
 
 Sizes = Mapping[str, int]
 

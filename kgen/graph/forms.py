@@ -5,12 +5,12 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from kgen.errors import KgenError
-from kgen.graph.dims import NeedsSizes, Shape
 from kgen.graph.ir import Graph
 from kgen.graph.model import _about, open_source
 from kgen.graph.passes.integer import to_integer
 from kgen.graph.passes.qdq import to_qdq
 from kgen.graph.ports import Port
+from kgen.ir.dims import NeedsSizes, Shape
 from kgen.spec.document import suggest
 
 

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from kgen.graph.dims import Assumption, Shape
+from kgen.ir.dims import Assumption, Shape
 
 
 @dataclass(frozen=True, eq=False)

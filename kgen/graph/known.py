@@ -7,11 +7,11 @@ from typing import Any
 import numpy as np
 
 from kgen.errors import ModelError
-from kgen.graph import dims
-from kgen.graph.dims import Dim, NeedsSizes, Symbolic, fixed
 from kgen.graph.elementwise import BOOL, MOVEMENT, is_float
 from kgen.graph.evaluate import compute, move
 from kgen.graph.ir import Node, ordered
+from kgen.ir import dims
+from kgen.ir.dims import Dim, NeedsSizes, Symbolic, fixed
 
 
 def _equal(a: Dim, b: Dim) -> bool:

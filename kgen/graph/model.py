@@ -15,12 +15,12 @@ import numpy as np
 
 import kgen
 from kgen.errors import KgenError, ModelError, TargetError, TensorError, out_of_memory
-from kgen.graph.dims import NeedsSizes, Shape, size_of
+from kgen.graph.execution import ExecutionPlan, make_table
 from kgen.graph.feeds import fits, read_feeds, sizes_of
-from kgen.graph.ports import Port, Source
-from kgen.graph.program import Program, lower
+from kgen.graph.ports import ModelSource, Port
+from kgen.graph.program import LoweredGraph, lower
 from kgen.graph.runners import Run, Runner, open_runner
-from kgen.graph.table import Table, make_table
+from kgen.ir.dims import NeedsSizes, Shape, size_of
 from kgen.runtime.api import TARGETS
 from kgen.runtime.memory import host_empty
 from kgen.runtime.tensors import DeviceArray
@@ -40,9 +40,9 @@ def compile(model: Any, *, target: str | None = None) -> Model:
         return Model(open_source(model), target, subject)
 
 
-def open_source(model: Any) -> Source:
+def open_source(model: Any) -> ModelSource:
     """The front end for a path or a model in memory."""
-    if isinstance(model, Source):
+    if isinstance(model, ModelSource):
         return model
     is_path = isinstance(model, str | os.PathLike)
     if is_path and _is_mlir(Path(model)):
@@ -81,36 +81,38 @@ def _about(subject: str) -> Iterator[None]:
         raise ModelError(f"{subject}: is too large for this machine's memory ({error})") from None
 
 
-class Plan(NamedTuple):
+class ModelPlan(NamedTuple):
     """All that a run needs for one set of input shapes."""
 
-    program: Program
-    table: Table
+    program: LoweredGraph
+    table: ExecutionPlan
     run: Run
 
 
 class Model:
     """What `compile` returns. It may be run from several threads at once."""
 
-    def __init__(self, source: Source, target: str, subject: str = "the model") -> None:
+    def __init__(self, source: ModelSource, target: str, subject: str = "the model") -> None:
         self.target = target
         self.inputs: Mapping[str, Port] = source.inputs
         self._source, self._subject = source, subject
         self._lock = threading.Lock()
-        self._plans: dict[tuple, Plan] = {}
-        self._repeats: dict[tuple | None, Plan] = {}  # for inputs that passed every check, and needed no conversion
+        self._plans: dict[tuple, ModelPlan] = {}
+        self._repeats: dict[
+            tuple | None, ModelPlan
+        ] = {}  # for inputs that passed every check, and needed no conversion
         self._for_shapes = lru_cache(PROGRAMS_KEPT)(self._load)
-        self._general: tuple[Program, Runner] | None = None
+        self._general: tuple[LoweredGraph, Runner] | None = None
         shapes = [port.shape for port in self.inputs.values() if port.shape is not None]
         if len(shapes) == len(self.inputs):
             with suppress(NeedsSizes):
                 self._general = self._load(tuple(shapes))
 
-    def __getstate__(self) -> tuple[str, Source, str, str]:
+    def __getstate__(self) -> tuple[str, ModelSource, str, str]:
         """Plans hold addresses, so a copy is compiled again from the model as it was read."""
         return kgen.__version__, self._source, self.target, self._subject
 
-    def __setstate__(self, state: tuple[str, Source, str, str]) -> None:
+    def __setstate__(self, state: tuple[str, ModelSource, str, str]) -> None:
         if state[0] != kgen.__version__:
             raise KgenError(f"this model was pickled by kgen {state[0]}. Compile it again from its file")
         Model.__init__(self, *state[1:])
@@ -139,7 +141,7 @@ class Model:
             self._repeats[signature] = plan
         return _run(plan, held)
 
-    def plan(self, shapes: Mapping[str, tuple[int, ...]]) -> Plan:
+    def plan(self, shapes: Mapping[str, tuple[int, ...]]) -> ModelPlan:
         """For these input shapes. It is made on first use, and kept."""
         key = tuple([shapes.get(name) for name in self.inputs])
         if (plan := self._plans.get(key)) is None:
@@ -152,10 +154,10 @@ class Model:
                 self._plans[key] = plan
         return plan
 
-    def _is_general(self, plan: Plan) -> bool:
+    def _is_general(self, plan: ModelPlan) -> bool:
         return self._general is not None and plan.program is self._general[0]
 
-    def _new_plan(self, shapes: Mapping[str, tuple[int, ...]]) -> Plan:
+    def _new_plan(self, shapes: Mapping[str, tuple[int, ...]]) -> ModelPlan:
         for name, port in self.inputs.items():
             if name not in shapes or not fits(port, shapes[name]):
                 raise TensorError(f"{name!r} needs a shape that fits {port}")
@@ -167,9 +169,9 @@ class Model:
             with _about(f"{self._subject}, for {given}"):
                 program, runner = self._for_shapes(tuple(shapes[name] for name in self.inputs))
         table = make_table(program, sizes or {})
-        return Plan(program, table, runner.bind(table))
+        return ModelPlan(program, table, runner.bind(table))
 
-    def _load(self, shapes: tuple[Shape, ...]) -> tuple[Program, Runner]:
+    def _load(self, shapes: tuple[Shape, ...]) -> tuple[LoweredGraph, Runner]:
         program = lower(self._source.graph(dict(zip(self.inputs, shapes, strict=True))), self.target)
         return program, open_runner(program, self.target)
 
@@ -186,7 +188,7 @@ def _signature(inputs: Any) -> tuple | None:
     return signature
 
 
-def _run(plan: Plan, inputs: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
+def _run(plan: ModelPlan, inputs: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
     program, table, run = plan
     for name, length in program.tables:
         _check_indices(name, inputs[name], size_of(length, table.sizes))

@@ -7,58 +7,61 @@ from typing import NamedTuple
 
 import numpy as np
 
+from kgen.emitters.c.job import Job
 from kgen.emitters.source import Source
-from kgen.graph.lowering.placement import Step
-from kgen.graph.table import Call, Place, Table
+from kgen.graph.execution import BufferSlice, ExecutionPlan, PlannedCall
+from kgen.graph.lowering.placement import PlacedLayer
+from kgen.ir.op import Op
+from kgen.ir.passes import operand_slots
+from kgen.ir.problem import Choice, MatrixShape, Problem
 from kgen.runtime import records
-from kgen.runtime.cpu.base import CpuBackend
-from kgen.runtime.cpu.plan import CpuPlan
-from kgen.schedule.choice import Choice, Shape
-from kgen.schedule.cpu.job import Job
-from kgen.schedule.cpu.passes import operand_slots
-from kgen.spec.geometry import Geometry
-from kgen.spec.op import Op
+from kgen.runtime.c.base import CpuBackend
+from kgen.runtime.c.plan import CpuPlan
 
 
 class NativeCall(NamedTuple):
     """What `run_job` takes. It needs `job.workspace_bytes`, which all the calls of a run may share."""
 
-    step: Step
+    step: PlacedLayer
     choice: Choice
     job: Job
     sources: Mapping[str, Source]  # by the job's name for each function; `kgen_NAME` is the entry point
-    slots: tuple[np.ndarray | Place | None, ...]  # an array is a dense constant: packed weights, or sizes and strides
+    slots: tuple[
+        np.ndarray | BufferSlice | None, ...
+    ]  # an array is a dense constant: packed weights, or sizes and strides
     indices: np.ndarray | None  # a gather's `index_layout`, by which its indices are checked before it runs
 
 
-def native_calls(table: Table, backends: Mapping[Step, CpuBackend]) -> list[NativeCall]:
-    """No slot is a `Place` among the table's constants: those come as arrays of bytes."""
+def native_calls(table: ExecutionPlan, backends: Mapping[PlacedLayer, CpuBackend]) -> list[NativeCall]:
+    """No slot is a `BufferSlice` among the table's constants: those come as arrays of bytes."""
     choices: dict[int, Choice] = {}  # steps that are alike share their shapes
     for call in table.calls:
         if id(call.shape) not in choices:
-            choices[id(call.shape)] = _favourite(call, backends[call.step])
+            choices[id(call.shape)] = _default(call, backends[call.step])
     return [native_call(call, table, backends[call.step], choices[id(call.shape)]) for call in table.calls]
 
 
-def native_call(call: Call, table: Table, backend: CpuBackend, choice: Choice | None = None) -> NativeCall:
+def native_call(
+    call: PlannedCall, table: ExecutionPlan, backend: CpuBackend, choice: Choice | None = None
+) -> NativeCall:
     """With no `choice`, for the tuned one, or else the cost model's."""
-    choice = choice or _favourite(call, backend)
+    choice = choice or _default(call, backend)
     plan = unbound_plan(backend, call.step.op, call.shape, choice)
     slots = tuple(_found(call.places[slot], table) if isinstance(slot, str) else slot for slot in plan.slots)
     return NativeCall(call.step, choice, plan.job, plan.sources, slots, _index_layout(call))
 
 
-def _index_layout(call: Call) -> np.ndarray | None:
-    op, geometry = call.step.op, call.shape
-    if not (op.index and isinstance(geometry, Geometry)):
+def _index_layout(call: PlannedCall) -> np.ndarray | None:
+    op, problem = call.step.op, call.shape
+    if not (op.index and isinstance(problem, Problem)):
         return None
-    view, size = geometry.view(op.index.name), op.index.dtype.size
-    axes = [(length, stride * size) for length, stride in zip(geometry.sizes, view.strides, strict=True) if stride]
-    head = operand_slots(op).index(op.index.slot), view.offset * size, size, geometry.extent, len(axes) or 1
+    view, size = problem.view(op.index.name), op.index.dtype.size
+    axes = [(length, stride * size) for length, stride in zip(problem.sizes, view.strides, strict=True) if stride]
+    head = operand_slots(op).index(op.index.slot), view.offset * size, size, problem.extent, len(axes) or 1
     return np.array([*head, *itertools.chain(*axes or [(1, 0)])], np.int64)
 
 
-def unbound_plan(backend: CpuBackend, op: Op, shape: Shape | Geometry, choice: Choice) -> CpuPlan:
+def unbound_plan(backend: CpuBackend, op: Op, shape: MatrixShape | Problem, choice: Choice) -> CpuPlan:
     """Its job, sources and slots may be read. It cannot be run."""
     unbound = copy.copy(backend)
     unbound.bind = lambda *_: NotImplemented
@@ -67,13 +70,13 @@ def unbound_plan(backend: CpuBackend, op: Op, shape: Shape | Geometry, choice: C
     return plan
 
 
-def _favourite(call: Call, backend: CpuBackend) -> Choice:
+def _default(call: PlannedCall, backend: CpuBackend) -> Choice:
     choices = backend.candidates(call.step.op, call.shape)
     stored = records.lookup(backend.tuning_key(call.step.op), call.shape) if len(choices) > 1 else None
     return next((choice for choice in choices if str(choice) == stored), choices[0])
 
 
-def _found(place: Place, table: Table) -> np.ndarray | Place:
+def _found(place: BufferSlice, table: ExecutionPlan) -> np.ndarray | BufferSlice:
     if place.space != "constant":
         return place
     return table.constants[int(place.key)].reshape(-1).view(np.uint8)[place.offset :]

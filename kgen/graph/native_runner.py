@@ -6,32 +6,32 @@ from typing import cast
 import numpy as np
 
 from kgen.errors import index_out_of_range
-from kgen.graph.arena import ALIGNMENT
-from kgen.graph.lowering.placement import Step
+from kgen.graph.execution import BufferSlice, ExecutionPlan
+from kgen.graph.lowering.placement import PlacedLayer
 from kgen.graph.native_calls import NativeCall, native_calls
 from kgen.graph.native_sources import foreseen_sources
-from kgen.graph.program import Program
+from kgen.graph.program import LoweredGraph
 from kgen.graph.runners import Arrays, prepared
-from kgen.graph.table import Place, Table
-from kgen.runtime.cpu import native
-from kgen.runtime.cpu.base import CpuBackend
-from kgen.spec.geometry import Geometry
+from kgen.ir.arena import ALIGNMENT
+from kgen.ir.problem import Problem
+from kgen.runtime.c import native
+from kgen.runtime.c.base import CpuBackend
 
 
 class NativeRunner:
     """Compiles the kernels for all sizes at once."""
 
-    def __init__(self, program: Program, target: str) -> None:
+    def __init__(self, program: LoweredGraph, target: str) -> None:
         self.backends = {step: _backend(step, target) for step in program.steps}
         native.load(foreseen_sources(program, self.backends))
         self._inputs = tuple(program.graph.inputs)
         self._spare: list[np.ndarray] = []  # memory that runs have given back: fresh pages cost more than small layers
 
-    def bind(self, table: Table) -> "NativeRun":
+    def bind(self, table: ExecutionPlan) -> "NativeRun":
         return NativeRun(native_calls(table, self.backends), table, self._inputs, self._spare)
 
 
-def _backend(step: Step, target: str) -> CpuBackend:
+def _backend(step: PlacedLayer, target: str) -> CpuBackend:
     backend = cast(CpuBackend, prepared(step, target).backend)
     table = step.constants.get(step.op.x.name) if step.op.index else None
     if table is not None and table.flags.c_contiguous and table.flags.aligned:
@@ -42,7 +42,7 @@ def _backend(step: Step, target: str) -> CpuBackend:
 class NativeRun:
     """Its memory is the arena, after the workspace that all jobs share."""
 
-    def __init__(self, calls: Sequence[NativeCall], table: Table, inputs: Sequence[str], spare: list) -> None:
+    def __init__(self, calls: Sequence[NativeCall], table: ExecutionPlan, inputs: Sequence[str], spare: list) -> None:
         self.calls = calls  # native code holds only the addresses of their constants
         self._table, self._inputs, self._outputs, self._spare = table, inputs, tuple(table.outputs), spare
         workspace = max((call.job.workspace_bytes for call in calls), default=0)
@@ -57,7 +57,7 @@ class NativeRun:
             indices = 0 if call.indices is None else call.indices.ctypes.data
             self._words += [*native.job_words(call.job, call.sources), indices, len(call.slots)]
             for slot in call.slots:
-                if isinstance(slot, Place):
+                if isinstance(slot, BufferSlice):
                     self._words += [buffers[slot.space, slot.key], slot.offset + workspace * (slot.space == "arena")]
                 else:
                     self._words += [0, 0 if slot is None else slot.ctypes.data]
@@ -87,7 +87,7 @@ class NativeRun:
         if done == -1:
             raise MemoryError
         if done != len(self.calls):
-            step, geometry, _ = self._table.calls[cast(int, done)]
+            step, problem, _ = self._table.calls[cast(int, done)]
             index = memory[:8].view(np.int64).item()
-            raise index_out_of_range(f"node {step.layer.name!r}", index, cast(Geometry, geometry).extent)
+            raise index_out_of_range(f"node {step.layer.name!r}", index, cast(Problem, problem).extent)
         self._spare.append(memory)

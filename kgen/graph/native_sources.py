@@ -10,19 +10,18 @@ from collections.abc import Iterator, Mapping
 
 from kgen.emitters.source import Source
 from kgen.errors import TensorError
-from kgen.graph.dims import Symbolic
-from kgen.graph.lowering.placement import Step
+from kgen.graph.execution import call_shapes
+from kgen.graph.lowering.placement import PlacedLayer
 from kgen.graph.native_calls import unbound_plan
-from kgen.graph.program import Program
-from kgen.graph.table import call_shapes
-from kgen.runtime.cpu.base import CpuBackend
-from kgen.schedule.choice import Shape
-from kgen.spec.geometry import Geometry
+from kgen.graph.program import LoweredGraph
+from kgen.ir.dims import Symbolic
+from kgen.ir.problem import MatrixShape, Problem
+from kgen.runtime.c.base import CpuBackend
 
 _SIZES = (1, 2, 7, 32, 224)
 
 
-def foreseen_sources(program: Program, backends: Mapping[Step, CpuBackend]) -> list[Source]:
+def foreseen_sources(program: LoweredGraph, backends: Mapping[PlacedLayer, CpuBackend]) -> list[Source]:
     trials = [sizes for sizes in _trials(program) if program.fits(sizes)]
     shapes = {first: _shapes(first, trials) for first in dict.fromkeys(program.alike.values())}
     sources: list[Source] = []
@@ -35,7 +34,7 @@ def foreseen_sources(program: Program, backends: Mapping[Step, CpuBackend]) -> l
     return list(dict.fromkeys(sources))
 
 
-def _trials(program: Program) -> Iterator[dict[str, int]]:
+def _trials(program: LoweredGraph) -> Iterator[dict[str, int]]:
     """The first symbol is most often the batch."""
     shapes = (node.shape for node in program.graph.inputs.values())
     symbols = list(dict.fromkeys(str(size) for shape in shapes for size in shape if isinstance(size, Symbolic)))
@@ -44,8 +43,8 @@ def _trials(program: Program) -> Iterator[dict[str, int]]:
         yield dict(zip(symbols, sizes, strict=True))
 
 
-def _shapes(step: Step, trials: list[dict[str, int]]) -> list[Shape | Geometry]:
-    shapes: list[Shape | Geometry] = []
+def _shapes(step: PlacedLayer, trials: list[dict[str, int]]) -> list[MatrixShape | Problem]:
+    shapes: list[MatrixShape | Problem] = []
     for sizes in trials:
         try:
             shapes += call_shapes(step, sizes)
@@ -54,11 +53,11 @@ def _shapes(step: Step, trials: list[dict[str, int]]) -> list[Shape | Geometry]:
     return list(dict.fromkeys(shapes))
 
 
-def _sources(step: Step, backend: CpuBackend, shapes: list[Shape | Geometry]) -> Iterator[Source]:
+def _sources(step: PlacedLayer, backend: CpuBackend, shapes: list[MatrixShape | Problem]) -> Iterator[Source]:
     op = step.op
-    if len(shapes) > 1 and isinstance(first := shapes[0], Shape):
+    if len(shapes) > 1 and isinstance(first := shapes[0], MatrixShape):
         ladder = (first._replace(m=rows) for rows in itertools.count(1))
-        few = itertools.takewhile(lambda shape: backend.candidates(op, shape)[0].kernel == "direct", ladder)
+        few = itertools.takewhile(lambda shape: backend.candidates(op, shape)[0].kernel == "gemv", ladder)
         # Any count of rows is a multiple of what the model's fixed axes give.
         unit = math.gcd(*(shape.m for shape in shapes))
         shapes = [*(shape for shape in few if shape.m % unit == 0), max(shapes, key=lambda shape: shape.m)]

@@ -11,9 +11,9 @@ import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
 from kgen.errors import ModelError
-from kgen.graph.dims import Dim, Shape, Symbolic, assume, same, volume
 from kgen.graph.elementwise import BOOL, F32, FUNCTIONS, I32, I64, PREDICATES, U8, is_float, limits
 from kgen.graph.ir import Node, Quantized
+from kgen.ir.dims import Dim, Shape, Symbolic, assume, same, volume
 
 Padding = Sequence[tuple[Dim, Dim]]
 

@@ -3,22 +3,22 @@
 from collections import defaultdict
 from dataclasses import dataclass
 
-from kgen.graph.dims import shape_of
+from kgen.graph.execution import ExecutionPlan
 from kgen.graph.ir import Node
-from kgen.graph.lowering.placement import Step
+from kgen.graph.lowering.placement import PlacedLayer
 from kgen.graph.lowering.views import Buffer
-from kgen.graph.table import Table
+from kgen.ir.dims import shape_of
 
 
 @dataclass(eq=False)
-class Entry:
+class OutlineEntry:
     """A layer, or one of the model's inputs."""
 
     number: int  # from 1 for layers, and 0 for inputs
     name: str
     result: str  # its type and shape
-    step: Step | None = None
-    sources: tuple["Entry", ...] = ()
+    step: PlacedLayer | None = None
+    sources: tuple["OutlineEntry", ...] = ()
     region: int = 0  # from 1; 0 is outside all
     output: str | None = None  # the model's, if it writes one
 
@@ -34,7 +34,7 @@ class Entry:
         if self.step is None or self.step.layer.reason:
             return False
         step, op = self.step, self.step.op
-        has_codes = op.is_product or _is_code(step, op.x.name) or _is_code(step, op.output.name)
+        has_codes = op.is_gemm or _is_code(step, op.x.name) or _is_code(step, op.output.name)
         return has_codes and step.layer.precision != "float"
 
 
@@ -43,22 +43,22 @@ def _word(node: Node) -> str:
     return f"{kind}_{node.op}" if kind and node.op in ("pool", "norm") else kind or node.op
 
 
-def _is_code(step: Step, slot: str) -> bool:
+def _is_code(step: PlacedLayer, slot: str) -> bool:
     dtype = next(known.dtype for known in (*step.op.input_slots, *step.op.output_slots) if known.name == slot)
     return dtype.is_fp8 or (dtype.is_integer and dtype.size <= 2 and dtype.high > 1)
 
 
-def outline(table: Table, inputs: dict[str, str]) -> list[Entry]:
+def outline(table: ExecutionPlan, inputs: dict[str, str]) -> list[OutlineEntry]:
     """The inputs, whose types `inputs` has, and then the layers in the order in which they run."""
-    given = {name: Entry(0, name, kind) for name, kind in inputs.items()}
-    writers: dict[Buffer, list[Entry]] = defaultdict(list)
-    layers: list[Entry] = []
-    links: dict[Entry, list[Entry]] = defaultdict(list)  # between layers that pass codes
+    given = {name: OutlineEntry(0, name, kind) for name, kind in inputs.items()}
+    writers: dict[Buffer, list[OutlineEntry]] = defaultdict(list)
+    layers: list[OutlineEntry] = []
+    links: dict[OutlineEntry, list[OutlineEntry]] = defaultdict(list)  # between layers that pass codes
     for number, step in enumerate(dict.fromkeys(call.step for call in table.calls), 1):
         written, view = {slot.name for slot in step.op.output_slots}, step.views[step.op.output.name]
         result = step.layer.results.get(step.op.output.name)
         shape = shape_of(result.node.shape if result else view.shape, table.sizes)
-        entry = Entry(number, step.layer.name, f"{step.op.output.dtype}{list(shape)}", step)
+        entry = OutlineEntry(number, step.layer.name, f"{step.op.output.dtype}{list(shape)}", step)
         entry.output = view.buffer.name if view.buffer.space == "output" else None
         for slot, read in step.views.items():
             if slot not in written:
@@ -74,7 +74,7 @@ def outline(table: Table, inputs: dict[str, str]) -> list[Entry]:
     return [*given.values(), *layers]
 
 
-def _number_regions(layers: list[Entry], links: dict[Entry, list[Entry]]) -> None:
+def _number_regions(layers: list[OutlineEntry], links: dict[OutlineEntry, list[OutlineEntry]]) -> None:
     count = 0
     for first in layers:
         if first.is_on_codes and not first.region:

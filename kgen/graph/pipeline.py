@@ -3,7 +3,6 @@
 from collections.abc import Callable
 from dataclasses import replace
 
-from kgen.graph import dims
 from kgen.graph.ir import Graph
 from kgen.graph.passes.elide import elide
 from kgen.graph.passes.exact_sums import exact_sums
@@ -15,6 +14,7 @@ from kgen.graph.passes.recognize import recognize
 from kgen.graph.passes.scale_sums import scale_sums
 from kgen.graph.passes.share import share_duplicates
 from kgen.graph.passes.simplify import simplify
+from kgen.ir import dims
 
 PASSES: tuple[Callable[[Graph], Graph], ...] = (
     to_qdq,

@@ -6,8 +6,8 @@ from typing import Protocol, runtime_checkable
 
 import numpy as np
 
-from kgen.graph.dims import Shape
 from kgen.graph.ir import Graph
+from kgen.ir.dims import Shape
 
 
 @dataclass(frozen=True)
@@ -20,7 +20,7 @@ class Port:
 
 
 @runtime_checkable
-class Source(Protocol):
+class ModelSource(Protocol):
     @property
     def inputs(self) -> Mapping[str, Port]: ...
 

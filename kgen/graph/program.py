@@ -6,31 +6,31 @@ from functools import cached_property
 
 import numpy as np
 
-from kgen.graph import dims
-from kgen.graph.dims import Assumption, Dim
 from kgen.graph.ir import Graph, Node
 from kgen.graph.lowering.arithmetic import is_widening
 from kgen.graph.lowering.partition import partition
-from kgen.graph.lowering.placement import Step, place
+from kgen.graph.lowering.placement import PlacedLayer, place
 from kgen.graph.lowering.statics import Statics
-from kgen.graph.lowering.views import View
+from kgen.graph.lowering.views import BufferView
 from kgen.graph.pipeline import optimize
+from kgen.ir import dims
+from kgen.ir.dims import Assumption, Dim
 
 
 @dataclass(frozen=True, eq=False)
-class Program:
+class LoweredGraph:
     graph: Graph  # after the passes
-    steps: tuple[Step, ...]
-    views: Mapping[Node, View]  # where each layer's result lies once its step has run
+    steps: tuple[PlacedLayer, ...]
+    views: Mapping[Node, BufferView]  # where each layer's result lies once its step has run
     assumptions: frozenset[Assumption]
     tables: tuple[tuple[str, Dim], ...]  # each input that indexes a table, with the table's length
 
     @cached_property
-    def alike(self) -> dict[Step, Step]:
-        """For each step, the first with its op and its geometry at all sizes. Models repeat their blocks."""
-        firsts: dict[tuple, Step] = {}
+    def alike(self) -> dict[PlacedLayer, PlacedLayer]:
+        """For each step, the first with its op and its problem at all sizes. Models repeat their blocks."""
+        firsts: dict[tuple, PlacedLayer] = {}
 
-        def key(step: Step) -> tuple:
+        def key(step: PlacedLayer) -> tuple:
             views = tuple((name, view.dtype, view.shape, view.strides) for name, view in step.views.items())
             constants = tuple((name, np.shape(array)) for name, array in step.constants.items())
             return step.op, views, constants, tuple(step.layer.attributes.items())
@@ -41,12 +41,12 @@ class Program:
         return all(assumption.holds(sizes) for assumption in self.assumptions)
 
 
-def lower(graph: Graph, target: str = "c") -> Program:
+def lower(graph: Graph, target: str = "c") -> LoweredGraph:
     """Runs the passes and makes the steps. Raises ModelError with all the nodes that have no kernel."""
     graph, statics = optimize(graph), Statics()
     with dims.assuming() as assumptions:
         steps, views = place(graph, partition(graph, statics, has_tables=target != "cuda"), statics)
-    return Program(graph, tuple(steps), views, graph.assumptions | assumptions, _tables(graph))
+    return LoweredGraph(graph, tuple(steps), views, graph.assumptions | assumptions, _tables(graph))
 
 
 def _tables(graph: Graph) -> tuple[tuple[str, Dim], ...]:

@@ -7,17 +7,17 @@ from typing import Protocol
 import numpy as np
 
 from kgen.errors import ModelError, TensorError
-from kgen.graph.arena import ALIGNMENT
-from kgen.graph.lowering.placement import Step
-from kgen.graph.program import Program
-from kgen.graph.table import Place, Table
+from kgen.graph.execution import BufferSlice, ExecutionPlan
+from kgen.graph.lowering.placement import PlacedLayer
+from kgen.graph.program import LoweredGraph
+from kgen.ir.arena import ALIGNMENT
+from kgen.ir.attributes import read_attributes
 from kgen.runtime.api import prepare
 from kgen.runtime.backend import Constants
 from kgen.runtime.checks import check_constants
 from kgen.runtime.nest_checks import check_nest_constants
 from kgen.runtime.prepared import Prepared
 from kgen.runtime.signature import Signature
-from kgen.spec.attributes import read_attributes
 
 Arrays = Mapping[str, np.ndarray]
 
@@ -28,11 +28,11 @@ Run = Callable[[Arrays, Arrays], None]
 class Runner(Protocol):
     """A program whose constants are packed for one target."""
 
-    def bind(self, table: Table) -> Run:
+    def bind(self, table: ExecutionPlan) -> Run:
         """Picks a kernel for each call. It packs nothing, and is called once for each set of input shapes."""
 
 
-def open_runner(program: Program, target: str) -> Runner:
+def open_runner(program: LoweredGraph, target: str) -> Runner:
     if target == "cuda":
         from kgen.graph.cuda_runner import CudaRunner
 
@@ -44,7 +44,7 @@ def open_runner(program: Program, target: str) -> Runner:
     return Stepwise(program, target)
 
 
-def prepared(step: Step, target: str) -> Prepared:
+def prepared(step: PlacedLayer, target: str) -> Prepared:
     """The step's op with its constants packed."""
     try:
         return prepare(step.op, step.constants, target=target, **step.attributes())
@@ -52,7 +52,7 @@ def prepared(step: Step, target: str) -> Prepared:
         raise ModelError(f"node {step.layer.name!r}: {error}") from None
 
 
-def checked_constants(step: Step) -> Constants:
+def checked_constants(step: PlacedLayer) -> Constants:
     """As a backend or the reference takes them."""
     try:
         if step.op.is_nest:
@@ -65,10 +65,10 @@ def checked_constants(step: Step) -> Constants:
 class Stepwise:
     """Makes each call from Python, on any target whose tensors are on the host."""
 
-    def __init__(self, program: Program, target: str) -> None:
+    def __init__(self, program: LoweredGraph, target: str) -> None:
         self.layers = {step: prepared(step, target) for step in program.steps}
 
-    def bind(self, table: Table) -> Run:
+    def bind(self, table: ExecutionPlan) -> Run:
         plans = [self.layers[step]._select(Signature(step.op, shape, (), ()))[1] for step, shape, _ in table.calls]
 
         def run(inputs: Arrays, outputs: Arrays) -> None:
@@ -83,7 +83,7 @@ class Stepwise:
         return run
 
 
-def array_at(place: Place, memory: np.ndarray) -> np.ndarray:
+def array_at(place: BufferSlice, memory: np.ndarray) -> np.ndarray:
     """`place` within the dense array of its space."""
     length = math.prod(place.shape) * place.dtype.itemsize
     return (

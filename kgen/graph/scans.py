@@ -7,11 +7,12 @@ from functools import partial, reduce
 
 import numpy as np
 
-from kgen.graph import dims, ops
-from kgen.graph.dims import volume
+from kgen.graph import ops
 from kgen.graph.elementwise import is_float, limits
 from kgen.graph.ir import Node
 from kgen.graph.ops import apply
+from kgen.ir import dims
+from kgen.ir.dims import volume
 
 _BLOCK = 8
 _USUAL_LENGTH = _BLOCK**6  # a symbolic length is assumed to be no greater

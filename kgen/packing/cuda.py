@@ -6,9 +6,9 @@ from collections.abc import Iterator, Mapping
 
 import numpy as np
 
-from kgen.packing.form import WHOLE_ROW, NormalForm, Unpacked
-from kgen.packing.normal import factor_values, unpack
-from kgen.packing.slabs import DEPTH, LANES, ROWS, Record, SlabLayout
+from kgen.formats.form import WHOLE_ROW, NormalForm, Unpacked
+from kgen.formats.normal import factor_values, unpack
+from kgen.packing.slabs import DEPTH, LANES, ROWS, FactorGroup, SlabLayout
 from kgen.spec.format import Format
 
 _WEIGHTS_AT_ONCE = 1 << 22
@@ -98,7 +98,7 @@ def _pack_codes(codes: np.ndarray, layout: SlabLayout, packed: np.ndarray) -> No
             words[:, :, word // 4, :, word % 4, byte] = pairs[..., parity]
 
 
-def _pack_record(weights: Unpacked, layout: SlabLayout, record: Record, packed: np.ndarray) -> None:
+def _pack_record(weights: Unpacked, layout: SlabLayout, record: FactorGroup, packed: np.ndarray) -> None:
     tiles, slabs, _ = packed.shape
     words = np.zeros((record.size // 4 + 2, tiles, slabs, 8, record.owners), np.uint32)
     for factor, entries in itertools.groupby(record.entries, lambda entry: entry.factor):

@@ -2,8 +2,8 @@
 
 import numpy as np
 
+from kgen.ir.problem import Problem, View
 from kgen.packing.cuda import padded
-from kgen.spec.geometry import Geometry, View
 
 _MOST_DEPTHWISE = 4  # channels of a group, in and out
 
@@ -25,13 +25,13 @@ def column_sums(w: np.ndarray, depthwise: bool) -> np.ndarray:
     return np.ascontiguousarray(sums.T if depthwise else sums)
 
 
-def packed_view(geometry: Geometry, view: View, size: int, depthwise: bool) -> View:
+def packed_view(problem: Problem, view: View, size: int, depthwise: bool) -> View:
     """Where `pack_product` puts the elements, of this size, that `view` finds in the dense [G, N, K]."""
-    k, strides = geometry.k, view.strides
+    k, strides = problem.k, view.strides
     if depthwise:
-        pitch = padded(geometry.sizes[0] * size) // size
+        pitch = padded(problem.sizes[0] * size) // size
         return View(0, (1, *(stride * pitch for stride in strides[1:])))
     pitch = padded(k * size) // size
-    within = range(2, 5) if geometry.windows else ()
+    within = range(2, 5) if problem.windows else ()
     outer = (step if axis in within else step // max(k, 1) * pitch for axis, step in enumerate(strides[:-1]))
     return View(0, (*outer, 1))

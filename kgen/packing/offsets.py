@@ -13,8 +13,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from kgen.errors import TensorError
-from kgen.spec.epilogue import epilogue
-from kgen.spec.op import Op
+from kgen.ir.epilogue import epilogue
+from kgen.ir.op import Op
 
 _I32_MAX = 2**31 - 1
 _ROWS_AT_ONCE = 256

@@ -6,14 +6,14 @@ from collections.abc import Mapping
 import numpy as np
 
 from kgen.errors import TensorError
+from kgen.ir.attributes import Attributes
+from kgen.ir.axes import as_matmul, roles
+from kgen.ir.binding import packed_axes
+from kgen.ir.epilogue import epilogue
+from kgen.ir.op import Op, Slot, Tensor
+from kgen.ir.shapes import Dims, expanded, fitted
 from kgen.packing.offsets import Offsets, fold_offsets
-from kgen.spec.attributes import Attributes
-from kgen.spec.axes import as_matmul, roles
-from kgen.spec.binding import packed_axes
 from kgen.spec.dtypes import I32, I64
-from kgen.spec.epilogue import epilogue
-from kgen.spec.op import Op, Slot, Tensor
-from kgen.spec.sizes import Dims, fitted, spelled_out
 
 Arrays = Mapping[str, np.ndarray]
 
@@ -26,7 +26,7 @@ def weight_matrices(op: Op, w: np.ndarray, attributes: Attributes) -> np.ndarray
     """[G, N, K], contiguous. A convolution's K runs over the taps, already reversed, and within each over channels."""
     role = roles(op)
     if op.kind == "contraction":
-        size = dict(zip(spelled_out(op.w.layout, w.ndim), w.shape, strict=True))
+        size = dict(zip(expanded(op.w.layout, w.ndim), w.shape, strict=True))
         ordered = w.transpose([list(size).index(axis) for axis in packed_axes(op, w.ndim)])
         n, k = size.get(role.n or "", 1), math.prod(size[axis] for axis in role.summed)
         count = math.prod(length for axis, length in size.items() if axis not in (role.n, *role.summed))
@@ -46,10 +46,10 @@ def by_weight_row(op: Op, arrays: Arrays, w_shape: Dims, slot: Slot) -> np.ndarr
     array, (groups, n, _) = arrays[slot.name], arrays[op.w.name].shape
     if op.kind == "convolution":
         return np.broadcast_to(array.reshape(-1), groups * n)
-    size = dict(zip(spelled_out(op.w.layout, len(w_shape)), w_shape, strict=True))
+    size = dict(zip(expanded(op.w.layout, len(w_shape)), w_shape, strict=True))
     order = [axis for axis in packed_axes(op, len(w_shape)) if axis not in roles(op).summed]
     shape = fitted(slot, array.shape)
-    own = dict(zip(spelled_out(slot.layout, len(shape)), shape, strict=True))
+    own = dict(zip(expanded(slot.layout, len(shape)), shape, strict=True))
     array = array.reshape(shape).transpose([list(own).index(axis) for axis in order if axis in own])
     array = array.reshape([own.get(axis, 1) for axis in order])
     return np.broadcast_to(array, [size[axis] for axis in order]).reshape(-1)
@@ -116,4 +116,4 @@ def check_sum_length(op: Op, arrays: Arrays, k: int) -> None:
 
 def is_wide(op: Op) -> bool:
     """Whether it sums in 64 bits and needs them all. Integer arithmetic with no output grid keeps only low bits."""
-    return op.is_product and op.sum_type == I64 and not (op.is_integer and op.output.grid is None)
+    return op.is_gemm and op.sum_type == I64 and not (op.is_integer and op.output.grid is None)

@@ -16,7 +16,7 @@ import math
 from dataclasses import dataclass
 from functools import lru_cache
 
-from kgen.packing.form import WHOLE_ROW, Factor, NormalForm, Term
+from kgen.formats.form import WHOLE_ROW, Factor, NormalForm, Term
 
 ROWS = 16
 DEPTH = 256
@@ -27,14 +27,14 @@ _BF16_WHOLE = 256  # bf16 holds every whole number up to this
 
 
 @dataclass(frozen=True)
-class Plane:
+class CodePlane:
     width: int
     low_bit: int  # of the code
     first_word: int  # among a lane's words
 
 
 @dataclass(frozen=True)
-class Entry:
+class FactorEntry:
     """One stored factor in a record."""
 
     factor: Factor
@@ -44,7 +44,7 @@ class Entry:
 
 
 @dataclass(frozen=True)
-class Part:
+class FactorBytes:
     """Bytes [first, first + size) of each record of a kind. They lie side by side, from `offset` in the slab."""
 
     first: int
@@ -53,12 +53,12 @@ class Part:
 
 
 @dataclass(frozen=True)
-class Record:
+class FactorGroup:
     """The factors that 4 / owners neighbouring lanes all read."""
 
     owners: int
-    entries: tuple[Entry, ...]
-    parts: tuple[Part, ...]
+    entries: tuple[FactorEntry, ...]
+    parts: tuple[FactorBytes, ...]
 
     @property
     def size(self) -> int:
@@ -74,9 +74,9 @@ class SlabLayout:
     cell: int
     zero: Factor | None  # subtracted from levels as they are decoded
     offsets: tuple[Term, ...]  # multiplied by sums of activations
-    planes: tuple[Plane, ...]
+    planes: tuple[CodePlane, ...]
     counts: tuple[tuple[Factor, int], ...]  # entries in one row of a slab
-    records: tuple[Record, ...]
+    records: tuple[FactorGroup, ...]
     size: int  # bytes
 
     @property
@@ -106,7 +106,7 @@ class SlabLayout:
     def packed_bytes(self, n: int, k: int) -> int:
         return -(-n // ROWS) * self.slabs(k) * self.size
 
-    def code_position(self, plane: Plane, step: int, far: int, half: int, odd: int) -> tuple[int, int]:
+    def code_position(self, plane: CodePlane, step: int, far: int, half: int, odd: int) -> tuple[int, int]:
         """(word, bit) of the code in row g + 8 * half, column 16 * step + 8 * far + 2t + odd."""
         vector, cell = {
             16: (4 * step + 2 * far + half, odd),
@@ -128,7 +128,7 @@ def slab_layout(form: NormalForm, activation_block: int = 0) -> SlabLayout:
     planes, low_bit = [], 0
     for width in (8, 4, 2, 1):
         if form.bits & width:
-            planes.append(Plane(width, low_bit, 4 * low_bit))
+            planes.append(CodePlane(width, low_bit, 4 * low_bit))
             low_bit += width
 
     pieces = DEPTH // piece
@@ -153,20 +153,20 @@ def _subtracts_exactly(form: NormalForm, zero: Factor | None) -> bool:
     return all(abs(shift + term) <= _BF16_WHOLE for shift in shifts for term in (0, 2**form.bits - 1, added))
 
 
-def _records(counts: dict[Factor, int], offset: int) -> tuple[tuple[Record, ...], int]:
+def _records(counts: dict[Factor, int], offset: int) -> tuple[tuple[FactorGroup, ...], int]:
     records = []
     for owners in (4, 2, 1):
         entries, bit = [], 0
         for factor in sorted((f for f in counts if min(counts[f], 4) == owners), key=lambda f: -f.bits):
             for index in range(counts[factor] // owners):
                 for half in range(2):
-                    entries.append(Entry(factor, index, half, bit))
+                    entries.append(FactorEntry(factor, index, half, bit))
                     bit += factor.bits
         parts, first, size = [], 0, -(-bit // 8)
         while first < size:
             width = next(width for width in (4, 2, 1) if first + width <= size)
-            parts.append(Part(first, width, offset))
+            parts.append(FactorBytes(first, width, offset))
             first, offset = first + width, offset + width * 8 * owners
         if entries:
-            records.append(Record(owners, tuple(entries), tuple(parts)))
+            records.append(FactorGroup(owners, tuple(entries), tuple(parts)))
     return tuple(records), offset

@@ -5,10 +5,10 @@ from typing import Any
 
 import numpy as np
 
-from kgen.reference.nests import Call, lay_out, run_nest
-from kgen.reference.ops import Arrays, Problem, product, run_reference
-from kgen.spec.attributes import Attributes
-from kgen.spec.op import Op
+from kgen.ir.attributes import Attributes
+from kgen.ir.op import Op
+from kgen.reference.evaluate import Evaluation, lay_out, run_nest
+from kgen.reference.ops import Arrays, MatrixCase, product, run_reference
 
 SUM_TOLERANCE = 2**-20  # of sum(abs(x) * abs(w)), for a float sum taken in any order
 
@@ -28,14 +28,14 @@ def poisoned(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
     return array
 
 
-def mismatch(op: Op, arrays: Arrays, blocks: Arrays | None, got: Arrays, *, slack: float = 0.0) -> str | None:
+def mismatch(op: Op, arrays: Arrays, blocks: Arrays | None, got: Arrays, *, tolerance: float = 0.0) -> str | None:
     """What is wrong with the outputs `got`, or None.
 
     They must equal the reference, with NaN equal to NaN and -0 to 0. The exception is a matmul of floats: its output
-    must be one that a sum within (SUM_TOLERANCE + slack) * sum(abs(x) * abs(w)) of the true sum would give.
+    must be one that a sum within (SUM_TOLERANCE + tolerance) * sum(abs(x) * abs(w)) of the true sum would give.
     Of a large problem, a spread of rows and columns is checked, and then whatever still looks poisoned.
     """
-    problem = Problem(op, arrays, blocks or {})
+    problem = MatrixCase(op, arrays, blocks or {})
     shape = problem.shape
     for slot in op.output_slots:
         if slot.name not in got:
@@ -44,10 +44,10 @@ def mismatch(op: Op, arrays: Arrays, blocks: Arrays | None, got: Arrays, *, slac
         if array.shape != expected or array.dtype != slot.dtype.numpy:
             return f"{slot.name} is {array.dtype}{list(array.shape)}; expected {slot.dtype.numpy}{list(expected)}"
     rows, columns = _sample(problem)
-    found = _check(problem, got, rows, columns, slack)
+    found = _check(problem, got, rows, columns, tolerance)
     if found or (len(rows), len(columns)) == shape:
         return found
-    return _check(problem, got, *_suspects(got[op.output.name]), slack)
+    return _check(problem, got, *_suspects(got[op.output.name]), tolerance)
 
 
 def relative_error(op: Op, arrays: Arrays, blocks: Arrays | None, y: np.ndarray) -> float:
@@ -57,24 +57,27 @@ def relative_error(op: Op, arrays: Arrays, blocks: Arrays | None, y: np.ndarray)
     """
     exact = replace(op, inputs=(replace(op.x, compute_block=0), *op.inputs[1:]))
     rows, columns = _spread(y.shape[0], _MEASURED_ROWS), _spread(y.shape[1], _SAMPLED_COLUMNS)
-    problem, columns = _part(Problem(exact, arrays, blocks or {}), rows, columns)
+    problem, columns = _part(MatrixCase(exact, arrays, blocks or {}), rows, columns)
     expected = _real(run_reference(exact, problem.arrays, problem.blocks)[op.output.name])
     return _error(_real(y[np.ix_(rows, columns)]), expected)
 
 
-def nest_mismatch(op: Op, arrays: Arrays, attributes: Attributes, got: Arrays, *, slack: float = 0.0) -> str | None:
+def nest_mismatch(op: Op, arrays: Arrays, attributes: Attributes, got: Arrays, *, tolerance: float = 0.0) -> str | None:
     """`mismatch` for a nest. Every element is checked, and only a product that is summed in floats has a tolerance."""
-    return calls_mismatch(op, *lay_out(op, arrays, attributes), got, slack)
+    return calls_mismatch(op, *lay_out(op, arrays, attributes), got, tolerance)
 
 
-def calls_mismatch(op: Op, calls: list[Call], expected: Arrays, got: Arrays, slack: float) -> str | None:
+def calls_mismatch(op: Op, calls: list[Evaluation], expected: Arrays, got: Arrays, tolerance: float) -> str | None:
     """Runs the calls, which write `expected`, and compares."""
     low: Any = None
     high: Any = None
-    if calls and op.is_product and not op.sum_type.is_integer:
+    if calls and op.is_gemm and not op.sum_type.is_integer:
         [call], y, tried = calls, expected[op.output.name], []
         with np.errstate(all="ignore"):
-            sums, reach = call.sums(), call.sums(absolute=True) * (SUM_TOLERANCE + slack) + call.geometry.k * 2.0**-149
+            sums, reach = (
+                call.sums(),
+                call.sums(absolute=True) * (SUM_TOLERANCE + tolerance) + call.problem.k * 2.0**-149,
+            )
             reach[~np.isfinite(reach)] = 0
             for side in sorted(_SPREAD, key=abs, reverse=True):  # the true sum is last, and stays in y
                 call.finish(sums + reach * side)
@@ -117,7 +120,7 @@ def _error(actual: np.ndarray, expected: np.ndarray) -> float:
         return float(error and error / np.linalg.norm(expected[finite]))
 
 
-def _part(whole: Problem, rows: np.ndarray, columns: np.ndarray) -> tuple[Problem, np.ndarray]:
+def _part(whole: MatrixCase, rows: np.ndarray, columns: np.ndarray) -> tuple[MatrixCase, np.ndarray]:
     """The problem for these rows and columns of the output, and its columns: only a matmul can leave some out."""
     if whole.op.kind == "matmul":
         return whole.cut(rows, columns), columns
@@ -125,7 +128,7 @@ def _part(whole: Problem, rows: np.ndarray, columns: np.ndarray) -> tuple[Proble
     return problem, np.arange(whole.shape[1])
 
 
-def _sample(problem: Problem) -> tuple[np.ndarray, np.ndarray]:
+def _sample(problem: MatrixCase) -> tuple[np.ndarray, np.ndarray]:
     op, (rows, columns) = problem.op, problem.shape
     if op.kind != "matmul":
         return _spread(rows, max(_FULL_ELEMENTS // max(columns, 1), 8)), np.arange(columns)
@@ -153,13 +156,13 @@ def _suspects(y: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     return rows, np.sort(np.argsort(-np.count_nonzero(marked[rows], axis=0))[:_SAMPLED_COLUMNS])
 
 
-def _check(whole: Problem, got: Arrays, rows: np.ndarray, columns: np.ndarray, slack: float) -> str | None:
+def _check(whole: MatrixCase, got: Arrays, rows: np.ndarray, columns: np.ndarray, tolerance: float) -> str | None:
     op = whole.op
     if not len(rows):
         return None
     problem, columns = _part(whole, rows, columns)
     if op.kind == "matmul" and not op.x.dtype.is_integer:
-        ranges = {op.output.name: _reachable(problem, SUM_TOLERANCE + slack)}
+        ranges = {op.output.name: _reachable(problem, SUM_TOLERANCE + tolerance)}
     else:
         ranges = {name: (_real(y),) * 3 for name, y in run_reference(op, problem.arrays, problem.blocks).items()}
     for name, (low, expected, high) in ranges.items():
@@ -182,7 +185,7 @@ def _real(array: np.ndarray) -> np.ndarray:
         return array.astype(np.float64)
 
 
-def _reachable(problem: Problem, tolerance: float) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+def _reachable(problem: MatrixCase, tolerance: float) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """The least, the true and the greatest output of a float matmul."""
     low, expected, high = (np.empty(problem.shape) for _ in range(3))
     for down, across, tile, x, w in problem.tiles():

@@ -7,13 +7,13 @@ from typing import Any
 
 import numpy as np
 
-from kgen.reference.nests import run_nest
+from kgen.ir.attributes import Attributes, slide
+from kgen.ir.axes import roles
+from kgen.ir.op import REST, SHIFTS, Grid, Op, Slot, Tensor
+from kgen.ir.rounding import fixed_point
+from kgen.reference.evaluate import run_nest
 from kgen.reference.samples import Sampler
-from kgen.spec.attributes import Attributes, slide
-from kgen.spec.axes import roles
 from kgen.spec.dtypes import BOOL, F32, I64
-from kgen.spec.op import REST, SHIFTS, Grid, Op, Slot, Tensor
-from kgen.spec.rounding import fixed_point
 
 AxisSizes = Mapping[str, Any]
 
@@ -57,7 +57,7 @@ class _NestSampler(Sampler):
         self, op: Op, sizes: AxisSizes, attributes: Attributes, rng: np.random.Generator, extreme: bool
     ) -> None:
         role = roles(op)
-        depth = math.prod(sizes[axis] for axis in (*role.summed, *role.taps)) if op.is_product else 1
+        depth = math.prod(sizes[axis] for axis in (*role.summed, *role.taps)) if op.is_gemm else 1
         super().__init__(op, {"K": depth // attributes.groups}, rng, extreme)
         self.axis_sizes, self.attributes = sizes, attributes
 
@@ -67,7 +67,7 @@ class _NestSampler(Sampler):
     def narrowed(self, tensor: Tensor) -> Tensor:
         """With a range at which a sum of products fits in 64 bits."""
         op, limits = self.op, tensor.grid or tensor.dtype
-        if not (op.is_product and op.sum_type == I64 and tensor in (op.x, op.w) and tensor.dtype.size > 2):
+        if not (op.is_gemm and op.sum_type == I64 and tensor in (op.x, op.w) and tensor.dtype.size > 2):
             return tensor
         low = max(limits.low, min(-_WIDE_OPERANDS, limits.high - 1))
         return replace(tensor, grid=Grid(low, min(limits.high, low + 2 * _WIDE_OPERANDS)))
@@ -90,7 +90,7 @@ class _NestSampler(Sampler):
         if slot := tensor.zero_point:
             self.arrays[slot.name] = self.zero_points(drawn, self.shape_of(tensor, slot))
         if slot := tensor.scale:
-            size = 1 / math.sqrt(max(self.sizes["K"], 1)) if self.op.is_product and tensor is self.op.w else 1
+            size = 1 / math.sqrt(max(self.sizes["K"], 1)) if self.op.is_gemm and tensor is self.op.w else 1
             self.arrays[slot.name] = self.scales(size / spread, self.shape_of(tensor, slot))
 
     def fit_output_grid(self) -> None:

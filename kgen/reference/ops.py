@@ -7,12 +7,12 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from kgen.formats.definition import dequantize
+from kgen.ir.epilogue import epilogue
+from kgen.ir.op import Op, Tensor
 from kgen.reference.activations import quantized_values
-from kgen.reference.formats import dequantize
 from kgen.reference.program import evaluate
 from kgen.spec.dtypes import F32, I32
-from kgen.spec.epilogue import epilogue
-from kgen.spec.op import Op, Tensor
 
 Arrays = Mapping[str, np.ndarray]
 Index = slice | np.ndarray
@@ -27,7 +27,7 @@ def run_reference(op: Op, arrays: Arrays, blocks: Arrays | None = None) -> dict[
 
     Integer sums are exact. Float sums are taken in float64 and rounded once to float32.
     """
-    problem = Problem(op, arrays, blocks or {})
+    problem = MatrixCase(op, arrays, blocks or {})
     rows, columns = problem.shape
     y = np.empty((rows, columns), op.output.dtype.numpy)
     if op.kind == "dequantize":
@@ -40,7 +40,7 @@ def run_reference(op: Op, arrays: Arrays, blocks: Arrays | None = None) -> dict[
             piece = problem.cut(part, _ALL)
             if op.is_dynamic:
                 scales[part] = piece.dynamic_scales()
-                piece = Problem(op, {**piece.arrays, op.output_slots[1].name: scales[part]}, {})
+                piece = MatrixCase(op, {**piece.arrays, op.output_slots[1].name: scales[part]}, {})
             y[part] = piece.finish(None)
         return dict(zip((slot.name for slot in op.output_slots), (y, scales), strict=False))
     for down, across, tile, x, w in problem.tiles():
@@ -65,7 +65,7 @@ def stored(op: Op, values: np.ndarray) -> np.ndarray:
 
 
 @dataclass(frozen=True)
-class Problem:
+class MatrixCase:
     """An op with all its inputs."""
 
     op: Op
@@ -82,7 +82,7 @@ class Problem:
         n, k = op.format.shape(dict(self.blocks)) if op.format else self.arrays[op.w.name].shape
         return (len(self.arrays[op.x.name]), n) if op.kind == "matmul" else (n, k)
 
-    def cut(self, rows: Index, columns: Index) -> Problem:
+    def cut(self, rows: Index, columns: Index) -> MatrixCase:
         """The problem for some of M and some of N."""
         arrays = {}
         for slot in self.op.input_slots:
@@ -91,9 +91,9 @@ class Problem:
                 if axis != "K":
                     array = array[(*(_ALL,) * position, rows if axis == "M" else columns)]
             arrays[slot.name] = array
-        return Problem(self.op, arrays, {name: array[columns] for name, array in self.blocks.items()})
+        return MatrixCase(self.op, arrays, {name: array[columns] for name, array in self.blocks.items()})
 
-    def tiles(self) -> Iterator[tuple[slice, slice, Problem, np.ndarray, np.ndarray]]:
+    def tiles(self) -> Iterator[tuple[slice, slice, MatrixCase, np.ndarray, np.ndarray]]:
         """A matmul's tiles: their rows, their columns, their problem, and their operands in float64."""
         op = self.op
         rows, columns = self.shape

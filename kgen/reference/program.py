@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from kgen.spec.program import Program, Step
+from kgen.ir.program import Program, Step
 
 _PRIMITIVES: dict[str, Callable[..., Any]] = {
     "add": np.add,

@@ -5,11 +5,11 @@ from dataclasses import replace
 
 import numpy as np
 
-from kgen.reference.formats import random_blocks
-from kgen.reference.ops import Problem, run_reference
+from kgen.formats.definition import random_blocks
+from kgen.ir.op import Op, Tensor
+from kgen.reference.ops import MatrixCase, run_reference
 from kgen.spec.dtypes import F32, DType
 from kgen.spec.format import Blocks
-from kgen.spec.op import Op, Tensor
 
 _DRAWN_ELEMENTS = 1 << 21  # a larger array repeats its rows
 _PROBE = slice(0, 48)
@@ -101,7 +101,7 @@ class Sampler:
         output = self.op.output
         assert output.scale is not None and output.grid is not None
         unrounded = replace(self.op, output=replace(output, dtype=F32, grid=None))
-        corner = Problem(unrounded, self.arrays, self.blocks).cut(_PROBE, _PROBE)
+        corner = MatrixCase(unrounded, self.arrays, self.blocks).cut(_PROBE, _PROBE)
         values = np.abs(run_reference(unrounded, corner.arrays, corner.blocks)[output.name])
         values = values[np.isfinite(values) & (values > 0)]
         peak = float(np.quantile(values, 0.98)) if values.size else 1.0

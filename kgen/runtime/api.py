@@ -9,15 +9,15 @@ from typing import Any
 import numpy as np
 
 from kgen.errors import KgenError, TargetError, TensorError, out_of_memory
+from kgen.ir.attributes import Attributes, read_attributes
+from kgen.ir.op import Op
+from kgen.ops.library import load_op
 from kgen.packing.products import SumTooLong
 from kgen.runtime import checks, nest_checks
 from kgen.runtime.memory import HostMemory
 from kgen.runtime.prepared import Prepared
 from kgen.runtime.prepared_nest import PreparedNest
 from kgen.runtime.tensors import DeviceArray, adopt, is_cupy, is_torch
-from kgen.spec.attributes import Attributes, read_attributes
-from kgen.spec.library import load_op
-from kgen.spec.op import Op
 
 TARGETS = ("c", "c:portable", "c:avx2", "c:avx512", "c:avx512vnni", "c:neon", "cuda", "tpc:model", "reference")
 
@@ -164,9 +164,9 @@ def _prepare(
 
         backend = ModelBackend(op, constants)
     else:
-        from kgen.runtime import cpu
+        from kgen.runtime import c
 
-        backend = cpu.open_backend(op, constants, target.partition(":")[2] or _built_isa(op))
+        backend = c.open_backend(op, constants, target.partition(":")[2] or _built_isa(op))
     if op.is_nest:
         return PreparedNest(op, constants, backend, HostMemory)
     return Prepared(op, constants, given, backend, HostMemory, like)

@@ -6,10 +6,10 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from kgen.schedule.choice import Choice
-from kgen.spec.attributes import Attributes
+from kgen.ir.attributes import Attributes
+from kgen.ir.op import Op
+from kgen.ir.problem import Choice
 from kgen.spec.format_columns import Columns, sort_columns
-from kgen.spec.op import Op
 
 
 @dataclass(frozen=True)
@@ -31,7 +31,7 @@ class Constants:
         return replace(self, k=len(columns.sources), blocks=blocks) if columns else self, columns
 
 
-class Plan(Protocol):
+class Launcher(Protocol):
     """One choice, ready for one shape in which M and N are not 0. It may be run from several threads at once."""
 
     workspace_bytes: int  # with room to align a buffer that starts anywhere
@@ -43,14 +43,14 @@ class Plan(Protocol):
         slot's layout, contiguous, aligned to their element, and no output overlaps an input. `workspace` is None,
         to have the plan find its own, or is long enough. On the host they are all NumPy arrays.
 
-        A nest's are flat, and its geometry's views say where the elements lie. Gaps in an output are left as they are.
+        A nest's are flat, and its problem's views say where the elements lie. Gaps in an output are left as they are.
         """
 
 
 class Backend(Protocol):
     """An op's constants, packed for one target. Each `op` below is that op, for one of the types of x.
 
-    `shape` is a Geometry if the op is a nest, and otherwise a Shape.
+    `shape` is a Problem if the op is a nest, and otherwise a Shape.
     """
 
     target: str  # in full, such as "c:avx2" or "cuda:sm_90a"
@@ -60,9 +60,9 @@ class Backend(Protocol):
         """A text that changes with the device, thread count, compiler, library, or any kernel's source."""
 
     def candidates(self, op: Op, shape: Any) -> Sequence[Choice]:
-        """Every legal choice, the cost model's favourite first. Compiles nothing."""
+        """Every legal choice, the cost model's default first. Compiles nothing."""
 
-    def plan(self, op: Op, shape: Any, choice: Choice) -> Plan:
+    def plan(self, op: Op, shape: Any, choice: Choice) -> Launcher:
         """Compiles or loads what the choice needs. Raises Unusable to give way to the next candidate."""
 
 

@@ -58,7 +58,7 @@ _capsule_pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c
 )
 
 
-class View(NamedTuple):
+class DlpackView(NamedTuple):
     pointer: int
     dtype: np.dtype
     shape: tuple[int, ...]
@@ -78,7 +78,7 @@ def _contents(capsule: object) -> tuple[_DLTensor, bool] | None:
     return None
 
 
-def export(name: str, tensor: Any, **options: int) -> View:
+def export(name: str, tensor: Any, **options: int) -> DlpackView:
     """The capsule is never marked as consumed, so the memory lives exactly as long as the view's owner."""
     try:
         try:
@@ -99,10 +99,10 @@ def export(name: str, tensor: Any, **options: int) -> View:
     axes = range(record.rank)
     strides = tuple(record.strides[axis] * dtype.itemsize for axis in axes) if record.strides else None
     shape = tuple(record.shape[axis] for axis in axes)
-    return View((record.data or 0) + record.byte_offset, dtype, shape, strides, capsule, read_only)
+    return DlpackView((record.data or 0) + record.byte_offset, dtype, shape, strides, capsule, read_only)
 
 
-def numpy_view(view: View) -> np.ndarray:
+def numpy_view(view: DlpackView) -> np.ndarray:
     """Touches none of the memory."""
     if 0 in view.shape:
         return np.empty(view.shape, view.dtype)
@@ -111,7 +111,7 @@ def numpy_view(view: View) -> np.ndarray:
     return np.asarray(holder).view(view.dtype)
 
 
-def capsule(view: View, device: tuple[int, int], max_version: tuple[int, int] | None) -> object:
+def capsule(view: DlpackView, device: tuple[int, int], max_version: tuple[int, int] | None) -> object:
     """NumPy makes it, as of plain integers on the host, and its device and type are then put right.
 
     A deleter may be called from any thread and during shutdown, which NumPy's can bear and a ctypes callback cannot.

@@ -7,15 +7,15 @@ from typing import Any
 import numpy as np
 
 from kgen.errors import TensorError
-from kgen.packing.normal import normal_form
-from kgen.reference.formats import dequantize
+from kgen.formats.definition import dequantize
+from kgen.formats.normal import normal_form
+from kgen.ir.op import Op
+from kgen.ops.library import op_for_format
 from kgen.runtime.checks import described
 from kgen.runtime.tensor_files import holds_floats
 from kgen.runtime.tensors import to_host
 from kgen.spec.format import Format, read_format
 from kgen.spec.format_arrays import stored_arrays
-from kgen.spec.library import op_for_format
-from kgen.spec.op import Op
 
 
 class WeightFormat:

@@ -7,10 +7,10 @@ from collections.abc import Iterable
 import numpy as np
 
 from kgen.errors import KgenWarning, SpecError, TensorError
+from kgen.ops.library import op_for_format
 from kgen.runtime.api import prepare
 from kgen.runtime.gguf_file import read_gguf
 from kgen.runtime.prepared import Prepared
-from kgen.spec.library import op_for_format
 
 
 class GgufLayers(dict[str, Prepared]):

@@ -13,7 +13,7 @@ import ml_dtypes
 import numpy as np
 
 from kgen.errors import KgenError, SpecError, TensorError
-from kgen.reference.formats import dequantize
+from kgen.formats.definition import dequantize
 from kgen.spec.document import brief, suggest
 from kgen.spec.format import SCALED, TENSOR_SCALE, Format, read_format
 from kgen.spec.format_layout import BLOCKS
@@ -156,7 +156,7 @@ def _read_file(path: Path) -> _File:
     types = _NEWER_TYPES | {kind.value: (kind.name, *sizes) for kind, sizes in gguf.GGML_QUANT_SIZES.items()}
     tensors: list[GgufTensor] = []
 
-    class Reader(gguf.GGUFReader):
+    class GgufReader(gguf.GGUFReader):
         def _get(self, offset: int, dtype: Any, count: int = 1, override_order: Any = None) -> np.ndarray:
             """Unlike the package's own, this notices the end of the file, and is quick on a large vocabulary."""
             kind = np.dtype(dtype).newbyteorder(override_order or self.byte_order)
@@ -186,7 +186,7 @@ def _read_file(path: Path) -> _File:
             return GgufTensor(name, kind, shape, data.reshape(*rows, k // weights * size))
 
     try:
-        keys = map(Reader(path).get_field, ("split.no", "split.count", "split.tensors.count"))
+        keys = map(GgufReader(path).get_field, ("split.no", "split.count", "split.tensors.count"))
         return _File(tensors, *(None if key is None else int(key.contents()) for key in keys))
     except OSError as error:
         raise TensorError(f"{path}: cannot be read: {error.strerror}") from None

@@ -5,17 +5,19 @@ from typing import Any
 
 import numpy as np
 
-from kgen.runtime.backend import Plan
-from kgen.schedule.choice import Shape
-from kgen.schedule.cpu.job import ALIGNMENT, aligned
+from kgen.emitters.c.job import ALIGNMENT, aligned
+from kgen.ir.op import Op
+from kgen.ir.problem import MatrixShape
+from kgen.runtime.backend import Launcher
 from kgen.spec.format_columns import PADDING, Columns
-from kgen.spec.op import Op
 
 
 class GatheringPlan:
     """Gathers the columns of x before the plan for the sorted K, or those of a dequantized y after it."""
 
-    def __init__(self, plan_for: Callable[[Shape], Plan], op: Op, shape: Shape, columns: Columns) -> None:
+    def __init__(
+        self, plan_for: Callable[[MatrixShape], Launcher], op: Op, shape: MatrixShape, columns: Columns
+    ) -> None:
         self._plan, self._is_output = plan_for(shape._replace(k=len(columns.sources))), op.kind == "dequantize"
         tensor = op.output if self._is_output else op.x
         self._name, self._dtype = tensor.name, tensor.dtype.numpy

@@ -28,8 +28,8 @@ import numpy as np
 import pydantic
 import xxhash
 
+from kgen.emitters.c.packing.formats import aligned_bytes
 from kgen.errors import KgenError
-from kgen.packing.cpu import aligned_bytes
 from kgen.spec.dtypes import DTYPES
 
 VERSION = 1
@@ -40,7 +40,7 @@ _MOST_INDEX_BYTES = 64 << 20
 _TYPES = {dtype.numpy.name: dtype.numpy for dtype in DTYPES.values()}
 
 
-class Entry(pydantic.BaseModel, defer_build=True):
+class ArrayEntry(pydantic.BaseModel, defer_build=True):
     """An array."""
 
     dtype: str  # as NumPy names it
@@ -49,13 +49,13 @@ class Entry(pydantic.BaseModel, defer_build=True):
     xxh3: str
 
 
-class Packing(pydantic.BaseModel, defer_build=True):
+class StoredPacking(pydantic.BaseModel, defer_build=True):
     """What a backend made of the constants. Only the code that `key` stands for can read the rest."""
 
     key: str
     target: str
     state: Any
-    arrays: dict[str, Entry]
+    arrays: dict[str, ArrayEntry]
 
 
 class Index(pydantic.BaseModel, defer_build=True):
@@ -64,8 +64,8 @@ class Index(pydantic.BaseModel, defer_build=True):
     format: str | None  # the spec of its weights' format
     target: str  # as it was asked for
     attributes: dict[str, Any]
-    constants: dict[str, Entry | dict[str, Entry]]  # as `prepare` takes them
-    packing: Packing
+    constants: dict[str, ArrayEntry | dict[str, ArrayEntry]]  # as `prepare` takes them
+    packing: StoredPacking
     data_bytes: Annotated[int, pydantic.Field(ge=0)]
 
 
@@ -78,13 +78,13 @@ class Writer:
         self._arrays: dict[str, tuple[int, np.ndarray]] = {}
         self.data_bytes = 0
 
-    def add(self, array: np.ndarray) -> Entry:
+    def add(self, array: np.ndarray) -> ArrayEntry:
         content = _bytes(array.astype(array.dtype.newbyteorder("<")) if array.dtype.byteorder == ">" else array)
         checksum = xxhash.xxh3_128_hexdigest(content.data)
         if checksum not in self._arrays:
             offset = self.data_bytes + -self.data_bytes % (_PAGE if content.size >= _PAGE else _LINE)
             self._arrays[checksum], self.data_bytes = (offset, content), offset + content.size
-        return Entry(dtype=array.dtype.name, shape=array.shape, offset=self._arrays[checksum][0], xxh3=checksum)
+        return ArrayEntry(dtype=array.dtype.name, shape=array.shape, offset=self._arrays[checksum][0], xxh3=checksum)
 
     def write(self, path: Path, index: Index) -> None:
         text = index.model_dump_json().encode()
@@ -140,15 +140,15 @@ def _mapped(descriptor: int, size: int) -> np.ndarray:
 
 
 @contextmanager
-def opened(path: Path, is_mapped: bool) -> Iterator["Reader"]:
+def opened(path: Path, is_mapped: bool) -> Iterator["LayerReader"]:
     try:
         with path.open("rb") as file:
-            yield Reader(path, file, is_mapped)
+            yield LayerReader(path, file, is_mapped)
     except OSError as error:
         raise KgenError(f"cannot read {path}: {error.strerror or error}") from None
 
 
-class Reader:
+class LayerReader:
     def __init__(self, path: Path, file: io.BufferedReader, is_mapped: bool) -> None:
         self.path, self._file = path, file
         size, head = os.fstat(file.fileno()).st_size, file.read(_START.size)
@@ -173,7 +173,7 @@ class Reader:
     def damaged(self, how: str) -> KgenError:
         return KgenError(f"{self.path} is damaged: {how}. Copy it or save it again")
 
-    def array(self, name: str, entry: Entry) -> np.ndarray:
+    def array(self, name: str, entry: ArrayEntry) -> np.ndarray:
         """Read from the file, or a read-only view of it if it is mapped."""
         dtype = _TYPES.get(entry.dtype) or np.dtype(entry.dtype)
         size = math.prod(entry.shape) * dtype.itemsize

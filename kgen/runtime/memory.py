@@ -7,7 +7,7 @@ from typing import Any, Protocol
 import numpy as np
 
 from kgen.errors import TensorError
-from kgen.runtime.backend import Plan
+from kgen.runtime.backend import Launcher
 from kgen.runtime.tensors import Array, is_torch, torch_dtypes
 
 
@@ -29,7 +29,7 @@ class Memory(Protocol):
 
     def workspace(self, array: Array, needed: int, tensors: Mapping[str, Any]) -> Any: ...
 
-    def run(self, plan: Plan, tensors: Mapping[str, Any], workspace: Any) -> None: ...
+    def run(self, plan: Launcher, tensors: Mapping[str, Any], workspace: Any) -> None: ...
 
 
 def check_workspace(size: int, needed: int, is_contiguous: bool, overlapped: str | None) -> None:
@@ -116,5 +116,5 @@ class HostMemory:
         check_workspace(array.nbytes, needed, array.flags.c_contiguous and array.flags.writeable, overlapped)
         return array
 
-    def run(self, plan: Plan, tensors: Mapping[str, Any], workspace: Any) -> None:
+    def run(self, plan: Launcher, tensors: Mapping[str, Any], workspace: Any) -> None:
         plan.run(tensors, workspace)

@@ -6,20 +6,20 @@ from typing import Any
 import numpy as np
 
 from kgen.errors import TensorError
+from kgen.ir.attributes import Attributes
+from kgen.ir.op import Op, Slot
+from kgen.ir.shapes import Sizes
 from kgen.packing.products import check_offset, fold_product, weight_matrices
 from kgen.runtime import checks
 from kgen.runtime.backend import Constants
 from kgen.runtime.tensors import Array, to_host
-from kgen.spec.attributes import Attributes
 from kgen.spec.dtypes import BY_NUMPY, I32
-from kgen.spec.op import Op, Slot
-from kgen.spec.sizes import Sizes
 
 OFFSET = "offset"
 
 
 def has_offset(op: Op, given: Mapping[str, Any]) -> bool:
-    return op.is_product and OFFSET in given and all(slot.name != OFFSET for slot in op.input_slots)
+    return op.is_gemm and OFFSET in given and all(slot.name != OFFSET for slot in op.input_slots)
 
 
 def for_type_of(op: Op, x: Array) -> Op:
@@ -40,14 +40,14 @@ def is_converted(slot: Slot) -> bool:
 def check_nest_constants(op: Op, given: Mapping[str, Any], attributes: Attributes) -> Constants:
     """Any input may be constant, but for the x of anything other than a map."""
     slots = {slot.name: slot for slot in op.input_slots}
-    checks.check_names(op, given, [*slots, *[OFFSET] * op.is_product])
+    checks.check_names(op, given, [*slots, *[OFFSET] * op.is_gemm])
     arrays = {name: to_host(name, value) for name, value in given.items() if name in slots}
     for tensor in op.inputs:
         if tensor.name in arrays and tensor is op.x and (op.kind != "map" or len(op.x.choices) > 1):
             raise TensorError(f"{tensor.name} is what {op.name} runs on, so it is no constant. Pass it to dispatch")
         if tensor.name in arrays and tensor.follows_x:
             raise TensorError(f"{tensor.name} has the type of {op.x.name}, which is not known yet. Pass it to dispatch")
-    is_packed = op.is_product and op.w.name in arrays
+    is_packed = op.is_gemm and op.w.name in arrays
     if is_packed and (missing := [slot.name for slot in op.w.grid_slots if slot.name not in arrays]):
         raise TensorError(f"{op.name} needs {', '.join(missing)}: weights and their grids are packed by prepare")
     shapes = {name: array.shape for name, array in arrays.items()}

@@ -11,17 +11,17 @@ from typing import Any, Self
 import numpy as np
 
 from kgen.errors import KgenError, KgenWarning, TargetError, TensorError
+from kgen.ir.epilogue import ACC
+from kgen.ir.op import Op, Tensor
+from kgen.ir.problem import Choice
 from kgen.runtime import checks, records
-from kgen.runtime.backend import Backend, Constants, Plan, Unusable
+from kgen.runtime.backend import Backend, Constants, Launcher, Unusable
+from kgen.runtime.fast_call import Shortcut
 from kgen.runtime.memory import HostMemory, Memory
-from kgen.runtime.shortcut import Shortcut
 from kgen.runtime.signature import Output, Signature, read_signature
 from kgen.runtime.tensors import Array, DeviceArray, adopt, is_lazy
-from kgen.schedule.choice import Choice
 from kgen.spec.dtypes import DType
-from kgen.spec.epilogue import ACC
 from kgen.spec.expr import Binary, Name
-from kgen.spec.op import Op, Tensor
 
 SIGNATURES_KEPT = 1024
 
@@ -52,7 +52,7 @@ class Prepared:
 
     def _forget_plans(self) -> None:
         """Plans hold the addresses of the packed constants, so no copy may take them along."""
-        self._plans: dict[tuple, tuple[Signature, Choice | None, Plan | None]] = {}
+        self._plans: dict[tuple, tuple[Signature, Choice | None, Launcher | None]] = {}
         self._shortcuts: dict[tuple, Shortcut] = {}
 
     def __copy__(self) -> Self:
@@ -102,7 +102,7 @@ class Prepared:
         return read_signature(self.op, self._names, self._n, self._k, adopted(tensors))
 
     def candidates(self, tensors: Mapping[str, Any]) -> list[Choice]:
-        """Every way to run a call with these tensors, the cost model's favourite first."""
+        """Every way to run a call with these tensors, the cost model's default first."""
         signature = self.signature(tensors)
         return [] if _is_empty(signature) else list(self.backend.candidates(signature.op, signature.shape))
 
@@ -128,7 +128,7 @@ class Prepared:
         layer._tuned_as = self.op
         return layer
 
-    def _planned(self, arrays: Mapping[str, Array]) -> tuple[Signature, Choice | None, Plan | None]:
+    def _planned(self, arrays: Mapping[str, Array]) -> tuple[Signature, Choice | None, Launcher | None]:
         if self._generation != (generation := records.generation()):
             self._generation = generation
             self._forget_plans()
@@ -141,7 +141,7 @@ class Prepared:
             self._plans[key] = planned
         return planned
 
-    def _select(self, signature: Signature) -> tuple[Choice, Plan]:
+    def _select(self, signature: Signature) -> tuple[Choice, Launcher]:
         """A stored winner if it is still legal, then the cost model's order."""
         op, shape = signature.op, signature.shape
         choices = list(self.backend.candidates(op, shape))

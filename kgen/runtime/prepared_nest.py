@@ -7,21 +7,20 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from kgen.errors import TensorError
+from kgen.ir.binding import bind, summed_last
+from kgen.ir.op import Op, Slot
+from kgen.ir.problem import Choice, Problem, Strided
+from kgen.ir.shapes import Sizes
 from kgen.packing.products import check_sum_length, is_wide, longest_sum
-from kgen.reference.nests import of_nothing
+from kgen.reference.evaluate import of_nothing
 from kgen.runtime import checks, nest_checks, records
-from kgen.runtime.backend import Backend, Constants, Plan
+from kgen.runtime.backend import Backend, Constants, Launcher
+from kgen.runtime.fast_call import NestShortcut
 from kgen.runtime.memory import HostMemory, Memory, check_distinct_elements, check_host_output
 from kgen.runtime.prepared import SIGNATURES_KEPT, Prepared, adopted, checked_outputs
-from kgen.runtime.shortcut import NestShortcut
 from kgen.runtime.signature import Output, Signature
 from kgen.runtime.tensors import Array, DeviceArray, adopt, to_host
 from kgen.runtime.views import spanned, transposed
-from kgen.schedule.choice import Choice
-from kgen.spec.binding import geometries, summed_last
-from kgen.spec.geometry import Geometry, Strided
-from kgen.spec.op import Op, Slot
-from kgen.spec.sizes import Sizes
 
 
 class _Source(NamedTuple):
@@ -39,7 +38,7 @@ class _Call:
     outputs: tuple[Output, ...]
     extent: int  # of an indexed axis
     unproven_k: int  # the length of a 64-bit sum that may wrap, for all that types and constants tell; otherwise 0
-    plans: dict[tuple[Strided, ...], list[tuple[Choice, Plan]]]  # by the places of the outputs
+    plans: dict[tuple[Strided, ...], list[tuple[Choice, Launcher]]]  # by the places of the outputs
 
 
 class PreparedNest(Prepared):
@@ -47,7 +46,7 @@ class PreparedNest(Prepared):
         super().__init__(op, constants, constants.shapes, backend, memory_like, None)
         self._attributes = constants.attributes
         self._constant_places = {name: Strided.dense(shape) for name, shape in constants.shapes.items()}
-        self._is_packed = op.is_product and op.w.name in constants.shapes
+        self._is_packed = op.is_gemm and op.w.name in constants.shapes
         wanted = [
             slot.name for slot in op.input_slots if slot.role == "zero_point" or (op.index and slot == op.index.slot)
         ]
@@ -68,9 +67,9 @@ class PreparedNest(Prepared):
         return _room(self._plans_for(self._call(adopted(tensors))))
 
     def signature(self, tensors: Mapping[str, Any]) -> Signature:
-        """Its shape is the call's first geometry, or None if there is nothing to do."""
+        """Its shape is the call's first problem, or None if there is nothing to do."""
         call = self._call(adopted(tensors))
-        return Signature(call.op, next(iter(self._geometries(call, ())), None), (), call.outputs)
+        return Signature(call.op, next(iter(self._problems(call, ())), None), (), call.outputs)
 
     def choice(self, tensors: Mapping[str, Any]) -> Choice | None:
         return next((choice for choice, _ in self._plans_for(self._call(adopted(tensors)))), None)
@@ -109,7 +108,7 @@ class PreparedNest(Prepared):
                 sources.append(_Source(slot, Strided.stored(array.shape, order), order))
         outputs = tuple(Output(slot, sizes.shape(slot), sizes.shape(slot)) for slot in op.output_slots)
         call = _Call(op, tuple(sources), outputs, sizes.of[op.index.indexes or ""] if op.index else 0, 0, {})
-        k = max((geometry.k for geometry in self._geometries(call, ())), default=0) if is_wide(op) else 0
+        k = max((problem.k for problem in self._problems(call, ())), default=0) if is_wide(op) else 0
         return replace(call, unproven_k=k) if k and k > longest_sum(op, self._values) else call
 
     def _check_sum(self, call: _Call, tensors: Mapping[str, Any]) -> None:
@@ -123,22 +122,20 @@ class PreparedNest(Prepared):
                 f"pass the 64-bit accumulator; the limit is {most}. Split K over several calls, or make one of them f32"
             )
 
-    def _geometries(self, call: _Call, outputs: tuple[Strided, ...]) -> tuple[Geometry, ...]:
+    def _problems(self, call: _Call, outputs: tuple[Strided, ...]) -> tuple[Problem, ...]:
         places = self._constant_places | {source.slot.name: source.place for source in call.sources}
         places |= {output.slot.name: place for output, place in zip(call.outputs, outputs, strict=False)}
-        found = geometries(call.op, places, self._attributes, self._is_packed)
-        for geometry in found:
-            checks.check_sizes(call.op, geometry.k, *(geometry.sizes if call.op.kind != "map" else ()))
-            if call.op.is_product and not self._is_packed:
-                check_sum_length(call.op, self._values, geometry.k)
+        found = bind(call.op, places, self._attributes, self._is_packed)
+        for problem in found:
+            checks.check_sizes(call.op, problem.k, *(problem.sizes if call.op.kind != "map" else ()))
+            if call.op.is_gemm and not self._is_packed:
+                check_sum_length(call.op, self._values, problem.k)
         return found
 
-    def _plans_for(self, call: _Call, outputs: tuple[Strided, ...] = ()) -> list[tuple[Choice, Plan]]:
+    def _plans_for(self, call: _Call, outputs: tuple[Strided, ...] = ()) -> list[tuple[Choice, Launcher]]:
         """No `outputs` are dense ones."""
         if (plans := call.plans.get(outputs)) is None:
-            signatures = [
-                Signature(call.op, geometry, (), call.outputs) for geometry in self._geometries(call, outputs)
-            ]
+            signatures = [Signature(call.op, problem, (), call.outputs) for problem in self._problems(call, outputs)]
             plans = call.plans[outputs] = [self._select(signature) for signature in signatures]
         return plans
 
@@ -207,7 +204,7 @@ def _is_aligned(array: Array) -> bool:
     return array.flags.aligned if isinstance(array, np.ndarray) else not array.pointer % array.dtype.itemsize
 
 
-def _room(plans: list[tuple[Choice, Plan]]) -> int:
+def _room(plans: list[tuple[Choice, Launcher]]) -> int:
     return max((plan.workspace_bytes for _, plan in plans), default=0)
 
 

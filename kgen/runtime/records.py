@@ -15,8 +15,7 @@ from typing import Annotated, Literal
 import pydantic
 
 from kgen.errors import KgenError, KgenWarning
-from kgen.schedule.choice import Shape
-from kgen.spec.geometry import Geometry
+from kgen.ir.problem import MatrixShape, Problem
 from kgen.spec.search import Stamp, kgen_path, stamp
 from kgen.toolchain import cache, upkeep
 
@@ -32,7 +31,7 @@ _stores = itertools.count(1)
 _generation = 0
 
 
-class Record(pydantic.BaseModel, defer_build=True):
+class TuningRecord(pydantic.BaseModel, defer_build=True):
     """Choices are given as their `str`."""
 
     version: Literal[1]
@@ -43,13 +42,13 @@ class Record(pydantic.BaseModel, defer_build=True):
     device: str = ""  # likewise, where it ran
     choice: str
     seconds: Seconds
-    timed: dict[str, Seconds] = {}  # every right candidate so far, the cost model's favourite first
+    timed: dict[str, Seconds] = {}  # every right candidate so far, the cost model's default first
     rejected: dict[str, str] = {}  # with the reason
     finished: bool = True
 
     @property
     def name(self) -> str:
-        return _name(self.key, Shape(*(self.shape[axis] for axis in ("m", "n", "k"))), self.pattern)  # type: ignore[index]
+        return _name(self.key, MatrixShape(*(self.shape[axis] for axis in ("m", "n", "k"))), self.pattern)  # type: ignore[index]
 
 
 def bucket(m: int) -> int:
@@ -66,46 +65,46 @@ def folder() -> Path:
     return cache.cache_folder() / upkeep.RECORDS
 
 
-def pattern_of(shape: Shape | Geometry) -> str:
-    return cache.checksum(shape.pattern.encode())[:16] if isinstance(shape, Geometry) else ""
+def pattern_of(shape: MatrixShape | Problem) -> str:
+    return cache.checksum(shape.pattern.encode())[:16] if isinstance(shape, Problem) else ""
 
 
-def _name(key: str, shape: Shape | Geometry, pattern: str) -> str:
+def _name(key: str, shape: MatrixShape | Problem, pattern: str) -> str:
     sizes = f"{bucket(shape.m)}x{shape.n}x{shape.k}"
     return f"{cache.checksum(key.encode())[:32]}/{sizes}{pattern and '-'}{pattern}.json"
 
 
-def record_path(key: str, shape: Shape | Geometry) -> Path:
+def record_path(key: str, shape: MatrixShape | Problem) -> Path:
     return folder() / _name(key, shape, pattern_of(shape))
 
 
-def find(key: str, shape: Shape | Geometry) -> Record | None:
+def find(key: str, shape: MatrixShape | Problem) -> TuningRecord | None:
     name = _name(key, shape, pattern_of(shape))
     shipped = (_shipped(path, seen).get(name) for root in kgen_path() if (seen := stamp(path := root / EXPORTED)))
     return _stored(name) or next(filter(None, shipped), None)
 
 
-def lookup(key: str, shape: Shape | Geometry) -> str | None:
+def lookup(key: str, shape: MatrixShape | Problem) -> str | None:
     """The `str` of the stored choice. The caller checks that it is still a candidate."""
     record = find(key, shape)
     return record.choice if record else None
 
 
-def store(record: Record) -> None:
+def store(record: TuningRecord) -> None:
     global _generation
     with cache.writing():
         cache.write_whole(folder() / record.name, record.model_dump_json(indent=1).encode())
     _generation = next(_stores)
 
 
-def every_record() -> list[Record]:
+def every_record() -> list[TuningRecord]:
     """Those in the cache that are not damaged."""
     return list(
         filter(None, (_stored(f"{path.parent.name}/{path.name}") for path in sorted(folder().glob("*/*.json"))))
     )
 
 
-def merge(records: Iterable[Record]) -> int:
+def merge(records: Iterable[TuningRecord]) -> int:
     """Stores each that is better than the one in its place, and returns how many were."""
     count = 0
     for record in records:
@@ -115,7 +114,7 @@ def merge(records: Iterable[Record]) -> int:
     return count
 
 
-def _merit(record: Record, rival: Record) -> tuple[bool, bool, int, float]:
+def _merit(record: TuningRecord, rival: TuningRecord) -> tuple[bool, bool, int, float]:
     """A winner that failed elsewhere loses. Times count by the row, since a bucket has several M."""
     tried = len(record.timed) + len(record.rejected)
     return record.choice not in rival.rejected, record.finished, tried, record.shape["m"] / record.seconds
@@ -133,7 +132,7 @@ def export(path: Path) -> int:
     return len(records)
 
 
-def read_export(path: Path) -> list[Record]:
+def read_export(path: Path) -> list[TuningRecord]:
     try:
         with path.open("rb") as file:
             content = file.read(MAX_EXPORT_BYTES + 1)
@@ -141,7 +140,7 @@ def read_export(path: Path) -> list[Record]:
             raise KgenError(f"{path}: a file of tuning records may have at most {MAX_EXPORT_BYTES >> 20} MiB")
         match json.loads(content):
             case {"version": 1, "records": list(records)}:
-                return [Record.model_validate(record) for record in records]
+                return [TuningRecord.model_validate(record) for record in records]
             case {"version": int(version), "records": _} if version > VERSION:
                 raise KgenError(f"{path}: this kgen reads records of version {VERSION}, not {version}. Upgrade kgen")
     except OSError as error:
@@ -151,17 +150,17 @@ def read_export(path: Path) -> list[Record]:
     raise KgenError(f"{path} is damaged, or is not a file that `kgen records export` wrote")
 
 
-def _stored(name: str) -> Record | None:
+def _stored(name: str) -> TuningRecord | None:
     try:
         content = (folder() / name).read_bytes()
-        record = Record.model_validate_json(content)
+        record = TuningRecord.model_validate_json(content)
     except (OSError, ValueError):
         return None
     return record if record.name == name else None
 
 
 @lru_cache(maxsize=32)
-def _shipped(path: Path, _: Stamp) -> dict[str, Record]:
+def _shipped(path: Path, _: Stamp) -> dict[str, TuningRecord]:
     try:
         return {record.name: record for record in read_export(path)}
     except KgenError as error:

@@ -14,19 +14,19 @@ import numpy as np
 
 import kgen
 from kgen.errors import KgenError, KgenWarning, TargetError
+from kgen.ir.attributes import read_attributes
+from kgen.ir.op import Op
+from kgen.ops.serialized import op_from_specs, op_specs
 from kgen.runtime import api, checks
 from kgen.runtime.backend import Constants
 from kgen.runtime.memory import HostMemory
 from kgen.runtime.prepared import Prepared
 from kgen.runtime.prepared_nest import PreparedNest
 from kgen.runtime.tensors import to_host
-from kgen.spec.attributes import read_attributes
-from kgen.spec.carried import op_from_specs, op_specs
 from kgen.spec.format_arrays import stored_arrays
-from kgen.spec.op import Op
 
 if TYPE_CHECKING:
-    from kgen.runtime.layer_file import Reader
+    from kgen.runtime.layer_file import LayerReader
 
 FilePath = str | os.PathLike[str]
 
@@ -48,7 +48,7 @@ def save(
     if isinstance(layer, PreparedNest):
         state["shapes"] = {name: place.shape for name, place in layer._constant_places.items()}
         arrays |= layer._values
-    packing = layer_file.Packing(
+    packing = layer_file.StoredPacking(
         key=snapshots.packing_key(),
         target=layer.target,
         state=snapshots.plain(state),
@@ -84,7 +84,7 @@ def load(path: FilePath, *, target: str | None = None, mmap: bool = False) -> Pr
         return _read_layer(reader, target)
 
 
-def _read_layer(reader: "Reader", target: str | None) -> Prepared:
+def _read_layer(reader: "LayerReader", target: str | None) -> Prepared:
     from kgen.runtime import snapshots
 
     index, packing = reader.index, reader.index.packing
@@ -143,7 +143,7 @@ def _resolved(op: Op, asked: str | None, saved: str) -> str:
     return f"c:{api._built_isa(op) or cc.host_isa()}" if target == "c" else target
 
 
-def _as_packed(reader: "Reader", op: Op) -> Prepared:
+def _as_packed(reader: "LayerReader", op: Op) -> Prepared:
     from kgen.runtime import snapshots
 
     packing = reader.index.packing

@@ -8,11 +8,11 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from kgen.errors import TensorError
+from kgen.ir.op import Op, Slot
+from kgen.ir.problem import MatrixShape
 from kgen.runtime import checks
 from kgen.runtime.tensors import Array
-from kgen.schedule.choice import Shape
 from kgen.spec.dtypes import BY_NUMPY
-from kgen.spec.op import Op, Slot
 
 
 class Input(NamedTuple):
@@ -31,7 +31,7 @@ class Output(NamedTuple):
 @dataclass(frozen=True)
 class Signature:
     op: Op  # for this type of x
-    shape: Any  # a Shape, or a nest's Geometry
+    shape: Any  # a MatrixShape, or a nest's Problem
     inputs: tuple[Input, ...]
     outputs: tuple[Output, ...]
 
@@ -40,7 +40,7 @@ def read_signature(op: Op, constants: Collection[str], n: int | None, k: int, gi
     checks.check_call_names(op, constants, given)
     if op.kind == "dequantize":
         assert n is not None
-        return Signature(op, Shape(1, n, k), (), (Output(op.output.slot, (n, k), (n, k)),))
+        return Signature(op, MatrixShape(1, n, k), (), (Output(op.output.slot, (n, k), (n, k)),))
 
     given = {name: array.T if checks.is_transposed(op, name) else array for name, array in given.items()}
     x = given[op.x.name]
@@ -52,7 +52,7 @@ def read_signature(op: Op, constants: Collection[str], n: int | None, k: int, gi
     if not x.shape or (op.x.transposed and len(x.shape) != 2):
         raise TensorError(f"{op.x.name} is {checks.described(x)}; expected [{', '.join(op.x.layout)}]")
     rows = x.shape[:-1]
-    shape = Shape(math.prod(rows), x.shape[-1] if n is None else n, k)
+    shape = MatrixShape(math.prod(rows), x.shape[-1] if n is None else n, k)
     checks.check_sizes(op, *shape)
 
     inputs = []

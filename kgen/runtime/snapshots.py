@@ -12,19 +12,19 @@ from typing import Any, NamedTuple
 import numpy as np
 
 import kgen
+from kgen.emitters.c.igemm_method import IgemmArithmetic
+from kgen.emitters.c.isa import Isa
+from kgen.emitters.c.packing.formats import aligned_bytes
 from kgen.errors import TargetError
-from kgen.packing.cpu import aligned_bytes
+from kgen.ir.op import Op
 from kgen.packing.offsets import Folding
 from kgen.runtime.backend import Backend
 from kgen.runtime.tensors import DeviceArray
-from kgen.schedule.cpu.isa import Isa
-from kgen.schedule.cpu.product_method import Arithmetic
-from kgen.spec.op import Op
 from kgen.toolchain.cache import checksum
 
 Arrays = dict[str, np.ndarray]
 
-_RECORDS = {record.__name__: record for record in (Folding, Arithmetic, Isa)}
+_RECORDS = {record.__name__: record for record in (Folding, IgemmArithmetic, Isa)}
 _OF_THIS_PROCESS = ("bind", "processor", "arrays", "method", "device", "memory_like", "_weights", "target")
 
 
@@ -32,7 +32,10 @@ _OF_THIS_PROCESS = ("bind", "processor", "arrays", "method", "device", "memory_l
 def packing_key() -> str:
     """Changes with any code that could change what packed constants mean."""
     package = Path(kgen.__file__).parent
-    layers = (package / layer for layer in ("spec", "reference", "packing", "schedule", "emitters", "runtime"))
+    layers = (
+        package / layer
+        for layer in ("spec", "ir", "ops", "formats", "reference", "packing", "schedule", "emitters", "runtime")
+    )
     files = sorted(path for layer in layers for path in layer.rglob("*") if path.suffix in (".py", ".j2"))
     return checksum(b"\0".join([kgen.__version__.encode(), *(path.read_bytes() for path in files)]))[:32]
 
@@ -114,8 +117,8 @@ def _made(kind: type, members: Mapping[str, Any]) -> Any:
 
 
 def on_cpu(op: Op, state: Mapping[str, Any], arrays: Arrays) -> Backend:
-    from kgen.runtime.cpu import backend, native, processor
-    from kgen.schedule.cpu.method import method_for
+    from kgen.emitters.c.method import method_for
+    from kgen.runtime.c import backend, native, processor
 
     isa = state["isa"]
     own = {"bind": native.bind, "processor": processor.this_processor(), "arrays": arrays, "target": f"c:{isa.name}"}

@@ -89,12 +89,12 @@ class DeviceArray:
 
         if dl_device == (dlpack.CPU, 0) and copy is not False:
             values = download(self)
-            view = dlpack.View(values.ctypes.data, self.dtype, self.shape, values.strides, values, False)
+            view = dlpack.DlpackView(values.ctypes.data, self.dtype, self.shape, values.strides, values, False)
             return dlpack.capsule(view, (dlpack.CPU, 0), max_version)
         if dl_device not in (None, self.__dlpack_device__()):
             raise BufferError(f"an array on GPU {self.device} cannot be given on the DLPack device {dl_device}")
         array = hand_over(self, None if stream == _NO_STREAM else stream or _LEGACY_STREAM, bool(copy))
-        view = dlpack.View(array.pointer, array.dtype, array.shape, array.strides, array, array.read_only)
+        view = dlpack.DlpackView(array.pointer, array.dtype, array.shape, array.strides, array, array.read_only)
         return dlpack.capsule(view, self.__dlpack_device__(), max_version)
 
 

@@ -2,8 +2,8 @@
 
 import numpy as np
 
+from kgen.ir.problem import Strided
 from kgen.runtime.tensors import Array, DeviceArray
-from kgen.spec.geometry import Strided
 
 
 def spanned(array: Array) -> tuple[Array, Strided] | None:

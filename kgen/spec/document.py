@@ -97,7 +97,7 @@ def read_document(path: Path | str, content: bytes | None = None) -> Document:
     content = read_content(path) if content is None else content
     if len(content) > MAX_BYTES:
         raise SpecError(f"{path}: a spec may have at most {MAX_BYTES} bytes")
-    reader = _Reader(path, yaml.parse(content, _LOADER))
+    reader = _YamlReader(path, yaml.parse(content, _LOADER))
     try:
         data = reader.document()
     except yaml.MarkedYAMLError as error:
@@ -130,7 +130,7 @@ def _syntax_error(path: Path, content: bytes, error: yaml.MarkedYAMLError) -> Sp
     return _error(path, line + 1, (), f"not valid YAML: {error.problem}{context}")
 
 
-class _Reader:
+class _YamlReader:
     """Builds data from the parser's events, so that a limit stops the work as soon as it is passed."""
 
     def __init__(self, path: Path, events: Iterator[Any]) -> None:

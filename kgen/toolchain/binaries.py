@@ -16,7 +16,7 @@ from kgen.emitters.source import Source
 from kgen.errors import KgenWarning, TargetError
 from kgen.spec.search import kgen_path
 from kgen.toolchain import cache
-from kgen.toolchain.manifest import Kernel, Manifest, read_manifest
+from kgen.toolchain.manifest import BuiltKernel, Manifest, read_manifest
 
 _COMPILERS = {"c": "kgen.toolchain.cc", "cuda": "kgen.toolchain.nvrtc", "tpc": "kgen.toolchain.tpc"}
 
@@ -140,7 +140,7 @@ def cached_files(source: Source) -> list[Path] | None:
     return [folder / name for name in names] if names else None
 
 
-def adopt(source_digest: str, kernel: Kernel, build: Path) -> None:
+def adopt(source_digest: str, kernel: BuiltKernel, build: Path) -> None:
     """Gives the cache a build's kernel, unless it has it."""
     stem = kernel.binary.rpartition(".")[0]
 

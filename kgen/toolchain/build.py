@@ -14,19 +14,19 @@ from typing import NamedTuple
 import kgen
 from kgen.emitters.source import Source
 from kgen.errors import KgenError, SpecError, TargetError
-from kgen.spec.carried import op_files
-from kgen.spec.library import is_built_in
-from kgen.spec.op import Op
+from kgen.ir.op import Op
+from kgen.ops.library import is_built_in
+from kgen.ops.serialized import op_files
 from kgen.spec.search import RESOLVED
 from kgen.toolchain import binaries, c_library, cache, manifest
 from kgen.toolchain.build_folder import BuildFolder
-from kgen.toolchain.manifest import Kernel, Manifest, Variant
+from kgen.toolchain.manifest import BuiltKernel, Manifest, Variant
 from kgen.toolchain.workers import Workers
 
 Progress = Callable[[str, int, int], None]  # the stage, how many steps are done, and how many there are
 
 
-class Machine(NamedTuple):
+class BuildMachine(NamedTuple):
     target: str
     name: str  # an instruction set or an architecture
     is_complete: bool = False  # for C: with the kernels that are otherwise left to their first use
@@ -45,7 +45,7 @@ class Report:
 
 
 def build(
-    ops: Sequence[Op], folder: Path, machines: Sequence[Machine], jobs: int = 1, progress: Progress | None = None
+    ops: Sequence[Op], folder: Path, machines: Sequence[BuildMachine], jobs: int = 1, progress: Progress | None = None
 ) -> Report:
     """Makes `folder` hold exactly these ops. Only what has changed is emitted, and only what is new is compiled."""
     try:
@@ -69,7 +69,7 @@ def _locked(folder: Path) -> Iterator[None]:
 
 
 class _Build:
-    def __init__(self, folder: Path, machines: Sequence[Machine], workers: Workers, progress: Progress) -> None:
+    def __init__(self, folder: Path, machines: Sequence[BuildMachine], workers: Workers, progress: Progress) -> None:
         self.folder, self.machines, self.workers, self.progress = folder, machines, workers, progress
         self.compilers = {machine.target: binaries.compiler(machine.target).compiler_version() for machine in machines}
         self.files = BuildFolder(folder)
@@ -101,7 +101,7 @@ class _Build:
         self.report.removed = self.files.commit(self.new)
         return self.report
 
-    def outdated(self, ops: Sequence[Op]) -> list[tuple[Op, Machine]]:
+    def outdated(self, ops: Sequence[Op]) -> list[tuple[Op, BuildMachine]]:
         """What must be emitted. The rest is carried over from the last build."""
         tasks = []
         for op in ops:
@@ -121,7 +121,7 @@ class _Build:
                     tasks.append((op, machine))
         return tasks
 
-    def emit(self, tasks: list[tuple[Op, Machine]]) -> dict[str, Source]:
+    def emit(self, tasks: list[tuple[Op, BuildMachine]]) -> dict[str, Source]:
         sources: dict[str, Source] = {}
         for done, ((op, machine), result) in enumerate(self.workers.map(_emit, tasks, fewest=24), 1):
             variant = self.new.ops[op.name][str(machine)]
@@ -200,12 +200,12 @@ class _Build:
         uses = Counter(stem.lower() for stem in (*plain.values(), *kept.values()))
         return kept | {d: stem if uses[stem.lower()] == 1 else f"{stem}_{d[:8]}" for d, stem in plain.items()}
 
-    def place(self, source: Source, stem: str, files: list[Path]) -> Kernel:
+    def place(self, source: Source, stem: str, files: list[Path]) -> BuiltKernel:
         tools = binaries.compiler(source.target)
         # The source is written first, so that `make` finds the binary newer.
         contents = {stem + tools.SOURCE_SUFFIX: source.text.encode()}
         contents |= {stem + path.name.removeprefix(source.name): path.read_bytes() for path in files}
-        return Kernel(
+        return BuiltKernel(
             name=source.name,
             target=source.target,
             machine=source.machine,
@@ -234,7 +234,7 @@ def _plain_stem(source: Source) -> str:
     return f"{source.target}/{source.name}" + ("" if source.machine in source.name else f"_{source.machine}")
 
 
-def _emit(task: tuple[Op, Machine]) -> tuple[dict[str, Source], str] | str:
+def _emit(task: tuple[Op, BuildMachine]) -> tuple[dict[str, Source], str] | str:
     """The sources by digest and the op's part of the C library, or why the machine cannot run the op."""
     (op, machine), records = task, ""
     try:
@@ -272,7 +272,7 @@ def _empty_manifest() -> Manifest:
     return Manifest(version=1, kgen=kgen.__version__, host=binaries.host(), ops={}, kernels={})
 
 
-def _fingerprint(op: Op, machine: Machine) -> str:
+def _fingerprint(op: Op, machine: BuildMachine) -> str:
     """Changes with anything that could change the op's sources."""
     return cache.checksum(f"{_generator_digest()} {machine!r} {op!r}".encode())[:32]
 

@@ -22,7 +22,7 @@ def inside_the_build(path: str) -> str:
 BuildPath = Annotated[str, pydantic.AfterValidator(inside_the_build)]
 
 
-class Kernel(pydantic.BaseModel, defer_build=True):
+class BuiltKernel(pydantic.BaseModel, defer_build=True):
     """One translation unit, compiled."""
 
     name: str
@@ -47,7 +47,7 @@ class Manifest(pydantic.BaseModel, defer_build=True):
     kgen: str
     host: str = ""  # the system and architecture that its C kernels are for
     ops: dict[str, dict[str, Variant]]  # by name, then by machine, as in "c:avx2" or "cuda:sm_80"
-    kernels: dict[str, Kernel]  # by the digest of their source
+    kernels: dict[str, BuiltKernel]  # by the digest of their source
     specs: dict[BuildPath, str] = {}  # the specs of ops that are not built in, with their SHA-256
     libraries: dict[BuildPath, str] = {}  # the C library and its header, and the sources of Gaudi's, likewise
     library_inputs: str = ""  # a digest of what the C library was made from

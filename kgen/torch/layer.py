@@ -7,14 +7,14 @@ import torch
 from torch import Tensor
 
 from kgen.errors import KgenError, SpecError, TensorError
+from kgen.ir.op import Op
+from kgen.ops.library import load_op
 from kgen.runtime import Prepared, checks
 from kgen.runtime.api import OpLike
 from kgen.runtime.tensors import to_host, torch_dtypes
-from kgen.spec.library import load_op
-from kgen.spec.op import Op
 from kgen.torch import state, version_1
 from kgen.torch.ops import can_bypass, uncompiled
-from kgen.torch.packed import Packed, known
+from kgen.torch.packed import PackedModule, known
 from kgen.torch.state import DESCRIPTION
 from kgen.torch.stored import Stored
 from kgen.torch.watched import WatchedTensor
@@ -68,7 +68,7 @@ class Layer(torch.nn.Module):
         width = x.shape[-1] if self._width is None else self._width
         return operator.default(self.handle, inputs, width, x.dtype if self._dtype is None else self._dtype)
 
-    def _current(self) -> Packed:
+    def _current(self) -> PackedModule:
         """Some libraries move a module by replacing its buffers, and `torch.func` swaps in another module's."""
         handle: Any = self._buffers["handle"]
         packed = self._packed
@@ -86,7 +86,7 @@ class Layer(torch.nn.Module):
 
     def _bind(self, stored: Stored, like: Tensor) -> None:
         """With a new handle, so that CUDA graphs which hold the old weights are recorded anew."""
-        self._packed = Packed(stored, like)
+        self._packed = PackedModule(stored, like)
         self._buffers["handle"] = self._packed.handle
         self._non_persistent_buffers_set.add("handle")
 

@@ -20,7 +20,7 @@ _BF16 = np.dtype(ml_dtypes.bfloat16)
 HALVES = (torch.float16, torch.bfloat16)
 
 
-class Packed:
+class PackedModule:
     """It keeps its handle alive, so no other tensor can have that address."""
 
     def __init__(self, stored: Stored, like: Tensor) -> None:
@@ -95,15 +95,15 @@ class Packed:
         return layer._run(tensors, None, None)
 
 
-_KNOWN: weakref.WeakValueDictionary[int | tuple[int, ...], Packed] = weakref.WeakValueDictionary()
+_KNOWN: weakref.WeakValueDictionary[int | tuple[int, ...], PackedModule] = weakref.WeakValueDictionary()
 
 
-def known(handle: Tensor) -> Packed | None:
+def known(handle: Tensor) -> PackedModule | None:
     """By its address, which needs no wait for a GPU. A copy of it is known by its values."""
     return None if handle.is_meta else _KNOWN.get(handle.data_ptr()) or _KNOWN.get(tuple(handle.tolist()))
 
 
-def packed_behind(handle: Tensor) -> Packed:
+def packed_behind(handle: Tensor) -> PackedModule:
     if (packed := known(handle)) is None:
         raise KgenError(
             "this graph calls a kgen module that is gone, or has been moved or loaded since. "

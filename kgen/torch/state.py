@@ -14,12 +14,12 @@ import torch
 from torch import Tensor
 
 from kgen.errors import KgenError, TensorError
+from kgen.ir.op import Op
+from kgen.ops.serialized import format_text
 from kgen.runtime.tensors import to_host
-from kgen.spec.carried import format_text
 from kgen.spec.format import Blocks, parse_format
 from kgen.spec.format_arrays import stored_arrays
 from kgen.spec.format_columns import GROUPS, groups_in_order, with_groups
-from kgen.spec.op import Op
 
 VERSION = 2
 DESCRIPTION = "_extra_state"

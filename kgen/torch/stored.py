@@ -11,13 +11,13 @@ import xxhash
 from torch import Tensor
 
 from kgen.errors import TargetError, TensorError
-from kgen.reference.formats import dequantize
+from kgen.formats.definition import dequantize
+from kgen.ir.op import Op
+from kgen.ops.serialized import op_from_specs, op_specs
 from kgen.runtime import Prepared, prepare
 from kgen.runtime.checks import check_constants
 from kgen.runtime.quantizer.rows import quantize
 from kgen.runtime.tensors import to_host
-from kgen.spec.carried import op_from_specs, op_specs
-from kgen.spec.op import Op
 from kgen.torch import state
 from kgen.torch.state import DESCRIPTION
 from kgen.torch.threads import share_threads

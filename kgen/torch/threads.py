@@ -5,7 +5,7 @@ from functools import cache
 
 import torch
 
-from kgen.runtime.cpu import native
+from kgen.runtime.c import native
 
 _FUNCTIONS = ("GOMP_parallel", "omp_get_thread_num")  # LLVM's and Intel's runtimes have them too
 

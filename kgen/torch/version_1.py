@@ -7,10 +7,10 @@ from typing import Any
 from torch import Tensor
 
 from kgen.errors import SpecError
+from kgen.ir.op import Op
+from kgen.ops.serialized import op_from_specs
 from kgen.runtime.checks import check_constants
-from kgen.spec.carried import op_from_specs
 from kgen.spec.format import Format, read_format
-from kgen.spec.op import Op
 from kgen.spec.search import BUILT_IN
 from kgen.torch import state
 from kgen.torch.stored import Stored

@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.utils._pytree import tree_map, tree_map_only
 
 from kgen.errors import KgenError
-from kgen.torch.packed import Packed
+from kgen.torch.packed import PackedModule
 
 _FREE = frozenset(
     (
@@ -71,10 +71,10 @@ class ReadOnly(Tensor):
 class Weight(ReadOnly):
     """Has the shape, type and device of a module's weights at no cost, and their values once it is computed with."""
 
-    packed: Packed
+    packed: PackedModule
 
     @classmethod
-    def behind(cls, packed: Packed, rows: int) -> Self:
+    def behind(cls, packed: PackedModule, rows: int) -> Self:
         weight = cls.of(packed.handle[:1].expand(rows, packed.stored.in_features))
         weight.packed = packed
         return weight

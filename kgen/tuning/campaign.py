@@ -9,10 +9,10 @@ from functools import partial
 from typing import Any
 
 from kgen.errors import KgenError, TargetError, TensorError
+from kgen.ir.op import Op
+from kgen.ir.problem import MatrixShape
+from kgen.ops.library import load_op
 from kgen.runtime import records
-from kgen.schedule.choice import Shape
-from kgen.spec.library import load_op
-from kgen.spec.op import Op
 from kgen.toolchain.cache import CacheError
 from kgen.tuning.cases import Case
 from kgen.tuning.nests import parse_nest_shape
@@ -67,8 +67,10 @@ def tune(
     record = op if isinstance(op, Op) else load_op(op)
     sizes: Any
     if record.is_nest:
-        sizes = parse_nest_shape(record, shape if isinstance(shape, str) else str(Shape(*shape)))
-    elif min(sizes := shapes_for(record, [parse_sizes(shape)])[0] if isinstance(shape, str) else Shape(*shape)) < 1:
+        sizes = parse_nest_shape(record, shape if isinstance(shape, str) else str(MatrixShape(*shape)))
+    elif (
+        min(sizes := shapes_for(record, [parse_sizes(shape)])[0] if isinstance(shape, str) else MatrixShape(*shape)) < 1
+    ):
         raise TensorError(f"there is nothing to tune at {sizes}")
     tasks = [Task(Case(record, [sizes]), target, dtype)]
     show = (lambda _, done, total: progress(done, total)) if progress else None
@@ -83,7 +85,7 @@ def tasks_for(cases: Iterable[Case], target: str | None, dtype: str | None) -> l
     tasks: dict[tuple, Task] = {}
     for case in cases:
         for shape in case.shapes:
-            place = shape._replace(m=records.bucket(shape.m)) if isinstance(shape, Shape) else shape
+            place = shape._replace(m=records.bucket(shape.m)) if isinstance(shape, MatrixShape) else shape
             tasks.setdefault((case.op, place), Task.of(case, shape, target, dtype))
     finished = {record.label: record.finished for record in records.every_record()}
     return sorted(tasks.values(), key=lambda task: (task.label in finished, finished.get(task.label, False)))

@@ -9,11 +9,11 @@ from typing import Any
 import numpy as np
 
 from kgen.errors import KgenError, SpecError
+from kgen.ir.op import Op
+from kgen.ir.problem import MatrixShape
+from kgen.ops.library import op_for_format
 from kgen.runtime.gguf_file import read_gguf
-from kgen.schedule.choice import Shape
 from kgen.spec.format import Format
-from kgen.spec.library import op_for_format
-from kgen.spec.op import Op
 from kgen.tuning.nest_workbench import NestWorkbench
 from kgen.tuning.shapes import shapes_for
 from kgen.tuning.workbench import Workbench, named_x_type, open_workbenches
@@ -27,7 +27,7 @@ class Case:
     """One op at some shapes. With `matrices`, a model's weights by name, the shapes differ only in M."""
 
     op: Op
-    shapes: list[Any]  # of Shape, or of NestShape
+    shapes: list[Any]  # of MatrixShape, or of NestShape
     matrices: dict[str, dict[str, np.ndarray]] = field(default_factory=dict)
 
     def workbenches(self, target: str | None, dtype: str | None) -> Iterator[Workbench]:
@@ -42,7 +42,7 @@ class Case:
             yield from self._open([self.shapes[0]._replace(m=_CHECKED_ROWS)], name, target, dtype)
 
     def _open(
-        self, shapes: list[Shape], name: str | None, target: str | None, dtype: str | None
+        self, shapes: list[MatrixShape], name: str | None, target: str | None, dtype: str | None
     ) -> Iterator[Workbench]:
         blocks = None
         if name is not None and self.op.format:

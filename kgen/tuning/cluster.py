@@ -12,7 +12,7 @@ from typing import Any
 import kgen
 from kgen.errors import KgenError, TargetError
 from kgen.runtime import records
-from kgen.runtime.records import Record
+from kgen.runtime.records import TuningRecord
 from kgen.tuning.campaign import Outcome, Outcomes, Settings, attempt, share
 from kgen.tuning.search import Tuned
 from kgen.tuning.trials import Task
@@ -109,7 +109,7 @@ def _collected(future: Any) -> Outcome:
 class _Job:
     """What a worker runs. It is one object, since Dask looks inside a call's arguments for tasks of its own."""
 
-    def __init__(self, task: Task, settings: Settings, seconds: float, left: float, known: list[Record]) -> None:
+    def __init__(self, task: Task, settings: Settings, seconds: float, left: float, known: list[TuningRecord]) -> None:
         self.task, self.settings, self.seconds, self.left, self.known = task, settings, seconds, left, known
         self.version = kgen.__version__
 

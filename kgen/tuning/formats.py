@@ -6,14 +6,14 @@ from typing import NamedTuple
 import numpy as np
 
 from kgen.errors import SpecError
-from kgen.reference.formats import dequantize
+from kgen.formats.definition import dequantize
+from kgen.ir.problem import MatrixShape
+from kgen.ops.library import op_for_format
 from kgen.runtime.quantizer.model import model_of
 from kgen.runtime.quantizer.rows import quantize
-from kgen.schedule.choice import Shape
 from kgen.spec.format import Format, read_format
 from kgen.spec.format_arrays import stored_arrays
 from kgen.spec.format_value import MissingCodebookError
-from kgen.spec.library import op_for_format
 from kgen.spec.search import list_specs
 from kgen.tuning.measure import measure
 from kgen.tuning.workbench import open_workbenches
@@ -49,7 +49,7 @@ def sampled_rows(shape: Sequence[int]) -> np.ndarray:
     return np.arange(count) * shape[0] // count
 
 
-def try_format(fmt: Format, sample: np.ndarray, shape: Shape, target: str | None) -> Trial:
+def try_format(fmt: Format, sample: np.ndarray, shape: MatrixShape, target: str | None) -> Trial:
     """`sample` has some rows of a matrix of `shape`. Its product is timed on `target`, if there is one."""
     blocks = quantize(fmt, sample)
     exact = sample.astype(np.float64)

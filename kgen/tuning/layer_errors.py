@@ -6,11 +6,11 @@ from typing import NamedTuple
 import numpy as np
 from numpy.lib.stride_tricks import as_strided
 
-from kgen.graph.dims import shape_of
 from kgen.graph.evaluate import evaluate, values_of
 from kgen.graph.ir import Node
-from kgen.graph.lowering.placement import Step
-from kgen.graph.lowering.views import View
+from kgen.graph.lowering.placement import PlacedLayer
+from kgen.graph.lowering.views import BufferView
+from kgen.ir.dims import shape_of
 from kgen.tuning import clock
 from kgen.tuning.layers import Trace
 from kgen.tuning.model_runs import ModelRun
@@ -26,7 +26,7 @@ class Difference(NamedTuple):
 
 
 class LayerError(NamedTuple):
-    step: Step
+    step: PlacedLayer
     fault: str | None  # if the kernel disagrees with its op's reference, beyond what the order of a float sum allows
     own: Difference | None  # from its nodes run one by one on the inputs that it really had; None for a copy
     total: Difference | None  # from the whole graph run so
@@ -74,7 +74,7 @@ def layer_errors(run: ModelRun) -> Iterator[LayerError]:
         fault = None
 
 
-def _values(span: np.ndarray, view: View, sizes: Mapping[str, int]) -> np.ndarray:
+def _values(span: np.ndarray, view: BufferView, sizes: Mapping[str, int]) -> np.ndarray:
     """A copy of the view's elements, out of the stretch from its lowest to its highest."""
     shape, strides, _ = view.at(sizes)
     first = sum((size - 1) * -stride for size, stride in zip(shape, strides, strict=True) if stride < 0)

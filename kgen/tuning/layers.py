@@ -11,16 +11,16 @@ from typing import Any, cast
 
 import numpy as np
 
+from kgen.emitters.c.packing.formats import aligned_bytes
+from kgen.graph.execution import PlannedCall
 from kgen.graph.runners import array_at, checked_constants
-from kgen.graph.table import Call
-from kgen.packing.cpu import aligned_bytes
-from kgen.reference import nests
+from kgen.ir.op import Op
+from kgen.ir.problem import Choice
+from kgen.reference import evaluate
 from kgen.reference.compare import calls_mismatch, mismatch, poisoned
 from kgen.runtime import prepare, records
-from kgen.runtime.backend import Constants, Plan
+from kgen.runtime.backend import Constants, Launcher
 from kgen.runtime.signature import Signature
-from kgen.schedule.choice import Choice
-from kgen.spec.op import Op
 from kgen.tuning import clock
 from kgen.tuning.model_runs import ModelRun
 from kgen.tuning.trials import Task
@@ -62,7 +62,7 @@ class LayerBench:
     def tuning_key(self) -> str:
         return self.layer.backend.tuning_key(self.op)
 
-    def load(self, choice: Choice | None) -> tuple[Choice, Plan]:
+    def load(self, choice: Choice | None) -> tuple[Choice, Launcher]:
         """With no `choice`, the one that `dispatch` would take."""
         layer = self.layer.pinned(choice) if choice else self.layer
         return layer._select(Signature(self.op, self.planned, (), ()))
@@ -85,12 +85,14 @@ class LayerBench:
         fresh |= {name: np.zeros_like(array) for name, array in fresh.items() if array.dtype == np.bool_}
         got, arrays = self.run(choice, fresh), {**constants.arrays, **tensors}
         # A model's activations, unlike sampled ones, may all have one sign.
-        slack = getattr(self.layer.backend, "error_bound", lambda op, k: 0.0)(self.op, self.planned.k)
+        tolerance = getattr(self.layer.backend, "error_bound", lambda op, k: 0.0)(self.op, self.planned.k)
         with clock.quiet_blas():
             if self.op.is_nest:
-                return calls_mismatch(self.op, [nests.Call(self.op, self.planned, arrays | fresh)], fresh, got, slack)
+                return calls_mismatch(
+                    self.op, [evaluate.Evaluation(self.op, self.planned, arrays | fresh)], fresh, got, tolerance
+                )
             inputs = {name: array for name, array in arrays.items() if name not in fresh}
-            return mismatch(self.op, inputs, constants.blocks, got, slack=slack)
+            return mismatch(self.op, inputs, constants.blocks, got, tolerance=tolerance)
 
     def seconds(self, choice: Choice | None) -> float:
         return self.device.time_calls([self._bound(choice, {})])
@@ -112,7 +114,7 @@ class Trace:
         arena = np.zeros(self.table.arena_bytes, np.uint8)
         self._spaces: dict = {"input": run.held, "output": outputs, "constant": self.table.constants, "arena": [arena]}
 
-    def __iter__(self) -> Iterator[tuple[Call, LayerBench, Choice | None]]:
+    def __iter__(self) -> Iterator[tuple[PlannedCall, LayerBench, Choice | None]]:
         """Each call, once it has been made."""
         for call, choice in zip(self.table.calls, self.run.choices, strict=True):
             step, arrays = call.step, self.arrays(call)
@@ -123,7 +125,7 @@ class Trace:
                 arrays[name][...] = array
             yield call, bench, choice
 
-    def arrays(self, call: Call) -> dict[str, np.ndarray]:
+    def arrays(self, call: PlannedCall) -> dict[str, np.ndarray]:
         return {name: array_at(place, self._spaces[place.space][place.key]) for name, place in call.places.items()}
 
 

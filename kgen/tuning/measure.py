@@ -4,7 +4,7 @@ import math
 from typing import NamedTuple
 
 from kgen.errors import TargetError
-from kgen.schedule.choice import Choice
+from kgen.ir.problem import Choice
 from kgen.tuning.shapes import shown
 from kgen.tuning.workbench import Workbench
 
@@ -33,7 +33,7 @@ def measure(bench: Workbench) -> Measurement:
     written = sum(math.prod(output.shape) * output.slot.dtype.size for output in outputs)
     traffic = bench.layer.packed_bytes + sum(tensor.nbytes for tensor in bench.tensors.values()) + written
     shape = bench.planned
-    operations = 2 * shape.m * shape.n * shape.k if bench.op.is_product else 0
+    operations = 2 * shape.m * shape.n * shape.k if bench.op.is_gemm else 0
     return Measurement(choice, error, bench.seconds(choice), operations, traffic)
 
 

@@ -10,12 +10,12 @@ from typing import Any
 import numpy as np
 
 from kgen.errors import KgenError
-from kgen.graph.dims import size_of
 from kgen.graph.feeds import read_feeds
-from kgen.graph.model import Model, Plan, _about, compile, open_source
+from kgen.graph.model import Model, ModelPlan, _about, compile, open_source
 from kgen.graph.ports import Port
 from kgen.graph.shapes import input_shapes
-from kgen.schedule.choice import Choice
+from kgen.ir.dims import size_of
+from kgen.ir.problem import Choice
 from kgen.tuning import clock
 
 
@@ -31,7 +31,7 @@ class ModelRun:
             feed = read_feeds(self.source.inputs, _read(data, self.source.inputs)) if data else {}
             self.shapes = {name: x.shape for name, x in feed.items()} or input_shapes(self.source.inputs, shapes)
             self.model: Model = compile(self.source, target=target)
-            self.plan: Plan = self.model.plan(self.shapes)
+            self.plan: ModelPlan = self.model.plan(self.shapes)
             self.load_seconds = time.perf_counter() - start
             self.feed = feed or self._made_up()
             self.outputs = self.model.run(self.feed)

@@ -4,14 +4,14 @@ import math
 from functools import partial
 
 from kgen.errors import TensorError
+from kgen.ir.attributes import read_attributes
+from kgen.ir.binding import output_shapes
+from kgen.ir.op import REST, Op
 from kgen.reference.compare import nest_error, nest_mismatch
 from kgen.reference.nest_samples import sample_nest, sample_shape
 from kgen.reference.ops import Arrays
 from kgen.runtime import prepare
-from kgen.spec.attributes import read_attributes
-from kgen.spec.binding import output_shapes
 from kgen.spec.dtypes import DType
-from kgen.spec.op import REST, Op
 from kgen.tuning import clock
 from kgen.tuning.nests import NestShape
 from kgen.tuning.workbench import Workbench, check_memory, device_of
@@ -21,7 +21,7 @@ _CHECKING_BYTES = 48  # that the reference holds for each element
 
 def constant_names(op: Op) -> set[str]:
     """What a model's layer knows beforehand: all but x, indices, and what has `...` or as many axes as the output."""
-    weights = op.w if op.is_product and REST not in op.w.layout else None
+    weights = op.w if op.is_gemm and REST not in op.w.layout else None
     varying = [t for t in op.inputs if t is op.x or t.indexes or t.follows_x or REST in t.layout]
     varying += [t for t in op.extras if len(t.layout) == len(op.output.layout) and t is not weights]
     names = {tensor.name for tensor in varying if not (op.index and op.index.indexes in tensor.layout)}
@@ -51,7 +51,7 @@ class NestWorkbench(Workbench):
 
     def fault(self, outputs: Arrays) -> str | None:
         with clock.quiet_blas():
-            return nest_mismatch(self.op, self.arrays, self.attributes, outputs, slack=self.slack)
+            return nest_mismatch(self.op, self.arrays, self.attributes, outputs, tolerance=self.tolerance)
 
     def error(self, outputs: Arrays) -> float:
         with clock.quiet_blas():

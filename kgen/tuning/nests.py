@@ -4,11 +4,11 @@ import re
 from typing import Any, NamedTuple
 
 from kgen.errors import KgenError
-from kgen.spec.attributes import attribute_names
-from kgen.spec.axes import axis_names, roles
+from kgen.ir.attributes import attribute_names
+from kgen.ir.axes import axis_names, roles
+from kgen.ir.op import REST, Op
+from kgen.ir.shapes import MAX_SIZE
 from kgen.spec.document import suggest
-from kgen.spec.op import REST, Op
-from kgen.spec.sizes import MAX_SIZE
 
 BATCH = "BATCH"  # stands for `...`
 
@@ -36,8 +36,8 @@ def usual_shape(op: Op) -> NestShape:
         sizes |= dict.fromkeys(role.taps, 3) | {role.images or "": 1}
         sliding = (("window", 3), ("stride", 2)) if op.kind == "pool" else ()
         return NestShape(tuple(sizes.items()), (*sliding, ("padding", 1)))
-    wide = [role.m, role.n] if op.is_product else list(op.output.layout[-2:] if op.kind == "map" else op.x.layout[-2:])
-    sizes |= {axis: 256 for axis in (*wide, *(role.summed[-1:] if op.is_product else ())) if axis}
+    wide = [role.m, role.n] if op.is_gemm else list(op.output.layout[-2:] if op.kind == "map" else op.x.layout[-2:])
+    sizes |= {axis: 256 for axis in (*wide, *(role.summed[-1:] if op.is_gemm else ())) if axis}
     if len(sizes) == 1:
         sizes = dict.fromkeys(sizes, 2**18)
     return NestShape(tuple(sizes.items()))

@@ -10,9 +10,9 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 
 from kgen.errors import TargetError
+from kgen.ir.problem import Choice
 from kgen.runtime import records
-from kgen.runtime.records import Record
-from kgen.schedule.choice import Choice
+from kgen.runtime.records import TuningRecord
 from kgen.tuning.trials import Opened, OutOfTime, Task, Trials
 
 SHAPE_SECONDS = 40.0  # after which no further candidate is started
@@ -29,13 +29,13 @@ class Tuned:
     """What a search measured."""
 
     target: str
-    default: Choice  # the cost model's favourite among those that gave the right answer
+    default: Choice  # the cost model's default among those that gave the right answer
     best: Choice
     seconds: dict[Choice, float] = field(repr=False)
     rejected: dict[Choice, str] = field(repr=False)  # with the reason
     untried: int  # candidates that there was no time for
     is_new: bool = field(repr=False)  # false if an earlier search left nothing to do
-    record: Record = field(repr=False)
+    record: TuningRecord = field(repr=False)
 
     @property
     def gain(self) -> float:
@@ -88,7 +88,7 @@ class _Search:
     def default(self) -> Choice:
         return next(choice for choice in self.opened.candidates if choice in self.seconds)
 
-    def resume(self) -> Record | None:
+    def resume(self) -> TuningRecord | None:
         """Takes up what an earlier search measured, and returns its record if that leaves nothing to do."""
         record = records.find(self.opened.key, self.opened.shape)
         if record is None or record.choice not in self.by_text or record.choice not in record.timed:
@@ -126,10 +126,10 @@ class _Search:
         self.seconds |= {choice: statistics.median(found) for choice, found in times.items() if found}
         self.finalists = list(times)
 
-    def record(self, finished: bool) -> Record:
+    def record(self, finished: bool) -> TuningRecord:
         default, shape = self.default, self.opened.shape
         best = min(self.finalists or self.seconds, key=lambda c: self.seconds[c] * (1 if c == default else _LEAST_GAIN))
-        return Record(
+        return TuningRecord(
             version=1,
             key=self.opened.key,
             shape={"m": shape.m, "n": shape.n, "k": shape.k},
@@ -143,6 +143,6 @@ class _Search:
             finished=finished,
         )
 
-    def result(self, record: Record, is_new: bool) -> Tuned:
+    def result(self, record: TuningRecord, is_new: bool) -> Tuned:
         best, untried = self.by_text[record.choice], 0 if record.finished else len(self.untried)
         return Tuned(self.opened.target, self.default, best, self.seconds, self.rejected, untried, is_new, record)

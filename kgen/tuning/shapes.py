@@ -4,10 +4,10 @@ import re
 from collections.abc import Iterable
 
 from kgen.errors import KgenError
+from kgen.ir.op import Op
+from kgen.ir.problem import MatrixShape
+from kgen.ir.shapes import MAX_SIZE
 from kgen.runtime.records import LAST_BUCKET, bucket
-from kgen.schedule.choice import Shape
-from kgen.spec.op import Op
-from kgen.spec.sizes import MAX_SIZE
 from kgen.tuning.nests import NestShape
 
 USUAL_ROWS = (1, 16, 512)  # decoding, a batch of decodes, and a prompt
@@ -45,18 +45,18 @@ def each_bucket(texts: Iterable[str]) -> list[str]:
     return spelled
 
 
-def shapes_for(op: Op, given: list[dict[str, int]]) -> list[Shape]:
+def shapes_for(op: Op, given: list[dict[str, int]]) -> list[MatrixShape]:
     """The op's shapes for these sizes. An axis that is not given takes its usual sizes; one that the op lacks is 1."""
     block = op.format.weights if op.format else 1
     shapes = []
     for sizes in given or [{}]:
         for rows in USUAL_ROWS:
             full = {"M": rows, "N": USUAL_WIDTH, "K": -(-USUAL_WIDTH // block) * block} | sizes
-            shapes.append(Shape(*(full[axis] if axis in _AXES[op.kind] else 1 for axis in "MNK")))
+            shapes.append(MatrixShape(*(full[axis] if axis in _AXES[op.kind] else 1 for axis in "MNK")))
     return list(dict.fromkeys(shapes))
 
 
-def shown(op: Op, shape: Shape | NestShape) -> str:
+def shown(op: Op, shape: MatrixShape | NestShape) -> str:
     """With only the axes that the op has."""
     if isinstance(shape, NestShape):
         return str(shape)

@@ -12,9 +12,8 @@ from multiprocessing.connection import Connection, Pipe
 from typing import Any, NamedTuple, Self
 
 from kgen.errors import KgenError, TargetError
-from kgen.runtime.cpu import processor
-from kgen.schedule.choice import Choice, Shape
-from kgen.spec.geometry import Geometry
+from kgen.ir.problem import Choice, MatrixShape, Problem
+from kgen.runtime.c import processor
 from kgen.tuning.cases import Case
 from kgen.tuning.shapes import shown
 from kgen.tuning.workbench import Workbench
@@ -51,7 +50,7 @@ class Opened(NamedTuple):
     target: str
     device: str
     key: str
-    shape: Shape | Geometry
+    shape: MatrixShape | Problem
     candidates: list[Choice]
 
 

@@ -11,16 +11,16 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from kgen.errors import TensorError
+from kgen.ir.op import Op
+from kgen.ir.problem import Choice, MatrixShape
+from kgen.ops.schema import dtype_named
 from kgen.reference.compare import mismatch, poisoned, relative_error
-from kgen.reference.ops import Arrays, Problem
+from kgen.reference.ops import Arrays, MatrixCase
 from kgen.reference.samples import sample_inputs
 from kgen.runtime import Prepared, dispatch, prepare
 from kgen.runtime.checks import check_sizes
-from kgen.schedule.choice import Choice, Shape
 from kgen.spec.dtypes import DType
 from kgen.spec.format import Blocks
-from kgen.spec.op import Op
-from kgen.spec.op_schema import dtype_named
 from kgen.tuning import clock
 
 _FEW_ROWS = 16  # up to here a layer's time is that of fetching its weights, which a model does not find in cache
@@ -29,19 +29,19 @@ _MOST_COLD_BYTES = 256 << 20
 _GPU_CACHE_BYTES = 128 << 20
 
 
-class Device(NamedTuple):
+class Timer(NamedTuple):
     put: Callable[[np.ndarray], Any]
     get: Callable[[Any], np.ndarray]
     time_calls: Callable[[Sequence[Callable[[], object]]], float]
     cache_bytes: int
 
 
-def device_of(layer: Prepared) -> Device:
+def device_of(layer: Prepared) -> Timer:
     if not layer.target.startswith("cuda"):
-        return Device(np.asarray, np.asarray, clock.time_calls, clock.last_level_cache_bytes())
+        return Timer(np.asarray, np.asarray, clock.time_calls, clock.last_level_cache_bytes())
     from kgen.runtime.cuda import timing
 
-    return Device(timing.to_device, timing.to_host, timing.time_calls, _GPU_CACHE_BYTES)
+    return Timer(timing.to_device, timing.to_host, timing.time_calls, _GPU_CACHE_BYTES)
 
 
 def as_given(op: Op, arrays: Arrays, blocks: Arrays) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
@@ -56,7 +56,7 @@ def as_given(op: Op, arrays: Arrays, blocks: Arrays) -> tuple[dict[str, Any], di
     return constants, tensors
 
 
-def bound_call(layer: Prepared, tensors: Mapping[str, Any], device: Device) -> Callable[..., Any]:
+def bound_call(layer: Prepared, tensors: Mapping[str, Any], device: Timer) -> Callable[..., Any]:
     """Runs the layer it is given, which is like this one, into poisoned outputs, with nothing left to allocate."""
     outputs = [device.put(poisoned(o.caller_shape, o.slot.dtype.numpy)) for o in layer.signature(tensors).outputs]
     size = layer.workspace_bytes(tensors)
@@ -71,7 +71,7 @@ class Workbench:
     def __init__(
         self,
         op: Op,
-        shape: Shape,
+        shape: MatrixShape,
         target: str | None = None,
         x_dtype: DType | None = None,
         blocks: Blocks | None = None,
@@ -93,7 +93,7 @@ class Workbench:
         """For the first `m` rows, with the same packed weights."""
         bench = copy.copy(self)
         bench.shape = self.shape._replace(m=m)
-        bench.arrays = dict(Problem(self.op, self.arrays, self.blocks).cut(slice(m), slice(None)).arrays)
+        bench.arrays = dict(MatrixCase(self.op, self.arrays, self.blocks).cut(slice(m), slice(None)).arrays)
         bench.tensors = bench._tensors()
         return bench
 
@@ -103,13 +103,13 @@ class Workbench:
 
     @property
     def planned(self) -> Any:
-        """The Shape or Geometry that the backend sees, and that tuning records are kept by."""
+        """The MatrixShape or Problem that the backend sees, and that tuning records are kept by."""
         return self.layer.signature(self.tensors).shape
 
     @property
-    def slack(self) -> float:
-        slack = getattr(self.layer.backend, "slack", None)
-        return slack(self.op) if slack else 0.0
+    def tolerance(self) -> float:
+        tolerance = getattr(self.layer.backend, "tolerance", None)
+        return tolerance(self.op) if tolerance else 0.0
 
     @property
     def tuning_key(self) -> str:
@@ -139,7 +139,7 @@ class Workbench:
     def fault(self, outputs: Arrays) -> str | None:
         """What is wrong with the outputs of `run`, or None."""
         with clock.quiet_blas():
-            return mismatch(self.op, self.arrays, self.blocks, outputs, slack=self.slack)
+            return mismatch(self.op, self.arrays, self.blocks, outputs, tolerance=self.tolerance)
 
     def error(self, outputs: Arrays) -> float:
         with clock.quiet_blas():
@@ -154,7 +154,7 @@ class Workbench:
 
 
 def open_workbenches(
-    op: Op, shapes: Sequence[Shape], target: str | None, dtype: str | None, blocks: Blocks | None = None
+    op: Op, shapes: Sequence[MatrixShape], target: str | None, dtype: str | None, blocks: Blocks | None = None
 ) -> Iterator[Workbench]:
     """One for each shape. `dtype` names the type of x, for an op that takes several."""
     x_dtype = named_x_type(op, dtype)
@@ -175,7 +175,7 @@ def named_x_type(op: Op, dtype: str | None) -> DType | None:
     return x_dtype
 
 
-def _needed_bytes(op: Op, shape: Shape) -> float:
+def _needed_bytes(op: Op, shape: MatrixShape) -> float:
     sizes = dict(zip("MNK", shape, strict=True))
     needed = 0.0
     for tensor in (*op.inputs, op.output):

@@ -11,7 +11,7 @@ from graph.graph_kit import Net
 from small_models import convolutional, encoder, stacked_rows
 
 from kgen.runtime import records
-from kgen.runtime.cpu.plan import CpuPlan
+from kgen.runtime.c.plan import CpuPlan
 from kgen.tuning.model_runs import ModelRun
 
 

@@ -11,14 +11,14 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from kgen.emitters.c.kernels import runtime_source
+from kgen.emitters.c.gemm import runtime_source
+from kgen.emitters.c.isa import ISAS
+from kgen.emitters.c.job import FUNCTIONS
 from kgen.reference.compare import mismatch, poisoned
 from kgen.reference.samples import sample_inputs
 from kgen.runtime import Prepared, checks, dispatch, prepare
-from kgen.runtime.cpu.backend import backend_for
+from kgen.runtime.c.backend import backend_for
 from kgen.runtime.memory import HostMemory
-from kgen.schedule.cpu.isa import ISAS
-from kgen.schedule.cpu.job import FUNCTIONS
 from kgen.toolchain import cc
 from kgen.tuning.workbench import as_given
 

@@ -5,8 +5,8 @@ import pytest
 from cpu_targets import EVERY_ISA, check, check_inputs
 from op_specs import elementwise
 
+from kgen.ops.library import load_op
 from kgen.spec.dtypes import DTYPES
-from kgen.spec.library import load_op
 
 pytestmark = pytest.mark.parametrize("isa", EVERY_ISA)
 

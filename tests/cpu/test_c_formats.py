@@ -10,17 +10,17 @@ from op_specs import matmul, op_from, spec_text
 from random_formats import draw_format
 
 from kgen import KgenError
-from kgen.packing.normal import normal_form
-from kgen.reference.formats import dequantize, random_blocks
+from kgen.emitters.c.describe import describe
+from kgen.emitters.c.isa import ISAS
+from kgen.emitters.c.method import method_for
+from kgen.emitters.c.strategy import ByteProducts, integer_strategy
+from kgen.formats.definition import dequantize, random_blocks
+from kgen.formats.normal import normal_form
+from kgen.ops.library import load_op
 from kgen.reference.samples import sample_inputs
 from kgen.runtime import dispatch, prepare
-from kgen.schedule.cpu import describe
-from kgen.schedule.cpu.isa import ISAS
-from kgen.schedule.cpu.method import method_for
-from kgen.schedule.cpu.strategy import Products, integer_strategy
 from kgen.spec.dtypes import BF16, F16
 from kgen.spec.format import read_format
-from kgen.spec.library import load_op
 from kgen.spec.search import list_specs
 
 SHIPPED = sorted(list_specs("format"))
@@ -58,7 +58,7 @@ def test_each_strategy(isa, name):
 def test_shapes_around_each_tile(isa):
     machine = ISAS[isa]
     for name, tile in (("linear_q4_0_a8", machine.block_tile), ("linear_q4_0", machine.float_tile)):
-        width = tile.strips * machine.lanes
+        width = tile.panels * machine.lanes
         for m in (1, 3, 6, *range(7, tile.rows + 7)):
             check(load_op(name), isa, (m, (1, width - 1, width, width + 1)[m % 4], (32, 96, 2080)[m % 3]), seed=m)
         check(load_op(name), isa, (7, 3, 0))
@@ -154,7 +154,7 @@ def test_a_code_that_is_nan(tmp_path):
 
 
 def growth(op, isa, k):
-    return method_for(op, ISAS[isa]).strip_bytes(k) / (ISAS[isa].lanes * k * op.format.bits_per_weight / 8)
+    return method_for(op, ISAS[isa]).panel_bytes(k) / (ISAS[isa].lanes * k * op.format.bits_per_weight / 8)
 
 
 @pytest.mark.parametrize("name", SHIPPED)
@@ -203,6 +203,6 @@ def test_ranges_decide_the_strategy():
         return integer_strategy(normal_form(read_format(name)), 256, ISAS[isa]).sums
 
     assert [sums(name, "avx512vnni").piece for name in ("q2_k", "q3_k", "q4_k", "q6_k")] == [256, 256, 32, 16]
-    expected = [Products("pairs", 8), Products("pairs", 4), Products("pairs", 2), Products("words")]
+    expected = [ByteProducts("pairs", 8), ByteProducts("pairs", 4), ByteProducts("pairs", 2), ByteProducts("words")]
     assert [sums(name, "avx2").products for name in ("q4_k", "q5_k", "q6_k", "iq4_xs")] == expected
     assert any("sc is multiplied into the byte" in line for line in describe(normal_form(read_format("q3_k"))))

@@ -8,8 +8,8 @@ import pytest
 from cpu_targets import EVERY_ISA, check, check_inputs
 from op_specs import matmul
 
-from kgen.schedule.cpu.isa import ISAS
-from kgen.spec.library import load_op
+from kgen.emitters.c.isa import ISAS
+from kgen.ops.library import load_op
 
 pytestmark = pytest.mark.parametrize("isa", EVERY_ISA)
 BIAS = "dtype: i32, layout: [N], grid: accumulator"
@@ -19,7 +19,7 @@ def test_shapes_around_each_tile(isa):
     op, lanes = load_op("linear_w8a8"), ISAS[isa].lanes
     depths = itertools.cycle([1, 3, 4, 5, 64, 67, 1030])
     for tile in ISAS[isa].integer_tiles:
-        width = tile.strips * lanes
+        width = tile.panels * lanes
         for m, n in zip(range(1, tile.rows + 2), itertools.cycle([width - 1, width, 4 * lanes + width, width + 1])):
             check(op, isa, (m, n, next(depths)), seed=m, extreme=m % 2 == 0)
     check(op, isa, (150, 70, 200))

@@ -8,17 +8,17 @@ import cpu_targets
 import numpy as np
 import pytest
 from cpu_targets import EVERY_ISA, RUNNABLE
-from nest_cases import CASES, PT, Case, check, nest, sizes
-from nest_pitfalls import PITFALLS
+from op_cases import CASES, PT, Case, check, nest, sizes
+from op_pitfalls import PITFALLS
 
 from kgen.emitters.c import default_sources
+from kgen.emitters.c.blocking import Processor
+from kgen.ops.library import load_op
 from kgen.runtime import dispatch, prepare
-from kgen.runtime.cpu import backend, processor
-from kgen.schedule.cpu.blocking import Processor
-from kgen.spec.library import load_op
+from kgen.runtime.c import backend, processor
 from kgen.toolchain import cc
 
-OURS = {str(case): case for case in CASES if not case.op.is_product}
+OURS = {str(case): case for case in CASES if not case.op.is_gemm}
 # The other instruction sets leave out the cases that differ only in their program.
 LOOPS = ("add", "mul", "requantize", "embedding", "gather", "transpose", "integers", "softmax_u8", "quantize", "pool")
 ADD, SOFTMAX, DYNAMIC = map(load_op, ("broadcast_add_u8", "softmax_u8", "quantize_u8_dynamic"))

@@ -13,12 +13,12 @@ import pytest
 from cpu_targets import run_guarded
 
 from kgen import KgenError
+from kgen.emitters.c import blocking
+from kgen.ops.library import load_op
 from kgen.reference.compare import mismatch
 from kgen.reference.samples import sample_inputs
 from kgen.runtime import dispatch, prepare
-from kgen.runtime.cpu import processor
-from kgen.schedule.cpu import blocking
-from kgen.spec.library import load_op
+from kgen.runtime.c import processor
 from kgen.tuning.workbench import as_given
 
 linux_only = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
@@ -57,8 +57,8 @@ def test_every_candidate_and_thread_count_gives_the_same_bits(name, m, monkeypat
     assert len({result["y"].tobytes() for result in results}) == 1
 
 
-def test_many_rows_are_loaded_in_bands(monkeypatch):
-    monkeypatch.setattr(blocking, "_BAND_BYTES", 1 << 12)
+def test_many_rows_are_loaded_in_mc_blocks(monkeypatch):
+    monkeypatch.setattr(blocking, "_MC_BLOCK_BYTES", 1 << 12)
     for name in ("linear_q4_0_a8", "linear_w8a8", "linear_w8a8_dynamic"):
         make, tensors, fault = problem(name, (1999, 64, 64))
         assert fault(run_guarded(make(), tensors)) is None

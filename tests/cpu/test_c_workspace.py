@@ -6,13 +6,13 @@ import dataclasses
 import numpy as np
 import pytest
 
-from kgen.emitters.c.kernels import runtime_source
+from kgen.emitters.c.gemm import runtime_source
+from kgen.emitters.c.job import FUNCTIONS, Job
 from kgen.errors import TensorError
+from kgen.ir.attributes import read_attributes
+from kgen.ops.library import load_op
 from kgen.reference.nest_samples import sample_nest
 from kgen.runtime import prepare
-from kgen.schedule.cpu.job import FUNCTIONS, Job
-from kgen.spec.attributes import read_attributes
-from kgen.spec.library import load_op
 from kgen.toolchain.binaries import binary
 
 OK, BAD_JOB, SHORT_WORKSPACE = range(3)

@@ -7,14 +7,14 @@ from unittest import mock
 import numpy as np
 import pytest
 
+from kgen.ir.op import Op
+from kgen.ops.library import load_op
 from kgen.reference.compare import mismatch, poisoned
 from kgen.reference.samples import sample_inputs
 from kgen.runtime import dispatch, prepare
 from kgen.runtime.cuda.timing import to_device, to_host
 from kgen.schedule.cuda.candidates import generated_choices
 from kgen.spec.dtypes import DTYPES
-from kgen.spec.library import load_op
-from kgen.spec.op import Op
 from kgen.tuning.workbench import as_given
 
 ON_HARDWARE = os.environ.get("KGEN_TEST_GPU") == "1"
@@ -60,13 +60,13 @@ class Case:
             dispatch(layer, self.tensors, out=tuple(outputs), workspace=workspace)
         return {o.slot.name: to_host(array) for o, array in zip(self.signature.outputs, outputs, strict=True)}
 
-    def fault(self, got, slack=None):
-        slack = self.layer.backend.slack(self.op) if slack is None else slack
-        return mismatch(self.op, self.arrays, self.blocks, got, slack=slack)
+    def fault(self, got, tolerance=None):
+        tolerance = self.layer.backend.tolerance(self.op) if tolerance is None else tolerance
+        return mismatch(self.op, self.arrays, self.blocks, got, tolerance=tolerance)
 
-    def check(self, choice=None, slack=None):
+    def check(self, choice=None, tolerance=None):
         got = self.run(choice)
-        assert self.fault(got, slack) is None, choice or self.layer.choice(self.tensors)
+        assert self.fault(got, tolerance) is None, choice or self.layer.choice(self.tensors)
         return got[self.op.output.name]
 
     def check_each_kernel(self):

@@ -7,7 +7,7 @@ import ml_dtypes
 import numpy as np
 import pytest
 from gpu_bench import on
-from nest_cases import nest
+from op_cases import nest
 from op_specs import matmul
 
 import kgen

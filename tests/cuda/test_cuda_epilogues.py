@@ -7,8 +7,8 @@ import pytest
 from gpu_bench import Case, on
 from op_specs import elementwise, matmul
 
-from kgen.spec.library import load_op, op_names
-from kgen.spec.op import Rounding
+from kgen.ir.op import Rounding
+from kgen.ops.library import load_op, op_names
 
 ELEMENTWISE = [name for name in op_names() if load_op(name).kind == "elementwise"]
 ACCUMULATOR = "dtype: i32, layout: [N], grid: accumulator"

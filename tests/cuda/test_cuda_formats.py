@@ -7,12 +7,12 @@ from gpu_bench import ARCHS, Case, on
 from op_specs import matmul
 from random_formats import draw_format
 
-from kgen.packing.normal import normal_form
+from kgen.formats.normal import normal_form
+from kgen.ops.library import load_op, op_for_format, op_names
 from kgen.packing.slabs import slab_layout
 from kgen.runtime import dispatch, prepare
 from kgen.runtime.cuda.timing import to_device, to_host
 from kgen.spec.format import read_format
-from kgen.spec.library import load_op, op_for_format, op_names
 
 FORMATS = [name.removeprefix("dequantize_") for name in op_names() if name.startswith("dequantize_")]
 FORMATS = [name for name in FORMATS if load_op(f"dequantize_{name}").format]
@@ -50,7 +50,7 @@ def test_weights_stay_packed(name):
 def test_f32_activations_keep_their_precision():
     case = Case("linear_q4_k", (3, 40, 1024), "f32")
     expected = case.arrays["x"].astype(np.float64) @ Case("dequantize_q4_k", (1, 40, 1024)).check().T
-    y = case.check(slack=0)
+    y = case.check(tolerance=0)
     assert y.dtype == np.float32
     assert np.linalg.norm(y - case.on_the_cpu()) < 1e-5 * np.linalg.norm(expected)
 
@@ -98,7 +98,7 @@ def test_a_finer_output_never_sees_rounded_weights():
     op = matmul("dtype: bf16", "format: nf4", "dtype: f32", "silu(acc + b)", b="dtype: f32, layout: [N]")
     case = Case(op, (40, 33, 512))
     assert {choice.kernel for choice in case.layer.candidates(case.tensors)} == {"slabs"}
-    case.check(slack=0)
+    case.check(tolerance=0)
 
 
 @pytest.mark.parametrize("case", checkpoints.IRREGULAR)

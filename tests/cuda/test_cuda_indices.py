@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 from graph.graph_kit import Net
 from header_programs import NVCC, HeaderProgram, for_cuda
-from nest_cases import nest
+from op_cases import nest
 
 import kgen
 from kgen.errors import TargetError, TensorError

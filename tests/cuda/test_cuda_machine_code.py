@@ -13,7 +13,7 @@ from gpu_bench import ARCHS
 
 from kgen.emitters.cuda import default_sources
 from kgen.errors import TargetError
-from kgen.spec.library import load_op, op_names
+from kgen.ops.library import load_op, op_names
 from kgen.toolchain.binaries import binary
 
 pytestmark = pytest.mark.model_only

@@ -47,7 +47,7 @@ def test_a_repeated_run_is_one_graph_and_allocates_nothing(monkeypatch):
     model, feed = kgen.compile(sample.proto, target="cuda"), sample.feed(2)
     first = model.run(feed)
     gpu_model.counters.reset()
-    monkeypatch.delattr(kernels.Launcher, "launch")
+    monkeypatch.delattr(kernels.KernelLauncher, "launch")
     np.testing.assert_equal(model.run(feed), first)
     assert (gpu_model.counters.allocations, gpu_model.counters.synchronizations) == (0, 1)
 

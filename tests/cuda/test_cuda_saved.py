@@ -10,12 +10,12 @@ from layers import Sample
 from small_models import stacked_rows
 
 import kgen
+from kgen.ir.attributes import read_attributes
+from kgen.ops.library import load_op
 from kgen.reference.nest_samples import sample_nest
 from kgen.runtime import dispatch, load, prepare, save
 from kgen.runtime.cuda import weights
-from kgen.spec.attributes import read_attributes
 from kgen.spec.dtypes import F32
-from kgen.spec.library import load_op
 
 
 @pytest.mark.parametrize("name", ["linear_w8a8", "linear_q4_0", "conv2d_w8a8"])

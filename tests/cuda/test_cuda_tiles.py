@@ -5,8 +5,8 @@ import pytest
 from gpu_bench import ARCHS, Case, on
 
 from kgen.emitters.cuda import kernel_source
-from kgen.reference.formats import dequantize
-from kgen.schedule.choice import Choice
+from kgen.formats.definition import dequantize
+from kgen.ir.problem import Choice
 from kgen.schedule.cuda.steps import steps_for
 from kgen.schedule.cuda.tiles import MMA_SHAPES, SLAB_SHAPES, WGMMA_SHAPES, WGMMA_SLAB_SHAPES
 from kgen.toolchain import nvrtc
@@ -52,9 +52,9 @@ def test_slab_tiles(model, tile_m, tile_n, warp_tiles, warps_k):
     model(sm_count=16)
     case = Case("linear_q4_1", (tile_m + 3, tile_n + 21, 256 * (3 * warps_k + 1) + 32), "f16")
     for choice in ends(case.choices("slabs", tile_m=tile_m, tile_n=tile_n, warp_tiles=warp_tiles, warps_k=warps_k)):
-        first = case.check(choice, slack=0)
+        first = case.check(choice, tolerance=0)
         model(order="reverse", delivery="immediate")
-        np.testing.assert_array_equal(case.check(choice, slack=0), first)
+        np.testing.assert_array_equal(case.check(choice, tolerance=0), first)
         model(order="forward", delivery="late")
 
 

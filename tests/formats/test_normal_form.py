@@ -6,8 +6,8 @@ from format_samples import SHIPPED, write_format
 from random_formats import draw_format
 
 from kgen import KgenError
-from kgen.packing.normal import factor_values, normal_form, unpack
-from kgen.reference.formats import dequantize, random_blocks
+from kgen.formats.definition import dequantize, random_blocks
+from kgen.formats.normal import factor_values, normal_form, unpack
 from kgen.spec.format import read_format
 from kgen.spec.format_arrays import stored_arrays
 

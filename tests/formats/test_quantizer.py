@@ -6,8 +6,8 @@ from format_samples import SHIPPED, declare, gaussian, relative_error, round_tri
 from random_formats import draw_format
 
 import kgen
-from kgen.packing.normal import normal_form
-from kgen.reference.formats import dequantize, random_blocks
+from kgen.formats.definition import dequantize, random_blocks
+from kgen.formats.normal import normal_form
 from kgen.runtime.quantizer import native, rows
 from kgen.spec.format import read_format
 from kgen.toolchain.cc import missing_features

@@ -4,11 +4,12 @@ import numpy as np
 import onnx
 from onnx import helper, numpy_helper
 
-from kgen.graph import dims, ops
+from kgen.graph import ops
 from kgen.graph.evaluate import evaluate
 from kgen.graph.ir import Graph
 from kgen.graph.model import Model
 from kgen.graph.ports import Port
+from kgen.ir import dims
 
 
 class Net:

@@ -6,8 +6,9 @@ Values stay small multiples of powers of two, so that float arithmetic is exact 
 import numpy as np
 from graph.graph_kit import graph_of, grid, lowered, qdq
 
-from kgen.graph import dims, ops
+from kgen.graph import ops
 from kgen.graph.ops import apply
+from kgen.ir import dims
 
 
 def coarse(rng, shape):

@@ -8,13 +8,14 @@ import pytest
 from graph_kit import graph_of, grid, lowered, qdq, weights
 
 from kgen.errors import ModelError
-from kgen.graph import dims, ops
-from kgen.graph.arena import ALIGNMENT, Lifetime, plan_arena
+from kgen.graph import ops
+from kgen.graph.execution import make_table
 from kgen.graph.ops import apply
 from kgen.graph.program import lower
-from kgen.graph.table import make_table
-from kgen.spec.library import load_op
-from kgen.spec.op_writer import op_text
+from kgen.ir import dims
+from kgen.ir.arena import ALIGNMENT, Lifetime, plan_arena
+from kgen.ops.library import load_op
+from kgen.ops.writer import op_text
 
 BATCH = dims.symbol("batch")
 ROWS = ops.placeholder(np.float32, (BATCH, 5, 64))

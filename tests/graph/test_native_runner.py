@@ -8,11 +8,12 @@ import pytest
 from graph_kit import GraphSource, assert_close, feed_for, graph_of, grid, qdq, weights
 
 import kgen
-from kgen.graph import dims, ops
+from kgen.graph import ops
 from kgen.graph.evaluate import evaluate
 from kgen.graph.model import Model
 from kgen.graph.ops import apply
-from kgen.runtime.cpu import native, plan
+from kgen.ir import dims
+from kgen.runtime.c import native, plan
 
 BATCH, LENGTH = dims.symbol("batch"), dims.symbol("length")
 

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 from graph_kit import graph_of, grid, op_names, passed, qdq, weights
 
-from kgen.graph import dims, ops
+from kgen.graph import ops
 from kgen.graph.evaluate import evaluate
 from kgen.graph.ir import Quantized
 from kgen.graph.ops import apply
@@ -20,6 +20,7 @@ from kgen.graph.passes.recognize import recognize
 from kgen.graph.passes.scale_sums import scale_sums
 from kgen.graph.passes.share import share_duplicates
 from kgen.graph.passes.simplify import simplify
+from kgen.ir import dims
 
 X = ops.placeholder(np.float32, (dims.symbol("batch"), 4, 6, 8))
 CODES = ops.placeholder(np.uint8, X.shape)

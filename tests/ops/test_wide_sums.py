@@ -4,7 +4,7 @@ import pickle
 
 import numpy as np
 import pytest
-from nest_cases import PT, Case, check, nest, sizes
+from op_cases import PT, Case, check, nest, sizes
 
 from kgen.errors import TensorError
 from kgen.runtime import dispatch, prepare

@@ -5,8 +5,8 @@ import signal
 import time
 from pathlib import Path
 
-from kgen.runtime import reference
-from kgen.schedule.choice import Choice
+import kgen.runtime.reference.backend as reference
+from kgen.ir.problem import Choice
 from kgen.tuning import clock
 
 SECONDS = {"usual": 3.0, "fast": 1.0}

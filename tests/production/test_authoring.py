@@ -11,9 +11,9 @@ import pytest
 from commands import ROOT, kgen
 
 from kgen import KgenError
+from kgen.ops.library import load_ops
 from kgen.runtime import records
 from kgen.spec.document import read_document
-from kgen.spec.library import load_ops
 from kgen.toolchain import cache, upkeep
 from kgen.tuning import tune
 

@@ -10,10 +10,10 @@ import pytest
 from c_caller import Library, Problem, as_stored, buffer, has_guards
 from commands import ROOT, kgen
 
+from kgen.ops.library import load_op
 from kgen.reference.samples import sample_inputs
 from kgen.runtime import dispatch, prepare
 from kgen.spec.dtypes import BF16
-from kgen.spec.library import load_op
 from kgen.toolchain import c_library, cc
 from kgen.tuning.workbench import as_given
 
@@ -113,7 +113,7 @@ def shapes(op, rows):
         return [(m, n, 1) for m, n in [(1, 1), (700, 3), (5, 17), (130, 1000), (1, 70001), (0, 4), (3, 0)]]
     unit = op.format.weights if op.format else 13
     sizes = [(70, 3 * unit), (1, unit), (136, 2048 // unit * unit), (8, 0), (0, unit)]
-    return [(m, n, k) for m in (rows if op.is_product else [1]) for n, k in sizes]
+    return [(m, n, k) for m in (rows if op.is_gemm else [1]) for n, k in sizes]
 
 
 @pytest.mark.parametrize("name", USUAL)

@@ -12,10 +12,10 @@ from layers import Sample
 from small_models import stacked_rows
 
 import kgen
+from kgen.ir.attributes import read_attributes
+from kgen.ops.library import load_op
 from kgen.reference.nest_samples import sample_nest
 from kgen.runtime import dispatch, prepare, snapshots
-from kgen.spec.attributes import read_attributes
-from kgen.spec.library import load_op
 
 
 def copies_of(original):

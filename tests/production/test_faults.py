@@ -16,9 +16,9 @@ from op_specs import spec_text
 
 from kgen import KgenError, KgenWarning
 from kgen.emitters.source import Source
+from kgen.ir.shapes import MAX_SIZE
 from kgen.runtime import dispatch, prepare, records
-from kgen.runtime.cpu import native, processor
-from kgen.spec.sizes import MAX_SIZE
+from kgen.runtime.c import native, processor
 from kgen.toolchain import binaries, cache, cc
 from kgen.tuning import tune
 

@@ -13,11 +13,11 @@ from commands import ROOT
 from layers import Sample
 
 import kgen
+from kgen.ir.attributes import read_attributes
+from kgen.ops.library import load_op
 from kgen.reference.nest_samples import sample_nest
 from kgen.runtime import dispatch, load, prepare, save, snapshots
-from kgen.runtime.cpu import backend
-from kgen.spec.attributes import read_attributes
-from kgen.spec.library import load_op
+from kgen.runtime.c import backend
 
 pytestmark = pytest.mark.filterwarnings("error")
 

@@ -10,14 +10,14 @@ from pathlib import Path
 import pytest
 from commands import ROOT, finish, kgen, start
 
+from kgen.ir.problem import MatrixShape
 from kgen.runtime import records
-from kgen.runtime.records import Record
-from kgen.schedule.choice import Shape
+from kgen.runtime.records import TuningRecord
 from kgen.tuning import cluster
 from kgen.tuning.shapes import each_bucket
 
 TUNE = ("autotune", "linear_w8a8", "--target", "reference", "--shape")
-SHAPE = Shape(6, 20, 64)
+SHAPE = MatrixShape(6, 20, 64)
 
 
 @pytest.fixture(autouse=True)
@@ -109,7 +109,7 @@ def test_a_bad_option_is_named(option):
 
 
 def record(m, choice, seconds, **more):
-    return Record(version=1, key="key", shape={"m": m, "n": 8, "k": 8}, choice=choice, seconds=seconds, **more)
+    return TuningRecord(version=1, key="key", shape={"m": m, "n": 8, "k": 8}, choice=choice, seconds=seconds, **more)
 
 
 def test_merging_keeps_the_better_record(tmp_path, monkeypatch):
@@ -120,7 +120,7 @@ def test_merging_keeps_the_better_record(tmp_path, monkeypatch):
     monkeypatch.setenv("KGEN_CACHE", str(tmp_path / "other"))
     records.merge([*ours, record(8, "b", 5, rejected={"a": "it crashed"})])
     assert kgen("records", "merge", tmp_path / "records.json").out == "Took 3 of 5 records\n"
-    assert [records.lookup("key", Shape(m, 8, 8)) for m in (1, 2, 4, 8, 16)] == list("ababa")
+    assert [records.lookup("key", MatrixShape(m, 8, 8)) for m in (1, 2, 4, 8, 16)] == list("ababa")
     assert "M=16,N=8,K=8" in kgen("records").out
 
 
@@ -182,7 +182,7 @@ def test_a_cluster_finishes_although_a_worker_is_lost(scheduler, stage, log, tmp
         for process in (*workers, job):
             process.kill()
             process.communicate()
-    assert [records.lookup("reference", Shape(m, 20, 64)) for m in (1, 2, 4)] == ["fast"] * 3
+    assert [records.lookup("reference", MatrixShape(m, 20, 64)) for m in (1, 2, 4)] == ["fast"] * 3
     assert ["fast", str(workers[1].pid), lost[0][1]] in [[name, parent, m] for name, _, parent, m in log()]
 
 

@@ -4,11 +4,11 @@ import numpy as np
 import pytest
 from op_specs import matmul
 
+from kgen.formats.definition import dequantize
+from kgen.ops.library import load_op
 from kgen.reference.compare import mismatch, poisoned
-from kgen.reference.formats import dequantize
-from kgen.reference.ops import Problem, run_reference
+from kgen.reference.ops import MatrixCase, run_reference
 from kgen.reference.samples import sample_inputs
-from kgen.spec.library import load_op
 
 NAMES = ["linear_w8a8", "linear_q4_0", "linear_q6_k_a8", "linear_fp8", "dequantize_q4_k", "quantize_e4m3_dynamic"]
 
@@ -48,16 +48,16 @@ def test_a_float32_sum_passes_and_a_dropped_product_does_not(y):
     op, arrays, blocks, _ = case(matmul("dtype: f32", "format: q8_0", y, "gelu(acc)"), (16, 64, 1024))
     products = arrays["x"][:, None, :] * dequantize(op.format, blocks)
     sums = np.cumsum(products, axis=2, dtype=np.float32).astype(np.float64)
-    finish = Problem(op, arrays, blocks).finish
+    finish = MatrixCase(op, arrays, blocks).finish
     assert mismatch(op, arrays, blocks, {"y": finish(sums[:, :, -1])}) is None
     assert mismatch(op, arrays, blocks, {"y": finish(sums[:, :, -2])})
 
 
-def test_slack_admits_operands_rounded_to_float16():
+def test_tolerance_admits_operands_rounded_to_float16():
     op, arrays, blocks, _ = case("linear_q8_0", (4, 8, 256))
     got = run_reference(op, {"x": arrays["x"].astype(np.float16).astype(np.float32)}, blocks)
     assert mismatch(op, arrays, blocks, got)
-    assert mismatch(op, arrays, blocks, got, slack=2**-11) is None
+    assert mismatch(op, arrays, blocks, got, tolerance=2**-11) is None
 
 
 def test_a_large_problem_is_checked_at_its_edges_and_for_poison():

@@ -9,14 +9,14 @@ import pytest
 from op_specs import elementwise, matmul
 
 from kgen.errors import TensorError
+from kgen.formats.definition import dequantize
+from kgen.ir.epilogue import epilogue
+from kgen.ops.library import load_op
 from kgen.packing.offsets import fold_offsets
 from kgen.reference import ops as reference
 from kgen.reference.activations import quantize_activations
-from kgen.reference.formats import dequantize
 from kgen.reference.ops import run_reference
 from kgen.reference.samples import sample_inputs
-from kgen.spec.epilogue import epilogue
-from kgen.spec.library import load_op
 
 INF, NAN = math.inf, math.nan
 BIAS = "dtype: i32, layout: [N], grid: accumulator"

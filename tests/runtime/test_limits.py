@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 from graph.graph_kit import Net
-from nest_cases import nest
+from op_cases import nest
 
 import kgen
 from kgen.errors import OutOfMemoryError, TensorError

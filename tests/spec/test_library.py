@@ -4,8 +4,8 @@ from pathlib import Path
 import pytest
 
 from kgen.errors import SpecError
+from kgen.ops.library import is_built_in, list_specs, load_op, load_ops, op_for_format, op_names
 from kgen.spec.format import read_format
-from kgen.spec.library import is_built_in, list_specs, load_op, load_ops, op_for_format, op_names
 
 ROOT = Path(__file__).parents[2]
 

@@ -6,10 +6,10 @@ import pytest
 from op_specs import elementwise, matmul, op_from, spec_text
 
 from kgen.errors import SpecError
+from kgen.ir.epilogue import epilogue
+from kgen.ops.library import load_op, load_ops
+from kgen.ops.writer import op_text
 from kgen.spec.dtypes import BF16, F16, F32
-from kgen.spec.epilogue import epilogue
-from kgen.spec.library import load_op, load_ops
-from kgen.spec.op_writer import op_text
 
 ROOT = Path(__file__).parents[2]
 W8A8 = (ROOT / "specs/ops/linear_w8a8.yaml").read_text()

@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 from commands import kgen
 
+from kgen.ir.problem import MatrixShape
 from kgen.runtime import dispatch, records
-from kgen.schedule.choice import Shape
 from kgen.toolchain.manifest import read_manifest
 
 V1 = Path(__file__).parent / "v1"
@@ -45,10 +45,10 @@ def test_a_build_opens_and_can_be_built_over(tmp_path):
 
 def test_a_tuning_record_is_found(monkeypatch):
     monkeypatch.setenv("KGEN_CACHE", str(V1 / "cache"))
-    assert records.lookup("a processor, 2 threads", Shape(13, 4096, 1024)) == "tiles rows=6 columns=64"
+    assert records.lookup("a processor, 2 threads", MatrixShape(13, 4096, 1024)) == "tiles rows=6 columns=64"
 
 
 def test_exported_records_are_found(monkeypatch):
     monkeypatch.setenv("KGEN_PATH", str(V1 / "exported"))
-    record = records.find("a processor, 2 threads", Shape(13, 4096, 1024))
+    record = records.find("a processor, 2 threads", MatrixShape(13, 4096, 1024))
     assert (record.choice, list(record.rejected)) == ("tiles rows=6 columns=64", ["direct"])

@@ -17,8 +17,8 @@ def faults(op, arrays, blocks=None, only=None):
             result = dispatch(layer.pinned(choice), tensors)
             results = result if isinstance(result, tuple) else (result,)
             got = dict(zip((slot.name for slot in op.output_slots), results, strict=True))
-            slack = layer.backend.slack(op) if choice.kernel == "matrix_engine" else 0.0
-            found[choice.kernel] = mismatch(op, arrays, blocks, got, slack=slack)
+            tolerance = layer.backend.tolerance(op) if choice.kernel == "matrix_engine" else 0.0
+            found[choice.kernel] = mismatch(op, arrays, blocks, got, tolerance=tolerance)
     assert found
     return {route: fault for route, fault in found.items() if fault}
 

@@ -10,10 +10,10 @@ import pytest
 from commands import ROOT, kgen
 from op_specs import spec_text
 
+from kgen.ops.library import load_op
 from kgen.reference.compare import mismatch
 from kgen.reference.samples import sample_inputs
 from kgen.runtime.tpc import libraries
-from kgen.spec.library import load_op
 from kgen.toolchain.manifest import read_manifest
 
 STAND_INS = ROOT / "kgen" / "runtime" / "tpc" / "model"

@@ -10,8 +10,8 @@ from random_formats import draw_format
 
 from kgen.emitters.tpc import default_sources
 from kgen.errors import TargetError
+from kgen.ops.library import load_ops, op_for_format
 from kgen.spec.format import read_format
-from kgen.spec.library import load_ops, op_for_format
 
 VECTORS = {"float64": 1, "uint64": 1, "int256": 4}
 REFUSED = [

@@ -7,15 +7,15 @@ from op_specs import op_from, spec_text
 from random_formats import draw_format
 
 import kgen
-from kgen.packing.normal import normal_form
+from kgen.emitters.tpc.schedule.arithmetic import arithmetic
+from kgen.formats.normal import normal_form
+from kgen.ops.library import load_op, op_for_format
 from kgen.reference.samples import sample_inputs
 from kgen.runtime import dispatch, prepare
 from kgen.runtime.tpc import libraries, pack
-from kgen.runtime.tpc.device import Layer
-from kgen.schedule.tpc.arithmetic import arithmetic
+from kgen.runtime.tpc.device import TpcLayer
 from kgen.spec.dtypes import BF16, F16, F32
 from kgen.spec.format import read_format
-from kgen.spec.library import load_op, op_for_format
 from kgen.spec.search import list_specs
 
 
@@ -125,7 +125,7 @@ def test_packing_adds_no_bytes_but_its_header():
 def instructions(op, shape, route):
     arrays, blocks = sample_inputs(op, shape)
     m, n, k = shape
-    layer = Layer(libraries.op_library(op), n, k, {"w": np.frombuffer(pack(op, {"w": blocks}), np.uint8)})
+    layer = TpcLayer(libraries.op_library(op), n, k, {"w": np.frombuffer(pack(op, {"w": blocks}), np.uint8)})
     return layer.run(
         m, route, {**arrays, "y": np.empty((n, k) if route == "dequantize" else (m, n), op.output.dtype.numpy)}
     )

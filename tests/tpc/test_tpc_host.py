@@ -11,11 +11,11 @@ import pytest
 from commands import finish, start
 
 import kgen
+from kgen.ops.library import load_op
 from kgen.reference.compare import mismatch, poisoned
 from kgen.reference.samples import sample_inputs
 from kgen.runtime.tpc import libraries, pack
-from kgen.runtime.tpc.device import CARD, Layer, buffers, call
-from kgen.spec.library import load_op
+from kgen.runtime.tpc.device import CARD, TpcLayer, buffers, call
 
 N, K = 70, 96
 
@@ -99,7 +99,7 @@ def test_any_failure_is_reported_and_nothing_leaks(recorded):
 def test_a_batch_is_that_many_problems(route):
     op = load_op("linear_q4_1")
     problems = [problem(op, 5, seed) for seed in range(3)]
-    layer = Layer(libraries.op_library(op), N, K, {"w": np.concatenate([p[2] for p in problems])}, batch=3)
+    layer = TpcLayer(libraries.op_library(op), N, K, {"w": np.concatenate([p[2] for p in problems])}, batch=3)
     x, y = np.stack([p[0]["x"] for p in problems]), poisoned((3, 5, N), np.dtype(np.float32))
     libraries.base().kgen_model_take_calls()
     layer.run(5, route, {"x": x, "y": y})
@@ -113,11 +113,11 @@ def test_tensors_that_stay_on_the_card():
     op, model = load_op("linear_q4_1"), libraries.base()
     arrays, blocks, packed = problem(op, 2)
     library, y = libraries.op_library(op), np.empty((2, N), np.float32)
-    layer = Layer(library, N, K, {"w": packed})
+    layer = TpcLayer(library, N, K, {"w": packed})
     layer.run(2, "few_rows", {"x": arrays["x"], "y": y})
     device, address = model.kgen_gaudi_device_id(CARD.handle), c_uint64()
     assert model.synDeviceMalloc(device, c_uint64(4096), c_uint64(0), 0, byref(address)) == 0
-    on_card = (libraries.Buffer * 2)(
+    on_card = (libraries.TpcBuffer * 2)(
         (b"x", None, address.value, 2 * K * 4), (b"y", None, address.value + 1024, y.nbytes)
     )
     model.kgen_model_take_calls()
@@ -143,8 +143,8 @@ def test_bad_arguments_are_named():
         ("x is not a constant", K, {"w": packed, "x": arrays["x"][:1]}),
     ]:
         with pytest.raises(kgen.KgenError, match=message):
-            Layer(library, N, k, constants)
-    layer, y = Layer(library, N, K, {"w": packed}), np.empty((2, N), np.float32)
+            TpcLayer(library, N, k, constants)
+    layer, y = TpcLayer(library, N, K, {"w": packed}), np.empty((2, N), np.float32)
     for message, route, tensors in [
         ("x is missing", "one_row", {"y": y}),
         ("has no tensor 'z'", "one_row", {"z": y}),

@@ -5,10 +5,10 @@ import pytest
 from on_model import TARGET, faults
 
 import kgen
+from kgen.ops.library import load_op
 from kgen.reference.samples import sample_inputs
 from kgen.runtime import dispatch
 from kgen.runtime.tpc import libraries
-from kgen.spec.library import load_op
 
 
 def run_with(monkeypatch, name, old, new):

@@ -9,11 +9,11 @@ from on_model import TARGET, check, faults
 from op_specs import elementwise, matmul
 
 import kgen
+from kgen.emitters.tpc.schedule.routes import routes, variants
+from kgen.ops.library import load_op, load_ops
 from kgen.reference.samples import sample_inputs
 from kgen.runtime import dispatch, prepare
-from kgen.schedule.tpc.routes import routes, variants
 from kgen.spec.dtypes import DTYPES
-from kgen.spec.library import load_op, load_ops
 
 SHIPPED = [op for op in load_ops(ROOT / "specs" / "ops") if not op.format and op.kind in ("matmul", "elementwise")]
 

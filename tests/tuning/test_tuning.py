@@ -7,11 +7,12 @@ import pytest
 from commands import kgen
 from layers import Sample
 
+import kgen.runtime.reference.backend as reference
 from kgen import KgenWarning
 from kgen.errors import TargetError
-from kgen.runtime import dispatch, records, reference
+from kgen.ir.problem import Choice, MatrixShape
+from kgen.runtime import dispatch, records
 from kgen.runtime.backend import Unusable
-from kgen.schedule.choice import Choice, Shape
 from kgen.tuning import clock, tune
 from kgen.tuning.shapes import parse_sizes
 from kgen.tuning.workbench import Workbench
@@ -112,7 +113,7 @@ def test_a_record_is_of_no_use_with_another_key_or_once_its_choice_is_gone(stage
 )
 def test_a_damaged_record_is_a_miss_and_is_replaced(staged, damage):
     tuned()
-    path = records.record_path(staged.key, Shape(*SHAPE))
+    path = records.record_path(staged.key, MatrixShape(*SHAPE))
     path.write_text(damage(path.read_text()))
     assert staged.dispatched(new_layer()) == "usual"
     tuned()
@@ -135,7 +136,7 @@ def test_with_no_right_candidate_nothing_is_stored_or_shown(staged):
     staged.seconds = {"off_by_one": 0.1}
     with pytest.raises(TargetError, match=r"no candidate .* is usable; off_by_one: y\[5, 19\]"):
         tuned()
-    assert records.lookup(staged.key, Shape(*SHAPE)) is None
+    assert records.lookup(staged.key, MatrixShape(*SHAPE)) is None
     ran = kgen("bench", "linear_w8a8", "--shape", "6x20x64", "--target", "reference", status=1)
     assert "does not agree with the reference" in ran.err
     assert not staged.timed

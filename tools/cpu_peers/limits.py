@@ -5,9 +5,9 @@ import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 
+from kgen.emitters.c.isa import ISAS
+from kgen.emitters.c.packing.formats import aligned_bytes
 from kgen.emitters.source import Source
-from kgen.packing.cpu import aligned_bytes
-from kgen.schedule.cpu.isa import ISAS
 from kgen.toolchain.binaries import binary
 
 _CHAINS, _TURNS, _ROUNDS = 12, 2_000_000, 24

@@ -4,15 +4,15 @@ import itertools
 from collections.abc import Iterator
 
 from kgen.emitters.c import default_sources
-from kgen.emitters.c.kernels import matmul_sources
-from kgen.emitters.c.products import every_product_source
+from kgen.emitters.c.blocking import gemv_tile
+from kgen.emitters.c.gemm import matmul_sources
+from kgen.emitters.c.igemm import every_product_source
+from kgen.emitters.c.isa import ISAS, Isa
+from kgen.emitters.c.method import Integers, method_for
 from kgen.emitters.source import Source
+from kgen.ir.epilogue import epilogue
+from kgen.ir.op import Op
 from kgen.packing.offsets import Folding, usual_folding
-from kgen.schedule.cpu.blocking import direct_tile
-from kgen.schedule.cpu.isa import ISAS, Isa
-from kgen.schedule.cpu.method import Integers, method_for
-from kgen.spec.epilogue import epilogue
-from kgen.spec.op import Op
 
 
 def every_source(op: Op, isa: str) -> list[Source]:
@@ -20,7 +20,7 @@ def every_source(op: Op, isa: str) -> list[Source]:
     if op.kind == "matmul":
         for dtype in op.x.choices or [op.x.dtype]:
             sources += (source for job in _jobs(op.with_x_dtype(dtype), ISAS[isa]) for source in job.values())
-    elif op.is_product:
+    elif op.is_gemm:
         for dtype in op.x.choices or [op.x.dtype]:
             sources += every_product_source(op.with_x_dtype(dtype), ISAS[isa])
     return list(dict.fromkeys(sources))
@@ -31,7 +31,7 @@ def _jobs(op: Op, isa: Isa) -> Iterator[dict[str, Source]]:
     if not isinstance(method, Integers):
         yield from (matmul_sources(op, isa, tile, False, None) for tile in method.tiles)
         for rows in range(1, isa.block_tile.rows + 1):
-            yield matmul_sources(op, isa, direct_tile(rows), True, None)
+            yield matmul_sources(op, isa, gemv_tile(rows), True, None)
         return
     # The zero point and the bias are folded only if `prepare` is given them.
     usual = usual_folding(op)

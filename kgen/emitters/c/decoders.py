@@ -4,12 +4,12 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from kgen.emitters.c.isa import Isa
+from kgen.emitters.c.method import Floats
+from kgen.emitters.c.packing.formats import Fragment, PanelLayout, Slice, word_size
+from kgen.emitters.c.strategy import Strategy, varying
 from kgen.emitters.c.unit import literal, table
-from kgen.packing.cpu import Fragment, Slice, StripLayout, word_size
-from kgen.packing.form import Factor, Term
-from kgen.schedule.cpu.isa import Isa
-from kgen.schedule.cpu.method import Floats
-from kgen.schedule.cpu.strategy import Strategy, varying
+from kgen.formats.form import Factor, Term
 
 _LOADS = {1: "widen8", 2: "widen16", 4: "load"}
 _EVERY_BYTE = 0x01010101
@@ -17,10 +17,10 @@ CONVERSIONS = {"bf16": "from_bf16", "e4m3": "from_e4m3", "ue4m3": "from_ue4m3", 
 
 
 @dataclass(frozen=True)
-class Decoder:
+class CDecoder:
     group: int
     tables: list[str]
-    quads: list[str]  # the codes of each quad of `chunk`
+    k_groups: list[str]  # the codes of each K group of `chunk`
     byte_tables: int  # of 16 levels each
     statements: list[str]  # that work out a record's factors
     adds: bool = False  # something is added to each byte
@@ -36,9 +36,9 @@ def float_table(name: str, values: Sequence[float]) -> str:
     return table("float", name, map(literal, list(values) * max(1, 16 // len(values))))
 
 
-def far_offset(layout: StripLayout, factor: Factor, depth: str) -> str:
-    """Where in a strip a factor starts that is not in the records. It follows `StripLayout.strip_bytes`."""
-    parts = [f"{depth} / PERIOD * RECORD_BYTES"]
+def far_offset(layout: PanelLayout, factor: Factor, depth: str) -> str:
+    """Where in a panel a factor starts that is not in the records. It follows `PanelLayout.panel_bytes`."""
+    parts = [f"{depth} / SUPER_BLOCK * RECORD_BYTES"]
     for earlier in layout.far_factors[: layout.far_factors.index(factor)]:
         parts.append(f"{layout.lanes * word_size(earlier)} * {entry_count(earlier, depth)}")
     return " + ".join(parts)
@@ -48,16 +48,16 @@ def entry_count(factor: Factor, depth: str) -> str:
     return f"(({depth} + {factor.span - 1}) / {factor.span})" if factor.span else "1"
 
 
-def _quads(layout: StripLayout) -> list[str]:
+def _k_groups(layout: PanelLayout) -> list[str]:
     def bits(part: Slice) -> str:
         word = f"load(chunk + {4 * layout.lanes * part.vector})"
         mask = ((1 << part.bits) - 1 << part.low_bit) * _EVERY_BYTE
         return word if part.bits == 8 else f"({shifted(word, part.low_bit - part.shift)} & 0x{mask:08X})"
 
-    return [" | ".join(map(bits, quad)) for quad in layout.quads]
+    return [" | ".join(map(bits, k_group)) for k_group in layout.k_groups]
 
 
-def _level_bytes(layout: StripLayout) -> tuple[list[str], int]:
+def _level_bytes(layout: PanelLayout) -> tuple[list[str], int]:
     levels = layout.form.levels
     entries = [int(level - min(levels)) for level in levels] + [0] * (16 - len(levels))
     return [table("uint8_t", "level_bytes", entries)], len(entries) // 16
@@ -66,14 +66,14 @@ def _level_bytes(layout: StripLayout) -> tuple[list[str], int]:
 class _Factors:
     """Statements that read the factors of a record, each entry once."""
 
-    def __init__(self, layout: StripLayout) -> None:
+    def __init__(self, layout: PanelLayout) -> None:
         self.layout = layout
         self.statements: list[str] = []
         self.tables: dict[str, str] = {}
         self._known: set[str] = set()
 
     def _define(self, kind: str, factor: Factor, column: int, expression: str) -> str:
-        step = math.gcd(factor.span, self.layout.period)
+        step = math.gcd(factor.span, self.layout.super_block)
         name = f"{'value' if kind == 'vf' else 'whole'}_{factor.name}_{column // step}"
         if name not in self._known:
             self._known.add(name)
@@ -85,7 +85,7 @@ class _Factors:
         if factor in self.layout.fragments:
             return f"record + {self.layout.fragments[factor][column // factor.span][0].offset}"
         entry = f" + (first + {column}) / {factor.span} * {self.layout.lanes * word_size(factor)}"
-        return f"strip + {far_offset(self.layout, factor, 'step->padded_k')}{entry if factor.span else ''}"
+        return f"panel + {far_offset(self.layout, factor, 'step->padded_k')}{entry if factor.span else ''}"
 
     def _stored(self, factor: Factor, column: int) -> str:
         if factor not in self.layout.fragments:
@@ -131,17 +131,17 @@ def _fragment(fragment: Fragment) -> str:
     return shifted(word, fragment.low_bit)
 
 
-def byte_decoder(strategy: Strategy) -> Decoder:
+def byte_decoder(strategy: Strategy) -> CDecoder:
     layout, sums = strategy.layout, strategy.sums
     factors = _Factors(layout)
-    for index, column in enumerate(range(0, sums.period, sums.piece)):
+    for index, column in enumerate(range(0, sums.super_block, sums.piece)):
         factors.set(f"to->scales[{index}]", factors.term(strategy.scale, column))
     _set_offsets(factors, strategy)
 
     # byte = (code + least - zero) * folded - lowest
     least, lowest = int(min(layout.form.levels)), strategy.lowest - 128 * strategy.flipped
     adds = bool(strategy.zero or (strategy.folded and (least or lowest)))
-    for index, column in enumerate(range(0, sums.period, layout.group)):
+    for index, column in enumerate(range(0, sums.super_block, layout.group)):
         times = factors.product(strategy.folded, column)
         if strategy.folded:
             factors.set(f"folds->times[{index}]", f"(vh)({times} << 16 | ({times} & 0xFFFF))")
@@ -153,7 +153,9 @@ def byte_decoder(strategy: Strategy) -> Decoder:
             each, rest = (0x101 * number & 0xFFFF for number in (least, -lowest))
             factors.set(f"folds->plus[{index}]", f"folds->times[{index}] * {each} + {rest}")
     tables, count = _level_bytes(layout) if layout.form.kind == "int8_table" else ([], 0)
-    return Decoder(layout.group, [*tables, *factors.tables.values()], _quads(layout), count, factors.statements, adds)
+    return CDecoder(
+        layout.group, [*tables, *factors.tables.values()], _k_groups(layout), count, factors.statements, adds
+    )
 
 
 def _set_offsets(factors: _Factors, strategy: Strategy) -> None:
@@ -162,17 +164,17 @@ def _set_offsets(factors: _Factors, strategy: Strategy) -> None:
         (term,) = strategy.offsets
         narrow = varying(term, sums.block)
         wide = Term(term.constant, tuple(factor for factor in term.factors if factor not in narrow))
-        for index, column in enumerate(range(0, sums.period, sums.block)):
+        for index, column in enumerate(range(0, sums.super_block, sums.block)):
             factors.set(f"to->offset_scales[{index}]", factors.term(wide, column))
-        for index, column in enumerate(range(0, sums.period, 2 * sums.offset_span)):
+        for index, column in enumerate(range(0, sums.super_block, 2 * sums.offset_span)):
             low, high = (factors.product(narrow, at) for at in (column, column + sums.offset_span))
             factors.set(f"to->offset_pairs[{index}]", f"({low} & 0xFFFF) | {high} << 16")
     elif sums.offset_span:
-        for index, column in enumerate(range(0, sums.period, sums.offset_span)):
+        for index, column in enumerate(range(0, sums.super_block, sums.offset_span)):
             factors.set(f"to->offsets[{index}]", " + ".join(factors.term(term, column) for term in strategy.offsets))
 
 
-def _float_level(layout: StripLayout, isa: Isa) -> tuple[str, list[str], int]:
+def _float_level(layout: PanelLayout, isa: Isa) -> tuple[str, list[str], int]:
     """The level of `code`, whose higher bytes hold other codes; the tables for that; how many are of bytes."""
     form = layout.form
     if form.kind == "float_table" or len(form.levels) <= isa.table_floats:
@@ -183,12 +185,12 @@ def _float_level(layout: StripLayout, isa: Isa) -> tuple[str, list[str], int]:
     return level, *(_level_bytes(layout) if form.kind == "int8_table" else ([], 0))
 
 
-def float_decoder(method: Floats) -> Decoder:
+def float_decoder(method: Floats) -> CDecoder:
     layout, form = method.layout, method.layout.form
     if method.code_type:
-        return Decoder(layout.group, [], _quads(layout), 0, [], weight=f"from_{method.code_type}(code)")
+        return CDecoder(layout.group, [], _k_groups(layout), 0, [], weight=f"from_{method.code_type}(code)")
     factors = _Factors(layout)
-    for index, column in enumerate(range(0, layout.period, layout.group)):
+    for index, column in enumerate(range(0, layout.super_block, layout.group)):
         factors.set(f"to->scales[{index}]", factors.term(form.scale, column))
         if form.zero:
             factors.set(f"to->offsets[{index}]", factors.value(form.zero, column))
@@ -201,4 +203,4 @@ def float_decoder(method: Floats) -> Decoder:
     else:
         weight = f"multiply_add({level}, {scale}, {offset})" if form.offsets else f"{level} * {scale}"
     tables = [*tables, *factors.tables.values()]
-    return Decoder(layout.group, tables, _quads(layout), count, factors.statements, weight=weight)
+    return CDecoder(layout.group, tables, _k_groups(layout), count, factors.statements, weight=weight)

@@ -3,9 +3,9 @@
 import itertools
 from typing import NamedTuple
 
+from kgen.emitters.c.isa import Isa
+from kgen.emitters.c.packing.formats import Digits
 from kgen.emitters.c.unit import table
-from kgen.packing.cpu import Digits
-from kgen.schedule.cpu.isa import Isa
 
 _TABLE_BYTES = 16  # that `look_up_bytes` reads
 

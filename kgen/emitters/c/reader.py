@@ -8,8 +8,8 @@ import math
 from collections.abc import Iterator
 
 from kgen.emitters.c.unit import table
-from kgen.packing.normal import reduction
-from kgen.packing.recipe import Assemble, Concat, Join, Read, Remap, Step, sources, step_dtype
+from kgen.formats.normal import reduction
+from kgen.formats.recipe import Assemble, Concat, Join, Read, Remap, Step, sources, step_dtype
 from kgen.spec.format import Format
 from kgen.spec.format_layout import Field
 
@@ -36,7 +36,7 @@ def _byte_axes(field: Field) -> Iterator[tuple[int, int]]:
             yield length, stride
 
 
-class Reader:
+class BlockReader:
     def __init__(self, fmt: Format) -> None:
         self.fmt = fmt
         self.weights = fmt.weights

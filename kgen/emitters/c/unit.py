@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 
 from kgen.emitters.c import vectors
+from kgen.emitters.c.isa import Isa
+from kgen.emitters.c.job import FIELDS
 from kgen.emitters.source import Source, templates
-from kgen.schedule.cpu.isa import Isa
-from kgen.schedule.cpu.job import FIELDS
 
 _CALL = re.compile(r"(?<!->)\b(\w+)\(")
 _LIBRARIES = ("conversions", "longs", "lanes")

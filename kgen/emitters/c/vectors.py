@@ -1,11 +1,11 @@
 """The vector operations that kernels are written in: each in portable C, and then each instruction set's own.
 
 Vectors are the compiler's generic ones: `vf` of floats, `vu` and `vi` of 32-bit integers, `vh` and `vs` of 16-bit.
-Instructions that no operator spells are inline assembly, because the intrinsics' header alone would take longer to
+Instructions that no operator renders are inline assembly, because the intrinsics' header alone would take longer to
 compile than most kernels do.
 """
 
-from kgen.schedule.cpu.isa import Isa
+from kgen.emitters.c.isa import Isa
 
 _EACH = "for (int i = 0; i < LANES; i++)"
 
@@ -62,7 +62,7 @@ OPERATIONS: dict[str, tuple[str, str, str]] = {
     ),
     # Only instruction sets that the schedule knows to have them get these.
     "dot_words": ("vu", "vu sum, vu a, vu b", ""),
-    # A quarter or a half of a vector, over and over. Only vectors of four lanes have the first in this spelling.
+    # A quarter or a half of a vector, over and over. Only vectors of four lanes have the first in this rendering.
     "repeat_quarter": ("vu", "const void *p", "return splat_word(p);"),
     "repeat_half": ("vu", "const void *p", ""),
     "pair_products": ("vu", "vu a, vu b", ""),

@@ -2,9 +2,9 @@
 
 from kgen.emitters.cuda.render import kernel_source
 from kgen.emitters.source import Source
+from kgen.ir.op import Op
 from kgen.schedule.cuda.candidates import usual_kernels
 from kgen.schedule.cuda.nests import usual_nest_kernels
-from kgen.spec.op import Op
 
 __all__ = ["default_sources", "kernel_source"]
 

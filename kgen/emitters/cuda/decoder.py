@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from kgen.emitters.cuda.literals import c_float, c_word
-from kgen.packing.form import Factor, Term
-from kgen.packing.slabs import Entry, Record, SlabLayout
+from kgen.formats.form import Factor, Term
+from kgen.packing.slabs import FactorEntry, FactorGroup, SlabLayout
 from kgen.spec.dtypes import F32
 
 
@@ -69,11 +69,11 @@ def decoder_code(layout: SlabLayout, exact: bool, level_unit: float = 1.0) -> De
     )
 
 
-def _member(record: Record, first_byte: int) -> str:
+def _member(record: FactorGroup, first_byte: int) -> str:
     return f"{({4: 'own', 2: 'pair', 1: 'row'})[record.owners]}_bits{first_byte}"
 
 
-def _record_index(record: Record) -> str:
+def _record_index(record: FactorGroup) -> str:
     return "lane" if record.owners == 4 else f"lane / {4 // record.owners}"
 
 
@@ -81,7 +81,7 @@ def _variable(factor: Factor, index: int, half: int) -> str:
     return f"{factor.name}_{index}_{half}"
 
 
-def _stored_bits(record: Record, entry: Entry) -> str:
+def _stored_bits(record: FactorGroup, entry: FactorEntry) -> str:
     end = entry.bit + entry.factor.bits
     parts = [part for part in record.parts if entry.bit < 8 * (part.first + part.size) and 8 * part.first < end]
     shifts = ((f"slab.{_member(record, part.first)}", entry.bit - 8 * part.first) for part in parts)

@@ -4,14 +4,14 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from kgen.emitters.cuda.literals import c_float
+from kgen.ir.epilogue import epilogue
+from kgen.ir.op import Op, Slot
+from kgen.ir.program import Program, Step
 from kgen.packing.offsets import Folding
 from kgen.schedule.cuda.steps import epilogue_slots
 from kgen.spec.dtypes import I8, U8, DType
-from kgen.spec.epilogue import epilogue
-from kgen.spec.op import Op, Slot
-from kgen.spec.program import Program, Step
 
-_SPELLINGS = {
+_RENDERINGS = {
     "add": "{} + {}",
     "sub": "{} - {}",
     "mul": "__fmul_rn({}, {})",  # which no compiler flag fuses with an addition
@@ -25,7 +25,7 @@ _SPELLINGS = {
     "exponent": "__uint_as_float(__float_as_uint({}) << 23)",
 }
 # Unsigned, so that they wrap.
-_WHOLE_SPELLINGS = {
+_WHOLE_RENDERINGS = {
     "add": "(u64){} + {}",
     "sub": "(u64){} - {}",
     "mul": "(u64){} * {}",
@@ -101,7 +101,7 @@ def _statements(op: Op, program: Program) -> Statements:
 def program_lines(
     op: Op, program: Program, source: Callable[[Step], str], is_result: bool = False
 ) -> tuple[tuple[str, ...], str]:
-    """And the name of the last value. `source` spells each step that has no arguments and is no constant."""
+    """And the name of the last value. `source` renders each step that has no arguments and is no constant."""
     divisors = _divisors(program)
     # A nest computes a dynamic scale in the result's own program, whose last division is by that scale.
     divisions = [step.arguments[1] for step in program.steps if step.primitive == "div"]
@@ -118,18 +118,18 @@ def program_lines(
             names.append(names[step.arguments[1]])
             continue
         if not step.arguments:
-            spelling = source(step)
+            rendering = source(step)
         elif program.is_integer:
-            spelling = _WHOLE_SPELLINGS[step.primitive]
+            rendering = _WHOLE_RENDERINGS[step.primitive]
         elif step.primitive in ("min", "max") and index not in divisors:
             # One instruction, which differs only in the sign of a zero. Nothing but a division can tell.
-            spelling = f"{step.primitive}_or_nan({{}}, {{}})"
+            rendering = f"{step.primitive}_or_nan({{}}, {{}})"
         elif step.primitive == "div" and _rounds_to_nearest_code(op, program, step.arguments[1], computed_scale):
-            spelling = "divide_to_grid({}, {})"
+            rendering = "divide_to_grid({}, {})"
         else:
-            spelling = _SPELLINGS[step.primitive]
+            rendering = _RENDERINGS[step.primitive]
         names.append(f"v{len(lines)}")
-        value = spelling.format(*(names[a] for a in step.arguments))
+        value = rendering.format(*(names[a] for a in step.arguments))
         lines.append(f"const {'i64' if program.is_integer else 'float'} {names[-1]} = {value};")
     return tuple(lines), names[-1]
 

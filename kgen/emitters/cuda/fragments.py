@@ -7,7 +7,7 @@ import numpy as np
 
 from kgen.emitters.cuda.literals import c_word
 from kgen.packing.slabs import SlabLayout
-from kgen.schedule.cuda.tiles import Operand, SlabTiles, WgmmaSlabTiles
+from kgen.schedule.cuda.tiles import MmaOperand, SlabTiles, WgmmaSlabTiles
 from kgen.spec.dtypes import BF16, F16, DType
 
 _MANTISSA_BITS = {F16: 10, BF16: 7}
@@ -56,7 +56,7 @@ def _by_addition(layout: SlabLayout, dtype: DType, shifts_rows: bool) -> Fragmen
     )
 
 
-def _by_table(layout: SlabLayout, operand: Operand, top_exponent: int) -> FragmentCode:
+def _by_table(layout: SlabLayout, operand: MmaOperand, top_exponent: int) -> FragmentCode:
     dtype, rest = operand.dtype, np.array(layout.form.levels, np.float64)
     unit = 1.0
     if dtype == F16 and layout.form.kind != "int8_table":

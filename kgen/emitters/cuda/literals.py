@@ -1,4 +1,4 @@
-"""How numbers and types are spelled in CUDA and PTX."""
+"""How numbers and types are rendered in CUDA and PTX."""
 
 import numpy as np
 

@@ -3,13 +3,13 @@
 from dataclasses import dataclass
 
 from kgen.emitters.cuda.epilogue import program_lines
+from kgen.ir.axes import roles
+from kgen.ir.epilogue import epilogue
+from kgen.ir.op import Op, Slot
+from kgen.ir.program import Program, Step
 from kgen.schedule.cuda.nests.tiles import passes_of
-from kgen.spec.axes import roles
 from kgen.spec.dtypes import I8, U8, DType
-from kgen.spec.epilogue import epilogue
 from kgen.spec.expr import Call, Name, walk
-from kgen.spec.op import Op, Slot
-from kgen.spec.program import Program, Step
 
 _INFINITY = "__uint_as_float(0x7f800000)"
 _MOST = "0x7fffffffffffffffll"
@@ -25,7 +25,7 @@ _COMBINERS = {
 
 
 @dataclass(frozen=True)
-class Statements:
+class StridedStatements:
     lines: tuple[str, ...]
     value: str
     slots: tuple[Slot, ...]
@@ -36,19 +36,19 @@ class StageCode:
     number: int
     combiner: str
     is_ordered: bool
-    statements: Statements
+    statements: StridedStatements
 
 
 @dataclass(frozen=True)
 class NestCode:
-    result: Statements
+    result: StridedStatements
     is_copy: bool
     pools_codes: bool
     is_whole: bool  # results are integers, whose low bits are stored
     saturates: bool
     bias: Slot | None
     passes: tuple[tuple[StageCode, ...], ...]  # the stages of a pass need nothing of each other
-    row_outputs: tuple[tuple[Slot, Statements], ...]  # of a reduce: those with one value a row
+    row_outputs: tuple[tuple[Slot, StridedStatements], ...]  # of a reduce: those with one value a row
     combiners: tuple[tuple[str, str, str], ...]
     slots: tuple[Slot, ...]  # the inputs, but for a product's operands
     column_slots: tuple[Slot, ...]  # those that are the same for all rows of a product's batch
@@ -75,7 +75,7 @@ def nest_code(op: Op) -> NestCode:
     combiners = tuple(dict.fromkeys(_COMBINERS[stage.combine, op.is_integer] for stage in lowered.stages))
     programs = [result, *(code for _, code in row_outputs), *(s.statements for stages in passes for s in stages)]
     text = "".join([*(line for program in programs for line in program.lines), *(step for _, _, step in combiners)])
-    slots = tuple(slot for slot in inputs if not (op.is_product and slot in (op.x.slot, op.w.slot)))
+    slots = tuple(slot for slot in inputs if not (op.is_gemm and slot in (op.x.slot, op.w.slot)))
     types = tuple(dict.fromkeys(slot.dtype for slot in inputs))
     is_whole = op.is_integer or lowered.program is None
     return NestCode(
@@ -89,12 +89,10 @@ def nest_code(op: Op) -> NestCode:
         row_outputs=tuple(row_outputs),
         combiners=combiners,
         slots=slots,
-        column_slots=tuple(
-            s for s in slots if op.is_product and (s in op.w.grid_slots or {roles(op).n} >= {*s.layout})
-        ),
+        column_slots=tuple(s for s in slots if op.is_gemm and (s in op.w.grid_slots or {roles(op).n} >= {*s.layout})),
         placed=tuple(slot for slot in (*inputs, *op.output_slots) if slot.layout),
         read_types=() if is_whole else types,
-        whole_types=tuple(t for t in types if t.is_integer and (op.is_integer or op.is_product or op.index)),
+        whole_types=tuple(t for t in types if t.is_integer and (op.is_integer or op.is_gemm or op.index)),
         written_types=tuple(dict.fromkeys(slot.dtype for slot in op.output_slots)),
         extremes=tuple(name for name in ("min", "max") if f"{name}_or_nan(" in text),
         divides_to_grid="divide_to_grid(" in text,
@@ -110,13 +108,15 @@ def _pools_codes(op: Op) -> bool:
     return any(Call(name, (Name(x.name),)) in list(walk(op.fusion)) for name in ("amax", "amin"))
 
 
-def _unchanged(op: Op) -> Statements:
+def _unchanged(op: Op) -> StridedStatements:
     if op.kind == "map":
-        return Statements((), f"{op.x.name}_items[i]", (op.x.slot,))
-    return Statements((), "max(min((i64)sum, 2147483647ll), -2147483648ll)" if op.output.dtype.size == 4 else "sum", ())
+        return StridedStatements((), f"{op.x.name}_items[i]", (op.x.slot,))
+    return StridedStatements(
+        (), "max(min((i64)sum, 2147483647ll), -2147483648ll)" if op.output.dtype.size == 4 else "sum", ()
+    )
 
 
-def _statements(op: Op, program: Program, is_result: bool = False) -> Statements:
+def _statements(op: Op, program: Program, is_result: bool = False) -> StridedStatements:
     slots = {slot.name: slot for slot in op.input_slots}
 
     def source(step: Step) -> str:
@@ -127,4 +127,4 @@ def _statements(op: Op, program: Program, is_result: bool = False) -> Statements
         return {"sum": "sum", "count": "count", "position": "n + i * SPREAD"}[step.primitive]
 
     lines, value = program_lines(op, program, source, is_result)
-    return Statements(lines, value, tuple(slots[name] for name in program.loads))
+    return StridedStatements(lines, value, tuple(slots[name] for name in program.loads))

@@ -13,13 +13,13 @@ from kgen.emitters.cuda.literals import c_float, ptx_type
 from kgen.emitters.cuda.nests import nest_code
 from kgen.emitters.cuda.small_floats import small_float
 from kgen.emitters.source import Source, templates
+from kgen.ir.op import Op
+from kgen.ir.reductions import PARTIAL_SUMS
 from kgen.packing.slabs import DEPTH, ROWS, SlabLayout
 from kgen.schedule.cuda import tiles as records
-from kgen.schedule.cuda.launches import Kernel
+from kgen.schedule.cuda.launches import CudaKernel
 from kgen.schedule.cuda.machine import usual_machine
 from kgen.schedule.cuda.nests import tiles as nests
-from kgen.spec.op import Op
-from kgen.spec.reductions import PARTIAL_SUMS
 
 
 @cache
@@ -30,7 +30,7 @@ def _environment() -> jinja2.Environment:
 
 
 @lru_cache(maxsize=1024)
-def kernel_source(kernel: Kernel) -> Source:
+def kernel_source(kernel: CudaKernel) -> Source:
     tiles, op, name = kernel.tiles, kernel.op, _name(kernel)
     heading = _tensor_lines(op) if op else []
     context: dict[str, Any] = {
@@ -62,7 +62,7 @@ def kernel_source(kernel: Kernel) -> Source:
     return Source(name, "cuda", kernel.arch, re.sub(r"\n{3,}", "\n\n", text).rstrip() + "\n")
 
 
-def _name(kernel: Kernel) -> str:
+def _name(kernel: CudaKernel) -> str:
     tiles, op = kernel.tiles, kernel.op
     words: list[object] = [op.name, op.x.dtype, kernel.skeleton.removeprefix("nests/")] if op else [kernel.skeleton]
     match tiles:

@@ -2,8 +2,8 @@
 
 from kgen.emitters.source import Source
 from kgen.emitters.tpc.kernels import kernel_source
-from kgen.schedule.tpc.routes import kernels, routes, variants
-from kgen.spec.op import Op
+from kgen.emitters.tpc.schedule.routes import kernels, routes, variants
+from kgen.ir.op import Op
 
 CHIP = "gaudi2"
 

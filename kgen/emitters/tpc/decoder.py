@@ -6,19 +6,19 @@ from functools import reduce
 
 import numpy as np
 
+from kgen.emitters.tpc.packing import LEVELS, SLAB, TpcPacking
 from kgen.emitters.tpc.program import literal
-from kgen.packing.form import Factor, Term
-from kgen.packing.tpc import LEVELS, SLAB, Packing
-from kgen.schedule.tpc.arithmetic import arithmetic
+from kgen.emitters.tpc.schedule.arithmetic import arithmetic
+from kgen.formats.form import Factor, Term
 
 _RUN = 16  # floats in a dual group, which a shuffle cannot leave
 _EACH_BYTE = 0x01010101
 
 
-class Decoder:
+class TpcDecoder:
     """What the templates know of the weights."""
 
-    def __init__(self, packing: Packing) -> None:
+    def __init__(self, packing: TpcPacking) -> None:
         self.packing, self.form = packing, packing.form
         self.arithmetic = arithmetic(self.form)
         self.terms = list(self.arithmetic.terms)

@@ -5,12 +5,12 @@ from functools import cache, lru_cache
 from typing import Any
 
 from kgen.emitters.source import templates
-from kgen.emitters.tpc.decoder import Decoder
-from kgen.emitters.tpc.program import Code, literal, place, spell, stores
+from kgen.emitters.tpc.decoder import TpcDecoder
+from kgen.emitters.tpc.packing import WORDS, signed_shift
+from kgen.emitters.tpc.program import TpcCode, literal, place, render, stores
+from kgen.emitters.tpc.schedule.kernel import LOCAL_VECTORS, REGISTERS, TpcKernel, parts_of
 from kgen.errors import TargetError
-from kgen.packing.tpc import WORDS, signed_shift
 from kgen.reference.activations import CODE_LIMIT
-from kgen.schedule.tpc.kernel import LOCAL_VECTORS, REGISTERS, Kernel, parts_of
 
 PACKAGE = "kgen.emitters.tpc"
 _DEFINED = re.compile(r"^static inline \w+ (\w+)\(|^} (\w+);", re.MULTILINE)
@@ -19,12 +19,12 @@ _COMMENT = re.compile(r"//.*")
 
 
 @lru_cache(maxsize=1024)
-def kernel_source(kernel: Kernel) -> str:
+def kernel_source(kernel: TpcKernel) -> str:
     body = templates(PACKAGE).get_template(f"{kernel.skeleton}.c.j2").render(_context(kernel))
     return "\n\n".join([_heading(kernel), *_functions_for(body), body])
 
 
-def _context(kernel: Kernel) -> dict[str, Any]:
+def _context(kernel: TpcKernel) -> dict[str, Any]:
     y, ((_, columns), (_, rows)) = kernel.outputs[0], kernel.space
     parts = parts_of(y.dtype) if kernel.skeleton in ("dequantize", "decode", "rows") else 4
     context = {"kernel": kernel, "y": y, "columns": columns, "rows": rows, "parts": range(parts)}
@@ -35,31 +35,31 @@ def _context(kernel: Kernel) -> dict[str, Any]:
         shift = signed_shift(kernel.inputs[0].dtype)
         return context | {"code": _integer_epilogue(kernel), "x_shift": shift, "zero_point_place": zero_point}
     if kernel.packing:
-        context["d"] = decoder = Decoder(kernel.packing)
+        context["d"] = decoder = TpcDecoder(kernel.packing)
         if kernel.skeleton == "dequantize":
             _check_local_memory(decoder, parts)
     if kernel.program:
         sums = [f"sums[row - top][{part}]" for part in range(parts) if kernel.skeleton == "rows"]
-        context["code"] = spell(kernel, kernel.program, parts, sums, {y.name: "scale" for y in kernel.outputs[1:]})
+        context["code"] = render(kernel, kernel.program, parts, sums, {y.name: "scale" for y in kernel.outputs[1:]})
     if kernel.peak:
-        context |= {"peak": spell(kernel, kernel.peak, parts, prefix="p"), "high": literal(kernel.high)}
+        context |= {"peak": render(kernel, kernel.peak, parts, prefix="p"), "high": literal(kernel.high)}
     return context
 
 
-def _integer_epilogue(kernel: Kernel) -> Code:
+def _integer_epilogue(kernel: TpcKernel) -> TpcCode:
     if kernel.program:
         exact = "from_wide_sum(as_int64(sum{0}), bias{0})" if kernel.bias else "from_int(sum{0})"
-        return spell(kernel, kernel.program, 4, [exact.format(part) for part in range(4)])
+        return render(kernel, kernel.program, 4, [exact.format(part) for part in range(4)])
     exact = "v_i32_add_b(as_int64(sum{0}), bias{0}, SW_SAT)" if kernel.bias else "as_int64(sum{0})"
-    return Code(stores=stores(kernel.outputs[0], [exact.format(part) for part in range(4)]))
+    return TpcCode(stores=stores(kernel.outputs[0], [exact.format(part) for part in range(4)]))
 
 
-def _check_local_memory(decoder: Decoder, parts: int) -> None:
+def _check_local_memory(decoder: TpcDecoder, parts: int) -> None:
     if parts * decoder.layers * (4 * len(decoder.terms) + 1) > LOCAL_VECTORS - REGISTERS:
         raise TargetError(f"with a scale for every {decoder.group} weights, it needs more than a TPC's local memory")
 
 
-def _heading(kernel: Kernel) -> str:
+def _heading(kernel: TpcKernel) -> str:
     lines = [f"{kernel.guid}: written by kgen for Gaudi2. Tensors, fastest dim first:"]
     for operand in kernel.operands:
         lines.append(f"  {operand.name}: {operand.dtype} {{{', '.join(axis.extent for axis in operand.axes)}, batch}}")

@@ -6,9 +6,9 @@ from typing import NamedTuple
 
 from kgen.emitters.source import templates
 from kgen.emitters.tpc.kernels import PACKAGE
-from kgen.packing.tpc import Packing
-from kgen.schedule.tpc.routes import Route, Value, kernels, routes, tensors, variants
-from kgen.spec.op import Op
+from kgen.emitters.tpc.packing import TpcPacking
+from kgen.emitters.tpc.schedule.routes import Route, TpcValue, kernels, routes, tensors, variants
+from kgen.ir.op import Op
 
 TPC_FLAGS = ("-Wall", "-Werror", "-march=gaudi2", "-O2")
 
@@ -16,8 +16,8 @@ TPC_FLAGS = ("-Wall", "-Werror", "-march=gaudi2", "-O2")
 class _Entry(NamedTuple):
     name: str
     x_type: str
-    packing: Packing | None
-    tensors: list[Value]
+    packing: TpcPacking | None
+    tensors: list[TpcValue]
     routes: tuple[Route, ...]
 
 
@@ -49,5 +49,5 @@ def _entry(op: Op) -> _Entry:
     return _Entry(op.name, x_type.name, packing, tensors(found), found)
 
 
-def _numbered(packings: Iterable[Packing | None]) -> dict[Packing, int]:
+def _numbered(packings: Iterable[TpcPacking | None]) -> dict[TpcPacking, int]:
     return {packing: number for number, packing in enumerate(dict.fromkeys(filter(None, packings)))}

@@ -1,4 +1,4 @@
-"""Spells a float32 program in TPC-C, for a tile of one to four float vectors."""
+"""Renders a float32 program in TPC-C, for a tile of one to four float vectors."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -6,13 +6,13 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
+from kgen.emitters.tpc.packing import WORDS
+from kgen.emitters.tpc.schedule.kernel import TpcKernel, TpcOperand, parameter, parts_of
 from kgen.errors import TargetError
-from kgen.packing.tpc import WORDS
-from kgen.schedule.tpc.kernel import Kernel, Operand, parameter, parts_of
-from kgen.spec.program import Program, Step
+from kgen.ir.program import Program, Step
 
 # The card's own min and max treat NaN in a way that is not documented.
-_SPELLINGS = {
+_RENDERINGS = {
     "add": "v_f32_add_b({0}, {1})",
     "sub": "v_f32_sub_b({0}, {1})",
     "mul": "v_f32_mul_b({0}, {1})",
@@ -28,7 +28,7 @@ _SPELLINGS = {
 
 
 @dataclass
-class Code:
+class TpcCode:
     """Statements by what they vary along. They read `column`, `row` and `batch`."""
 
     fixed: list[str] = field(default_factory=list)
@@ -48,41 +48,44 @@ def literal(value: float) -> str:
     return f"as_float({int(np.float32(value).view(np.uint32)):#x}u)"
 
 
-def place(operand: Operand, part: int = 0) -> str:
+def place(operand: TpcOperand, part: int = 0) -> str:
     across, down = (axis.extent != "1" for axis in operand.axes)
     column = "0" if not across else f"column + {part * WORDS}" if part else "column"
     return f"place({column}, {'row' if down else '0'}, batch)"
 
 
-def stores(y: Operand, results: Sequence[str]) -> list[str]:
+def stores(y: TpcOperand, results: Sequence[str]) -> list[str]:
     count = parts_of(y.dtype)
     runs = {part: ", ".join(results[part : part + count]) for part in range(0, len(results), count)}
     return [f"store_{y.dtype}({y.name}, {place(y, part)}, {values});" for part, values in runs.items()]
 
 
-def spell(
-    kernel: Kernel,
+def render(
+    kernel: TpcKernel,
     program: Program,
     parts: int,
     sums: Sequence[str] = (),
     known: Mapping[str, str] | None = None,
     prefix: str = "v",
-) -> Code:
-    """`sums` spells each vector of the sum, unless the kernel loads it. `known` spells tensors that it has computed."""
-    speller = _Speller(kernel, program, sums, known or {}, prefix)
-    code = speller.code
+) -> TpcCode:
+    """`sums` renders each vector of the sum, unless the kernel loads it.
+
+    `known` renders tensors that it has computed.
+    """
+    renderer = _TpcRenderer(kernel, program, sums, known or {}, prefix)
+    code = renderer.code
     # One vector is finished before the next is begun, so that few values are alive at once.
-    code.results = [speller.run(part) for part in range(parts)]
+    code.results = [renderer.run(part) for part in range(parts)]
     code.stores = stores(kernel.outputs[0], code.results)
     return code
 
 
-class _Speller:
+class _TpcRenderer:
     def __init__(
-        self, kernel: Kernel, program: Program, sums: Sequence[str], known: Mapping[str, str], prefix: str
+        self, kernel: TpcKernel, program: Program, sums: Sequence[str], known: Mapping[str, str], prefix: str
     ) -> None:
         self.kernel, self.steps, self.sums, self.known, self.prefix = kernel, program.steps, sums, known, prefix
-        self.code = Code()
+        self.code = TpcCode()
         self.declared: set[str] = set()
 
     def declare(self, step: Step, kind: str, name: str, value: str) -> str:
@@ -105,7 +108,7 @@ class _Speller:
                 values.append(
                     self.load(index, "sums" if step.primitive == "sum" else parameter(str(step.detail)), part)
                 )
-            elif step.primitive not in _SPELLINGS:
+            elif step.primitive not in _RENDERINGS:
                 raise TargetError(f"kgen has no TPC-C for the operation {step.primitive!r}")
             else:
                 arguments = [values[argument] for argument in step.arguments]
@@ -113,7 +116,7 @@ class _Speller:
                     below = step.arguments[1]
                     name = f"{self.name(below, part)}_divisor"
                     arguments[1] = self.declare(self.steps[below], "Divisor", name, f"divisor({arguments[1]})")
-                value = _SPELLINGS[step.primitive].format(*arguments)
+                value = _RENDERINGS[step.primitive].format(*arguments)
                 values.append(self.declare(step, "float64", self.name(index, part), value))
         return values[-1]
 

@@ -5,10 +5,10 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from kgen.errors import KgenError, TargetError
-from kgen.graph.headers.interface import Interface, check_name
-from kgen.graph.ports import Source
+from kgen.graph.execution import make_table
+from kgen.graph.headers.interface import HeaderInterface, check_name
+from kgen.graph.ports import ModelSource
 from kgen.graph.program import lower
-from kgen.graph.table import make_table
 from kgen.runtime.api import TARGETS
 from kgen.toolchain.cache import write_whole
 
@@ -16,7 +16,7 @@ __all__ = ["write_header"]
 
 
 def write_header(
-    source: Source,
+    source: ModelSource,
     shapes: Mapping[str, tuple[int, ...]],
     folder: str | os.PathLike[str],
     name: str,
@@ -33,7 +33,7 @@ def write_header(
         raise TargetError("an architecture is for the target cuda. An instruction set is a target, such as c:avx2")
     program = lower(source.graph(shapes), target)
     table = make_table(program, {})
-    interface = Interface.of(name, source, program, table, weights_apart)
+    interface = HeaderInterface.of(name, source, program, table, weights_apart)
     if target == "cuda":
         from kgen.graph.headers.cuda import cuda_files
 

@@ -8,21 +8,21 @@ from typing import NamedTuple, cast
 
 import numpy as np
 
+from kgen.emitters.c.blocking import Processor
+from kgen.emitters.c.isa import ISAS
+from kgen.emitters.c.job import ALIGNMENT, FIELDS, Job, aligned
 from kgen.emitters.c.linking import Linker
 from kgen.emitters.c.unit import unit
 from kgen.emitters.source import Source
-from kgen.graph.headers.interface import Interface, described
-from kgen.graph.headers.weights import MARK_BYTES, Constants, literals
-from kgen.graph.lowering.placement import Step
+from kgen.graph.execution import BufferSlice, ExecutionPlan
+from kgen.graph.headers.interface import HeaderInterface, described
+from kgen.graph.headers.weights import MARK_BYTES, HeaderConstants, literals
+from kgen.graph.lowering.placement import PlacedLayer
 from kgen.graph.native_calls import NativeCall, native_call
 from kgen.graph.runners import checked_constants
-from kgen.graph.table import Place, Table
-from kgen.runtime.cpu import native
-from kgen.runtime.cpu.backend import backend_for
-from kgen.runtime.cpu.base import CpuBackend
-from kgen.schedule.cpu.blocking import Processor
-from kgen.schedule.cpu.isa import ISAS
-from kgen.schedule.cpu.job import ALIGNMENT, FIELDS, Job, aligned
+from kgen.runtime.c import native
+from kgen.runtime.c.backend import backend_for
+from kgen.runtime.c.base import CpuBackend
 
 _AVX2 = ("__AVX2__", "__FMA__", "__F16C__")
 _AVX512 = (*_AVX2, "__AVX512F__", "__AVX512BW__", "__AVX512DQ__", "__AVX512VL__")
@@ -38,7 +38,7 @@ _PROCESSOR = Processor(1, 32 << 10, 512 << 10)  # not this machine's, so that a 
 _OWN_NAMES = ("run", "run_layers", "root", "memory", "mark", "H", "API", "OK", "PATH", "WORKSPACE_BYTES", "APART")
 
 
-class _Layer(NamedTuple):
+class _CLayer(NamedTuple):
     summary: str
     members: list[str]  # of its job, as assignments
     slots: list[str]
@@ -51,13 +51,13 @@ class _Path(NamedTuple):
     kernels: str
     job_type: str
     run_job: str
-    layers: list[_Layer]
+    layers: list[_CLayer]
     scratch_bytes: int
 
 
-def c_files(interface: Interface, table: Table, isa: str) -> dict[str, bytes]:
+def c_files(interface: HeaderInterface, table: ExecutionPlan, isa: str) -> dict[str, bytes]:
     """By suffix. With no `isa`, for all the usual ones."""
-    constants, names = Constants(), dict.fromkeys([*([isa] if isa else _USUAL), "portable"])
+    constants, names = HeaderConstants(), dict.fromkeys([*([isa] if isa else _USUAL), "portable"])
     paths = [_path(interface, table, name, constants) for name in names]
     arena_bytes = aligned(table.arena_bytes)
     files = {".weights": constants.file()} if interface.weights_apart else {}
@@ -75,7 +75,7 @@ def c_files(interface: Interface, table: Table, isa: str) -> dict[str, bytes]:
     return {".h": header} | files
 
 
-def _path(interface: Interface, table: Table, isa: str, constants: Constants) -> _Path:
+def _path(interface: HeaderInterface, table: ExecutionPlan, isa: str, constants: HeaderConstants) -> _Path:
     name = interface.name
     calls, driver = _calls(table, isa), unit("serial", "", ISAS[isa], "serial", alignment=ALIGNMENT).text
     taken = {f"{name.upper() if word.isupper() else name}_{word}" for word in _OWN_NAMES}
@@ -84,7 +84,7 @@ def _path(interface: Interface, table: Table, isa: str, constants: Constants) ->
     linker = Linker(name, {"__builtin_sqrtf": f"{name}_root", "restrict": "__restrict"}, taken)
     run_job = linker.entry(driver, "run_job")
 
-    def address(slot: np.ndarray | Place | None) -> str:
+    def address(slot: np.ndarray | BufferSlice | None) -> str:
         if slot is None:
             return "NULL"
         if isinstance(slot, np.ndarray):
@@ -103,12 +103,12 @@ def _path(interface: Interface, table: Table, isa: str, constants: Constants) ->
         check = (
             None if indices is None else f"{linker.entry(driver, 'has_bad_index')}({address(indices)}, slots, &index)"
         )
-        layers.append(_Layer(f"{described(step.layer)}; {choice}", members, list(map(address, slots)), check))
+        layers.append(_CLayer(f"{described(step.layer)}; {choice}", members, list(map(address, slots)), check))
     scratch_bytes = max((call.job.workspace_bytes for call in calls), default=0)
     return _Path(isa, _MACROS[isa], linker.text(), linker.entry(driver, "kgen_job"), run_job, layers, scratch_bytes)
 
 
-def _calls(table: Table, isa: str) -> list[NativeCall]:
+def _calls(table: ExecutionPlan, isa: str) -> list[NativeCall]:
     found = []
     for step, calls in itertools.groupby(table.calls, lambda call: call.step):
         backend = _backend(step, isa)
@@ -116,7 +116,7 @@ def _calls(table: Table, isa: str) -> list[NativeCall]:
     return found
 
 
-def _backend(step: Step, isa: str) -> CpuBackend:
+def _backend(step: PlacedLayer, isa: str) -> CpuBackend:
     backend = cast(CpuBackend, backend_for(step.op, checked_constants(step), ISAS[isa], _bind_here))
     backend.processor = _PROCESSOR
     return backend

@@ -10,29 +10,29 @@ import numpy as np
 from kgen.emitters.c.unit import literal
 from kgen.emitters.cuda import kernel_source
 from kgen.graph.cuda_runner import bytes_of, misaligned
-from kgen.graph.headers.interface import Interface, described
-from kgen.graph.headers.weights import Constants, literals
-from kgen.graph.lowering.placement import Step
+from kgen.graph.execution import BufferSlice, ExecutionPlan, PlannedCall
+from kgen.graph.headers.interface import HeaderInterface, described
+from kgen.graph.headers.weights import HeaderConstants, literals
+from kgen.graph.lowering.placement import PlacedLayer
 from kgen.graph.runners import checked_constants
-from kgen.graph.table import Call, Place, Table
+from kgen.ir.problem import Choice
 from kgen.runtime.cuda.nest_backend import pack_nest
 from kgen.runtime.cuda.weights import Resident, Weights
-from kgen.schedule.choice import Choice
 from kgen.schedule.cuda.candidates import candidates
 from kgen.schedule.cuda.launches import (
     WORKSPACE,
     WORKSPACE_ALIGNMENT,
     Argument,
-    Buffer,
+    BufferArgument,
     Launch,
+    LaunchSequence,
     Scalar,
-    Steps,
     TensorMap,
     round_up,
 )
-from kgen.schedule.cuda.machine import Machine, usual_machine
-from kgen.schedule.cuda.nests import NestProblem, nest_candidates, nest_steps
-from kgen.schedule.cuda.problem import Problem, check_supported
+from kgen.schedule.cuda.machine import GpuMachine, usual_machine
+from kgen.schedule.cuda.nests import StridedCall, nest_candidates, nest_steps
+from kgen.schedule.cuda.problem import DenseCall, check_supported
 from kgen.schedule.cuda.steps import steps_for
 from kgen.schedule.cuda.tiles import K_BYTES
 
@@ -52,19 +52,19 @@ class _Launch(NamedTuple):
     members: list[str]  # statements that fill its argument
 
 
-class _Layer(NamedTuple):
+class _CudaLayer(NamedTuple):
     summary: str
     before: list[str]  # the arguments of copies, for tensors that a kernel cannot reach where they lie
     launches: list[_Launch]
     after: list[str]
 
 
-def cuda_files(interface: Interface, table: Table, arch: str) -> dict[str, bytes]:
+def cuda_files(interface: HeaderInterface, table: ExecutionPlan, arch: str) -> dict[str, bytes]:
     """By suffix."""
     machine = usual_machine(arch)
     if not arch.endswith("a"):  # later GPUs run it too, and some of those have less
         machine = replace(machine, shared_bytes=min(machine.shared_bytes, _LEAST_SHARED_BYTES))
-    writer = _Writer(interface, table, machine)
+    writer = _CudaHeaderWriter(interface, table, machine)
     layers = [writer.layer(call) for call in table.calls]
     weights, arena_bytes = writer.constants.file(), round_up(table.arena_bytes, WORKSPACE_ALIGNMENT)
     arguments = [value for layer in layers for each in layer.launches for value in each.launch.arguments.values()]
@@ -85,35 +85,35 @@ def cuda_files(interface: Interface, table: Table, arch: str) -> dict[str, bytes
     return {".cuh": header} | ({".weights": weights} if interface.weights_apart else {})
 
 
-def _pack(step: Step, machine: Machine) -> tuple[Resident, Callable[[Any], tuple[Choice, Steps]]]:
+def _pack(step: PlacedLayer, machine: GpuMachine) -> tuple[Resident, Callable[[Any], tuple[Choice, LaunchSequence]]]:
     """With a function of a shape. It leaves cuBLASLt out, so that the header needs no library."""
     op, constants = step.op, checked_constants(step)
     if op.is_nest:
         packed, is_packed, wide_bias = pack_nest(op, constants, None)
 
-        def of_nest(shape: Any) -> tuple[Choice, Steps]:
-            problem = NestProblem(op, shape, machine, is_packed, wide_bias)
+        def of_nest(shape: Any) -> tuple[Choice, LaunchSequence]:
+            problem = StridedCall(op, shape, machine, is_packed, wide_bias)
             return (choice := nest_candidates(problem)[0]), nest_steps(problem, choice)
 
         return packed, of_nest
     check_supported(op, machine)
     weights = Weights(op, constants, None)
 
-    def of_matrix(shape: Any) -> tuple[Choice, Steps]:
-        problem = Problem(op, shape, machine, weights.folding, weights.fit_f16)
+    def of_matrix(shape: Any) -> tuple[Choice, LaunchSequence]:
+        problem = DenseCall(op, shape, machine, weights.folding, weights.fit_f16)
         return (choice := candidates(problem)[0]), steps_for(problem, choice)
 
     return weights, of_matrix
 
 
-class _Writer:
-    def __init__(self, interface: Interface, table: Table, machine: Machine) -> None:
+class _CudaHeaderWriter:
+    def __init__(self, interface: HeaderInterface, table: ExecutionPlan, machine: GpuMachine) -> None:
         self.interface, self.table, self.machine = interface, table, machine
-        self.constants, self.scratch_bytes = Constants(), 0
+        self.constants, self.scratch_bytes = HeaderConstants(), 0
         self.kernels: dict[str, _Kernel] = {}  # by their source
         self.most_shared: dict[str, int] = {}  # by namespace
 
-    def layer(self, call: Call) -> _Layer:
+    def layer(self, call: PlannedCall) -> _CudaLayer:
         weights, plan = _pack(call.step, self.machine)
         choice, steps = plan(call.shape)
         starts = {name: self._constant(np.frombuffer(content, np.uint8)) for name, content in weights.on_host.items()}
@@ -130,7 +130,7 @@ class _Writer:
             room += round_up(size, WORKSPACE_ALIGNMENT)
         self.scratch_bytes = max(self.scratch_bytes, room)
 
-        def address(buffer: Buffer) -> str:
+        def address(buffer: BufferArgument) -> str:
             if buffer.name not in starts:
                 return "nullptr"
             return _sum(starts[buffer.name][0], starts[buffer.name][1] + buffer.offset)
@@ -139,7 +139,7 @@ class _Writer:
             if isinstance(value, TensorMap):
                 sizes = f"{value.rows}, {value.row_bytes}, {value.box_rows}"
                 return f"if (!describe(&args.{field}, {address(value.buffer)}, {sizes})) return cudaErrorUnknown;"
-            if isinstance(value, Buffer):
+            if isinstance(value, BufferArgument):
                 return f"args.{field} = {address(value)};"
             number = weights.scalars.get(value.name, 0) if isinstance(value, Scalar) else value
             return f"args.{field} = {_number(number)};"
@@ -149,12 +149,12 @@ class _Writer:
             for step in steps.steps
             if isinstance(step, Launch)
         ]
-        return _Layer(f"{described(call.step.layer)}; {choice}", before, launches, after)
+        return _CudaLayer(f"{described(call.step.layer)}; {choice}", before, launches, after)
 
     def _constant(self, array: np.ndarray) -> tuple[str, int]:
         return "at.weights", self.constants.add(array).offset
 
-    def _start(self, place: Place) -> tuple[str, int]:
+    def _start(self, place: BufferSlice) -> tuple[str, int]:
         if place.space == "constant":
             base, offset = self._constant(self.table.constants[int(place.key)])
             return base, offset + place.offset

@@ -13,11 +13,11 @@ import numpy as np
 import kgen
 from kgen.emitters.source import templates
 from kgen.errors import KgenError
-from kgen.graph.dims import shape_of, size_of
-from kgen.graph.lowering.layer import Layer
-from kgen.graph.ports import Source
-from kgen.graph.program import Program
-from kgen.graph.table import Table
+from kgen.graph.execution import ExecutionPlan
+from kgen.graph.lowering.layer import FusedLayer
+from kgen.graph.ports import ModelSource
+from kgen.graph.program import LoweredGraph
+from kgen.ir.dims import shape_of, size_of
 
 _LONGEST_NAME = 60
 _NAME = re.compile(r"[A-Za-z][A-Za-z0-9]*(_[A-Za-z0-9]+)*")
@@ -50,7 +50,7 @@ def quoted(text: str) -> str:
     return re.sub(r"[*?\x7f]", lambda found: f"\\u{ord(found[0]):04x}", shown)
 
 
-def described(layer: Layer) -> str:
+def described(layer: FusedLayer) -> str:
     return f"{quoted(layer.name)}: {layer.op.kind}, {layer.precision}"
 
 
@@ -85,13 +85,15 @@ class Parameter(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Interface:
+class HeaderInterface:
     name: str
     parameters: tuple[Parameter, ...]  # inputs, then outputs
     weights_apart: bool
 
     @staticmethod
-    def of(name: str, source: Source, program: Program, table: Table, weights_apart: bool) -> Interface:
+    def of(
+        name: str, source: ModelSource, program: LoweredGraph, table: ExecutionPlan, weights_apart: bool
+    ) -> HeaderInterface:
         parameters: list[Parameter] = []
         taken = set(_RESERVED)
 
@@ -110,7 +112,7 @@ class Interface:
             add("input", key, node.dtype, shape_of(node.shape, {}), port.dtype)
         for key, (dtype, shape) in table.outputs.items():
             add("output", key, dtype, shape, program.graph.outer_dtypes.get(key, dtype))
-        return Interface(name, tuple(parameters), weights_apart)
+        return HeaderInterface(name, tuple(parameters), weights_apart)
 
     def number(self, space: str, key: str | int) -> int:
         return next(number for number, found in enumerate(self.parameters) if found[:2] == (space, key))

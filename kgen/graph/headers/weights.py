@@ -34,7 +34,7 @@ def literals(content: bytes) -> Iterator[str]:
     return (f'"{text[at : at + _LINE].translate(_ESCAPES)}"' for at in range(0, len(text) or 1, _LINE))
 
 
-class Constants:
+class HeaderConstants:
     """Equal ones are stored once."""
 
     def __init__(self) -> None:

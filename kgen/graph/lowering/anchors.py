@@ -6,18 +6,18 @@ from dataclasses import replace
 from kgen.graph import ops
 from kgen.graph.ir import Node
 from kgen.graph.lowering.fusion import Fusion, call, dtype_of
-from kgen.graph.lowering.layer import Frame, Layer, Result, decline
-from kgen.graph.lowering.products import SPATIAL
+from kgen.graph.lowering.gemms import SPATIAL
+from kgen.graph.lowering.layer import Frame, FusedLayer, Result, decline
 from kgen.graph.lowering.statics import Statics
+from kgen.ir.op import Grid, Op, Tensor
+from kgen.ops.nest_rules import check_nest
+from kgen.ops.rules import Refusal
 from kgen.spec.dtypes import U8
-from kgen.spec.nest_rules import check_nest
-from kgen.spec.op import Grid, Op, Tensor
-from kgen.spec.op_rules import Refusal
 
 _REDUCTIONS = {"max": "amax", "min": "amin", "layer": "layer_norm", "rms": "rms_norm"}
 
 
-def _described(layer: Layer) -> Layer:
+def _described(layer: FusedLayer) -> FusedLayer:
     op = layer.op
     if op.is_integer:
         return replace(layer, precision="integer")
@@ -28,12 +28,12 @@ def _described(layer: Layer) -> Layer:
     return replace(layer, reason=f"{end} not quantized")
 
 
-def map_layer(members: Sequence[Node], statics: Statics, stored: Container[Node]) -> Layer:
+def map_layer(members: Sequence[Node], statics: Statics, stored: Container[Node]) -> FusedLayer:
     frame = Frame.of(members[-1].shape)
     return _described(Fusion(members, frame, statics, stored).layer("map", frame.layout(members[-1])))
 
 
-def lookup_layer(members: Sequence[Node], statics: Statics, stored: Container[Node]) -> Layer:
+def lookup_layer(members: Sequence[Node], statics: Statics, stored: Container[Node]) -> FusedLayer:
     """A map that must stay whole. If its grids are too many to be inputs, they are numbers in a kernel of its own."""
     try:
         return map_layer(members, statics, stored)
@@ -44,7 +44,7 @@ def lookup_layer(members: Sequence[Node], statics: Statics, stored: Container[No
         return _described(fusion.layer("map", frame.layout(members[-1])))
 
 
-def gather_layer(members: Sequence[Node], statics: Statics, stored: Container[Node]) -> Layer:
+def gather_layer(members: Sequence[Node], statics: Statics, stored: Container[Node]) -> FusedLayer:
     anchor = members[0]
     (table, indices), axis = anchor.inputs, anchor["axis"]
     fusion = Fusion(members, Frame.of(anchor.shape), statics, stored)
@@ -55,7 +55,7 @@ def gather_layer(members: Sequence[Node], statics: Statics, stored: Container[No
     return _described(fusion.layer("map"))
 
 
-def reduce_layer(members: Sequence[Node], statics: Statics, stored: Container[Node]) -> Layer:
+def reduce_layer(members: Sequence[Node], statics: Statics, stored: Container[Node]) -> FusedLayer:
     """Members may also come before the anchor."""
     anchor = next(node for node in members if "axes" in node.attrs)
     x, axes = anchor.inputs[0], anchor["axes"]
@@ -70,7 +70,7 @@ def reduce_layer(members: Sequence[Node], statics: Statics, stored: Container[No
     return _described(fusion.layer("reduce", layout, ("R",)))
 
 
-def pool_layer(members: Sequence[Node], statics: Statics, stored: Container[Node]) -> Layer:
+def pool_layer(members: Sequence[Node], statics: Statics, stored: Container[Node]) -> FusedLayer:
     anchor = members[0]
     if anchor.rank > 2 + len(SPATIAL):
         raise decline(f"a pool has at most {len(SPATIAL)} spatial axes")
@@ -85,7 +85,7 @@ def pool_layer(members: Sequence[Node], statics: Statics, stored: Container[Node
     return _described(fusion.layer("pool", over=layout[1:-1], attributes=attributes))
 
 
-def dynamic_layer(x: Node, readers: Sequence[Node], statics: Statics, stored: Container[Node]) -> Layer:
+def dynamic_layer(x: Node, readers: Sequence[Node], statics: Statics, stored: Container[Node]) -> FusedLayer:
     """One call for the range of `x`, its grid, and its codes on that grid."""
     found = {node.op: node for node in readers if node.op.startswith("dynamic_")}
     scale, zero_point = (found.get(node.op, node) for node in ops.dynamic_grid(x))
@@ -99,4 +99,4 @@ def dynamic_layer(x: Node, readers: Sequence[Node], statics: Statics, stored: Co
     results = Result(codes, fusion.frame.sizes(("R",))), Result(scale, ()), Result(zero_point, ())
     slots = (slot.name for slot in op.output_slots)
     nodes = tuple(sorted((scale, zero_point, codes), key=lambda node: node.name is None))
-    return Layer(op, nodes, fusion.operands, dict(zip(slots, results, strict=True)), precision="codes")
+    return FusedLayer(op, nodes, fusion.operands, dict(zip(slots, results, strict=True)), precision="codes")

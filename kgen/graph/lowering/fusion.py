@@ -12,13 +12,13 @@ from kgen.graph.elementwise import BOOL, F32, is_float
 from kgen.graph.grids import is_same, is_zero, number
 from kgen.graph.ir import Node
 from kgen.graph.lowering.arithmetic import WRAPPING, is_integer, is_widening
-from kgen.graph.lowering.layer import Frame, Layer, Result, decline
+from kgen.graph.lowering.layer import Frame, FusedLayer, Result, decline
 from kgen.graph.lowering.statics import Coded, Statics
+from kgen.ir.op import Grid, Kind, Op, Tensor
+from kgen.ops.nest_rules import check_nest
+from kgen.ops.schema import MAX_INPUTS
 from kgen.spec.dtypes import BY_NUMPY, DType
 from kgen.spec.expr import Binary, Call, Expr, Name, Number, children
-from kgen.spec.nest_rules import check_nest
-from kgen.spec.op import Grid, Kind, Op, Tensor
-from kgen.spec.op_schema import MAX_INPUTS
 
 MAX_TERMS = 160  # of a fusion written out as a tree
 
@@ -210,7 +210,7 @@ class Fusion:
         self._bind(output, None, *parameters)
         return output, self.read(x) if x.is_constant else self.term(x)  # an op has at least one input
 
-    def layer(self, kind: Kind, layout: Layout | None = None, over: Layout = (), **details: Any) -> Layer:
+    def layer(self, kind: Kind, layout: Layout | None = None, over: Layout = (), **details: Any) -> FusedLayer:
         """`layout` is the output's, by default all of the frame's axes."""
         layout = tuple(self.frame.runs) if layout is None else layout
         output, fusion = self._output(layout)
@@ -221,7 +221,7 @@ class Fusion:
         op = Op(kind, kind, tuple(self.tensors), output, fusion, over=over, is_integer=self.is_integer)
         check_nest(op)
         results = {"y": Result(self.members[-1], self.frame.sizes(layout))}
-        return Layer(op, tuple(self.members), self.operands, results, **details)
+        return FusedLayer(op, tuple(self.members), self.operands, results, **details)
 
 
 def _count(expr: Expr, counted: dict[int, int]) -> int:

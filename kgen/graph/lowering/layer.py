@@ -7,11 +7,11 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from kgen.graph import ops
-from kgen.graph.dims import Shape, volume
 from kgen.graph.elementwise import ELEMENTWISE
 from kgen.graph.ir import Node
-from kgen.spec.op import Op
-from kgen.spec.op_rules import Refusal
+from kgen.ir.dims import Shape, volume
+from kgen.ir.op import Op
+from kgen.ops.rules import Refusal
 
 
 class Result(NamedTuple):
@@ -20,7 +20,7 @@ class Result(NamedTuple):
 
 
 @dataclass(frozen=True, eq=False)
-class Layer:
+class FusedLayer:
     op: Op
     nodes: tuple[Node, ...]  # those that it computes, in order
     operands: Mapping[str, Node]  # by input slot, in the slot's layout

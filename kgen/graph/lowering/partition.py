@@ -17,11 +17,11 @@ from kgen.graph.elementwise import ELEMENTWISE
 from kgen.graph.ir import Graph, Node
 from kgen.graph.lowering import anchors, lookups
 from kgen.graph.lowering.arithmetic import is_integer, is_widening, must_be_stored
-from kgen.graph.lowering.layer import Layer
-from kgen.graph.lowering.products import Product
+from kgen.graph.lowering.gemms import GemmLowering
+from kgen.graph.lowering.layer import FusedLayer
 from kgen.graph.lowering.statics import Statics
-from kgen.spec.op import Op
-from kgen.spec.op_rules import Refusal
+from kgen.ir.op import Op
+from kgen.ops.rules import Refusal
 
 MAX_MEMBERS = 24
 MAX_LOOKUP_KERNELS = 32  # beyond these, a lookup is cut shorter before it gets a kernel of its own
@@ -32,7 +32,7 @@ _BUILDERS = {
 }
 
 
-def partition(graph: Graph, statics: Statics, has_tables: bool) -> list[Layer]:
+def partition(graph: Graph, statics: Statics, has_tables: bool) -> list[FusedLayer]:
     """The layers in the order in which they run. Raises ModelError with every node that has no kernel."""
     return _Partition(graph, statics).layers(has_tables)
 
@@ -52,10 +52,10 @@ class _Partition:
             for source in dict.fromkeys(node.inputs):
                 self.readers[source].append(node)
         self.outputs = set(graph.outputs.values())
-        self.owners: dict[Node, Layer] = {}
+        self.owners: dict[Node, FusedLayer] = {}
         self.problems: dict[str, None] = {}
 
-    def layers(self, has_tables: bool) -> list[Layer]:
+    def layers(self, has_tables: bool) -> list[FusedLayer]:
         for node in self.nodes:
             if node.op.startswith("dynamic_") and node not in self.owners:
                 x = node.inputs[0]
@@ -74,7 +74,7 @@ class _Partition:
                 runs = [layer.nodes, *([*chain, *layer.nodes] for chain in self.chains(x))]
                 self.claim(node, runs, self.builder(node))
         needed, stack = set(), list(self.outputs)
-        layers: dict[Layer, None] = {}
+        layers: dict[FusedLayer, None] = {}
         while stack:
             if (node := stack.pop()) in needed or not self.statics.is_live(node):
                 continue
@@ -106,13 +106,13 @@ class _Partition:
                         self.owners |= dict.fromkeys(layer.nodes, layer)
                         break
 
-    def builder(self, anchor: Node) -> Callable[[Sequence[Node]], Layer]:
+    def builder(self, anchor: Node) -> Callable[[Sequence[Node]], FusedLayer]:
         if anchor.op in _BUILDERS:
             return partial(_BUILDERS[anchor.op], statics=self.statics, stored=self.owners)
-        decided = cache(lambda: Product(anchor, self.statics, self.owners))
+        decided = cache(lambda: GemmLowering(anchor, self.statics, self.owners))
         return lambda members: decided().layer(members)
 
-    def claim(self, node: Node, runs: Iterable[Sequence[Node]], build: Callable[[Sequence[Node]], Layer]) -> None:
+    def claim(self, node: Node, runs: Iterable[Sequence[Node]], build: Callable[[Sequence[Node]], FusedLayer]) -> None:
         """Makes a layer of the longest of `runs` that has a kernel."""
         for members in reversed(list(runs)):
             try:

@@ -12,24 +12,24 @@ from typing import Any
 import numpy as np
 
 from kgen.graph import ops
-from kgen.graph.dims import Dim, volume
 from kgen.graph.evaluate import bound
 from kgen.graph.ir import Graph, Node, ordered
 from kgen.graph.lowering.fusion import dtype_of
-from kgen.graph.lowering.layer import Layer
+from kgen.graph.lowering.layer import FusedLayer
 from kgen.graph.lowering.statics import VIEWS, Statics
-from kgen.graph.lowering.views import View
+from kgen.graph.lowering.views import BufferView
+from kgen.ir.dims import Dim, volume
+from kgen.ir.op import REST, Op, Slot, Tensor
 from kgen.spec.expr import Name
-from kgen.spec.op import REST, Op, Slot, Tensor
 
 
 @dataclass(eq=False)
-class Step:
+class PlacedLayer:
     """One op of a model, for all input shapes. It is prepared once."""
 
-    layer: Layer
+    layer: FusedLayer
     constants: dict[str, np.ndarray] = field(default_factory=dict)  # as `prepare` takes them
-    views: dict[str, View] = field(default_factory=dict)  # of every other slot, inputs and outputs alike
+    views: dict[str, BufferView] = field(default_factory=dict)  # of every other slot, inputs and outputs alike
 
     @property
     def op(self) -> Op:
@@ -43,7 +43,7 @@ class Step:
         return {key: bound(setting, sizes or {}) for key, setting in settings.items()}
 
 
-def place(graph: Graph, layers: list[Layer], statics: Statics) -> tuple[list[Step], dict[Node, View]]:
+def place(graph: Graph, layers: list[FusedLayer], statics: Statics) -> tuple[list[PlacedLayer], dict[Node, BufferView]]:
     """The steps, and where each stored node lies once its step has run."""
     placer = _Placer(graph, layers, statics)
     for layer in layers:
@@ -53,7 +53,7 @@ def place(graph: Graph, layers: list[Layer], statics: Statics) -> tuple[list[Ste
     return _needed(placer.steps), placer.views
 
 
-def _needed(steps: list[Step]) -> list[Step]:
+def _needed(steps: list[PlacedLayer]) -> list[PlacedLayer]:
     """Without the copies that a later redirection left unread."""
     kept, read = [], set()
     for step in reversed(steps):
@@ -68,11 +68,11 @@ def _is_prepared(op: Op, slot: Slot, is_fixed: Callable[[str], bool]) -> bool:
     """Whether `prepare` takes this slot, if it is known by then."""
     if not op.is_nest:
         return "M" not in slot.layout
-    weights = [part.name for part in (op.w.slot, *op.w.grid_slots)] if op.is_product else []
+    weights = [part.name for part in (op.w.slot, *op.w.grid_slots)] if op.is_gemm else []
     return all(map(is_fixed, weights)) if slot.name in weights else slot.name != op.x.name or op.kind == "map"
 
 
-def _suits(op: Op, slot: str, view: View) -> bool:
+def _suits(op: Op, slot: str, view: BufferView) -> bool:
     """Whether the kernel can reach a tensor there at full speed. The channels of a product or pool must be dense."""
     if not op.is_nest:
         return view.is_dense
@@ -82,18 +82,18 @@ def _suits(op: Op, slot: str, view: View) -> bool:
 
 
 class _Placer:
-    def __init__(self, graph: Graph, layers: list[Layer], statics: Statics) -> None:
+    def __init__(self, graph: Graph, layers: list[FusedLayer], statics: Statics) -> None:
         self.statics = statics
-        self.steps: list[Step] = []
-        self.views = {node: View.fresh(node, "input", name) for name, node in graph.inputs.items()}
-        self.writers: dict[Node, tuple[Step, str]] = {}
+        self.steps: list[PlacedLayer] = []
+        self.views = {node: BufferView.fresh(node, "input", name) for name, node in graph.inputs.items()}
+        self.writers: dict[Node, tuple[PlacedLayer, str]] = {}
         results = {result.node for layer in layers for result in layer.results.values()}
         wanted = [*(node for layer in layers for node in layer.operands.values()), *graph.outputs.values()]
         between = ordered(wanted, lambda node: node in results or not statics.is_live(node))
         self.reads = Counter([*wanted, *(source for node in between for source in node.inputs)])
 
-    def add(self, layer: Layer) -> None:
-        step, op = Step(layer, dict(layer.blocks)), layer.op
+    def add(self, layer: FusedLayer) -> None:
+        step, op = PlacedLayer(layer, dict(layer.blocks)), layer.op
 
         def is_fixed(slot: str) -> bool:
             return self.statics.is_fixed(layer.operands[slot])
@@ -104,15 +104,17 @@ class _Placer:
                 step.constants[slot.name] = self.statics.value(node)
             else:
                 view = self.view(node)
-                step.views[slot.name] = view if _suits(op, slot.name, view) else self.moved(node, View.fresh(node))
+                step.views[slot.name] = (
+                    view if _suits(op, slot.name, view) else self.moved(node, BufferView.fresh(node))
+                )
         for name, (node, shape) in layer.results.items():
-            self.views[node] = View.fresh(node)
+            self.views[node] = BufferView.fresh(node)
             step.views[name] = self.views[node].reshaped(shape) or self.views[node]
             self.writers[node] = step, name
         self.steps.append(step)
 
     def deliver(self, name: str, node: Node) -> None:
-        view, target = self.view(node), View.fresh(node, "output", name)
+        view, target = self.view(node), BufferView.fresh(node, "output", name)
         if (
             view.buffer.space == "arena"
             and view.is_dense
@@ -122,14 +124,14 @@ class _Placer:
         else:
             self.moved(node, target)
 
-    def view(self, result: Node) -> View:
+    def view(self, result: Node) -> BufferView:
         def is_settled(node: Node) -> bool:
             if (
                 node not in self.views
                 and not self.statics.is_live(node)
                 and (node.op not in VIEWS or self.is_best_stored(node))
             ):
-                self.views[node] = View.fresh(node, "constant")
+                self.views[node] = BufferView.fresh(node, "constant")
             return node in self.views
 
         for node in ordered([result], is_settled):
@@ -142,7 +144,7 @@ class _Placer:
             node = node.inputs[0]
         return node.op != "broadcast"
 
-    def derived(self, node: Node) -> View:
+    def derived(self, node: Node) -> BufferView:
         x = node.inputs[0]
         source = self.views[x]
         match node.op:
@@ -155,11 +157,11 @@ class _Placer:
             case "bitcast":
                 return replace(source, dtype=node.dtype)
             case "reshape":
-                view = source.reshaped(node.shape) or self.moved(x, View.fresh(x)).reshaped(node.shape)
+                view = source.reshaped(node.shape) or self.moved(x, BufferView.fresh(x)).reshaped(node.shape)
                 assert view is not None
                 return view
         assert node.op in ("concat", "pad"), node
-        whole = View.fresh(node)
+        whole = BufferView.fresh(node)
         if node.op == "concat":
             start: Dim = 0
             for part in node.inputs:
@@ -177,7 +179,7 @@ class _Placer:
                 self.moved(x, inside)
         return whole
 
-    def fill_border(self, pad: Node, whole: View) -> None:
+    def fill_border(self, pad: Node, whole: BufferView) -> None:
         ones, zeros = (1,) * pad.rank, (0,) * pad.rank
         strips = [
             whole.sliced(ops.put(zeros, axis, start), ones, ops.put(pad.shape, axis, width))
@@ -188,13 +190,13 @@ class _Placer:
         for strip in [whole] if any(pad["holes"]) else strips:
             self.copy(pad, self.views[pad.inputs[1]].broadcast(strip.shape), strip)
 
-    def moved(self, node: Node, target: View) -> View:
+    def moved(self, node: Node, target: BufferView) -> BufferView:
         """Has `node` end up in `target`."""
         if not self.redirect(node, target):
             self.copy(node, self.view(node), target)
         return target
 
-    def redirect(self, node: Node, target: View | None) -> bool:
+    def redirect(self, node: Node, target: BufferView | None) -> bool:
         changed = {}
         while target and self.reads[node] <= 1:
             changed[node] = target
@@ -213,8 +215,10 @@ class _Placer:
             node = node.inputs[0] if target else node
         return False
 
-    def copy(self, node: Node, source: View, target: View) -> None:
+    def copy(self, node: Node, source: BufferView, target: BufferView) -> None:
         if volume(source.shape) != 0:
             dtype = dtype_of(node)
             op = Op("copy", "map", (Tensor("x", dtype, (REST,)),), Tensor("y", dtype, (REST,)), Name("x"))
-            self.steps.append(Step(Layer(op, (node,), {}, {}, precision="copy"), {}, {"x": source, "y": target}))
+            self.steps.append(
+                PlacedLayer(FusedLayer(op, (node,), {}, {}, precision="copy"), {}, {"x": source, "y": target})
+            )

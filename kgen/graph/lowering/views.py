@@ -8,9 +8,9 @@ from typing import Literal
 
 import numpy as np
 
-from kgen.graph.dims import Dim, Shape, shape_of, size_of, volume
 from kgen.graph.ir import Node
-from kgen.spec.geometry import Strided
+from kgen.ir.dims import Dim, Shape, shape_of, size_of, volume
+from kgen.ir.problem import Strided
 
 
 @dataclass(eq=False)
@@ -26,7 +26,7 @@ def _dense_strides(shape: Shape) -> Shape:
 
 
 @dataclass(frozen=True)
-class View:
+class BufferView:
     buffer: Buffer
     dtype: np.dtype
     shape: Shape
@@ -34,10 +34,12 @@ class View:
     offset: Dim = 0
 
     @staticmethod
-    def fresh(node: Node, space: Literal["input", "output", "constant", "arena"] = "arena", name: str = "") -> View:
+    def fresh(
+        node: Node, space: Literal["input", "output", "constant", "arena"] = "arena", name: str = ""
+    ) -> BufferView:
         """All of a new buffer for `node`."""
         buffer = Buffer(space, volume(node.shape) * node.dtype.itemsize, name, node if space == "constant" else None)
-        return View(buffer, node.dtype, node.shape, _dense_strides(node.shape))
+        return BufferView(buffer, node.dtype, node.shape, _dense_strides(node.shape))
 
     @property
     def is_dense(self) -> bool:
@@ -48,19 +50,19 @@ class View:
     def has_dense_rows(self) -> bool:
         return not self.shape or self.shape[-1] == 1 or self.strides[-1] == 1
 
-    def transposed(self, order: Sequence[int]) -> View:
+    def transposed(self, order: Sequence[int]) -> BufferView:
         return replace(self, shape=tuple(self.shape[a] for a in order), strides=tuple(self.strides[a] for a in order))
 
-    def sliced(self, starts: Sequence[Dim], steps: Sequence[int], shape: Shape) -> View:
+    def sliced(self, starts: Sequence[Dim], steps: Sequence[int], shape: Shape) -> BufferView:
         offset = self.offset + sum(start * stride for start, stride in zip(starts, self.strides, strict=True))
         strides = tuple(step * stride for step, stride in zip(steps, self.strides, strict=True))
         return replace(self, shape=shape, strides=strides, offset=offset)
 
-    def broadcast(self, shape: Shape) -> View:
+    def broadcast(self, shape: Shape) -> BufferView:
         strides = [0 if size == 1 else stride for size, stride in zip(self.shape, self.strides, strict=True)]
         return replace(self, shape=shape, strides=(0,) * (len(shape) - len(strides)) + tuple(strides))
 
-    def reshaped(self, shape: Shape) -> View | None:
+    def reshaped(self, shape: Shape) -> BufferView | None:
         """None if that takes a copy."""
         if self.is_dense:
             return replace(self, shape=shape, strides=_dense_strides(shape))

@@ -10,13 +10,13 @@ from kgen.spec.format import Format, read_format
 _GROUPS = (256, 128, 64, 32, 16)
 
 
-class Packed(NamedTuple):
+class FormatWeights(NamedTuple):
     format: Format
     arrays: dict[str, np.ndarray]  # as `prepare` takes them
     bits: int
 
 
-def packed(codes: np.ndarray, scale: np.ndarray, zero_point: np.ndarray) -> Packed | str:
+def packed(codes: np.ndarray, scale: np.ndarray, zero_point: np.ndarray) -> FormatWeights | str:
     """For codes [N, K], with a grid that broadcasts against them. A text says why there is no format for them."""
     rows, depth = codes.shape
     if codes.dtype.kind not in "iu" or codes.itemsize > 1 or not codes.size:
@@ -46,7 +46,7 @@ def packed(codes: np.ndarray, scale: np.ndarray, zero_point: np.ndarray) -> Pack
         "w_scales": np.ascontiguousarray(grouped(scale, group)[..., 0], F32),
         "w_zero_points": _bytes(zeros + lift, bits),
     }
-    return Packed(read_format("matmul_nbits", group=group, bits=bits), arrays, bits)
+    return FormatWeights(read_format("matmul_nbits", group=group, bits=bits), arrays, bits)
 
 
 def _bytes(values: np.ndarray, bits: int) -> np.ndarray:

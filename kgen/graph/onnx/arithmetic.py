@@ -6,13 +6,13 @@ from functools import partial, reduce
 import numpy as np
 
 from kgen.graph import floats, ops
-from kgen.graph.dims import fixed
 from kgen.graph.elementwise import BOOL, F32, I64, is_float, limits
 from kgen.graph.ir import Node, ordered
-from kgen.graph.onnx.call import Call, Unsupported, axis_in, converts
+from kgen.graph.onnx.call import OnnxCall, UnsupportedOnnx, axis_in, converts
 from kgen.graph.onnx.files import dtype_of, held
 from kgen.graph.ops import apply
 from kgen.graph.scans import scan
+from kgen.ir.dims import fixed
 
 _PLAIN = {
     **{name: name.lower() for name in ("Add", "Sub", "Mul", "Div", "Abs", "Neg", "Sign", "Sqrt", "Exp", "Log", "Erf")},
@@ -30,11 +30,11 @@ _BINARY = {"Add", "Sub", "Mul", "Div", "Equal", "Less", "Greater", "And", "Or", 
 def _require_floats(x: Node) -> None:
     """For ops whose schema allows integers, but does not say how their real result is rounded."""
     if not is_float(x.dtype):
-        raise Unsupported(f"tensors of type {x.dtype.name} are not supported")
+        raise UnsupportedOnnx(f"tensors of type {x.dtype.name} are not supported")
 
 
 @converts(*_PLAIN)
-def _plain(call: Call) -> Node:
+def _plain(call: OnnxCall) -> Node:
     count = {"Where": 3, "Not": 1}.get(call.op) or 1 + (call.op in _BINARY)
     ops.require(len(call.inputs) == count, f"it takes {count} input(s)")
     if call.op == "Erf":
@@ -59,7 +59,7 @@ def _elu(x: Node, alpha: float) -> Node:
 
 
 _GELUS = {"none": "gelu", "tanh": "gelu_tanh"}
-_UNARY: dict[str, Callable[[Node, Call], Node]] = {
+_UNARY: dict[str, Callable[[Node, OnnxCall], Node]] = {
     "Relu": lambda x, call: apply("max", x, 0),
     "PRelu": lambda x, call: _below_zero(x, apply("mul", x, call[1])),
     "Gelu": lambda x, call: apply(_GELUS[call.choice("approximate", _GELUS, "none")], x),
@@ -68,7 +68,7 @@ _UNARY: dict[str, Callable[[Node, Call], Node]] = {
     "Identity": lambda x, call: x,
 }
 # Those of several steps, or with constants that a narrow float would round.
-_COMPOUND: dict[str, Callable[[Node, Call], Node]] = {
+_COMPOUND: dict[str, Callable[[Node, OnnxCall], Node]] = {
     "LeakyRelu": lambda x, call: _below_zero(x, apply("mul", x, call.get("alpha", 0.01))),
     "Elu": lambda x, call: _elu(x, call.get("alpha", 1.0)),
     "Selu": lambda x, call: apply("mul", _elu(x, call.get("alpha", 1.67326319)), call.get("gamma", 1.05070102)),
@@ -83,32 +83,32 @@ _COMPOUND: dict[str, Callable[[Node, Call], Node]] = {
 
 
 @converts(*_UNARY)
-def _unary(call: Call) -> Node:
+def _unary(call: OnnxCall) -> Node:
     return _UNARY[call.op](call[0], call)
 
 
 @converts(*_COMPOUND)
-def _compound(call: Call) -> Node:
+def _compound(call: OnnxCall) -> Node:
     return ops.narrowed(_COMPOUND[call.op](ops.widened(call[0]), call), call[0].dtype)
 
 
 @converts("Dropout")
-def _dropout(call: Call) -> list[Node]:
+def _dropout(call: OnnxCall) -> list[Node]:
     call.ignore("ratio", "seed", 1)
     if call.optional(2) and call.known(call[2]).any():
-        raise Unsupported("training_mode is not supported")
+        raise UnsupportedOnnx("training_mode is not supported")
     return [call[0], ops.broadcast(ops.constant(1, BOOL if call.opset >= 10 else call[0].dtype), call[0].shape)]
 
 
 @converts("IsInf")
-def _is_infinite(call: Call) -> Node:
+def _is_infinite(call: OnnxCall) -> Node:
     ends = [sign * np.inf for sign, key in ((1, "detect_positive"), (-1, "detect_negative")) if call.get(key, 1)]
     x = ops.widened(call[0])
     return reduce(partial(apply, "or"), (apply("equal", x, end) for end in ends or [np.nan]))
 
 
 @converts("Clip")
-def _clip(call: Call) -> Node:
+def _clip(call: OnnxCall) -> Node:
     x = call[0]
     for op, index, key, end in zip(("max", "min"), (1, 2), ("min", "max"), limits(x.dtype), strict=True):
         # A bound that is left out is the type's last finite value, which only an infinity passes.
@@ -118,18 +118,18 @@ def _clip(call: Call) -> Node:
 
 
 @converts("Min", "Max")
-def _extreme(call: Call) -> Node:
+def _extreme(call: OnnxCall) -> Node:
     return reduce(partial(apply, call.op.lower()), call.operands)
 
 
 @converts("Sum", "Mean")
-def _total(call: Call) -> Node:
+def _total(call: OnnxCall) -> Node:
     total = reduce(partial(apply, "add"), map(ops.widened, call.operands))
     return ops.narrowed(apply("div", total, len(call.inputs)) if call.op == "Mean" else total, call[0].dtype)
 
 
 @converts("Pow")
-def _power(call: Call) -> Node:
+def _power(call: OnnxCall) -> Node:
     x, y = call[0], call[1]
     if x.dtype == y.dtype and is_float(x.dtype):
         return apply("pow", x, y)
@@ -142,7 +142,7 @@ def _power(call: Call) -> Node:
     if is_exact or not is_float(y.dtype):
         return _integer_power(x, ops.cast(y, I64), exponent)
     if any(node.op == "input" for node in ordered([x, y])):
-        raise Unsupported(f"a power of {x.dtype.name} needs an exponent of integers, or constant whole numbers")
+        raise UnsupportedOnnx(f"a power of {x.dtype.name} needs an exponent of integers, or constant whole numbers")
     return ops.cast(apply("pow", ops.cast(x, np.float64), ops.cast(y, np.float64)), x.dtype)
 
 
@@ -163,7 +163,7 @@ def _integer_power(x: Node, y: Node, exponent: np.ndarray | None) -> Node:
 
 
 @converts("Mod")
-def _modulo(call: Call) -> Node:
+def _modulo(call: OnnxCall) -> Node:
     rest = apply("rem", call[0], call[1])
     if call.get("fmod", 0) or rest.dtype.kind == "u":
         return rest
@@ -175,14 +175,14 @@ def to_fp4(x: Node) -> Node:
     return floats.snap(clip(ops.cast(x, F32), -6, 6), 1, 0.5)
 
 
-def before_saturation(call: Call, x: Node, dtype: np.dtype) -> Node:
+def before_saturation(call: OnnxCall, x: Node, dtype: np.dtype) -> Node:
     """Before opset 24, the FP8 types with no infinity and no -0 take an infinity to NaN, also where they saturate."""
     is_lost = "fnuz" in dtype.name and call.get("saturate", 1) and call.opset < 24
     return apply("where", apply("equal", apply("abs", x), np.inf), np.nan, x) if is_lost else x
 
 
 @converts("Cast", "CastLike")
-def _cast(call: Call) -> Node:
+def _cast(call: OnnxCall) -> Node:
     call.ignore("saturate", "round_mode")  # for all but FP8, and for all but E8M0, which is refused
     x, dtype = call[0], call.dtype(call[1]) if call.op == "CastLike" else dtype_of(call.get("to"))
     if dtype == call.dtype(x):
@@ -190,7 +190,7 @@ def _cast(call: Call) -> Node:
     if dtype.name.startswith("float4"):
         return call.holding(ops.cast(to_fp4(x), held(dtype)), dtype)
     if held(dtype) != dtype or dtype.name == "float8_e8m0fnu":
-        raise Unsupported(f"a cast to {dtype.name} is not supported")
+        raise UnsupportedOnnx(f"a cast to {dtype.name} is not supported")
     if dtype.name.startswith("float8"):
         x, one, zero = before_saturation(call, ops.cast(x, F32), dtype), ops.constant(1, F32), ops.constant(0, dtype)
         return ops.quantize(x, one, zero, limits(dtype), saturate=bool(call.get("saturate", 1)))
@@ -225,12 +225,12 @@ _REDUCTIONS: dict[str, Callable[[Node, list[int]], Node]] = {
 }
 
 
-def _dropping(call: Call, x: Node, axes: list[int]) -> Node:
+def _dropping(call: OnnxCall, x: Node, axes: list[int]) -> Node:
     return x if call.get("keepdims", 1) else ops.reshape(x, [n for axis, n in enumerate(x.shape) if axis not in axes])
 
 
 @converts(*_PLAIN_REDUCTIONS, *_REDUCTIONS)
-def _reduce(call: Call) -> Node:
+def _reduce(call: OnnxCall) -> Node:
     x = call[0]
     axes = [axis_in(axis, x.rank) for axis in call.integers(1, "axes", [])]
     if not call.get("noop_with_empty_axes", 0) and not axes:
@@ -248,7 +248,7 @@ def counting(shape: tuple, axis: int) -> Node:
 
 
 @converts("ArgMax", "ArgMin")
-def _position(call: Call) -> Node:
+def _position(call: OnnxCall) -> Node:
     x, axis, last = call[0], call.axis(0), call.get("select_last_index", 0)
     peak = ops.reduce(call.op[3:].lower(), x, [axis])
     found = apply("or", apply("equal", x, peak), apply("not_equal", x, x))
@@ -257,13 +257,13 @@ def _position(call: Call) -> Node:
 
 
 @converts("CumSum")
-def _running_sum(call: Call) -> Node:
+def _running_sum(call: OnnxCall) -> Node:
     axis = axis_in(call.integers(1)[0], call[0].rank)
     return scan("sum", call[0], axis, bool(call.get("exclusive", 0)), bool(call.get("reverse", 0)))
 
 
 @converts("Trilu")
-def _triangle(call: Call) -> Node:
+def _triangle(call: OnnxCall) -> Node:
     x = call[0]
     offset = apply("sub", counting(x.shape, x.rank - 1), counting(x.shape, x.rank - 2))
     kept = apply(

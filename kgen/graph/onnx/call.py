@@ -14,20 +14,20 @@ import numpy as np
 
 from kgen.errors import ModelError
 from kgen.graph import ops
-from kgen.graph.dims import Dim, fixed
 from kgen.graph.ir import Node
 from kgen.graph.known import Known
 from kgen.graph.onnx.files import held
+from kgen.ir.dims import Dim, fixed
 
 _REQUIRED: Any = object()
 
 
-class Unsupported(ModelError):
+class UnsupportedOnnx(ModelError):
     """A valid node that kgen cannot run."""
 
 
 @dataclass(frozen=True)
-class Call:
+class OnnxCall:
     op: str
     inputs: Sequence[Node | None]
     attributes: dict[str, Any]
@@ -60,7 +60,7 @@ class Call:
     def choice(self, attribute: str, options: Collection[Any], default: Any) -> Any:
         """An attribute that must be one of `options`."""
         if (value := self.get(attribute, default)) not in options:
-            raise Unsupported(f"{attribute}={value!r} is not supported, only {', '.join(map(repr, options))}")
+            raise UnsupportedOnnx(f"{attribute}={value!r} is not supported, only {', '.join(map(repr, options))}")
         return value
 
     def ignore(self, *parts: str | int) -> None:
@@ -118,7 +118,7 @@ def axis_in(axis: int, rank: int) -> int:
     return axis % rank
 
 
-Converter = Callable[[Call], Node | Sequence[Node]]
+Converter = Callable[[OnnxCall], Node | Sequence[Node]]
 CONVERTERS: dict[tuple[str, str], Converter] = {}
 
 

@@ -3,16 +3,16 @@
 from collections.abc import Sequence
 
 from kgen.graph import ops
-from kgen.graph.dims import fixed, volume
 from kgen.graph.elementwise import I64
 from kgen.graph.ir import Node
 from kgen.graph.onnx.arithmetic import counting
-from kgen.graph.onnx.call import Call, converts
+from kgen.graph.onnx.call import OnnxCall, converts
 from kgen.graph.ops import apply
+from kgen.ir.dims import fixed, volume
 
 
 @converts("Gather")
-def _gather(call: Call) -> Node:
+def _gather(call: OnnxCall) -> Node:
     return ops.gather(call[0], call[1], call.axis(0))
 
 
@@ -28,14 +28,14 @@ def _at(table: Node, coordinates: Sequence[Node]) -> Node:
 
 
 @converts("GatherElements")
-def _gather_elements(call: Call) -> Node:
+def _gather_elements(call: OnnxCall) -> Node:
     table, indices, chosen = call[0], ops.cast(call[1], I64), call.axis(0)
     ops.require(table.rank == indices.rank, f"{indices.type} cannot index {table.type}")
     return _at(table, [indices if axis == chosen else counting(indices.shape, axis) for axis in range(table.rank)])
 
 
 @converts("GatherND")
-def _gather_nd(call: Call) -> Node:
+def _gather_nd(call: OnnxCall) -> Node:
     table, indices = call[0], ops.cast(call[1], I64)
     outer, last = indices.shape[:-1], indices.rank - 1
     coordinates = [counting(outer, axis) for axis in range(call.get("batch_dims", 0))]

@@ -3,12 +3,13 @@
 from collections.abc import Sequence
 from string import ascii_letters
 
-from kgen.graph import dims, ops
-from kgen.graph.dims import Dim, fixed, volume
+from kgen.graph import ops
 from kgen.graph.elementwise import is_float
 from kgen.graph.ir import Node
-from kgen.graph.onnx.call import Call, Unsupported, converts
+from kgen.graph.onnx.call import OnnxCall, UnsupportedOnnx, converts
 from kgen.graph.ops import apply
+from kgen.ir import dims
+from kgen.ir.dims import Dim, fixed, volume
 
 _BATCHES = "".join(letter for letter in ascii_letters if letter not in "kmn")
 
@@ -31,12 +32,12 @@ def matmul(a: Node, b: Node) -> Node:
 
 
 @converts("MatMul")
-def _matmul(call: Call) -> Node:
+def _matmul(call: OnnxCall) -> Node:
     return matmul(call[0], call[1])
 
 
 @converts("Gemm")
-def _gemm(call: Call) -> Node:
+def _gemm(call: OnnxCall) -> Node:
     ops.require(call[0].dtype == call[1].dtype, f"{call[0].type} and {call[1].type} cannot be multiplied")
     rows = _BATCHES[: call[0].rank - 1]
     left = f"{rows[:-1]}k{rows[-1:]}" if call.get("transA", 0) else f"{rows}k"
@@ -44,7 +45,7 @@ def _gemm(call: Call) -> Node:
     y, bias = ops.dot(call[0], call[1], f"{left},{right}->{rows}n"), call.optional(2)
     alpha, beta = call.get("alpha", 1), call.get("beta", 1)
     if not is_float(y.dtype) and (alpha % 1 or (bias and beta % 1)):
-        raise Unsupported(f"with {y.dtype.name}, alpha and beta must be whole numbers")
+        raise UnsupportedOnnx(f"with {y.dtype.name}, alpha and beta must be whole numbers")
     if alpha == beta == 1:
         return apply("add", y, bias) if bias else y
     y = _times(y, alpha)
@@ -67,7 +68,7 @@ def _without_repeats(x: Node, term: str) -> tuple[Node, str]:
 
 
 @converts("Einsum")
-def _einsum(call: Call) -> Node:
+def _einsum(call: OnnxCall) -> Node:
     sources, arrow, out = call.get("equation").replace(" ", "").partition("->")
     spare = "".join(letter for letter in ascii_letters if letter not in sources)
     operands = call.operands
@@ -115,7 +116,7 @@ def per_channel(values: Node, rank: int) -> Node:
     return ops.reshape(values, ops.put((1,) * rank, 1, volume(values.shape)))
 
 
-def _geometry(call: Call, window: Sequence[Dim]) -> tuple[list[int], list[int], list[Dim]]:
+def _geometry(call: OnnxCall, window: Sequence[Dim]) -> tuple[list[int], list[int], list[Dim]]:
     """The strides, the dilations, and how far the window reaches."""
     stride, dilation = (call.get(key, [1] * len(window)) for key in ("strides", "dilations"))
     ops.require(min(stride + dilation) > 0, "strides and dilations must be positive")
@@ -126,14 +127,14 @@ def _halves(total: Dim, spare_last: bool) -> tuple[Dim, Dim]:
     return (total // 2, total - total // 2) if spare_last else (total - total // 2, total // 2)
 
 
-def _auto_pad(call: Call) -> str:
+def _auto_pad(call: OnnxCall) -> str:
     mode = call.choice("auto_pad", ("NOTSET", "VALID", "SAME_UPPER", "SAME_LOWER", ""), "NOTSET") or "NOTSET"
     if mode != "NOTSET":
         call.ignore("pads")
     return mode
 
 
-def _padding(call: Call, stride: Sequence[int], reach: Sequence[Dim]) -> list[tuple[Dim, Dim]]:
+def _padding(call: OnnxCall, stride: Sequence[int], reach: Sequence[Dim]) -> list[tuple[Dim, Dim]]:
     mode, count = _auto_pad(call), len(stride)
     if mode.startswith("SAME"):
         axes = zip(call[0].shape[2:], stride, reach, strict=True)
@@ -143,7 +144,7 @@ def _padding(call: Call, stride: Sequence[int], reach: Sequence[Dim]) -> list[tu
     return list(zip(amounts[:count], amounts[count:], strict=True))
 
 
-def _finish_conv(call: Call, y: Node) -> Node:
+def _finish_conv(call: OnnxCall, y: Node) -> Node:
     ops.require(call[0].dtype == call[1].dtype, f"{call[0].type} cannot be convolved with {call[1].type}")
     window = call[1].shape[2:]
     ops.require(
@@ -159,14 +160,14 @@ def _finish_conv(call: Call, y: Node) -> Node:
 
 
 @converts("Conv")
-def _conv(call: Call) -> Node:
+def _conv(call: OnnxCall) -> Node:
     stride, dilation, reach = _geometry(call, call[1].shape[2:])
     x, w = channels_last(call[0]), channels_last(call[1])
     return _finish_conv(call, ops.conv(x, w, stride, _padding(call, stride, reach), dilation, call.get("group", 1)))
 
 
 @converts("ConvTranspose")
-def _conv_transpose(call: Call) -> Node:
+def _conv_transpose(call: OnnxCall) -> Node:
     x, w, groups = call[0], call[1], call.get("group", 1)
     (inputs, outputs, *window), count = w.shape, w.rank - 2
     stride, dilation, reach = _geometry(call, window)
@@ -188,7 +189,7 @@ def _conv_transpose(call: Call) -> Node:
 
 
 @converts("MaxPool", "AveragePool")
-def _pool(call: Call) -> Node:
+def _pool(call: OnnxCall) -> Node:
     call.ignore("storage_order")  # of the indices, an output that is refused
     x, window, counted = channels_last(call[0]), call.get("kernel_shape"), bool(call.get("count_include_pad", 0))
     stride, dilation, reach = _geometry(call, window)
@@ -202,7 +203,9 @@ def _pool(call: Call) -> Node:
             for size, step, n, sides, extra in zip(x.shape[1:-1], stride, reach, padding, more, strict=True):
                 room = fixed(size + sum(sides) - n)
                 if (room + extra) // step > room // step:
-                    raise Unsupported("runtimes disagree on the mean of a dilated window that ceil_mode pushes outside")
+                    raise UnsupportedOnnx(
+                        "runtimes disagree on the mean of a dilated window that ceil_mode pushes outside"
+                    )
         if counted and any(more):
             x = ops.pad(x, ops.constant(0, x.dtype), [(0, 0), *padding, (0, 0)])
             padding, counted = [(0, 0)] * len(window), False
@@ -213,5 +216,5 @@ def _pool(call: Call) -> Node:
 
 
 @converts("GlobalAveragePool", "GlobalMaxPool")
-def _global_pool(call: Call) -> Node:
+def _global_pool(call: OnnxCall) -> Node:
     return ops.reduce("max" if "Max" in call.op else "mean", call[0], range(2, call[0].rank))

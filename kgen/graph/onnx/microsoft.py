@@ -6,14 +6,15 @@ from functools import partial, reduce
 
 import numpy as np
 
-from kgen.graph import dims, ops
-from kgen.graph.dims import fixed
+from kgen.graph import ops
 from kgen.graph.elementwise import F32, U8, is_float
 from kgen.graph.ir import Node
-from kgen.graph.onnx.call import Call, Unsupported, axis_in, converts
+from kgen.graph.onnx.call import OnnxCall, UnsupportedOnnx, axis_in, converts
 from kgen.graph.onnx.layers import channels_first, channels_last, matmul
 from kgen.graph.onnx.quantized import MICROSOFT, accumulator_bias, decoded, encoded, in_blocks, laid, zero_point_of
 from kgen.graph.ops import apply
+from kgen.ir import dims
+from kgen.ir.dims import fixed
 
 DOMAINS = (MICROSOFT,)
 _WIDTHS = (2, 4, 8)  # of packed codes, in bits
@@ -21,13 +22,13 @@ _INT8_ACTIVATIONS = 4  # MatMulNBits' accuracy_level
 
 
 @converts("QLinearAdd", "QLinearMul", domains=DOMAINS)
-def _binary(call: Call) -> Node:
+def _binary(call: OnnxCall) -> Node:
     return encoded(call, apply(call.op.removeprefix("QLinear").lower(), decoded(call, 0), decoded(call, 3)), 6, call[0])
 
 
 @converts("QLinearSigmoid", "QLinearLeakyRelu", "QLinearSoftmax", domains=DOMAINS)
 @converts("QLinearAveragePool", "QLinearGlobalAveragePool", domains=DOMAINS)
-def _unary(call: Call) -> Node:
+def _unary(call: OnnxCall) -> Node:
     x, last = decoded(call, 0), call.get("channels_last", 0)
     # QLinearSoftmax's axis is the last by default, also for the opsets in which Softmax's is not.
     defaults = {"axis": -1} if call.op == "QLinearSoftmax" else {}
@@ -37,18 +38,18 @@ def _unary(call: Call) -> Node:
 
 
 @converts("QLinearConcat", domains=DOMAINS)
-def _concat(call: Call) -> Node:
+def _concat(call: OnnxCall) -> Node:
     parts = (decoded(call, index) for index in range(2, len(call.inputs), 3))
     return encoded(call, call.as_op("Concat", *parts), 0, call[2])
 
 
 @converts("QLinearWhere", domains=DOMAINS)
-def _where(call: Call) -> Node:
+def _where(call: OnnxCall) -> Node:
     return encoded(call, apply("where", call[0], decoded(call, 1), decoded(call, 4)), 7, call[1])
 
 
 @converts("QGemm", domains=DOMAINS)
-def _gemm(call: Call) -> Node:
+def _gemm(call: OnnxCall) -> Node:
     bias = accumulator_bias(call.optional(6), call[1], call[4])
     # The bias is added to the integer sum, so alpha scales it too.
     plain = replace(call, attributes={**call.attributes, "beta": call.get("alpha", 1)})
@@ -68,7 +69,7 @@ def _is_grid(scale: Node, codes: Node, summed: int) -> bool:
 
 
 @converts("MatMulIntegerToFloat", "DynamicQuantizeMatMul", domains=DOMAINS)
-def _matmul_to_float(call: Call) -> Node:
+def _matmul_to_float(call: OnnxCall) -> Node:
     a, b = call[0], call[1]
     if call.op == "DynamicQuantizeMatMul":
         a_scale, a_zero = ops.dynamic_grid(a)
@@ -92,20 +93,20 @@ def _matmul_to_float(call: Call) -> Node:
 
 
 @converts("Gelu", "BiasGelu", "FastGelu", domains=DOMAINS)
-def _gelu(call: Call) -> Node:
+def _gelu(call: OnnxCall) -> Node:
     return apply("gelu_tanh" if call.op == "FastGelu" else "gelu", _biased(call[0], call.optional(1)))
 
 
 @converts("QuickGelu", domains=DOMAINS)
-def _quick_gelu(call: Call) -> Node:
+def _quick_gelu(call: OnnxCall) -> Node:
     x = ops.widened(call[0])
     return ops.narrowed(apply("mul", x, apply("sigmoid", apply("mul", x, call.get("alpha", 1.702)))), call[0].dtype)
 
 
-def _unpacked(call: Call, index: int, bits: int, shape: tuple[int, ...]) -> Node:
+def _unpacked(call: OnnxCall, index: int, bits: int, shape: tuple[int, ...]) -> Node:
     """Codes that are packed low bits first, with each row of `shape` padded to whole bytes."""
     if (packed := call.value(call[index])) is None:
-        raise Unsupported(f"input {index} holds packed codes, and must be a constant")
+        raise UnsupportedOnnx(f"input {index} holds packed codes, and must be a constant")
     rows = math.prod(shape[:-1])
     is_whole = packed.size == rows * -(-shape[-1] * bits // 8)
     ops.require(is_whole, f"input {index}, {call[index].type}, does not hold {list(shape)} codes of {bits} bits")
@@ -115,7 +116,7 @@ def _unpacked(call: Call, index: int, bits: int, shape: tuple[int, ...]) -> Node
 
 
 @converts("MatMulNBits", domains=DOMAINS)
-def _matmul_nbits(call: Call) -> Node:
+def _matmul_nbits(call: OnnxCall) -> Node:
     x, depth, count, block = call[0], call.get("K"), call.get("N"), call.get("block_size")
     bits, accuracy = call.choice("bits", _WIDTHS, 4), call.choice("accuracy_level", range(5), 0)
     call.choice("weight_prepacked", (0,), 0)  # the others are layouts of ONNX Runtime's CUDA kernels
@@ -145,7 +146,7 @@ def _matmul_nbits(call: Call) -> Node:
 
 
 @converts("GatherBlockQuantized", domains=DOMAINS)
-def _gather_blocks(call: Call) -> Node:
+def _gather_blocks(call: OnnxCall) -> Node:
     codes, scale, zero_point = call[0], call[2], zero_point_of(call, 3, call[0])
     axis = axis_in(call.get("quantize_axis", 1), codes.rank)
     call.ignore("bits")  # any other type than uint8 has its own width

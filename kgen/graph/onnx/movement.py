@@ -4,27 +4,28 @@ from itertools import accumulate
 
 import numpy as np
 
-from kgen.graph import dims, ops
-from kgen.graph.dims import Dim, fixed, volume
+from kgen.graph import ops
 from kgen.graph.elementwise import F32, I64, is_float
 from kgen.graph.ir import Node
-from kgen.graph.onnx.call import Call, Unsupported, axis_in, converts
+from kgen.graph.onnx.call import OnnxCall, UnsupportedOnnx, axis_in, converts
 from kgen.graph.ops import apply
+from kgen.ir import dims
+from kgen.ir.dims import Dim, fixed, volume
 
 _ENDLESS = 2**31 - 1  # exporters write this or more for "to the end"
 
 
 @converts("Constant")
-def _constant(call: Call) -> Node:
+def _constant(call: OnnxCall) -> Node:
     key = next(iter(call.attributes), "value")
     if key not in ("value", "value_float", "value_floats", "value_int", "value_ints"):
-        raise Unsupported(f"the attribute {key} is not supported")
+        raise UnsupportedOnnx(f"the attribute {key} is not supported")
     value = call.get(key)
     return call.constant(value if key == "value" else np.asarray(value, F32 if "float" in key else I64))
 
 
 @converts("ConstantOfShape")
-def _filled(call: Call) -> Node:
+def _filled(call: OnnxCall) -> Node:
     return ops.broadcast(call.constant(call.get("value", np.float32(0)).reshape(())), _shape(call.sizes(0)))
 
 
@@ -34,17 +35,17 @@ def _shape(sizes: list[Dim]) -> list[Dim]:
 
 
 @converts("Shape")
-def _shape_of(call: Call) -> Node:
+def _shape_of(call: OnnxCall) -> Node:
     return ops.sizes(call[0].shape[call.get("start", 0) : call.get("end", None)])
 
 
 @converts("Size")
-def _size(call: Call) -> Node:
+def _size(call: OnnxCall) -> Node:
     return ops.sizes(volume(call[0].shape))
 
 
 @converts("Range")
-def _range(call: Call) -> Node:
+def _range(call: OnnxCall) -> Node:
     call.ignore("stash_type")  # narrow floats always count in float32
     start, limit, delta = (call.sizes(index)[0] for index in range(3))
     first, step = (ops.widened(ops.reshape(call[index], ())) for index in (0, 2))
@@ -55,7 +56,7 @@ def _range(call: Call) -> Node:
 
 
 @converts("Reshape")
-def _reshape(call: Call) -> Node:
+def _reshape(call: OnnxCall) -> Node:
     x, shape = call[0], call.sizes(1)
     if not call.get("allowzero", 0):
         shape = [x.shape[axis] if size == 0 else size for axis, size in enumerate(shape)]
@@ -65,14 +66,14 @@ def _reshape(call: Call) -> Node:
 
 
 @converts("Flatten")
-def _flatten(call: Call) -> Node:
+def _flatten(call: OnnxCall) -> Node:
     x = call[0]
     axis = x.rank if call.get("axis", 1) == x.rank else call.axis(1)
     return ops.reshape(x, (volume(x.shape[:axis]), volume(x.shape[axis:])))
 
 
 @converts("Squeeze")
-def _squeeze(call: Call) -> Node:
+def _squeeze(call: OnnxCall) -> Node:
     x = call[0]
     axes = [axis_in(axis, x.rank) for axis in call.integers(1, "axes", [])]
     axes = axes or [axis for axis, size in enumerate(x.shape) if not dims.assume(size - 1, "!=")]
@@ -81,7 +82,7 @@ def _squeeze(call: Call) -> Node:
 
 
 @converts("Unsqueeze")
-def _unsqueeze(call: Call) -> Node:
+def _unsqueeze(call: OnnxCall) -> Node:
     shape, axes = list(call[0].shape), call.integers(1, "axes")
     for axis in sorted(axis_in(axis, len(shape) + len(axes)) for axis in axes):
         shape.insert(axis, 1)
@@ -89,29 +90,29 @@ def _unsqueeze(call: Call) -> Node:
 
 
 @converts("Transpose")
-def _transpose(call: Call) -> Node:
+def _transpose(call: OnnxCall) -> Node:
     return ops.transpose(call[0], call.get("perm", range(call[0].rank)[::-1]))
 
 
 @converts("Expand")
-def _expand(call: Call) -> Node:
+def _expand(call: OnnxCall) -> Node:
     return ops.broadcast(call[0], _shape(call.sizes(1)))
 
 
 @converts("Tile")
-def _tile(call: Call) -> Node:
+def _tile(call: OnnxCall) -> Node:
     pairs = list(zip(_shape(call.sizes(1)), call[0].shape, strict=True))
     spaced = ops.reshape(call[0], [size for _, length in pairs for size in (1, length)])
     return ops.reshape(ops.broadcast(spaced, [size for pair in pairs for size in pair]), list(map(volume, pairs)))
 
 
 @converts("Concat")
-def _concat(call: Call) -> Node:
+def _concat(call: OnnxCall) -> Node:
     return ops.concat(call.operands, call.axis())
 
 
 @converts("Split")
-def _split(call: Call) -> list[Node]:
+def _split(call: OnnxCall) -> list[Node]:
     x, axis, count = call[0], call.axis(0), len(call.outputs)
     ops.require(call.get("num_outputs", count) == count, f"it has {count} outputs, which is not its num_outputs")
     most = (x.shape[axis] + count - 1) // count
@@ -131,7 +132,7 @@ def _place(index: Dim, size: Dim, low: int, high: Dim) -> Dim:
 
 
 @converts("Slice")
-def _slice(call: Call) -> Node:
+def _slice(call: OnnxCall) -> Node:
     x, starts, ends = call[0], call.sizes(1, "starts"), call.sizes(2, "ends")
     axes, steps = call.integers(3, "axes", range(len(starts))), call.integers(4, default=[1] * len(starts))
     firsts: list[Dim] = [0] * x.rank
@@ -151,7 +152,7 @@ def _slice(call: Call) -> Node:
 
 
 @converts("Pad")
-def _pad(call: Call) -> Node:
+def _pad(call: OnnxCall) -> Node:
     call.ignore("value", 2)  # in the other modes, or where both are given
     x, amounts = call[0], call.sizes(1, "pads")
     mode = call.choice("mode", ("constant", "reflect", "edge", "wrap"), "constant")
@@ -180,7 +181,7 @@ def _folded(places: Node, size: Dim, mode: str) -> Node:
 
 
 @converts("DepthToSpace")
-def _depth_to_space(call: Call) -> Node:
+def _depth_to_space(call: OnnxCall) -> Node:
     (n, c, h, w), b = call[0].shape, call.get("blocksize")
     depth = c // (b * b)
     split, order = {"DCR": ((b, b, depth), (0, 3, 4, 1, 5, 2)), "CRD": ((depth, b, b), (0, 1, 4, 2, 5, 3))}[
@@ -190,7 +191,7 @@ def _depth_to_space(call: Call) -> Node:
 
 
 @converts("SpaceToDepth")
-def _space_to_depth(call: Call) -> Node:
+def _space_to_depth(call: OnnxCall) -> Node:
     (n, c, h, w), b = call[0].shape, call.get("blocksize")
     order = {"DCR": (0, 3, 5, 1, 2, 4), "CRD": (0, 1, 3, 5, 2, 4)}[call.choice("mode", ("DCR", "CRD"), "DCR")]
     blocks = ops.transpose(ops.reshape(call[0], (n, c, h // b, b, w // b, b)), order)

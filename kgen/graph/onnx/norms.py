@@ -5,17 +5,17 @@ from collections.abc import Sequence
 import numpy as np
 
 from kgen.graph import ops
-from kgen.graph.dims import volume
 from kgen.graph.elementwise import F32, is_float
 from kgen.graph.ir import Node
-from kgen.graph.onnx.call import Call, Unsupported, axis_in, converts
+from kgen.graph.onnx.call import OnnxCall, UnsupportedOnnx, axis_in, converts
 from kgen.graph.onnx.files import dtype_of
 from kgen.graph.onnx.layers import per_channel
 from kgen.graph.ops import apply
+from kgen.ir.dims import volume
 
 
 @converts("Softmax", "LogSoftmax")
-def _softmax(call: Call) -> Node:
+def _softmax(call: OnnxCall) -> Node:
     x, axis = call[0], call.axis(-1 if call.opset >= 13 else 1)
     if call.opset < 13:
         x = ops.reshape(x, (*x.shape[:axis], volume(x.shape[axis:])))
@@ -23,7 +23,7 @@ def _softmax(call: Call) -> Node:
 
 
 @converts("BatchNormalization")
-def _batch_norm(call: Call) -> Node:
+def _batch_norm(call: OnnxCall) -> Node:
     call.choice("training_mode", (0,), 0)
     call.ignore("momentum")
     x = ops.widened(call[0])
@@ -36,11 +36,11 @@ def _batch_norm(call: Call) -> Node:
     return ops.narrowed(y, call[0].dtype)
 
 
-def _stash_type(call: Call) -> np.dtype:
+def _stash_type(call: OnnxCall) -> np.dtype:
     """The least precision that statistics must have. Kernels keep them in float32."""
     dtype = dtype_of(call.get("stash_type", 1))
     if not is_float(dtype) or dtype.itemsize > max(F32.itemsize, call[0].dtype.itemsize):
-        raise Unsupported(f"a stash_type of {dtype.name} is not supported")
+        raise UnsupportedOnnx(f"a stash_type of {dtype.name} is not supported")
     return dtype
 
 
@@ -49,7 +49,7 @@ def _variance(centred: Node, axes: Sequence[int]) -> Node:
 
 
 @converts("LayerNormalization", "RMSNormalization", "SimplifiedLayerNormalization")
-def _layer_norm(call: Call) -> list[Node]:
+def _layer_norm(call: OnnxCall) -> list[Node]:
     x, epsilon, stash = call[0], call.get("epsilon", 1e-5), _stash_type(call)
     kind, axes = "layer" if call.op == "LayerNormalization" else "rms", range(call.axis(-1), x.rank)
     y = apply("mul", ops.cast(ops.norm(kind, x, axes, epsilon), call[1].dtype), call[1])
@@ -62,7 +62,7 @@ def _layer_norm(call: Call) -> list[Node]:
 
 
 @converts("InstanceNormalization", "GroupNormalization")
-def _group_norm(call: Call) -> Node:
+def _group_norm(call: OnnxCall) -> Node:
     _stash_type(call)
     x = call[0]
     groups = call.get("num_groups", x.shape[1])
@@ -76,7 +76,7 @@ def _group_norm(call: Call) -> Node:
 
 
 @converts("MeanVarianceNormalization")
-def _mean_variance_norm(call: Call) -> Node:
+def _mean_variance_norm(call: OnnxCall) -> Node:
     x = ops.widened(call[0])
     axes = [axis_in(axis, x.rank) for axis in call.get("axes", (0, 2, 3)) or range(x.rank)]
     centred = apply("sub", x, ops.reduce("mean", x, axes))
@@ -85,7 +85,7 @@ def _mean_variance_norm(call: Call) -> Node:
 
 
 @converts("LpNormalization")
-def _lp_norm(call: Call) -> Node:
+def _lp_norm(call: OnnxCall) -> Node:
     x, squared = ops.widened(call[0]), call.choice("p", (1, 2), 2) == 2
     total = ops.reduce("sum", apply("mul", x, x) if squared else apply("abs", x), [call.axis(-1)])
     y = apply("where", apply("equal", total, 0), 0, apply("div", x, apply("sqrt", total) if squared else total))

@@ -7,7 +7,7 @@ from kgen.graph import floats, ops
 from kgen.graph.elementwise import F32, I8, limits
 from kgen.graph.ir import Node
 from kgen.graph.onnx.arithmetic import clip
-from kgen.graph.onnx.call import Call, converts
+from kgen.graph.onnx.call import OnnxCall, converts
 from kgen.graph.ops import apply
 
 DOMAINS = ("qonnx.custom_op.general", "onnx.brevitas", "finn.custom_op.general")
@@ -27,13 +27,13 @@ _CODE_TYPES = tuple(map(np.dtype, (np.uint8, np.int8, np.uint16, np.int16, np.in
 _FLOAT_TYPES = {(4, 3, 7): np.dtype(ml_dtypes.float8_e4m3fn), (5, 2, 15): np.dtype(ml_dtypes.float8_e5m2)}
 
 
-def _rounding(call: Call, default: str) -> str:
+def _rounding(call: OnnxCall, default: str) -> str:
     mode = call.get("rounding_mode", default)
     ops.require(mode.upper() in _ROUNDINGS, f"{mode!r} is no rounding_mode; use one of {', '.join(_ROUNDINGS)}")
     return _ROUNDINGS[mode.upper()]
 
 
-def _bounds(call: Call, bits: Node) -> tuple[Node, Node]:
+def _bounds(call: OnnxCall, bits: Node) -> tuple[Node, Node]:
     count, narrow = apply("pow", 2, ops.cast(bits, np.float64)), call.get("narrow", 0)
     if call.get("signed", 1):
         return apply("sub", narrow, apply("div", count, 2)), apply("sub", apply("div", count, 2), 1)
@@ -44,7 +44,7 @@ def _signs(x: Node) -> Node:
     return ops.cast(apply("where", apply("greater_equal", x, 0), 1.0, -1.0), I8)
 
 
-def _snapped(call: Call, x: Node, scale: Node, zero_point: Node, bits: Node, rounding: str) -> Node:
+def _snapped(call: OnnxCall, x: Node, scale: Node, zero_point: Node, bits: Node, rounding: str) -> Node:
     """x / scale + zero_point, clamped and rounded, and then mapped back."""
     steps = apply("add", apply("div", x, scale), zero_point)
     low, high = _bounds(call, bits)
@@ -61,7 +61,7 @@ def _snapped(call: Call, x: Node, scale: Node, zero_point: Node, bits: Node, rou
 
 
 @converts("Quant", "IntQuant", domains=DOMAINS)
-def _quant(call: Call) -> Node:
+def _quant(call: OnnxCall) -> Node:
     x, scale, zero_point, bits = (ops.cast(call[index], F32) for index in range(4))
     widths = call.value(bits)
     ops.require(widths is None or (widths >= 1).all(), "the bit width must be at least 1")
@@ -75,12 +75,12 @@ def _quant(call: Call) -> Node:
 
 
 @converts("BipolarQuant", domains=DOMAINS)
-def _bipolar(call: Call) -> Node:
+def _bipolar(call: OnnxCall) -> Node:
     return ops.dequantize(_signs(call[0]), ops.cast(call[1], F32), ops.constant(0, I8))
 
 
 @converts("Trunc", "TruncQuant", domains=DOMAINS)
-def _trunc(call: Call) -> Node:
+def _trunc(call: OnnxCall) -> Node:
     x, scale, zero_point, in_bits, *rest = (ops.cast(operand, F32) for operand in call.operands)
     codes = apply("round_half_even", apply("add", apply("div", x, scale), zero_point))
     rounded = f"round_{_rounding(call, 'FLOOR')}"
@@ -97,7 +97,7 @@ def _trunc(call: Call) -> Node:
 
 
 @converts("FloatQuant", domains=DOMAINS)
-def _float_quant(call: Call) -> Node:
+def _float_quant(call: OnnxCall) -> Node:
     # QONNX keeps subnormals whatever the first says. The others count only without saturation, or without input 5.
     call.ignore("has_subnormal", "has_inf", "has_infinity", "has_nan", "max_val")
     x, scale, exponent, mantissa, bias = (ops.cast(call[index], F32) for index in range(5))

@@ -5,15 +5,16 @@ from collections.abc import Callable
 import ml_dtypes
 import numpy as np
 
-from kgen.graph import dims, ops
-from kgen.graph.dims import fixed
+from kgen.graph import ops
 from kgen.graph.elementwise import F32, U8, is_float
 from kgen.graph.ir import Node
 from kgen.graph.onnx.arithmetic import before_saturation, to_fp4
-from kgen.graph.onnx.call import Call, Unsupported, converts
+from kgen.graph.onnx.call import OnnxCall, UnsupportedOnnx, converts
 from kgen.graph.onnx.files import dtype_of, held
 from kgen.graph.onnx.layers import matmul
 from kgen.graph.ops import apply
+from kgen.ir import dims
+from kgen.ir.dims import fixed
 
 MICROSOFT = "com.microsoft"
 
@@ -42,7 +43,7 @@ def in_blocks(function: Callable[..., Node], x: Node, axis: int, block: int, *pa
     return ops.narrow(ops.reshape(result, padded.shape), axis, 0, length)
 
 
-def _on_grid(call: Call, function: Callable[..., Node], zero_point: Node) -> Node:
+def _on_grid(call: OnnxCall, function: Callable[..., Node], zero_point: Node) -> Node:
     x, scale = call[0], call[1]
     if scale.is_scalar and zero_point.is_scalar:
         call.ignore("axis", "block_size")
@@ -53,14 +54,14 @@ def _on_grid(call: Call, function: Callable[..., Node], zero_point: Node) -> Nod
 
 
 @converts("QuantizeLinear", domains=("", MICROSOFT))
-def _quantize(call: Call) -> Node:
+def _quantize(call: OnnxCall) -> Node:
     given, code = call.optional(2), call.get("output_dtype", 0)
     dtype = call.dtype(given) if given else dtype_of(code) if code else U8
     ops.require(not code or dtype_of(code) == dtype, f"its output_dtype is not that of its zero point, {dtype.name}")
     saturate = bool(call.get("saturate", 1))
     precision = dtype_of(call.get("precision")) if call.get("precision", 0) else call[1].dtype
     if precision == np.float64:
-        raise Unsupported("a precision of float64 is not supported")
+        raise UnsupportedOnnx("a precision of float64 is not supported")
 
     def quantize(x: Node, scale: Node, zero_point: Node) -> Node:
         if precision.itemsize == 2:
@@ -78,7 +79,7 @@ def _quantize(call: Call) -> Node:
 
 
 @converts("DequantizeLinear", domains=("", MICROSOFT))
-def _dequantize(call: Call) -> Node:
+def _dequantize(call: OnnxCall) -> Node:
     dtype = dtype_of(call.get("output_dtype")) if call.get("output_dtype", 0) else call[1].dtype
     return _on_grid(
         call,
@@ -88,12 +89,12 @@ def _dequantize(call: Call) -> Node:
 
 
 @converts("DynamicQuantizeLinear")
-def _dynamic(call: Call) -> list[Node]:
+def _dynamic(call: OnnxCall) -> list[Node]:
     scale, zero_point = ops.dynamic_grid(call[0])
     return [ops.quantize(call[0], scale, zero_point), scale, zero_point]
 
 
-def zero_point_of(call: Call, index: int, codes: Node) -> Node:
+def zero_point_of(call: OnnxCall, index: int, codes: Node) -> Node:
     return call.optional(index) or ops.constant(0, codes.dtype)
 
 
@@ -102,14 +103,14 @@ def laid(parameter: Node, codes: Node, axis: int) -> Node:
     return parameter if parameter.rank > 1 and not parameter.is_scalar else along(parameter, codes, axis)
 
 
-def decoded(call: Call, index: int, axis: int = -1) -> Node:
+def decoded(call: OnnxCall, index: int, axis: int = -1) -> Node:
     """The values of the codes at `index`, which their scale and zero point follow."""
     codes = call[index]
     scale, zero_point = ops.cast(call[index + 1], F32), zero_point_of(call, index + 2, codes)
     return ops.dequantize(codes, laid(scale, codes, axis), laid(zero_point, codes, axis))
 
 
-def encoded(call: Call, y: Node, index: int, like: Node, axis: int = -1) -> Node:
+def encoded(call: OnnxCall, y: Node, index: int, like: Node, axis: int = -1) -> Node:
     """`y` on the grid whose scale is at `index`."""
     scale, zero_point = ops.cast(call[index], F32), zero_point_of(call, index + 1, like)
     return ops.quantize(y, laid(scale, y, axis), laid(zero_point, y, axis))
@@ -122,26 +123,26 @@ def accumulator_bias(bias: Node | None, x_scale: Node, w_scale: Node) -> Node | 
     return ops.dequantize(bias, scale, ops.constant(0, bias.dtype))
 
 
-def centered(call: Call, index: int, zero_index: int, axis: int) -> Node:
+def centered(call: OnnxCall, index: int, zero_index: int, axis: int) -> Node:
     return ops.center(call[index], laid(zero_point_of(call, zero_index, call[index]), call[index], axis))
 
 
 @converts("QLinearMatMul")
-def _linear_matmul(call: Call) -> Node:
+def _linear_matmul(call: OnnxCall) -> Node:
     return encoded(call, matmul(decoded(call, 0, -2), decoded(call, 3)), 6, call[0], -2)
 
 
 @converts("MatMulInteger")
-def _integer_matmul(call: Call) -> Node:
+def _integer_matmul(call: OnnxCall) -> Node:
     return matmul(centered(call, 0, 2, -2), centered(call, 1, 3, -1))
 
 
 @converts("QLinearConv")
-def _linear_conv(call: Call) -> Node:
+def _linear_conv(call: OnnxCall) -> Node:
     bias = accumulator_bias(call.optional(8), call[1], call[4])
     return encoded(call, call.as_op("Conv", decoded(call, 0, 1), decoded(call, 3, 0), bias), 6, call[0], 1)
 
 
 @converts("ConvInteger")
-def _integer_conv(call: Call) -> Node:
+def _integer_conv(call: OnnxCall) -> Node:
     return call.as_op("Conv", centered(call, 0, 2, 1), centered(call, 1, 3, 0))

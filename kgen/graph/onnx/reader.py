@@ -14,15 +14,16 @@ import onnx
 from onnx import AttributeProto, FunctionProto, GraphProto, NodeProto, defs, helper
 
 from kgen.errors import KgenError, ModelError
-from kgen.graph import dims, ops
-from kgen.graph.dims import NeedsSizes, Shape
+from kgen.graph import ops
 from kgen.graph.elementwise import MOVEMENT
 from kgen.graph.ir import Graph, Node, label
 from kgen.graph.known import Known
 from kgen.graph.onnx import files
-from kgen.graph.onnx.call import CONVERTERS, Call, Unsupported
+from kgen.graph.onnx.call import CONVERTERS, OnnxCall, UnsupportedOnnx
 from kgen.graph.ports import Port
-from kgen.spec.nest_rules import MAX_RANK
+from kgen.ir import dims
+from kgen.ir.dims import NeedsSizes, Shape
+from kgen.ops.nest_rules import MAX_RANK
 
 OLDEST_OPSET = 7
 MAX_NESTING = 32  # of functions and branches
@@ -62,7 +63,7 @@ class OnnxSource:
         self.inputs = {info.name: _port(info) for info in graph.input if info.name not in self.arrays}
 
     def graph(self, shapes: Mapping[str, Shape]) -> Graph:
-        reader = _Reader(self)
+        reader = _OnnxReader(self)
         with dims.assuming() as assumptions:
             inputs = {name: ops.placeholder(files.held(port.dtype), shapes[name]) for name, port in self.inputs.items()}
             for name, node in inputs.items():
@@ -71,7 +72,7 @@ class OnnxSource:
             scope = _Scope({**weights, **inputs}, self.opset)
             results = reader.block(self.body.node, [info.name for info in self.body.output], scope)
         if reader.unsupported:
-            raise Unsupported("\n  ".join(["has nodes that kgen cannot run:", *reader.unsupported]))
+            raise UnsupportedOnnx("\n  ".join(["has nodes that kgen cannot run:", *reader.unsupported]))
         if reader.needs_sizes:
             raise reader.needs_sizes
         outputs = {info.name: node for info, node in zip(self.body.output, results, strict=True) if node}
@@ -138,10 +139,10 @@ class _Scope:
     depth: int = 0
 
 
-class _Reader:
+class _OnnxReader:
     def __init__(self, source: OnnxSource) -> None:
         self.source = source
-        self.blank = Call("", (), {}, (), source.opset, Known(), {})
+        self.blank = OnnxCall("", (), {}, (), source.opset, Known(), {})
         self.unsupported: list[str] = []
         self.needs_sizes: NeedsSizes | None = None
         self.count = 0
@@ -156,12 +157,12 @@ class _Reader:
             try:
                 made = self.convert(node, name, scope)
                 if any(node.output[len(made) :]):
-                    raise Unsupported(f"only its first {len(made)} output(s) are supported")
+                    raise UnsupportedOnnx(f"only its first {len(made)} output(s) are supported")
                 for result in filter(None, made):
                     count = dims.volume(size for size in result.shape if isinstance(size, int) and size)
                     ops.require(dims.fixed(count) <= MAX_ELEMENTS, f"{result.type} has over {MAX_ELEMENTS} elements")
                     ops.require(result.rank <= MAX_RANK, f"a tensor has at most {MAX_RANK} axes")
-            except Unsupported as error:
+            except UnsupportedOnnx as error:
                 self.unsupported.append(f"{subject}: {error}")
                 made = [None] * len(node.output)
             except NeedsSizes as error:  # the walk goes on, to find any unsupported nodes now
@@ -180,7 +181,7 @@ class _Reader:
         converter = CONVERTERS.get((domain, node.op_type))
         schema = None if converter or function else _schema_with_body(domain, node.op_type, scope.opset)
         if not (converter or function or schema or (domain, node.op_type) == ("", "If")):
-            raise Unsupported("this op is not supported")
+            raise UnsupportedOnnx("this op is not supported")
         inputs = [_find(tensor, scope) if tensor else None for tensor in node.input]
         if any(
             tensor and found is None and tensor in scope.tensors
@@ -192,7 +193,7 @@ class _Reader:
         inner = replace(scope, prefix=f"{name}/", depth=scope.depth + 1)
         if converter:
             values = {key: self.setting(attribute) for key, attribute in given.items()}
-            call = Call(node.op_type, inputs, values, node.output, scope.opset, self.blank.known, self.blank.narrow)
+            call = OnnxCall(node.op_type, inputs, values, node.output, scope.opset, self.blank.known, self.blank.narrow)
             made = converter(call)
             made = [made] if isinstance(made, Node) else made
             _refuse(call.unread())
@@ -221,7 +222,7 @@ class _Reader:
         except NeedsSizes:
             raise
         except ModelError:
-            raise Unsupported("its condition depends on the values of the model's inputs") from None
+            raise UnsupportedOnnx("its condition depends on the values of the model's inputs") from None
 
     def expand(
         self,
@@ -251,7 +252,7 @@ class _Reader:
 
 def _refuse(parts: Sequence[str]) -> None:
     if parts:
-        raise Unsupported(f"{' and '.join(parts)} {'is' if len(parts) == 1 else 'are'} not supported")
+        raise UnsupportedOnnx(f"{' and '.join(parts)} {'is' if len(parts) == 1 else 'are'} not supported")
 
 
 def _find(name: str, scope: _Scope) -> Node | None:

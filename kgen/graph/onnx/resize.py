@@ -13,12 +13,12 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from kgen.graph import ops
-from kgen.graph.dims import Dim, NeedsSizes, fixed
 from kgen.graph.elementwise import F32, I64, is_float
 from kgen.graph.ir import Node
 from kgen.graph.onnx.arithmetic import clip
-from kgen.graph.onnx.call import Call, axis_in, converts
+from kgen.graph.onnx.call import OnnxCall, axis_in, converts
 from kgen.graph.ops import apply
+from kgen.ir.dims import Dim, NeedsSizes, fixed
 
 _TIE = 1e-6  # a coordinate this near to the middle of two pixels is a tie
 _RADII = {"nearest": 0, "linear": 1, "cubic": 2}  # of each mode's filter, in pixels
@@ -36,7 +36,7 @@ def _real(size: Dim) -> Node:
 
 
 @converts("Resize", "Upsample")
-def _resize(call: Call) -> Node:
+def _resize(call: OnnxCall) -> Node:
     # Each of these counts only in some modes, or only for an axis that changes.
     call.ignore("nearest_mode", "cubic_coeff_a", "exclude_outside", "antialias", "extrapolation_value", 1, 2)
     call.ignore("keep_aspect_ratio_policy")
@@ -71,7 +71,7 @@ def _resize(call: Call) -> Node:
     return ops.quantize(x, ops.constant(1, F32), ops.constant(0, call[0].dtype))
 
 
-def _axes(call: Call, is_old: bool) -> list[_Axis]:
+def _axes(call: OnnxCall, is_old: bool) -> list[_Axis]:
     x = call[0]
     axes = [axis_in(axis, x.rank) for axis in call.get("axes", None) or range(x.rank)]
     has_sizes = (wanted := call.optional(3)) and 0 not in wanted.shape
@@ -156,7 +156,7 @@ def _take(x: Node, axis: int, places: Node) -> Node:
     return ops.gather(x, ops.cast(clip(places, 0, _real(x.shape[axis] - 1)), I64), axis)
 
 
-def _nearest(call: Call, places: Node, scale: Node, is_old: bool) -> Node:
+def _nearest(call: OnnxCall, places: Node, scale: Node, is_old: bool) -> Node:
     below, above = apply("round_floor", places), apply("round_ceil", places)
     if is_old:
         return apply("where", apply("less", scale, 1), above, below)
@@ -179,7 +179,7 @@ def _cubic(distance: Node, a: float) -> Node:
     return apply("where", apply("less", distance, 1), near, apply("where", apply("less", distance, 2), far, 0))
 
 
-def _interpolated(call: Call, x: Node, axis: int, places: Node, scale: Node, radius: int) -> Node:
+def _interpolated(call: OnnxCall, x: Node, axis: int, places: Node, scale: Node, radius: int) -> Node:
     # Antialiasing stretches the filter by as much as the axis shrinks.
     shrink = min(call.known(scale).item(), 1) if call.get("antialias", 0) else 1
     reach = math.ceil(radius / (shrink or 1))

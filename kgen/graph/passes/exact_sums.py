@@ -11,7 +11,6 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from kgen.graph import ops
-from kgen.graph.dims import Dim, volume
 from kgen.graph.elementwise import F32, I32, is_float, limits
 from kgen.graph.evaluate import values_of
 from kgen.graph.grids import is_same, is_zero, number
@@ -19,6 +18,7 @@ from kgen.graph.ir import Graph, Node
 from kgen.graph.ops import apply
 from kgen.graph.passes.fold import folded
 from kgen.graph.rewrite import rewrite_counting
+from kgen.ir.dims import Dim, volume
 
 _SAME_SCALE = 2.0**-22  # the most that rounding two scales, their product and its stated value to float32 can do
 _DEEPEST = 4  # ops between a product and its quantize

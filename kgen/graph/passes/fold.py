@@ -1,10 +1,10 @@
 """Computes what depends on constants alone."""
 
 from kgen.graph import ops
-from kgen.graph.dims import Symbolic
 from kgen.graph.evaluate import compute
 from kgen.graph.ir import Graph, Node
 from kgen.graph.rewrite import rewrite
+from kgen.ir.dims import Symbolic
 
 # Codes stay codes, for the products that can use them, and a broadcast stays small.
 _KEPT = ("input", "constant", "sizes", "dequantize", "center", "broadcast")

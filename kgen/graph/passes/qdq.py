@@ -16,7 +16,7 @@ def to_qdq(graph: Graph) -> Graph:
     finite = Finite()
     for node in graph.nodes:
         if node not in new:
-            new[node] = label(_spelled_out(node, [new[source] for source in node.inputs], finite), node.name)
+            new[node] = label(_expanded(node, [new[source] for source in node.inputs], finite), node.name)
     inputs, outputs = ({name: new[node] for name, node in ports.items()} for ports in (graph.inputs, graph.outputs))
     return Graph(inputs, outputs, graph.assumptions, graph.outer_dtypes)
 
@@ -36,7 +36,7 @@ def same_grid(a: Quantized | None, b: Quantized) -> bool:
     return np.array_equal(a.scale, b.scale) and np.array_equal(a.zero_point, b.zero_point)
 
 
-def _spelled_out(node: Node, codes: list[Node], finite: Finite) -> Node:
+def _expanded(node: Node, codes: list[Node], finite: Finite) -> Node:
     grid = node.quantized
     data = node.inputs[:1] if node.op == "gather" else node.inputs
     moves_codes = grid and node.op in MOVEMENT and all(same_grid(source.quantized, grid) for source in data)

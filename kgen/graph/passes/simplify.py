@@ -3,13 +3,13 @@
 import numpy as np
 
 from kgen.graph import floats, ops
-from kgen.graph.dims import assume, shape_of, volume
 from kgen.graph.elementwise import ELEMENTWISE, F32, is_float
 from kgen.graph.grids import is_zero, number
 from kgen.graph.ir import Graph, Node
 from kgen.graph.ops import apply
 from kgen.graph.passes.fold import folded, is_symbolic
 from kgen.graph.rewrite import rewrite
+from kgen.ir.dims import assume, shape_of, volume
 
 
 def simplify(graph: Graph) -> Graph:

@@ -3,17 +3,17 @@
 import numpy as np
 
 from kgen.graph import ops
-from kgen.graph.dims import volume
 from kgen.graph.elementwise import BOOL, F32, I32, is_float
 from kgen.graph.floats import remainder
 from kgen.graph.grids import number
 from kgen.graph.ir import Node
 from kgen.graph.ops import apply
 from kgen.graph.stablehlo.bits import wrapped
-from kgen.graph.stablehlo.call import Call, converted, converts, uniform_value
+from kgen.graph.stablehlo.call import StablehloCall, converted, converts, uniform_value
 from kgen.graph.stablehlo.constraints import constrain
 from kgen.graph.stablehlo.functions import COMPOUND
-from kgen.graph.stablehlo.types import TensorType, Unsupported
+from kgen.graph.stablehlo.types import TensorType, UnsupportedStablehlo
+from kgen.ir.dims import volume
 
 _PLAIN = {
     **{name: name for name in ("add", "abs", "sign", "sqrt", "log", "tanh")},
@@ -27,26 +27,26 @@ _COMPARISONS = {"EQ": "equal", "NE": "not_equal", "LT": "less", "LE": "less_equa
 _COMPARISONS["GE"] = "greater_equal"
 
 
-def _require_one_storage(call: Call, kinds: list[TensorType]) -> None:
+def _require_one_storage(call: StablehloCall, kinds: list[TensorType]) -> None:
     """The verifier compares widths alone."""
     label = {"add": "C3", "select": "C2", "clamp": "C3"}.get(call.op, "C1")
     constrain(len({kind.element for kind in kinds}) == 1, label, "the tensors must have one storage type")
 
 
 @converts(*_PLAIN)
-def _plain(call: Call) -> Node:
+def _plain(call: StablehloCall) -> Node:
     op, kind = _PLAIN[call.op], call.result
     if kind.quantized:
         _require_one_storage(call, [*call.operand_types, kind])
         return _remainder(call) if op == "rem" else call.typed(apply(op, *call.operands))
     if op == "pow" and not is_float(kind.dtype):
-        raise Unsupported("powers of integers are not supported")
+        raise UnsupportedStablehlo("powers of integers are not supported")
     if is_float(kind.dtype) and (shorter := _shortened(op, *call.operands)):
         return shorter
     return wrapped(apply(_ON_BOOLS[op] if kind.dtype == BOOL else op, *call.operands), kind)
 
 
-def _remainder(call: Call) -> Node:
+def _remainder(call: StablehloCall) -> Node:
     a, b = (x.quantized for x in call.operands)
     assert a and b
     largest = (a.high - a.low) * float(a.scale) / float(b.scale)
@@ -82,23 +82,23 @@ def _values(x: Node) -> Node:
 
 
 @converts(*COMPOUND)
-def _compound(call: Call) -> Node:
+def _compound(call: StablehloCall) -> Node:
     _require_one_storage(call, [*call.operand_types, call.result])
     return converted(COMPOUND[call.op](*map(_values, call.operands)), call.result)
 
 
 @converts("chlo.square")
-def _square(call: Call) -> Node:
+def _square(call: StablehloCall) -> Node:
     return wrapped(call.typed(apply("mul", call[0], call[0])), call.result)
 
 
 @converts("is_finite")
-def _is_finite(call: Call) -> Node:
+def _is_finite(call: StablehloCall) -> Node:
     return apply("less", apply("abs", _values(call[0])), np.inf)
 
 
 @converts("clamp")
-def _clamp(call: Call) -> Node:
+def _clamp(call: StablehloCall) -> Node:
     low, x, high = call.operands
     if not x.quantized:
         return apply("min", apply("max", x, low), high)
@@ -109,31 +109,31 @@ def _clamp(call: Call) -> Node:
 
 
 @converts("compare")
-def _compare(call: Call) -> Node:
+def _compare(call: StablehloCall) -> Node:
     if "TOTALORDER" in call.attributes.get("compare_type", ""):
-        raise Unsupported("the total order of floats is not supported")
+        raise UnsupportedStablehlo("the total order of floats is not supported")
     return apply(_COMPARISONS[call.attributes["comparison_direction"][-3:-1]], *call.operands)
 
 
 @converts("select")
-def _select(call: Call) -> Node:
+def _select(call: StablehloCall) -> Node:
     _require_one_storage(call, [*call.operand_types[1:], call.result])
     return call.typed(apply("where", *call.operands))
 
 
 @converts("convert")
-def _convert(call: Call) -> Node:
+def _convert(call: StablehloCall) -> Node:
     kind = call.result
     return wrapped(ops.cast(call[0], I32 if kind.bits < 8 else kind.dtype), kind)
 
 
 @converts("uniform_quantize", "uniform_dequantize")
-def _requantize(call: Call) -> Node:
+def _requantize(call: StablehloCall) -> Node:
     return ops.cast(call[0], call.result.dtype, call.result.quantized)
 
 
 @converts("batch_norm_inference")
-def _batch_norm(call: Call) -> Node:
+def _batch_norm(call: StablehloCall) -> Node:
     x, axis = _values(call[0]), call.attributes["feature_index"]
     shape = ops.put((1,) * x.rank, axis, x.shape[axis])
     scale, offset, mean, variance = (ops.reshape(_values(part), shape) for part in call.operands[1:])

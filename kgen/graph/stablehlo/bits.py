@@ -6,8 +6,8 @@ from kgen.graph import ops
 from kgen.graph.elementwise import BOOL, I64
 from kgen.graph.ir import Node
 from kgen.graph.ops import apply
-from kgen.graph.stablehlo.call import Call, codes, converts, uniform_value
-from kgen.graph.stablehlo.types import TensorType, Unsupported
+from kgen.graph.stablehlo.call import StablehloCall, codes, converts, uniform_value
+from kgen.graph.stablehlo.types import TensorType, UnsupportedStablehlo
 
 _WIDEST = 32  # bits, so that an unsigned value fits the 64 that kernels compute in
 
@@ -30,7 +30,7 @@ def _narrowed(x: Node, kind: TensorType) -> Node:
 
 
 @converts("and", "or", "xor", "not")
-def _logic(call: Call) -> Node:
+def _logic(call: StablehloCall) -> Node:
     kind = call.result
     if kind.dtype == BOOL:
         return apply({"xor": "not_equal"}.get(call.op, call.op), *call.operands)
@@ -40,14 +40,14 @@ def _logic(call: Call) -> Node:
         mask = uniform_value(other)
         if isinstance(mask, int) and 0 <= mask < 2**_WIDEST and mask & (mask + 1) == 0 and x.shape == other.shape:
             return ops.cast(_low_bits(x, mask.bit_length()), kind.dtype)
-    raise Unsupported("on integers, only `and` with a constant mask of low bits is supported")
+    raise UnsupportedStablehlo("on integers, only `and` with a constant mask of low bits is supported")
 
 
 @converts("shift_left", "shift_right_logical", "shift_right_arithmetic")
-def _shift(call: Call) -> Node:
+def _shift(call: StablehloCall) -> Node:
     kind, amount = call.result, uniform_value(call[1])
     if not isinstance(amount, int) or kind.bits > _WIDEST:
-        raise Unsupported(f"only shifts by a constant, of up to {_WIDEST} bits, are supported")
+        raise UnsupportedStablehlo(f"only shifts by a constant, of up to {_WIDEST} bits, are supported")
     amount = amount if 0 <= amount < kind.bits else kind.bits
     x = _low_bits(call[0], kind.bits)
     if call.op == "shift_left":
@@ -64,15 +64,15 @@ def _as_integer(kind: TensorType) -> TensorType:
 
 
 @converts("bitcast_convert")
-def _bitcast(call: Call) -> Node:
+def _bitcast(call: StablehloCall) -> Node:
     """Between widths, the narrow elements lie along a last axis, with the lowest bits first."""
     x, source, kind = call[0], call.operand_types[0], call.result
     if (source.dtype == BOOL) != (kind.dtype == BOOL):
-        raise Unsupported("the bits of booleans cannot be read as another type")
+        raise UnsupportedStablehlo("the bits of booleans cannot be read as another type")
     if source.bits == kind.bits and (kind.bits >= 8 or source.element == kind.element):
         return ops.bitcast(x, kind.dtype, kind.quantized)
     if max(source.bits, kind.bits) > _WIDEST:
-        raise Unsupported(f"a change of width is supported up to {_WIDEST} bits")
+        raise UnsupportedStablehlo(f"a change of width is supported up to {_WIDEST} bits")
     x = _low_bits(ops.bitcast(codes(x), _as_integer(source).dtype), source.bits)
     narrow, wide = sorted((source.bits, kind.bits))
     weights = ops.constant(2 ** np.arange(0, wide, narrow), I64)

@@ -9,11 +9,11 @@ from typing import Any
 import numpy as np
 
 from kgen.graph import ops
-from kgen.graph.dims import Dim
 from kgen.graph.ir import Node
 from kgen.graph.known import Known
 from kgen.graph.passes.qdq import same_grid
 from kgen.graph.stablehlo.types import TensorType
+from kgen.ir.dims import Dim
 
 
 @dataclass(frozen=True)
@@ -26,7 +26,7 @@ class Body:
 
 
 @dataclass(frozen=True)
-class Call:
+class StablehloCall:
     op: str
     operands: Sequence[Node]
     operand_types: Sequence[TensorType]
@@ -78,7 +78,7 @@ def uniform_value(x: Node) -> float | None:
     return x.value.item() if x.is_constant and x.is_scalar else None
 
 
-Converter = Callable[[Call], Node | Sequence[Node]]
+Converter = Callable[[StablehloCall], Node | Sequence[Node]]
 CONVERTERS: dict[str, Converter] = {}
 
 

@@ -6,7 +6,7 @@ MLIR's verifier checks nearly all constraints, and words them itself. The rest a
 import re
 
 from kgen.errors import ModelError
-from kgen.graph.stablehlo.types import Unsupported, tensor_type
+from kgen.graph.stablehlo.types import UnsupportedStablehlo, tensor_type
 
 _TYPES = "quantized types"
 
@@ -48,7 +48,7 @@ def explained(message: str) -> str:
     if got := re.search(r"but got '(tensor<[^']*>)'$", message):
         try:
             tensor_type(got[1])
-        except Unsupported:
+        except UnsupportedStablehlo:
             pass
         except ModelError as error:
             return str(error)

@@ -3,16 +3,17 @@
 from collections.abc import Mapping, Sequence
 from functools import partial, reduce
 
-from kgen.graph import dims, ops
-from kgen.graph.dims import Dim, volume
+from kgen.graph import ops
 from kgen.graph.elementwise import I32, I64
 from kgen.graph.grids import number
 from kgen.graph.ir import Node
 from kgen.graph.ops import apply
-from kgen.graph.stablehlo.call import Call, converts, has_type
+from kgen.graph.stablehlo.call import StablehloCall, converts, has_type
 from kgen.graph.stablehlo.constraints import constrain
 from kgen.graph.stablehlo.movement import counting
-from kgen.graph.stablehlo.types import Unsupported
+from kgen.graph.stablehlo.types import UnsupportedStablehlo
+from kgen.ir import dims
+from kgen.ir.dims import Dim, volume
 
 
 def _clamped(start: Node, last: Dim, reach: Dim) -> Node:
@@ -40,12 +41,12 @@ def _picked(x: Node, places: Mapping[int, Node]) -> tuple[Node, list[int]]:
 
 
 @converts("gather", "dynamic_gather")
-def _gather(call: Call) -> Node:
+def _gather(call: StablehloCall) -> Node:
     x, indices, settings = call[0], call[1], call.attributes
     grid = call.result.quantized
     constrain(has_type(x, call.result), "C23", "the operand and the result must have one element type")
     if grid and grid.axis is not None:
-        raise Unsupported("per-axis types are not supported")
+        raise UnsupportedStablehlo("per-axis types are not supported")
     sizes: Sequence[Dim] = settings["slice_sizes"] if call.op == "gather" else call.sizes(2)
     vector, batching = settings["index_vector_dim"], settings["operand_batching_dims"]
     if vector == indices.rank:
@@ -79,7 +80,7 @@ def _gather(call: Call) -> Node:
 
 
 @converts("dynamic_slice")
-def _dynamic_slice(call: Call) -> Node:
+def _dynamic_slice(call: StablehloCall) -> Node:
     x = call[0]
     for axis, (start, size) in enumerate(zip(call.operands[1:], call.attributes["slice_sizes"], strict=True)):
         last = x.shape[axis] - size
@@ -92,7 +93,7 @@ def _dynamic_slice(call: Call) -> Node:
 
 
 @converts("dynamic_update_slice")
-def _dynamic_update(call: Call) -> Node:
+def _dynamic_update(call: StablehloCall) -> Node:
     x, update = call[0], call[1]
     if 0 in update.shape:
         return x

@@ -5,15 +5,16 @@ from collections.abc import Sequence
 import numpy as np
 
 from kgen.errors import ModelError
-from kgen.graph import dims, ops
-from kgen.graph.dims import Dim, NeedsSizes, Shape, Symbolic, fixed
+from kgen.graph import ops
 from kgen.graph.elementwise import I32
 from kgen.graph.ir import Node, ordered
-from kgen.graph.stablehlo.call import Call, codes, converted, converts
-from kgen.graph.stablehlo.types import Unsupported
+from kgen.graph.stablehlo.call import StablehloCall, codes, converted, converts
+from kgen.graph.stablehlo.types import UnsupportedStablehlo
+from kgen.ir import dims
+from kgen.ir.dims import Dim, NeedsSizes, Shape, Symbolic, fixed
 
 
-def _shape(call: Call) -> Shape:
+def _shape(call: StablehloCall) -> Shape:
     """Of the result. The ops whose names start with dynamic_ take it as their last operand."""
     if call.op.startswith("dynamic_"):
         return tuple(call.sizes(len(call.operands) - 1))
@@ -21,10 +22,10 @@ def _shape(call: Call) -> Shape:
 
 
 @converts("constant")
-def _constant(call: Call) -> Node:
+def _constant(call: StablehloCall) -> Node:
     value, grid = call.attributes["value"], call.result.quantized
     if not isinstance(value, np.ndarray):
-        raise Unsupported("only dense<...> constants are supported, not resources or sparse ones")
+        raise UnsupportedStablehlo("only dense<...> constants are supported, not resources or sparse ones")
     is_splat = value.size > 1 and not any(value.strides)
     # Unsigned codes are written as signed integers of their width.
     elements = np.asarray(value.flat[0] if is_splat else value).astype(call.result.element, copy=False)
@@ -40,23 +41,23 @@ def counting(shape: Shape, axis: int) -> Node:
 
 
 @converts("iota", "dynamic_iota")
-def _iota(call: Call) -> Node:
+def _iota(call: StablehloCall) -> Node:
     shape = _shape(call)
     return ops.broadcast(converted(counting(shape, call.attributes["iota_dimension"]), call.result), shape)
 
 
 @converts("get_dimension_size")
-def _size(call: Call) -> Node:
+def _size(call: StablehloCall) -> Node:
     return ops.sizes(call[0].shape[call.attributes["dimension"]], I32)
 
 
 @converts("optimization_barrier", "custom_call @Sharding", "sdy.sharding_constraint")
-def _identity(call: Call) -> Sequence[Node]:
+def _identity(call: StablehloCall) -> Sequence[Node]:
     return call.operands
 
 
 @converts("custom_call @shape_assertion")
-def _assertion(call: Call) -> Sequence[Node]:
+def _assertion(call: StablehloCall) -> Sequence[Node]:
     """JAX's check that the inputs' shapes are among those that it exported the program for."""
     if call.known(call[0]).all():
         return []
@@ -69,17 +70,17 @@ def _assertion(call: Call) -> Sequence[Node]:
 
 
 @converts("reshape", "dynamic_reshape")
-def _reshape(call: Call) -> Node:
+def _reshape(call: StablehloCall) -> Node:
     return call.typed(ops.reshape(call[0], _shape(call)))
 
 
 @converts("transpose")
-def _transpose(call: Call) -> Node:
+def _transpose(call: StablehloCall) -> Node:
     return ops.transpose(call[0], call.attributes["permutation"])
 
 
 @converts("broadcast_in_dim", "dynamic_broadcast_in_dim")
-def _broadcast(call: Call) -> Node:
+def _broadcast(call: StablehloCall) -> Node:
     shape, places, grid = _shape(call), call.attributes["broadcast_dimensions"], call.result.quantized
     is_per_axis = grid and grid.axis is not None
     x = codes(call[0]) if is_per_axis else call[0]
@@ -97,12 +98,12 @@ def _sliced(x: Node, starts: Sequence[Dim], limits: Sequence[Dim], steps: Sequen
 
 
 @converts("slice")
-def _slice(call: Call) -> Node:
+def _slice(call: StablehloCall) -> Node:
     return _sliced(call[0], *(call.attributes[name] for name in ("start_indices", "limit_indices", "strides")))
 
 
 @converts("real_dynamic_slice")
-def _sized_slice(call: Call) -> Node:
+def _sized_slice(call: StablehloCall) -> Node:
     return _sliced(call[0], call.sizes(1), call.sizes(2), [fixed(step) for step in call.sizes(3)])
 
 
@@ -114,17 +115,17 @@ def reversed_along(x: Node, axes: Sequence[int]) -> Node:
 
 
 @converts("reverse")
-def _reverse(call: Call) -> Node:
+def _reverse(call: StablehloCall) -> Node:
     return reversed_along(call[0], call.attributes["dimensions"])
 
 
 @converts("concatenate")
-def _concatenate(call: Call) -> Node:
+def _concatenate(call: StablehloCall) -> Node:
     return ops.concat(call.operands, call.attributes["dimension"])
 
 
 @converts("pad", "dynamic_pad")
-def _pad(call: Call) -> Node:
+def _pad(call: StablehloCall) -> Node:
     names = ("edge_padding_low", "edge_padding_high", "interior_padding")
     before, after, holes = (call.attributes[n] if call.op == "pad" else call.sizes(i) for i, n in enumerate(names, 2))
     for amount in (*before, *after):

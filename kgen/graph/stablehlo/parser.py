@@ -18,7 +18,7 @@ from kgen.graph.elementwise import is_float
 from kgen.graph.ops import require
 from kgen.graph.stablehlo.constraints import explained
 from kgen.graph.stablehlo.context import new_context
-from kgen.graph.stablehlo.types import TensorType, Unsupported, tensor_type
+from kgen.graph.stablehlo.types import TensorType, UnsupportedStablehlo, tensor_type
 
 MAGIC = b"ML\xefR"
 MAX_BRACKETS = 200  # one inside the other. MLIR's parser recurses, and would overflow its stack
@@ -60,7 +60,7 @@ class Operation:
 class Module:
     functions: Mapping[str, Block]
     entry: str
-    types: list[TensorType | Unsupported]  # of each value
+    types: list[TensorType | UnsupportedStablehlo]  # of each value
 
 
 def read(path: Path) -> Module:
@@ -117,8 +117,8 @@ def _place(location: ir.Location | str) -> str:
 class _Copier:
     def __init__(self) -> None:
         self.numbers: dict[ir.Value, int] = {}
-        self.types: list[TensorType | Unsupported] = []
-        self.known_types: dict[ir.Type, TensorType | Unsupported] = {}
+        self.types: list[TensorType | UnsupportedStablehlo] = []
+        self.known_types: dict[ir.Type, TensorType | UnsupportedStablehlo] = {}
         self.count = 0
 
     def module(self, module: Any) -> Module:
@@ -160,7 +160,7 @@ class _Copier:
             if value.type not in self.known_types:
                 try:
                     self.known_types[value.type] = tensor_type(str(value.type))
-                except Unsupported as error:
+                except UnsupportedStablehlo as error:
                     self.known_types[value.type] = error
                 except ModelError as error:
                     raise ModelError(f"{place}: {error}") from None
@@ -196,7 +196,7 @@ def _elements(attribute: Any) -> np.ndarray | None:
     """A splat is a broadcast of its one value. None for a type that is not supported."""
     try:
         kind = tensor_type(str(attribute.type))
-    except Unsupported:
+    except UnsupportedStablehlo:
         return None
     shape = tuple(size or 0 for size in kind.shape)
     if 0 in shape:

@@ -7,16 +7,17 @@ from functools import partial
 from pathlib import Path
 
 from kgen.errors import KgenError, ModelError
-from kgen.graph import dims, ops
-from kgen.graph.dims import NeedsSizes, Shape
+from kgen.graph import ops
 from kgen.graph.ir import Graph, Node, label
 from kgen.graph.known import Known
 from kgen.graph.ports import Port
 from kgen.graph.stablehlo import parser
-from kgen.graph.stablehlo.call import CONVERTERS, Body, Call
+from kgen.graph.stablehlo.call import CONVERTERS, Body, StablehloCall
 from kgen.graph.stablehlo.parser import Block, Operation
-from kgen.graph.stablehlo.types import TensorType, Unsupported
-from kgen.spec.nest_rules import MAX_RANK
+from kgen.graph.stablehlo.types import TensorType, UnsupportedStablehlo
+from kgen.ir import dims
+from kgen.ir.dims import NeedsSizes, Shape
+from kgen.ops.nest_rules import MAX_RANK
 
 MAX_NESTING = 64  # of calls and bodies
 MAX_ELEMENTS = 2**36
@@ -41,8 +42,8 @@ class StablehloSource:
         self.inputs = {name: _port(name, kind) for name, kind in self.types.items()}
 
     def type_of(self, value: int) -> TensorType:
-        if isinstance(kind := self.module.types[value], Unsupported):
-            raise Unsupported(str(kind))
+        if isinstance(kind := self.module.types[value], UnsupportedStablehlo):
+            raise UnsupportedStablehlo(str(kind))
         return kind
 
     def _count(self, block: Block, counts: dict[str, int], depth: int) -> int:
@@ -58,7 +59,7 @@ class StablehloSource:
         return total
 
     def graph(self, shapes: Mapping[str, Shape]) -> Graph:
-        reader = _Reader(self)
+        reader = _StablehloReader(self)
         inputs = {
             name: label(ops.typed(ops.placeholder(kind.dtype, shapes[name]), kind.dtype, kind.quantized), name)
             for name, kind in self.types.items()
@@ -67,7 +68,7 @@ class StablehloSource:
             results = reader.block(self.main, list(inputs.values()), {}, 0)
         if reader.unsupported:
             lines = (f"{name} ({_listed(list(places))}){why}" for (name, why), places in reader.unsupported.items())
-            raise Unsupported("\n  ".join(["has ops that kgen cannot run:", *lines]))
+            raise UnsupportedStablehlo("\n  ".join(["has ops that kgen cannot run:", *lines]))
         if reader.needs_sizes:
             raise reader.needs_sizes
         outputs = {f"result{index}": node for index, node in enumerate(results) if node}
@@ -98,7 +99,7 @@ class _Located(ModelError):
     """Already names its op."""
 
 
-class _Reader:
+class _StablehloReader:
     def __init__(self, source: StablehloSource) -> None:
         self.source, self.known = source, Known()
         self.unsupported: dict[tuple[str, str], dict[str, None]] = {}
@@ -111,7 +112,7 @@ class _Reader:
             made: Sequence[Node | None] = [None] * len(op.results)
             try:
                 made = self.convert(op, values, depth)
-            except Unsupported as error:
+            except UnsupportedStablehlo as error:
                 self.unsupported.setdefault((_full_name(op), str(error) and f": {error}"), {})[op.place] = None
             except NeedsSizes as error:  # the walk goes on, to find any unsupported ops now
                 self.needs_sizes = error
@@ -130,11 +131,11 @@ class _Reader:
         if op.name in _CALLEES:
             return self.block(self.source.module.functions[op.attributes[_CALLEES[op.name]]], given, {}, depth + 1)
         if _key(op) not in CONVERTERS:
-            raise Unsupported
+            raise UnsupportedStablehlo
         operand_types, result_types = (list(map(self.source.type_of, side)) for side in (op.operands, op.results))
         bodies = [self.body(block, values, depth + 1) for block in op.blocks]
         made = CONVERTERS[_key(op)](
-            Call(op.name, _complete(given), operand_types, result_types, op.attributes, bodies, self.known)
+            StablehloCall(op.name, _complete(given), operand_types, result_types, op.attributes, bodies, self.known)
         )
         made = [made] if isinstance(made, Node) else made
         for node, kind in zip(made, result_types, strict=True):

@@ -8,21 +8,22 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from kgen.graph import dims, ops
-from kgen.graph.dims import fixed, volume
+from kgen.graph import ops
 from kgen.graph.elementwise import BOOL, F32, is_float, limits
 from kgen.graph.ir import Node
-from kgen.graph.lowering.products import SPATIAL
+from kgen.graph.lowering.gemms import SPATIAL
 from kgen.graph.ops import apply
 from kgen.graph.scans import scan
 from kgen.graph.stablehlo.bits import wrapped
-from kgen.graph.stablehlo.call import Body, Call, converted, converts, uniform_value
+from kgen.graph.stablehlo.call import Body, StablehloCall, converted, converts, uniform_value
+from kgen.ir import dims
+from kgen.ir.dims import fixed, volume
 
 _KINDS = {"add": "sum", "maximum": "max", "minimum": "min"}
 _KINDS_ON_BOOLS = {"add": "max", "or": "max", "maximum": "max", "and": "min", "multiply": "min", "minimum": "min"}
 
 
-def _operands(call: Call) -> tuple[Body, list[Node], list[Node]]:
+def _operands(call: StablehloCall) -> tuple[Body, list[Node], list[Node]]:
     """The body, and the inputs and initial values in its types, which may be wider."""
     [body] = call.bodies
     nodes = [converted(x, kind) for x, kind in zip(call.operands, [*body.types] * 2, strict=True)]
@@ -41,7 +42,7 @@ def _is_neutral(start: Node, kind: str) -> bool:
     return uniform_value(start) == {"sum": zero, "max": low, "min": high}[kind]
 
 
-def _joined(call: Call, body: Body, kind: str, found: Node, start: Node) -> Node:
+def _joined(call: StablehloCall, body: Body, kind: str, found: Node, start: Node) -> Node:
     """`found`, which was just made, in the body's type and with the initial value taken in."""
     if start.quantized and kind == "sum" and not _is_neutral(call[1], kind):
         # The sum saturates once, at its end.
@@ -52,7 +53,7 @@ def _joined(call: Call, body: Body, kind: str, found: Node, start: Node) -> Node
 
 
 @converts("reduce")
-def _reduce(call: Call) -> list[Node]:
+def _reduce(call: StablehloCall) -> list[Node]:
     (body, inputs, starts), axes = _operands(call), sorted(call.attributes["dimensions"])
     x = inputs[0]
     rest = [axis for axis in range(x.rank) if axis not in axes]
@@ -83,13 +84,13 @@ def _spread(nodes: Sequence[Node], shape: dims.Shape) -> list[Node]:
     return [ops.broadcast(node, shape) for node in nodes]
 
 
-def _results(call: Call, nodes: Sequence[Node], shape: dims.Shape) -> list[Node]:
+def _results(call: StablehloCall, nodes: Sequence[Node], shape: dims.Shape) -> list[Node]:
     shaped = (ops.reshape(x, shape) if x.shape else ops.broadcast(x, shape) for x in nodes)
     return [converted(x, kind) for x, kind in zip(shaped, call.result_types, strict=True)]
 
 
 @converts("reduce_window")
-def _reduce_window(call: Call) -> list[Node]:
+def _reduce_window(call: StablehloCall) -> list[Node]:
     body, inputs, starts = _operands(call)
     rank = inputs[0].rank
     window, padding = call.attributes["window_dimensions"], call.each("padding", rank, [0, 0])

@@ -33,7 +33,7 @@ _TENSOR = re.compile(r"tensor<((?:(?:\d+|\?)x)*)(!quant\.uniform<.*?>(?=>|, #)|\
 _QUANTIZED = re.compile(r"!quant\.uniform<(\w+)(?:<(-?\d+):(-?\d+)>)?:(\w+)(?::(\d+))?, \{?([^{}]*)\}?>")
 
 
-class Unsupported(ModelError):
+class UnsupportedStablehlo(ModelError):
     """Valid StableHLO that kgen cannot run."""
 
 
@@ -62,13 +62,15 @@ class TensorType:
 
 def tensor_type(printed: str) -> TensorType:
     if not (tensor := _TENSOR.fullmatch(printed)):
-        raise Unsupported(f"the type {printed[:60]} is not supported")
+        raise UnsupportedStablehlo(f"the type {printed[:60]} is not supported")
     shape = tuple(None if size == "?" else int(size) for size in tensor[1].split("x")[:-1])
     if not (quantized := _QUANTIZED.fullmatch(tensor[2])):
         return TensorType(shape, _element(tensor[2]))
     storage, expressed = _element(quantized[1]), _element(quantized[4])
     if "int" not in storage.name or not is_float(expressed):
-        raise Unsupported(f"quantized types that store {quantized[1]} and express {quantized[4]} are not supported")
+        raise UnsupportedStablehlo(
+            f"quantized types that store {quantized[1]} and express {quantized[4]} are not supported"
+        )
     limits, axis = ml_dtypes.iinfo(storage), None if quantized[5] is None else int(quantized[5])
     low, high = int(quantized[2] or limits.min), int(quantized[3] or limits.max)
     pairs = [pair.partition(":") for pair in quantized[6].split(",")]
@@ -89,7 +91,7 @@ def tensor_type(printed: str) -> TensorType:
 
 def _element(name: str) -> np.dtype:
     if name not in _ELEMENTS:
-        raise Unsupported(f"the element type {name[:60]} is not supported")
+        raise UnsupportedStablehlo(f"the element type {name[:60]} is not supported")
     return _ELEMENTS[name]
 
 

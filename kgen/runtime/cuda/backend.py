@@ -4,6 +4,9 @@ from functools import cache, partial
 from pathlib import Path
 
 import kgen
+from kgen.ir.op import Op
+from kgen.ir.problem import Choice, MatrixShape
+from kgen.ops.writer import op_text
 from kgen.runtime.backend import Constants
 from kgen.runtime.cuda import cublaslt
 from kgen.runtime.cuda.device import open_device
@@ -11,20 +14,17 @@ from kgen.runtime.cuda.memory import DeviceMemory
 from kgen.runtime.cuda.plan import CudaPlan
 from kgen.runtime.cuda.probe import require_right
 from kgen.runtime.cuda.weights import Weights
-from kgen.schedule.choice import Choice, Shape
-from kgen.schedule.cuda.accuracy import error_bound, rounding_slack
+from kgen.schedule.cuda.accuracy import error_bound, rounding_tolerance
 from kgen.schedule.cuda.candidates import candidates
 from kgen.schedule.cuda.columns import with_gather
-from kgen.schedule.cuda.problem import Problem, check_supported
+from kgen.schedule.cuda.problem import DenseCall, check_supported
 from kgen.schedule.cuda.steps import steps_for
-from kgen.spec.op import Op
-from kgen.spec.op_writer import op_text
 from kgen.toolchain import nvrtc
 from kgen.toolchain.cache import checksum
 
 
 class CudaBackend:
-    slack = staticmethod(rounding_slack)
+    tolerance = staticmethod(rounding_tolerance)
     error_bound = staticmethod(error_bound)
 
     def __init__(self, op: Op, constants: Constants, device: int | None) -> None:
@@ -35,21 +35,21 @@ class CudaBackend:
         self._weights = Weights(op, constants, self.device)
         self.packed_bytes = self._weights.allocation.size
 
-    def problem(self, op: Op, shape: Shape) -> Problem:
+    def problem(self, op: Op, shape: MatrixShape) -> DenseCall:
         shape = shape._replace(k=self._weights.sorted_k or shape.k)
-        return Problem(op, shape, self.device.machine, self._weights.folding, self._weights.fit_f16)
+        return DenseCall(op, shape, self.device.machine, self._weights.folding, self._weights.fit_f16)
 
     def tuning_key(self, op: Op) -> str:
-        problem = self.problem(op, Shape(1, 1, 1))
+        problem = self.problem(op, MatrixShape(1, 1, 1))
         what = f"{op_text(op, 'F')} {op.x.dtype} {problem.folding} {problem.layout if op.format else ''}"
         tools = f"{nvrtc.compiler_version()} cuBLASLt {cublaslt.version()}"
         return f"{self.device.identity} {tools} {op.name} {checksum(f'{what} {generator_checksum()}'.encode())[:32]}"
 
-    def candidates(self, op: Op, shape: Shape) -> list[Choice]:
+    def candidates(self, op: Op, shape: MatrixShape) -> list[Choice]:
         problem = self.problem(op, shape)
         return candidates(problem, len(cublaslt.algorithms(self.device, problem.gemm)) if problem.gemm else 0)
 
-    def plan(self, op: Op, shape: Shape, choice: Choice) -> CudaPlan:
+    def plan(self, op: Op, shape: MatrixShape, choice: Choice) -> CudaPlan:
         problem = self.problem(op, shape)
         steps = steps_for(problem, choice)
         require_right(self.device, problem, self._weights, choice, steps)

@@ -11,7 +11,7 @@ from kgen.emitters.cuda import kernel_source
 from kgen.emitters.source import Source
 from kgen.runtime.cuda.device import Device
 from kgen.runtime.cuda.driver import Refused, call, cu, failure, launch_failure
-from kgen.schedule.cuda.launches import Kernel
+from kgen.schedule.cuda.launches import CudaKernel
 from kgen.toolchain.binaries import binary
 
 _FIELD_CODES = {"map": "128s", "pointer": "Q", "long": "q", "float": "f", "int": "i"}
@@ -48,11 +48,11 @@ def _function(device: Device, source: Source) -> Any:
     return function
 
 
-class Launcher:
+class KernelLauncher:
     """A kernel with its grid."""
 
     def __init__(
-        self, device: Device, kernel: Kernel, blocks: int, threads: int, shared_bytes: int = 0, cluster: int = 1
+        self, device: Device, kernel: CudaKernel, blocks: int, threads: int, shared_bytes: int = 0, cluster: int = 1
     ) -> None:
         source = kernel_source(kernel)
         self._device, self._name = device, source.name

@@ -2,6 +2,11 @@
 
 from functools import partial
 
+from kgen.ir.axes import roles
+from kgen.ir.epilogue import epilogue
+from kgen.ir.op import Op
+from kgen.ir.problem import Choice, Problem
+from kgen.ops.writer import op_text
 from kgen.packing.products import fold_product
 from kgen.runtime.backend import Constants
 from kgen.runtime.cuda.backend import generator_checksum
@@ -11,22 +16,16 @@ from kgen.runtime.cuda.nest_probe import nest_fault
 from kgen.runtime.cuda.plan import CudaPlan
 from kgen.runtime.cuda.probe import check_once
 from kgen.runtime.cuda.weights import NestWeights
-from kgen.schedule.choice import Choice
 from kgen.schedule.cuda.accuracy import error_bound
-from kgen.schedule.cuda.nests import NestProblem, nest_candidates, nest_slack, nest_steps
-from kgen.spec.axes import roles
+from kgen.schedule.cuda.nests import StridedCall, nest_candidates, nest_steps, nest_tolerance
 from kgen.spec.dtypes import I32
-from kgen.spec.epilogue import epilogue
-from kgen.spec.geometry import Geometry
-from kgen.spec.op import Op
-from kgen.spec.op_writer import op_text
 from kgen.toolchain import nvrtc
 from kgen.toolchain.cache import checksum
 
 
 def pack_nest(op: Op, constants: Constants, device: Device | None) -> tuple[NestWeights, bool, bool]:
     """With the `is_packed` and the `wide_bias` of its problems."""
-    is_packed, wide_bias = op.is_product and op.w.name in constants.arrays, epilogue(op).bias is not None
+    is_packed, wide_bias = op.is_gemm and op.w.name in constants.arrays, epilogue(op).bias is not None
     if wide_bias and is_packed and op.sum_type == I32:
         wide_bias = fold_product(op, constants.arrays, constants.shapes[op.w.name]).left.wide_bias
     taps = [constants.shapes[op.w.name][op.w.layout.index(axis)] for axis in roles(op).taps if is_packed]
@@ -43,22 +42,22 @@ class CudaNestBackend:
 
     error_bound = staticmethod(error_bound)
 
-    def slack(self, op: Op) -> float:
-        return nest_slack(op, self.device.machine)
+    def tolerance(self, op: Op) -> float:
+        return nest_tolerance(op, self.device.machine)
 
-    def problem(self, op: Op, shape: Geometry) -> NestProblem:
-        return NestProblem(op, shape, self.device.machine, self._is_packed, self._wide_bias)
+    def call(self, op: Op, shape: Problem) -> StridedCall:
+        return StridedCall(op, shape, self.device.machine, self._is_packed, self._wide_bias)
 
     def tuning_key(self, op: Op) -> str:
         what = f"{op_text(op, 'F')} {op.x.dtype} {self._is_packed} {generator_checksum()}"
         return f"{self.device.identity} {nvrtc.compiler_version()} {op.name} {checksum(what.encode())[:32]}"
 
-    def candidates(self, op: Op, shape: Geometry) -> list[Choice]:
-        return nest_candidates(self.problem(op, shape))
+    def candidates(self, op: Op, shape: Problem) -> list[Choice]:
+        return nest_candidates(self.call(op, shape))
 
-    def plan(self, op: Op, shape: Geometry, choice: Choice) -> CudaPlan:
-        problem = self.problem(op, shape)
-        steps = nest_steps(problem, choice)
+    def plan(self, op: Op, shape: Problem, choice: Choice) -> CudaPlan:
+        call = self.call(op, shape)
+        steps = nest_steps(call, choice)
         if shape.n and shape.k:  # a sum of nothing would vouch for nothing
-            check_once(self.device, steps, partial(nest_fault, self.device, problem, choice))
+            check_once(self.device, steps, partial(nest_fault, self.device, call, choice))
         return CudaPlan(self.device, op, self._weights, steps)

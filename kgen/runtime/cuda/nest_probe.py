@@ -1,4 +1,4 @@
-"""Checks a nest's kernels against the reference, on a small geometry that is laid out like the caller's."""
+"""Checks a nest's kernels against the reference, on a small problem that is laid out like the caller's."""
 
 import math
 from dataclasses import replace
@@ -6,18 +6,17 @@ from functools import partial
 
 import numpy as np
 
+from kgen.ir.op import Op, Slot
+from kgen.ir.problem import Choice, Problem, View
 from kgen.reference.compare import calls_mismatch, poisoned
-from kgen.reference.nests import Call
+from kgen.reference.evaluate import Evaluation
 from kgen.runtime.cuda import buffers
 from kgen.runtime.cuda.device import Device
 from kgen.runtime.cuda.plan import CudaPlan
 from kgen.runtime.cuda.weights import NestWeights
-from kgen.schedule.choice import Choice
 from kgen.schedule.cuda.launches import round_up
-from kgen.schedule.cuda.nests import NestProblem, nest_slack, nest_steps
+from kgen.schedule.cuda.nests import StridedCall, nest_steps, nest_tolerance
 from kgen.spec.dtypes import BOOL
-from kgen.spec.geometry import Geometry, View
-from kgen.spec.op import Op, Slot
 
 _UNIT = 16  # what is ragged or misaligned by this many elements stays so
 _TAPS, _SIDE, _OUTER = 3, 5, 2
@@ -25,15 +24,15 @@ _COLUMNS, _DEPTH, _ROW = 32, 144, 2560
 _WIDEST = 1000
 
 
-def nest_fault(device: Device, problem: NestProblem, choice: Choice) -> str | None:
-    op, rng = problem.op, np.random.default_rng(0)
-    geometry, lengths = _small(problem)
-    arrays = {slot.name: _sample(op, geometry, slot, lengths[slot.name], rng) for slot in op.input_slots}
+def nest_fault(device: Device, call: StridedCall, choice: Choice) -> str | None:
+    op, rng = call.op, np.random.default_rng(0)
+    problem, lengths = _small(call)
+    arrays = {slot.name: _sample(op, problem, slot, lengths[slot.name], rng) for slot in op.input_slots}
     constants = {}
-    if problem.is_packed:
-        constants[op.w.name] = arrays[op.w.name].reshape(-1, geometry.n, geometry.k)
-    weights = NestWeights(op, constants, [window.taps for window in geometry.windows], device)
-    plan = CudaPlan(device, op, weights, nest_steps(replace(problem, geometry=geometry), choice))
+    if call.is_packed:
+        constants[op.w.name] = arrays[op.w.name].reshape(-1, problem.n, problem.k)
+    weights = NestWeights(op, constants, [window.taps for window in problem.windows], device)
+    plan = CudaPlan(device, op, weights, nest_steps(replace(call, problem=problem), choice))
 
     expected = {slot.name: poisoned((lengths[slot.name],), slot.dtype.numpy) for slot in op.output_slots}
     if op.output.dtype == BOOL:  # gaps are compared too, and poison is no bool
@@ -42,25 +41,27 @@ def nest_fault(device: Device, problem: NestProblem, choice: Choice) -> str | No
     tensors = {name: put(array) for name, array in (arrays | expected).items() if name not in constants}
     plan.run(tensors, put(poisoned((plan.workspace_bytes,), np.dtype(np.uint8))))
     got = {name: buffers.read(device, tensors[name], device.own_stream) for name in expected}
-    return calls_mismatch(op, [Call(op, geometry, arrays | expected)], expected, got, nest_slack(op, problem.machine))
+    return calls_mismatch(
+        op, [Evaluation(op, problem, arrays | expected)], expected, got, nest_tolerance(op, call.machine)
+    )
 
 
 def _cut(size: int, most: int) -> int:
     return min(size, most + size % _UNIT)
 
 
-def _small(problem: NestProblem) -> tuple[Geometry, dict[str, int]]:
+def _small(call: StridedCall) -> tuple[Problem, dict[str, int]]:
     """And the length of each slot's array."""
-    op, whole = problem.op, problem.geometry
+    op, whole = call.op, call.problem
     sizes, n_axis = [min(size, _OUTER) for size in whole.sizes], whole.n_axis
     spatial = range(n_axis - 3, n_axis) if whole.windows else range(0)
     for axis in spatial:
         sizes[axis] = min(whole.sizes[axis], _SIDE)
-    if problem.is_depthwise or not whole.windows:
+    if call.is_depthwise or not whole.windows:
         axis = 0 if whole.windows else n_axis - 1
         sizes[axis] = _cut(whole.sizes[axis], _UNIT)
     sizes[n_axis] = _cut(whole.n, _ROW if op.kind == "reduce" else _COLUMNS)
-    if op.is_product:
+    if op.is_gemm:
         sizes[-1] = _cut(whole.sizes[-1], _COLUMNS if whole.windows else _DEPTH)
     windows = tuple(
         w._replace(size=min(w.size, _SIDE), taps=min(w.taps, _TAPS), before=max(-1, min(w.before, 1)))
@@ -71,11 +72,11 @@ def _small(problem: NestProblem) -> tuple[Geometry, dict[str, int]]:
     for name, view in whole.views:
         reach = list(sizes)
         for axis, window in zip(spatial, windows, strict=True):
-            if name == op.x.name or (op.is_product and name == op.w.name):
+            if name == op.x.name or (op.is_gemm and name == op.w.name):
                 reach[axis] = window.size if name == op.x.name else window.taps
-        is_dense = problem.is_packed and name == op.w.name
+        is_dense = call.is_packed and name == op.w.name
         views[name], lengths[name] = _compact(view, [*reach, extent], is_dense, n_axis if whole.windows else None)
-    return Geometry(whole.kind, tuple(sizes), tuple(views.items()), windows, extent), lengths
+    return Problem(whole.kind, tuple(sizes), tuple(views.items()), windows, extent), lengths
 
 
 def _compact(view: View, sizes: list[int], is_dense: bool, n_axis: int | None) -> tuple[View, int]:
@@ -91,7 +92,7 @@ def _compact(view: View, sizes: list[int], is_dense: bool, n_axis: int | None) -
     return View(offset, tuple(strides[:-1]), strides[-1]), length if is_dense else round_up(offset + length, _UNIT)
 
 
-def _sample(op: Op, geometry: Geometry, slot: Slot, length: int, rng: np.random.Generator) -> np.ndarray:
+def _sample(op: Op, problem: Problem, slot: Slot, length: int, rng: np.random.Generator) -> np.ndarray:
     """Values near 1 in size, so that the outputs spread over their grid."""
     tensor = next(t for t in (*op.inputs, op.output) if slot == t.slot or slot in t.grid_slots)
     limits = tensor.grid or tensor.dtype
@@ -99,12 +100,12 @@ def _sample(op: Op, geometry: Geometry, slot: Slot, length: int, rng: np.random.
     values: np.ndarray
     if slot.role == "scale":
         spread = (high - low) / 4 if tensor.dtype.is_integer or tensor is op.output else 1
-        terms = geometry.k if op.is_product and tensor is op.w else 1
+        terms = problem.k if op.is_gemm and tensor is op.w else 1
         values = rng.uniform(0.5, 1.5, length) / max(spread, 1) / math.sqrt(terms)
     elif slot.role in ("multiplier", "shift"):
         values = rng.integers(*((2**30, 2**31) if slot.role == "multiplier" else (-10, -6)), length)
     elif tensor.indexes:
-        values = rng.integers(-geometry.extent, geometry.extent, length)
+        values = rng.integers(-problem.extent, problem.extent, length)
     elif slot.role == "zero_point":
         values = (low + high) // 2 + rng.integers(0, (high - low) // 8 + 1, length)
     else:

@@ -3,10 +3,11 @@
 from collections.abc import Mapping
 from typing import Any
 
+from kgen.ir.op import Op
 from kgen.runtime.backend import Unusable
 from kgen.runtime.cuda import cublaslt
 from kgen.runtime.cuda.device import Device, is_capturing
-from kgen.runtime.cuda.kernels import Launcher
+from kgen.runtime.cuda.kernels import KernelLauncher
 from kgen.runtime.cuda.tensor_maps import tensor_map
 from kgen.runtime.cuda.weights import Resident
 from kgen.runtime.tensors import DeviceArray
@@ -14,14 +15,13 @@ from kgen.schedule.cuda.launches import (
     INDEX_FLAG,
     WORKSPACE,
     WORKSPACE_ALIGNMENT,
-    Buffer,
+    BufferArgument,
     Gemm,
     Launch,
+    LaunchSequence,
     Scalar,
-    Steps,
     TensorMap,
 )
-from kgen.spec.op import Op
 
 
 class _Addresses:
@@ -32,11 +32,11 @@ class _Addresses:
     def __init__(self, pointers: dict[str | None, int], scalars: dict[str, float]) -> None:
         self.pointers, self.scalars = pointers, scalars
 
-    def of(self, buffer: Buffer) -> int:
+    def of(self, buffer: BufferArgument) -> int:
         return self.pointers.get(buffer.name, 0) + buffer.offset
 
-    def resolve(self, argument: Buffer | Scalar | TensorMap) -> Any:
-        if type(argument) is Buffer:
+    def resolve(self, argument: BufferArgument | Scalar | TensorMap) -> Any:
+        if type(argument) is BufferArgument:
             return self.pointers.get(argument.name, 0) + argument.offset
         if type(argument) is Scalar:
             return self.scalars.get(argument.name, 0)
@@ -46,7 +46,7 @@ class _Addresses:
 
 class _KernelStep:
     def __init__(self, device: Device, step: Launch) -> None:
-        self._launcher = Launcher(device, step.kernel, step.blocks, step.threads, step.shared_bytes, step.cluster)
+        self._launcher = KernelLauncher(device, step.kernel, step.blocks, step.threads, step.shared_bytes, step.cluster)
         self._launcher.fit(step.persistent)
         self._arguments: list[Any] = list(step.arguments.values())
 
@@ -62,7 +62,9 @@ class _LibraryStep:
             raise Unusable("cuBLASLt has no such algorithm")
         self.matmul = cublaslt.Matmul(device, step.problem, algorithms[step.algorithm])
         self._step = step
-        self._workspace = Buffer(WORKSPACE, workspace_offset) if self.matmul.workspace_bytes else Buffer(None)
+        self._workspace = (
+            BufferArgument(WORKSPACE, workspace_offset) if self.matmul.workspace_bytes else BufferArgument(None)
+        )
 
     def launch(self, addresses: _Addresses, stream: int) -> None:
         step, pointers = self._step, addresses.pointers
@@ -75,7 +77,7 @@ class _LibraryStep:
 
 
 class CudaPlan:
-    def __init__(self, device: Device, op: Op, weights: Resident, steps: Steps) -> None:
+    def __init__(self, device: Device, op: Op, weights: Resident, steps: LaunchSequence) -> None:
         self._device, self._weights = device, weights
         self._steps = [
             _KernelStep(device, step) if isinstance(step, Launch) else _LibraryStep(device, step, steps.workspace_bytes)

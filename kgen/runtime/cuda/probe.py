@@ -7,6 +7,8 @@ from functools import partial
 import numpy as np
 
 from kgen.emitters.cuda import kernel_source
+from kgen.ir.epilogue import epilogue
+from kgen.ir.problem import Choice, MatrixShape
 from kgen.packing.slabs import DEPTH
 from kgen.reference.compare import mismatch, poisoned
 from kgen.reference.samples import sample_inputs
@@ -15,12 +17,10 @@ from kgen.runtime.cuda import buffers, cublaslt
 from kgen.runtime.cuda.device import Device
 from kgen.runtime.cuda.plan import CudaPlan
 from kgen.runtime.cuda.weights import Weights
-from kgen.schedule.choice import Choice, Shape
-from kgen.schedule.cuda.accuracy import rounding_slack
-from kgen.schedule.cuda.launches import Gemm, Steps
-from kgen.schedule.cuda.problem import Problem
+from kgen.schedule.cuda.accuracy import rounding_tolerance
+from kgen.schedule.cuda.launches import Gemm, LaunchSequence
+from kgen.schedule.cuda.problem import DenseCall
 from kgen.schedule.cuda.steps import steps_for
-from kgen.spec.epilogue import epilogue
 from kgen.toolchain import cache
 from kgen.toolchain.binaries import digest
 
@@ -29,12 +29,12 @@ _ROWS, _COLUMNS, _DEPTH = 80, 80, 1024
 _verdicts: dict[str, str | None] = {}
 
 
-def require_right(device: Device, problem: Problem, weights: Weights, choice: Choice, steps: Steps) -> None:
+def require_right(device: Device, problem: DenseCall, weights: Weights, choice: Choice, steps: LaunchSequence) -> None:
     """Raises Unusable if the choice gets a small problem wrong."""
     check_once(device, steps, partial(_fault, device, problem, weights, choice))
 
 
-def check_once(device: Device, steps: Steps, find_fault: Callable[[], str | None]) -> None:
+def check_once(device: Device, steps: LaunchSequence, find_fault: Callable[[], str | None]) -> None:
     """Only a pass is remembered on disk."""
     key = cache.checksum(" ".join([device.identity, *_what_runs(steps)]).encode())[:32]
     if key not in _verdicts:
@@ -46,7 +46,7 @@ def check_once(device: Device, steps: Steps, find_fault: Callable[[], str | None
         raise Unusable(f"on {device.name} it fails a check against the reference: {fault}")
 
 
-def _what_runs(steps: Steps) -> list[str]:
+def _what_runs(steps: LaunchSequence) -> list[str]:
     return [
         f"cuBLASLt {cublaslt.version()} {step.problem.x_type} {step.problem.out_type} {step.problem.vector_scales}"
         if isinstance(step, Gemm)
@@ -55,7 +55,7 @@ def _what_runs(steps: Steps) -> list[str]:
     ]
 
 
-def _small_shape(problem: Problem) -> Shape:
+def _small_shape(problem: DenseCall) -> MatrixShape:
     """Sizes are cut by whole tiles, so that what was ragged stays so and the same kernels run."""
 
     def cut(size: int, most: int, unit: int) -> int:
@@ -63,17 +63,17 @@ def _small_shape(problem: Problem) -> Shape:
 
     m, n, k = problem.shape
     block = problem.op.format.weights if problem.op.format else 1
-    return Shape(cut(m, _ROWS, 16), cut(n, _COLUMNS, 16), cut(k, _DEPTH, math.lcm(block, DEPTH)))
+    return MatrixShape(cut(m, _ROWS, 16), cut(n, _COLUMNS, 16), cut(k, _DEPTH, math.lcm(block, DEPTH)))
 
 
-def _fault(device: Device, problem: Problem, like: Weights, choice: Choice) -> str | None:
+def _fault(device: Device, problem: DenseCall, like: Weights, choice: Choice) -> str | None:
     op, shape = problem.op, _small_shape(problem)
     arrays, blocks = sample_inputs(op, shape)
     given = like.given
     if like.folding.wide_bias and (bias := epilogue(op).bias):
         given -= {bias.name}
     weights = Weights(op, Constants(shape.n, shape.k, {name: arrays[name] for name in given}, blocks), device)
-    small = Problem(op, shape, problem.machine, weights.folding)
+    small = DenseCall(op, shape, problem.machine, weights.folding)
     if choice.kernel == "cublaslt":
         assert small.gemm
         if not cublaslt.algorithms(device, small.gemm):
@@ -89,4 +89,4 @@ def _fault(device: Device, problem: Problem, like: Weights, choice: Choice) -> s
     workspace = put(poisoned((plan.workspace_bytes,), np.dtype(np.uint8)))
     plan.run(tensors, workspace)
     got = {name: buffers.read(device, tensors[name], device.own_stream) for name in outputs}
-    return mismatch(op, arrays, blocks, got, slack=rounding_slack(op))
+    return mismatch(op, arrays, blocks, got, tolerance=rounding_tolerance(op))

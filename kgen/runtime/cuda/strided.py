@@ -3,9 +3,9 @@
 from kgen.errors import TensorError
 from kgen.packing.offsets import Folding
 from kgen.runtime.cuda.device import Device
-from kgen.runtime.cuda.kernels import Launcher
+from kgen.runtime.cuda.kernels import KernelLauncher
 from kgen.runtime.tensors import DeviceArray
-from kgen.schedule.cuda.launches import FieldKind, Kernel, ceil_div
+from kgen.schedule.cuda.launches import CudaKernel, FieldKind, ceil_div
 from kgen.schedule.cuda.tiles import CopyTiles
 
 _TILES = CopyTiles()
@@ -24,8 +24,8 @@ def copy_view(device: Device, source: DeviceArray, destination: DeviceArray, str
     if len(axes) > _TILES.axes:
         raise TensorError(f"a strided tensor on a GPU may have {_TILES.axes} axes, not {len(axes)}. Make it contiguous")
     axes = axes[::-1] + [(1, 0, 0)] * (_TILES.axes - len(axes))
-    kernel = Kernel("copy", device.machine.arch, _TILES, None, Folding(), tuple(_FIELDS))
-    launcher = Launcher(device, kernel, ceil_div(source.size, _TILES.threads), _TILES.threads)
+    kernel = CudaKernel("copy", device.machine.arch, _TILES, None, Folding(), tuple(_FIELDS))
+    launcher = KernelLauncher(device, kernel, ceil_div(source.size, _TILES.threads), _TILES.threads)
     steps = (number for axis in axes for number in axis)
     with device.current():
         launcher.launch([source.pointer, destination.pointer, source.size, *steps, source.dtype.itemsize], stream)

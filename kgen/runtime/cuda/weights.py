@@ -5,6 +5,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 import numpy as np
 
+from kgen.ir.op import Op
 from kgen.packing.cuda import pack_rows, pack_slabs, padded
 from kgen.packing.cuda_products import column_sums, is_depthwise, pack_product
 from kgen.packing.offsets import Folding, fold_offsets
@@ -16,7 +17,6 @@ from kgen.schedule.cuda.columns import COLUMNS
 from kgen.schedule.cuda.launches import round_up
 from kgen.schedule.cuda.problem import weight_layout
 from kgen.spec.dtypes import F16, I32, U8
-from kgen.spec.op import Op
 
 _ALIGNMENT = 256
 _LEAST_F16 = 2.0**-14
@@ -101,7 +101,7 @@ class NestWeights(Resident):
     def __init__(self, op: Op, constants: Mapping[str, np.ndarray], taps: Sequence[int], device: Device | None) -> None:
         arrays = dict(constants)
         scalars = {s.name: arrays.pop(s.name) for s in op.input_slots if not s.layout and s.name in arrays}
-        if op.is_product and (w := constants.get(op.w.name)) is not None:
+        if op.is_gemm and (w := constants.get(op.w.name)) is not None:
             groups, n, k = w.shape
             depthwise = op.kind == "convolution" and is_depthwise(groups, n, k // max(math.prod(taps), 1))
             arrays[op.w.name] = pack_product(w, depthwise)

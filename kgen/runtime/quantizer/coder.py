@@ -5,7 +5,7 @@ from typing import NamedTuple, Protocol
 
 import numpy as np
 
-from kgen.reference.formats import Patterns
+from kgen.formats.definition import Patterns
 
 
 @dataclass(frozen=True)
@@ -18,7 +18,7 @@ class Freedom:
     through_zero: bool = False
 
 
-class Sums(NamedTuple):
+class GroupSums(NamedTuple):
     """Over each group, [rows, groups], of the chosen levels and of the residuals that they leave."""
 
     error: np.ndarray
@@ -34,7 +34,7 @@ class Groups(Protocol):
     def fit(self, freedom: Freedom) -> tuple[np.ndarray, np.ndarray]:
         """The scales and offsets that would be best if they could be any number."""
 
-    def measure(self, scales: np.ndarray, offsets: np.ndarray) -> Sums: ...
+    def measure(self, scales: np.ndarray, offsets: np.ndarray) -> GroupSums: ...
 
     def encode(self, scales: np.ndarray, offsets: np.ndarray) -> Patterns:
         """The fields that hold the best codes."""

@@ -2,11 +2,11 @@
 
 import numpy as np
 
-from kgen.packing.form import Factor
-from kgen.packing.inverse import reachable
-from kgen.packing.normal import factor_values
-from kgen.packing.recipe import Step
-from kgen.reference.formats import nearest_patterns
+from kgen.formats.definition import nearest_patterns
+from kgen.formats.form import Factor
+from kgen.formats.inverse import reachable
+from kgen.formats.normal import factor_values
+from kgen.formats.recipe import Step
 from kgen.spec.format_bits import spelled, unsigned
 
 _UE4M3_PATTERNS = 0x7F  # the rest are NaN or negative to other readers

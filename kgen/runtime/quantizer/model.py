@@ -6,9 +6,9 @@ from functools import lru_cache
 
 import numpy as np
 
-from kgen.packing.form import Term
-from kgen.packing.inverse import fields_of
-from kgen.packing.normal import reduction
+from kgen.formats.form import Term
+from kgen.formats.inverse import fields_of
+from kgen.formats.normal import reduction
 from kgen.runtime.quantizer.coder import Coder, Freedom
 from kgen.runtime.quantizer.knobs import Knob
 from kgen.runtime.quantizer.scalar import ScalarCoder
@@ -17,18 +17,18 @@ from kgen.spec.format import Format
 
 
 @dataclass(frozen=True)
-class Product:
+class KnobProduct:
     constant: float
     knobs: tuple[Knob, ...]  # from the widest span to the narrowest
 
 
 @dataclass(frozen=True)
-class Model:
+class FormatModel:
     fmt: Format
     coder: Coder
     knobs: tuple[Knob, ...]  # those of the scale come last
-    scale: Product
-    offsets: tuple[Product, ...]  # the narrowest first, since it can take most of the work
+    scale: KnobProduct
+    offsets: tuple[KnobProduct, ...]  # the narrowest first, since it can take most of the work
     freedom: Freedom
     safe_size: float  # weights up to this size overflow no factor
     largest_size: float  # no stored weight is larger
@@ -48,7 +48,7 @@ def span_of(knobs: tuple[Knob, ...]) -> int:
 
 
 @lru_cache(maxsize=128)
-def model_of(fmt: Format) -> Model:
+def model_of(fmt: Format) -> FormatModel:
     plan = reduction(fmt)
     form, knobs = plan.form, {}
     for factor in reversed(form.factors):
@@ -56,8 +56,10 @@ def model_of(fmt: Format) -> Model:
         per_tensor = not factor.span and any(fmt.part_of(field).per_tensor for field in fields_of(step))
         knobs[factor] = Knob(factor, step, per_tensor)
 
-    def product(term: Term) -> Product:
-        return Product(term.constant, tuple(sorted((knobs[f] for f in term.factors), key=lambda k: not k.per_tensor)))
+    def product(term: Term) -> KnobProduct:
+        return KnobProduct(
+            term.constant, tuple(sorted((knobs[f] for f in term.factors), key=lambda k: not k.per_tensor))
+        )
 
     scale = product(form.scale)
     offsets = [product(term) for term in form.offsets if term.factors != form.scale.factors]
@@ -69,17 +71,17 @@ def model_of(fmt: Format) -> Model:
         # A zero point with little travel cannot follow a free fit. Scales are fitted as if it stood in its middle.
         if (middle := _short_zero_point(scale, offset, np.ptp(form.levels) / 2)) is not None:
             shift += middle
-            offsets.append(Product(-middle * scale.constant, scale.knobs))
+            offsets.append(KnobProduct(-middle * scale.constant, scale.knobs))
             free.remove(offset)
     levels = np.append(form.levels, np.nan) + shift
     coder: Coder = ScalarCoder(plan.codes, levels) if is_uniform(plan.codes) else VectorCoder(fmt, plan.codes, levels)
     freedom = _freedom(scale, free, coder.mean_level)
     sizes = [_largest(scale) * float(np.nanmax(np.abs(levels))), *map(_largest, offsets)]
     safe_size = min((size for size in sizes if size), default=1.0) / 4
-    return Model(fmt, coder, tuple(knobs.values()), scale, tuple(offsets), freedom, safe_size, sum(sizes))
+    return FormatModel(fmt, coder, tuple(knobs.values()), scale, tuple(offsets), freedom, safe_size, sum(sizes))
 
 
-def _short_zero_point(scale: Product, offset: Product, travel: float) -> float | None:
+def _short_zero_point(scale: KnobProduct, offset: KnobProduct, travel: float) -> float | None:
     """The middle value of z, if the offset is scale * z, and z has no float in it and a range below `travel`."""
     own, constant = tuple(knob for knob in offset.knobs if knob not in scale.knobs), offset.constant / scale.constant
     if not set(scale.knobs) <= set(offset.knobs) or any(knob.factor.float_type for knob in own):
@@ -88,7 +90,7 @@ def _short_zero_point(scale: Product, offset: Product, travel: float) -> float |
     return middle if np.ptp(reach(own, constant)) < travel else None
 
 
-def _largest(product: Product) -> float:
+def _largest(product: KnobProduct) -> float:
     return abs(product.constant) * math.prod(knob.largest for knob in product.knobs)
 
 
@@ -99,7 +101,7 @@ def _has_either_sign(knobs: tuple[Knob, ...]) -> bool:
     )
 
 
-def _freedom(scale: Product, offsets: list[Product], mean_level: float) -> Freedom:
+def _freedom(scale: KnobProduct, offsets: list[KnobProduct], mean_level: float) -> Freedom:
     sign = 1 if reach(scale.knobs, scale.constant)[1] > 0 else -1
     for offset in offsets:
         if own := tuple(knob for knob in offset.knobs if knob not in scale.knobs):

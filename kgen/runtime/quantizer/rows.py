@@ -6,12 +6,12 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 
 from kgen.errors import TensorError
-from kgen.packing.inverse import invert
-from kgen.packing.normal import factor_values
-from kgen.packing.recipe import run
-from kgen.reference.formats import Patterns, dequantize
-from kgen.runtime.cpu.processor import thread_count
-from kgen.runtime.quantizer.model import Model, model_of
+from kgen.formats.definition import Patterns, dequantize
+from kgen.formats.inverse import invert
+from kgen.formats.normal import factor_values
+from kgen.formats.recipe import run
+from kgen.runtime.c.processor import thread_count
+from kgen.runtime.quantizer.model import FormatModel, model_of
 from kgen.runtime.quantizer.search import Search, Setting
 from kgen.spec.format import Blocks, Format
 from kgen.spec.format_bits import write_field
@@ -79,7 +79,7 @@ def row_ends(values: np.ndarray) -> np.ndarray:
     return ends
 
 
-def _check_range(model: Model, weights: np.ndarray, row: int) -> None:
+def _check_range(model: FormatModel, weights: np.ndarray, row: int) -> None:
     """Refuses a row that the format would clip, which shows in its doing much better on a smaller copy."""
     column = int(np.abs(weights).argmax())
     peak = abs(float(weights[0, column]))
@@ -93,13 +93,13 @@ def _check_range(model: Model, weights: np.ndarray, row: int) -> None:
         )
 
 
-def _error(model: Model, weights: np.ndarray) -> float:
+def _error(model: FormatModel, weights: np.ndarray) -> float:
     exact = weights.astype(np.float64)
     lost = dequantize(model.fmt, _finite_rows(model, weights.copy(), {})) - exact
     return math.sqrt((lost**2).sum() / (exact**2).sum())
 
 
-def _finite_rows(model: Model, weights: np.ndarray, fixed: Setting) -> Blocks:
+def _finite_rows(model: FormatModel, weights: np.ndarray, fixed: Setting) -> Blocks:
     """The nearest level to a weight at the end of float32's range may lie past it. Such weights are drawn in."""
     with np.errstate(all="ignore"):
         found = _quantize_rows(model, weights, fixed)
@@ -111,7 +111,7 @@ def _finite_rows(model: Model, weights: np.ndarray, fixed: Setting) -> Blocks:
     return found
 
 
-def _quantize_rows(model: Model, weights: np.ndarray, fixed: Setting) -> Blocks:
+def _quantize_rows(model: FormatModel, weights: np.ndarray, fixed: Setting) -> Blocks:
     fmt, (n, k) = model.fmt, weights.shape
     search = Search(model, weights, fixed)
     patterns: Patterns = {}

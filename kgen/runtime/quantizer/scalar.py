@@ -2,10 +2,10 @@
 
 import numpy as np
 
-from kgen.packing.inverse import invert, reachable
-from kgen.packing.recipe import Step, step_dtype
-from kgen.reference.formats import Patterns
-from kgen.runtime.quantizer.coder import Freedom, Sums
+from kgen.formats.definition import Patterns
+from kgen.formats.inverse import invert, reachable
+from kgen.formats.recipe import Step, step_dtype
+from kgen.runtime.quantizer.coder import Freedom, GroupSums
 from kgen.runtime.quantizer.native import call, lanes, words
 
 _STARTS = 12
@@ -26,11 +26,11 @@ class ScalarCoder:
         self.tables = np.full((2, _MOST_LEVELS), np.inf, np.float32)
         self.tables[:, : len(self.levels)] = self.levels, np.append(-np.inf, self.levels[:-1] / 2 + self.levels[1:] / 2)
 
-    def groups(self, weights: np.ndarray, length: int) -> "_Groups":
-        return _Groups(self, np.ascontiguousarray(weights, np.float32), length)
+    def groups(self, weights: np.ndarray, length: int) -> "_ScalarGroups":
+        return _ScalarGroups(self, np.ascontiguousarray(weights, np.float32), length)
 
 
-class _Groups:
+class _ScalarGroups:
     def __init__(self, coder: ScalarCoder, weights: np.ndarray, length: int) -> None:
         self.coder, self.length = coder, length
         self.shape = len(weights), weights.shape[1] // length
@@ -57,10 +57,10 @@ class _Groups:
         call("kgen_fit", self.record, record, scales, offsets)
         return self._trimmed(scales * self.sizes), self._trimmed(offsets * self.sizes)
 
-    def measure(self, scales: np.ndarray, offsets: np.ndarray) -> Sums:
-        sums = np.empty((len(Sums._fields), len(self.sizes)))
+    def measure(self, scales: np.ndarray, offsets: np.ndarray) -> GroupSums:
+        sums = np.empty((len(GroupSums._fields), len(self.sizes)))
         call("kgen_measure", self.record, self.sizes, self.inverse_sizes, *map(self._padded, (scales, offsets)), sums)
-        return Sums(*map(self._trimmed, sums))
+        return GroupSums(*map(self._trimmed, sums))
 
     def encode(self, scales: np.ndarray, offsets: np.ndarray) -> Patterns:
         positions = np.empty(self.x.size, np.uint8)

@@ -11,7 +11,7 @@ import numpy as np
 
 from kgen.runtime.quantizer.coder import Freedom
 from kgen.runtime.quantizer.knobs import Knob
-from kgen.runtime.quantizer.model import Model, Product, reach, span_of
+from kgen.runtime.quantizer.model import FormatModel, KnobProduct, reach, span_of
 
 Setting = dict[Knob, np.ndarray]
 
@@ -23,7 +23,7 @@ def _ratio(a: np.ndarray, b: np.ndarray) -> np.ndarray:
 
 
 class Search:
-    def __init__(self, model: Model, weights: np.ndarray, fixed: Setting) -> None:
+    def __init__(self, model: FormatModel, weights: np.ndarray, fixed: Setting) -> None:
         self.model, self.weights, self.fixed = model, weights, fixed
         self.setting = dict(fixed)
         self.length = span_of(model.knobs) or weights.shape[1]
@@ -62,7 +62,7 @@ class Search:
     def _under(self, knob: Knob, values: np.ndarray, operation: np.ufunc = np.add) -> np.ndarray:
         return self._over(knob.factor.span, knob.per_tensor, values, operation)
 
-    def _product(self, product: Product, setting: Setting, without: Knob | None = None) -> np.ndarray:
+    def _product(self, product: KnobProduct, setting: Setting, without: Knob | None = None) -> np.ndarray:
         """Of the knobs that are set."""
         result = np.full(self.shape, product.constant)
         for knob in product.knobs:
@@ -97,14 +97,14 @@ class Search:
         self._settle(model.scale, scales, importance)
         self._settle_offsets(left, offsets + (scales - self._product(model.scale, self.setting)) * mean_level)
 
-    def _settle_offsets(self, offsets: list[Product], target: np.ndarray) -> np.ndarray:
+    def _settle_offsets(self, offsets: list[KnobProduct], target: np.ndarray) -> np.ndarray:
         taken = np.zeros(self.shape)
         for offset in sorted(offsets, key=lambda offset: not all(knob in self.setting for knob in offset.knobs)):
             self._settle(offset, target - taken, np.ones(self.shape))
             taken += self._product(offset, self.setting)
         return taken
 
-    def _settle(self, product: Product, target: np.ndarray, importance: np.ndarray) -> None:
+    def _settle(self, product: KnobProduct, target: np.ndarray, importance: np.ndarray) -> None:
         """Sets those knobs of a product that have no value yet."""
         if knobs := [knob for knob in product.knobs if knob not in self.setting]:
             known = self._product(product, self.setting)
@@ -130,7 +130,7 @@ class Search:
                 best, least = setting | {knob: values}, error
             else:
                 best, least = self._where(error < least, setting | {knob: values}, best), np.minimum(error, least)
-        return best, self._product(Product(1.0, knobs), best)
+        return best, self._product(KnobProduct(1.0, knobs), best)
 
     def _candidates(self, knob: Knob, rest: tuple[Knob, ...], target: np.ndarray) -> list[np.ndarray]:
         """For each sign, the values around the least one from which the narrower knobs reach every target."""

@@ -8,10 +8,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from kgen.packing.inverse import fields_of, invert, reachable
-from kgen.packing.recipe import Join, Remap, Step, sources
-from kgen.reference.formats import Patterns
-from kgen.runtime.quantizer.coder import Freedom, Sums
+from kgen.formats.definition import Patterns
+from kgen.formats.inverse import fields_of, invert, reachable
+from kgen.formats.recipe import Join, Remap, Step, sources
+from kgen.runtime.quantizer.coder import Freedom, GroupSums
 from kgen.runtime.quantizer.native import call, lanes
 from kgen.spec.format import Format
 
@@ -82,11 +82,11 @@ class VectorCoder:
         """`values` laid along one axis of [symbols of each choice..., weights]."""
         return values.reshape([-1 if i == axis else 1 for i in range(self.levels.ndim + 1)])
 
-    def groups(self, weights: np.ndarray, length: int) -> "_Groups":
-        return _Groups(self, weights, length)
+    def groups(self, weights: np.ndarray, length: int) -> "_VectorGroups":
+        return _VectorGroups(self, weights, length)
 
 
-class _Groups:
+class _VectorGroups:
     def __init__(self, coder: VectorCoder, weights: np.ndarray, length: int) -> None:
         self.coder = coder
         self.sizes = np.abs(weights).max(axis=1, keepdims=True).astype(float).clip(min=2.0**-149)
@@ -111,13 +111,13 @@ class _Groups:
             best = np.where(error < best[0], [error, scale + stretch, offset + shift], best)
         return best[1], best[2]
 
-    def measure(self, scales: np.ndarray, offsets: np.ndarray) -> Sums:
+    def measure(self, scales: np.ndarray, offsets: np.ndarray) -> GroupSums:
         scale, centred = self._relative(scales, offsets)
         _, symbols = self._choose(scale, centred, sweeps=1)
         level = self.coder.levels[tuple(symbols)].reshape(centred.shape)
         residual = centred - scale * level
         sums = [terms.sum(axis=-1) for terms in (residual**2, residual, residual * level, level, level**2)]
-        return Sums(sums[0] * self.sizes**2, sums[1] * self.sizes, sums[2] * self.sizes, sums[3], sums[4])
+        return GroupSums(sums[0] * self.sizes**2, sums[1] * self.sizes, sums[2] * self.sizes, sums[3], sums[4])
 
     def encode(self, scales: np.ndarray, offsets: np.ndarray) -> Patterns:
         picks, _ = self._choose(*self._relative(scales, offsets), sweeps=min(2, len(self.coder.choices)))

@@ -4,12 +4,12 @@ import os
 from collections.abc import Mapping
 from typing import Any
 
+from kgen.emitters.tpc import packing
+from kgen.emitters.tpc.schedule.routes import routes
 from kgen.errors import KgenError, TensorError
-from kgen.packing import tpc as packing
+from kgen.ir.op import Op
+from kgen.ops.library import load_op
 from kgen.runtime import checks
-from kgen.schedule.tpc.routes import routes
-from kgen.spec.library import load_op
-from kgen.spec.op import Op
 
 __all__ = ["pack"]
 

@@ -6,15 +6,15 @@ from typing import Any
 
 import numpy as np
 
+from kgen.emitters.tpc.packing import pack
+from kgen.emitters.tpc.schedule.routes import engine_dtype, routes, tensors
 from kgen.errors import TargetError
-from kgen.packing.tpc import pack
-from kgen.runtime.backend import Constants, Plan
+from kgen.ir.op import Op
+from kgen.ir.problem import Choice, MatrixShape
+from kgen.runtime.backend import Constants, Launcher
 from kgen.runtime.tpc import libraries
-from kgen.runtime.tpc.device import Layer
-from kgen.schedule.choice import Choice, Shape
-from kgen.schedule.tpc.routes import engine_dtype, routes, tensors
+from kgen.runtime.tpc.device import TpcLayer
 from kgen.spec.dtypes import BF16
-from kgen.spec.op import Op
 
 _BF16_ROUNDING = 2.0**-8
 
@@ -34,7 +34,7 @@ class ModelBackend:
         if op.kind != "elementwise" and constants.n and constants.k:
             self._constants[op.w.name] = np.frombuffer(pack(op, constants.arrays, constants.blocks), np.uint8)
         self.packed_bytes = sum(array.nbytes for array in self._constants.values())
-        self._layers: dict[tuple[Op, int], Layer] = {}
+        self._layers: dict[tuple[Op, int], TpcLayer] = {}
 
     def __getstate__(self) -> dict[str, Any]:
         """A copy puts its own constants on the card."""
@@ -43,27 +43,27 @@ class ModelBackend:
     def tuning_key(self, op: Op) -> str:
         return f"{self.target} {op!r}"
 
-    def candidates(self, op: Op, shape: Shape) -> Sequence[Choice]:
+    def candidates(self, op: Op, shape: MatrixShape) -> Sequence[Choice]:
         return [Choice(route.name) for route in sorted(routes(op), key=lambda route: shape.m > route.most_rows)]
 
-    def slack(self, op: Op) -> float:
+    def tolerance(self, op: Op) -> float:
         """For bf16 activations, the matrix engine is given the weights rounded to bf16."""
         return _BF16_ROUNDING if op.kind == "matmul" and op.format and engine_dtype(op) == BF16 else 0.0
 
-    def plan(self, op: Op, shape: Shape, choice: Choice) -> Plan:
+    def plan(self, op: Op, shape: MatrixShape, choice: Choice) -> Launcher:
         if (layer := self._layers.get((op, shape.n))) is None:
-            layer = Layer(libraries.op_library(op), shape.n, self._k, self._constants)
+            layer = TpcLayer(libraries.op_library(op), shape.n, self._k, self._constants)
             if op.kind != "elementwise":  # whose N may change from call to call, and which has little to upload
                 self._layers[op, shape.n] = layer
         zeros = {}
         if op.kind == "matmul" and not shape.k:
             zeros[op.x.name] = np.zeros((shape.m, self._k), op.x.dtype.numpy)
-        return _Plan(layer, shape.m, choice.kernel, {value.name for value in tensors(routes(op))}, zeros)
+        return _TpcLauncher(layer, shape.m, choice.kernel, {value.name for value in tensors(routes(op))}, zeros)
 
 
 @dataclass
-class _Plan:
-    layer: Layer
+class _TpcLauncher:
+    layer: TpcLayer
     m: int
     route: str
     names: set[str]  # an i32 output has no use for the scales

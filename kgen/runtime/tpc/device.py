@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from kgen.errors import TargetError
-from kgen.runtime.tpc.libraries import Buffer, OpLibrary, base
+from kgen.runtime.tpc.libraries import OpLibrary, TpcBuffer, base
 
 # A layer may be collected, and so released, by a thread that holds the lock.
 LOCK = threading.RLock()
@@ -26,8 +26,8 @@ def call(function: str, *arguments: Any) -> None:
 
 def buffers(arrays: Mapping[str, np.ndarray]) -> tuple[ctypes.Array, int]:
     """The arrays must be contiguous, and outlive the call."""
-    entries = [Buffer(name.encode(), array.ctypes.data, 0, array.nbytes) for name, array in arrays.items()]
-    return (Buffer * len(entries))(*entries), len(entries)
+    entries = [TpcBuffer(name.encode(), array.ctypes.data, 0, array.nbytes) for name, array in arrays.items()]
+    return (TpcBuffer * len(entries))(*entries), len(entries)
 
 
 class _Card:
@@ -57,7 +57,7 @@ class _Card:
 CARD = _Card()
 
 
-class Layer:
+class TpcLayer:
     def __init__(self, library: OpLibrary, n: int, k: int, constants: Mapping[str, np.ndarray], batch: int = 1) -> None:
         self._library, self.handle = library, c_void_p()
         with LOCK:

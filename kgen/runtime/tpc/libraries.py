@@ -14,16 +14,16 @@ from typing import Any
 
 from kgen.emitters.tpc.kernels import kernel_source
 from kgen.emitters.tpc.libraries import fixed_files, table_files
-from kgen.schedule.tpc.routes import kernels, routes
-from kgen.spec.op import Op
+from kgen.emitters.tpc.schedule.routes import kernels, routes
+from kgen.ir.op import Op
 from kgen.toolchain.tpc_model import shared_library
 
 
-class Buffer(ctypes.Structure):
+class TpcBuffer(ctypes.Structure):
     _fields_ = (("name", c_char_p), ("host", c_void_p), ("device", c_uint64), ("bytes", c_uint64))
 
 
-_SIZE, _BUFFERS = c_uint64, (POINTER(Buffer), c_uint32)
+_SIZE, _BUFFERS = c_uint64, (POINTER(TpcBuffer), c_uint32)
 _SIGNATURES: dict[str, tuple[Any, ...]] = {
     "kgen_gaudi_error": (c_char_p,),
     "kgen_gaudi_open": (c_int, POINTER(c_void_p)),

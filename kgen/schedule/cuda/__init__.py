@@ -1,6 +1,6 @@
 """Legal ways to run an op on a GPU, their cost, their launches and their workspace."""
 
-from kgen.packing.form import NormalForm
+from kgen.formats.form import NormalForm
 from kgen.packing.slabs import DEPTH, ROWS, slab_layout
 
 _DECODERS = {

@@ -4,8 +4,8 @@ A tensor core lines a few products up under the largest, and cuts off the bits t
 errors its errors have one sign, and they add up where the products have one sign too.
 """
 
+from kgen.ir.op import Op
 from kgen.spec.dtypes import BF16, F16
-from kgen.spec.op import Op
 
 _LOSS_OF_A_PRODUCT = 2.0**-23  # of 16-bit floats; sm_80 keeps 24 bits, and cuts each sum of eight once more
 _LOSS_OF_FP8 = 2.0**-5  # 13 bits are kept, and at most 128 products are added before they join a float32
@@ -18,7 +18,7 @@ def may_round_weights(op: Op) -> bool:
     return op.x.dtype in (F16, BF16) and coarse and not op.x.compute_block
 
 
-def rounding_slack(op: Op) -> float:
+def rounding_tolerance(op: Op) -> float:
     """For a matmul on sampled inputs, whose signs are mixed."""
     if op.kind != "matmul":
         return 0.0
@@ -30,10 +30,10 @@ def rounding_slack(op: Op) -> float:
 
 def error_bound(op: Op, k: int) -> float:
     """For any inputs, with k products in a sum."""
-    if not op.is_product or op.sum_type.is_integer:
+    if not op.is_gemm or op.sum_type.is_integer:
         return 0.0
     if op.x.dtype.is_fp8:
         return _LOSS_OF_FP8
     if op.format and not may_round_weights(op):
         return _LOSS_OF_A_PIECE
-    return rounding_slack(op) + k * _LOSS_OF_A_PRODUCT if op.x.dtype in (F16, BF16) else 0.0
+    return rounding_tolerance(op) + k * _LOSS_OF_A_PRODUCT if op.x.dtype in (F16, BF16) else 0.0

@@ -1,26 +1,26 @@
-"""The legal ways to run a problem, the cost model's favourite first."""
+"""The legal ways to run a problem, the cost model's default first."""
 
 import itertools
 from collections.abc import Iterator
 
 from kgen.errors import TargetError
+from kgen.ir.op import Op
+from kgen.ir.problem import Choice, MatrixShape
 from kgen.packing.offsets import Folding, usual_folding
-from kgen.schedule.choice import Choice, Shape
 from kgen.schedule.cuda.cost import microseconds
-from kgen.schedule.cuda.launches import Kernel, ceil_div
+from kgen.schedule.cuda.launches import CudaKernel, ceil_div
 from kgen.schedule.cuda.machine import usual_machine
-from kgen.schedule.cuda.problem import Problem, check_supported
+from kgen.schedule.cuda.problem import DenseCall, check_supported
 from kgen.schedule.cuda.steps import steps_for
 from kgen.schedule.cuda.tiles import K_BYTES, MMA_SHAPES, SLAB_SHAPES, SLAB_SPLITS, WGMMA_SHAPES, WGMMA_SLAB_SHAPES
 from kgen.spec.dtypes import BF16
-from kgen.spec.op import Op
 
 _SPLITS = (1, 2, 3, 4, 6, 8, 12, 16)
 _MOST_OF_A_KIND = 12
 _MOST_STAGES = 8
 
 
-def candidates(problem: Problem, algorithms: int = 0) -> list[Choice]:
+def candidates(problem: DenseCall, algorithms: int = 0) -> list[Choice]:
     """`algorithms` is how many cuBLASLt has for `problem.gemm`."""
     op = problem.op
     if op.kind != "matmul":
@@ -35,7 +35,7 @@ def candidates(problem: Problem, algorithms: int = 0) -> list[Choice]:
     return sorted(kept, key=lambda choice: microseconds(problem, choice))
 
 
-def generated_choices(problem: Problem) -> list[Choice]:
+def generated_choices(problem: DenseCall) -> list[Choice]:
     """All that fit the machine and the spec's `launch`."""
     op, machine = problem.op, problem.machine
     choices = list(_slab_choices(problem, "slabs", SLAB_SHAPES)) if op.format else []
@@ -52,13 +52,13 @@ def generated_choices(problem: Problem) -> list[Choice]:
     ]
 
 
-def _splits(problem: Problem, tiles: int, steps: int) -> tuple[int, ...]:
+def _splits(problem: DenseCall, tiles: int, steps: int) -> tuple[int, ...]:
     """K is divided only to give idle multiprocessors work."""
     most = min(steps, ceil_div(4 * problem.machine.multiprocessors, tiles))
     return problem.op.allowed("cuda", "split") or tuple(split for split in _SPLITS if split <= max(most, 1))
 
 
-def _slab_choices(problem: Problem, kernel: str, shapes: tuple[tuple[int, int, int, int], ...]) -> Iterator[Choice]:
+def _slab_choices(problem: DenseCall, kernel: str, shapes: tuple[tuple[int, int, int, int], ...]) -> Iterator[Choice]:
     (m, n, k), machine = problem.shape, problem.machine
     for tile_m, tile_n, warp_tiles, warps_k in shapes:
         settings = {"tile_m": tile_m, "tile_n": tile_n, "warp_tiles": warp_tiles, "warps_k": warps_k}
@@ -72,7 +72,7 @@ def _slab_choices(problem: Problem, kernel: str, shapes: tuple[tuple[int, int, i
                 yield choice
 
 
-def _dense_choices(problem: Problem, kernel: str, shapes: tuple[tuple[int, int], ...]) -> Iterator[Choice]:
+def _dense_choices(problem: DenseCall, kernel: str, shapes: tuple[tuple[int, int], ...]) -> Iterator[Choice]:
     (m, n, _), machine = problem.shape, problem.machine
     k_tiles = ceil_div(problem.row_bytes, K_BYTES)
     for tile_m, tile_n in shapes:
@@ -90,7 +90,7 @@ def _dense_choices(problem: Problem, kernel: str, shapes: tuple[tuple[int, int],
             yield from (Choice.of(kernel, **settings, split=split) for settings in fitting for split in splits)
 
 
-def usual_kernels(op: Op, arch: str) -> list[Kernel]:
+def usual_kernels(op: Op, arch: str) -> list[CudaKernel]:
     """The kernels that a layer of 4096 by 4096 runs: on one row, and for plain weights on many too."""
     machine = usual_machine(arch)
     check_supported(op, machine)
@@ -98,9 +98,9 @@ def usual_kernels(op: Op, arch: str) -> list[Kernel]:
         op = op.with_x_dtype(BF16)
     block = op.format.weights if op.format else 1
     is_integer = op.kind == "matmul" and op.x.dtype.is_integer
-    kernels: list[Kernel] = []
+    kernels: list[CudaKernel] = []
     for m in (1, 4096) if op.kind == "matmul" and not op.format else (1,):
-        shape = Shape(m, 4096, 1 if op.kind == "elementwise" else ceil_div(4096, block) * block)
-        problem = Problem(op, shape, machine, usual_folding(op) if is_integer else Folding())
+        shape = MatrixShape(m, 4096, 1 if op.kind == "elementwise" else ceil_div(4096, block) * block)
+        problem = DenseCall(op, shape, machine, usual_folding(op) if is_integer else Folding())
         kernels += steps_for(problem, candidates(problem)[0]).kernels
     return list(dict.fromkeys(kernels))

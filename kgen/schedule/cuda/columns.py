@@ -9,16 +9,16 @@ from kgen.schedule.cuda.launches import (
     WORKSPACE,
     WORKSPACE_ALIGNMENT,
     Argument,
-    Buffer,
+    BufferArgument,
+    CudaKernel,
     Gemm,
-    Kernel,
     Launch,
-    Steps,
+    LaunchSequence,
     TensorMap,
     ceil_div,
     round_up,
 )
-from kgen.schedule.cuda.problem import Problem
+from kgen.schedule.cuda.problem import DenseCall
 
 COLUMNS = "@columns"  # int32: for each column that the gather writes, the one that it reads, or -1 for a zero
 
@@ -30,17 +30,20 @@ class GatherTiles:
     rows = 4  # that a thread gathers its column of
 
 
-def with_gather(steps: Steps, problem: Problem, k: int) -> Steps:
+def with_gather(steps: LaunchSequence, problem: DenseCall, k: int) -> LaunchSequence:
     """`steps` are for `problem`, whose K is that of the sorted columns. The caller's x, or dequantized y, has `k`."""
     op, (m, n, depth) = problem.op, problem.shape
     is_output = op.kind == "dequantize"
     tensor, rows = (op.output, n) if is_output else (op.x, m)
-    given, staged = Buffer(tensor.name), Buffer(WORKSPACE, round_up(steps.workspace_bytes, WORKSPACE_ALIGNMENT))
+    given, staged = (
+        BufferArgument(tensor.name),
+        BufferArgument(WORKSPACE, round_up(steps.workspace_bytes, WORKSPACE_ALIGNMENT)),
+    )
 
     def moved(argument: Any) -> Any:
         if isinstance(argument, TensorMap):
             return replace(argument, buffer=moved(argument.buffer))
-        is_given = isinstance(argument, Buffer) and argument.name == tensor.name
+        is_given = isinstance(argument, BufferArgument) and argument.name == tensor.name
         return replace(staged, offset=staged.offset + argument.offset) if is_given else argument
 
     others = [
@@ -50,11 +53,11 @@ def with_gather(steps: Steps, problem: Problem, k: int) -> Steps:
         for step in steps.steps
     ]
     (source, source_k), (out, out_k) = ((staged, depth), (given, k)) if is_output else ((given, k), (staged, depth))
-    arguments: dict[str, Argument] = {"source": source, "out": out, "columns": Buffer(COLUMNS)}
+    arguments: dict[str, Argument] = {"source": source, "out": out, "columns": BufferArgument(COLUMNS)}
     arguments |= {"rows": rows, "source_k": source_k, "k": out_k}
     tiles = GatherTiles(tensor.dtype.size)
     fields = tuple((name, FIELD_KINDS[type(argument)]) for name, argument in arguments.items())
-    kernel = Kernel("gather_columns", problem.machine.arch, tiles, None, Folding(), fields)
+    kernel = CudaKernel("gather_columns", problem.machine.arch, tiles, None, Folding(), fields)
     gather = Launch(kernel, arguments, ceil_div(ceil_div(rows, tiles.rows) * out_k, tiles.threads), tiles.threads)
     return replace(
         steps,

@@ -4,10 +4,10 @@ The constants are a least-squares fit to the times of all candidates at Llama's 
 tools/fit_gpu_costs.py fits those of the kernels for weight formats again.
 """
 
+from kgen.ir.problem import Choice
 from kgen.packing.slabs import DEPTH, ROWS
-from kgen.schedule.choice import Choice
 from kgen.schedule.cuda.launches import ceil_div
-from kgen.schedule.cuda.problem import Problem
+from kgen.schedule.cuda.problem import DenseCall
 from kgen.schedule.cuda.tiles import K_BYTES, SlabTiles, WgmmaSlabTiles, WgmmaTiles
 
 _SCHEDULERS = 4
@@ -52,7 +52,7 @@ _SCALED_BLOCK_US = 0.32
 _SCALED_GATHER_CYCLES = 0.83
 
 
-def microseconds(problem: Problem, choice: Choice) -> float:
+def microseconds(problem: DenseCall, choice: Choice) -> float:
     if choice.kernel.endswith("slabs"):
         return _slabs(problem, choice)
     time = _library(problem, choice) if choice.kernel == "cublaslt" else _dense(problem, choice)
@@ -67,21 +67,21 @@ def _slowest(*times: float) -> float:
     return sum(time**4 for time in times) ** (1 / 4)
 
 
-def _pass_over(problem: Problem, size: float) -> float:
+def _pass_over(problem: DenseCall, size: float) -> float:
     return _LAUNCH_US + size / problem.machine.bytes_per_us
 
 
-def _finishing(problem: Problem, parts: int) -> float:
+def _finishing(problem: DenseCall, parts: int) -> float:
     m, n, _ = problem.shape
     return _pass_over(problem, m * n * _SUM_BYTES * parts)
 
 
-def _operand_time(problem: Problem) -> float:
+def _operand_time(problem: DenseCall) -> float:
     m, n, _ = problem.shape
     return ((m + n) * problem.row_bytes + m * n * problem.op.output.dtype.size) / problem.machine.bytes_per_us
 
 
-def _library(problem: Problem, choice: Choice) -> float:
+def _library(problem: DenseCall, choice: Choice) -> float:
     (m, n, _), machine, gemm = problem.shape, problem.machine, problem.gemm
     rate = machine.peak_rate * _LIBRARY_SHARE * machine.multiprocessors * machine.cycles_per_us
     multiplying = (max(m, 64) + _LIBRARY_EXTRA_ROWS) * n * problem.row_bytes / 2 / rate
@@ -93,7 +93,7 @@ def _library(problem: Problem, choice: Choice) -> float:
     return time * (1 + choice["algorithm"] / 10)
 
 
-def _dense(problem: Problem, choice: Choice) -> float:
+def _dense(problem: DenseCall, choice: Choice) -> float:
     (m, n, _), machine, tiles = problem.shape, problem.machine, problem.dense_tiles(choice)
     split, rows = choice["split"], min(m, tiles.tile_m)
     steps = ceil_div(ceil_div(problem.row_bytes, K_BYTES), split)
@@ -124,7 +124,7 @@ def _decoding(tiles: SlabTiles) -> float:
     return 40 + {16: 4 + 7 * len(layout.planes), 4: 18, 8: 36}[layout.cell] * DEPTH / 16
 
 
-def _exact_wave(problem: Problem, tiles: SlabTiles, blocks: int, slabs: int) -> float:
+def _exact_wave(problem: DenseCall, tiles: SlabTiles, blocks: int, slabs: int) -> float:
     """The time of `blocks` side by side on one multiprocessor, each with `slabs` of K."""
     layout, operand, machine = tiles.layout, tiles.operand, problem.machine
     rows, steps, octets = min(problem.shape.m, tiles.tile_m), DEPTH // 16, tiles.tile_m // 8
@@ -143,7 +143,7 @@ def _exact_wave(problem: Problem, tiles: SlabTiles, blocks: int, slabs: int) -> 
     return _BLOCK_US + gathering + _slowest(busy, rounds * _SLAB_LATENCY_US)
 
 
-def _scaled_wave(problem: Problem, tiles: SlabTiles, blocks: int, slabs: int) -> float:
+def _scaled_wave(problem: DenseCall, tiles: SlabTiles, blocks: int, slabs: int) -> float:
     layout, machine, rows = tiles.layout, problem.machine, min(problem.shape.m, tiles.tile_m)
     instructions = _decoding(tiles) + 7 * DEPTH / 16 + layout.pieces * (2 + 8 * bool(layout.offsets))
     issuing = _SCALED_ISSUE_CYCLES * instructions / _SCHEDULERS * (1 + _SCALED_IDLE_WARPS / (blocks * tiles.warps_n))
@@ -154,7 +154,7 @@ def _scaled_wave(problem: Problem, tiles: SlabTiles, blocks: int, slabs: int) ->
     return _SCALED_BLOCK_US + gathering + _slowest(busy, slabs * _SCALED_LATENCY_US)
 
 
-def _slabs(problem: Problem, choice: Choice) -> float:
+def _slabs(problem: DenseCall, choice: Choice) -> float:
     (m, n, k), machine, tiles = problem.shape, problem.machine, problem.slab_tiles(choice)
     split = choice["split"]
     cluster = split if machine.has_clusters else 1

@@ -4,9 +4,9 @@ from collections.abc import Hashable, Mapping
 from dataclasses import dataclass
 from typing import Literal
 
+from kgen.ir.op import Op
 from kgen.packing.offsets import Folding
 from kgen.spec.dtypes import DType
-from kgen.spec.op import Op
 
 # Buffers that are not slots. No tensor's name can start like these.
 WORKSPACE = "@workspace"
@@ -22,7 +22,7 @@ LIBRARY_WORKSPACE = 32 << 20  # the most that cuBLASLt may ask for
 
 
 @dataclass(frozen=True)
-class Buffer:
+class BufferArgument:
     name: str | None  # None is a null pointer
     offset: int = 0
 
@@ -38,19 +38,19 @@ class Scalar:
 class TensorMap:
     """Rows of bytes that TMA reads in swizzled boxes, with zeros beyond the edges."""
 
-    buffer: Buffer
+    buffer: BufferArgument
     rows: int
     row_bytes: int
     box_rows: int
 
 
-Argument = TensorMap | Buffer | Scalar | int
+Argument = TensorMap | BufferArgument | Scalar | int
 FieldKind = Literal["map", "pointer", "long", "float", "int"]
-FIELD_KINDS: dict[type, FieldKind] = {TensorMap: "map", Buffer: "pointer", Scalar: "float", int: "int"}
+FIELD_KINDS: dict[type, FieldKind] = {TensorMap: "map", BufferArgument: "pointer", Scalar: "float", int: "int"}
 
 
 @dataclass(frozen=True)
-class Kernel:
+class CudaKernel:
     """All that a kernel's source depends on."""
 
     skeleton: str
@@ -63,7 +63,7 @@ class Kernel:
 
 @dataclass(frozen=True)
 class Launch:
-    kernel: Kernel
+    kernel: CudaKernel
     arguments: Mapping[str, Argument]
     blocks: int
     threads: int
@@ -91,21 +91,21 @@ class Gemm:
 
     problem: GemmProblem
     algorithm: int  # by rank in the library's heuristic
-    x: Buffer
-    w: Buffer
-    out: Buffer
+    x: BufferArgument
+    w: BufferArgument
+    out: BufferArgument
     x_scale: str | None = None
     w_scale: str | None = None
 
 
 @dataclass(frozen=True)
-class Steps:
+class LaunchSequence:
     steps: tuple[Launch | Gemm, ...]
     workspace_bytes: int  # from an aligned start
     aligned_slots: tuple[str, ...]  # those that must start on 16 bytes
 
     @property
-    def kernels(self) -> tuple[Kernel, ...]:
+    def kernels(self) -> tuple[CudaKernel, ...]:
         return tuple(step.kernel for step in self.steps if isinstance(step, Launch))
 
 

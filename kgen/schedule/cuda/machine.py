@@ -6,7 +6,7 @@ from kgen.errors import TargetError
 
 
 @dataclass(frozen=True)
-class Machine:
+class GpuMachine:
     arch: str
     multiprocessors: int
     shared_bytes: int  # the most that one block can have
@@ -33,12 +33,12 @@ class Machine:
 _USUAL = {
     machine.arch: machine
     for machine in (
-        Machine("sm_80", 108, 163 << 10, 1.8e6, 1410, 1024, 1024),
-        Machine("sm_86", 84, 99 << 10, 0.7e6, 1700, 256, 256),
-        Machine("sm_89", 142, 99 << 10, 0.8e6, 2500, 256, 256),
-        Machine("sm_90a", 132, 227 << 10, 3.0e6, 1750, 1280, 2048),
-        Machine("sm_100a", 148, 227 << 10, 7.0e6, 1850, 1024, 4096),
-        Machine("sm_120", 170, 99 << 10, 1.6e6, 2400, 256, 256),
+        GpuMachine("sm_80", 108, 163 << 10, 1.8e6, 1410, 1024, 1024),
+        GpuMachine("sm_86", 84, 99 << 10, 0.7e6, 1700, 256, 256),
+        GpuMachine("sm_89", 142, 99 << 10, 0.8e6, 2500, 256, 256),
+        GpuMachine("sm_90a", 132, 227 << 10, 3.0e6, 1750, 1280, 2048),
+        GpuMachine("sm_100a", 148, 227 << 10, 7.0e6, 1850, 1024, 4096),
+        GpuMachine("sm_120", 170, 99 << 10, 1.6e6, 2400, 256, 256),
     )
 }
 
@@ -52,10 +52,10 @@ def arch_name(major: int, minor: int) -> str:
     return f"{name}a" if f"{name}a" in _USUAL else name
 
 
-def usual_machine(arch: str) -> Machine:
+def usual_machine(arch: str) -> GpuMachine:
     """For an architecture that is not listed, the figures are those of the nearest earlier one."""
     digits = arch.removeprefix("sm_").removesuffix("a")
     if not (arch.startswith("sm_") and digits.isascii() and digits.isdigit()) or int(digits) < 80:
         raise TargetError(f"kgen has no CUDA kernels for {arch!r}. It needs sm_80 or later: {', '.join(_USUAL)}")
     nearest = [machine for machine in _USUAL.values() if machine.capability <= int(digits)][-1]
-    return Machine(**{**vars(nearest), "arch": arch})
+    return GpuMachine(**{**vars(nearest), "arch": arch})

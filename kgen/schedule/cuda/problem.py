@@ -4,18 +4,18 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from kgen.errors import TargetError
+from kgen.formats.normal import normal_form
+from kgen.ir.epilogue import ACC
+from kgen.ir.op import Op
+from kgen.ir.problem import Choice, MatrixShape
 from kgen.packing.cuda import padded
-from kgen.packing.normal import normal_form
 from kgen.packing.offsets import Folding
 from kgen.packing.slabs import SlabLayout, slab_layout
-from kgen.schedule.choice import Choice, Shape
 from kgen.schedule.cuda.accuracy import may_round_weights
 from kgen.schedule.cuda.launches import GemmProblem
-from kgen.schedule.cuda.machine import Machine
-from kgen.schedule.cuda.tiles import MmaTiles, Operand, SlabTiles, WgmmaSlabTiles, WgmmaTiles
+from kgen.schedule.cuda.machine import GpuMachine
+from kgen.schedule.cuda.tiles import MmaOperand, MmaTiles, SlabTiles, WgmmaSlabTiles, WgmmaTiles
 from kgen.spec.dtypes import BF16, F16, F32, I8, I32, DType
-from kgen.spec.epilogue import ACC
-from kgen.spec.op import Op
 
 _DECODES_FIRST_FROM = 33  # rows. Under this, writing all weights out costs more than the whole product
 
@@ -25,16 +25,16 @@ def weight_layout(op: Op) -> SlabLayout:
     return slab_layout(normal_form(op.w.format), op.x.compute_block)
 
 
-def check_supported(op: Op, machine: Machine) -> None:
+def check_supported(op: Op, machine: GpuMachine) -> None:
     if machine.capability < 89 and op.kind == "matmul" and op.x.dtype.is_fp8:
         raise TargetError(f"{op.name} multiplies FP8, which {machine.arch} cannot do. It needs sm_89 or later")
 
 
 @dataclass(frozen=True)
-class Problem:
+class DenseCall:
     op: Op
-    shape: Shape
-    machine: Machine
+    shape: MatrixShape
+    machine: GpuMachine
     folding: Folding = Folding()  # noqa: RUF009 (frozen)
     weights_fit_f16: bool = True
 
@@ -43,13 +43,13 @@ class Problem:
         return weight_layout(self.op)
 
     @cached_property
-    def operand(self) -> Operand:
+    def operand(self) -> MmaOperand:
         x = self.op.x
         if x.compute_block:
-            return Operand(BF16, planes=1, scaled=True, rounds_levels=False)
+            return MmaOperand(BF16, planes=1, scaled=True, rounds_levels=False)
         if x.dtype == F32:
-            return Operand(BF16, planes=3, scaled=False, rounds_levels=False)
-        return Operand(x.dtype, planes=1, scaled=False, rounds_levels=may_round_weights(self.op))
+            return MmaOperand(BF16, planes=3, scaled=False, rounds_levels=False)
+        return MmaOperand(x.dtype, planes=1, scaled=False, rounds_levels=may_round_weights(self.op))
 
     @property
     def rounds_weights(self) -> bool:

@@ -4,40 +4,31 @@ from collections.abc import Hashable
 from dataclasses import replace
 from typing import Any
 
+from kgen.ir.epilogue import epilogue
+from kgen.ir.op import Op, Slot
+from kgen.ir.problem import Choice
 from kgen.packing.cuda import padded
 from kgen.packing.offsets import Folding
 from kgen.packing.slabs import DEPTH, ROWS
-from kgen.schedule.choice import Choice
 from kgen.schedule.cuda import launches as names
 from kgen.schedule.cuda.launches import (
     FIELD_KINDS,
     Argument,
-    Buffer,
+    BufferArgument,
+    CudaKernel,
     Gemm,
-    Kernel,
     Launch,
+    LaunchSequence,
     Scalar,
-    Steps,
     TensorMap,
     ceil_div,
     round_up,
 )
-from kgen.schedule.cuda.problem import Problem
-from kgen.schedule.cuda.tiles import (
-    K_BYTES,
-    RUN,
-    WARP,
-    DecodeTiles,
-    MmaTiles,
-    RowTiles,
-    SplitTiles,
-    WgmmaTiles,
-)
+from kgen.schedule.cuda.problem import DenseCall
+from kgen.schedule.cuda.tiles import K_BYTES, RUN, WARP, DecodeTiles, MmaTiles, RowTiles, SplitTiles, WgmmaTiles
 from kgen.spec.dtypes import U8
-from kgen.spec.epilogue import epilogue
-from kgen.spec.op import Op, Slot
 
-_NOTHING = Buffer(None)
+_NOTHING = BufferArgument(None)
 _MAX_INT = 2**31 - 2**16
 
 
@@ -52,22 +43,22 @@ def epilogue_slots(op: Op, folding: Folding) -> tuple[Slot, ...]:
     return tuple(slot for slot in op.input_slots if slot.name in read)
 
 
-def steps_for(problem: Problem, choice: Choice) -> Steps:
-    writer = _Writer(problem)
+def steps_for(problem: DenseCall, choice: Choice) -> LaunchSequence:
+    writer = _LaunchWriter(problem)
     match problem.op.kind:
         case "elementwise":
             writer.elementwise()
         case "dequantize":
-            writer.decode(Buffer(problem.op.output.name), problem.shape.k, problem.shape.n, exact=True)
+            writer.decode(BufferArgument(problem.op.output.name), problem.shape.k, problem.shape.n, exact=True)
         case _ if choice.kernel.endswith("slabs"):
             writer.slabs(choice)
         case _:
             writer.dense(choice)
-    return Steps(tuple(writer.steps), writer.workspace_bytes, tuple(writer.aligned_slots))
+    return LaunchSequence(tuple(writer.steps), writer.workspace_bytes, tuple(writer.aligned_slots))
 
 
-class _Writer:
-    def __init__(self, problem: Problem) -> None:
+class _LaunchWriter:
+    def __init__(self, problem: DenseCall) -> None:
         self.problem = problem
         self.op = problem.op
         self.m, self.n, self.k = problem.shape
@@ -75,12 +66,12 @@ class _Writer:
         self.workspace_bytes = 0
         self.aligned_slots: list[str] = []
         self.row_sums = _NOTHING
-        self.offset = Buffer(names.OFFSET)
+        self.offset = BufferArgument(names.OFFSET)
 
-    def reserve(self, size: int) -> Buffer:
+    def reserve(self, size: int) -> BufferArgument:
         start = self.workspace_bytes
         self.workspace_bytes += round_up(size, names.WORKSPACE_ALIGNMENT)
-        return Buffer(names.WORKSPACE, start)
+        return BufferArgument(names.WORKSPACE, start)
 
     def launch(
         self, skeleton: str, tiles: Hashable, arguments: dict[str, Argument], finishes: bool = False, **grid: Any
@@ -93,22 +84,22 @@ class _Writer:
         op, folding = (self.op, self.problem.folding) if finishes else (None, Folding())
         if op and op.format and not skeleton.endswith("slabs"):
             op = replace(op, name="decoded")  # so that all formats share this kernel
-        kernel = Kernel(skeleton, self.problem.machine.arch, tiles, op, folding, fields)
+        kernel = CudaKernel(skeleton, self.problem.machine.arch, tiles, op, folding, fields)
         self.steps.append(Launch(kernel, arguments, **grid))
 
     def epilogue_arguments(self) -> dict[str, Argument]:
         op, folding = self.op, self.problem.folding
         arguments: dict[str, Argument] = {"m": self.m, "n": self.n}
         for slot in (*epilogue_slots(op, folding), *op.output_slots):
-            arguments[f"{slot.name}_data"] = Buffer(slot.name)
+            arguments[f"{slot.name}_data"] = BufferArgument(slot.name)
             if not slot.layout:
                 arguments[f"{slot.name}_value"] = Scalar(slot.name)
         if op.kind == "matmul" and op.x.dtype.is_integer:
             arguments["offsets"] = self.offset
             if folding.x_zero_point:
-                arguments["column_sums"] = Buffer(names.COLUMN_SUMS)
+                arguments["column_sums"] = BufferArgument(names.COLUMN_SUMS)
             if folding.row_sums:
-                arguments |= {"row_sums": self.row_sums, "weight_zeros": Buffer(names.W_ZERO_POINT)}
+                arguments |= {"row_sums": self.row_sums, "weight_zeros": BufferArgument(names.W_ZERO_POINT)}
         return arguments
 
     def elementwise(self) -> None:
@@ -136,18 +127,18 @@ class _Writer:
         if parts:
             self.stream(RowTiles(RUN, 128, reads_sums=True), sums | {"parts": parts})
 
-    def decode(self, out: Buffer, pitch: int, rows: int, exact: bool) -> None:
+    def decode(self, out: BufferArgument, pitch: int, rows: int, exact: bool) -> None:
         layout = self.problem.layout
         tiles = DecodeTiles(layout, self.op.output.dtype if exact else self.op.x.dtype, exact)
         slabs = layout.slabs(self.k)
         count = ceil_div(self.n, ROWS) * slabs
-        arguments: dict[str, Argument] = {"w": Buffer(names.PACKED), "out": out}
+        arguments: dict[str, Argument] = {"w": BufferArgument(names.PACKED), "out": out}
         arguments |= {"n": rows, "k": self.k, "pitch": pitch, "slabs": slabs}
         self.launch("decode", tiles, arguments, blocks=ceil_div(count, tiles.warps), threads=tiles.threads)
 
-    def dense_activations(self, flip: bool) -> Buffer:
+    def dense_activations(self, flip: bool) -> BufferArgument:
         """x in aligned rows, and its row sums if the epilogue needs them."""
-        x, pitch, size = Buffer(self.op.x.name), self.problem.row_bytes, self.k * self.op.x.dtype.size
+        x, pitch, size = BufferArgument(self.op.x.name), self.problem.row_bytes, self.k * self.op.x.dtype.size
         staged = self.reserve(self.m * pitch) if flip or pitch != size else _NOTHING
         if self.problem.folding.row_sums:
             self.row_sums = self.reserve(self.m * 4)
@@ -161,7 +152,7 @@ class _Writer:
         self.aligned_slots.append(self.op.x.name)
         return x
 
-    def boxes_of_x(self, x: Buffer, row_bytes: int, tile_m: int) -> dict[str, Argument]:
+    def boxes_of_x(self, x: BufferArgument, row_bytes: int, tile_m: int) -> dict[str, Argument]:
         """TMA is slow to fill rows past the end with zeros, so a box has no more rows than x."""
         rows = min(tile_m, self.m)
         return {"x": TensorMap(x, self.m, row_bytes, rows), "box_rows": rows}
@@ -169,12 +160,12 @@ class _Writer:
     def dense(self, choice: Choice) -> None:
         problem, pitch = self.problem, self.problem.row_bytes
         flip = choice.kernel == "cublaslt" and self.op.x.dtype == U8
-        x, w = self.dense_activations(flip), Buffer(names.PACKED)
+        x, w = self.dense_activations(flip), BufferArgument(names.PACKED)
         if self.op.w.format:
             w = self.reserve(padded(self.n) * pitch)
             self.decode(w, pitch // 2, padded(self.n), exact=False)
         if choice.kernel == "cublaslt":
-            self.offset = Buffer(names.FLIPPED_OFFSET if flip else names.OFFSET)
+            self.offset = BufferArgument(names.FLIPPED_OFFSET if flip else names.OFFSET)
             self.library(choice["algorithm"], x, w)
             return
 
@@ -197,16 +188,16 @@ class _Writer:
         self.launch(choice.kernel, tiles, arguments | {"tiles_m": tiles_m}, finishes=True, **grid)
         self.finish(sums, parts)
 
-    def library(self, algorithm: int, x: Buffer, w: Buffer) -> None:
+    def library(self, algorithm: int, x: BufferArgument, w: BufferArgument) -> None:
         gemm, op = self.problem.gemm, self.op
         assert gemm
         if self.problem.library_finishes:
             x_scale, w_scale = (slot.name if slot else None for slot in (op.x.scale, op.w.scale))
-            self.steps.append(Gemm(gemm, algorithm, x, w, Buffer(op.output.name), x_scale, w_scale))
+            self.steps.append(Gemm(gemm, algorithm, x, w, BufferArgument(op.output.name), x_scale, w_scale))
             self.aligned_slots += [op.output.name, *([x_scale] if x_scale and gemm.vector_scales else [])]
             return
         sums = self.partial_sums(1)
-        assert isinstance(sums["sums"], Buffer)
+        assert isinstance(sums["sums"], BufferArgument)
         self.steps.append(Gemm(gemm, algorithm, x, w, sums["sums"]))
         self.finish(sums, 1)
 
@@ -215,7 +206,7 @@ class _Writer:
         x, layout, operand = self.op.x, self.problem.layout, self.problem.operand
         if not operand.scaled and x.dtype == operand.dtype and layout.group == layout.padded_group and self.k % 8 == 0:
             self.aligned_slots.append(x.name)
-            return {"x": Buffer(x.name), "depth": self.k}
+            return {"x": BufferArgument(x.name), "depth": self.k}
         depth = layout.slabs(self.k) * DEPTH
         staged: dict[str, Argument] = {"x": self.reserve(operand.planes * self.m * depth * 2), "depth": depth}
         if operand.scaled:
@@ -224,7 +215,7 @@ class _Writer:
         if depth:
             tiles = SplitTiles(x.dtype, operand, layout.group, layout.padded_group, layout.piece, x.compute_block)
             blocks = ceil_div(self.m * depth // RUN, tiles.threads)
-            arguments: dict[str, Argument] = {**staged, "source": Buffer(x.name), "m": self.m, "k": self.k}
+            arguments: dict[str, Argument] = {**staged, "source": BufferArgument(x.name), "m": self.m, "k": self.k}
             self.launch("split_x", tiles, arguments, blocks=blocks, threads=tiles.threads)
         return staged
 
@@ -236,12 +227,12 @@ class _Writer:
         parts = split if split > cluster else 0
         sums = self.partial_sums(parts)
         tiles_m = ceil_div(self.m, tiles.tile_m)
-        arguments: dict[str, Argument] = {**activations, **sums, "w": Buffer(names.PACKED)}
+        arguments: dict[str, Argument] = {**activations, **sums, "w": BufferArgument(names.PACKED)}
         arguments["slabs"] = tiles.layout.slabs(self.k)
         arguments |= {"split": split, "tiles_m": tiles_m}
         if choice.kernel == "wgmma_slabs":
             x, depth = activations["x"], arguments.pop("depth")
-            assert isinstance(x, Buffer) and isinstance(depth, int)
+            assert isinstance(x, BufferArgument) and isinstance(depth, int)
             arguments |= self.boxes_of_x(x, 2 * depth, tiles.tile_m)
         blocks = tiles_m * ceil_div(self.n, tiles.tile_n) * split
         grid = {"blocks": blocks, "threads": tiles.threads, "shared_bytes": tiles.shared_bytes(cluster)}

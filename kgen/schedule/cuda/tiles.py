@@ -133,7 +133,7 @@ class WgmmaTiles(DenseTiles):
 
 
 @dataclass(frozen=True)
-class Operand:
+class MmaOperand:
     """Activations as the slab kernel multiplies them."""
 
     dtype: DType  # f16 or bf16
@@ -147,7 +147,7 @@ class SlabTiles:
     """Weights in a format, decoded in registers."""
 
     layout: SlabLayout
-    operand: Operand
+    operand: MmaOperand
     tile_m: int
     tile_n: int
     warp_tiles: int  # slabs, along N, that a warp multiplies at once
@@ -266,7 +266,7 @@ class SplitTiles:
     """Float activations made ready for the slab kernel."""
 
     x_type: DType
-    operand: Operand
+    operand: MmaOperand
     group: int
     padded_group: int
     piece: int

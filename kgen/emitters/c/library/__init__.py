@@ -7,16 +7,17 @@ from collections.abc import Mapping, Sequence
 from functools import cache
 
 import kgen
+from kgen.emitters.c import blocking, iterator_tiles
+from kgen.emitters.c import iterator_record as iterator
+from kgen.emitters.c.isa import ISAS
+from kgen.emitters.c.job import ALIGNMENT, MOST_THREADS
 from kgen.emitters.c.library.interface import STATUSES, X_TYPES, interface, why_left_out
 from kgen.emitters.c.library.records import op_records, tag
 from kgen.emitters.c.unit import render, unit
 from kgen.emitters.source import Source
-from kgen.schedule.cpu import blocking, walk, walk_tiles
-from kgen.schedule.cpu.isa import ISAS
-from kgen.schedule.cpu.job import ALIGNMENT, MOST_THREADS
-from kgen.spec.geometry import MAX_AXES
-from kgen.spec.op import Op
-from kgen.spec.sizes import MAX_SIZE
+from kgen.ir.op import Op
+from kgen.ir.problem import MAX_AXES
+from kgen.ir.shapes import MAX_SIZE
 
 __all__ = ["core_source", "header_text", "library_records", "named_kernels", "ops_source", "tag"]
 
@@ -38,10 +39,15 @@ def core_source() -> Source:
     """The same for every build."""
     records = {
         record.__name__: [f.name + f"[{MAX_AXES}]" * (f.type is not int) for f in dataclasses.fields(record)]
-        for record in (walk.Head, walk.Slide, walk.Operand)
+        for record in (iterator.Head, iterator.IteratorWindow, iterator.IteratorOperand)
     }
     limits = {"alignment": ALIGNMENT, "most_threads": MOST_THREADS, "max_size": MAX_SIZE, "axes": MAX_AXES}
-    context = {"blocking": blocking, "walk": walk, "walk_tiles": walk_tiles, "walk_records": records}
+    context = {
+        "blocking": blocking,
+        "iterator": iterator,
+        "iterator_tiles": iterator_tiles,
+        "iterator_records": records,
+    }
     summary = "Checks, plans and runs the calls of a C program."
     return unit("library_core", summary, ISAS["portable"], "library/core", **_COMMON, **limits, **context)
 

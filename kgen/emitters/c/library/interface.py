@@ -4,10 +4,10 @@ import re
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from kgen.ir.op import Op, Slot
 from kgen.spec.dtypes import BF16, F16, F32, I32, U8
 from kgen.spec.format_bits import FLOAT_DTYPES
 from kgen.spec.format_layout import BLOCKS, Part
-from kgen.spec.op import Op, Slot
 
 X_TYPES = (F32, F16, BF16)
 
@@ -49,7 +49,7 @@ class Member:
     part: Part | None = None
 
 
-class Field(NamedTuple):
+class StructField(NamedTuple):
     declaration: str
     remark: str
 
@@ -60,11 +60,11 @@ class Function(NamedTuple):
     arguments: str  # that it passes on
 
 
-class Interface(NamedTuple):
+class LibraryInterface(NamedTuple):
     prefix: str
     summary: str
-    constants: list[Field]
-    tensors: list[Field]
+    constants: list[StructField]
+    tensors: list[StructField]
     functions: list[Function]
 
 
@@ -80,13 +80,13 @@ def members(op: Op) -> tuple[list[Member], list[Member]]:
     """Those that pack takes, which are all that `prepare` could; and those that run takes, with the outputs last."""
     followers = {tensor.name for tensor in (*op.inputs, op.output) if tensor.follows_x} | {op.x.name}
     constants, tensors = list[Member](), list[Member]()
-    (constants if op.is_product else tensors).extend(_stored(op))
+    (constants if op.is_gemm else tensors).extend(_stored(op))
     for slot in (*op.input_slots, *op.output_slots):
-        is_weights, is_output = op.is_product and slot == op.w.slot, slot in op.output_slots
+        is_weights, is_output = op.is_gemm and slot == op.w.slot, slot in op.output_slots
         role = "OUTPUT" if is_output else "WEIGHTS" if is_weights else "SCALE" if slot.role == "scale" else "DATA"
         dtype = "x_type" if slot.name in followers and len(op.x.choices) > 1 else slot.dtype
         layout = slot.layout[::-1] if is_weights and op.w.transposed else slot.layout
-        is_constant = op.is_product and "M" not in slot.layout and slot.name not in followers
+        is_constant = op.is_gemm and "M" not in slot.layout and slot.name not in followers
         (constants if is_constant else tensors).append(Member(slot, role, f"{dtype} [{', '.join(layout) or 1}]"))
     return constants, tensors
 
@@ -119,18 +119,18 @@ def _part_remark(part: Part, weights: int) -> str:
     return text + "; may be left out" * (part.default is not None)
 
 
-def _fields(given: list[Member]) -> list[Field]:
+def _fields(given: list[Member]) -> list[StructField]:
     fields, taken = [], set()
     for member in given:
         name = member.slot.name + "_" * bool(_RESERVED.fullmatch(member.slot.name))
         while name in taken:
             name += "_"
         taken.add(name)
-        fields.append(Field(f"kgen_{'output' if member.role == 'OUTPUT' else 'input'} {name};", member.remark))
+        fields.append(StructField(f"kgen_{'output' if member.role == 'OUTPUT' else 'input'} {name};", member.remark))
     return fields
 
 
-def interface(op: Op, is_complete: bool) -> Interface:
+def interface(op: Op, is_complete: bool) -> LibraryInterface:
     prefix, (constants, tensors) = f"kgen_{op.name}", members(op)
     room, passed = "void *workspace, size_t workspace_bytes", "workspace, workspace_bytes"
 
@@ -154,14 +154,14 @@ def interface(op: Op, is_complete: bool) -> Interface:
         ]
     else:
         functions = [query, function("run", [given, room], f"NULL, 0, tensors, {passed}")]
-    return Interface(prefix, _summary(op, is_complete), _fields(constants), _fields(tensors), functions)
+    return LibraryInterface(prefix, _summary(op, is_complete), _fields(constants), _fields(tensors), functions)
 
 
 def built_types(op: Op, is_complete: bool) -> list[Op]:
     """The op for each type of x that a build has."""
     if len(op.x.choices) < 2:
         return [op]
-    return [op.with_x_dtype(dtype) for dtype in (op.x.choices if is_complete or not op.is_product else [op.x.dtype])]
+    return [op.with_x_dtype(dtype) for dtype in (op.x.choices if is_complete or not op.is_gemm else [op.x.dtype])]
 
 
 def _summary(op: Op, is_complete: bool) -> str:

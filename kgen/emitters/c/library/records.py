@@ -5,24 +5,24 @@ from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
 from typing import Any
 
-from kgen.emitters.c import programs
-from kgen.emitters.c.kernels import matmul_sources
+from kgen.emitters.c import epilogue as c_epilogue
+from kgen.emitters.c import iterator_tiles
+from kgen.emitters.c.blocking import gemv_tile
+from kgen.emitters.c.decode import dequantize_source, pack_source
+from kgen.emitters.c.gemm import matmul_sources
+from kgen.emitters.c.isa import Isa, RegisterTile
+from kgen.emitters.c.iterator_kernels import iterated_sources
 from kgen.emitters.c.library.interface import X_TYPES, Member, built_types, members
-from kgen.emitters.c.nests import walked_sources
-from kgen.emitters.c.stored import dequantize_source, pack_source
+from kgen.emitters.c.method import Integers, method_for
+from kgen.emitters.c.packing.formats import PanelLayout, word_size
 from kgen.emitters.source import Source
-from kgen.packing.cpu import StripLayout, word_size
+from kgen.ir.epilogue import epilogue
+from kgen.ir.op import Op, Slot
+from kgen.ir.passes import operand_slots, passes_of
+from kgen.ir.problem import MatrixShape
 from kgen.packing.offsets import Folding, usual_folding
-from kgen.schedule.choice import Shape
-from kgen.schedule.cpu import walk_tiles
-from kgen.schedule.cpu.blocking import direct_tile
-from kgen.schedule.cpu.isa import Isa, Tile
-from kgen.schedule.cpu.method import Integers, method_for
-from kgen.schedule.cpu.passes import operand_slots, passes_of
-from kgen.spec.epilogue import epilogue
 from kgen.spec.format_bits import FLOAT_DTYPES
 from kgen.spec.format_layout import BLOCKS, TYPE_BITS, Part
-from kgen.spec.op import Op, Slot
 
 Fields = dict[str, Any]
 
@@ -34,7 +34,7 @@ def tag(source: Source) -> str:
 
 def op_records(op: Op, isa: Isa, is_complete: bool) -> tuple[str, list[Source]]:
     """An `op_record` for each type of x, as the entries of a list in C, and the kernels that they name."""
-    writers = [_Writer(one, isa, is_complete) for one in built_types(op, is_complete)]
+    writers = [_RecordWriter(one, isa, is_complete) for one in built_types(op, is_complete)]
     text = "\n".join(writer.text() for writer in writers)
     return text, list(dict.fromkeys(source for writer in writers for source in writer.sources))
 
@@ -77,12 +77,12 @@ def _part(part: Part, is_short: bool) -> str:
     )
 
 
-def _strip_terms(layout: StripLayout) -> list[tuple[int, int]]:
+def _panel_terms(layout: PanelLayout) -> list[tuple[int, int]]:
     far = ((factor.span, layout.lanes * word_size(factor)) for factor in layout.far_factors)
-    return [(layout.period, layout.record_bytes), *far]
+    return [(layout.super_block, layout.record_bytes), *far]
 
 
-class _Writer:
+class _RecordWriter:
     def __init__(self, op: Op, isa: Isa, is_complete: bool) -> None:
         self.op, self.isa, self.is_complete = op, isa, is_complete
         self.sources: list[Source] = []
@@ -127,7 +127,7 @@ class _Writer:
         """A matmul fills x up with zeros to a whole record, so a short last block must end within that record."""
         if not (fmt := self.op.format):
             return 1
-        is_filled = self.op.kind == "matmul" and method_for(self.op, self.isa).period % fmt.weights == 0
+        is_filled = self.op.kind == "matmul" and method_for(self.op, self.isa).super_block % fmt.weights == 0
         return fmt.k_multiple if is_filled else fmt.weights
 
     def _tensor(self, member: Member) -> str:
@@ -155,24 +155,24 @@ class _Writer:
         return {
             "kind": "KIND_DEQUANTIZE",
             "each": self.symbol("each", dequantize_source(op.format, op.output.dtype, self.isa)),
-            "period": 1,
-            "strip_bytes": _size((1, self.isa.lanes * op.output.dtype.size)),
+            "super_block": 1,
+            "panel_bytes": _size((1, self.isa.lanes * op.output.dtype.size)),
             "pack_scratch_bytes": _size(),
             "kernels": ["{0}"],
         }
 
     def _elementwise(self) -> Fields:
-        shape = Shape(64, 1024, 1)  # of a call that is large enough for every kind of work
-        op, geometry = walk_tiles.as_walked(self.op, shape)
-        sources, passes = dict(walked_sources(op, self.isa)), passes_of(op)
+        shape = MatrixShape(64, 1024, 1)  # of a call that is large enough for every kind of work
+        op, problem = iterator_tiles.as_iterated(self.op, shape)
+        sources, passes = dict(iterated_sources(op, self.isa)), passes_of(op)
         self.streamed = passes.streamed
         return {
             "kind": f"KIND_{op.kind.upper()}",
             "each": self.symbol("each", sources.pop("each")),
-            "work": int(walk_tiles.walk_for(op, geometry, self.isa, 1).head.work),
+            "work": int(iterator_tiles.iterator_for(op, problem, self.isa, 1).head.work),
             "kept": passes.kept,
             "has_parts": passes.has_parts,
-            "nanoseconds": walk_tiles.nanoseconds(op, geometry, self.isa) / (shape.m * shape.n),
+            "nanoseconds": iterator_tiles.nanoseconds(op, problem, self.isa) / (shape.m * shape.n),
             "kernels": [self._kernels(sources, list(map(self.index, operand_slots(op))))],
         }
 
@@ -183,9 +183,9 @@ class _Writer:
             "kind": f"KIND_{type(method).__name__.upper()}",
             "w": 0 if op.format else self.index(op.w.slot),
             "is_transposed": op.w.transposed,
-            "period": method.period,
+            "super_block": method.super_block,
             "products": isa.products,
-            "strip_bytes": _size((1, isa.lanes)),
+            "panel_bytes": _size((1, isa.lanes)),
             "pack_scratch_bytes": _size((1, int(op.w.transposed))),
         }
         if isinstance(method, Integers):
@@ -194,11 +194,11 @@ class _Writer:
             foldings = [usual, *[replace(usual, wide_bias=True)] * bool(self.is_complete and epilogue(op).bias)]
             fields |= self._folds(method, usual)
         else:
-            fields["direct_rows"] = isa.block_tile.rows
+            fields["gemv_rows"] = isa.block_tile.rows
             if op.format:
                 factors = method.layout.form.factors
                 fields["each"] = self.symbol("each", pack_source(op.format, method.layout, isa))
-                fields["strip_bytes"] = _size(*_strip_terms(method.layout))
+                fields["panel_bytes"] = _size(*_panel_terms(method.layout))
                 fields["pack_scratch_bytes"] = _size((1, 1), *((factor.span, 4) for factor in factors))
         # All that decides what pack writes, but for the library's own code, whose version comes first.
         packing = f"1 {op.name} {op.format} {op.w.dtype} {isa.name} {fields} {[*self.constants, *self.folded]}"
@@ -209,12 +209,12 @@ class _Writer:
     def _folds(self, method: Integers, folding: Folding) -> Fields:
         op, bias = self.op, epilogue(self.op).bias
         made = {
-            "offset": programs.OFFSET,
-            "column_sums": programs.COLUMN_SUMS,
-            "folded_zero_point": programs.W_ZERO_POINT,
+            "offset": c_epilogue.OFFSET,
+            "column_sums": c_epilogue.COLUMN_SUMS,
+            "folded_zero_point": c_epilogue.W_ZERO_POINT,
         }
         self.folded = [
-            Member(slot, "FOLDED", "") for slot in programs.extra_slots(op, folding) if slot in made.values()
+            Member(slot, "FOLDED", "") for slot in c_epilogue.extra_slots(op, folding) if slot in made.values()
         ]
         given = {"x_zero_point": op.x.zero_point, "w_zero_point": op.w.zero_point, "bias": bias.slot if bias else None}
         return {name: self.index(slot) for name, slot in (made | given).items()} | {
@@ -222,31 +222,31 @@ class _Writer:
             "w_is_signed": op.w.dtype.low < 0,
             "x_shift": method.x_shift,
             "w_shift": method.w_shift,
-            "reads_in_place": method.reads_in_place(method.period, folding.row_sums),
+            "reads_in_place": method.reads_in_place(method.super_block, folding.row_sums),
         }
 
-    def _tiles(self) -> Iterator[tuple[Tile, bool]]:
-        """Each with whether it is direct."""
+    def _tiles(self) -> Iterator[tuple[RegisterTile, bool]]:
+        """Each with whether it is GEMV."""
         method = method_for(self.op, self.isa)
         yield from ((tile, False) for tile in method.tiles[: None if self.is_complete else 1])
         if not isinstance(method, Integers):
             most = self.isa.block_tile.rows if self.is_complete else 1
-            yield from ((direct_tile(rows), True) for rows in range(1, most + 1))
+            yield from ((gemv_tile(rows), True) for rows in range(1, most + 1))
 
-    def _tile(self, tile: Tile, is_direct: bool, folding: Folding | None) -> str:
-        op, method = self.op, method_for(self.op, self.isa, is_direct)
+    def _tile(self, tile: RegisterTile, is_gemv: bool, folding: Folding | None) -> str:
+        op, method = self.op, method_for(self.op, self.isa, is_gemv)
         slots = [
-            self.index(slot) for slot in (op.x.slot, op.w.slot, op.output.slot, *programs.extra_slots(op, folding))
+            self.index(slot) for slot in (op.x.slot, op.w.slot, op.output.slot, *c_epilogue.extra_slots(op, folding))
         ]
         slots[1] = 0 if op.format else slots[1]
-        x_bytes = method.period * (1 if self.isa.has_dot else 2) if folding else method.x_bytes(method.period)
+        x_bytes = method.super_block * (1 if self.isa.has_dot else 2) if folding else method.x_bytes(method.super_block)
         return self._kernels(
-            matmul_sources(op, self.isa, tile, is_direct, folding),
+            matmul_sources(op, self.isa, tile, is_gemv, folding),
             slots,
-            is_direct=is_direct,
+            is_gemv=is_gemv,
             has_wide_bias=folding and folding.wide_bias,
             **tile._asdict(),
-            x_period_bytes=x_bytes,
+            x_super_block_bytes=x_bytes,
             x_more_bytes=folding and 4,  # a row of integers ends in its sum
-            panel_period_bytes=method.panel_bytes(method.period),
+            rhs_block_super_block_bytes=method.rhs_block_bytes(method.super_block),
         )

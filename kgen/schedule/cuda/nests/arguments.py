@@ -5,12 +5,12 @@ from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from kgen.errors import TargetError, TensorError
+from kgen.ir.axes import roles
+from kgen.ir.problem import Problem
 from kgen.packing.offsets import Folding
-from kgen.schedule.cuda.launches import Argument, Buffer, FieldKind, Kernel, Launch, Scalar, ceil_div
-from kgen.schedule.cuda.nests.problem import NestProblem
-from kgen.schedule.cuda.nests.tiles import NestTiles, Walk
-from kgen.spec.axes import roles
-from kgen.spec.geometry import Geometry
+from kgen.schedule.cuda.launches import Argument, BufferArgument, CudaKernel, FieldKind, Launch, Scalar, ceil_div
+from kgen.schedule.cuda.nests.problem import StridedCall
+from kgen.schedule.cuda.nests.tiles import NestTiles, TensorIterator
 
 MOST_ITEMS = 2**31 - 2**16  # that one launch counts in 32 bits
 _MOST_FIELDS = 512  # of 8 bytes
@@ -29,37 +29,37 @@ def divisor(number: int) -> int:
 
 
 class Arguments:
-    """`column` is the axis of the geometry that runs lie along."""
+    """`column` is the axis of the problem that runs lie along."""
 
-    def __init__(self, problem: NestProblem, geometry: Geometry, column: int) -> None:
-        self.problem, self.op, self.geometry, self.column = problem, problem.op, geometry, column
+    def __init__(self, call: StridedCall, problem: Problem, column: int) -> None:
+        self.call, self.op, self.problem, self.column = call, call.op, problem, column
         self.spatial = len(roles(self.op).spatial)
         self.slots = (*self.op.input_slots, *self.op.output_slots)
-        self.pointers: dict[str, Buffer] = {}
+        self.pointers: dict[str, BufferArgument] = {}
         self.longs: dict[str, Argument] = {}
-        self.ints: dict[str, int] = {"n": geometry.sizes[column]}
+        self.ints: dict[str, int] = {"n": problem.sizes[column]}
         for slot in self.slots:
-            view = geometry.view(slot.name)
-            self.pointers[f"{slot.name}_data"] = Buffer(slot.name, view.offset * slot.dtype.size)
+            view = problem.view(slot.name)
+            self.pointers[f"{slot.name}_data"] = BufferArgument(slot.name, view.offset * slot.dtype.size)
             if not slot.layout and slot in self.op.input_slots:
                 self.longs[f"{slot.name}_bits"] = Scalar(slot.name)
 
     @property
     def spatial_axes(self) -> range:
-        end = self.geometry.n_axis
+        end = self.problem.n_axis
         return range(end - self.spatial, end)
 
     def loop(self, axis: int) -> Loop:
         """Along a spatial axis it is the window's corner that moves, and the operands follow that."""
-        steps = {name: view.strides[axis] for name, view in self.geometry.views}
+        steps = {name: view.strides[axis] for name, view in self.problem.views}
         if axis not in self.spatial_axes:
-            return Loop(self.geometry.sizes[axis], steps, {})
-        steps |= {self.op.x.name: 0} | ({self.op.w.name: 0} if self.op.is_product else {})
-        stride = self.geometry.windows[axis - self.geometry.n_axis].stride
-        return Loop(self.geometry.sizes[axis], steps, {f"corner{axis - self.spatial_axes[0]}": stride})
+            return Loop(self.problem.sizes[axis], steps, {})
+        steps |= {self.op.x.name: 0} | ({self.op.w.name: 0} if self.op.is_gemm else {})
+        stride = self.problem.windows[axis - self.problem.n_axis].stride
+        return Loop(self.problem.sizes[axis], steps, {f"corner{axis - self.spatial_axes[0]}": stride})
 
     def runs(self, run: int) -> Loop:
-        return Loop(ceil_div(self.geometry.sizes[self.column], run), {}, {"column": run})
+        return Loop(ceil_div(self.problem.sizes[self.column], run), {}, {"column": run})
 
     def count(self, loops: Sequence[Loop]) -> int:
         if (count := math.prod(loop.size for loop in loops)) > MOST_ITEMS:
@@ -68,7 +68,7 @@ class Arguments:
 
     def walk(
         self, rows: Sequence[Loop], run: int, along: Sequence[str], batches: Sequence[Loop] = (), **more: Any
-    ) -> Walk:
+    ) -> TensorIterator:
         """Adds the loops, fastest first."""
         loops = [*rows, *batches]
         counters = tuple(sorted({name for loop in loops for name in loop.counts}))
@@ -78,28 +78,30 @@ class Arguments:
         for name in (slot.name for slot in self.slots if slot.layout):
             self.longs |= {f"{name}_step{place}": loop.steps.get(name, 0) for place, loop in enumerate(loops)}
         for name in along:
-            self.longs[f"{name}_across"] = self.geometry.view(name).strides[self.column]
-        has_gaps = any(window.input_dilation > 1 for window in self.geometry.windows)
+            self.longs[f"{name}_across"] = self.problem.view(name).strides[self.column]
+        has_gaps = any(window.input_dilation > 1 for window in self.problem.windows)
         self._windows()
-        return Walk(len(loops), len(rows), run, tuple(along), counters, spatial=self.spatial, has_gaps=has_gaps, **more)
+        return TensorIterator(
+            len(loops), len(rows), run, tuple(along), counters, spatial=self.spatial, has_gaps=has_gaps, **more
+        )
 
     def _windows(self) -> None:
-        geometry = self.geometry
-        operands = {"x": self.op.x} | ({"w": self.op.w} if self.op.is_product else {})
+        problem = self.problem
+        operands = {"x": self.op.x} | ({"w": self.op.w} if self.op.is_gemm else {})
         for place, axis in enumerate(self.spatial_axes):
-            window = geometry.windows[axis - geometry.n_axis]
+            window = problem.windows[axis - problem.n_axis]
             self.longs |= {f"taps{place}": divisor(window.taps), f"gap{place}": divisor(window.input_dilation)}
             self.ints |= {f"{name}{place}": getattr(window, name) for name in ("size", "dilation", "before")}
             if self.op.kind == "pool":
                 self.ints[f"margin{place}"] = window.after
                 self.ints["counts_padding"] = int(window.counts_padding)
             for role, tensor in operands.items():
-                self.longs[f"{role}_pitch{place}"] = geometry.view(tensor.name).strides[axis]
-        if self.spatial or self.op.is_product:
-            self.ints["taps"] = math.prod(window.taps for window in geometry.windows)
-        if self.op.is_product:
-            self.ints |= {"channels": geometry.sizes[-1], "k": geometry.k}
-            self.longs |= {f"{role}_deeper": geometry.view(t.name).strides[-1] for role, t in operands.items()}
+                self.longs[f"{role}_pitch{place}"] = problem.view(tensor.name).strides[axis]
+        if self.spatial or self.op.is_gemm:
+            self.ints["taps"] = math.prod(window.taps for window in problem.windows)
+        if self.op.is_gemm:
+            self.ints |= {"channels": problem.sizes[-1], "k": problem.k}
+            self.longs |= {f"{role}_deeper": problem.view(t.name).strides[-1] for role, t in operands.items()}
 
     def launch(self, skeleton: str, tiles: NestTiles, **grid: int) -> Launch:
         groups: dict[FieldKind, Mapping[str, Argument]] = {"pointer": self.pointers, "long": self.longs}
@@ -107,7 +109,7 @@ class Arguments:
         fields = tuple((name, kind) for kind, group in groups.items() for name in group)
         if len(fields) > _MOST_FIELDS:
             raise TargetError(f"{self.op.name} has too many tensors and axes for one CUDA kernel. Split its fusion")
-        folding = Folding(wide_bias=self.problem.wide_bias)
-        kernel = Kernel(f"nests/{skeleton}", self.problem.machine.arch, tiles, self.op, folding, fields)
+        folding = Folding(wide_bias=self.call.wide_bias)
+        kernel = CudaKernel(f"nests/{skeleton}", self.call.machine.arch, tiles, self.op, folding, fields)
         arguments = {name: value for group in groups.values() for name, value in group.items()}
         return Launch(kernel, arguments, grid["blocks"], grid["threads"], grid.get("shared_bytes", 0))

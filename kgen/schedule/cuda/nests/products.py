@@ -3,19 +3,18 @@
 import math
 from dataclasses import replace
 
+from kgen.ir.axes import roles
+from kgen.ir.op import REST, Op, Tensor
+from kgen.ir.problem import Choice, Problem, View
 from kgen.packing.cuda import padded
-from kgen.schedule.choice import Choice
 from kgen.schedule.cuda import launches as names
-from kgen.schedule.cuda.launches import Buffer, Launch, Scalar, Steps, ceil_div, round_up
+from kgen.schedule.cuda.launches import BufferArgument, Launch, LaunchSequence, Scalar, ceil_div, round_up
 from kgen.schedule.cuda.nests.arguments import Arguments, Loop, divisor
-from kgen.schedule.cuda.nests.problem import NestProblem
+from kgen.schedule.cuda.nests.problem import StridedCall
 from kgen.schedule.cuda.nests.streams import filled, map_launches, with_axis
 from kgen.schedule.cuda.nests.tiles import TENSOR_SHAPES, VECTOR, ScalarTiles, TensorTiles
-from kgen.spec.axes import roles
 from kgen.spec.dtypes import F16, F32, I64, U8
 from kgen.spec.expr import Name
-from kgen.spec.geometry import Geometry, View
-from kgen.spec.op import REST, Op, Tensor
 
 _RUN = 8
 _FEW_BATCH_LOOPS = 2
@@ -29,35 +28,35 @@ def _copy_of(operand: Tensor) -> Op:
 
 
 class ProductWriter:
-    def __init__(self, problem: NestProblem, choice: Choice) -> None:
-        self.problem, self.op, self.choice, self.geometry = problem, problem.op, choice, problem.on_device
+    def __init__(self, call: StridedCall, choice: Choice) -> None:
+        self.call, self.op, self.choice, self.problem = call, call.op, choice, call.on_device
         self.launches: list[Launch] = []
         self.workspace_bytes = 0
         self.aligned_slots: list[str] = []
-        self.staged: dict[str, Buffer] = {}
+        self.staged: dict[str, BufferArgument] = {}
 
-    def steps(self) -> Steps:
-        x, needs_rows = self.op.x, self.choice.kernel == "tensor" and self.geometry.k
-        for operand in (x,) if self.problem.is_packed else (x, self.op.w):
-            if operand is x and self.geometry.windows:
-                self.aligned_slots += [x.name] if needs_rows and self.problem.x_unit > x.dtype.size else []
+    def steps(self) -> LaunchSequence:
+        x, needs_rows = self.op.x, self.choice.kernel == "tensor" and self.problem.k
+        for operand in (x,) if self.call.is_packed else (x, self.op.w):
+            if operand is x and self.problem.windows:
+                self.aligned_slots += [x.name] if needs_rows and self.call.x_unit > x.dtype.size else []
             elif needs_rows or not operand.layout:  # one with no axes may come by value
                 self._in_rows(operand)
         self._multiply()
-        return Steps(tuple(self.launches), self.workspace_bytes, tuple(self.aligned_slots))
+        return LaunchSequence(tuple(self.launches), self.workspace_bytes, tuple(self.aligned_slots))
 
-    def _reserve(self, size: int) -> Buffer:
+    def _reserve(self, size: int) -> BufferArgument:
         start = self.workspace_bytes
         self.workspace_bytes += round_up(size, names.WORKSPACE_ALIGNMENT)
-        return Buffer(names.WORKSPACE, start)
+        return BufferArgument(names.WORKSPACE, start)
 
     def _in_rows(self, operand: Tensor) -> None:
         """Copies the operand into the workspace, unless its terms lie side by side in aligned rows."""
-        geometry, size = self.geometry, operand.dtype.size
-        view, sizes = geometry.view(operand.name), list(geometry.sizes)
+        problem, size = self.problem, operand.dtype.size
+        view, sizes = problem.view(operand.name), list(problem.sizes)
         terms = [len(sizes) - 1]
-        if geometry.windows:
-            sizes[2:5], terms = [window.taps for window in geometry.windows], [2, 3, 4, *terms]
+        if problem.windows:
+            sizes[2:5], terms = [window.taps for window in problem.windows], [2, 3, 4, *terms]
         rows = [axis for axis, stride in enumerate(view.strides) if stride and axis not in terms]
         strides, count = [0] * len(sizes), 1
         for axis in reversed(terms):
@@ -76,55 +75,55 @@ class ProductWriter:
         axes = rows + terms
         source, target = (tuple(steps[axis] for axis in axes) for steps in (view.strides, strides))
         views = (("x", View(view.offset, (0, *source)[-len(sizes) :])), ("y", View(0, (0, *target)[-len(sizes) :])))
-        copy = Geometry("map", (1, *(sizes[axis] for axis in axes))[-len(sizes) :], views)
+        copy = Problem("map", (1, *(sizes[axis] for axis in axes))[-len(sizes) :], views)
         room = self.staged[operand.name] = self._reserve(count * size)
-        places = {"x": Buffer(operand.name), "y": room}
-        for launch in map_launches(NestProblem(_copy_of(operand), copy, self.problem.machine)):
-            moved: dict[str, Buffer | Scalar] = {
-                field: Buffer(places[value.name].name, places[value.name].offset + value.offset)
+        places = {"x": BufferArgument(operand.name), "y": room}
+        for launch in map_launches(StridedCall(_copy_of(operand), copy, self.call.machine)):
+            moved: dict[str, BufferArgument | Scalar] = {
+                field: BufferArgument(places[value.name].name, places[value.name].offset + value.offset)
                 for field, value in launch.arguments.items()
-                if isinstance(value, Buffer) and value.name
+                if isinstance(value, BufferArgument) and value.name
             }
             moved |= {} if operand.layout else {"x_bits": Scalar(operand.name)}
             self.launches.append(replace(launch, arguments={**launch.arguments, **moved}))
-        moved_views = dict(geometry.views) | {operand.name: View(0, tuple(strides))}
-        self.geometry = replace(geometry, views=tuple(moved_views.items()))
+        moved_views = dict(problem.views) | {operand.name: View(0, tuple(strides))}
+        self.problem = replace(problem, views=tuple(moved_views.items()))
 
     def _multiply(self) -> None:
-        problem, op, geometry, kernel = self.problem, self.op, self.geometry, self.choice.kernel
-        arguments = Arguments(problem, geometry, geometry.n_axis)
+        call, op, problem, kernel = self.call, self.op, self.problem, self.choice.kernel
+        arguments = Arguments(call, problem, problem.n_axis)
         arguments.pointers |= {f"{name}_data": room for name, room in self.staged.items()}
-        row_axes = [len(problem.batch_axes), *arguments.spatial_axes]
+        row_axes = [len(call.batch_axes), *arguments.spatial_axes]
         rows = [arguments.loop(axis) for axis in reversed(row_axes)]
-        batches = [arguments.loop(axis) for axis in reversed(problem.batch_axes)]
-        if problem.is_folded:
-            arguments.pointers["column_sums"] = Buffer(names.COLUMN_SUMS)
-            strides = problem.geometry.view(op.w.name).strides  # of the dense [G, N, K]
-            counts = ({"weight_row": strides[axis] // max(geometry.k, 1)} for axis in reversed(problem.batch_axes))
+        batches = [arguments.loop(axis) for axis in reversed(call.batch_axes)]
+        if call.is_folded:
+            arguments.pointers["column_sums"] = BufferArgument(names.COLUMN_SUMS)
+            strides = call.problem.view(op.w.name).strides  # of the dense [G, N, K]
+            counts = ({"weight_row": strides[axis] // max(problem.k, 1)} for axis in reversed(call.batch_axes))
             batches = [loop._replace(counts=count) for loop, count in zip(batches, counts, strict=True)]
         along = dict.fromkeys([op.w.name, op.output.name, *with_axis(op, roles(op).n)])
         run = _RUN if kernel == "tensor" or op.output.dtype.size < 4 else 4
-        walk = arguments.walk(
-            rows, run, list(along), batches if geometry.windows else filled(batches, _FEW_BATCH_LOOPS)
-        )
+        walk = arguments.walk(rows, run, list(along), batches if problem.windows else filled(batches, _FEW_BATCH_LOOPS))
 
         shape = self.choice["tile_m"], self.choice["tile_n"]
         tiles: TensorTiles | ScalarTiles
         if kernel == "tensor":
             warps_m, warps_n = next(known[2:] for known in TENSOR_SHAPES if known[:2] == shape)
-            tiles = TensorTiles(walk, *shape, op.sum_type.size, warps_m, warps_n, problem.x_unit, problem.is_folded)
-            arguments.longs["per_tap"] = divisor(geometry.sizes[-1])
+            tiles = TensorTiles(walk, *shape, op.sum_type.size, warps_m, warps_n, call.x_unit, call.is_folded)
+            arguments.longs["per_tap"] = divisor(problem.sizes[-1])
         else:
             tiles = ScalarTiles(walk, *shape, op.sum_type.size)
-            arguments.longs["per_tap"] = divisor(ceil_div(geometry.sizes[-1], tiles.quad))
-        y_strides = geometry.view(op.output.name).strides
-        rows_first = 0 < abs(y_strides[row_axes[-1]]) < abs(y_strides[geometry.n_axis])
-        count, split = problem.tiles(*shape), self.choice["split"]
-        arguments.longs["tiles_m"] = divisor(ceil_div(problem.rows, shape[0]))
-        arguments.longs |= {"tiles_n": divisor(ceil_div(geometry.n, shape[1])), "split": divisor(split)}
-        arguments.ints |= {"m": arguments.count(rows), "stages": problem.stages(kernel), "rows_first": int(rows_first)}
+            arguments.longs["per_tap"] = divisor(ceil_div(problem.sizes[-1], tiles.quad))
+        y_strides = problem.view(op.output.name).strides
+        rows_first = 0 < abs(y_strides[row_axes[-1]]) < abs(y_strides[problem.n_axis])
+        count, split = call.tiles(*shape), self.choice["split"]
+        arguments.longs["tiles_m"] = divisor(ceil_div(call.rows, shape[0]))
+        arguments.longs |= {"tiles_n": divisor(ceil_div(problem.n, shape[1])), "split": divisor(split)}
+        arguments.ints |= {"m": arguments.count(rows), "stages": call.stages(kernel), "rows_first": int(rows_first)}
         arguments.ints["parts"] = 0
-        arguments.pointers["partial"] = self._reserve(count * split * tiles.sum_bytes) if split > 1 else Buffer(None)
+        arguments.pointers["partial"] = (
+            self._reserve(count * split * tiles.sum_bytes) if split > 1 else BufferArgument(None)
+        )
         grid = {"threads": tiles.threads, "shared_bytes": tiles.shared_bytes}
         blocks = arguments.count([Loop(count * split, {}, {})])
         self.launches.append(arguments.launch(kernel, tiles, blocks=blocks, **grid))

@@ -1,21 +1,21 @@
 """Turns a choice for a nest into launches."""
 
-from kgen.schedule.choice import Choice
-from kgen.schedule.cuda.launches import Steps
+from kgen.ir.problem import Choice
+from kgen.schedule.cuda.launches import LaunchSequence
 from kgen.schedule.cuda.nests import streams
-from kgen.schedule.cuda.nests.problem import NestProblem
+from kgen.schedule.cuda.nests.problem import StridedCall
 from kgen.schedule.cuda.nests.products import ProductWriter
 
 
-def nest_steps(problem: NestProblem, choice: Choice) -> Steps:
+def nest_steps(call: StridedCall, choice: Choice) -> LaunchSequence:
     """Buffers are named after slots, and a constant's holds it as it is packed."""
     match choice.kernel:
         case "tensor" | "scalar":
-            return ProductWriter(problem, choice).steps()
+            return ProductWriter(call, choice).steps()
         case "map":
-            return Steps(tuple(streams.map_launches(problem)), 0, ())
+            return LaunchSequence(tuple(streams.map_launches(call)), 0, ())
         case "pool":
-            return streams.pool_steps(problem)
+            return streams.pool_steps(call)
         case "depthwise":
-            return streams.depthwise_steps(problem, choice["pixels"])
-    return streams.reduce_steps(problem, choice.kernel)
+            return streams.depthwise_steps(call, choice["pixels"])
+    return streams.reduce_steps(call, choice.kernel)

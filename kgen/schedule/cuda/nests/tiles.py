@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from kgen.ir.reductions import PARTIAL_SUMS, Stage
 from kgen.schedule.cuda.tiles import WARP
-from kgen.spec.reductions import PARTIAL_SUMS, Stage
 
 VECTOR = 16  # bytes of the widest access
 STAGE_BYTES = 128  # of each row in one stage on tensor cores
@@ -24,7 +24,7 @@ def passes_of(stages: Sequence[Stage]) -> list[int]:
 
 
 @dataclass(frozen=True)
-class Walk:
+class TensorIterator:
     """How a kernel finds its elements. A thread takes a run of columns, in a row that the loops lead it to."""
 
     loops: int
@@ -39,7 +39,7 @@ class Walk:
 
 @dataclass(frozen=True)
 class NestTiles:
-    walk: Walk
+    walk: TensorIterator
 
 
 @dataclass(frozen=True)

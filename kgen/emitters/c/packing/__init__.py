@@ -1,0 +1,1 @@
+"""Weights as the C kernels read them."""

@@ -1,0 +1,223 @@
+"""Where the bits of weights lie on a CPU.
+
+Rows of weights are cut into *panels* of one row for each 32-bit lane of a vector. A lane holds a *K group*: four codes
+that are neighbours along K, one to a byte. So a dot-product instruction never sums across lanes.
+
+A panel is a run of *records*, each of `super_block` columns. A record has its factors and then its codes, in *chunks*
+of 32 columns. A chunk has one vector for each bit of the code. Each byte holds as many whole codes as fit, which a
+shift and a mask give, and the remaining codes fill the bits that are left at the top. Factors whose span does not
+divide the super-block, such as a row's scale, follow the last record.
+
+Codes that a format stores as digits stay digits, where a byte then holds more of them. A record has no chunks then.
+"""
+
+import math
+from dataclasses import dataclass, replace
+from functools import cached_property, lru_cache
+
+import numpy as np
+
+from kgen.formats.form import Factor, NormalForm
+
+KR = 4
+CHUNK = 32
+_SUPER_BLOCKS = range(CHUNK, 257, CHUNK)
+_MOST_SLACK = 1.045
+_HUGE_PAGE = 2 << 20
+_CACHE_LINE = 64
+
+
+@dataclass(frozen=True)
+class Slice:
+    """Some bits of the codes of a K group. They lie at the same place in each byte of one of a chunk's vectors."""
+
+    vector: int
+    shift: int  # in the byte
+    bits: int
+    low_bit: int  # of the code
+
+
+@dataclass(frozen=True)
+class Fragment:
+    """Some bits of a stored factor. They lie in a word of `size` bytes, of which each lane has one."""
+
+    offset: int  # of the first lane's word, in bytes from the start of the record
+    size: int
+    shift: int  # in the word
+    bits: int
+    low_bit: int  # of the factor
+
+
+@dataclass(frozen=True)
+class Digits:
+    """A record's codes as the leading digits of bytes, each byte being a fraction of 256.
+
+    K group q is digit q % places of the bytes of vector q // places. Multiplying a byte by the base carries its first
+    digit out and leaves the others, so no division is needed.
+    """
+
+    codes: tuple[int, ...]  # that each digit stands for
+    places: int  # in a byte
+    vectors: int  # in a record
+
+    @property
+    def base(self) -> int:
+        return len(self.codes)
+
+
+@dataclass(frozen=True)
+class PanelLayout:
+    form: NormalForm
+    lanes: int
+    super_block: int
+    recode: tuple[int, ...] | None = None  # what the packer stores for each of the format's codes
+
+    @property
+    def group(self) -> int:
+        """The columns of a record that share all their factors."""
+        return math.gcd(self.form.group, self.super_block)
+
+    @cached_property
+    def digits(self) -> Digits | None:
+        codes = self.form.digit_codes
+        places = max(places for places in range(1, 9) if len(codes) ** places <= 256)
+        if len(codes) < 2 or places * self.form.bits <= 8:
+            return None
+        return Digits(codes, places, -(-self.super_block // (KR * places)))
+
+    @cached_property
+    def k_groups(self) -> tuple[tuple[Slice, ...], ...]:
+        """The slices of each of a chunk's eight K groups."""
+        bits = self.form.bits
+        whole, spare = divmod(8, bits)
+        k_groups: list[tuple[Slice, ...]]
+        k_groups = [(Slice(vector, place * bits, bits, 0),) for vector in range(bits) for place in range(whole)]
+        for start in range(0, spare * bits, bits):
+            cuts = ((v, max(start, v * spare), min(start + bits, (v + 1) * spare)) for v in range(bits))
+            k_groups.append(tuple(Slice(v, 8 - (v + 1) * spare + a, b - a, a - start) for v, a, b in cuts if a < b))
+        return tuple(k_groups)
+
+    @property
+    def far_factors(self) -> tuple[Factor, ...]:
+        return tuple(factor for factor in self.form.factors if not factor.span or self.super_block % factor.span)
+
+    @cached_property
+    def fragments(self) -> dict[Factor, tuple[tuple[Fragment, ...], ...]]:
+        """For each factor in a record, the fragments of each of its entries."""
+        near = sorted((f for f in self.form.factors if f not in self.far_factors), key=lambda f: -f.bits)
+        found: dict[Factor, tuple[tuple[Fragment, ...], ...]] = {}
+        used = 0
+        for factor in (f for f in near if f.bits == 8 * word_size(f)):
+            size, count = word_size(factor), self.super_block // factor.span
+            offsets = (self.lanes * (used + size * entry) for entry in range(count))
+            found[factor] = tuple((Fragment(offset, size, 0, factor.bits, 0),) for offset in offsets)
+            used += size * count
+        odd = [factor for factor in near if factor not in found]
+        words = _words(sum(factor.bits * self.super_block // factor.span for factor in odd))
+        bit = 0
+        for factor in odd:
+            starts = range(bit, bit := bit + factor.bits * self.super_block // factor.span, factor.bits)
+            found[factor] = tuple(self._cut(start, factor.bits, words, used) for start in starts)
+        return found
+
+    def _cut(self, start: int, bits: int, words: list[tuple[int, int]], used: int) -> tuple[Fragment, ...]:
+        fragments = []
+        for first, size in words:
+            low, high = max(start, 8 * first), min(start + bits, 8 * (first + size))
+            if low < high:
+                fragments.append(Fragment(self.lanes * (used + first), size, low - 8 * first, high - low, low - start))
+        return tuple(fragments)
+
+    @cached_property
+    def codes_offset(self) -> int:
+        fragments = (fragment for entries in self.fragments.values() for entry in entries for fragment in entry)
+        return max((fragment.offset + self.lanes * fragment.size for fragment in fragments), default=0)
+
+    @property
+    def chunk_bytes(self) -> int:
+        return self.lanes * KR * self.form.bits
+
+    @property
+    def record_bytes(self) -> int:
+        if self.digits:
+            return self.codes_offset + self.lanes * KR * self.digits.vectors
+        return self.codes_offset + self.super_block // CHUNK * self.chunk_bytes
+
+    def padded(self, k: int) -> int:
+        return k + -k % self.super_block
+
+    def panel_bytes(self, k: int) -> int:
+        depth = self.padded(k)
+        far = sum(word_size(factor) * (-(-depth // factor.span) if factor.span else 1) for factor in self.far_factors)
+        return depth // self.super_block * self.record_bytes + self.lanes * far
+
+
+def word_size(factor: Factor) -> int:
+    """The bytes of the narrowest integer that holds a stored factor."""
+    return 1 if factor.bits <= 8 else 2 if factor.bits <= 16 else 4
+
+
+def _words(bits: int) -> list[tuple[int, int]]:
+    """(first byte, size) of the words that hold a lane's stream of bits."""
+    words, first, total = [], 0, -(-bits // 8)
+    while first < total:
+        size = next(size for size in (4, 2, 1) if first + size <= total)
+        words.append((first, size))
+        first += size
+    return words
+
+
+@lru_cache(maxsize=512)
+def panel_layout(form: NormalForm, lanes: int, activation_block: int = 0) -> PanelLayout:
+    """The layout whose records cut the fewest groups and blocks of activations, and then waste the least."""
+    recode = None
+    if form.kind == "int8_table" and form.bits == 8:  # a level takes no more room than its code
+        recode = tuple(int(level) + 128 for level in form.levels)
+        form = replace(form, kind="affine", levels=tuple(map(float, range(-128, 128))))
+    block, probe = activation_block or form.weights, math.lcm(*_SUPER_BLOCKS, form.weights)
+
+    def merit(layout: PanelLayout) -> tuple[int, ...]:
+        super_block = layout.super_block
+        waste = 64 * layout.panel_bytes(probe) // smallest(probe)
+        # Digits need long records, which had better not pad a round K.
+        pads = bool(layout.digits and math.lcm(_SUPER_BLOCKS[-1], form.weights) % super_block)
+        return (
+            math.gcd(layout.group, block),
+            math.gcd(super_block, block),
+            -pads,
+            -waste,
+            -len(layout.far_factors),
+            -super_block,
+        )
+
+    def smallest(k: int) -> int:
+        return lanes * (k * form.bits + sum(f.bits * k // f.span for f in form.factors if f.span)) // 8
+
+    layouts = [PanelLayout(form, lanes, super_block, recode) for super_block in _SUPER_BLOCKS]
+    if layouts[0].digits:  # which leave much of the last vector empty in records of some lengths
+        least = min(layout.panel_bytes(probe) for layout in layouts)
+        layouts = [layout for layout in layouts if layout.panel_bytes(probe) <= _MOST_SLACK * least]
+    return max(layouts, key=merit)
+
+
+def aligned_bytes(size: int) -> np.ndarray:
+    """Uninitialised memory on a cache line. A large one starts on a huge page, which NumPy asks the system for."""
+    boundary = _HUGE_PAGE if size >= _HUGE_PAGE else _CACHE_LINE
+    raw = np.empty(size + boundary, np.uint8)
+    start = -raw.ctypes.data % boundary
+    return raw[start : start + size]
+
+
+def pack_bytes(w: np.ndarray, lanes: int, padded_k: int, flip: bool = False) -> np.ndarray:
+    """Panels of one-byte weights [N, K] that have no factors. `flip` turns the top bit of each; padding is 0."""
+    n, k = w.shape
+    panels = -(-n // lanes)
+    packed = aligned_bytes(panels * lanes * padded_k)
+    k_groups = packed.view(np.uint32).reshape(panels, padded_k // KR, lanes)
+    step = max(1, (1 << 18) // (lanes * max(padded_k, 1)))
+    for first in range(0, panels, step):
+        rows, target = w[first * lanes : (first + step) * lanes].view(np.uint8), k_groups[first : first + step]
+        whole = np.zeros((len(target) * lanes, padded_k), np.uint8)
+        np.bitwise_xor(rows, 0x80 * flip, out=whole[: len(rows), :k])
+        target[...] = whole.view(np.uint32).reshape(len(target), lanes, padded_k // KR).transpose(0, 2, 1)
+    return packed

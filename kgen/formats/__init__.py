@@ -1,0 +1,1 @@
+"""What a format means, and its normal form."""

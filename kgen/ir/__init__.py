@@ -1,0 +1,1 @@
+"""Ops, their problems and plans, and the scalar program of an epilogue."""

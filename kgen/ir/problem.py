@@ -1,0 +1,171 @@
+"""One call of a nest: its loops, and where each slot's elements lie in them.
+
+| kind        | `sizes`                                                       |
+| contraction | (*batches, m, n, k), with at least one batch                  |
+| convolution | (groups, images, depth, height, width, n, k), within a group  |
+| pool        | (images, depth, height, width, n)                             |
+| map         | (*rows, n), with at least one of rows. The output's closest elements are along n |
+| reduce      | (*rows, n), with at least one of rows. n is reduced           |
+
+A slot's element at some indices is at `offset + sum(index * stride)` in its flat array. A stride may be 0 or negative.
+Depth, height and width count the output's positions; along them x is indexed by its own position, and w by the tap.
+Axes that can be merged have been, and an axis of one element has strides of 0 unless a window slides along it.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from kgen.ir.op import Kind
+
+MAX_AXES = 8  # of a problem's `sizes`
+
+
+class Strided(NamedTuple):
+    """A tensor within a flat array, in elements."""
+
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    offset: int = 0
+
+    @staticmethod
+    def dense(shape: Sequence[int]) -> Strided:
+        return Strided(tuple(shape), tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape))))
+
+    @staticmethod
+    def stored(shape: Sequence[int], order: Sequence[int]) -> Strided:
+        """Dense, with its axes in memory in this order, slowest first."""
+        strides = Strided.dense([shape[axis] for axis in order]).strides
+        return Strided(tuple(shape), tuple(strides[list(order).index(axis)] for axis in range(len(shape))))
+
+    def within(self, flat: np.ndarray) -> np.ndarray:
+        """The tensor, as a view of a contiguous array."""
+        flat, size = flat.reshape(-1), flat.itemsize
+        if 0 in self.shape:
+            return np.empty(self.shape, flat.dtype)
+        bits = np.ndarray(self.shape, f"u{size}", flat.view(f"u{size}"), self.offset * size, self.bytes_apart(size))
+        return bits.view(flat.dtype)
+
+    def bytes_apart(self, size: int) -> tuple[int, ...]:
+        return tuple(stride * size for stride in self.strides)
+
+
+class View(NamedTuple):
+    """A slot within a problem, in elements."""
+
+    offset: int
+    strides: tuple[int, ...]  # one for each of `sizes`
+    pick: int = 0  # in a gather, the stride along the indexed axis
+
+
+class Window(NamedTuple):
+    """One spatial axis. Tap t of output o reads x at (o * stride + t * dilation - before) / input_dilation.
+
+    Where that is no whole number in range(size), a convolution reads x's zero point, and a pool reads nothing.
+    """
+
+    size: int = 1  # of x
+    taps: int = 1
+    stride: int = 1
+    dilation: int = 1
+    before: int = 0  # padding, which may be negative
+    after: int = 0
+    input_dilation: int = 1  # always 1 in a pool
+    counts_padding: bool = False  # a pool's `count` takes in the taps from -before up to size + after
+
+    def positions(self, outputs: int) -> np.ndarray:
+        """[outputs, taps]: the position in x, or -1."""
+        position, rest = np.divmod(self._places(outputs), self.input_dilation)
+        return np.where((rest == 0) & (position >= 0) & (position < self.size), position, -1)
+
+    def counts(self, outputs: int) -> np.ndarray:
+        """[outputs]: this axis's factor of a pool's `count`."""
+        counted = (
+            self._places(outputs) < self.size + self.after if self.counts_padding else self.positions(outputs) >= 0
+        )
+        return counted.sum(axis=1)
+
+    def _places(self, outputs: int) -> np.ndarray:
+        return np.arange(outputs)[:, None] * self.stride + np.arange(self.taps) * self.dilation - self.before
+
+
+@dataclass(frozen=True)
+class Problem:
+    """What a backend gets in place of a Shape. No size is 0 but k, or the n of a reduce whose output lacks it."""
+
+    kind: Kind
+    sizes: tuple[int, ...]
+    views: tuple[tuple[str, View], ...]  # of every input and output slot, constant or not
+    windows: tuple[Window, ...] = ()  # three in a convolution or pool: depth, height and width
+    extent: int = 0  # in a gather, the indexed axis's size. It is added to a negative index
+
+    def view(self, slot: str) -> View:
+        return next(view for name, view in self.views if name == slot)
+
+    @property
+    def n_axis(self) -> int:
+        return len(self.sizes) - (2 if self.kind in ("contraction", "convolution") else 1)
+
+    @property
+    def m(self) -> int:
+        """The rows, over all batches and groups."""
+        return math.prod(self.sizes[: self.n_axis])
+
+    @property
+    def n(self) -> int:
+        return self.sizes[self.n_axis]
+
+    @property
+    def k(self) -> int:
+        """The terms of each sum or window: taps times channels."""
+        return math.prod(self.sizes[self.n_axis + 1 :]) * math.prod(window.taps for window in self.windows)
+
+    def varies(self, slot: str) -> str:
+        """What the slot varies along, as in a program's steps: N is n, and M is any axis before it."""
+        view = self.view(slot)
+        if view.pick:
+            return "MN"
+        return "M" * any(view.strides[: self.n_axis]) + "N" * bool(view.strides[self.n_axis])
+
+    @property
+    def pattern(self) -> str:
+        """What, besides m, n and k, tells calls apart that are tuned apart."""
+        strides = [[min(abs(stride), 2) for stride in view.strides[self.n_axis - 1 :]] for _, view in self.views]
+        return f"{strides} {[tuple(window) for window in self.windows]}"
+
+    def __str__(self) -> str:
+        return f"M={self.m},N={self.n},K={self.k}"
+
+
+class MatrixShape(NamedTuple):
+    """A dequantize has m = 1, and an elementwise op k = 1."""
+
+    m: int
+    n: int
+    k: int
+
+    def __str__(self) -> str:
+        return f"M={self.m},N={self.n},K={self.k}"
+
+
+@dataclass(frozen=True)
+class Choice:
+    """A skeleton or library routine, with its settings. Tuning records store it as its `str`."""
+
+    kernel: str
+    settings: tuple[tuple[str, int], ...] = ()
+
+    @staticmethod
+    def of(kernel: str, **settings: int) -> Choice:
+        return Choice(kernel, tuple(settings.items()))
+
+    def __getitem__(self, setting: str) -> int:
+        return dict(self.settings)[setting]
+
+    def __str__(self) -> str:
+        return " ".join([self.kernel, *(f"{name}={value}" for name, value in self.settings)])

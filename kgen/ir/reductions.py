@@ -1,0 +1,80 @@
+"""The functions that the fusion of a reduce or a pool may call, besides those of any fusion."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Literal
+
+from kgen.ir.functions import exp, log
+from kgen.ir.program import Builder, Program, Step, Value
+
+Combine = Literal["sum", "max", "min"]
+
+PARTIAL_SUMS = 128
+
+
+@dataclass(frozen=True)
+class Stage:
+    """One pass over the reduced elements, which combines the program's value for each.
+
+    A maximum or minimum is NaN if any value is, so its order is free; of no values it is the far infinity, or the far
+    end of int64. A float sum starts from 0 and has one order. In a pool it takes the taps in row-major order. In a
+    reduce, element j is added to partial sum j % PARTIAL_SUMS, in rising j; then the upper half of the partial sums is
+    added to the lower half, until one is left.
+    """
+
+    combine: Combine
+    program: Program
+
+
+class Reducer:
+    """Collects the stages of one op, sharing equal ones. `axes` is what their results vary along."""
+
+    def __init__(self, builder: Builder, axes: str) -> None:
+        self.builder, self.axes = builder, axes
+        self.stages: list[Stage] = []
+
+    def reduce(self, combine: Combine, value: Value) -> Value:
+        stage = Stage(combine, self.builder.finish(value))
+        if stage not in self.stages:
+            self.stages.append(stage)
+        return self.builder.step(Step("reduced", detail=self.stages.index(stage), axes=self.axes))
+
+    def mean(self, value: Value) -> Value:
+        return self.reduce("sum", value) / self.builder.step(Step("count", axes="M"))
+
+    def first_place(self, combine: Combine, value: Value) -> Value:
+        """Of the extreme, or of the first NaN."""
+        best, never = self.reduce(combine, value), 2**31
+        position = self.builder.step(Step("position", axes="N"))
+        found = value.if_less(best, never, position) if combine == "max" else best.if_less(value, never, position)
+        return self.reduce("min", best.if_nan(value.if_nan(position, never), found))
+
+    def normalized(self, value: Value, epsilon: Value) -> Value:
+        return value * (1 / self.builder.apply("sqrt", self.mean(value * value) + epsilon))
+
+    def softmax(self, value: Value) -> Value:
+        power = exp(value - self.reduce("max", value), is_negative=True)
+        return power * (1 / self.reduce("sum", power))
+
+    def log_softmax(self, value: Value) -> Value:
+        shifted = value - self.reduce("max", value)
+        return shifted - log(self.reduce("sum", exp(shifted, is_negative=True)))
+
+
+# name: (number of arguments, definition)
+REDUCTIONS: dict[str, tuple[int, Callable[..., Value]]] = {
+    "sum": (1, lambda reducer, x: reducer.reduce("sum", x)),
+    "amax": (1, lambda reducer, x: reducer.reduce("max", x)),
+    "amin": (1, lambda reducer, x: reducer.reduce("min", x)),
+    "mean": (1, Reducer.mean),
+    "argmax": (1, lambda reducer, x: reducer.first_place("max", x)),
+    "argmin": (1, lambda reducer, x: reducer.first_place("min", x)),
+    "softmax": (1, Reducer.softmax),
+    "log_softmax": (1, Reducer.log_softmax),
+    "rms_norm": (2, Reducer.normalized),
+    "layer_norm": (2, lambda reducer, x, epsilon: reducer.normalized(x - reducer.mean(x), epsilon)),
+}
+POOLINGS = ("sum", "amax", "amin", "mean")
+INTEGER_REDUCTIONS = (*POOLINGS, "argmax", "argmin")

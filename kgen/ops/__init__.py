@@ -1,0 +1,1 @@
+"""YAML to Op, and back."""

@@ -1,0 +1,198 @@
+"""What a nest means: for one problem over flat arrays, and for whole tensors."""
+
+import math
+from collections.abc import Iterator, Mapping
+
+import numpy as np
+
+from kgen.errors import index_out_of_range
+from kgen.ir.attributes import Attributes
+from kgen.ir.binding import bind, output_shapes, summed_last
+from kgen.ir.epilogue import epilogue
+from kgen.ir.op import Op, Tensor
+from kgen.ir.problem import Problem, Strided
+from kgen.ir.program import Program, Step
+from kgen.ir.reductions import PARTIAL_SUMS, Combine
+from kgen.reference.program import run_steps
+from kgen.spec.dtypes import I64, DType
+
+Arrays = Mapping[str, np.ndarray]
+
+_COMBINE = {"sum": np.add, "max": np.maximum, "min": np.minimum}
+
+
+def run_nest(op: Op, arrays: Arrays, attributes: Attributes) -> dict[str, np.ndarray]:
+    """The outputs by slot name, for inputs as a caller has them."""
+    calls, outputs = lay_out(op, arrays, attributes)
+    for call in calls:
+        call.run()
+    return outputs
+
+
+def lay_out(op: Op, arrays: Arrays, attributes: Attributes) -> tuple[list["Evaluation"], dict[str, np.ndarray]]:
+    """The calls, and the outputs that they write."""
+    flats, tensors = {}, {}
+    for slot in op.input_slots:
+        array = np.asarray(arrays[slot.name])
+        order = summed_last(op, slot, Strided.dense(array.shape)) or tuple(range(array.ndim))
+        flats[slot.name], tensors[slot.name] = array.transpose(order).ravel(), Strided.stored(array.shape, order)
+    shapes = output_shapes(op, {name: tensor.shape for name, tensor in tensors.items()}, attributes)
+    outputs = {
+        slot.name: np.full(shapes[slot.name], of_nothing(op, slot.role), slot.dtype.numpy) for slot in op.output_slots
+    }
+    return [Evaluation(op, problem, flats | outputs) for problem in bind(op, tensors, attributes)], outputs
+
+
+def of_nothing(op: Op, role: str) -> float:
+    """The scale or zero point of a dynamic grid over no values."""
+    return op.output.grid.low if op.output.grid and role == "zero_point" else 1
+
+
+def check_indices(where: str, indices: np.ndarray, extent: int) -> None:
+    if indices.size and not -extent <= indices.item(indices.argmin()) <= indices.item(indices.argmax()) < extent:
+        raise index_out_of_range(where, indices[(indices < -extent) | (indices >= extent)].flat[0], extent)
+
+
+def converted(values: np.ndarray, dtype: DType) -> np.ndarray:
+    """A program's result, as it is stored."""
+    with np.errstate(all="ignore"):
+        result = values.astype(dtype.numpy)
+        if values.dtype.kind == "f" and dtype.is_integer:
+            result = np.where(values >= np.float32(dtype.high), np.array(dtype.high, dtype.numpy), result)
+    return result
+
+
+def ordered_sum(values: np.ndarray) -> np.ndarray:
+    """Along the last axis, in the order that `Stage` defines."""
+    partial = np.zeros((*values.shape[:-1], PARTIAL_SUMS), values.dtype)
+    for start in range(0, values.shape[-1], PARTIAL_SUMS):
+        run = values[..., start : start + PARTIAL_SUMS]
+        partial[..., : run.shape[-1]] += run
+    while (half := partial.shape[-1] // 2) > 0:
+        partial = partial[..., :half] + partial[..., half:]
+    return partial
+
+
+class Evaluation:
+    """One problem, with the contiguous array of each slot. Every value has the problem's rank, or broadcasts."""
+
+    def __init__(self, op: Op, problem: Problem, flats: Arrays) -> None:
+        self.op, self.problem, self.flats, self.plan = op, problem, flats, epilogue(op)
+        self.scalar = np.dtype(np.int64 if op.is_integer else np.float32)
+        self.space = (*problem.sizes[:-1], 1) if op.is_gemm else problem.sizes  # of the outputs
+        self.known: dict[tuple[str, object], np.ndarray] = {}  # by a step's primitive and detail
+
+    def run(self) -> None:
+        with np.errstate(all="ignore"):
+            if self.op.is_gemm:
+                self.finish(self.sums())
+                return
+            if self.op.index:
+                check_indices(self.op.index.name, self.read(self.op.index.name), self.problem.extent)
+            if self.op.kind == "pool":
+                self.pool()
+            elif self.op.kind == "reduce":
+                self.reduce()
+            program = self.plan.program
+            self.store(0, self.evaluate(program) if program else self.read(self.op.x.name))
+
+    def array(self, name: str, sizes: tuple[int, ...]) -> np.ndarray:
+        """A view, with one element along each axis that it does not vary along."""
+        view = self.problem.view(name)
+        shape = tuple(size if stride or not size else 1 for size, stride in zip(sizes, view.strides, strict=True))
+        return Strided(shape, view.strides, view.offset).within(self.flats[name])
+
+    def read(self, name: str) -> np.ndarray:
+        view, extent = self.problem.view(name), self.problem.extent
+        if not view.pick:
+            return self.array(name, self.space)
+        assert self.op.index is not None
+        index = self.read(self.op.index.name).astype(np.int64)
+        table = Strided((extent, *self.space), (view.pick, *view.strides), view.offset).within(self.flats[name])
+        return np.take_along_axis(table, index[None], axis=0)[0]
+
+    def evaluate(self, program: Program) -> np.ndarray:
+        def source(step: Step) -> np.ndarray:
+            if step.primitive == "constant":
+                return np.full(1, step.detail, self.scalar)
+            value = self.known.get((step.primitive, step.detail))
+            return (self.read(str(step.detail)) if value is None else value).astype(self.scalar, copy=False)
+
+        return run_steps(program, source)
+
+    def store(self, output: int, values: np.ndarray) -> None:
+        slot = self.op.output_slots[output]
+        space = self.space if self.space[-1] else (*self.space[:-1], 1)
+        self.array(slot.name, space)[...] = converted(values, slot.dtype)
+
+    def start(self, combine: Combine) -> float:
+        low, high = (I64.low, I64.high) if self.op.is_integer else (-math.inf, math.inf)
+        return {"sum": 0, "max": low, "min": high}[combine]
+
+    def reduce(self) -> None:
+        self.known["count", None] = np.full(1, self.problem.n)
+        self.known["position", None] = np.arange(self.problem.n)
+        for number, stage in enumerate(self.plan.stages):
+            values = np.broadcast_to(self.evaluate(stage.program), self.space)
+            if stage.combine == "sum":
+                result = ordered_sum(values)
+            else:
+                result = _COMBINE[stage.combine].reduce(values, -1, keepdims=True, initial=self.start(stage.combine))
+            self.known["reduced", number] = result
+        self.space = (*self.space[:-1], max(self.space[-1], 1))
+        for number, program in enumerate(self.plan.grid, 1):
+            self.store(number, self.evaluate(program))
+
+    def pool(self) -> None:
+        [stage], windows = self.plan.stages, self.problem.windows
+        images, *outputs, n = self.space
+        inputs = (images, *(window.size for window in windows), n)
+        self.known["load", self.op.x.name] = self.array(self.op.x.name, inputs)
+        values, start = np.broadcast_to(self.evaluate(stage.program), inputs), self.start(stage.combine)
+        total = np.full(self.space, start, self.scalar)
+        for _, taken in self.taps(values, start):
+            total = _COMBINE[stage.combine](total, taken)
+        counts = np.ix_(*(window.counts(size) for window, size in zip(windows, outputs, strict=True)))
+        self.known |= {("reduced", 0): total, ("count", None): (counts[0] * counts[1] * counts[2])[..., None]}
+
+    def taps(self, x: np.ndarray, outside: float) -> Iterator[tuple[tuple[int, ...], np.ndarray]]:
+        """Each tap, and what it reads of an x whose last axes are depth, height, width and channels."""
+        windows, at = self.problem.windows, self.problem.n_axis - 3
+        padded = np.full((*x.shape[:-4], *(size + 1 for size in x.shape[-4:-1]), x.shape[-1]), outside, x.dtype)
+        padded[..., :-1, :-1, :-1, :] = x
+        places = [window.positions(size) for window, size in zip(windows, self.space[at : at + 3], strict=True)]
+
+        for tap in np.ndindex(*(window.taps for window in windows)):
+            depth, height, width = np.ix_(*(place[:, t] for place, t in zip(places, tap, strict=True)))
+            yield tap, padded[..., depth, height, width, :]
+
+    def centred(self, operand: Tensor, sizes: tuple[int, ...], absolute: bool) -> np.ndarray:
+        wide = np.int64 if self.op.sum_type == I64 else np.float64  # which is exact for the sums of bytes
+        values = self.array(operand.name, sizes).astype(wide)
+        if operand.zero_point:
+            values = values - self.array(operand.zero_point.name, sizes).astype(wide)
+        return np.broadcast_to(np.abs(values) if absolute else values, sizes)
+
+    def sums(self, absolute: bool = False) -> np.ndarray:
+        """Exact for integers, and in float64 otherwise. With `absolute`, of the sizes of the products."""
+        op, windows = self.op, self.problem.windows
+        *outer, n, k = self.problem.sizes
+        if op.kind == "contraction":
+            x = self.centred(op.x, (*outer, 1, k), absolute)[..., 0, :]
+            w = self.centred(op.w, (*outer[:-1], 1, n, k), absolute)[..., 0, :, :]
+            return (x @ w.swapaxes(-1, -2))[..., None]
+        groups, images = outer[:2]
+        x = self.centred(op.x, (groups, images, *(window.size for window in windows), 1, k), absolute)[..., 0, :]
+        w = self.centred(op.w, (groups, 1, *(window.taps for window in windows), n, k), absolute)[:, 0]
+        total = np.zeros((groups, math.prod(outer[1:]), n), x.dtype)
+        for tap, taken in self.taps(x, 0):
+            total += taken.reshape(groups, total.shape[1], k) @ w[:, tap[0], tap[1], tap[2]].swapaxes(-1, -2)
+        return total.reshape(self.space)
+
+    def finish(self, sums: np.ndarray) -> None:
+        if self.op.sum_type.is_integer:
+            sums = sums.astype(np.int64)
+        if self.plan.bias:
+            sums = sums + self.read(self.plan.bias.name)
+        self.known["sum", None], dtype = sums, self.op.output.dtype
+        self.store(0, self.evaluate(self.plan.program) if self.plan.program else np.clip(sums, dtype.low, dtype.high))

@@ -1,0 +1,91 @@
+"""Loads compiled kernels into this process, and binds jobs to them."""
+
+import ctypes
+import struct
+import threading
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from functools import cache
+from typing import Any, Literal
+
+import numpy as np
+
+from kgen.emitters.c.gemm import runtime_source
+from kgen.emitters.c.job import FIELDS, FUNCTIONS, Job
+from kgen.emitters.source import Source
+from kgen.errors import TargetError
+from kgen.runtime.c.processor import thread_count
+from kgen.toolchain.binaries import binary
+
+# A constant, nothing, or an array that each call gives.
+Binding = np.ndarray | None | Literal["argument"]
+Run = Callable[..., object]
+Binder = Callable[[Job, Mapping[str, Source], Sequence[Binding]], Run]
+
+_PYTHON_FUNCTIONS = (
+    *("PyObject_GetBuffer", "PyBuffer_Release", "PyEval_SaveThread", "PyEval_RestoreThread"),
+    *("PyBytes_AsString", "PyLong_FromLong"),
+)
+_libraries: dict[Source, ctypes.CDLL] = {}
+
+
+def bind(job: Job, sources: Mapping[str, Source], slots: Sequence[Binding]) -> Run:
+    """A function of the workspace and the arguments. The caller keeps the constants alive."""
+    load(sources.values())
+    addresses = [slot.ctypes.data if isinstance(slot, np.ndarray) else int(slot is not None) for slot in slots]
+    return built_in("kgen_method", [*job_words(job, sources), len(slots), *addresses])
+
+
+def job_words(job: Job, sources: Mapping[str, Source]) -> list[int]:
+    """A `kgen_job`, whose sources are loaded."""
+    functions = [_function(sources[name], name) if name in sources else 0 for name in FUNCTIONS]
+    return [*functions, *(getattr(job, field) for field in FIELDS)]
+
+
+def built_in(method: str, words: Sequence[int]) -> Run:
+    """One of the runtime's methods as a Python function, with `words` as its `self`."""
+    address = ctypes.addressof(ctypes.c_char.in_dll(_libraries[runtime_source()], method))
+    return _function_maker()(address, struct.pack(f"{len(words)}Q", *words), None)
+
+
+def borrow_threads(parallel: Any, thread: Any) -> None:
+    """From now on, jobs run on the threads of an OpenMP runtime, whose functions these are."""
+    load([])
+    table = (ctypes.c_void_p * 2).in_dll(_libraries[runtime_source()], "kgen_openmp")
+    table[1] = _address(thread)
+    table[0] = _address(parallel)  # last, since it tells a running job that the other is there
+
+
+def load(sources: Iterable[Source]) -> None:
+    """With the runtime. Those that need it are compiled side by side."""
+    missing = [source for source in dict.fromkeys([runtime_source(), *sources]) if source not in _libraries]
+    if not missing:
+        return
+    if threading.main_thread().is_alive():
+        with ThreadPoolExecutor(thread_count()) as compilers:
+            paths = list(compilers.map(binary, missing))
+    else:  # Python starts no executor once the main thread has ended
+        paths = list(map(binary, missing))
+    for source, path in zip(missing, paths, strict=True):
+        try:
+            _libraries.setdefault(source, ctypes.CDLL(str(path)))
+        except OSError as error:
+            raise TargetError(f"cannot load a compiled kernel: {error}. Name another folder in KGEN_CACHE") from error
+
+
+def _address(function: Any) -> int:
+    return ctypes.cast(function, ctypes.c_void_p).value or 0
+
+
+@cache
+def _function(source: Source, name: str) -> int:
+    return _address(_libraries[source][f"kgen_{name}"])
+
+
+@cache
+def _function_maker() -> Callable[[int, bytes, None], Run]:
+    runtime = _libraries[runtime_source()]
+    table = (ctypes.c_void_p * len(_PYTHON_FUNCTIONS)).in_dll(runtime, "kgen_python")
+    table[:] = [_address(ctypes.pythonapi[name]) for name in _PYTHON_FUNCTIONS]
+    prototype = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_void_p, ctypes.py_object, ctypes.c_void_p)
+    return prototype(("PyCFunction_NewEx", ctypes.pythonapi))

@@ -1,0 +1,72 @@
+"""How many threads this process may use, and the caches that each has."""
+
+import math
+import os
+import platform
+from collections.abc import Iterator
+from functools import cache
+from pathlib import Path
+
+from kgen.emitters.c.blocking import Processor
+from kgen.emitters.c.job import MOST_THREADS
+from kgen.errors import TargetError
+
+
+def this_processor() -> Processor:
+    return Processor(thread_count(), _cache_bytes(1, 32 << 10), _cache_bytes(2, 512 << 10))
+
+
+def thread_count() -> int:
+    """KGEN_NUM_THREADS, or else the lesser of the affinity mask and the control group's quota."""
+    if text := os.environ.get("KGEN_NUM_THREADS", "").strip():
+        if not (text.isascii() and text.isdigit() and len(text) < 10 and int(text)):
+            raise TargetError(f"KGEN_NUM_THREADS is {text[:40]!r}; expected a whole number from 1 up")
+        return min(int(text), MOST_THREADS)
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    return min(cores, quota(), MOST_THREADS)
+
+
+@cache
+def quota(root: Path = Path("/")) -> int:
+    """The processors' worth of time that this process's control group and those above it allow, rounded up."""
+    shares = [float(MOST_THREADS)]
+    for folder in _control_groups(root):
+        words = (
+            _read(folder / "cpu.max") or f"{_read(folder / 'cpu.cfs_quota_us')} {_read(folder / 'cpu.cfs_period_us')}"
+        )
+        match words.split():
+            case [allowed, super_block] if allowed.isdigit() and super_block.isdigit() and int(super_block):
+                shares.append(int(allowed) / int(super_block))
+    return max(1, math.ceil(min(shares)))
+
+
+def _control_groups(root: Path) -> Iterator[Path]:
+    for line in _read(root / "proc/self/cgroup").splitlines():
+        _, controllers, path = line.split(":", 2)
+        if not controllers or "cpu" in controllers.split(","):
+            group = Path(path.lstrip("/"))
+            yield from (root / "sys/fs/cgroup" / controllers / part for part in (group, *group.parents))
+
+
+def _read(path: Path) -> str:
+    try:
+        return path.read_text(errors="replace").strip()
+    except OSError:
+        return ""
+
+
+@cache
+def _cache_bytes(level: int, otherwise: int) -> int:
+    for folder in sorted(Path("/sys/devices/system/cpu/cpu0/cache").glob("index*")):
+        size = _read(folder / "size").removesuffix("K")
+        if _read(folder / "level") == str(level) and _read(folder / "type") != "Instruction" and size.isdigit():
+            return int(size) << 10
+    return otherwise
+
+
+@cache
+def model() -> str:
+    """What tells this kind of processor from others."""
+    first = _read(Path("/proc/cpuinfo")).partition("\n\n")[0].splitlines()
+    facts = (line.partition(":")[2].strip() for line in first if line.startswith(("model", "cpu family", "CPU part")))
+    return " ".join([platform.machine(), *facts])

@@ -1,5 +1,0 @@
-"""The target "c": generated kernels, run by a pool of threads."""
-
-from kgen.runtime.cpu.backend import open_backend
-
-__all__ = ["open_backend"]

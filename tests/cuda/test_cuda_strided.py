@@ -1,0 +1,215 @@
+"""Contractions, convolutions, maps, reduces and pools give the reference's results."""
+
+import itertools
+from unittest import mock
+
+import gpu_model
+import ml_dtypes
+import numpy as np
+import pytest
+from gpu_bench import on
+from op_cases import CASES, PT, Case, check, nest, sizes
+from op_pitfalls import PITFALLS
+
+from kgen.errors import KgenWarning, TargetError, TensorError
+from kgen.ir.attributes import read_attributes
+from kgen.ir.binding import bind
+from kgen.ir.problem import Choice, Strided
+from kgen.ops.library import load_op
+from kgen.reference.compare import poisoned
+from kgen.reference.nest_samples import sample_nest
+from kgen.runtime import dispatch, prepare
+from kgen.runtime.cuda import probe
+from kgen.runtime.cuda.timing import to_device, to_host
+from kgen.runtime.tensors import DeviceArray
+from kgen.schedule.cuda.machine import usual_machine
+from kgen.schedule.cuda.nests import StridedCall, nest_candidates, nest_steps, streams
+from kgen.schedule.cuda.nests.arguments import MOST_ITEMS, divisor
+from kgen.schedule.cuda.nests.tiles import SCALAR_SHAPES, TENSOR_SHAPES
+
+pytestmark = pytest.mark.filterwarnings("error::kgen.errors.KgenWarning")
+
+SCHEDULES = list(itertools.product(("forward", "reverse"), ("late", "immediate")))
+CONV = load_op("conv2d_w8a8")
+NHWC = ("[B, H, W, C]", "[O, KH, KW, C]", "[B, H, W, O]")
+
+
+def image(side, c, o, taps=3, b=2):
+    return sizes(B=b, H=side, W=side + 2, C=c, O=o, KH=taps, KW=taps)
+
+
+def convolution(x, w, y, x_grid="", w_grid=""):
+    return nest("convolution", f"{y} {NHWC[2]}", x=f"{x} {NHWC[0]} {x_grid}", w=f"{w} {NHWC[1]} {w_grid}")
+
+
+def under_every_schedule(model, case, choices, **how):
+    with mock.patch("kgen.runtime.cuda.nest_backend.nest_candidates", return_value=choices):
+        for order, delivery in SCHEDULES:
+            model(order=order, delivery=delivery)
+            check(case, "cuda", every_choice=True, **how)
+
+
+@pytest.mark.parametrize("case", CASES, ids=str)
+def test_case(case, model):
+    check(case, "cuda")
+    model(order="reverse", delivery="immediate")
+    check(case, "cuda", extreme=True, seed=1)
+
+
+@pytest.mark.parametrize("case", [c for i, c in enumerate(CASES) if not c.op.is_gemm or i % 8 == 0], ids=str)
+def test_scattered_tensors_and_no_constants(case):
+    check(case, "cuda", strided=True, constants=False)
+
+
+@pytest.mark.parametrize("row", PITFALLS, ids=lambda row: row.__name__)
+def test_pitfall(row):
+    row("cuda")
+
+
+@pytest.mark.parametrize("shape", TENSOR_SHAPES, ids=str)
+def test_tensor_tiles(shape, model):
+    choices = [Choice.of("tensor", tile_m=shape[0], tile_n=shape[1], split=split) for split in (1, 3)]
+    under_every_schedule(model, Case("aligned", CONV, image(8, 80, 139), {"padding": 1}), choices)
+    channels = 3 if shape[1] == 64 else 20
+    under_every_schedule(model, Case("gathered", CONV, image(8, channels, 70, 7), {"padding": 3}), choices)
+
+
+@pytest.mark.parametrize("shape", SCALAR_SHAPES, ids=str)
+def test_scalar_tiles(shape, model):
+    choices = [Choice.of("scalar", tile_m=shape[0], tile_n=shape[1], split=split) for split in (1, 3)]
+    case = Case("floats", convolution("f32", "f32", "f32"), image(8, 7, 131), {"padding": 1})
+    under_every_schedule(model, case, choices)
+
+
+def test_zero_points_of_both_operands_survive_a_split(model):
+    choices = [Choice.of("tensor", tile_m=64, tile_n=64, split=split) for split in (1, 2)]
+    op = convolution("u8", "i8", "i32", PT, "grid: {per: O}")
+    under_every_schedule(model, Case("both", op, image(7, 32, 70), {"padding": 2}), choices, constants=False)
+
+
+@pytest.mark.parametrize("dtype", [on("sm_80", "f16"), on("sm_80", "e4m3"), on("sm_89", "e4m3"), on("sm_120", "bf16")])
+def test_float_convolutions_on_other_architectures(dtype):
+    check(Case(dtype, convolution(dtype, dtype, "f32"), image(6, 16, 24), {"padding": 1}), "cuda")
+
+
+@pytest.mark.parametrize("name", ["layer_norm_u8", "rms_norm_i8_dynamic", "quantize_u8_dynamic", "strided"])
+def test_every_team_sums_in_the_same_order(name, model):
+    op = load_op(name) if name != "strided" else nest("reduce", "f32 [N, C]", "softmax(x)", "N", x="f32 [N, C]")
+    teams = [Choice(team) for team in ("lanes", "warps", "block")]
+    for n in (131, 20001):
+        under_every_schedule(model, Case(name, op, sizes((1, n) if name[0] == "q" else (3,), N=n, C=3)), teams)
+
+
+@pytest.mark.parametrize("fusion", [None, "argmax(x)"])
+def test_blocks_share_a_long_row(fusion, model):
+    op = nest("reduce", "i64 [M]", fusion, "N", x="f32 [M, N]") if fusion else load_op("quantize_u8_dynamic")
+    under_every_schedule(model, Case("long", op, sizes((2, 20001), M=2, N=40001)), [Choice("blocks")])
+
+
+@pytest.mark.parametrize("channels", [24, 13])
+def test_depthwise_pixels(channels):
+    grids = (f"u8 {NHWC[0]} {PT}", f"i8 {NHWC[1]} grid: {{per: O}}", f"u8 {NHWC[2]} {PT}")
+    op = nest("convolution", grids[2], "relu(acc + r)", x=grids[0], w=grids[1], r=grids[2])
+    attributes = {"groups": channels, "padding": 1, "stride": (1, 2)}
+    check(Case("pixels", op, image(9, channels, channels), attributes), "cuda", every_choice=True)
+
+
+def test_a_pool_of_codes_takes_either_extreme():
+    op = nest("pool", "f32 [B, H, W, C]", "amin(x)", ["H", "W"], x=f"i8 [B, H, W, C] {PT}")
+    check(Case("least", op, image(7, 32, 0), {"window": 2, "padding": 1, "dilation": 3}), "cuda", extreme=True)
+
+
+@pytest.mark.parametrize("name", [on("sm_80", "e4m3"), on("sm_80", "e5m2"), on("sm_90a", "e5m2fnuz")])
+def test_fp8_by_hand_on_every_code_and_every_tie(name):
+    widen, narrow = nest("map", "f32 [N]", x=f"{name} [N]"), f"{name} [N] grid: {{saturate: false}}"
+    codes = np.arange(256, dtype=np.uint8).view(widen.x.dtype.numpy)
+    values = dispatch(widen, {"x": codes}, target="cuda")
+    np.testing.assert_array_equal(values, codes.astype(np.float32))
+    finite = np.unique(values[np.isfinite(values)])
+    ties = np.concatenate([(finite[1:] + finite[:-1]) / 2, [finite[-1] * 1.5 - finite[-2] / 2]])
+    x = np.concatenate([values, ties, np.nextafter(ties, np.float32(np.inf)), np.nextafter(ties, np.float32(0))])
+    y = dispatch(nest("map", narrow, x="f32 [N]"), {"x": x, "y_scale": 1}, target="cuda")
+    np.testing.assert_array_equal(y.astype(np.float32), x.astype(codes.dtype).astype(np.float32))
+
+
+@pytest.mark.parametrize("dtype", [on("sm_80", "e4m3")])
+def test_an_elementwise_op_converts_fp8_with_no_instruction_for_it(dtype):
+    op = nest("elementwise", f"{dtype} [M, N] {PT}", x="f32 [M, N]")
+    x = np.array([[1.0625, 1.1875, 500, -np.inf, 2**-9]], np.float32)
+    y = dispatch(op, {"x": x, "y_scale": 1}, target="cuda")
+    assert y.dtype == ml_dtypes.float8_e4m3fn
+    assert y.astype(np.float32).tolist() == [[1, 1.25, 448, -448, 2**-9]]
+
+
+def test_an_operand_may_come_by_value():
+    op = nest("contraction", "f32 [N]", x="f32 []", w="f32 [N]")
+    assert dispatch(op, {"x": np.float32(3), "w": np.arange(3, dtype="f4")}, target="cuda").tolist() == [0, 3, 6]
+
+
+def test_a_map_too_long_for_one_launch_is_cut(monkeypatch):
+    monkeypatch.setattr(streams, "MOST_ITEMS", 100)
+    check(Case("cut", load_op("broadcast_mul_u8"), sizes(a=(2, 1, 7, 135), b=(3, 1, 135))), "cuda")
+
+
+@pytest.mark.model_only
+def test_launches_count_in_32_bits():
+    op, length = nest("map", "u8 [...]", x="i8 [...]"), 5 * (2**30 + 7)
+    [problem] = bind(op, {"x": Strided.dense([5, length // 5])}, read_attributes(op, {}))
+    call = StridedCall(op, problem, usual_machine("sm_80"))
+    launches = nest_steps(call, nest_candidates(call)[0]).steps
+    counts = [launch.arguments["n"] for launch in launches]
+    assert max(counts) <= MOST_ITEMS
+    assert [launch.arguments["y_data"].offset for launch in launches] + [length] == [0, *itertools.accumulate(counts)]
+    for by, number in itertools.product((1, 3, 7, 2**16, 2**30 + 1, MOST_ITEMS), (0, 6, 2**30, 2**31 - 1)):
+        assert (number * (divisor(by) % 2**32) >> 32) + number >> (by - 1).bit_length() == number // by
+
+
+def conv_layer(batch):
+    attributes = {"padding": 1}
+    arrays = sample_nest(CONV, image(6, 32, 32, b=batch), read_attributes(CONV, attributes))
+    x = arrays.pop("x")
+    return (
+        prepare(CONV, arrays, target="cuda", **attributes),
+        prepare(CONV, arrays, target="reference", **attributes),
+        x,
+    )
+
+
+def test_an_image_may_start_anywhere():
+    layer, reference, x = conv_layer(1)
+    room = to_device(np.concatenate([np.zeros(3, np.uint8), x.reshape(-1)]))
+    shifted = DeviceArray(room.pointer + 3, x.dtype, x.shape, None, room.device, room)
+    np.testing.assert_array_equal(to_host(dispatch(layer, {"x": shifted})), dispatch(reference, {"x": x}))
+
+
+@pytest.mark.model_only
+def test_prepared_calls_chain_with_no_allocation_or_wait():
+    layer, reference, x = conv_layer(1)
+    first, second, third = (to_device(x) for _ in range(3))
+    workspace = to_device(poisoned((layer.workspace_bytes({"x": first}),), np.dtype(np.uint8)))
+    gpu_model.counters.reset()
+    dispatch(layer, {"x": first}, out=second, workspace=workspace)
+    dispatch(layer, {"x": second}, out=third, workspace=workspace)
+    assert (gpu_model.counters.allocations, gpu_model.counters.synchronizations) == (0, 0)
+    np.testing.assert_array_equal(to_host(third), dispatch(reference, {"x": dispatch(reference, {"x": x})}))
+
+
+@pytest.mark.model_only
+def test_a_large_batch_needs_no_workspace():
+    layer, _, x = conv_layer(64)
+    assert layer.workspace_bytes({"x": x}) == 0
+
+
+def test_the_probe_stops_a_kernel_that_is_wrong(monkeypatch):
+    op = nest("map", "f32 [N]", "x * 17 + 4", x="f32 [N]")
+    monkeypatch.setattr(probe, "_verdicts", {})
+    monkeypatch.setattr("kgen.runtime.cuda.plan.CudaPlan.run", lambda *arguments: None)
+    with pytest.warns(KgenWarning, match="fails a check"), pytest.raises(TargetError, match="cannot run"):
+        dispatch(op, {"x": np.ones(9, np.float32)}, target="cuda")
+
+
+def test_a_wide_sum_of_tensors_on_the_gpu_is_exact_or_refused():
+    op, w = nest("contraction", "i64 [M, N]", x="i32 [M, K]", w="i32 [N, K]"), np.full((1, 4), 2**31 - 1, np.int32)
+    assert to_host(dispatch(op, {"x": to_device(w // 2), "w": to_device(w)})).item() == 4 * (2**30 - 1) * (2**31 - 1)
+    with pytest.raises(TensorError, match="64-bit accumulator"):
+        dispatch(op, {"x": to_device(w), "w": to_device(w)})
