@@ -45,7 +45,7 @@ class CudaNestBackend:
     def tolerance(self, op: Op) -> float:
         return nest_tolerance(op, self.device.machine)
 
-    def call(self, op: Op, shape: Problem) -> StridedCall:
+    def problem(self, op: Op, shape: Problem) -> StridedCall:
         return StridedCall(op, shape, self.device.machine, self._is_packed, self._wide_bias)
 
     def tuning_key(self, op: Op) -> str:
@@ -53,10 +53,10 @@ class CudaNestBackend:
         return f"{self.device.identity} {nvrtc.compiler_version()} {op.name} {checksum(what.encode())[:32]}"
 
     def candidates(self, op: Op, shape: Problem) -> list[Choice]:
-        return nest_candidates(self.call(op, shape))
+        return nest_candidates(self.problem(op, shape))
 
     def plan(self, op: Op, shape: Problem, choice: Choice) -> CudaPlan:
-        call = self.call(op, shape)
+        call = self.problem(op, shape)
         steps = nest_steps(call, choice)
         if shape.n and shape.k:  # a sum of nothing would vouch for nothing
             check_once(self.device, steps, partial(nest_fault, self.device, call, choice))
