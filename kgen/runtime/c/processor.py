@@ -35,8 +35,8 @@ def quota(root: Path = Path("/")) -> int:
             _read(folder / "cpu.max") or f"{_read(folder / 'cpu.cfs_quota_us')} {_read(folder / 'cpu.cfs_period_us')}"
         )
         match words.split():
-            case [allowed, super_block] if allowed.isdigit() and super_block.isdigit() and int(super_block):
-                shares.append(int(allowed) / int(super_block))
+            case [allowed, period] if allowed.isdigit() and period.isdigit() and int(period):
+                shares.append(int(allowed) / int(period))
     return max(1, math.ceil(min(shares)))
 
 
