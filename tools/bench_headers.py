@@ -14,7 +14,7 @@ import numpy as np
 
 from kgen.emitters.c.packing.formats import aligned_bytes
 from kgen.graph.headers import write_header
-from kgen.tuning.clock import time_calls
+from kgen.runtime.timer import time_calls
 from kgen.tuning.model_runs import ModelRun
 
 _SOURCE = '#include "net.h"\nconst size_t workspace_bytes = NET_WORKSPACE_BYTES;\n'

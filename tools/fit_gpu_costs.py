@@ -57,15 +57,18 @@ def sweep(
     name, n, k = job
     try:
         bench = Workbench(load_op(name), MatrixShape(max(options.rows), n, k), "cuda", BF16)
-        backends: list[Any] = [layer.backend for layer in bench.with_rows(1).copies]
+        backend: Any = bench.layer.backend
+        layers = [copy.layers[0] for copy in bench.with_rows(1).copies]
         runs = []
         for m in options.rows:
             shape = MatrixShape(m, n, k)
             tensors = bench.with_rows(m).tensors | {bench.op.output.name: to_device(np.zeros((m, n), BF16.numpy))}
-            library = [choice for choice in backends[0].candidates(bench.op, shape) if choice.kernel == "cublaslt"]
-            for rank, choice in enumerate(library[:1] + promising(backends[0].problem(bench.op, shape), options.most)):
+            library = [c for c in backend.candidates(layers[0], bench.op, shape) if c.kernel == "cublaslt"]
+            generated = promising(backend.call(layers[0], bench.op, shape), options.most)
+            for rank, choice in enumerate(library[:1] + generated):
                 try:
-                    runs.append((rank, shape, choice, tensors, [b.plan(bench.op, shape, choice) for b in backends]))
+                    plans = [backend.launcher(layer, bench.op, shape, choice) for layer in layers]
+                    runs.append((rank, shape, choice, tensors, plans))
                 except Unusable as reason:
                     print(f"{name} {shape} [{choice}]: {reason}", flush=True)
         workspace = to_device(np.zeros(16 + max(run[-1][0].workspace_bytes for run in runs), np.uint8))
@@ -78,7 +81,7 @@ def sweep(
             if time.monotonic() < deadline:
                 seconds = time_calls([partial(plan.run, tensors, workspace) for plan in plans])
                 timings.append(Timing(name, shape, choice, seconds * 1e6))
-    return backends[0].device.machine, timings
+    return backend.device.machine, timings
 
 
 class Fit:

@@ -23,7 +23,7 @@ from pathlib import Path
 import jsonschema
 
 import kgen
-from kgen.emitters import c, cuda
+from kgen.emitters.target import target_named
 from kgen.ir.problem import MatrixShape
 from kgen.ops.json_schema import spec_schema
 from kgen.ops.library import load_ops
@@ -155,9 +155,9 @@ def is_accepted(path: Path, emits: bool) -> bool:
         with contextlib.suppress(kgen.KgenError):
             depth = 1 if op.kind == "elementwise" else op.format.weights if op.format else 5
             run_reference(op, *sample_inputs(op, MatrixShape(1 if op.kind == "dequantize" else 2, 3, depth)))
-        for emitter, machine in ((c, "avx2"), (cuda, "sm_90a")) if emits else ():
+        for target, machine in (("c", "avx2"), ("cuda", "sm_90a")) if emits else ():
             with contextlib.suppress(kgen.KgenError):
-                emitter.default_sources(op, machine)
+                target_named(target).sources(op, machine)
     return True
 
 

@@ -1,10 +1,10 @@
 """Rewrites docs/op-table.md: which target has kernels for which op and type, as the specs and the emitters have it."""
 
-import importlib
 from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 
+from kgen.emitters.target import target_named
 from kgen.emitters.tpc import CHIP
 from kgen.errors import TargetError
 from kgen.ir.op import Op
@@ -42,7 +42,7 @@ def shipped() -> Iterator[tuple[str, Op]]:
 def types_on(op: Op, target: str, machine: str) -> str:
     def has_kernels(typed: Op) -> bool:
         try:
-            return bool(importlib.import_module(f"kgen.emitters.{target}").default_sources(typed, machine))
+            return bool(target_named(target).sources(typed, machine))
         except TargetError:
             return False
 

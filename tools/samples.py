@@ -1,9 +1,9 @@
 """Rewrites generated/samples/: a few generated sources, kept in the repository to be read."""
 
-import importlib
 import shutil
 from pathlib import Path
 
+from kgen.emitters.target import target_named
 from kgen.ops.library import load_op
 from kgen.toolchain.binaries import compiler
 
@@ -20,7 +20,7 @@ def samples() -> dict[str, str]:
     """By file name."""
     files = {}
     for name, target, machine, word in SAMPLES:
-        sources = importlib.import_module(f"kgen.emitters.{target}").default_sources(load_op(name), machine)
+        sources = target_named(target).sources(load_op(name), machine)
         text = next(source.text for source in sources if word in source.name)
         files[f"{name}_{machine}{compiler(target).SOURCE_SUFFIX}"] = text
     return files

@@ -3,10 +3,8 @@
 import textwrap
 from collections.abc import Iterator
 
-import kgen.emitters.c.describe
-import kgen.emitters.tpc.schedule
-import kgen.schedule.cuda
 from kgen.cli.terminal import counted, print_table
+from kgen.emitters.target import targets
 from kgen.formats.form import Factor, NormalForm, Term
 from kgen.formats.normal import normal_form
 from kgen.spec.format import Format
@@ -29,13 +27,9 @@ def show(fmt: Format) -> None:
     _print_bit_map(fmt)
     _print_arrays(fmt)
     _print_normal_form(fmt, form)
-    for target, schedule in (
-        ("c", kgen.emitters.c.describe),
-        ("cuda", kgen.schedule.cuda),
-        ("tpc", kgen.emitters.tpc.schedule),
-    ):
-        print(f"\nStrategy on {target}:")
-        for line in schedule.describe(form):
+    for name, describe in ((target.name, target.describe) for target in targets() if target.describe):
+        print(f"\nStrategy on {name}:")
+        for line in describe(form):
             print(textwrap.fill(line, 118, initial_indent="  ", subsequent_indent="    "))
 
 

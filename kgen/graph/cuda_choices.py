@@ -12,14 +12,13 @@ from kgen.errors import TensorError
 from kgen.graph.execution import ExecutionPlan, call_shapes
 from kgen.graph.lowering.placement import PlacedLayer
 from kgen.graph.program import LoweredGraph
-from kgen.graph.runners import prepared
+from kgen.graph.runners import loaded
 from kgen.ir.problem import Choice
 from kgen.runtime import records
+from kgen.runtime.cuda.backend import CudaBackend
 from kgen.runtime.cuda.plan import CudaPlan
-from kgen.runtime.signature import Signature
+from kgen.runtime.selection import select
 from kgen.schedule.cuda.launches import CudaKernel, LaunchSequence
-from kgen.schedule.cuda.nests import nest_steps
-from kgen.schedule.cuda.steps import steps_for
 
 _FAR = 64
 
@@ -27,7 +26,8 @@ _FAR = 64
 class Chooser:
     def __init__(self, program: LoweredGraph) -> None:
         self._program = program
-        self.layers = {step: prepared(step, "cuda") for step in program.steps}
+        self.backend = CudaBackend(None)
+        self.layers: dict[PlacedLayer, Any] = {step: loaded(step, self.backend) for step in program.steps}
         self._loaded: dict[PlacedLayer, set[CudaKernel]] = {}
 
     def choose(self, table: ExecutionPlan) -> list[tuple[Choice, CudaPlan]]:
@@ -51,18 +51,17 @@ class Chooser:
 
     def _ready(self, step: PlacedLayer, shape: Any) -> Choice | None:
         """The best candidate whose kernels are loaded, unless tuning has found a winner."""
-        backend = self.layers[step].backend
-        choices = backend.candidates(step.op, shape)
-        if len(choices) == 1 or records.lookup(backend.tuning_key(step.op), shape):
+        backend, layer = self.backend, self.layers[step]
+        choices = backend.candidates(layer, step.op, shape)
+        if len(choices) == 1 or records.lookup(backend.tuning_key(layer, step.op), shape):
             return None
         return next((c for c in choices if self._loaded[step].issuperset(self._steps(step, shape, c).kernels)), None)
 
     def _load(self, step: PlacedLayer, shape: Any, pinned: Choice | None) -> Any:
-        layer = self.layers[step].pinned(pinned) if pinned else self.layers[step]
-        choice, plan = layer._select(Signature(step.op, shape, (), ()))
+        choice, plan = select(self.backend, self.layers[step], step.op, shape, pinned)
         self._loaded.setdefault(step, set()).update(self._steps(step, shape, choice).kernels)
         return choice, plan
 
     def _steps(self, step: PlacedLayer, shape: Any, choice: Choice) -> LaunchSequence:
-        backend: Any = self.layers[step].backend
-        return (nest_steps if step.op.is_nest else steps_for)(backend.problem(step.op, shape), choice)
+        backend, layer = self.backend, self.layers[step]
+        return backend.family(layer).launches(step.op, layer.packed.facts, shape, backend.device.machine, choice)

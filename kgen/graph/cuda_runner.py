@@ -21,9 +21,9 @@ from kgen.runtime.cuda.device import open_device
 from kgen.runtime.cuda.driver import call, cu
 from kgen.runtime.cuda.libraries import library_of
 from kgen.runtime.cuda.replay import Recording, Room, Rooms
+from kgen.runtime.cuda.resident import Resident
 from kgen.runtime.cuda.streams import is_capturing
 from kgen.runtime.cuda.strided import copy_view
-from kgen.runtime.cuda.weights import Resident
 from kgen.runtime.tensors import Array, DeviceArray
 from kgen.schedule.cuda.launches import WORKSPACE_ALIGNMENT, round_up
 
@@ -47,8 +47,8 @@ class CudaRun:
         self._device, self._rooms, self._table = runner.device, runner.rooms, table
         self._graph, chosen = runner.program.graph, runner.chooser.choose(table)
         self.choices, self._plans = [choice for choice, _ in chosen], [plan for _, plan in chosen]
-        contents: Any = {str(index): (array.nbytes, [array]) for index, array in enumerate(table.constants)}
-        self._constants = Resident(self._device, contents, {})
+        contents = {str(index): array.reshape(-1) for index, array in enumerate(table.constants)}
+        self._constants = Resident(self._device, contents)
 
         self._offsets: dict[tuple[str, str | int], int] = {}
         self._bytes = 0

@@ -14,14 +14,14 @@ from typing import Any, NamedTuple
 import numpy as np
 
 import kgen
-from kgen.errors import KgenError, ModelError, TargetError, TensorError, out_of_memory
+from kgen.emitters.target import check_target
+from kgen.errors import KgenError, ModelError, TensorError, out_of_memory
 from kgen.graph.execution import ExecutionPlan, make_table
 from kgen.graph.feeds import fits, read_feeds, sizes_of
 from kgen.graph.ports import ModelSource, Port
 from kgen.graph.program import LoweredGraph, lower
 from kgen.graph.runners import Run, Runner, open_runner
 from kgen.ir.dims import NeedsSizes, Shape, size_of
-from kgen.runtime.api import TARGETS
 from kgen.runtime.memory import host_empty
 from kgen.runtime.tensors import DeviceArray
 
@@ -33,8 +33,7 @@ PROGRAMS_KEPT = 8  # of those that are built for one set of shapes, each with it
 def compile(model: Any, *, target: str | None = None) -> Model:
     """Compiles a model: the path of an ONNX or StableHLO file, an `onnx.ModelProto`, or what `decompose` gives."""
     target = "c" if target is None else target
-    if target not in TARGETS:
-        raise TargetError(f"there is no target {target!r}. The targets are {', '.join(TARGETS)}")
+    check_target(target)
     subject = os.fspath(model) if isinstance(model, str | os.PathLike) else getattr(model, "subject", "the model")
     with _about(subject):
         return Model(open_source(model), target, subject)

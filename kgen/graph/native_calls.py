@@ -1,6 +1,5 @@
 """A table as the jobs of the C target. This compiles none of them, so a header is written from the same records."""
 
-import copy
 import itertools
 from collections.abc import Mapping
 from typing import NamedTuple
@@ -11,12 +10,11 @@ from kgen.emitters.c.job import Job
 from kgen.emitters.source import Source
 from kgen.graph.execution import BufferSlice, ExecutionPlan, PlannedCall
 from kgen.graph.lowering.placement import PlacedLayer
-from kgen.ir.op import Op
 from kgen.ir.passes import operand_slots
-from kgen.ir.problem import Choice, MatrixShape, Problem
-from kgen.runtime import records
-from kgen.runtime.c.base import CpuBackend
-from kgen.runtime.c.plan import CpuPlan
+from kgen.ir.problem import Choice, Problem
+from kgen.runtime.backend import LoadedLayer
+from kgen.runtime.c.backend import CBackend
+from kgen.runtime.selection import ranked
 
 
 class NativeCall(NamedTuple):
@@ -32,23 +30,23 @@ class NativeCall(NamedTuple):
     indices: np.ndarray | None  # a gather's `index_layout`, by which its indices are checked before it runs
 
 
-def native_calls(table: ExecutionPlan, backends: Mapping[PlacedLayer, CpuBackend]) -> list[NativeCall]:
+def native_calls(
+    table: ExecutionPlan, backend: CBackend, layers: Mapping[PlacedLayer, LoadedLayer]
+) -> list[NativeCall]:
     """No slot is a `BufferSlice` among the table's constants: those come as arrays of bytes."""
     choices: dict[int, Choice] = {}  # steps that are alike share their shapes
-    for call in table.calls:
-        if id(call.shape) not in choices:
-            choices[id(call.shape)] = _default(call, backends[call.step])
-    return [native_call(call, table, backends[call.step], choices[id(call.shape)]) for call in table.calls]
+    for step, shape, _ in table.calls:
+        if id(shape) not in choices:
+            choices[id(shape)] = ranked(backend, layers[step], step.op, shape)[0]
+    return [native_call(call, table, backend, layers[call.step], choices[id(call.shape)]) for call in table.calls]
 
 
 def native_call(
-    call: PlannedCall, table: ExecutionPlan, backend: CpuBackend, choice: Choice | None = None
+    call: PlannedCall, table: ExecutionPlan, backend: CBackend, layer: LoadedLayer, choice: Choice
 ) -> NativeCall:
-    """With no `choice`, for the tuned one, or else the cost model's."""
-    choice = choice or _default(call, backend)
-    plan = unbound_plan(backend, call.step.op, call.shape, choice)
-    slots = tuple(_found(call.places[slot], table) if isinstance(slot, str) else slot for slot in plan.slots)
-    return NativeCall(call.step, choice, plan.job, plan.sources, slots, _index_layout(call))
+    job, sources, named = backend.job_call(layer, call.step.op, call.shape, choice)
+    slots = tuple(_found(call.places[slot], table) if isinstance(slot, str) else slot for slot in named)
+    return NativeCall(call.step, choice, job, sources, slots, _index_layout(call))
 
 
 def _index_layout(call: PlannedCall) -> np.ndarray | None:
@@ -59,21 +57,6 @@ def _index_layout(call: PlannedCall) -> np.ndarray | None:
     axes = [(length, stride * size) for length, stride in zip(problem.sizes, view.strides, strict=True) if stride]
     head = operand_slots(op).index(op.index.slot), view.offset * size, size, problem.extent, len(axes) or 1
     return np.array([*head, *itertools.chain(*axes or [(1, 0)])], np.int64)
-
-
-def unbound_plan(backend: CpuBackend, op: Op, shape: MatrixShape | Problem, choice: Choice) -> CpuPlan:
-    """Its job, sources and slots may be read. It cannot be run."""
-    unbound = copy.copy(backend)
-    unbound.bind = lambda *_: NotImplemented
-    plan = unbound.plan(op, shape, choice)
-    assert isinstance(plan, CpuPlan)  # a model's weights are whole blocks in order
-    return plan
-
-
-def _default(call: PlannedCall, backend: CpuBackend) -> Choice:
-    choices = backend.candidates(call.step.op, call.shape)
-    stored = records.lookup(backend.tuning_key(call.step.op), call.shape) if len(choices) > 1 else None
-    return next((choice for choice in choices if str(choice) == stored), choices[0])
 
 
 def _found(place: BufferSlice, table: ExecutionPlan) -> np.ndarray | BufferSlice:

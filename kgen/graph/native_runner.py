@@ -1,6 +1,7 @@
 """Runs a table on the C target, in one native call."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import cast
 
 import numpy as np
@@ -11,32 +12,35 @@ from kgen.graph.lowering.placement import PlacedLayer
 from kgen.graph.native_calls import NativeCall, native_calls
 from kgen.graph.native_sources import foreseen_sources
 from kgen.graph.program import LoweredGraph
-from kgen.graph.runners import Arrays, prepared
+from kgen.graph.runners import Arrays, loaded
 from kgen.ir.arena import ALIGNMENT
 from kgen.ir.problem import Problem
+from kgen.runtime.backend import LoadedLayer, open_backend
 from kgen.runtime.c import native
-from kgen.runtime.c.base import CpuBackend
+from kgen.runtime.c.backend import CBackend
 
 
 class NativeRunner:
     """Compiles the kernels for all sizes at once."""
 
     def __init__(self, program: LoweredGraph, target: str) -> None:
-        self.backends = {step: _backend(step, target) for step in program.steps}
-        native.load(foreseen_sources(program, self.backends))
+        self.backend = cast(CBackend, open_backend(target))
+        self.layers = {step: _layer(step, self.backend) for step in program.steps}
+        native.load(foreseen_sources(program, self.backend, self.layers))
         self._inputs = tuple(program.graph.inputs)
         self._spare: list[np.ndarray] = []  # memory that runs have given back: fresh pages cost more than small layers
 
     def bind(self, table: ExecutionPlan) -> "NativeRun":
-        return NativeRun(native_calls(table, self.backends), table, self._inputs, self._spare)
+        return NativeRun(native_calls(table, self.backend, self.layers), table, self._inputs, self._spare)
 
 
-def _backend(step: PlacedLayer, target: str) -> CpuBackend:
-    backend = cast(CpuBackend, prepared(step, target).backend)
+def _layer(step: PlacedLayer, backend: CBackend) -> LoadedLayer:
+    layer = loaded(step, backend)
     table = step.constants.get(step.op.x.name) if step.op.index else None
     if table is not None and table.flags.c_contiguous and table.flags.aligned:
-        backend.arrays[step.op.x.name] = table  # nothing changes a model's table, so it needs no copy
-    return backend
+        arrays = {**layer.packed.arrays, step.op.x.name: table}  # nothing changes a model's table, so it needs no copy
+        return replace(layer, packed=replace(layer.packed, arrays=arrays))
+    return layer
 
 
 class NativeRun:

@@ -12,25 +12,27 @@ from kgen.emitters.source import Source
 from kgen.errors import TensorError
 from kgen.graph.execution import call_shapes
 from kgen.graph.lowering.placement import PlacedLayer
-from kgen.graph.native_calls import unbound_plan
 from kgen.graph.program import LoweredGraph
 from kgen.ir.dims import Symbolic
 from kgen.ir.problem import MatrixShape, Problem
-from kgen.runtime.c.base import CpuBackend
+from kgen.runtime.backend import LoadedLayer
+from kgen.runtime.c.backend import CBackend
 
 _SIZES = (1, 2, 7, 32, 224)
 
 
-def foreseen_sources(program: LoweredGraph, backends: Mapping[PlacedLayer, CpuBackend]) -> list[Source]:
+def foreseen_sources(
+    program: LoweredGraph, backend: CBackend, layers: Mapping[PlacedLayer, LoadedLayer]
+) -> list[Source]:
     trials = [sizes for sizes in _trials(program) if program.fits(sizes)]
     shapes = {first: _shapes(first, trials) for first in dict.fromkeys(program.alike.values())}
     sources: list[Source] = []
     seen = set()
     for step, first in program.alike.items():
         # Steps that are alike differ in their kernels only by what `prepare` could fold.
-        if (kind := (first, getattr(backends[step], "folding", None))) not in seen:
+        if (kind := (first, layers[step].packed.facts.get("folding"))) not in seen:
             seen.add(kind)
-            sources += _sources(step, backends[step], shapes[first])
+            sources += _sources(backend, layers[step], shapes[first])
     return list(dict.fromkeys(sources))
 
 
@@ -53,13 +55,13 @@ def _shapes(step: PlacedLayer, trials: list[dict[str, int]]) -> list[MatrixShape
     return list(dict.fromkeys(shapes))
 
 
-def _sources(step: PlacedLayer, backend: CpuBackend, shapes: list[MatrixShape | Problem]) -> Iterator[Source]:
-    op = step.op
+def _sources(backend: CBackend, layer: LoadedLayer, shapes: list[MatrixShape | Problem]) -> Iterator[Source]:
+    op = layer.op
     if len(shapes) > 1 and isinstance(first := shapes[0], MatrixShape):
         ladder = (first._replace(m=rows) for rows in itertools.count(1))
-        few = itertools.takewhile(lambda shape: backend.candidates(op, shape)[0].kernel == "gemv", ladder)
+        few = itertools.takewhile(lambda shape: backend.candidates(layer, op, shape)[0].kernel == "gemv", ladder)
         # Any count of rows is a multiple of what the model's fixed axes give.
         unit = math.gcd(*(shape.m for shape in shapes))
         shapes = [*(shape for shape in few if shape.m % unit == 0), max(shapes, key=lambda shape: shape.m)]
     for shape in shapes:
-        yield from unbound_plan(backend, op, shape, backend.candidates(op, shape)[0]).sources.values()
+        yield from backend.job_call(layer, op, shape, backend.candidates(layer, op, shape)[0]).sources.values()

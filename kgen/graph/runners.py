@@ -6,18 +6,17 @@ from typing import Protocol
 
 import numpy as np
 
+from kgen.emitters.target import Constants
 from kgen.errors import ModelError, TensorError
 from kgen.graph.execution import BufferSlice, ExecutionPlan
 from kgen.graph.lowering.placement import PlacedLayer
 from kgen.graph.program import LoweredGraph
 from kgen.ir.arena import ALIGNMENT
 from kgen.ir.attributes import read_attributes
-from kgen.runtime.api import prepare
-from kgen.runtime.backend import Constants
+from kgen.runtime.backend import Backend, LoadedLayer, open_backend
 from kgen.runtime.checks import check_constants
 from kgen.runtime.nest_checks import check_nest_constants
-from kgen.runtime.prepared import Prepared
-from kgen.runtime.signature import Signature
+from kgen.runtime.selection import select
 
 Arrays = Mapping[str, np.ndarray]
 
@@ -44,10 +43,10 @@ def open_runner(program: LoweredGraph, target: str) -> Runner:
     return Stepwise(program, target)
 
 
-def prepared(step: PlacedLayer, target: str) -> Prepared:
+def loaded(step: PlacedLayer, backend: Backend) -> LoadedLayer:
     """The step's op with its constants packed."""
     try:
-        return prepare(step.op, step.constants, target=target, **step.attributes())
+        return backend.load(step.op, backend.pack(step.op, checked_constants(step)))
     except TensorError as error:
         raise ModelError(f"node {step.layer.name!r}: {error}") from None
 
@@ -66,10 +65,11 @@ class Stepwise:
     """Makes each call from Python, on any target whose tensors are on the host."""
 
     def __init__(self, program: LoweredGraph, target: str) -> None:
-        self.layers = {step: prepared(step, target) for step in program.steps}
+        self.backend = open_backend(target)
+        self.layers = {step: loaded(step, self.backend) for step in program.steps}
 
     def bind(self, table: ExecutionPlan) -> Run:
-        plans = [self.layers[step]._select(Signature(step.op, shape, (), ()))[1] for step, shape, _ in table.calls]
+        plans = [select(self.backend, self.layers[step], step.op, shape)[1] for step, shape, _ in table.calls]
 
         def run(inputs: Arrays, outputs: Arrays) -> None:
             memory = np.empty(table.arena_bytes + ALIGNMENT, np.uint8)

@@ -14,12 +14,10 @@ from kgen.ir.op import Op
 from kgen.ops.library import load_op
 from kgen.packing.products import SumTooLong
 from kgen.runtime import checks, nest_checks
-from kgen.runtime.memory import HostMemory
+from kgen.runtime.backend import open_backend
 from kgen.runtime.prepared import Prepared
 from kgen.runtime.prepared_nest import PreparedNest
 from kgen.runtime.tensors import DeviceArray, adopt, is_cupy, is_torch
-
-TARGETS = ("c", "c:portable", "c:avx2", "c:avx512", "c:avx512vnni", "c:neon", "cuda", "tpc:model", "reference")
 
 OpLike = str | os.PathLike[str] | Op
 
@@ -139,54 +137,12 @@ def _with_no_constants(op: Op, target: str | None, device: int | None, attribute
 def _prepare(
     op: Op, given: Mapping[str, Any], target: str | None, device: int | None, attributes: Attributes = _NONE
 ) -> Prepared:
-    target = target if target is not None else "c" if device is None else "cuda"
-    if target not in TARGETS:
-        raise TargetError(f"there is no target {target!r}. The targets are {', '.join(TARGETS)}")
-    constants = (
-        nest_checks.check_nest_constants(op, given, attributes) if op.is_nest else checks.check_constants(op, given)
-    )
-    like = _of_same_kind(given) if op.kind == "dequantize" else None
-    if target == "cuda":
-        from kgen.runtime.cuda.backend import CudaBackend
-        from kgen.runtime.cuda.nest_backend import CudaNestBackend
-
-        if op.is_nest:
-            for_nest = CudaNestBackend(op, constants, device)
-            return PreparedNest(op, constants, for_nest, for_nest.memory_like)
-        on_gpu = CudaBackend(op, constants, device)
-        return Prepared(op, constants, given, on_gpu, on_gpu.memory_like, like)
-    if target == "reference":
-        from kgen.runtime import reference
-
-        backend = reference.open_backend(op, constants)
-    elif target == "tpc:model":
-        from kgen.runtime.tpc.backend import ModelBackend
-
-        backend = ModelBackend(op, constants)
-    else:
-        from kgen.runtime import c
-
-        backend = c.open_backend(op, constants, target.partition(":")[2] or _built_isa(op))
+    backend = open_backend(target, device, op.name)
     if op.is_nest:
-        return PreparedNest(op, constants, backend, HostMemory)
-    return Prepared(op, constants, given, backend, HostMemory, like)
-
-
-def _built_isa(op: Op) -> str | None:
-    """With no compiler, the best instruction set that a build has and this processor runs. Otherwise None."""
-    from kgen.toolchain import binaries, cc
-
-    built = binaries.built_machines(op.name)
-    runnable = [
-        name[2:] for name in TARGETS if name in built and name[:2] == "c:" and not cc.missing_features(name[2:])
-    ]
-    if not runnable or cc.host_isa() in runnable:
-        return None
-    try:
-        cc.compiler_version()
-    except TargetError:
-        return runnable[-1]
-    return None
+        constants = nest_checks.check_nest_constants(op, given, attributes)
+        return PreparedNest(op, constants, backend, backend.load(op, backend.pack(op, constants)))
+    constants, like = checks.check_constants(op, given), _of_same_kind(given) if op.kind == "dequantize" else None
+    return Prepared(op, constants, given, backend, backend.load(op, backend.pack(op, constants)), like)
 
 
 def _of_same_kind(given: Mapping[str, Any]) -> Any:

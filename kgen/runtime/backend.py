@@ -1,70 +1,90 @@
-"""What the dispatcher asks of a target."""
+"""What running an op asks of a target."""
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field, replace
-from typing import Any, Protocol
+import importlib
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, Generic, TypeVar
 
-import numpy as np
-
-from kgen.ir.attributes import Attributes
+from kgen.emitters.target import GPU_TARGET, HOST_TARGET, Constants, PackedLayer, check_target
 from kgen.ir.op import Op
 from kgen.ir.problem import Choice
-from kgen.spec.format_columns import Columns, sort_columns
+from kgen.runtime.memory import HostMemory, Launcher, Memory
+from kgen.runtime.timer import Timer, host_timer
 
 
-@dataclass(frozen=True)
-class Constants:
-    """What `prepare` was given, checked, as host arrays. A backend copies what it keeps."""
+@dataclass(frozen=True, eq=False)
+class LoadedLayer:
+    """A packed layer where kernels can read it."""
 
-    n: int | None  # None only for an elementwise op none of whose constants has that axis
-    k: int
-    arrays: Mapping[str, np.ndarray]  # by slot name: of the slot's type, in its layout, contiguous
-    blocks: Mapping[str, np.ndarray]  # weights in a format, as Format.check_arrays gives them
-    # Only a nest has these. Its `arrays` have the shapes that the caller gave, but for a product's weights, which are
-    # [G, N, K] as `weight_matrices` makes them. Without those, `n` is None.
-    shapes: Mapping[str, tuple[int, ...]] = field(default_factory=dict)  # as the caller gave them
-    attributes: Attributes = field(default_factory=Attributes)
-
-    def in_whole_blocks(self, op: Op) -> tuple["Constants", Columns | None]:
-        """As kernels take them: with act-order columns sorted by group, and a short block filled up."""
-        blocks, columns = sort_columns(op.format, dict(self.blocks)) if op.format else ({}, None)
-        return replace(self, k=len(columns.sources), blocks=blocks) if columns else self, columns
+    op: Op
+    packed: PackedLayer
+    bytes: int  # that its constants take there
 
 
-class Launcher(Protocol):
-    """One choice, ready for one shape in which M and N are not 0. It may be run from several threads at once."""
-
-    workspace_bytes: int  # with room to align a buffer that starts anywhere
-
-    def run(self, tensors: Mapping[str, Any], workspace: Any) -> None:
-        """Runs the op.
-
-        `tensors` has every output slot, and every input slot that is not a constant. They are checked, in the
-        slot's layout, contiguous, aligned to their element, and no output overlaps an input. `workspace` is None,
-        to have the plan find its own, or is long enough. On the host they are all NumPy arrays.
-
-        A nest's are flat, and its problem's views say where the elements lie. Gaps in an output are left as they are.
-        """
+LayerT = TypeVar("LayerT", bound=LoadedLayer)
 
 
-class Backend(Protocol):
-    """An op's constants, packed for one target. Each `op` below is that op, for one of the types of x.
+class Backend(ABC, Generic[LayerT]):
+    """One machine or device. It holds no layer. What is not abstract here suits a target that runs on the host.
 
-    `shape` is a Problem if the op is a nest, and otherwise a Shape.
+    An `op` beside a layer is the layer's own, for one of the types of x.
     """
 
     target: str  # in full, such as "c:avx2" or "cuda:sm_90a"
-    packed_bytes: int
+    machine: str  # what its packed layers are for
+    gpu: int | None = None
 
-    def tuning_key(self, op: Op) -> str:
+    @property
+    def identity(self) -> str:
+        """The device, in words."""
+        return self.target
+
+    @property
+    def timer(self) -> Timer:
+        return host_timer()
+
+    def memory_like(self, like: Any) -> Memory:
+        """For one call, whose results are of the kind of the tensor `like`."""
+        return HostMemory(like)
+
+    @abstractmethod
+    def pack(self, op: Op, constants: Constants) -> PackedLayer: ...
+
+    def load(self, op: Op, packed: PackedLayer) -> LoadedLayer:
+        return LoadedLayer(op, packed, sum(array.nbytes for array in packed.arrays.values()))
+
+    def unload(self, layer: LayerT) -> PackedLayer:
+        return layer.packed
+
+    def tuning_key(self, layer: LayerT, op: Op) -> str:
         """A text that changes with the device, thread count, compiler, library, or any kernel's source."""
+        return f"{self.target} {op!r}"
 
-    def candidates(self, op: Op, shape: Any) -> Sequence[Choice]:
-        """Every legal choice, the cost model's default first. Compiles nothing."""
+    def tolerance(self, layer: LayerT, op: Op) -> float:
+        """How far a float sum of sampled inputs may stray beyond float32's rounding, as a share of sum(abs(x * w))."""
+        return 0.0
 
-    def plan(self, op: Op, shape: Any, choice: Choice) -> Launcher:
+    def error_bound(self, op: Op, k: int) -> float:
+        """The same for any inputs, with k products in a sum."""
+        return 0.0
+
+    @abstractmethod
+    def candidates(self, layer: LayerT, op: Op, shape: Any) -> Sequence[Choice]:
+        """Every legal choice, the default first. Compiles nothing."""
+
+    @abstractmethod
+    def launcher(self, layer: LayerT, op: Op, shape: Any, choice: Choice) -> Launcher:
         """Compiles or loads what the choice needs. Raises Unusable to give way to the next candidate."""
 
 
 class Unusable(Exception):
     """A candidate that turned out not to work here."""
+
+
+def open_backend(target: str | None, gpu: int | None = None, op_name: str = "") -> Backend:
+    """With no `target`, for where the tensors are. Where there is no compiler, the op's builds decide the machine."""
+    target = target if target is not None else HOST_TARGET if gpu is None else GPU_TARGET
+    check_target(target)
+    name, _, machine = target.partition(":")
+    return importlib.import_module(f"kgen.runtime.{name}.backend").open_backend(machine, gpu, op_name)

@@ -7,10 +7,10 @@ from typing import Any
 
 import numpy as np
 
+from kgen.emitters.target import Constants
 from kgen.errors import TensorError
 from kgen.ir.op import Op, Slot
 from kgen.ir.shapes import MAX_SIZE
-from kgen.runtime.backend import Constants
 from kgen.runtime.tensors import Array, to_host
 from kgen.spec.dtypes import BY_NUMPY, F32
 

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from kgen.runtime.backend import Launcher
+from kgen.runtime.memory import Launcher
 from kgen.runtime.signature import Output, Signature
 
 

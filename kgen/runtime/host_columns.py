@@ -8,7 +8,7 @@ import numpy as np
 from kgen.emitters.c.job import ALIGNMENT, aligned
 from kgen.ir.op import Op
 from kgen.ir.problem import MatrixShape
-from kgen.runtime.backend import Launcher
+from kgen.runtime.memory import Launcher
 from kgen.spec.format_columns import PADDING, Columns
 
 

@@ -7,8 +7,22 @@ from typing import Any, Protocol
 import numpy as np
 
 from kgen.errors import TensorError
-from kgen.runtime.backend import Launcher
 from kgen.runtime.tensors import Array, is_torch, torch_dtypes
+
+
+class Launcher(Protocol):
+    """One choice, ready for one problem. It may be run from several threads at once."""
+
+    workspace_bytes: int  # enough to align a buffer that starts anywhere
+
+    def run(self, tensors: Mapping[str, Any], workspace: Any) -> None:
+        """Runs the op.
+
+        `tensors` has every output slot, and every input slot that is not a constant. They are checked, contiguous and
+        aligned to their element, and no output overlaps an input. The problem's views say where the elements lie in
+        them, and gaps in an output are left as they are. `workspace` is long enough, or None to have the launcher
+        find its own. On the host they are all NumPy arrays.
+        """
 
 
 class Memory(Protocol):

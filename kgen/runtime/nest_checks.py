@@ -5,13 +5,13 @@ from typing import Any
 
 import numpy as np
 
+from kgen.emitters.target import Constants
 from kgen.errors import TensorError
 from kgen.ir.attributes import Attributes
 from kgen.ir.op import Op, Slot
 from kgen.ir.shapes import Sizes
 from kgen.packing.products import check_offset, fold_product, weight_matrices
 from kgen.runtime import checks
-from kgen.runtime.backend import Constants
 from kgen.runtime.tensors import Array, to_host
 from kgen.spec.dtypes import BY_NUMPY, I32
 

@@ -3,27 +3,36 @@
 from __future__ import annotations
 
 import copy
-import warnings
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import replace
 from typing import Any, Self
 
 import numpy as np
 
-from kgen.errors import KgenError, KgenWarning, TargetError, TensorError
+import kgen
+from kgen.emitters.c.packing.formats import aligned_bytes
+from kgen.emitters.target import Constants
+from kgen.errors import KgenError, TargetError, TensorError
 from kgen.ir.epilogue import ACC
 from kgen.ir.op import Op, Tensor
 from kgen.ir.problem import Choice
 from kgen.runtime import checks, records
-from kgen.runtime.backend import Backend, Constants, Launcher, Unusable
+from kgen.runtime.backend import Backend, LoadedLayer, open_backend
 from kgen.runtime.fast_call import Shortcut
-from kgen.runtime.memory import HostMemory, Memory
+from kgen.runtime.memory import Launcher, Memory
+from kgen.runtime.selection import select
 from kgen.runtime.signature import Output, Signature, read_signature
 from kgen.runtime.tensors import Array, DeviceArray, adopt, is_lazy
 from kgen.spec.dtypes import DType
 from kgen.spec.expr import Binary, Name
+from kgen.toolchain.cache import code_checksum
 
 SIGNATURES_KEPT = 1024
+
+
+def packing_key() -> str:
+    """Changes with any code that could change what packed constants mean."""
+    return f"{kgen.__version__} {code_checksum(kgen)}"
 
 
 class Prepared:
@@ -35,18 +44,17 @@ class Prepared:
         constants: Constants,
         names: Collection[str],
         backend: Backend,
-        memory_like: Callable[[Any], Memory],
+        layer: LoadedLayer,
         like: Any,
     ) -> None:
         self.op = op
         self.backend = backend
         self._names = frozenset(names)
         self._n, self._k = constants.n, constants.k
-        self._memory_like = memory_like
+        self.layers: tuple[LoadedLayer, ...] = (layer,)
         self._like = like  # of the kind that results take when there is no x
         self._x_name = op.x.name
         self._pinned: Choice | None = None
-        self._tuned_as: Op | None = None  # another op whose tuning records serve this one
         self._generation = records.generation()
         self._forget_plans()
 
@@ -63,23 +71,28 @@ class Prepared:
         return layer
 
     def __getstate__(self) -> dict[str, Any]:
-        from kgen.runtime import snapshots
-
-        members = vars(copy.copy(self))
-        del members["_memory_like"]
-        return members | {"backend": snapshots.pickled(self.backend), "packing_key": snapshots.packing_key()}
+        layers = [(layer.op, self.backend.unload(layer)) for layer in self.layers]
+        backend = self.backend.machine, self.backend.gpu
+        return vars(copy.copy(self)) | {"backend": backend, "layers": layers, "packing_key": packing_key()}
 
     def __setstate__(self, members: dict[str, Any]) -> None:
-        from kgen.runtime import snapshots
-
-        if members.pop("packing_key", None) != snapshots.packing_key():
+        if members.pop("packing_key", None) != packing_key():
             raise KgenError(
                 "this layer was packed and pickled by another release of kgen. Prepare it again, "
                 "and keep it with kgen.runtime.save, whose files every release opens"
             )
         vars(self).update(members)
-        self.backend = snapshots.unpickled(self.op, members["backend"])
-        self._memory_like = getattr(self.backend, "memory_like", HostMemory)
+        try:
+            self.backend = open_backend(*members["backend"])
+        except TargetError as reason:
+            raise TargetError(
+                f"this layer was packed for {members['backend'][0]}. Move it between machines with "
+                f"kgen.runtime.save: {reason}"
+            ) from None
+        self.layers = tuple(
+            self.backend.load(op, replace(packed, arrays={name: _aligned(a) for name, a in packed.arrays.items()}))
+            for op, packed in members["layers"]
+        )
 
     def __repr__(self) -> str:
         return f"<prepared {self.op.name} N={self._n} K={self._k} on {self.target}>"
@@ -91,7 +104,7 @@ class Prepared:
     @property
     def packed_bytes(self) -> int:
         """The memory that the constants take on the target."""
-        return self.backend.packed_bytes
+        return sum(layer.bytes for layer in self.layers)
 
     def workspace_bytes(self, tensors: Mapping[str, Any]) -> int:
         """The length of `workspace` that a call with these tensors needs. It also compiles and loads its kernels."""
@@ -104,7 +117,9 @@ class Prepared:
     def candidates(self, tensors: Mapping[str, Any]) -> list[Choice]:
         """Every way to run a call with these tensors, the cost model's default first."""
         signature = self.signature(tensors)
-        return [] if _is_empty(signature) else list(self.backend.candidates(signature.op, signature.shape))
+        return (
+            [] if _is_empty(signature) else list(self.backend.candidates(self.layers[0], signature.op, signature.shape))
+        )
 
     def choice(self, tensors: Mapping[str, Any]) -> Choice | None:
         """The way that a call with these tensors runs; None if it has nothing to do."""
@@ -125,7 +140,6 @@ class Prepared:
         bias = Tensor("bias", dtype or self.op.x.dtype, ("N",), follows_x=dtype is None)
         layer = copy.copy(self)
         layer.op = replace(self.op, inputs=(*self.op.inputs, bias), fusion=Binary("+", ACC, Name(bias.name)))
-        layer._tuned_as = self.op
         return layer
 
     def _planned(self, arrays: Mapping[str, Array]) -> tuple[Signature, Choice | None, Launcher | None]:
@@ -142,25 +156,7 @@ class Prepared:
         return planned
 
     def _select(self, signature: Signature) -> tuple[Choice, Launcher]:
-        """A stored winner if it is still legal, then the cost model's order."""
-        op, shape = signature.op, signature.shape
-        choices = list(self.backend.candidates(op, shape))
-        tuned = self._tuned_as.with_x_dtype(op.x.dtype) if self._tuned_as else op
-        if self._pinned:
-            if self._pinned not in choices:
-                raise KgenError(f"{self._pinned} is not a candidate for {op.name} at {shape}")
-            choices = [self._pinned]
-        elif len(choices) > 1 and (stored := records.lookup(self.backend.tuning_key(tuned), shape)):
-            choices.sort(key=lambda choice: str(choice) != stored)
-        failure = "there is no candidate"
-        for choice in choices:
-            try:
-                return choice, self.backend.plan(op, shape, choice)
-            except Unusable as reason:
-                failure = f"{choice}: {reason}"
-                if not self._pinned:
-                    warnings.warn(f"{op.name} on {self.target} passes over {failure}", KgenWarning, stacklevel=5)
-        raise TargetError(f"{op.name} cannot run on {self.target} at {shape}; {failure}")
+        return select(self.backend, self.layers[0], signature.op, signature.shape, self._pinned)
 
     def _run(self, tensors: Mapping[str, Any], out: Any, workspace: Any) -> Any:
         x = tensors.get(self._x_name) if type(tensors) is dict and len(tensors) == 1 else None
@@ -171,9 +167,9 @@ class Prepared:
 
         arrays = adopted(tensors)
         signature, _, plan = self._planned(arrays)
-        if type(x) is np.ndarray and plan and self._memory_like is HostMemory and Shortcut.suits(signature):
+        if type(x) is np.ndarray and plan and self.backend.gpu is None and Shortcut.suits(signature):
             self._shortcuts[x.dtype, x.shape] = Shortcut(signature, plan, x.shape)
-        memory = self._memory_like(tensors.get(self._x_name, self._like if out is None else _first(out)))
+        memory = self.backend.memory_like(tensors.get(self._x_name, self._like if out is None else _first(out)))
         for slot, shape, transposed, by_value in signature.inputs:
             array: Any = arrays[slot.name]
             if by_value:
@@ -200,6 +196,13 @@ class Prepared:
         for source, destination in copies:
             memory.copy(source, destination)
         return out
+
+
+def _aligned(array: np.ndarray) -> np.ndarray:
+    """Kernels load packed weights as aligned vectors, and a pickle keeps no alignment."""
+    aligned = aligned_bytes(array.nbytes).view(array.dtype).reshape(array.shape)
+    aligned[...] = array
+    return aligned
 
 
 def _first(out: Any) -> Any:

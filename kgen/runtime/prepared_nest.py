@@ -1,11 +1,12 @@
 """A nest with its constants packed for one target. Its kernels read and write the caller's strided views in place."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from kgen.emitters.target import Constants
 from kgen.errors import TensorError
 from kgen.ir.binding import bind, summed_last
 from kgen.ir.op import Op, Slot
@@ -14,9 +15,9 @@ from kgen.ir.shapes import Sizes
 from kgen.packing.products import check_sum_length, is_wide, longest_sum
 from kgen.reference.evaluate import of_nothing
 from kgen.runtime import checks, nest_checks, records
-from kgen.runtime.backend import Backend, Constants, Launcher
+from kgen.runtime.backend import Backend, LoadedLayer
 from kgen.runtime.fast_call import NestShortcut
-from kgen.runtime.memory import HostMemory, Memory, check_distinct_elements, check_host_output
+from kgen.runtime.memory import Launcher, Memory, check_distinct_elements, check_host_output
 from kgen.runtime.prepared import SIGNATURES_KEPT, Prepared, adopted, checked_outputs
 from kgen.runtime.signature import Output, Signature
 from kgen.runtime.tensors import Array, DeviceArray, adopt, to_host
@@ -42,8 +43,8 @@ class _Call:
 
 
 class PreparedNest(Prepared):
-    def __init__(self, op: Op, constants: Constants, backend: Backend, memory_like: Callable[[Any], Memory]) -> None:
-        super().__init__(op, constants, constants.shapes, backend, memory_like, None)
+    def __init__(self, op: Op, constants: Constants, backend: Backend, layer: LoadedLayer) -> None:
+        super().__init__(op, constants, constants.shapes, backend, layer, None)
         self._attributes = constants.attributes
         self._constant_places = {name: Strided.dense(shape) for name, shape in constants.shapes.items()}
         self._is_packed = op.is_gemm and op.w.name in constants.shapes
@@ -54,7 +55,7 @@ class PreparedNest(Prepared):
         if self._is_packed and is_wide(op) and (w := constants.arrays[op.w.name]).size:
             self._values[op.w.name] = np.array([w.min(), w.max()])
         self._like_name = next((tensor.name for tensor in op.inputs if tensor.name not in constants.shapes), "")
-        self._on_host = not backend.target.startswith("cuda")
+        self._on_host = backend.gpu is None
 
     def _forget_plans(self) -> None:
         self._calls: dict[tuple, _Call] = {}
@@ -140,14 +141,14 @@ class PreparedNest(Prepared):
         return plans
 
     def _run(self, tensors: Mapping[str, Any], out: Any, workspace: Any) -> Any:
-        key = NestShortcut.key(tensors) if self._memory_like is HostMemory else None
+        key = NestShortcut.key(tensors) if self._on_host else None
         shortcut = self._repeats.get(key) if key and self._generation == records.generation() else None
         if shortcut and (y := shortcut.run(tensors, out, workspace)) is not None:
             return y
 
         arrays = adopted(tensors)
         call = self._call(arrays)
-        memory = self._memory_like(tensors.get(self._like_name))
+        memory = self.backend.memory_like(tensors.get(self._like_name))
         if call.op.index:
             name = call.op.index.name
             if isinstance(indices := self._values.get(name, arrays.get(name)), np.ndarray):

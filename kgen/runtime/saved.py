@@ -13,14 +13,14 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 import kgen
+from kgen.emitters.target import Constants, PackedLayer, target_named, targets
 from kgen.errors import KgenError, KgenWarning, TargetError
 from kgen.ir.attributes import read_attributes
 from kgen.ir.op import Op
 from kgen.ops.serialized import op_from_specs, op_specs
 from kgen.runtime import api, checks
-from kgen.runtime.backend import Constants
-from kgen.runtime.memory import HostMemory
-from kgen.runtime.prepared import Prepared
+from kgen.runtime.backend import Backend, open_backend
+from kgen.runtime.prepared import Prepared, packing_key
 from kgen.runtime.prepared_nest import PreparedNest
 from kgen.runtime.tensors import to_host
 from kgen.spec.format_arrays import stored_arrays
@@ -35,23 +35,24 @@ def save(
     path: FilePath, op: api.OpLike, constants: Mapping[str, Any], *, target: str | None = None, **attributes: Any
 ) -> None:
     """Writes the layer that `prepare` makes of the same arguments, for `load`. The file is replaced at once."""
-    from kgen.runtime import layer_file, snapshots
+    from kgen.runtime import layer_file
 
     path = _path(path)
-    if target is not None and str(target).partition(":")[0] not in ("c", "cuda"):
-        raise TargetError(f"layers are saved for c or cuda, not {target!r}. Any target can load one")
+    savers = [each.name for each in targets() if each.can_save]
+    if target is not None and str(target).partition(":")[0] not in savers:
+        raise TargetError(f"layers are saved for {' or '.join(savers)}, not {target!r}. Any target can load one")
     layer = api.prepare(op, constants, target=target, **attributes)
     op, writer = layer.op, layer_file.Writer()
-    state, arrays = snapshots.snapshot(layer.backend)
-    state = {"backend": state, "n": layer._n, "k": layer._k, "names": layer._names}
-    arrays = {f"packed {name}": array for name, array in arrays.items()}
+    packed = layer.backend.unload(layer.layers[0])
+    stage = {"family": packed.family, "facts": packed.facts, "shapes": packed.shapes, "is_dense": packed.is_dense}
+    state = {"version": 2, "stages": [stage], "n": layer._n, "k": layer._k, "names": sorted(layer._names)}
+    arrays = {f"packed {name}": array for name, array in packed.arrays.items()}
     if isinstance(layer, PreparedNest):
-        state["shapes"] = {name: place.shape for name, place in layer._constant_places.items()}
         arrays |= layer._values
     packing = layer_file.StoredPacking(
-        key=snapshots.packing_key(),
+        key=packing_key(),
         target=layer.target,
-        state=snapshots.plain(state),
+        state=state,
         arrays={name: writer.add(array) for name, array in arrays.items()},
     )
     entries = {
@@ -85,17 +86,15 @@ def load(path: FilePath, *, target: str | None = None, mmap: bool = False) -> Pr
 
 
 def _read_layer(reader: "LayerReader", target: str | None) -> Prepared:
-    from kgen.runtime import snapshots
-
     index, packing = reader.index, reader.index.packing
     op = op_from_specs(index.op, index.format)
-    wanted = _resolved(op, target, index.target)
-    if wanted not in (packing.target, packing.target.partition(":")[0]):
+    backend = _backend(op, target, index.target)
+    if (wanted := backend.machine) not in (packing.target, packing.target.partition(":")[0]):
         reason = f"for {packing.target}, not {wanted}"
-    elif packing.key != snapshots.packing_key():
+    elif packing.key != packing_key():
         reason = f"by other code, in kgen {index.kgen}"
     else:
-        return _as_packed(reader, op)
+        return _as_packed(reader, op, backend)
     constants = {
         name: {key: reader.array(name, part) for key, part in entry.items()}
         if isinstance(entry, dict)
@@ -103,7 +102,7 @@ def _read_layer(reader: "LayerReader", target: str | None) -> Prepared:
         for name, entry in index.constants.items()
     }
     layer = api.prepare(op, constants, target=wanted, **index.attributes)
-    if wanted.partition(":")[0] in ("c", "cuda"):
+    if target_named(wanted).can_save:
         warnings.warn(f"{reader.path} was packed {reason}, so it is packed again", KgenWarning, stacklevel=3)
     return layer
 
@@ -129,32 +128,31 @@ def _portable(op: Op, given: Mapping[str, Any]) -> dict[str, Any]:
     return arrays
 
 
-def _resolved(op: Op, asked: str | None, saved: str) -> str:
-    """With its instruction set, for C."""
-    from kgen.toolchain import cc
-
-    target = saved if asked is None else asked
-    if target not in api.TARGETS:
-        raise TargetError(f"there is no target {target!r}. The targets are {', '.join(api.TARGETS)}")
-    if target.startswith("c:") and (missing := cc.missing_features(target[2:])):
-        if asked:
-            raise TargetError(f'this processor cannot run {target}: it lacks {", ".join(missing)}. Use target="c"')
-        target = "c"
-    return f"c:{api._built_isa(op) or cc.host_isa()}" if target == "c" else target
+def _backend(op: Op, asked: str | None, saved: str) -> Backend:
+    """A file that names a machine other than this one opens on the same target."""
+    try:
+        return open_backend(saved if asked is None else asked, None, op.name)
+    except TargetError:
+        if asked is not None or ":" not in saved:
+            raise
+        return open_backend(saved.partition(":")[0], None, op.name)
 
 
-def _as_packed(reader: "LayerReader", op: Op) -> Prepared:
-    from kgen.runtime import snapshots
+def _with_tuples(value: Any) -> Any:
+    """What JSON made lists of."""
+    if isinstance(value, dict):
+        return {name: _with_tuples(item) for name, item in value.items()}
+    return tuple(map(_with_tuples, value)) if isinstance(value, list) else value
 
+
+def _as_packed(reader: "LayerReader", op: Op, backend: Backend) -> Prepared:
     packing = reader.index.packing
-    state = snapshots.rich(packing.state)
+    state = _with_tuples(packing.state)
     arrays = {name: reader.array(name, entry) for name, entry in packing.arrays.items()}
     packed = {name.removeprefix("packed "): array for name, array in arrays.items() if name.startswith("packed ")}
-    on_gpu = packing.target.startswith("cuda")
-    backend: Any = (snapshots.on_gpu if on_gpu else snapshots.on_cpu)(op, state["backend"], packed)
-    memory_like = backend.memory_like if on_gpu else HostMemory
+    layer = backend.load(op, PackedLayer(backend.machine, arrays=packed, **state["stages"][0]))
     attributes = read_attributes(op, reader.index.attributes)
-    constants = Constants(state["n"], state["k"], arrays, {}, state.get("shapes", {}), attributes)
+    constants = Constants(state["n"], state["k"], arrays, {}, layer.packed.shapes, attributes)
     if op.is_nest:
-        return PreparedNest(op, constants, backend, memory_like)
-    return Prepared(op, constants, state["names"], backend, memory_like, None)
+        return PreparedNest(op, constants, backend, layer)
+    return Prepared(op, constants, state["names"], backend, layer, None)

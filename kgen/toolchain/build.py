@@ -1,18 +1,17 @@
 """Builds ops into a folder of sources and binaries, which KGEN_PATH can then name."""
 
 import fcntl
-import importlib
 import os
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
-from functools import cache as cached
 from pathlib import Path
 from typing import NamedTuple
 
 import kgen
 from kgen.emitters.source import Source
+from kgen.emitters.target import target_named
 from kgen.errors import KgenError, SpecError, TargetError
 from kgen.ir.op import Op
 from kgen.ops.library import is_built_in
@@ -238,10 +237,7 @@ def _emit(task: tuple[Op, BuildMachine]) -> tuple[dict[str, Source], str] | str:
     """The sources by digest and the op's part of the C library, or why the machine cannot run the op."""
     (op, machine), records = task, ""
     try:
-        if machine.is_complete:
-            sources = importlib.import_module(f"kgen.emitters.{machine.target}.complete").every_source(op, machine.name)
-        else:
-            sources = importlib.import_module(f"kgen.emitters.{machine.target}").default_sources(op, machine.name)
+        sources = target_named(machine.target).sources(op, machine.name, machine.is_complete)
         if machine.target == "c" and c_library.IS_POSSIBLE:
             from kgen.emitters.c.library import library_records
 
@@ -274,12 +270,4 @@ def _empty_manifest() -> Manifest:
 
 def _fingerprint(op: Op, machine: BuildMachine) -> str:
     """Changes with anything that could change the op's sources."""
-    return cache.checksum(f"{_generator_digest()} {machine!r} {op!r}".encode())[:32]
-
-
-@cached
-def _generator_digest() -> str:
-    package = Path(kgen.__file__).parent
-    layers = (package / layer for layer in ("spec", "reference", "packing", "schedule", "emitters", "toolchain"))
-    files = sorted(path for layer in layers for path in layer.rglob("*.*") if "__pycache__" not in path.parts)
-    return cache.checksum(b"\0".join(path.read_bytes() for path in files))
+    return cache.checksum(f"{cache.code_checksum(kgen)} {machine!r} {op!r}".encode())[:32]

@@ -12,7 +12,9 @@ import shutil
 import uuid
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
+from functools import lru_cache
 from pathlib import Path
+from types import ModuleType
 
 import platformdirs
 
@@ -32,6 +34,14 @@ def cache_folder() -> Path:
     """It may not exist yet."""
     root = os.environ.get("KGEN_CACHE") or platformdirs.user_cache_dir("kgen")
     return Path(os.path.abspath(os.path.expanduser(root)), f"v{VERSION}")
+
+
+@lru_cache
+def code_checksum(package: ModuleType) -> str:
+    """Changes with any file in the package, wherever that is installed."""
+    folder = Path(str(package.__file__)).parent
+    paths = sorted(path for path in folder.rglob("*.*") if path.is_file() and "__pycache__" not in path.parts)
+    return checksum(b"\0".join(path.read_bytes() for path in paths))[:32]
 
 
 def checksum(content: bytes) -> str:

@@ -12,6 +12,7 @@ from typing import Any, cast
 import numpy as np
 
 from kgen.emitters.c.packing.formats import aligned_bytes
+from kgen.emitters.target import Constants
 from kgen.graph.execution import PlannedCall
 from kgen.graph.runners import array_at, checked_constants
 from kgen.ir.op import Op
@@ -19,12 +20,11 @@ from kgen.ir.problem import Choice
 from kgen.reference import evaluate
 from kgen.reference.compare import calls_mismatch, mismatch, poisoned
 from kgen.runtime import prepare, records
-from kgen.runtime.backend import Constants, Launcher
-from kgen.runtime.signature import Signature
+from kgen.runtime.memory import Launcher
+from kgen.runtime.selection import select
 from kgen.tuning import clock
 from kgen.tuning.model_runs import ModelRun
 from kgen.tuning.trials import Task
-from kgen.tuning.workbench import device_of
 
 _TIMED_RUNS = 15
 
@@ -51,21 +51,20 @@ class LayerBench:
     def __init__(self, case: LayerCase, target: str | None) -> None:
         self.case, self.op, self.planned = case, case.op, case.shape
         self.layer = prepare(case.op, case.constants, target=target, **case.attributes)
-        self.device = device_of(self.layer)
+        self.device = self.layer.backend.timer
         self._written = [slot.name for slot in case.op.output_slots]
 
     @property
     def candidates(self) -> list[Choice]:
-        return list(self.layer.backend.candidates(self.op, self.planned))
+        return list(self.layer.backend.candidates(self.layer.layers[0], self.op, self.planned))
 
     @property
     def tuning_key(self) -> str:
-        return self.layer.backend.tuning_key(self.op)
+        return self.layer.backend.tuning_key(self.layer.layers[0], self.op)
 
     def load(self, choice: Choice | None) -> tuple[Choice, Launcher]:
         """With no `choice`, the one that `dispatch` would take."""
-        layer = self.layer.pinned(choice) if choice else self.layer
-        return layer._select(Signature(self.op, self.planned, (), ()))
+        return select(self.layer.backend, self.layer.layers[0], self.op, self.planned, choice)
 
     def _bound(self, choice: Choice | None, outputs: Mapping[str, np.ndarray]) -> partial:
         plan = self.load(choice)[1]
@@ -85,7 +84,7 @@ class LayerBench:
         fresh |= {name: np.zeros_like(array) for name, array in fresh.items() if array.dtype == np.bool_}
         got, arrays = self.run(choice, fresh), {**constants.arrays, **tensors}
         # A model's activations, unlike sampled ones, may all have one sign.
-        tolerance = getattr(self.layer.backend, "error_bound", lambda op, k: 0.0)(self.op, self.planned.k)
+        tolerance = self.layer.backend.error_bound(self.op, self.planned.k)
         with clock.quiet_blas():
             if self.op.is_nest:
                 return calls_mismatch(

@@ -16,7 +16,7 @@ from kgen.graph.ports import Port
 from kgen.graph.shapes import input_shapes
 from kgen.ir.dims import size_of
 from kgen.ir.problem import Choice
-from kgen.tuning import clock
+from kgen.runtime import timer
 
 
 class ModelRun:
@@ -69,7 +69,7 @@ class ModelRun:
 
     def seconds(self) -> float:
         """Of `model.run`, from host arrays to host arrays."""
-        return clock.time_calls([lambda: self.model.run(self.feed)])
+        return timer.time_calls([lambda: self.model.run(self.feed)])
 
 
 def _read(path: Path, ports: Mapping[str, Port]) -> dict[str, np.ndarray]:

@@ -14,7 +14,7 @@ from kgen.runtime import prepare
 from kgen.spec.dtypes import DType
 from kgen.tuning import clock
 from kgen.tuning.nests import NestShape
-from kgen.tuning.workbench import Workbench, check_memory, device_of
+from kgen.tuning.workbench import Workbench, check_memory
 
 _CHECKING_BYTES = 48  # that the reference holds for each element
 
@@ -46,7 +46,7 @@ class NestWorkbench(Workbench):
         self._prepare = partial(prepare, op, constants, target=target, **dict(shape.attributes))
         self.layer = self._prepare()
         self._layers = [self.layer]
-        self.device = device_of(self.layer)
+        self.device = self.layer.backend.timer
         self.tensors = {name: self.device.put(array) for name, array in self.arrays.items() if name not in constants}
 
     def fault(self, outputs: Arrays) -> str | None:

@@ -13,7 +13,6 @@ from typing import Any, NamedTuple, Self
 
 from kgen.errors import KgenError, TargetError
 from kgen.ir.problem import Choice, MatrixShape, Problem
-from kgen.runtime.c import processor
 from kgen.tuning.cases import Case
 from kgen.tuning.shapes import shown
 from kgen.tuning.workbench import Workbench
@@ -75,9 +74,9 @@ class Trials:
     def open(self, task: Task) -> Opened:
         vars(self).pop("_bench", None)  # its memory is needed for the next
         self._bench = bench = next(task.case.workbenches(task.target, task.dtype))
-        gpu = getattr(bench.layer.backend, "device", None)
-        device = gpu.identity if gpu else f"{processor.model()}, {processor.thread_count()} threads"
-        return Opened(bench.layer.target, device, bench.tuning_key, bench.planned, bench.candidates)
+        return Opened(
+            bench.layer.target, bench.layer.backend.identity, bench.tuning_key, bench.planned, bench.candidates
+        )
 
     def load(self, choice: Choice) -> None:
         self._bench.load(choice)

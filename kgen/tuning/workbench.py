@@ -6,7 +6,7 @@ import math
 import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
@@ -19,6 +19,7 @@ from kgen.reference.ops import Arrays, MatrixCase
 from kgen.reference.samples import sample_inputs
 from kgen.runtime import Prepared, dispatch, prepare
 from kgen.runtime.checks import check_sizes
+from kgen.runtime.timer import Timer
 from kgen.spec.dtypes import DType
 from kgen.spec.format import Blocks
 from kgen.tuning import clock
@@ -26,22 +27,6 @@ from kgen.tuning import clock
 _FEW_ROWS = 16  # up to here a layer's time is that of fetching its weights, which a model does not find in cache
 _SMALL_BYTES = 1 << 20  # a model of layers this small does fit in cache
 _MOST_COLD_BYTES = 256 << 20
-_GPU_CACHE_BYTES = 128 << 20
-
-
-class Timer(NamedTuple):
-    put: Callable[[np.ndarray], Any]
-    get: Callable[[Any], np.ndarray]
-    time_calls: Callable[[Sequence[Callable[[], object]]], float]
-    cache_bytes: int
-
-
-def device_of(layer: Prepared) -> Timer:
-    if not layer.target.startswith("cuda"):
-        return Timer(np.asarray, np.asarray, clock.time_calls, clock.last_level_cache_bytes())
-    from kgen.runtime.cuda import timing
-
-    return Timer(timing.to_device, timing.to_host, timing.time_calls, _GPU_CACHE_BYTES)
 
 
 def as_given(op: Op, arrays: Arrays, blocks: Arrays) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
@@ -83,7 +68,7 @@ class Workbench:
         self._prepare = partial(prepare, op, as_given(self.op, self.arrays, self.blocks)[0], target=target)
         self.layer = self._prepare()
         self._layers = [self.layer]
-        self.device = device_of(self.layer)
+        self.device = self.layer.backend.timer
         self.tensors = self._tensors()
 
     def _tensors(self) -> dict[str, Any]:
@@ -108,12 +93,11 @@ class Workbench:
 
     @property
     def tolerance(self) -> float:
-        tolerance = getattr(self.layer.backend, "tolerance", None)
-        return tolerance(self.op) if tolerance else 0.0
+        return self.layer.backend.tolerance(self.layer.layers[0], self.op)
 
     @property
     def tuning_key(self) -> str:
-        return self.layer.backend.tuning_key(self.layer.signature(self.tensors).op)
+        return self.layer.backend.tuning_key(self.layer.layers[0], self.layer.signature(self.tensors).op)
 
     @property
     def copies(self) -> list[Prepared]:

@@ -7,6 +7,7 @@ import subprocess
 import tempfile
 from functools import cache
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -16,9 +17,8 @@ from kgen.emitters.c.isa import ISAS
 from kgen.emitters.c.job import FUNCTIONS
 from kgen.reference.compare import mismatch, poisoned
 from kgen.reference.samples import sample_inputs
-from kgen.runtime import Prepared, checks, dispatch, prepare
-from kgen.runtime.c.backend import backend_for
-from kgen.runtime.memory import HostMemory
+from kgen.runtime import dispatch, prepare
+from kgen.runtime.c.backend import CBackend
 from kgen.toolchain import cc
 from kgen.tuning.workbench import as_given
 
@@ -71,8 +71,8 @@ def _bind_in_emulator(job, sources, slots):
 def prepared(op, constants, isa):
     if not _is_emulated(isa):
         return prepare(op, constants, target=f"c:{isa}")
-    checked = checks.check_constants(op, constants)
-    return Prepared(op, checked, constants, backend_for(op, checked, ISAS[isa], _bind_in_emulator), HostMemory, None)
+    with mock.patch("kgen.runtime.c.backend.open_backend", return_value=CBackend(ISAS[isa], _bind_in_emulator)):
+        return prepare(op, constants, target=f"c:{isa}")
 
 
 def run_guarded(layer, tensors):

@@ -11,8 +11,8 @@ from cpu_targets import EVERY_ISA, RUNNABLE
 from op_cases import CASES, PT, Case, check, nest, sizes
 from op_pitfalls import PITFALLS
 
-from kgen.emitters.c import default_sources
 from kgen.emitters.c.blocking import Processor
+from kgen.emitters.c.target import TARGET
 from kgen.ops.library import load_op
 from kgen.runtime import dispatch, prepare
 from kgen.runtime.c import backend, processor
@@ -29,9 +29,8 @@ def target(request, monkeypatch):
     """With three threads on any machine."""
     isa = request.param
     bind = cpu_targets._bind_in_emulator if cc.missing_features(isa) else backend.native.bind
-    made = backend.backend_for
     monkeypatch.setattr(cc, "missing_features", lambda _: [])
-    monkeypatch.setattr(backend, "backend_for", lambda op, constants, isa, _: made(op, constants, isa, bind))
+    monkeypatch.setattr(backend, "open_backend", lambda *_: backend.CBackend(backend.ISAS[isa], bind))
     monkeypatch.setattr(processor, "this_processor", lambda: Processor(3, 32 << 10, 1 << 20))
     return f"c:{isa}"
 
@@ -127,7 +126,7 @@ def test_the_sources_have_no_warnings(command):
     if not shutil.which(command.split()[0]):
         pytest.skip("there is no such compiler")
     ops = dict.fromkeys(case.op for case in OURS.values())
-    for source in dict.fromkeys(source for op in ops for source in default_sources(op, cc.host_isa())[1:]):
+    for source in dict.fromkeys(source for op in ops for source in TARGET.sources(op, cc.host_isa())[1:]):
         flags = [flag for flag in cc.flags(source) if flag.startswith("-m")]
         arguments = [*command.split(), *flags, "-Wall", "-Wextra", "-Werror", "-fsyntax-only", "-"]
         done = subprocess.run(arguments, input=source.text, text=True, capture_output=True)

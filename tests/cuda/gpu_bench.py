@@ -43,7 +43,7 @@ class Case:
 
     def choices(self, kernel, **settings):
         """Those of one kernel with these settings, also if the cost model would never offer them."""
-        problem = self.layer.backend.problem(self.op, self.signature.shape)
+        problem = self.layer.backend.call(self.layer.layers[0], self.op, self.signature.shape)
         choices = self.layer.candidates(self.tensors) if kernel == "cublaslt" else generated_choices(problem)
         return [c for c in choices if c.kernel == kernel and all(c[key] == v for key, v in settings.items())]
 
@@ -61,7 +61,7 @@ class Case:
         return {o.slot.name: to_host(array) for o, array in zip(self.signature.outputs, outputs, strict=True)}
 
     def fault(self, got, tolerance=None):
-        tolerance = self.layer.backend.tolerance(self.op) if tolerance is None else tolerance
+        tolerance = self.layer.backend.tolerance(self.layer.layers[0], self.op) if tolerance is None else tolerance
         return mismatch(self.op, self.arrays, self.blocks, got, tolerance=tolerance)
 
     def check(self, choice=None, tolerance=None):

@@ -11,7 +11,7 @@ import pytest
 from cuda.pathfinder import find_nvidia_binary_utility
 from gpu_bench import ARCHS
 
-from kgen.emitters.cuda import default_sources
+from kgen.emitters.cuda.target import TARGET
 from kgen.errors import TargetError
 from kgen.ops.library import load_op, op_names
 from kgen.toolchain.binaries import binary
@@ -50,9 +50,9 @@ def test_shipped_op(name, arch):
     op = load_op(name)
     if arch == "sm_80" and op.kind == "matmul" and op.x.dtype.is_fp8:
         with pytest.raises(TargetError, match="FP8"):
-            default_sources(op, arch)
+            TARGET.sources(op, arch)
         return
-    cubins = [binary(source) for source in default_sources(op, arch)]
+    cubins = [binary(source) for source in TARGET.sources(op, arch)]
     assert cubins
     for cubin in cubins:
         log = cubin.with_suffix(".log").read_text()

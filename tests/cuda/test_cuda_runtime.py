@@ -12,7 +12,7 @@ from gpu_bench import ON_HARDWARE, Case
 from op_specs import op_from, spec_text
 
 from kgen import KgenWarning
-from kgen.emitters.cuda import kernel_source
+from kgen.emitters.cuda.render import kernel_source
 from kgen.errors import TargetError, TensorError
 from kgen.runtime import dispatch, prepare
 from kgen.runtime.cuda import buffers, cublaslt, kernels, probe
@@ -185,7 +185,7 @@ def test_a_wrong_kernel_gives_way_with_a_warning(case, fresh_cache, monkeypatch)
         )
 
     monkeypatch.setattr(kernels, "kernel_source", miscompiled)
-    monkeypatch.setattr(case.layer.backend, "candidates", lambda op, shape: [first, *others])
+    monkeypatch.setattr(case.layer.backend, "candidates", lambda *_: [first, *others])
     with pytest.warns(KgenWarning, match="fails a check against the reference"):
         y = dispatch(case.layer, case.host_tensors)
     assert case.fault({"y": y}) is None

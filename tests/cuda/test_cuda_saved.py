@@ -14,7 +14,7 @@ from kgen.ir.attributes import read_attributes
 from kgen.ops.library import load_op
 from kgen.reference.nest_samples import sample_nest
 from kgen.runtime import dispatch, load, prepare, save
-from kgen.runtime.cuda import weights
+from kgen.runtime.cuda import backend
 from kgen.spec.dtypes import F32
 
 
@@ -30,7 +30,7 @@ def test_packed_weights_are_uploaded_as_they_are(name, tmp_path, monkeypatch):
     save(path, op, constants, target="cuda")
     expected = dispatch(prepare(op, constants, target="cuda"), tensors)
     with monkeypatch.context() as patch:
-        patch.setattr(weights.Resident, "__init__", lambda *_: pytest.fail("packed again"))
+        patch.setattr(backend.CudaBackend, "pack", lambda *_: pytest.fail("packed again"))
         layer = load(path)
         np.testing.assert_array_equal(dispatch(layer, tensors), expected)
         copies = [copy.deepcopy(layer), pickle.loads(pickle.dumps(layer))]

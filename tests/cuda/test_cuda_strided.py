@@ -43,7 +43,7 @@ def convolution(x, w, y, x_grid="", w_grid=""):
 
 
 def under_every_schedule(model, case, choices, **how):
-    with mock.patch("kgen.runtime.cuda.nest_backend.nest_candidates", return_value=choices):
+    with mock.patch("kgen.emitters.cuda.families.nest_candidates", return_value=choices):
         for order, delivery in SCHEDULES:
             model(order=order, delivery=delivery)
             check(case, "cuda", every_choice=True, **how)

@@ -13,7 +13,7 @@ from gpu_model.cublaslt import descriptors
 from kgen import KgenWarning
 from kgen.errors import TargetError
 from kgen.runtime import dispatch, prepare
-from kgen.runtime.cuda import cublaslt, kernels, probe
+from kgen.runtime.cuda import backend, cublaslt, kernels
 from kgen.runtime.cuda.device import open_device
 from kgen.runtime.cuda.driver import cu
 from kgen.toolchain import nvrtc
@@ -36,7 +36,7 @@ def driver(monkeypatch):
 
 @pytest.fixture
 def unprobed(monkeypatch):
-    monkeypatch.setattr(probe, "check_once", lambda device, steps, find_fault: find_fault())
+    monkeypatch.setattr(backend, "check_once", lambda device, steps, find_fault: find_fault())
 
 
 def test_the_nvrtc_is_the_one_that_this_run_is_meant_to_test():
@@ -89,7 +89,7 @@ def test_a_launch_that_is_refused_gives_way(refusal, unprobed, monkeypatch):
     case = Case("linear_w8a8", SHAPE)
     first = next(choice for choice in case.one_of_each_kernel() if choice.kernel == "mma")
     second = next(choice for choice in case.one_of_each_kernel() if choice.kernel == "wgmma")
-    monkeypatch.setattr(case.layer.backend, "candidates", lambda op, shape: [first, second])
+    monkeypatch.setattr(case.layer.backend, "candidates", lambda *_: [first, second])
     name, answer = "cuOccupancyMaxActiveBlocksPerMultiprocessor", (cu.CUresult.CUDA_SUCCESS, 0)
     if refusal != "occupancy":
         name, answer = "cuLaunchKernelEx", (getattr(cu.CUresult, f"CUDA_ERROR_{refusal}"),)

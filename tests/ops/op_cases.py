@@ -16,7 +16,6 @@ from kgen.runtime import dispatch, prepare
 from kgen.runtime.tensors import DeviceArray
 from kgen.runtime.views import spanned
 from kgen.tuning.nest_workbench import constant_names
-from kgen.tuning.workbench import device_of
 
 ROUNDINGS = ("half_even", "half_away", "half_toward_zero", "floor", "ceil", "away", "toward_zero")
 
@@ -73,7 +72,7 @@ def check(case, target, *, constants=True, strided=False, extreme=False, every_c
     arrays = sample_nest(op, case.sizes, attributes, seed, extreme)
     names = constant_names(op) if constants else set()
     layer = prepare(op, {name: arrays[name] for name in names}, target=target, **case.attributes)
-    device, tolerance = device_of(layer), getattr(layer.backend, "tolerance", lambda op: 0.0)(op)
+    device, tolerance = layer.backend.timer, layer.backend.tolerance(layer.layers[0], op)
 
     def laid(array):
         return scattered(array, rng) if strided and array.size else array

@@ -5,9 +5,9 @@ import signal
 import time
 from pathlib import Path
 
-import kgen.runtime.reference.backend as reference
 from kgen.ir.problem import Choice
-from kgen.tuning import clock
+from kgen.runtime import timer
+from kgen.runtime.reference.backend import ReferenceBackend
 
 SECONDS = {"usual": 3.0, "fast": 1.0}
 
@@ -23,17 +23,10 @@ def _run(name, right, tensors):
     right(tensors, None)
 
 
-def _open(op, constants, real=reference.open_backend):
-    backend = real(op, constants)
-
-    def plan(op, shape, choice, plain=backend.plan):
-        planned = plain(op, shape, choice)
-        planned.run = lambda tensors, _, right=planned.run: _run(choice.kernel, right, tensors)
-        return planned
-
-    backend.plan = plan
-    backend.candidates = lambda op, shape: [Choice(name) for name in os.environ["STAGED"].split()]
-    return backend
+def _launcher(backend, layer, op, shape, choice, real=ReferenceBackend.launcher):
+    launcher = real(backend, layer, op, shape, choice)
+    launcher.run = lambda tensors, _, right=launcher.run: _run(choice.kernel, right, tensors)
+    return launcher
 
 
 def _time_calls(calls):
@@ -41,4 +34,5 @@ def _time_calls(calls):
     return SECONDS.get(_run.last, 9.0)
 
 
-reference.open_backend, clock.time_calls = _open, _time_calls
+ReferenceBackend.candidates = lambda *_: [Choice(name) for name in os.environ["STAGED"].split()]
+ReferenceBackend.launcher, timer.time_calls = _launcher, _time_calls

@@ -15,7 +15,7 @@ import kgen
 from kgen.ir.attributes import read_attributes
 from kgen.ops.library import load_op
 from kgen.reference.nest_samples import sample_nest
-from kgen.runtime import dispatch, prepare, snapshots
+from kgen.runtime import dispatch, prepare
 
 
 def copies_of(original):
@@ -27,8 +27,8 @@ def check_copies(op, constants, tensors, target, **attributes):
     layer = layer.pinned(layer.candidates(tensors)[0])
     expected = dispatch(layer, tensors)
     copies = copies_of(layer)
-    for array in (*constants.values(), *getattr(layer.backend, "arrays", {}).values()):
-        if isinstance(array, np.ndarray):
+    for array in (*constants.values(), *layer.layers[0].packed.arrays.values()):
+        if isinstance(array, np.ndarray) and array.flags.writeable:
             array[...] = 1
     del layer
     gc.collect()
@@ -48,7 +48,7 @@ def check_copies(op, constants, tensors, target, **attributes):
 def test_a_copy_of_a_layer_that_has_run_outlives_it(name, target):
     sample = Sample(name, (1, 20, 256))
     for other in check_copies(name, sample.constants, sample.tensors, target):
-        assert target != "c" or not any(array.ctypes.data % 64 for array in other.backend.arrays.values())
+        assert target != "c" or not any(array.ctypes.data % 64 for array in other.layers[0].packed.arrays.values())
 
 
 def test_a_copy_of_a_convolution_keeps_its_attributes():
@@ -63,7 +63,7 @@ def test_a_pickled_layer_is_refused_where_its_packing_does_not_fit(monkeypatch):
     monkeypatch.setattr("kgen.toolchain.cc.missing_features", lambda isa: ["avx9"])
     with pytest.raises(kgen.KgenError, match="lacks avx9"):
         pickle.loads(pickled)
-    monkeypatch.setattr(snapshots, "packing_key", lambda: "a later release")
+    monkeypatch.setattr(kgen, "__version__", "9")
     with pytest.raises(kgen.KgenError, match="another release"):
         pickle.loads(pickled)
 

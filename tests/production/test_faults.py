@@ -188,7 +188,7 @@ def test_another_template_flag_in_cc_or_device_is_a_miss(monkeypatch):
 
     def key():
         layer = prepare("dequantize_i8", {})
-        return layer.backend.tuning_key(layer.op)
+        return layer.backend.tuning_key(layer.layers[0], layer.op)
 
     keys = set()
     for threads, model in (("1", "one"), ("2", "one"), ("2", "another")):

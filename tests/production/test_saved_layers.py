@@ -16,7 +16,7 @@ import kgen
 from kgen.ir.attributes import read_attributes
 from kgen.ops.library import load_op
 from kgen.reference.nest_samples import sample_nest
-from kgen.runtime import dispatch, load, prepare, save, snapshots
+from kgen.runtime import dispatch, load, prepare, save
 from kgen.runtime.c import backend
 
 pytestmark = pytest.mark.filterwarnings("error")
@@ -35,13 +35,14 @@ def check_both_ways(path, op, constants, tensors, monkeypatch, **attributes):
     save(path, op, constants, **attributes)
     fresh = prepare(op, constants, **attributes)
     with monkeypatch.context() as patch:
-        patch.setattr(backend.CpuBackend, "__init__", lambda *_: pytest.fail("packed again"))
+        patch.setattr(backend.CBackend, "pack", lambda *_: pytest.fail("packed again"))
         read, mapped = load(path), load(path, mmap=True)
-    assert vars(mapped.backend).keys() == vars(fresh.backend).keys()
-    assert not any(array.flags.writeable or array.flags.owndata for array in mapped.backend.arrays.values())
+    packed = mapped.layers[0].packed
+    assert packed.facts == fresh.layers[0].packed.facts
+    assert not any(array.flags.writeable or array.flags.owndata for array in packed.arrays.values())
     assert_same(mapped, fresh, tensors)
     assert_same(read, fresh, tensors)
-    monkeypatch.setattr(snapshots, "packing_key", lambda: "a later release")
+    monkeypatch.setattr(kgen, "__version__", "9")
     with pytest.warns(kgen.KgenWarning, match="by other code"):
         assert_same(load(path), fresh, tensors)
 
@@ -85,7 +86,7 @@ def test_damage_is_named(path):
     def flipped(at):
         return whole[:at] + bytes([whole[at] ^ 2]) + whole[at + 1 :]
 
-    weights = whole.index(sample.prepare().backend.arrays["w"].tobytes())
+    weights = whole.index(sample.prepare().layers[0].packed.arrays["w"].tobytes())
     for content, message in [
         *((whole[:length], "cut short") for length in (3, 20, 100, len(whole) // 2, len(whole) - 1)),
         (b"", "is empty"),

@@ -216,7 +216,7 @@ def test_a_new_compiler_or_new_flags_are_a_miss(specs, out, monkeypatch):
     assert " 0 compiled" not in build(specs, out).out
     usual = cc.flags
     monkeypatch.setattr(cc, "flags", lambda source: [*usual(source), "-g"])
-    monkeypatch.setattr("kgen.toolchain.build._generator_digest", lambda: "with the new flag")
+    monkeypatch.setattr("kgen.toolchain.cache.code_checksum", lambda _: "with the new flag")
     assert " 0 compiled" not in build(specs, out).out
     assert_whole(out)
 

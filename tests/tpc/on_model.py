@@ -17,7 +17,7 @@ def faults(op, arrays, blocks=None, only=None):
             result = dispatch(layer.pinned(choice), tensors)
             results = result if isinstance(result, tuple) else (result,)
             got = dict(zip((slot.name for slot in op.output_slots), results, strict=True))
-            tolerance = layer.backend.tolerance(op) if choice.kernel == "matrix_engine" else 0.0
+            tolerance = layer.backend.tolerance(layer.layers[0], op) if choice.kernel == "matrix_engine" else 0.0
             found[choice.kernel] = mismatch(op, arrays, blocks, got, tolerance=tolerance)
     assert found
     return {route: fault for route, fault in found.items() if fault}

@@ -8,7 +8,7 @@ import pytest
 from commands import ROOT
 from random_formats import draw_format
 
-from kgen.emitters.tpc import default_sources
+from kgen.emitters.tpc.target import CHIP, TARGET
 from kgen.errors import TargetError
 from kgen.ops.library import load_ops, op_for_format
 from kgen.spec.format import read_format
@@ -55,7 +55,7 @@ def sources(tmp_path_factory):
     drawn = [op_for_format(f"{kind}_{{format}}", fmt) for fmt in formats for kind in ("dequantize", "linear")]
     for op in (*load_ops(ROOT / "specs", ROOT / "examples"), *drawn):
         try:
-            found |= {source.name: re.sub("//.*", "", source.text) for source in default_sources(op)}
+            found |= {source.name: re.sub("//.*", "", source.text) for source in TARGET.sources(op, CHIP)}
         except TargetError:
             assert op.kind not in ("matmul", "dequantize", "elementwise"), op.name
     assert len(found) > 400

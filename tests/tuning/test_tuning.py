@@ -11,9 +11,9 @@ import kgen.runtime.reference.backend as reference
 from kgen import KgenWarning
 from kgen.errors import TargetError
 from kgen.ir.problem import Choice, MatrixShape
-from kgen.runtime import dispatch, records
+from kgen.runtime import dispatch, records, timer
 from kgen.runtime.backend import Unusable
-from kgen.tuning import clock, tune
+from kgen.tuning import tune
 from kgen.tuning.shapes import parse_sizes
 from kgen.tuning.workbench import Workbench
 
@@ -29,18 +29,18 @@ class Staged:
         self.ran, self.timed = [], []
 
     def open(self, backend):
-        plain = backend.plan
+        plain = backend.launcher
 
-        def plan(op, shape, choice):
+        def launcher(layer, op, shape, choice):
             if choice.kernel == "unusable":
                 raise Unusable("it needs too many registers")
-            planned = plain(op, shape, choice)
+            planned = plain(layer, op, shape, choice)
             right = planned.run
             planned.run = lambda tensors, workspace: self.run(choice.kernel, right, tensors)
             return planned
 
-        backend.plan, backend.tuning_key = plan, lambda op: self.key
-        backend.candidates = lambda op, shape: [Choice(name) for name in self.seconds]
+        backend.launcher, backend.tuning_key = launcher, lambda *_: self.key
+        backend.candidates = lambda *_: [Choice(name) for name in self.seconds]
         return backend
 
     def run(self, name, right, tensors):
@@ -70,7 +70,7 @@ def no_records(tmp_path, monkeypatch):
 def staged(monkeypatch):
     staged, real = Staged(), reference.open_backend
     monkeypatch.setattr(reference, "open_backend", lambda *arguments: staged.open(real(*arguments)))
-    monkeypatch.setattr(clock, "time_calls", staged.time_calls)
+    monkeypatch.setattr(timer, "time_calls", staged.time_calls)
     return staged
 
 

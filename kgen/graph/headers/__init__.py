@@ -4,12 +4,12 @@ import os
 from collections.abc import Mapping
 from pathlib import Path
 
+from kgen.emitters.target import target_named
 from kgen.errors import KgenError, TargetError
 from kgen.graph.execution import make_table
 from kgen.graph.headers.interface import HeaderInterface, check_name
 from kgen.graph.ports import ModelSource
 from kgen.graph.program import lower
-from kgen.runtime.api import TARGETS
 from kgen.toolchain.cache import write_whole
 
 __all__ = ["write_header"]
@@ -27,7 +27,7 @@ def write_header(
 ) -> list[Path]:
     """The files that it wrote, the header first. Nothing is written unless all of them could be made."""
     check_name(name)
-    if target not in (targets := [known for known in TARGETS if known.partition(":")[0] in ("c", "cuda")]):
+    if target not in (targets := [known for each in ("c", "cuda") for known in target_named(each).runs]):
         raise TargetError(f"there is no header for the target {target!r}. The targets are {', '.join(targets)}")
     if arch and target != "cuda":
         raise TargetError("an architecture is for the target cuda. An instruction set is a target, such as c:avx2")

@@ -4,7 +4,7 @@ import itertools
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from typing import NamedTuple, cast
+from typing import NamedTuple
 
 import numpy as np
 
@@ -17,12 +17,10 @@ from kgen.emitters.source import Source
 from kgen.graph.execution import BufferSlice, ExecutionPlan
 from kgen.graph.headers.interface import HeaderInterface, described
 from kgen.graph.headers.weights import MARK_BYTES, HeaderConstants, literals
-from kgen.graph.lowering.placement import PlacedLayer
 from kgen.graph.native_calls import NativeCall, native_call
-from kgen.graph.runners import checked_constants
+from kgen.graph.runners import loaded
 from kgen.runtime.c import native
-from kgen.runtime.c.backend import backend_for
-from kgen.runtime.c.base import CpuBackend
+from kgen.runtime.c.backend import CBackend
 
 _AVX2 = ("__AVX2__", "__FMA__", "__F16C__")
 _AVX512 = (*_AVX2, "__AVX512F__", "__AVX512BW__", "__AVX512DQ__", "__AVX512VL__")
@@ -109,17 +107,12 @@ def _path(interface: HeaderInterface, table: ExecutionPlan, isa: str, constants:
 
 
 def _calls(table: ExecutionPlan, isa: str) -> list[NativeCall]:
-    found = []
+    found, backend = [], CBackend(ISAS[isa], _bind_here, _PROCESSOR)
     for step, calls in itertools.groupby(table.calls, lambda call: call.step):
-        backend = _backend(step, isa)
-        found += [native_call(call, table, backend, backend.candidates(step.op, call.shape)[0]) for call in calls]
+        layer = loaded(step, backend)
+        for call in calls:
+            found.append(native_call(call, table, backend, layer, backend.candidates(layer, step.op, call.shape)[0]))
     return found
-
-
-def _backend(step: PlacedLayer, isa: str) -> CpuBackend:
-    backend = cast(CpuBackend, backend_for(step.op, checked_constants(step), ISAS[isa], _bind_here))
-    backend.processor = _PROCESSOR
-    return backend
 
 
 def _bind_here(job: Job, sources: Mapping[str, Source], slots: Sequence[native.Binding]) -> native.Run:

@@ -1,39 +1,31 @@
 """A table as a CUDA header: kgen's own kernels, launched through the CUDA runtime. Making one needs no GPU."""
 
 import re
-from collections.abc import Callable
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
 from kgen.emitters.c.unit import literal
-from kgen.emitters.cuda import kernel_source
+from kgen.emitters.cuda.render import kernel_source
+from kgen.emitters.cuda.target import TARGET
 from kgen.graph.cuda_runner import bytes_of, misaligned
 from kgen.graph.execution import BufferSlice, ExecutionPlan, PlannedCall
 from kgen.graph.headers.interface import HeaderInterface, described
 from kgen.graph.headers.weights import HeaderConstants, literals
-from kgen.graph.lowering.placement import PlacedLayer
 from kgen.graph.runners import checked_constants
-from kgen.ir.problem import Choice
-from kgen.runtime.cuda.nest_backend import pack_nest
-from kgen.runtime.cuda.weights import Resident, Weights
-from kgen.schedule.cuda.candidates import candidates
 from kgen.schedule.cuda.launches import (
     WORKSPACE,
     WORKSPACE_ALIGNMENT,
     Argument,
     BufferArgument,
     Launch,
-    LaunchSequence,
     Scalar,
     TensorMap,
     round_up,
 )
 from kgen.schedule.cuda.machine import GpuMachine, usual_machine
-from kgen.schedule.cuda.nests import StridedCall, nest_candidates, nest_steps
-from kgen.schedule.cuda.problem import DenseCall, check_supported
-from kgen.schedule.cuda.steps import steps_for
+from kgen.schedule.cuda.problem import check_supported
 from kgen.schedule.cuda.tiles import K_BYTES
 
 _LEAST_SHARED_BYTES = usual_machine("sm_86").shared_bytes
@@ -85,27 +77,6 @@ def cuda_files(interface: HeaderInterface, table: ExecutionPlan, arch: str) -> d
     return {".cuh": header} | ({".weights": weights} if interface.weights_apart else {})
 
 
-def _pack(step: PlacedLayer, machine: GpuMachine) -> tuple[Resident, Callable[[Any], tuple[Choice, LaunchSequence]]]:
-    """With a function of a shape. It leaves cuBLASLt out, so that the header needs no library."""
-    op, constants = step.op, checked_constants(step)
-    if op.is_nest:
-        packed, is_packed, wide_bias = pack_nest(op, constants, None)
-
-        def of_nest(shape: Any) -> tuple[Choice, LaunchSequence]:
-            problem = StridedCall(op, shape, machine, is_packed, wide_bias)
-            return (choice := nest_candidates(problem)[0]), nest_steps(problem, choice)
-
-        return packed, of_nest
-    check_supported(op, machine)
-    weights = Weights(op, constants, None)
-
-    def of_matrix(shape: Any) -> tuple[Choice, LaunchSequence]:
-        problem = DenseCall(op, shape, machine, weights.folding, weights.fit_f16)
-        return (choice := candidates(problem)[0]), steps_for(problem, choice)
-
-    return weights, of_matrix
-
-
 class _CudaHeaderWriter:
     def __init__(self, interface: HeaderInterface, table: ExecutionPlan, machine: GpuMachine) -> None:
         self.interface, self.table, self.machine = interface, table, machine
@@ -114,9 +85,16 @@ class _CudaHeaderWriter:
         self.most_shared: dict[str, int] = {}  # by namespace
 
     def layer(self, call: PlannedCall) -> _CudaLayer:
-        weights, plan = _pack(call.step, self.machine)
-        choice, steps = plan(call.shape)
-        starts = {name: self._constant(np.frombuffer(content, np.uint8)) for name, content in weights.on_host.items()}
+        op, constants = call.step.op, checked_constants(call.step)
+        family = TARGET.family(op, constants.names, self.machine.arch)
+        if family.is_dense:
+            check_supported(op, self.machine)
+        arrays, facts = family.pack(op, constants)
+        # cuBLASLt is left out, so that the header needs no library.
+        choice = family.candidates(family.call(op, facts, call.shape, self.machine))[0]
+        steps = family.launches(op, facts, call.shape, self.machine, choice)
+        scalars = {name: family.by_value(array) for name, array in arrays.items() if not array.ndim}
+        starts = {name: self._constant(np.frombuffer(a.tobytes(), np.uint8)) for name, a in arrays.items() if a.ndim}
         starts |= {name: self._start(place) for name, place in call.places.items()} | {WORKSPACE: ("at.scratch", 0)}
         before: list[str] = []
         after: list[str] = []
@@ -141,7 +119,7 @@ class _CudaHeaderWriter:
                 return f"if (!describe(&args.{field}, {address(value.buffer)}, {sizes})) return cudaErrorUnknown;"
             if isinstance(value, BufferArgument):
                 return f"args.{field} = {address(value)};"
-            number = weights.scalars.get(value.name, 0) if isinstance(value, Scalar) else value
+            number = scalars.get(value.name, 0) if isinstance(value, Scalar) else value
             return f"args.{field} = {_number(number)};"
 
         launches = [

@@ -2,13 +2,12 @@
 
 import operator
 import threading
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 
-from kgen.emitters.c.job import Job
-from kgen.emitters.source import Source
+from kgen.emitters.c.families.family import JobCall
 from kgen.errors import TensorError
 from kgen.runtime.c.native import Binder, Binding
 
@@ -26,12 +25,9 @@ _spare = _Spare()
 
 
 class CpuPlan:
-    def __init__(
-        self, bind: Binder, job: Job, sources: Mapping[str, Source], slots: Sequence[np.ndarray | str | None]
-    ) -> None:
-        """A slot is a constant, the name of a call's tensor, or None."""
+    def __init__(self, bind: Binder, call: JobCall) -> None:
+        job, sources, slots = self.call = call  # native code holds only the slots' addresses
         self.workspace_bytes = job.workspace_bytes
-        self.job, self.sources, self.slots = job, sources, slots  # native code holds only the slots' addresses
         bindings: list[Binding] = ["argument" if isinstance(slot, str) else slot for slot in slots]
         self._run = bind(job, sources, bindings)
         names = [slot for slot in slots if isinstance(slot, str)]

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from functools import cache
 from typing import Any
 
-from kgen.emitters.cuda import kernel_source
+from kgen.emitters.cuda.render import kernel_source
 from kgen.emitters.source import Source
 from kgen.runtime.cuda.device import Device
 from kgen.runtime.cuda.driver import Refused, call, cu, failure, launch_failure

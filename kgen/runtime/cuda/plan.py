@@ -3,13 +3,14 @@
 from collections.abc import Mapping
 from typing import Any
 
+from kgen.emitters.cuda.families import ScalarArgument
 from kgen.ir.op import Op
 from kgen.runtime.backend import Unusable
 from kgen.runtime.cuda import cublaslt
 from kgen.runtime.cuda.device import Device, is_capturing
 from kgen.runtime.cuda.kernels import KernelLauncher
+from kgen.runtime.cuda.resident import Resident
 from kgen.runtime.cuda.tensor_maps import tensor_map
-from kgen.runtime.cuda.weights import Resident
 from kgen.runtime.tensors import DeviceArray
 from kgen.schedule.cuda.launches import (
     INDEX_FLAG,
@@ -77,8 +78,11 @@ class _LibraryStep:
 
 
 class CudaPlan:
-    def __init__(self, device: Device, op: Op, weights: Resident, steps: LaunchSequence) -> None:
-        self._device, self._weights = device, weights
+    def __init__(
+        self, device: Device, op: Op, weights: Resident, steps: LaunchSequence, by_value: ScalarArgument
+    ) -> None:
+        self._device, self._weights, self._by_value = device, weights, by_value
+        self._scalars = {name: by_value(array) for name, array in weights.scalars.items()}
         self._steps = [
             _KernelStep(device, step) if isinstance(step, Launch) else _LibraryStep(device, step, steps.workspace_bytes)
             for step in steps.steps
@@ -102,12 +106,12 @@ class CudaPlan:
         if self.gathers and index_flag is None and not is_capturing(stream):  # kgen never sees a caller's graph run
             index_flag = self._device.index_flag(stream).argument
         pointers[INDEX_FLAG] = index_flag or 0
-        scalars = self._weights.scalars
+        scalars = self._scalars
         for name, array in tensors.items():
             if type(array) is DeviceArray:
                 pointers[name] = array.pointer
             else:
-                scalars = scalars | {name: self._weights.by_value(array)}
+                scalars = scalars | {name: self._by_value(array)}
         addresses = _Addresses(pointers, scalars)
         try:
             for step in self._steps:

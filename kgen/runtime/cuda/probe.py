@@ -1,22 +1,24 @@
 """Checks kernels against the reference, once on each kind of device, before they first run for a caller."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from functools import partial
 
 import numpy as np
 
-from kgen.emitters.cuda import kernel_source
+from kgen.emitters.cuda.families import DENSE
+from kgen.emitters.cuda.render import kernel_source
+from kgen.emitters.target import Constants
 from kgen.ir.epilogue import epilogue
 from kgen.ir.problem import Choice, MatrixShape
 from kgen.packing.slabs import DEPTH
 from kgen.reference.compare import mismatch, poisoned
 from kgen.reference.samples import sample_inputs
-from kgen.runtime.backend import Constants, Unusable
+from kgen.runtime.backend import Unusable
 from kgen.runtime.cuda import buffers, cublaslt
 from kgen.runtime.cuda.device import Device
 from kgen.runtime.cuda.plan import CudaPlan
-from kgen.runtime.cuda.weights import Weights
+from kgen.runtime.cuda.resident import Resident
 from kgen.schedule.cuda.accuracy import rounding_tolerance
 from kgen.schedule.cuda.launches import Gemm, LaunchSequence
 from kgen.schedule.cuda.problem import DenseCall
@@ -29,13 +31,8 @@ _ROWS, _COLUMNS, _DEPTH = 80, 80, 1024
 _verdicts: dict[str, str | None] = {}
 
 
-def require_right(device: Device, problem: DenseCall, weights: Weights, choice: Choice, steps: LaunchSequence) -> None:
-    """Raises Unusable if the choice gets a small problem wrong."""
-    check_once(device, steps, partial(_fault, device, problem, weights, choice))
-
-
 def check_once(device: Device, steps: LaunchSequence, find_fault: Callable[[], str | None]) -> None:
-    """Only a pass is remembered on disk."""
+    """Raises Unusable if `find_fault` finds one. Only a pass is remembered on disk."""
     key = cache.checksum(" ".join([device.identity, *_what_runs(steps)]).encode())[:32]
     if key not in _verdicts:
         mark = cache.cache_folder() / "probes" / key
@@ -66,20 +63,20 @@ def _small_shape(problem: DenseCall) -> MatrixShape:
     return MatrixShape(cut(m, _ROWS, 16), cut(n, _COLUMNS, 16), cut(k, _DEPTH, math.lcm(block, DEPTH)))
 
 
-def _fault(device: Device, problem: DenseCall, like: Weights, choice: Choice) -> str | None:
+def dense_fault(device: Device, problem: DenseCall, constants: Collection[str], choice: Choice) -> str | None:
     op, shape = problem.op, _small_shape(problem)
     arrays, blocks = sample_inputs(op, shape)
-    given = like.given
-    if like.folding.wide_bias and (bias := epilogue(op).bias):
+    given = set(constants) & set(arrays)
+    if problem.folding.wide_bias and (bias := epilogue(op).bias):
         given -= {bias.name}
-    weights = Weights(op, Constants(shape.n, shape.k, {name: arrays[name] for name in given}, blocks), device)
-    small = DenseCall(op, shape, problem.machine, weights.folding)
+    packed, facts = DENSE.pack(op, Constants(shape.n, shape.k, {name: arrays[name] for name in given}, blocks))
+    small = DENSE.call(op, facts | {"fit_f16": True}, shape, problem.machine)
     if choice.kernel == "cublaslt":
         assert small.gemm
         if not cublaslt.algorithms(device, small.gemm):
             return None
         choice = Choice.of("cublaslt", algorithm=0)
-    plan = CudaPlan(device, op, weights, steps_for(small, choice))
+    plan = CudaPlan(device, op, Resident(device, packed), steps_for(small, choice), DENSE.by_value)
 
     sizes = dict(zip("MNK", shape, strict=True))
     outputs = {s.name: poisoned(tuple(sizes[axis] for axis in s.layout), s.dtype.numpy) for s in op.output_slots}

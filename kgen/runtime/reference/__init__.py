@@ -1,5 +1,1 @@
-"""The target "reference": ops run in NumPy."""
-
-from kgen.runtime.reference.backend import open_backend
-
-__all__ = ["open_backend"]
+"""The target "reference": the NumPy definition of an op, behind the same calls as a kernel."""

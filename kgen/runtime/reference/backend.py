@@ -1,52 +1,53 @@
-"""The target "reference": the NumPy definition of an op, behind the same calls as a kernel."""
+"""Runs an op's definition in NumPy."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from kgen.emitters.target import Constants, PackedLayer
 from kgen.ir.op import Op
 from kgen.ir.problem import Choice, MatrixShape, Problem
 from kgen.reference.evaluate import Evaluation
 from kgen.reference.ops import run_reference
-from kgen.runtime.backend import Backend, Constants, Launcher
+from kgen.runtime.backend import Backend, LoadedLayer
 from kgen.runtime.host_columns import GatheringPlan
+from kgen.runtime.memory import Launcher
 
 
-class _Reference:
-    target = "reference"
+class ReferenceBackend(Backend[LoadedLayer]):
+    target = machine = "reference"
 
-    def __init__(self, op: Op, constants: Constants) -> None:
-        constants, self.columns = constants.in_whole_blocks(op)
-        self.arrays = {name: array.copy() for name, array in constants.arrays.items()}
-        self.blocks = {name: array.copy() for name, array in constants.blocks.items()}
-        self.packed_bytes = sum(array.nbytes for array in (*self.arrays.values(), *self.blocks.values()))
+    def pack(self, op: Op, constants: Constants) -> PackedLayer:
+        constants, columns = constants.in_whole_blocks(op)
+        arrays = {name: array.copy() for name, array in constants.arrays.items()}
+        arrays |= {f"{op.w.name}.{key}": array.copy() for key, array in constants.blocks.items()}
+        return PackedLayer(self.machine, "numpy", arrays | columns, {}, constants.shapes, False)
 
-    def tuning_key(self, op: Op) -> str:
-        return self.target
-
-    def candidates(self, op: Op, shape: MatrixShape | Problem) -> Sequence[Choice]:
+    def candidates(self, layer: LoadedLayer, op: Op, shape: MatrixShape | Problem) -> Sequence[Choice]:
         return [Choice("numpy")]
 
-    def plan(self, op: Op, shape: MatrixShape | Problem, choice: Choice) -> Launcher:
-        if self.columns and isinstance(shape, MatrixShape):
-            return GatheringPlan(lambda whole: _ReferenceLauncher(op, self, whole), op, shape, self.columns)
-        return _ReferenceLauncher(op, self, shape)
+    def launcher(self, layer: LoadedLayer, op: Op, shape: MatrixShape | Problem, choice: Choice) -> Launcher:
+        if (columns := layer.packed.columns) and isinstance(shape, MatrixShape):
+            return GatheringPlan(lambda whole: _ReferenceLauncher(op, layer.packed, whole), op, shape, columns)
+        return _ReferenceLauncher(op, layer.packed, shape)
 
 
 @dataclass
 class _ReferenceLauncher:
     op: Op
-    constants: _Reference
+    packed: PackedLayer
     shape: MatrixShape | Problem
     workspace_bytes: int = 0
 
     def run(self, tensors: Mapping[str, Any], workspace: Any) -> None:
+        op, arrays = self.op, {**self.packed.arrays, **tensors}
         if isinstance(self.shape, Problem):
-            Evaluation(self.op, self.shape, {**self.constants.arrays, **tensors}).run()
+            Evaluation(op, self.shape, arrays).run()
             return
-        for name, result in run_reference(self.op, {**self.constants.arrays, **tensors}, self.constants.blocks).items():
+        blocks = {part.key: arrays[f"{op.w.name}.{part.key}"] for part in op.format.parts} if op.format else {}
+        for name, result in run_reference(op, arrays, blocks).items():
             tensors[name][...] = result
 
 
-def open_backend(op: Op, constants: Constants) -> Backend:
-    return _Reference(op, constants)
+def open_backend(machine: str, gpu: int | None, op_name: str) -> ReferenceBackend:
+    return ReferenceBackend()

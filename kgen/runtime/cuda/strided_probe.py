@@ -6,6 +6,8 @@ from functools import partial
 
 import numpy as np
 
+from kgen.emitters.cuda.constants import strided_arrays
+from kgen.emitters.cuda.families import STRIDED
 from kgen.ir.op import Op, Slot
 from kgen.ir.problem import Choice, Problem, View
 from kgen.reference.compare import calls_mismatch, poisoned
@@ -13,7 +15,7 @@ from kgen.reference.evaluate import Evaluation
 from kgen.runtime.cuda import buffers
 from kgen.runtime.cuda.device import Device
 from kgen.runtime.cuda.plan import CudaPlan
-from kgen.runtime.cuda.weights import NestWeights
+from kgen.runtime.cuda.resident import Resident
 from kgen.schedule.cuda.launches import round_up
 from kgen.schedule.cuda.nests import StridedCall, nest_steps, nest_tolerance
 from kgen.spec.dtypes import BOOL
@@ -24,15 +26,15 @@ _COLUMNS, _DEPTH, _ROW = 32, 144, 2560
 _WIDEST = 1000
 
 
-def nest_fault(device: Device, call: StridedCall, choice: Choice) -> str | None:
+def strided_fault(device: Device, call: StridedCall, choice: Choice) -> str | None:
     op, rng = call.op, np.random.default_rng(0)
     problem, lengths = _small(call)
     arrays = {slot.name: _sample(op, problem, slot, lengths[slot.name], rng) for slot in op.input_slots}
     constants = {}
     if call.is_packed:
         constants[op.w.name] = arrays[op.w.name].reshape(-1, problem.n, problem.k)
-    weights = NestWeights(op, constants, [window.taps for window in problem.windows], device)
-    plan = CudaPlan(device, op, weights, nest_steps(replace(call, problem=problem), choice))
+    weights = Resident(device, strided_arrays(op, constants, [window.taps for window in problem.windows]))
+    plan = CudaPlan(device, op, weights, nest_steps(replace(call, problem=problem), choice), STRIDED.by_value)
 
     expected = {slot.name: poisoned((lengths[slot.name],), slot.dtype.numpy) for slot in op.output_slots}
     if op.output.dtype == BOOL:  # gaps are compared too, and poison is no bool

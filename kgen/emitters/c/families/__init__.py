@@ -1,0 +1,1 @@
+"""The families of C kernels: for each, its packing, its candidates and its jobs."""
