@@ -11,6 +11,7 @@ import typer
 
 from kgen.cli.options import named_ops
 from kgen.cli.terminal import counted, progress
+from kgen.emitters.c.isa import ISAS
 from kgen.errors import TargetError
 from kgen.ops.library import load_ops
 from kgen.schedule.cuda.machine import capability, usual_machine
@@ -86,7 +87,7 @@ def _machines(targets: str, archs: str | None) -> list[BuildMachine]:
 
 def _checked_isa(isa: str) -> str:
     """A build may be for a processor other than this one, but not for another architecture."""
-    if cc.missing_features(isa) and (isa == "neon") != (platform.machine() in ("aarch64", "arm64")):
+    if cc.missing_features(isa) and ISAS[isa].architecture != platform.machine().replace("arm64", "aarch64"):
         raise TargetError(f"c:{isa} is not for {platform.machine()}. Build it on a machine of its own architecture")
     return isa
 

@@ -12,6 +12,7 @@ from pathlib import Path
 
 from numpy._core._multiarray_umath import __cpu_features__
 
+from kgen.emitters.c.isa import ISAS
 from kgen.emitters.source import Source
 from kgen.errors import TargetError
 from kgen.toolchain.unsafe_flags import check_compiler, without_unsafe
@@ -24,33 +25,22 @@ _COMMON = (
     *("-std=gnu11", "-O2", "-ftree-vectorize", "-ffp-contract=off", "-fno-strict-aliasing"),
     *("-fno-math-errno", "-fPIC", "-shared", "-pthread", "-pipe"),
 )
-_AVX2 = {"AVX2": "-mavx2", "FMA3": "-mfma", "F16C": "-mf16c"}
-_AVX512 = _AVX2 | {f"AVX512{part}": f"-mavx512{part.lower()}" for part in ("F", "BW", "DQ", "VL")}
-# For each instruction set, best first: its features as NumPy names them, and the flag that turns each on.
-_FEATURES: dict[str, dict[str, str]] = {
-    "avx512vnni": _AVX512 | {"AVX512VNNI": "-mavx512vnni"},
-    "avx512": _AVX512,
-    "avx2": _AVX2,
-    "neon": {"ASIMDDP": "-march=armv8.2-a+dotprod"},
-    "portable": {},
-}
-_ZIG_FLAGS = {_FEATURES["neon"]["ASIMDDP"]: "-mcpu=baseline+v8_2a+dotprod"}
 
 
 def missing_features(isa: str) -> list[str]:
     """What `isa` needs and this processor, or its operating system, lacks."""
-    if isa not in _FEATURES:
-        raise TargetError(f"there is no target 'c:{isa}'. The C targets are c, c:{', c:'.join(_FEATURES)}")
-    return [feature for feature in _FEATURES[isa] if not __cpu_features__.get(feature)]
+    if isa not in ISAS:
+        raise TargetError(f"there is no target 'c:{isa}'. The C targets are c, c:{', c:'.join(ISAS)}")
+    return [feature.numpy_name for feature in ISAS[isa].features if not __cpu_features__.get(feature.numpy_name)]
 
 
 def host_isa() -> str:
     """The best instruction set that this processor runs."""
-    return next(isa for isa in _FEATURES if not missing_features(isa))
+    return next(isa for isa in ISAS if not missing_features(isa))
 
 
 def flags(source: Source) -> list[str]:
-    return [*_COMMON, *_FEATURES[source.machine].values()]
+    return [*_COMMON, *(feature.flag for feature in ISAS[source.machine].features)]
 
 
 def compiler_version() -> str:
@@ -70,7 +60,8 @@ def invoke(source: Source, arguments: list[str], failure: str) -> None:
     check_compiler(_compiler(), _COMMON, "CC")
     options = [option for option in flags(source) if option != "-shared" or "-c" not in arguments]
     if re.search(r"\bzig(lang)?\b.* cc\b", _compiler()):  # it builds for this very processor unless told otherwise
-        options = ["-mcpu=baseline", *(_ZIG_FLAGS.get(option, option) for option in options)]
+        for_zig = {feature.flag: feature.zig_flag for feature in ISAS[source.machine].features}
+        options = ["-mcpu=baseline", *(for_zig.get(option) or option for option in options)]
     _run(_compiler(), [*options, *arguments], failure)
 
 

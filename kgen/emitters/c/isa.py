@@ -1,11 +1,24 @@
-"""What the schedule knows of each instruction set. How its operations are spelled is the emitter's business."""
+"""Each instruction set as one record, from which its flags, its processor test, its macros and its target follow."""
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
+
+from kgen.emitters.c import vectors
+
+
+class Feature(NamedTuple):
+    """Something that a processor may lack."""
+
+    numpy_name: str
+    flag: str  # turns it on in GCC and Clang
+    macro: str  # which they then define
+    c_test: str  # at run time, in the C library: see library/processor.c.j2
+    zig_flag: str = ""  # if zig takes another
 
 
 class RegisterTile(NamedTuple):
-    """The sums that a kernel keeps in registers."""
+    """The sums that a microkernel keeps in registers: MR rows by NR columns, which are `panels` vectors."""
 
     rows: int
     panels: int
@@ -14,51 +27,111 @@ class RegisterTile(NamedTuple):
 @dataclass(frozen=True)
 class Isa:
     name: str
+    architecture: str  # "x86_64", "aarch64", or "" for any
+    features: tuple[Feature, ...]
+    operations: Mapping[str, str] = field(compare=False, repr=False)  # the rest of `vectors.OPERATIONS` are portable C
     lanes: int  # of 32 bits
     registers: int
-    has_dot: bool  # four byte products are added to a lane exactly; otherwise pairs are, in 16 bits that saturate
-    signed_dot: bool  # both operands of that are signed; otherwise one is unsigned
-    has_word_dot: bool  # two 16-bit products are added to a lane
-    table_floats: int  # a table of this many floats is read by one instruction
     products: int  # byte products that a core does in a nanosecond, roughly
+    integer_tiles: tuple[RegisterTile, ...]  # widest first. The others are for layers with few channels
+    block_tile: RegisterTile  # a sum takes an integer and a float register; with few of those, the float is in memory
+    float_tile: RegisterTile
+    kr: int = 4  # the bytes of K that a lane takes at a step
+    has_dot: bool = False  # their products are added to a lane exactly; otherwise pairs are, in 16 bits that saturate
+    signed_dot: bool = False  # both operands of that are signed; otherwise one is unsigned
+    has_word_dot: bool = False  # two 16-bit products are added to a lane
+    has_byte_table: bool = True  # a table of 16 bytes is read by one instruction
+    table_floats: int = 0  # and so is a table of this many floats
+    in_headers: bool = True  # a header has it unless one instruction set is asked for
 
     @property
     def vector_bytes(self) -> int:
         return 4 * self.lanes
 
     @property
-    def has_byte_table(self) -> bool:
-        """A table of 16 bytes is read by one instruction."""
-        return self.name != "portable"
-
-    @property
-    def integer_tiles(self) -> tuple[RegisterTile, ...]:
-        """Widest first. The others are for layers with few channels."""
-        if self.registers < 32:
-            return RegisterTile(4, 2), RegisterTile(8, 1)
-        return (
-            (RegisterTile(6, 4), RegisterTile(12, 2), RegisterTile(12, 1))
-            if self.has_dot
-            else (RegisterTile(5, 4), RegisterTile(10, 2), RegisterTile(12, 1))
-        )
-
-    @property
-    def block_tile(self) -> RegisterTile:
-        """Each of its sums takes two registers, an integer and a float; with few registers the float is in memory."""
-        return RegisterTile(6, 2) if self.registers == 32 else RegisterTile(4, 2)
-
-    @property
-    def float_tile(self) -> RegisterTile:
-        return RegisterTile(12, 2) if self.registers == 32 else RegisterTile(6, 2)
+    def macros(self) -> tuple[str, ...]:
+        """A compiler defines all of these when its flags allow the instruction set."""
+        return (f"__{self.architecture}__", *(feature.macro for feature in self.features)) if self.features else ()
 
 
-# fmt: off
-ISAS = {isa.name: isa for isa in (
-    #   name          lanes registers dot    signed words  table products
-    Isa("avx512vnni", 16,   32,       True,  False, True,  16,   300),
-    Isa("avx512",     16,   32,       False, False, True,  16,   120),
-    Isa("avx2",       8,    16,       False, False, True,  8,    80),
-    Isa("neon",       4,    32,       True,  True,  False, 0,    80),
-    Isa("portable",   4,    16,       True,  False, False, 0,    10),
-)}
-# fmt: on
+def _x86(name: str, leaf: int, register: str, saved: str, numpy_name: str = "") -> Feature:
+    test = f"(cpuid({leaf}, {register}) & bit_{name}) && is_saved({saved})"
+    return Feature(numpy_name or name, f"-m{name.lower()}", f"__{name}__", test)
+
+
+_AVX2 = Isa(
+    "avx2",
+    "x86_64",
+    (_x86("AVX2", 7, "EBX", "YMM"), _x86("FMA", 1, "ECX", "YMM", "FMA3"), _x86("F16C", 1, "ECX", "YMM")),
+    vectors.AVX2,
+    lanes=8,
+    registers=16,
+    products=80,
+    integer_tiles=(RegisterTile(4, 2), RegisterTile(8, 1)),
+    block_tile=RegisterTile(4, 2),
+    float_tile=RegisterTile(6, 2),
+    has_word_dot=True,
+    table_floats=8,
+)
+_AVX512 = Isa(
+    "avx512",
+    "x86_64",
+    (*_AVX2.features, *(_x86(f"AVX512{part}", 7, "EBX", "ZMM") for part in ("F", "BW", "DQ", "VL"))),
+    vectors.AVX512,
+    lanes=16,
+    registers=32,
+    products=120,
+    integer_tiles=(RegisterTile(5, 4), RegisterTile(10, 2), RegisterTile(12, 1)),
+    block_tile=RegisterTile(6, 2),
+    float_tile=RegisterTile(12, 2),
+    has_word_dot=True,
+    table_floats=16,
+    in_headers=False,
+)
+_AVX512_VNNI = replace(
+    _AVX512,
+    name="avx512vnni",
+    features=(*_AVX512.features, _x86("AVX512VNNI", 7, "ECX", "ZMM")),
+    operations=vectors.AVX512_VNNI,
+    products=300,
+    integer_tiles=(RegisterTile(6, 4), RegisterTile(12, 2), RegisterTile(12, 1)),
+    has_dot=True,
+    in_headers=True,
+)
+_DOT_PRODUCT = Feature(
+    "ASIMDDP",
+    "-march=armv8.2-a+dotprod",
+    "__ARM_FEATURE_DOTPROD",
+    "getauxval(AT_HWCAP) & HWCAP_ASIMDDP",
+    "-mcpu=baseline+v8_2a+dotprod",
+)
+_NEON = Isa(
+    "neon",
+    "aarch64",
+    (_DOT_PRODUCT,),
+    vectors.NEON,
+    lanes=4,
+    registers=32,
+    products=80,
+    integer_tiles=(RegisterTile(6, 4), RegisterTile(12, 2), RegisterTile(12, 1)),
+    block_tile=RegisterTile(6, 2),
+    float_tile=RegisterTile(12, 2),
+    has_dot=True,
+    signed_dot=True,
+)
+PORTABLE = Isa(
+    "portable",
+    "",
+    (),
+    {},
+    lanes=4,
+    registers=16,
+    products=10,
+    integer_tiles=(RegisterTile(4, 2), RegisterTile(8, 1)),
+    block_tile=RegisterTile(4, 2),
+    float_tile=RegisterTile(6, 2),
+    has_dot=True,
+    has_byte_table=False,
+)
+
+ISAS = {isa.name: isa for isa in (_AVX512_VNNI, _AVX512, _AVX2, _NEON, PORTABLE)}  # the best first

@@ -117,7 +117,7 @@ class _PassRenderer:
         if not one.reductions:
             for slot, result in zip(op.output_slots, self.passes.results, strict=True):
                 self.write(slot, self.names[result])
-            if isa.name != "portable":
+            if isa.architecture:
                 self.pack_codes()
         elif op.kind == "pool":
             self.loops.byte_flip = self.byte_flip(one.reductions[0])

@@ -44,7 +44,7 @@ def _prelude(isa: Isa) -> str:
 def _library(isa: Isa) -> dict[str, str]:
     functions = [text for name in _LIBRARIES for text in render(name, isa=isa).strip().split("\n\n")]
     named = {re.findall(r"^INLINE \w+ (\w+)", text, re.MULTILINE)[0]: text for text in functions}
-    return vectors.definitions(isa) | named
+    return vectors.definitions(isa.operations) | named
 
 
 def literal(value: float) -> str:

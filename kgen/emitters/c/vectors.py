@@ -1,11 +1,11 @@
 """The vector operations that kernels are written in: each in portable C, and then each instruction set's own.
 
 Vectors are the compiler's generic ones: `vf` of floats, `vu` and `vi` of 32-bit integers, `vh` and `vs` of 16-bit.
-Instructions that no operator renders are inline assembly, because the intrinsics' header alone would take longer to
+Instructions that no operator expresses are inline assembly, because the intrinsics' header alone would take longer to
 compile than most kernels do.
 """
 
-from kgen.emitters.c.isa import Isa
+from collections.abc import Mapping
 
 _EACH = "for (int i = 0; i < LANES; i++)"
 
@@ -62,7 +62,7 @@ OPERATIONS: dict[str, tuple[str, str, str]] = {
     ),
     # Only instruction sets that the schedule knows to have them get these.
     "dot_words": ("vu", "vu sum, vu a, vu b", ""),
-    # A quarter or a half of a vector, over and over. Only vectors of four lanes have the first in this rendering.
+    # A quarter or a half of a vector, over and over. Only vectors of four lanes have the first in this form.
     "repeat_quarter": ("vu", "const void *p", "return splat_word(p);"),
     "repeat_half": ("vu", "const void *p", ""),
     "pair_products": ("vu", "vu a, vu b", ""),
@@ -114,7 +114,7 @@ _X86 = {
 _SHUFFLE = (
     'vu a, b = codes; __asm__("{} %1, %0" : "=v"(a) : "m"(BYTES(table, 16))); ' + _x86("vpshufb", "vu")
 )  # fmt: skip
-_AVX2 = _X86 | {
+AVX2 = _X86 | {
     "repeat_half": _from_memory("vbroadcasti128", "16"),
     "choose": 'vu r; __asm__("vblendvps %1, %2, %3, %0" : "=x"(r) : "x"(mask), "x"(p), "x"(q)); return r;',
     "narrow8": 'vu t; a &= 0xFF; __asm__("vextracti128 $1, %1, %x2; vpackusdw %x2, %x1, %x1; vpackuswb %x1, %x1, %x1; '
@@ -126,7 +126,7 @@ _AVX2 = _X86 | {
     f"{_permute('table', 'r')} if (count <= 8) return r; {_permute('table + 8', 'high')} "
     "return (vf)choose((vi)(index << 28), (vu)high, (vu)r);",
 }
-_AVX512 = _X86 | {
+AVX512 = _X86 | {
     "repeat_quarter": _from_memory("vbroadcasti32x4", "16"),
     "repeat_half": _from_memory("vbroadcasti64x4", "32"),
     "if_less": _blend(17, "b"),
@@ -139,11 +139,11 @@ _AVX512 = _X86 | {
     '__asm__("vpermi2ps %2, %1, %0" : "+v"(part) : "v"(load(table + first)), "v"(load(table + first + 16))); '
     "r = (vf)(first ? choose((index & (count - 32)) == first, part, (vu)r) : part); } return r;",
 }
-_AVX512_VNNI = _AVX512 | {
+AVX512_VNNI = AVX512 | {
     "dot_bytes": '__asm__("vpdpbusd %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b)); return sum;',
     "dot_words": '__asm__("vpdpwssd %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b)); return sum;',
 }
-_NEON = {
+NEON = {
     "square_root": '__asm__("fsqrt %0.4s, %0.4s" : "+w"(a)); return a;',
     "multiply_add": '__asm__("fmla %0.4s, %1.4s, %2.4s" : "+w"(c) : "w"(a), "w"(b)); return c;',
     "widen8": 'vu r = splat_word(p); __asm__("uxtl %0.8h, %0.8b; uxtl %0.4s, %0.4h" : "+w"(r)); return r;',
@@ -154,14 +154,13 @@ _NEON = {
     "look_up_bytes": 'vu r; __asm__("tbl %0.16b, {%1.16b}, %2.16b" : "=w"(r) : "w"(load(table)), "w"(codes)); '
     "return r;",
 }
-_TABLES = {"portable": {}, "avx2": _AVX2, "avx512": _AVX512, "avx512vnni": _AVX512_VNNI, "neon": _NEON}
 
 
-def definitions(isa: Isa) -> dict[str, str]:
-    """The C function for each operation that the instruction set has, by name."""
+def definitions(own: Mapping[str, str]) -> dict[str, str]:
+    """The C function for each operation of an instruction set with these bodies of its own, by name."""
     found = {}
     for name, (result, parameters, portable) in OPERATIONS.items():
-        if body := _TABLES[isa.name].get(name, portable):
+        if body := own.get(name, portable):
             found[name] = f"INLINE {result} {name}({parameters}) {{\n{_laid_out(body)}\n}}"
     return found
 

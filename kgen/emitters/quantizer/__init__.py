@@ -1,11 +1,12 @@
 """The inner loops of the quantizer. Levels are run-time arguments, so one binary serves every format."""
 
+from kgen.emitters.c.isa import ISAS
 from kgen.emitters.source import Source, templates
 
 
 def lanes_of(isa: str) -> int:
     """How many groups of weights are worked on side by side."""
-    return 16 if isa.startswith("avx512") else 8 if isa == "avx2" else 4
+    return ISAS[isa].lanes
 
 
 def quantizer_source(isa: str) -> Source:

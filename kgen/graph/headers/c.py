@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from kgen.emitters.c.blocking import Processor
-from kgen.emitters.c.isa import ISAS
+from kgen.emitters.c.isa import ISAS, PORTABLE
 from kgen.emitters.c.job import ALIGNMENT, FIELDS, Job, aligned
 from kgen.emitters.c.linking import Linker
 from kgen.emitters.c.unit import unit
@@ -22,16 +22,6 @@ from kgen.graph.runners import loaded
 from kgen.runtime.c import native
 from kgen.runtime.c.backend import CBackend
 
-_AVX2 = ("__AVX2__", "__FMA__", "__F16C__")
-_AVX512 = (*_AVX2, "__AVX512F__", "__AVX512BW__", "__AVX512DQ__", "__AVX512VL__")
-_MACROS = {
-    "avx512vnni": ("__x86_64__", *_AVX512, "__AVX512VNNI__"),
-    "avx512": ("__x86_64__", *_AVX512),
-    "avx2": ("__x86_64__", *_AVX2),
-    "neon": ("__aarch64__", "__ARM_FEATURE_DOTPROD"),
-    "portable": (),
-}
-_USUAL = ("avx512vnni", "avx2", "neon")
 _PROCESSOR = Processor(1, 32 << 10, 512 << 10)  # not this machine's, so that a header is the same wherever it is made
 _OWN_NAMES = ("run", "run_layers", "root", "memory", "mark", "H", "API", "OK", "PATH", "WORKSPACE_BYTES", "APART")
 
@@ -55,7 +45,8 @@ class _Path(NamedTuple):
 
 def c_files(interface: HeaderInterface, table: ExecutionPlan, isa: str) -> dict[str, bytes]:
     """By suffix. With no `isa`, for all the usual ones."""
-    constants, names = HeaderConstants(), dict.fromkeys([*([isa] if isa else _USUAL), "portable"])
+    constants = HeaderConstants()
+    names = dict.fromkeys([isa, PORTABLE.name] if isa else [name for name in ISAS if ISAS[name].in_headers])
     paths = [_path(interface, table, name, constants) for name in names]
     arena_bytes = aligned(table.arena_bytes)
     files = {".weights": constants.file()} if interface.weights_apart else {}
@@ -103,7 +94,7 @@ def _path(interface: HeaderInterface, table: ExecutionPlan, isa: str, constants:
         )
         layers.append(_CLayer(f"{described(step.layer)}; {choice}", members, list(map(address, slots)), check))
     scratch_bytes = max((call.job.workspace_bytes for call in calls), default=0)
-    return _Path(isa, _MACROS[isa], linker.text(), linker.entry(driver, "kgen_job"), run_job, layers, scratch_bytes)
+    return _Path(isa, ISAS[isa].macros, linker.text(), linker.entry(driver, "kgen_job"), run_job, layers, scratch_bytes)
 
 
 def _calls(table: ExecutionPlan, isa: str) -> list[NativeCall]:

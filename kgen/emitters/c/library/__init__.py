@@ -21,7 +21,7 @@ from kgen.ir.shapes import MAX_SIZE
 
 __all__ = ["core_source", "header_text", "library_records", "named_kernels", "ops_source", "tag"]
 
-_COMMON = {"statuses": STATUSES, "x_types": [dtype.name for dtype in X_TYPES], "all_isas": list(ISAS)}
+_COMMON = {"statuses": STATUSES, "x_types": [dtype.name for dtype in X_TYPES], "all_isas": list(ISAS.values())}
 
 
 def library_records(op: Op, isa: str, is_complete: bool) -> tuple[str, list[Source]]:
