@@ -38,6 +38,8 @@ struct Args {
 DEVICE void wait_for_inputs() { asm volatile("griddepcontrol.wait;" ::: "memory"); }
 DEVICE void let_next_kernel_start() { asm volatile("griddepcontrol.launch_dependents;"); }
 
+DEVICE u32 shared_address(const void *pointer) { return (u32)__cvta_generic_to_shared(pointer); }
+
 constexpr int RUN = 8;
 
 // RUN consecutive elements of SIZE bytes each.
@@ -161,10 +163,12 @@ DEVICE void emit_run(const Args &args, const Row &row, const Columns &columns, i
     store_run(args.sums, ((i64)part * args.m + m) * args.sum_pitch + n, RUN, bits);
 }
 
-constexpr int TILE_M = 64, TILE_N = 32, STAGES = 8, K_BYTES = 128;
+constexpr int TILE_M = 64, TILE_N = 32, STAGES = 8, K_BYTES = 128, THREADS = 160;
 constexpr int STAGE_BYTES = 12288;  // x's rows, then w's
 constexpr int WARP_N = 32, BANDS = 1;  // a warp sums BANDS bands of 16 rows
-constexpr int SLICE = 32, SLICE_BYTES = 2048;
+
+// Eight rows keep the same 16 bytes of K in eight different banks.
+DEVICE u32 swizzled(int row, int chunk) { return row * K_BYTES + (chunk ^ row % 8) * 16; }
 
 struct Work { int m, n, part, first_k, end_k; };
 
@@ -178,15 +182,48 @@ DEVICE Work find_work(const Args &args, u32 item) {
             int(args.k_tiles * part / args.split), int(args.k_tiles * (part + 1) / args.split)};
 }
 
-// A lane's sums are pairs of columns. Trading them through `slice` gives it whole runs, and so wide stores.
+DEVICE u32 count_items(const Args &args) { return args.tiles_m * args.tiles_n * args.split; }
+DEVICE int row_of_x(const Args &, const Work &work) { return work.m; }
+DEVICE int row_of_w(const Args &, const Work &work) { return work.n; }
+
+// A lane's sums are pairs of columns. Trading them through a slice of shared memory, 16 rows by SLICE columns at a time,
+// gives it whole runs, and so wide stores.
+constexpr int SLICE = 32, SLICE_BYTES = 2048, SLICES = WARP_N / SLICE;
+constexpr int RUNS = SLICE / RUN, PASSES = RUNS / 2;  // a warp reads 32 / RUNS rows in a pass
+
+// Rows' 16-byte chunks are permuted so that neither the stores nor the loads collide in a bank. An offset is that of a
+// row XOR that of a chunk, so all of a lane's offsets are a constant away from its first.
+DEVICE u32 row_offset(u32 row) { return row * SLICE * 4 + (row % 4 * 2 & (SLICE / 4 - 1)) * 16; }
+DEVICE u32 chunk_offset(u32 chunk) { return (chunk ^ chunk / 8) * 16; }
+
+DEVICE void write_pairs(u8 *slice, const Sum *sums) {
+    u32 first = row_offset(threadIdx.x % 32 / 4) ^ threadIdx.x % 4 * 8;
+    asm volatile("" : "+r"(first));  // or the compiler keeps every address in a register, for the next slice
+#pragma unroll
+    for (int i = 0; i < SLICE / 2; i += 2) {
+        const u32 to = shared_address(slice) + (first ^ chunk_offset(i / 4 * 2)) + row_offset(i % 4 * 4);
+        asm volatile("st.shared.v2.b32 [%0], { %1, %2 };" :: "r"(to), "f"(sums[i]), "f"(sums[i + 1]) : "memory");
+    }
+}
+
+// Registers need constant indices, so every case is spelled out and one is taken.
+DEVICE void write_slice(u8 *slice, const Sum (&sums)[BANDS][WARP_N / 2], int band, int number) {
+    __syncwarp();
+    if (band == 0 && number == 0) write_pairs(slice, &sums[0][0 * SLICE / 2]);
+    __syncwarp();
+}
+
+// Run lane % RUNS of row lane / RUNS + pass * (32 / RUNS).
+DEVICE void read_slice(u8 *slice, int pass, Sum (&dot)[RUN]) {
+    const u32 lane = threadIdx.x % 32, first = row_offset(lane / RUNS) ^ chunk_offset(lane % RUNS * 2);
+    slice += row_offset(pass * (32 / RUNS));
+    const float4 a = *(float4 *)(slice + first), b = *(float4 *)(slice + (first ^ 16));
+    dot[0] = a.x, dot[1] = a.y, dot[2] = a.z, dot[3] = a.w, dot[4] = b.x, dot[5] = b.y, dot[6] = b.z, dot[7] = b.w;
+}
+
 // Band b starts at row m + b * band_rows.
-DEVICE void emit_sums(const Args &args, Sum (&sums)[BANDS][WARP_N / 2], u8 *slice, int part, int m, int band_rows, int n) {
-    constexpr int RUNS = SLICE / RUN, PASSES = RUNS / 2, SLICES = WARP_N / SLICE;
+DEVICE void emit_sums(const Args &args, const Work &work, Sum (&sums)[BANDS][WARP_N / 2], u8 *slice, int m, int band_rows, int n) {
     const int lane = threadIdx.x % 32, run = lane % RUNS, top = lane / RUNS;
-    // Rows' 16-byte chunks are permuted so that neither the stores nor the loads collide in a bank.
-    const auto chunk = [&](int row, int index) {
-        return slice + row * SLICE * 4 + ((index ^ row % 4 * 2 ^ index / 8) & (SLICE / 4 - 1)) * 16;
-    };
 #pragma unroll 1
     for (int band = 0; band < BANDS && m < args.m; ++band, m += band_rows) {
         Row rows[PASSES];
@@ -198,29 +235,17 @@ DEVICE void emit_sums(const Args &args, Sum (&sums)[BANDS][WARP_N / 2], u8 *slic
             const int column = n + s * SLICE + run * RUN;
             const Columns columns = next;
             if (s + 1 < SLICES) next = load_columns(args, column + SLICE);
-            __syncwarp();
-            // Registers need constant indices, so every case is spelled out and one is taken.
-#pragma unroll
-            for (int c = 0; c < BANDS * SLICES; ++c) {
-                if (c != band * SLICES + s) continue;
-#pragma unroll
-                for (int i = 0; i < SLICE / 2; i += 2) {
-                    const Sum *pair = &sums[c / SLICES][c % SLICES * SLICE / 2 + i];
-                    *(float2 *)(chunk(lane / 4 + i % 4 * 4, i / 4 * 2 + lane % 4 / 2) + lane % 2 * 8) = {pair[0], pair[1]};
-                }
-            }
-            __syncwarp();
+            write_slice(slice, sums, band, s);
 #pragma unroll
             for (int pass = 0; pass < PASSES; ++pass) {
                 const int row = top + pass * (32 / RUNS);
-                const float4 a = *(float4 *)chunk(row, 2 * run), b = *(float4 *)chunk(row, 2 * run + 1);
-                emit_run(args, rows[pass], columns, part, m + row, column, {a.x, a.y, a.z, a.w, b.x, b.y, b.z, b.w});
+                Sum dot[RUN];
+                read_slice(slice, pass, dot);
+                emit_run(args, rows[pass], columns, work.part, m + row, column, dot);
             }
         }
     }
 }
-
-DEVICE u32 shared_address(const void *pointer) { return (u32)__cvta_generic_to_shared(pointer); }
 
 DEVICE void barrier_init(u32 barrier, int arrivals) {
     asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" :: "r"(barrier), "r"(arrivals) : "memory");
@@ -294,30 +319,35 @@ constexpr int WARPS = 4, CLUSTER = 1;
 
 DEVICE u32 w_tile(const Ring &ring) { return ring.tile() + TILE_M * K_BYTES; }
 
-DEVICE void load_weights(const Args &args, const Ring &ring, const Work &work, int k) {
+DEVICE void load_weights(const Args &args, const Ring &ring, int first_row, int k) {
     barrier_expect(ring.full(), (args.box_rows + TILE_N) * K_BYTES);
-    load_box(w_tile(ring), args.w, k * K_BYTES, work.n, ring.full());
+    load_box(w_tile(ring), args.w, k * K_BYTES, first_row, ring.full());
 }
 
 DEVICE void load_tiles(const Args &args, Ring ring, u32 items) {
     int started = 0;  // stages whose weights are already on their way
     const Work first = find_work(args, blockIdx.x);
     for (Ring early = ring; started < min(STAGES, first.end_k - first.first_k); ++started, early.advance())
-        load_weights(args, early, first, first.first_k + started);
+        load_weights(args, early, row_of_w(args, first), first.first_k + started);
     wait_for_inputs();
     for (u32 item = blockIdx.x; item < items; item += gridDim.x) {
         const Work work = find_work(args, item);
+        const int w_row = row_of_w(args, work), x_row = row_of_x(args, work);
 #pragma unroll 1
         for (int k = work.first_k; k < work.end_k; ++k, ring.advance()) {
             if (started > 0) {
                 --started;
             } else {
                 barrier_wait(ring.empty(), ring.parity ^ 1);
-                load_weights(args, ring, work, k);
+                load_weights(args, ring, w_row, k);
             }
-            load_box(ring.tile(), args.x, k * K_BYTES, work.m, ring.full());
+            load_box(ring.tile(), args.x, k * K_BYTES, x_row, ring.full());
         }
     }
+}
+
+DEVICE void wait_for_stage(const Ring &ring) {
+    barrier_wait(ring.full(), ring.parity);
 }
 
 DEVICE void release(u32 empty) {
@@ -341,7 +371,7 @@ DEVICE void multiply_tiles(const Args &args, Ring ring, u32 items, u8 *slice, in
         Sum partial[WARP_N / 2] = {};  // FP8 tensor cores keep about 14 bits, so each stage is added in float32
 #pragma unroll 1
         for (int k = work.first_k; k < work.end_k; ++k, ring.advance()) {
-            barrier_wait(ring.full(), ring.parity);
+            wait_for_stage(ring);
 #pragma unroll
             for (int band = 0; band < BANDS; ++band) {
                 pin(partial);
@@ -355,15 +385,15 @@ DEVICE void multiply_tiles(const Args &args, Ring ring, u32 items, u8 *slice, in
                 for (int i = 0; i < WARP_N / 2; ++i) sums[band][i] += partial[i];
             }
         }
-        if (warp * 16 < TILE_M) emit_sums(args, sums, slice, work.part, work.m + first_row + warp % 4 * 16, 64, work.n);
+        if (warp * 16 < TILE_M) emit_sums(args, work, sums, slice, work.m + first_row + warp % 4 * 16, 64, work.n);
     }
 }
 
-extern "C" __global__ __launch_bounds__(160, 1) void linear_fp8_e4m3_wgmma_64x32_8stages(const __grid_constant__ Args args) {
+extern "C" __global__ __launch_bounds__(THREADS, 1) void linear_fp8_e4m3_wgmma_64x32_8stages(const __grid_constant__ Args args) {
     extern __shared__ __align__(128) u8 shared[];
     const u32 padding = -shared_address(shared) % 1024;  // the swizzle acts on absolute addresses
     const Ring ring = {shared_address(shared) + padding, 0, 0};
-    const u32 items = args.tiles_m * args.tiles_n * args.split;
+    const u32 items = count_items(args);
     const int warp = __shfl_sync(~0u, threadIdx.x / 32, 0);  // tells the compiler that all lanes agree
 
     if (threadIdx.x == WARPS * 32) {

@@ -19,7 +19,7 @@ from kgen.toolchain.binaries import binary
 pytestmark = pytest.mark.model_only
 
 ON_ALL = ("linear_q4_k", "linear_q4_k_a8", "linear_int4_g128", "dequantize_q6_k", "quantize_e4m3", "conv2d_w8a8")
-NEST_INSTRUCTIONS = {"conv2d_w8a8": "IMMA", "matmul_f32": "FFMA", "broadcast_add_u8": "STG.E.128"}
+NEST_INSTRUCTIONS = {"matmul_f32": "FFMA", "broadcast_add_u8": "STG.E.128"}
 
 
 def builds():
@@ -36,7 +36,7 @@ def machine_code(cubin):
 
 
 def intended(op, arch):
-    if op.kind != "matmul":
+    if op.kind != "matmul" and op.name != "conv2d_w8a8":
         return NEST_INSTRUCTIONS.get(op.name)
     if op.format:
         return " HMMA."

@@ -1,6 +1,7 @@
 """Contractions, convolutions, maps, reduces and pools give the reference's results."""
 
 import itertools
+from dataclasses import replace
 from unittest import mock
 
 import gpu_model
@@ -19,13 +20,13 @@ from kgen.ops.library import load_op
 from kgen.reference.compare import poisoned
 from kgen.reference.nest_samples import sample_nest
 from kgen.runtime import dispatch, prepare
-from kgen.runtime.cuda import probe
+from kgen.runtime.cuda import probe, strided_probe
 from kgen.runtime.cuda.timing import to_device, to_host
 from kgen.runtime.tensors import DeviceArray
 from kgen.schedule.cuda.machine import usual_machine
 from kgen.schedule.cuda.nests import StridedCall, nest_candidates, nest_steps, streams
 from kgen.schedule.cuda.nests.arguments import MOST_ITEMS, divisor
-from kgen.schedule.cuda.nests.tiles import SCALAR_SHAPES, TENSOR_SHAPES
+from kgen.schedule.cuda.nests.tiles import SCALAR_SHAPES, TENSOR_SHAPES, WGMMA_SHAPES
 
 pytestmark = pytest.mark.filterwarnings("error::kgen.errors.KgenWarning")
 
@@ -74,6 +75,51 @@ def test_tensor_tiles(shape, model):
     under_every_schedule(model, Case("gathered", CONV, image(8, channels, 70, 7), {"padding": 3}), choices)
 
 
+def on_wgmma(shape=WGMMA_SHAPES[0]):
+    """Three stages make the ring wrap within a tile."""
+    return [
+        Choice.of("wgmma", **dict(zip(("tile_m", "tile_n", "warps", "blocks"), shape, strict=True)), stages=3, split=1)
+    ]
+
+
+# By how x reaches shared memory: 16, 8 or 4 bytes at a time, by TMA, or a byte at a time.
+LOADS = [(80, 3, 1), (24, 5, 2), (20, 3, 1), (400, 1, 0), (3, 7, 3)]
+
+
+@pytest.mark.arch("sm_90a")
+@pytest.mark.parametrize(("shape", "load"), list(zip(WGMMA_SHAPES, itertools.cycle(LOADS))), ids=str)
+def test_wgmma_tiles(shape, load, model):
+    channels, taps, padding = load
+    case = Case("ragged", CONV, image(17, channels, shape[1] + 11, taps, b=3), {"padding": padding})
+    under_every_schedule(model, case, on_wgmma(shape))
+
+
+@pytest.mark.arch("sm_90a")
+@pytest.mark.parametrize(
+    ("op", "shape", "attributes"),
+    [
+        (CONV, image(8, 96, 42), {"groups": 2, "stride": (2, 1), "dilation": (1, 3), "padding": ((0, 3), (2, -1))}),
+        (CONV, image(8, 32, 40, 1), {"stride": 2}),
+        (CONV, image(70, 16, 8, 3, b=1), {"dilation": 64, "padding": "same"}),  # too large for bounds of 32 bits
+        (load_op("conv_transpose2d_w8a8"), image(5, 32, 9), {"stride": (2, 3), "dilation": (1, 2), "padding": 1}),
+        (load_op("conv2d_w8a8_nchw"), image(9, 19, 35), {"padding": 1}),
+        (load_op("conv2d_fp8"), image(6, 48, 35), {"padding": 1}),
+    ],
+    ids=["groups", "strided-1x1", "wide", "transposed", "nchw", "fp8"],
+)
+def test_windows_on_wgmma(op, shape, attributes, model):
+    under_every_schedule(model, Case("windows", op, shape, attributes), on_wgmma())
+
+
+@pytest.mark.arch("sm_90a")
+@pytest.mark.parametrize("order", ["[B, H, {}, K]", "[B, {}, H, K]"])
+def test_batches_on_wgmma(order, model):
+    """Heads within rows make neither operand one matrix."""
+    op = nest("contraction", "f32 [B, H, M, N]", x=f"f16 {order.format('M')}", w=f"f16 {order.format('N')}")
+    case = Case("heads", op, sizes(B=2, H=3, M=70, N=37, K=264))
+    under_every_schedule(model, case, on_wgmma(), constants=False)
+
+
 @pytest.mark.parametrize("shape", SCALAR_SHAPES, ids=str)
 def test_scalar_tiles(shape, model):
     choices = [Choice.of("scalar", tile_m=shape[0], tile_n=shape[1], split=split) for split in (1, 3)]
@@ -100,6 +146,12 @@ def test_every_team_sums_in_the_same_order(name, model):
         under_every_schedule(model, Case(name, op, sizes((1, n) if name[0] == "q" else (3,), N=n, C=3)), teams)
 
 
+@pytest.mark.parametrize(("team", "turns", "n"), [("lanes", 8, 899), ("block", 4, 4099)])
+def test_a_row_that_stays_in_registers(team, turns, n, model):
+    case = Case("held", load_op("softmax_u8"), sizes((11,), N=n))
+    under_every_schedule(model, case, [Choice.of(team, turns=turns)])
+
+
 @pytest.mark.parametrize("fusion", [None, "argmax(x)"])
 def test_blocks_share_a_long_row(fusion, model):
     op = nest("reduce", "i64 [M]", fusion, "N", x="f32 [M, N]") if fusion else load_op("quantize_u8_dynamic")
@@ -112,6 +164,34 @@ def test_depthwise_pixels(channels):
     op = nest("convolution", grids[2], "relu(acc + r)", x=grids[0], w=grids[1], r=grids[2])
     attributes = {"groups": channels, "padding": 1, "stride": (1, 2)}
     check(Case("pixels", op, image(9, channels, channels), attributes), "cuda", every_choice=True)
+
+
+@pytest.mark.parametrize(
+    ("taps", "attributes"),
+    [
+        ((3, 3), {"padding": 1}),
+        ((7, 5), {"padding": 3, "stride": (1, 4), "dilation": 2}),
+        ((2, 9), {"padding": 4}),  # too long a line to keep its weights
+    ],
+    ids=str,
+)
+def test_depthwise_lines(taps, attributes, model):
+    case = Case(
+        "lines", CONV, image(15, 24, 24) | dict(zip(("KH", "KW"), taps, strict=True)), attributes | {"groups": 24}
+    )
+    under_every_schedule(model, case, [Choice.of("depthwise", pixels=7, run=8)], extreme=True)
+
+
+@pytest.mark.model_only
+@pytest.mark.parametrize("case", [c for c in CASES if c.op.kind == "convolution" or len(c.op.over) == 1], ids=str)
+def test_the_probe_runs_the_kernels_that_the_call_will(case):
+    op, attributes = case.op, read_attributes(case.op, case.attributes)
+    tensors = {name: Strided.dense(array.shape) for name, array in sample_nest(op, case.sizes, attributes).items()}
+    for problem in bind(op, tensors, attributes, op.is_gemm):
+        call = StridedCall(op, problem, usual_machine("sm_90a"), op.is_gemm)
+        small = replace(call, problem=strided_probe._small(call)[0])
+        for choice in nest_candidates(call):
+            assert nest_steps(small, choice).kernels == nest_steps(call, choice).kernels, choice
 
 
 def test_a_pool_of_codes_takes_either_extreme():

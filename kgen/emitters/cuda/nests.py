@@ -52,6 +52,8 @@ class NestCode:
     combiners: tuple[tuple[str, str, str], ...]
     slots: tuple[Slot, ...]  # the inputs, but for a product's operands
     column_slots: tuple[Slot, ...]  # those that are the same for all rows of a product's batch
+    row_slots: tuple[Slot, ...]  # the others
+    row_places: tuple[Slot, ...]  # those of them that have axes, and the output
     placed: tuple[Slot, ...]  # all that have axes
     read_types: tuple[DType, ...]
     whole_types: tuple[DType, ...]
@@ -76,6 +78,8 @@ def nest_code(op: Op) -> NestCode:
     programs = [result, *(code for _, code in row_outputs), *(s.statements for stages in passes for s in stages)]
     text = "".join([*(line for program in programs for line in program.lines), *(step for _, _, step in combiners)])
     slots = tuple(slot for slot in inputs if not (op.is_gemm and slot in (op.x.slot, op.w.slot)))
+    column_slots = tuple(s for s in slots if op.is_gemm and (s in op.w.grid_slots or {roles(op).n} >= {*s.layout}))
+    row_slots = tuple(slot for slot in slots if slot not in column_slots)
     types = tuple(dict.fromkeys(slot.dtype for slot in inputs))
     is_whole = op.is_integer or lowered.program is None
     return NestCode(
@@ -89,7 +93,9 @@ def nest_code(op: Op) -> NestCode:
         row_outputs=tuple(row_outputs),
         combiners=combiners,
         slots=slots,
-        column_slots=tuple(s for s in slots if op.is_gemm and (s in op.w.grid_slots or {roles(op).n} >= {*s.layout})),
+        column_slots=column_slots,
+        row_slots=row_slots,
+        row_places=tuple(slot for slot in (*row_slots, op.output.slot) if slot.layout),
         placed=tuple(slot for slot in (*inputs, *op.output_slots) if slot.layout),
         read_types=() if is_whole else types,
         whole_types=tuple(t for t in types if t.is_integer and (op.is_integer or op.is_gemm or op.index)),

@@ -38,6 +38,7 @@ def kernel_source(kernel: CudaKernel) -> Source:
         "kernel": kernel,
         "t": tiles,
         "op": op,
+        "walk": None,
         "folding": kernel.folding,
         "overlaps": usual_machine(kernel.arch).has_clusters,
         "has_fp8": usual_machine(kernel.arch).capability >= 89,
@@ -47,7 +48,7 @@ def kernel_source(kernel: CudaKernel) -> Source:
     }
     if op and isinstance(tiles, nests.NestTiles):
         context |= {"e": nest_code(op), "walk": tiles.walk}
-        context |= {"partial_sums": PARTIAL_SUMS, "stage_bytes": nests.STAGE_BYTES}
+        context |= {"partial_sums": PARTIAL_SUMS}
     elif op:
         run = tiles.run if isinstance(tiles, records.RowTiles) else records.RUN
         context["e"] = epilogue_code(op, kernel.folding, run)

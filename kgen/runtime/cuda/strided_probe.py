@@ -22,7 +22,7 @@ from kgen.spec.dtypes import BOOL
 
 _UNIT = 16  # what is ragged or misaligned by this many elements stays so
 _TAPS, _SIDE, _OUTER = 3, 5, 2
-_COLUMNS, _DEPTH, _ROW = 32, 144, 2560
+_COLUMNS, _DEPTH, _ROW = 32, 144, 4096
 _WIDEST = 1000
 
 
@@ -65,31 +65,46 @@ def _small(call: StridedCall) -> tuple[Problem, dict[str, int]]:
     sizes[n_axis] = _cut(whole.n, _ROW if op.kind == "reduce" else _COLUMNS)
     if op.is_gemm:
         sizes[-1] = _cut(whole.sizes[-1], _COLUMNS if whole.windows else _DEPTH)
+    taps_choose_kernel = op.kind == "convolution" and (call.is_depthwise or not call.bounds_fit(is_wide=False))
     windows = tuple(
-        w._replace(size=min(w.size, _SIDE), taps=min(w.taps, _TAPS), before=max(-1, min(w.before, 1)))
+        w._replace(
+            size=min(w.size, _SIDE),
+            taps=w.taps if taps_choose_kernel else min(w.taps, _TAPS),
+            before=max(-1, min(w.before, 1)),
+        )
         for w in whole.windows
     )
-    extent = min(whole.extent, _SIDE)
+    small = Problem(whole.kind, tuple(sizes), (), windows, min(whole.extent, _SIDE))
     views, lengths = {}, {}
     for name, view in whole.views:
-        reach = list(sizes)
-        for axis, window in zip(spatial, windows, strict=True):
-            if name == op.x.name or (op.is_gemm and name == op.w.name):
-                reach[axis] = window.size if name == op.x.name else window.taps
         is_dense = call.is_packed and name == op.w.name
-        views[name], lengths[name] = _compact(view, [*reach, extent], is_dense, n_axis if whole.windows else None)
-    return Problem(whole.kind, tuple(sizes), tuple(views.items()), windows, extent), lengths
+        shapes = _shape(op, whole, name), _shape(op, small, name)
+        views[name], lengths[name] = _compact(view, *shapes, is_dense, n_axis if whole.windows else None)
+    return replace(small, views=tuple(views.items())), lengths
 
 
-def _compact(view: View, sizes: list[int], is_dense: bool, n_axis: int | None) -> tuple[View, int]:
-    """The axes keep their order in memory, and each stride its remainder by the unit."""
-    strides, length = [*view.strides, view.pick], 1
-    order = sorted(range(len(strides)), key=lambda axis: (abs(strides[axis]), -axis))
+def _shape(op: Op, problem: Problem, name: str) -> list[int]:
+    """Of a slot, along the problem's axes and then along a gather's."""
+    shape = [*problem.sizes, problem.extent]
+    if name == op.x.name or (op.is_gemm and name == op.w.name):
+        for axis, window in enumerate(problem.windows, problem.n_axis - 3):
+            shape[axis] = window.size if name == op.x.name else window.taps
+    return shape
+
+
+def _compact(
+    view: View, old_shape: list[int], shape: list[int], is_dense: bool, n_axis: int | None
+) -> tuple[View, int]:
+    """The axes keep their order in memory. Each stride stays a whole axis of the one before, or keeps its remainder."""
+    old = [abs(stride) for stride in (*view.strides, view.pick)]
+    order = sorted(range(len(old)), key=lambda axis: (old[axis], -axis))
     if is_dense and n_axis:
         order = [n_axis + 1, n_axis - 1, n_axis - 2, n_axis - 3, n_axis, 0]
-    for axis in (axis for axis in order if strides[axis]):
-        strides[axis] = length if is_dense else length + (abs(strides[axis]) - length) % _UNIT
-        length += strides[axis] * max(sizes[axis] - 1, 0)
+    strides, length, old_span, span = [0] * len(old), 1, 1, 1
+    for axis in (axis for axis in order if old[axis]):
+        strides[axis] = length if is_dense else span if old[axis] == old_span else length + (old[axis] - length) % _UNIT
+        length += strides[axis] * max(shape[axis] - 1, 0)
+        old_span, span = old[axis] * old_shape[axis], strides[axis] * max(shape[axis], 1)
     offset = view.offset % _UNIT
     return View(offset, tuple(strides[:-1]), strides[-1]), length if is_dense else round_up(offset + length, _UNIT)
 

@@ -119,6 +119,10 @@ class WgmmaTiles(DenseTiles):
         """FP8 needs a second set of sums for one band."""
         return (self.warp_m // 16 + self.x_type.is_fp8) * self.warp_n // 2 <= 192
 
+    def register_cap(self, blocks: int) -> int:
+        """With which so many blocks fit on a multiprocessor."""
+        return _most_registers(self.threads * blocks)
+
     @property
     def slices_offset(self) -> int:
         return self.stages * self.stage_bytes

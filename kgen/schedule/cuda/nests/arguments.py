@@ -8,12 +8,21 @@ from kgen.errors import TargetError, TensorError
 from kgen.ir.axes import roles
 from kgen.ir.problem import Problem
 from kgen.packing.offsets import Folding
-from kgen.schedule.cuda.launches import Argument, BufferArgument, CudaKernel, FieldKind, Launch, Scalar, ceil_div
+from kgen.schedule.cuda.launches import (
+    Argument,
+    BufferArgument,
+    CudaKernel,
+    FieldKind,
+    Launch,
+    Scalar,
+    TensorMap,
+    ceil_div,
+)
 from kgen.schedule.cuda.nests.problem import StridedCall
 from kgen.schedule.cuda.nests.tiles import NestTiles, TensorIterator
 
 MOST_ITEMS = 2**31 - 2**16  # that one launch counts in 32 bits
-_MOST_FIELDS = 512  # of 8 bytes
+_MOST_FIELDS, _MAP_FIELDS = 512, 16  # of 8 bytes
 
 
 class Loop(NamedTuple):
@@ -35,6 +44,7 @@ class Arguments:
         self.call, self.op, self.problem, self.column = call, call.op, problem, column
         self.spatial = len(roles(self.op).spatial)
         self.slots = (*self.op.input_slots, *self.op.output_slots)
+        self.maps: dict[str, TensorMap] = {}
         self.pointers: dict[str, BufferArgument] = {}
         self.longs: dict[str, Argument] = {}
         self.ints: dict[str, int] = {"n": problem.sizes[column]}
@@ -52,9 +62,12 @@ class Arguments:
     def loop(self, axis: int) -> Loop:
         """Along a spatial axis it is the window's corner that moves, and the operands follow that."""
         steps = {name: view.strides[axis] for name, view in self.problem.views}
+        if self.op.kind == "convolution" and 0 < axis < self.problem.n_axis:
+            by_channel = {slot.name for slot in self.slots if {*slot.layout} <= {roles(self.op).n}}
+            steps = {name: step for name, step in steps.items() if name not in {*by_channel, self.op.w.name}}
         if axis not in self.spatial_axes:
             return Loop(self.problem.sizes[axis], steps, {})
-        steps |= {self.op.x.name: 0} | ({self.op.w.name: 0} if self.op.is_gemm else {})
+        del steps[self.op.x.name]
         stride = self.problem.windows[axis - self.problem.n_axis].stride
         return Loop(self.problem.sizes[axis], steps, {f"corner{axis - self.spatial_axes[0]}": stride})
 
@@ -80,6 +93,8 @@ class Arguments:
         for name in along:
             self.longs[f"{name}_across"] = self.problem.view(name).strides[self.column]
         has_gaps = any(window.input_dilation > 1 for window in self.problem.windows)
+        if self.spatial:  # the loops over windows are always the same ones
+            more["moved"] = tuple(frozenset((*loop.steps, *loop.counts)) for loop in loops)
         self._windows()
         return TensorIterator(
             len(loops), len(rows), run, tuple(along), counters, spatial=self.spatial, has_gaps=has_gaps, **more
@@ -103,13 +118,13 @@ class Arguments:
             self.ints |= {"channels": problem.sizes[-1], "k": problem.k}
             self.longs |= {f"{role}_deeper": problem.view(t.name).strides[-1] for role, t in operands.items()}
 
-    def launch(self, skeleton: str, tiles: NestTiles, **grid: int) -> Launch:
-        groups: dict[FieldKind, Mapping[str, Argument]] = {"pointer": self.pointers, "long": self.longs}
-        groups["int"] = self.ints
+    def launch(self, skeleton: str, tiles: NestTiles, **grid: Any) -> Launch:
+        groups: dict[FieldKind, Mapping[str, Argument]] = {"map": self.maps, "pointer": self.pointers}
+        groups |= {"long": self.longs, "int": self.ints}
         fields = tuple((name, kind) for kind, group in groups.items() for name in group)
-        if len(fields) > _MOST_FIELDS:
+        if len(fields) + _MAP_FIELDS * len(self.maps) > _MOST_FIELDS:
             raise TargetError(f"{self.op.name} has too many tensors and axes for one CUDA kernel. Split its fusion")
         folding = Folding(wide_bias=self.call.wide_bias)
-        kernel = CudaKernel(f"nests/{skeleton}", self.call.machine.arch, tiles, self.op, folding, fields)
+        kernel = CudaKernel(skeleton, self.call.machine.arch, tiles, self.op, folding, fields)
         arguments = {name: value for group in groups.values() for name, value in group.items()}
-        return Launch(kernel, arguments, grid["blocks"], grid["threads"], grid.get("shared_bytes", 0))
+        return Launch(kernel, arguments, **grid)

@@ -9,64 +9,74 @@ from kgen.ir.binding import bind, summed_last
 from kgen.ir.op import REST, Op
 from kgen.ir.problem import Choice, Strided
 from kgen.reference.nest_samples import sample_shape
-from kgen.schedule.cuda.launches import CudaKernel, ceil_div
+from kgen.schedule.cuda.launches import CudaKernel
 from kgen.schedule.cuda.machine import usual_machine
+from kgen.schedule.cuda.nests.cost import cycles
+from kgen.schedule.cuda.nests.depthwise import depthwise_choices
 from kgen.schedule.cuda.nests.problem import StridedCall, suits_tensor_cores
+from kgen.schedule.cuda.nests.products import implicit_tiles
 from kgen.schedule.cuda.nests.steps import nest_steps
-from kgen.schedule.cuda.nests.streams import reduce_teams
-from kgen.schedule.cuda.nests.tiles import SCALAR_SHAPES, STAGE_BYTES, TENSOR_SHAPES, ScalarTiles
+from kgen.schedule.cuda.nests.streams import reduce_choices
+from kgen.schedule.cuda.nests.tiles import LEAST_COPY, SCALAR_SHAPES, TENSOR_SHAPES, WGMMA_SHAPES, TensorIterator
 from kgen.spec.dtypes import I64
 
 _SPLITS = (1, 2, 4, 8, 16)
-_MOST_CANDIDATES = 8
-_BUSY_OUTPUTS = 4096  # for each multiprocessor
-# Rough costs in cycles, which only rank the tiles.
-_STAGE_LATENCY = 400
-_LAUNCH = 3000
-_FINISH = 0.3  # for each output
-_BYTES_PER_CYCLE = 40  # from the L2 cache to one multiprocessor
-_SCALAR_RATE = 96  # multiply-adds
+_MOST_OF_A_KIND = 6
+_MOST_STAGES = 8
+_DRIVER_BYTES = 1024  # of shared memory, for each block
+_TABLE_BYTES = 2048  # the most that a gathering loader takes besides
 
 
 def nest_candidates(call: StridedCall) -> list[Choice]:
     op = call.op
     if op.kind == "reduce":
-        return [Choice(team) for team in reduce_teams(call)]
+        return list(reduce_choices(call))
     if not op.is_gemm:
         return [Choice(op.kind)]
-    if call.is_depthwise:  # more pixels to a thread save instructions, once there are threads enough
-        is_large = call.problem.m >= _BUSY_OUTPUTS * call.machine.multiprocessors
-        return [Choice.of("depthwise", pixels=pixels) for pixels in ((4, 1) if is_large else (1, 4))]
-    ranked = sorted(_tilings(call), key=lambda choice: _cycles(call, choice))
-    if not ranked:
+    if call.is_depthwise:
+        return depthwise_choices(call)
+    on_tensor_cores = suits_tensor_cores(op, call.machine) and call.bounds_fit(is_wide=True)
+    kinds = [_wgmma_tilings(call)] if on_tensor_cores and call.suits_wgmma else []
+    kinds.append(_tilings(call, "tensor" if on_tensor_cores else "scalar"))
+    # Where elements are read or written one by one, `tensor` has more threads for that, and writes along the rows.
+    is_scattered = call.x_unit < LEAST_COPY or call.rows_first
+
+    def rank(choice: Choice) -> tuple[bool, float]:
+        return is_scattered and choice.kernel == "wgmma", cycles(call, choice)
+
+    kept = [c for kind in kinds for c in sorted((c for c in kind if _is_allowed(op, c)), key=rank)[:_MOST_OF_A_KIND]]
+    if not kept:
         raise TargetError(f"the `launch` of {op.name} leaves no kernel that fits {call.machine.arch}")
-    return ranked[:_MOST_CANDIDATES]
+    return sorted(kept, key=rank)
 
 
-def _tilings(call: StridedCall) -> Iterator[Choice]:
+def _is_allowed(op: Op, choice: Choice) -> bool:
+    return all(value in (op.allowed("cuda", setting) or (value,)) for setting, value in choice.settings)
+
+
+def _tilings(call: StridedCall, kernel: str) -> Iterator[Choice]:
     op, machine = call.op, call.machine
-    kernel = "tensor" if suits_tensor_cores(op, machine) else "scalar"
     shapes = TENSOR_SHAPES if kernel == "tensor" else SCALAR_SHAPES[-1:] if op.sum_type == I64 else SCALAR_SHAPES
     for tile_m, tile_n, *_ in shapes:
         # K is divided only to give idle multiprocessors work, so the workspace has a bound.
         most = min(call.stages(kernel) // 2, 2 * machine.multiprocessors // call.tiles(tile_m, tile_n))
         for split in op.allowed("cuda", "split") or [split for split in _SPLITS if split <= max(most, 1)]:
-            choice = Choice.of(kernel, tile_m=tile_m, tile_n=tile_n, split=split)
-            if all(value in (op.allowed("cuda", setting) or (value,)) for setting, value in choice.settings):
-                yield choice
+            yield Choice.of(kernel, tile_m=tile_m, tile_n=tile_n, split=split)
 
 
-def _cycles(call: StridedCall, choice: Choice) -> float:
-    tile_m, tile_n, split, machine = choice["tile_m"], choice["tile_n"], choice["split"], call.machine
-    area, sides = tile_m * tile_n, tile_m + tile_n
-    if choice.kernel == "tensor":
-        stage = max(area * STAGE_BYTES / 2 / machine.mma_rate, sides * STAGE_BYTES / _BYTES_PER_CYCLE)
-    else:
-        stage = (area + 16 * sides) * ScalarTiles.depth / _SCALAR_RATE
-    waves = ceil_div(call.tiles(tile_m, tile_n) * split, machine.multiprocessors)
-    summing = ceil_div(call.stages(choice.kernel), split) * max(waves * stage, _STAGE_LATENCY)
-    joining = _LAUNCH + split * area * 4 / _BYTES_PER_CYCLE if split > 1 else 0
-    return summing + waves * area * _FINISH + joining
+def _wgmma_tilings(call: StridedCall) -> Iterator[Choice]:
+    """Each with as many stages as fit."""
+    allowed = call.op.allowed("cuda", "stages")
+    for tile_m, tile_n, warps, blocks in WGMMA_SHAPES:
+        fitting = []
+        for stages in allowed or range(2, _MOST_STAGES + 1):
+            settings = {"tile_m": tile_m, "tile_n": tile_n, "warps": warps, "blocks": blocks, "stages": stages}
+            choice = Choice.of("wgmma", **settings, split=1)
+            tiles = implicit_tiles(call, choice, TensorIterator(0, 0, 0, ()))
+            needed = (tiles.shared_bytes + _TABLE_BYTES * tiles.gathers + _DRIVER_BYTES) * blocks - _DRIVER_BYTES
+            if stages >= 2 and needed <= call.machine.shared_bytes and tiles.fits_registers:
+                fitting.append(choice)
+        yield from fitting if allowed else fitting[-1:]
 
 
 def usual_nest_kernels(op: Op, arch: str) -> list[CudaKernel]:

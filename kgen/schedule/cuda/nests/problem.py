@@ -4,12 +4,14 @@ import math
 from dataclasses import dataclass, replace
 from functools import cached_property
 
+from kgen.ir.axes import roles
 from kgen.ir.op import Op
-from kgen.ir.problem import Problem
+from kgen.ir.problem import Problem, Window
 from kgen.packing.cuda_products import is_depthwise, packed_view
 from kgen.schedule.cuda.launches import ceil_div
 from kgen.schedule.cuda.machine import GpuMachine
-from kgen.schedule.cuda.nests.tiles import STAGE_BYTES, VECTOR, ScalarTiles
+from kgen.schedule.cuda.nests.tiles import LEAST_COPY, VECTOR, ScalarTiles, field_bits
+from kgen.schedule.cuda.tiles import K_BYTES
 from kgen.spec.dtypes import BF16, E4M3, E5M2, F16, I32
 
 
@@ -23,6 +25,11 @@ def nest_tolerance(op: Op, machine: GpuMachine) -> float:
 def suits_tensor_cores(op: Op, machine: GpuMachine) -> bool:
     types = {op.x.dtype, op.w.dtype}
     return op.sum_type == I32 or types in ({F16}, {BF16}) or (types <= {E4M3, E5M2} and machine.capability >= 89)
+
+
+def reach(window: Window) -> int:
+    """The elements of x from a window's first tap to its last."""
+    return (window.taps - 1) * window.dilation // window.input_dilation + 1
 
 
 @dataclass(frozen=True)
@@ -65,21 +72,46 @@ class StridedCall:
         """Of one batch or group."""
         return self.problem.m // self.batches
 
+    @property
+    def rows_first(self) -> bool:
+        """Whether the output's neighbouring rows lie closer than its columns, as in NCHW."""
+        n_axis, strides = self.problem.n_axis, self.problem.view(self.op.output.name).strides
+        return 0 < abs(strides[n_axis - 1]) < abs(strides[n_axis])
+
     def tiles(self, tile_m: int, tile_n: int) -> int:
         return self.batches * ceil_div(self.rows, tile_m) * ceil_div(self.problem.n, tile_n)
 
     def stages(self, kernel: str) -> int:
         """That a whole sum takes."""
-        if kernel == "tensor":
-            return ceil_div(self.problem.k * self.op.x.dtype.size, STAGE_BYTES)
+        if kernel != "scalar":
+            return ceil_div(self.problem.k * self.op.x.dtype.size, K_BYTES)
         quads = ceil_div(self.problem.sizes[-1], ScalarTiles.quad) * math.prod(w.taps for w in self.problem.windows)
         return ceil_div(quads * ScalarTiles.quad, ScalarTiles.depth)
 
     @property
     def x_unit(self) -> int:
-        """The bytes of x that the tensor kernel reads at once. A contraction first copies an x that is awkward."""
+        """The bytes of x that a loading thread reads at once. A contraction first copies an x that is awkward."""
         if not self.problem.windows:
             return VECTOR
         view, size = self.problem.view(self.op.x.name), self.op.x.dtype.size
         common = math.gcd(view.offset, self.problem.sizes[-1], *view.strides[:-1]) * size
-        return next((unit for unit in (VECTOR, 4) if view.strides[-1] == 1 and common % unit == 0), size)
+        return next((unit for unit in (VECTOR, 8, LEAST_COPY) if view.strides[-1] == 1 and common % unit == 0), size)
+
+    def bounds_fit(self, is_wide: bool) -> bool:
+        """Whether the loader for the tensor cores can describe a window in 64 bits, or in 32."""
+        problem, strides = self.problem, self.problem.view(self.op.x.name).strides
+        top = 1 << field_bits(len(roles(self.op).spatial), is_wide) - 1
+        span = problem.sizes[-1] * max(abs(strides[-1]), 1)
+        span += sum(reach(window) * abs(stride) for window, stride in zip(problem.windows, strides[2:], strict=False))
+        return all(reach(w) * w.input_dilation < top for w in problem.windows) and (
+            is_wide or span * self.op.x.dtype.size < 2**31
+        )
+
+    @property
+    def suits_wgmma(self) -> bool:
+        """It sums neither operand, as zero points may need, and TMA reads rows of weights with no gaps between them."""
+        op, row_bytes = self.op, self.problem.k * self.op.w.dtype.size
+        needs_sums = op.w.zero_point or (op.x.zero_point and not self.is_folded)
+        has_rows = self.problem.n == 1 or self.problem.view(op.w.name).strides[self.problem.n_axis] != 0
+        is_matrix = row_bytes > 0 and (self.is_packed or (has_rows and row_bytes % VECTOR == 0))
+        return self.machine.has_wgmma and is_matrix and not needs_sums

@@ -2,17 +2,27 @@
 
 import math
 from dataclasses import replace
+from typing import Any
 
 from kgen.ir.axes import roles
 from kgen.ir.op import REST, Op, Tensor
 from kgen.ir.problem import Choice, Problem, View
 from kgen.packing.cuda import padded
 from kgen.schedule.cuda import launches as names
-from kgen.schedule.cuda.launches import BufferArgument, Launch, LaunchSequence, Scalar, ceil_div, round_up
+from kgen.schedule.cuda.launches import BufferArgument, Launch, LaunchSequence, Scalar, TensorMap, ceil_div, round_up
 from kgen.schedule.cuda.nests.arguments import Arguments, Loop, divisor
-from kgen.schedule.cuda.nests.problem import StridedCall
+from kgen.schedule.cuda.nests.problem import StridedCall, reach
+from kgen.schedule.cuda.nests.rows import even_step, rows_of_w, rows_of_x, x_suits_tma
 from kgen.schedule.cuda.nests.streams import filled, map_launches, with_axis
-from kgen.schedule.cuda.nests.tiles import TENSOR_SHAPES, VECTOR, ScalarTiles, TensorTiles
+from kgen.schedule.cuda.nests.tiles import (
+    MMA_STAGES,
+    TENSOR_SHAPES,
+    VECTOR,
+    ImplicitMmaTiles,
+    ImplicitWgmmaTiles,
+    ScalarTiles,
+    TensorIterator,
+)
 from kgen.spec.dtypes import F16, F32, I64, U8
 from kgen.spec.expr import Name
 
@@ -27,6 +37,20 @@ def _copy_of(operand: Tensor) -> Op:
     return Op("restage", "map", (Tensor("x", dtype, layout),), Tensor("y", dtype, layout), Name("x"))
 
 
+def implicit_tiles(call: StridedCall, choice: Choice, walk: TensorIterator) -> ImplicitMmaTiles | ImplicitWgmmaTiles:
+    op, shape = call.op, (choice["tile_m"], choice["tile_n"])
+    common: dict[str, Any] = {"x_type": op.x.dtype, "w_type": op.w.dtype, "tile_m": shape[0], "tile_n": shape[1]}
+    common |= {"walk": walk, "sum_size": op.sum_type.size, "folded": call.is_folded, "unit": call.x_unit}
+    common["is_wide"] = not call.bounds_fit(is_wide=False)
+    if choice.kernel == "tensor":
+        warps_m, warps_n = next(known[2:] for known in TENSOR_SHAPES if known[:2] == shape)
+        return ImplicitMmaTiles(**common, stages=MMA_STAGES, warps_m=warps_m, warps_n=warps_n)
+    if x_suits_tma(call):
+        common["unit"] = 0
+    common |= {"stages": choice["stages"], "blocks": choice["blocks"], "warps_m": choice["warps"], "warps_n": 1}
+    return ImplicitWgmmaTiles(**common, cluster=1, constant_weights=call.is_packed)
+
+
 class ProductWriter:
     def __init__(self, call: StridedCall, choice: Choice) -> None:
         self.call, self.op, self.choice, self.problem = call, call.op, choice, call.on_device
@@ -36,7 +60,7 @@ class ProductWriter:
         self.staged: dict[str, BufferArgument] = {}
 
     def steps(self) -> LaunchSequence:
-        x, needs_rows = self.op.x, self.choice.kernel == "tensor" and self.problem.k
+        x, needs_rows = self.op.x, self.choice.kernel != "scalar" and self.problem.k
         for operand in (x,) if self.call.is_packed else (x, self.op.w):
             if operand is x and self.problem.windows:
                 self.aligned_slots += [x.name] if needs_rows and self.call.x_unit > x.dtype.size else []
@@ -62,6 +86,8 @@ class ProductWriter:
         for axis in reversed(terms):
             strides[axis], count = count, count * sizes[axis]
         is_aligned = math.gcd(view.offset, *(view.strides[axis] for axis in rows)) * size % VECTOR == 0
+        if self.choice.kernel == "wgmma" and operand is self.op.w:
+            is_aligned &= rows_of_w(problem, operand.name, count) is not None
         if (
             operand.layout
             and is_aligned
@@ -93,41 +119,88 @@ class ProductWriter:
         call, op, problem, kernel = self.call, self.op, self.problem, self.choice.kernel
         arguments = Arguments(call, problem, problem.n_axis)
         arguments.pointers |= {f"{name}_data": room for name, room in self.staged.items()}
-        row_axes = [len(call.batch_axes), *arguments.spatial_axes]
-        rows = [arguments.loop(axis) for axis in reversed(row_axes)]
-        batches = [arguments.loop(axis) for axis in reversed(call.batch_axes)]
         if call.is_folded:
             arguments.pointers["column_sums"] = BufferArgument(names.COLUMN_SUMS)
-            strides = call.problem.view(op.w.name).strides  # of the dense [G, N, K]
-            counts = ({"weight_row": strides[axis] // max(problem.k, 1)} for axis in reversed(call.batch_axes))
-            batches = [loop._replace(counts=count) for loop, count in zip(batches, counts, strict=True)]
+        rows = [arguments.loop(axis) for axis in reversed([len(call.batch_axes), *arguments.spatial_axes])]
+        batches = [self._batch(arguments, axis) for axis in reversed(call.batch_axes)]
         along = dict.fromkeys([op.w.name, op.output.name, *with_axis(op, roles(op).n)])
-        run = _RUN if kernel == "tensor" or op.output.dtype.size < 4 else 4
+        run = _RUN if kernel != "scalar" or op.output.dtype.size < 4 else 4
         walk = arguments.walk(rows, run, list(along), batches if problem.windows else filled(batches, _FEW_BATCH_LOOPS))
+        self._space_rows(arguments)
 
         shape = self.choice["tile_m"], self.choice["tile_n"]
-        tiles: TensorTiles | ScalarTiles
-        if kernel == "tensor":
-            warps_m, warps_n = next(known[2:] for known in TENSOR_SHAPES if known[:2] == shape)
-            tiles = TensorTiles(walk, *shape, op.sum_type.size, warps_m, warps_n, call.x_unit, call.is_folded)
-            arguments.longs["per_tap"] = divisor(problem.sizes[-1])
-        else:
-            tiles = ScalarTiles(walk, *shape, op.sum_type.size)
-            arguments.longs["per_tap"] = divisor(ceil_div(problem.sizes[-1], tiles.quad))
-        y_strides = problem.view(op.output.name).strides
-        rows_first = 0 < abs(y_strides[row_axes[-1]]) < abs(y_strides[problem.n_axis])
-        count, split = call.tiles(*shape), self.choice["split"]
         arguments.longs["tiles_m"] = divisor(ceil_div(call.rows, shape[0]))
-        arguments.longs |= {"tiles_n": divisor(ceil_div(problem.n, shape[1])), "split": divisor(split)}
-        arguments.ints |= {"m": arguments.count(rows), "stages": call.stages(kernel), "rows_first": int(rows_first)}
-        arguments.ints["parts"] = 0
+        arguments.longs["tiles_n"] = divisor(ceil_div(problem.n, shape[1]))
+        arguments.ints |= {"m": arguments.count(rows), "stages": call.stages(kernel)}
+        if kernel == "scalar":
+            arguments.longs["per_tap"] = divisor(ceil_div(problem.sizes[-1], ScalarTiles.quad))
+            self._launch_tiles(arguments, "nests/scalar", ScalarTiles(walk, *shape, op.sum_type.size))
+            return
+        arguments.longs["per_tap"] = divisor(problem.sizes[-1])
+        for place, axis in enumerate(arguments.spatial_axes):
+            window = problem.windows[axis - problem.n_axis]
+            lift = ceil_div(max(window.before, 0), window.input_dilation)
+            arguments.ints |= {f"reach{place}": reach(window), f"lift{place}": lift}
+        tiles = implicit_tiles(call, self.choice, walk)
+        if isinstance(tiles, ImplicitMmaTiles):
+            self._launch_tiles(arguments, "mma", tiles)
+        else:
+            self._launch_resident(arguments, tiles)
+
+    @property
+    def _pitch(self) -> int:
+        """The elements from row to row, in packed weights and in what TMA reads."""
+        size = self.op.w.dtype.size
+        return padded(self.problem.k * size) // size
+
+    def _batch(self, arguments: Arguments, axis: int) -> Loop:
+        """With counters for the batch's first row in each operand, where that is one matrix."""
+        loop, is_wgmma, counts = arguments.loop(axis), self.choice.kernel == "wgmma", {}
+        if is_wgmma or self.call.is_folded:
+            counts["weight_row"] = loop.steps[self.op.w.name] // self._pitch
+        if is_wgmma and x_suits_tma(self.call):
+            counts["x_row"] = loop.steps[self.op.x.name] // self._pitch
+        return loop._replace(counts=counts)
+
+    def _space_rows(self, arguments: Arguments) -> None:
+        """Spares the epilogue its divisions if rows lie evenly spaced in all that it touches."""
+        steps = {
+            f"{slot.name}_next": even_step(self.problem, self.problem.view(slot.name).strides)
+            for slot in arguments.slots
+            if slot.layout and slot not in (self.op.x.slot, self.op.w.slot)
+        }
+        arguments.longs |= {name: step or 0 for name, step in steps.items()}
+        arguments.ints["rows_are_even"] = int(None not in steps.values())
+
+    def _launch_tiles(self, arguments: Arguments, skeleton: str, tiles: ImplicitMmaTiles | ScalarTiles) -> None:
+        """A block to each part of each tile."""
+        count, split = self.call.tiles(tiles.tile_m, tiles.tile_n), self.choice["split"]
+        arguments.longs["split"] = divisor(split)
+        arguments.ints |= {"rows_first": int(self.call.rows_first), "parts": 0}
         arguments.pointers["partial"] = (
             self._reserve(count * split * tiles.sum_bytes) if split > 1 else BufferArgument(None)
         )
         grid = {"threads": tiles.threads, "shared_bytes": tiles.shared_bytes}
         blocks = arguments.count([Loop(count * split, {}, {})])
-        self.launches.append(arguments.launch(kernel, tiles, blocks=blocks, **grid))
+        self.launches.append(arguments.launch(skeleton, tiles, blocks=blocks, **grid))
         if split > 1:  # the same kernel adds up the parts
             arguments.longs["split"] = divisor(1)
             arguments.ints["parts"] = split
-            self.launches.append(arguments.launch(kernel, tiles, blocks=count, **grid))
+            self.launches.append(arguments.launch(skeleton, tiles, blocks=count, **grid))
+
+    def _launch_resident(self, arguments: Arguments, tiles: ImplicitWgmmaTiles) -> None:
+        """As many blocks as fit at once, which take tile after tile."""
+        x, w, problem = self.op.x, self.op.w, self.problem
+
+        def matrix(operand: Tensor, rows: int | None, box_rows: int) -> TensorMap:
+            assert rows
+            return TensorMap(arguments.pointers[f"{operand.name}_data"], rows, self._pitch * w.dtype.size, box_rows)
+
+        arguments.maps["w"] = matrix(w, rows_of_w(problem, w.name, self._pitch), tiles.tile_n)
+        if not tiles.unit:
+            box_rows = arguments.ints["box_rows"] = min(tiles.tile_m, self.call.rows)
+            arguments.maps["x"] = matrix(x, rows_of_x(problem, x.name), box_rows)
+        count = self.call.tiles(tiles.tile_m, tiles.tile_n)
+        items = arguments.ints["items"] = arguments.count([Loop(count, {}, {})])
+        grid = {"blocks": items, "threads": tiles.threads, "shared_bytes": tiles.shared_bytes, "persistent": True}
+        self.launches.append(arguments.launch("wgmma", tiles, **grid))

@@ -1,4 +1,4 @@
-"""The launches of the nests that stream over memory: maps, reduces, pools and depthwise convolutions."""
+"""The launches of the nests that stream over memory: maps, reduces and pools."""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -7,10 +7,9 @@ from dataclasses import replace
 from kgen.ir.axes import roles
 from kgen.ir.epilogue import epilogue
 from kgen.ir.op import Op, Tensor
-from kgen.ir.problem import MAX_AXES, Problem
+from kgen.ir.problem import MAX_AXES, Choice, Problem
 from kgen.ir.reductions import PARTIAL_SUMS
 from kgen.schedule.cuda.launches import (
-    COLUMN_SUMS,
     INDEX_FLAG,
     WORKSPACE,
     WORKSPACE_ALIGNMENT,
@@ -20,15 +19,23 @@ from kgen.schedule.cuda.launches import (
     ceil_div,
     round_up,
 )
-from kgen.schedule.cuda.nests.arguments import MOST_ITEMS, Arguments, Loop, divisor
+from kgen.schedule.cuda.nests.arguments import MOST_ITEMS, Arguments, Loop
 from kgen.schedule.cuda.nests.problem import StridedCall
-from kgen.schedule.cuda.nests.tiles import VECTOR, ReduceTiles, RunTiles, passes_of
+from kgen.schedule.cuda.nests.tiles import (
+    HELD_RUNS,
+    MOST_FOR_A_ROW,
+    VECTOR,
+    DepthwiseTiles,
+    ReduceTiles,
+    RunTiles,
+    passes_of,
+)
 from kgen.schedule.cuda.tiles import WARP
-from kgen.spec.dtypes import I32
 
 _FEW_LOOPS = 4  # one kernel serves all problems with so many, so a batch of 1 needs none of its own
 _LEAST_TRANSPOSED = 8  # elements along x's closest axis
 _MOST_FOR_LANES, _MOST_FOR_A_BLOCK = 1024, 16384  # elements of a row
+_MOST_TURNS = {"lanes": 8, "block": HELD_RUNS}
 _BLOCKS_EACH = 4  # for each multiprocessor, when they share rows
 
 
@@ -44,7 +51,7 @@ def _run_of(size: int) -> int:
     return max(4, VECTOR // size)
 
 
-def _in_thread_order(arguments: Arguments, axes: Sequence[int], run: int) -> list[Loop]:
+def in_thread_order(arguments: Arguments, axes: Sequence[int], run: int) -> list[Loop]:
     """Neighbouring threads take neighbouring runs, unless x is contiguous along another axis: then they follow that."""
     problem = arguments.problem
     strides = problem.view(arguments.op.x.name).strides
@@ -56,7 +63,7 @@ def _in_thread_order(arguments: Arguments, axes: Sequence[int], run: int) -> lis
     return loops
 
 
-def _launch_runs(arguments: Arguments, skeleton: str, tiles: RunTiles, loops: Sequence[Loop]) -> Launch:
+def launch_runs(arguments: Arguments, skeleton: str, tiles: RunTiles | DepthwiseTiles, loops: Sequence[Loop]) -> Launch:
     items = arguments.ints["items"] = arguments.count(loops)
     return arguments.launch(skeleton, tiles, blocks=ceil_div(items, tiles.threads), threads=tiles.threads)
 
@@ -90,15 +97,15 @@ def map_launches(call: StridedCall) -> Iterator[Launch]:
     is_table = len(varying) == 1 and varying[0].dtype.size == 1 and along and epilogue(op).program and not index
     for problem in _pieces(whole):
         arguments = Arguments(call, problem, problem.n_axis)
-        loops = filled(_in_thread_order(arguments, range(problem.n_axis), run))
+        loops = filled(in_thread_order(arguments, range(problem.n_axis), run))
         walk = arguments.walk(loops, run, [*along, op.output.name], picked=picked)
         if index:
             arguments.pointers["index_flag"] = BufferArgument(INDEX_FLAG)
             arguments.longs |= {"extent": problem.extent} | {f"{n}_pick": problem.view(n).pick for n in picked}
-        yield _launch_runs(arguments, "map", RunTiles(walk, along[0] if is_table else None), loops)
+        yield launch_runs(arguments, "nests/map", RunTiles(walk, along[0] if is_table else None), loops)
 
 
-def _is_aligned(problem: Problem, operand: Tensor, column: int, run: int) -> bool:
+def runs_are_aligned(problem: Problem, operand: Tensor, column: int, run: int) -> bool:
     offset, strides, _ = problem.view(operand.name)
     others = (stride for axis, stride in enumerate(strides) if axis != column)
     return strides[column] == 1 and math.gcd(offset, problem.sizes[column], *others) % run == 0
@@ -107,38 +114,33 @@ def _is_aligned(problem: Problem, operand: Tensor, column: int, run: int) -> boo
 def pool_steps(call: StridedCall) -> LaunchSequence:
     op, problem = call.op, call.problem
     arguments, run = Arguments(call, problem, problem.n_axis), _run_of(op.x.dtype.size)
-    loops = _in_thread_order(arguments, [0, *arguments.spatial_axes], run)
+    loops = in_thread_order(arguments, [0, *arguments.spatial_axes], run)
     walk = arguments.walk(loops, run, with_axis(op, roles(op).n))
-    tiles = RunTiles(walk, is_aligned=_is_aligned(problem, op.x, problem.n_axis, run))
-    return LaunchSequence((_launch_runs(arguments, "pool", tiles, loops),), 0, (op.x.name,) * tiles.is_aligned)
+    tiles = RunTiles(walk, is_aligned=runs_are_aligned(problem, op.x, problem.n_axis, run))
+    return LaunchSequence((launch_runs(arguments, "nests/pool", tiles, loops),), 0, (op.x.name,) * tiles.is_aligned)
 
 
-def depthwise_steps(call: StridedCall, pixels: int) -> LaunchSequence:
-    """Its columns are the groups."""
-    op, problem = call.op, call.on_device
-    arguments = Arguments(call, problem, 0)
-    run = 8 if op.sum_type == I32 or op.x.dtype.size == 2 else 4
-    loops = _in_thread_order(arguments, [1, *arguments.spatial_axes], run)
-    line = arguments.loop(arguments.spatial_axes[-1])
-    [(corner, stride)] = line.counts.items()
-    steps = {name: step * pixels for name, step in line.steps.items()}
-    loops[loops.index(line)] = Loop(ceil_div(line.size, pixels), steps, {corner: stride * pixels, "pixel": pixels})
-    arguments.ints |= {"pixels": line.size, "pixel_stride": stride}
-    arguments.longs |= {f"{slot.name}_next": line.steps[slot.name] for slot in arguments.slots if slot.layout}
-    arguments.longs["per_tap"] = divisor(problem.sizes[-1])
-    outputs = arguments.loop(problem.n_axis)
-    if call.is_folded:
-        arguments.pointers["column_sums"] = BufferArgument(COLUMN_SUMS)
-        outputs = outputs._replace(counts={"weight_row": problem.sizes[0]})
-    loops.insert(1, outputs)
-    walk = arguments.walk(loops, run, [op.x.name, *with_axis(op, roles(op).n)])
-    is_aligned = call.is_packed and problem.sizes[-1] == 1 and _is_aligned(problem, op.x, 0, run)
-    tiles = RunTiles(walk, is_aligned=is_aligned, folded=call.is_folded, pixels=pixels)
-    return LaunchSequence((_launch_runs(arguments, "depthwise", tiles, loops),), 0, (op.x.name,) * is_aligned)
+def _reduce_run(op: Op, team: str) -> int:
+    return 8 if team == "warps" else min(8, _run_of(op.x.dtype.size))
 
 
-def reduce_teams(call: StridedCall) -> list[str]:
-    """The better first."""
+def _block_threads(call: StridedCall, turns: int = 0) -> int:
+    """With few rows and no number of turns, a row gets as many threads as it can use."""
+    turns = turns or (HELD_RUNS if call.problem.m >= 2 * call.machine.multiprocessors else 1)
+    runs = ceil_div(call.problem.n, _reduce_run(call.op, "block") * turns)
+    return min(MOST_FOR_A_ROW, max(PARTIAL_SUMS, round_up(runs, WARP)))
+
+
+def reduce_choices(call: StridedCall) -> Iterator[Choice]:
+    """The better first. With a number of turns, passes share their arithmetic, which is what bytes are bound by."""
+    for team in _teams(call):
+        stride = PARTIAL_SUMS if team == "lanes" else _block_threads(call) * _reduce_run(call.op, team)
+        turns = ceil_div(call.problem.n, stride)
+        unrolled = [Choice.of(team, turns=turns)] if 0 < turns <= _MOST_TURNS.get(team, 0) else []
+        yield from [*unrolled, Choice(team)] if call.op.x.dtype.size == 1 else [Choice(team), *unrolled]
+
+
+def _teams(call: StridedCall) -> list[str]:
     op, problem = call.op, call.problem
     *across, along = map(abs, problem.view(op.x.name).strides)
     if along > 1 and across[-1] == 1 and problem.sizes[-2] >= _LEAST_TRANSPOSED:
@@ -150,21 +152,20 @@ def reduce_teams(call: StridedCall) -> list[str]:
     return ["blocks", "block"] if leaves_idle and not has_order else ["block", "lanes"]
 
 
-def reduce_steps(call: StridedCall, team: str) -> LaunchSequence:
-    op, problem = call.op, call.problem
+def reduce_steps(call: StridedCall, choice: Choice) -> LaunchSequence:
+    op, problem, team = call.op, call.problem, choice.kernel
     arguments = Arguments(call, problem, problem.n_axis)
-    run = 8 if team == "warps" else min(8, _run_of(op.x.dtype.size))
+    run = _reduce_run(op, team)
     loops = filled([arguments.loop(axis) for axis in reversed(range(problem.n_axis))], _FEW_LOOPS - 1)
     walk = arguments.walk(loops, run, with_axis(op, op.over[0]))
     rows = arguments.ints["rows"] = arguments.count(loops)
     if team == "blocks":
         return _in_parts(arguments, ReduceTiles(walk, "block", in_parts=True), rows)
-    tiles = ReduceTiles(walk, team)
+    tiles = ReduceTiles(walk, team, turns=dict(choice.settings).get("turns", 0))
     blocks, threads = ceil_div(rows, tiles.threads // tiles.members), tiles.threads
     if team == "block":
-        each = tiles.held if rows >= 2 * call.machine.multiprocessors else 1
-        blocks, threads = rows, min(threads, max(PARTIAL_SUMS, round_up(ceil_div(problem.n, run * each), WARP)))
-    return LaunchSequence((arguments.launch("reduce", tiles, blocks=blocks, threads=threads),), 0, ())
+        blocks, threads = rows, _block_threads(call, tiles.turns)
+    return LaunchSequence((arguments.launch("nests/reduce", tiles, blocks=blocks, threads=threads),), 0, ())
 
 
 def _in_parts(arguments: Arguments, tiles: ReduceTiles, rows: int) -> LaunchSequence:
@@ -176,5 +177,5 @@ def _in_parts(arguments: Arguments, tiles: ReduceTiles, rows: int) -> LaunchSequ
     launches = []
     for phase in range(max(passes_of(lowered.stages)) + 2):
         arguments.ints |= {"span": span, "parts": parts, "phase": phase}
-        launches.append(arguments.launch("reduce", tiles, blocks=rows * parts, threads=threads))
+        launches.append(arguments.launch("nests/reduce", tiles, blocks=rows * parts, threads=threads))
     return LaunchSequence(tuple(launches), round_up(len(lowered.stages) * rows * parts * 8, WORKSPACE_ALIGNMENT), ())

@@ -4,13 +4,22 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from kgen.ir.reductions import PARTIAL_SUMS, Stage
-from kgen.schedule.cuda.tiles import WARP
+from kgen.schedule.cuda.tiles import WARP, MmaTiles, WgmmaTiles
 
 VECTOR = 16  # bytes of the widest access
-STAGE_BYTES = 128  # of each row in one stage on tensor cores
+LEAST_COPY = 4  # bytes that `cp.async` can copy
+HELD_RUNS = 4  # that a thread of a reduce keeps in registers
+MOST_FOR_A_ROW = 512  # threads
+MMA_STAGES = 3
+WARPGROUP = 4 * WARP
 
 # tile_m, tile_n, warps_m and warps_n
 TENSOR_SHAPES = ((128, 128, 2, 4), (128, 64, 2, 2), (128, 32, 4, 1), (64, 64, 2, 2), (32, 64, 1, 4))
+# tile_m, tile_n, the warps that multiply, and the blocks that share a multiprocessor
+WGMMA_SHAPES = (
+    *((64, 32, 4, 2), (64, 64, 4, 2), (64, 128, 4, 2), (128, 32, 4, 2), (128, 64, 4, 2), (128, 64, 8, 2)),
+    *((128, 128, 8, 1), (128, 256, 8, 1)),
+)
 SCALAR_SHAPES = ((128, 128), (128, 64), (64, 64))
 
 
@@ -33,6 +42,7 @@ class TensorIterator:
     along: tuple[str, ...]  # the slots that may vary from column to column
     counters: tuple[str, ...] = ()  # numbers that the loops advance, as they do each slot's offset
     picked: tuple[str, ...] = ()  # the slots that a gather's index moves
+    moved: tuple[frozenset[str], ...] = ()  # the slots and counters that each loop may advance, if that is known
     spatial: int = 0  # axes of the window
     has_gaps: bool = False  # x's elements lie apart, as in a transposed convolution
 
@@ -48,10 +58,27 @@ class RunTiles(NestTiles):
 
     table_of: str | None = None  # in a map, the byte that alone decides the result
     is_aligned: bool = False  # in a window, every run of an operand is whole, side by side and aligned
-    folded: bool = False  # in a depthwise convolution, the sums of the weights are known
-    pixels: int = 1  # and a thread takes a run of so many neighbours
 
     threads = 256
+
+
+@dataclass(frozen=True)
+class DepthwiseTiles(NestTiles):
+    """A thread to some neighbouring pixels of a run of groups. A window is cut into lines along its last axis."""
+
+    is_aligned: bool  # every run of an operand is whole, side by side and aligned
+    folded: bool  # the sums of the weights are known
+    pixels: int
+    taps: int  # of a line
+    stride: int  # from one pixel to the next, in taps
+    lines: int  # that are summed at once
+    is_one_step: bool  # and there are no more
+
+    threads = 128
+
+    @property
+    def sums_codes(self) -> bool:
+        return self.folded
 
 
 @dataclass(frozen=True)
@@ -60,8 +87,14 @@ class ReduceTiles(NestTiles):
 
     team: str
     in_parts: bool = False  # blocks share a row, which only sums with no order allow
+    # The runs that each thread has, or 0 for any number. With a number there is no loop, so what one pass computes
+    # stays in registers for the next.
+    turns: int = 0
 
-    held = 4  # runs of x that a thread keeps in registers between passes
+    @property
+    def held(self) -> int:
+        """Runs of x that a thread keeps in registers between passes."""
+        return self.turns or HELD_RUNS
 
     @property
     def members(self) -> int:
@@ -70,12 +103,12 @@ class ReduceTiles(NestTiles):
     @property
     def threads(self) -> int:
         """The most, for a `block`."""
-        return {"lanes": 128, "warps": WARP * self.members, "block": 512}[self.team]
+        return {"lanes": 128, "warps": WARP * self.members, "block": MOST_FOR_A_ROW}[self.team]
 
 
 @dataclass(frozen=True)
 class ProductTiles(NestTiles):
-    """A block sums a tile, and finishes it from shared memory."""
+    """A block sums a tile. On all but `wgmma`, it then finishes the whole tile from shared memory."""
 
     tile_m: int
     tile_n: int
@@ -92,22 +125,68 @@ class ProductTiles(NestTiles):
         return (self.tile_m + 1) * self.sum_pitch * self.sum_size
 
 
-@dataclass(frozen=True)
-class TensorTiles(ProductTiles):
-    warps_m: int
-    warps_n: int
-    unit: int  # bytes of x that are read at once
+@dataclass(frozen=True, kw_only=True)
+class ImplicitTiles(ProductTiles):
+    """What an implicit GEMM adds to the tiles of a matmul's main loop."""
+
+    unit: int  # bytes of x that a thread reads at once; 0 if x is a matrix that comes by TMA
+    is_wide: bool  # a window is too large to be described in 32 bits
     folded: bool  # the sums of the weights are known
 
-    stages = 3
+    sums_codes = True  # zero points are taken off afterwards
 
     @property
-    def threads(self) -> int:
-        return self.warps_m * self.warps_n * WARP
+    def gathers(self) -> bool:
+        return 0 < self.unit < LEAST_COPY
+
+    @property
+    def field_bits(self) -> int:
+        return field_bits(self.walk.spatial, self.is_wide)
+
+
+def field_bits(spatial: int, is_wide: bool) -> int:
+    """A window's bounds are one word, with two fields for each axis."""
+    return (64 if is_wide else 32) // (2 * max(spatial, 1))
+
+
+@dataclass(frozen=True, kw_only=True)
+class ImplicitMmaTiles(ImplicitTiles, MmaTiles):
+    @property
+    def loaders(self) -> int:
+        return self.threads
+
+    @property
+    def usual_registers(self) -> int:
+        """More are allowed if it would spill."""
+        return 128 if self.threads > 128 else 168
 
     @property
     def shared_bytes(self) -> int:
-        return max(self.stages * (self.tile_m + self.tile_n) * STAGE_BYTES, self.sum_bytes)
+        return max(self.stages * self.stage_bytes, self.sum_bytes)
+
+
+@dataclass(frozen=True, kw_only=True)
+class ImplicitWgmmaTiles(ImplicitTiles, WgmmaTiles):
+    blocks: int  # that are meant to share a multiprocessor
+
+    loaders = WARPGROUP
+
+    @property
+    def shares_registers(self) -> bool:
+        return self.warps == 8 and (self.warp_m // 16 + self.x_type.is_fp8) * self.warp_n // 2 > 96
+
+    @property
+    def threads(self) -> int:
+        return self.warps * WARP + (WARPGROUP if self.unit or self.shares_registers else WARP)
+
+    @property
+    def most_registers(self) -> int:
+        return self.register_cap(blocks=1)
+
+    @property
+    def usual_registers(self) -> int:
+        """More are allowed if it would spill."""
+        return self.register_cap(self.blocks)
 
 
 @dataclass(frozen=True)
@@ -115,6 +194,7 @@ class ScalarTiles(ProductTiles):
     threads = 256
     quad = 4  # channels that are read at once
     depth = 16  # terms in a stage
+    sums_codes = False
 
     @property
     def shared_bytes(self) -> int:
