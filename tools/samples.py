@@ -9,7 +9,7 @@ from kgen.toolchain.binaries import compiler
 
 FOLDER = Path(__file__).resolve().parents[1] / "generated" / "samples"
 SAMPLES = (  # an op, a machine, and a word in the name of one of its kernels
-    ("linear_w8a8", "c", "avx512vnni", "tile"),
+    ("linear_w8a8", "c", "avx512vnni", "gemm"),
     ("linear_q4_k_a8", "c", "neon", "gemv"),
     ("linear_q4_k", "cuda", "sm_80", "slabs"),
     ("linear_fp8", "cuda", "sm_90a", "wgmma"),

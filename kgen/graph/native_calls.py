@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from kgen.emitters.c.job import Job
+from kgen.emitters.c.records import Job
 from kgen.emitters.source import Source
 from kgen.graph.execution import BufferSlice, ExecutionPlan, PlannedCall
 from kgen.graph.lowering.placement import PlacedLayer
@@ -23,7 +23,7 @@ class NativeCall(NamedTuple):
     step: PlacedLayer
     choice: Choice
     job: Job
-    sources: Mapping[str, Source]  # by the job's name for each function; `kgen_NAME` is the entry point
+    sources: Mapping[str, Source]  # by the job's name for each function; a source's name is its symbol
     slots: tuple[
         np.ndarray | BufferSlice | None, ...
     ]  # an array is a dense constant: packed weights, or sizes and strides

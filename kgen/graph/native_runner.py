@@ -1,5 +1,6 @@
 """Runs a table on the C target, in one native call."""
 
+import ctypes
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import cast
@@ -59,7 +60,7 @@ class NativeRun:
         self._words: list[int] = []
         for call in calls:
             indices = 0 if call.indices is None else call.indices.ctypes.data
-            self._words += [*native.job_words(call.job, call.sources), indices, len(call.slots)]
+            self._words += [ctypes.addressof(native.linked(call.job, call.sources)), indices, len(call.slots)]
             for slot in call.slots:
                 if isinstance(slot, BufferSlice):
                     self._words += [buffers[slot.space, slot.key], slot.offset + workspace * (slot.space == "arena")]

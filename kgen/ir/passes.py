@@ -62,9 +62,9 @@ def as_pool(op: Op) -> Op | None:
     return replace(op, kind="pool") if is_plain and op.x.layout != op.over else None
 
 
-def operand_slots(op: Op) -> tuple[Slot | None, ...]:
-    """In the order of a job's slots. In place of weights there is the Walk."""
-    return op.x.slot, None, op.output.slot, *op.input_slots[1:], *op.output_slots[1:]
+def operand_slots(op: Op) -> tuple[Slot, ...]:
+    """In the order of a job's slots."""
+    return op.x.slot, op.output.slot, *op.input_slots[1:], *op.output_slots[1:]
 
 
 @lru_cache(maxsize=1024)

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from kgen.emitters.c.job import ALIGNMENT, aligned
+from kgen.emitters.c.records import ALIGNMENT, aligned
 from kgen.ir.op import Op
 from kgen.ir.problem import MatrixShape
 from kgen.runtime.memory import Launcher

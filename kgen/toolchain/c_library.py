@@ -16,7 +16,6 @@ IS_POSSIBLE = sys.platform == "linux"
 
 Unit = tuple[Source, str]  # with the kernel's symbol in the library; empty if it is the library's own code
 
-_EXPORTS = "{ global: kgen_*_*; local: *; };\n"
 # The pool's workers outlive `dlclose`, so their code must too.
 _OPTIONS = ("-Wl,-soname,libkgen.so", "-Wl,-z,nodelete", "-Wl,--no-undefined")
 
@@ -30,10 +29,10 @@ def has_object(source: Source) -> bool:
 
 
 def object_file(source: Source, symbol: str) -> Path:
-    """In the cache. All kernels of one role have the same name, so that name is weak, and `symbol` is its alias."""
+    """In the cache. Kernels that differ may have the same name, so that name is weak, and `symbol` is its alias."""
     text = source.text
     if symbol:
-        name = f"kgen_{symbol.split('_')[1]}"
+        name = source.name
         text = f'#pragma weak {name}\n{text}extern __typeof__({name}) {symbol} __attribute__((alias("{name}")));\n'
 
     def fill(folder: Path) -> None:
@@ -58,11 +57,12 @@ def compile_kernel(source: Source, symbol: str) -> None:
 
 def link(core: Source, units: Iterable[Unit]) -> bytes:
     with tempfile.TemporaryDirectory(prefix="kgen-") as name:
-        folder, objects = Path(name), []
+        folder, objects, kernels = Path(name), [], set[str]()
         for number, unit in enumerate([(core, ""), *units]):
             objects.append(folder / f"{number}.o")
             objects[-1].write_bytes(object_file(*unit).read_bytes())  # a small cache may let it go before the link
-        (exports := folder / "exports").write_text(_EXPORTS)
+            kernels |= {f"{unit[0].name};"} if unit[1] else set()
+        (exports := folder / "exports").write_text(f"{{ global: kgen_*_*; local: {' '.join(sorted(kernels))} *; }};\n")
         options = [*_OPTIONS, f"-Wl,--version-script={exports}", "-o", str(folder / "libkgen.so")]
         cc.invoke(core, [*map(str, objects), *options], "could not link the C library")
         return (folder / "libkgen.so").read_bytes()

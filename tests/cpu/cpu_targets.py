@@ -1,6 +1,5 @@
 """Runs ops on each instruction set, inside guarded buffers. NEON runs under qemu where the processor is not Arm."""
 
-import dataclasses
 import shutil
 import struct
 import subprocess
@@ -14,7 +13,7 @@ import pytest
 
 from kgen.emitters.c.gemm import runtime_source
 from kgen.emitters.c.isa import ISAS
-from kgen.emitters.c.job import FUNCTIONS
+from kgen.emitters.c.records import Job
 from kgen.reference.compare import mismatch, poisoned
 from kgen.reference.samples import sample_inputs
 from kgen.runtime import dispatch, prepare
@@ -52,9 +51,11 @@ def _replayer():
 
 
 def _bind_in_emulator(job, sources, slots):
-    libraries = [_cross_compiled(sources[name]) if name in sources else "" for name in FUNCTIONS]
-    command = [*_replayer(), _cross_compiled(runtime_source()), *libraries]
-    numbers = np.array([0] * len(FUNCTIONS) + list(dataclasses.astuple(job)), np.int64)
+    command = [*_replayer(), _cross_compiled(runtime_source())]
+    for role, source in sources.items():
+        offset = getattr(Job, job.member).offset + getattr(type(getattr(job, job.member)), role).offset
+        command += [_cross_compiled(source), source.name, str(offset)]
+    numbers = np.frombuffer(bytearray(job), np.uint8)
 
     def run(workspace, *arguments):
         given = iter(arguments)

@@ -1,13 +1,12 @@
 """The size query of the C interface, and its check of the caller's length."""
 
 import ctypes
-import dataclasses
 
 import numpy as np
 import pytest
 
 from kgen.emitters.c.gemm import runtime_source
-from kgen.emitters.c.job import FUNCTIONS, Job
+from kgen.emitters.c.records import Job
 from kgen.errors import TensorError
 from kgen.ir.attributes import read_attributes
 from kgen.ops.library import load_op
@@ -18,13 +17,13 @@ from kgen.toolchain.binaries import binary
 OK, BAD_JOB, SHORT_WORKSPACE = range(3)
 
 
-def record(job):
-    return np.array([0] * len(FUNCTIONS) + list(dataclasses.astuple(job)), np.int64).tobytes()
+def job_of(threads, scratch_bytes=0, shared_bytes=0):
+    return Job(threads=threads, scratch_bytes=scratch_bytes, shared_bytes=shared_bytes)
 
 
 def query(job):
     size = ctypes.c_size_t(7)
-    return ctypes.CDLL(str(binary(runtime_source()))).kgen_workspace_bytes(record(job), ctypes.byref(size)), size.value
+    return ctypes.CDLL(str(binary(runtime_source()))).kgen_workspace_bytes(bytes(job), ctypes.byref(size)), size.value
 
 
 def convolution(**sizes):
@@ -34,19 +33,19 @@ def convolution(**sizes):
     return prepare(op, arrays, target="c", **attributes), x
 
 
-@pytest.mark.parametrize("job", [Job(1, 1, 1, 3), Job(1, 1, 1, 3, 256), Job(1, 1, 1, 2, 128, loaded_bytes=2**40)])
+@pytest.mark.parametrize("job", [job_of(3), job_of(3, 256), job_of(2, 128, shared_bytes=2**40)])
 def test_native_code_and_python_agree_on_the_size(job):
     assert query(job) == (OK, job.workspace_bytes)
 
 
-@pytest.mark.parametrize("job", [Job(1, 1, 1, 0), Job(1, 1, 1, 1, -128), Job(1, 1, 1, 256, 2**62)])
+@pytest.mark.parametrize("job", [job_of(0), job_of(1, -128), job_of(256, 2**62)])
 def test_a_bad_job_has_a_status_and_no_size(job):
     assert query(job) == (BAD_JOB, 7)
 
 
 def test_a_missing_workspace_is_refused():
     run = ctypes.CDLL(str(binary(runtime_source()))).kgen_run
-    assert run(record(Job(1, 1, 1, 1, 128)), None, None, ctypes.c_size_t(1000)) == SHORT_WORKSPACE
+    assert run(bytes(job_of(1, 128)), None, None, ctypes.c_size_t(1000)) == SHORT_WORKSPACE
 
 
 def test_native_code_refuses_a_workspace_that_is_one_byte_short():

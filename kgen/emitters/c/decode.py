@@ -4,12 +4,12 @@ import math
 from fractions import Fraction
 from functools import lru_cache
 
-from kgen.emitters.c.decoders import CONVERSIONS, entry_count, far_offset, float_table, shifted
+from kgen.emitters.c.decoders import CONVERSIONS, entry_count, far_offset, float_table, panel_heading, shifted
 from kgen.emitters.c.digits import digit_of
 from kgen.emitters.c.isa import Isa
 from kgen.emitters.c.packing.formats import PanelLayout, word_size
 from kgen.emitters.c.reader import BlockReader
-from kgen.emitters.c.unit import literal, table, unit
+from kgen.emitters.c.unit import kernel_unit, literal, table
 from kgen.emitters.source import Source
 from kgen.formats.form import Factor, NormalForm, Term
 from kgen.formats.normal import reduction
@@ -54,12 +54,12 @@ def pack_source(fmt: Format, layout: PanelLayout, isa: Isa) -> Source:
             for part in fragments:
                 bits = shifted(f"{name}[{len(entries)} * index + {index}]", part.shift - part.low_bit)
                 near.append(f"put(record + {part.offset}, lane, {part.size}, {bits});")
-    context: dict[str, object] = {"factors": factors, "near": near, "far": far, "words": _chunk_words(layout)}
+    context: dict[str, object] = {"factors": factors, "near": near, "far": far, "chunk_words": _chunk_words(layout)}
     if layout.digits:
         context["digit"] = digit_of(layout.digits, "record_codes[i]")
-    summary = f"Packs {fmt.name} into panels."
-    invalid = reduction(fmt).invalid_code
-    return unit(f"pack_{fmt.name}", summary, isa, "pack", reader=reader, layout=layout, invalid=invalid, **context)
+    context |= {"reader": reader, "layout": layout, "invalid": reduction(fmt).invalid_code}
+    heading = [f"Packs stored blocks of {fmt.name}.", panel_heading(layout)]
+    return kernel_unit(["pack", fmt.name], heading, isa, "pack", **context)
 
 
 def _chunk_words(layout: PanelLayout) -> list[str]:
@@ -105,9 +105,9 @@ def dequantize_source(fmt: Format, dtype: DType, isa: Isa) -> Source:
     in_vectors = real == "float" and is_valid and group % isa.lanes == 0
     context = {"weight": shape.format(level), "vector_weight": shape.format(vector_level) if in_vectors else None}
     context |= {"real": real}
-    name, summary = f"dequantize_{fmt.name}_{dtype}", f"Decodes {fmt.name} to {dtype}."
-    return unit(
-        name, summary, isa, "dequantize",
+    heading = [f"Decodes stored blocks of {fmt.name} to y: {dtype}[N, K]."]
+    return kernel_unit(
+        ["decode", fmt.name, dtype], heading, isa, "dequantize",
         reader=reader, group=group, dtype=dtype, conversions=conversions, terms=terms, **context,
     )  # fmt: skip
 

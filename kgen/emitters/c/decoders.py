@@ -44,6 +44,18 @@ def far_offset(layout: PanelLayout, factor: Factor, depth: str) -> str:
     return " + ".join(parts)
 
 
+def panel_heading(layout: PanelLayout) -> str:
+    factors = ", ".join(factor.name for factor in layout.fragments)
+    after = ", ".join(factor.name for factor in layout.far_factors)
+    codes = f"base-{layout.digits.base} digits" if layout.digits else f"{layout.form.bits}-bit codes"
+    return (
+        f"w: panels of {layout.lanes} columns. Each super-block of {layout.super_block} along K takes "
+        f"{layout.record_bytes} bytes: {f'its factors ({factors}), and then ' * bool(factors)}{codes}."
+        + f" After the last come the factors that span more: {after}."
+        * bool(after)
+    )
+
+
 def entry_count(factor: Factor, depth: str) -> str:
     return f"(({depth} + {factor.span - 1}) / {factor.span})" if factor.span else "1"
 
@@ -85,7 +97,7 @@ class _Factors:
         if factor in self.layout.fragments:
             return f"record + {self.layout.fragments[factor][column // factor.span][0].offset}"
         entry = f" + (first + {column}) / {factor.span} * {self.layout.lanes * word_size(factor)}"
-        return f"panel + {far_offset(self.layout, factor, 'step->padded_k')}{entry if factor.span else ''}"
+        return f"panel + {far_offset(self.layout, factor, 'args->padded_k')}{entry if factor.span else ''}"
 
     def _stored(self, factor: Factor, column: int) -> str:
         if factor not in self.layout.fragments:
@@ -134,7 +146,7 @@ def _fragment(fragment: Fragment) -> str:
 def byte_decoder(strategy: Strategy) -> CDecoder:
     layout, sums = strategy.layout, strategy.sums
     factors = _Factors(layout)
-    for index, column in enumerate(range(0, sums.super_block, sums.piece)):
+    for index, column in enumerate(range(0, sums.super_block, sums.sub_block)):
         factors.set(f"to->scales[{index}]", factors.term(strategy.scale, column))
     _set_offsets(factors, strategy)
 

@@ -40,7 +40,7 @@ def _steps(strategy: Strategy) -> list[str]:
         "pairs": f"byte pairs, which cannot saturate 16 bits in {4 * sums.products.run} weights,",
         "words": "16-bit products, as byte pairs could saturate,",
     }[sums.products.kind]
-    steps.append(f"{how} are summed in integers over {sums.piece} weights")
+    steps.append(f"{how} are summed in integers over {sums.sub_block} weights")
     if sums.offset_span:
         kind = "16-bit integers" if sums.integer_offsets else "floats"
         steps.append(f"offsets meet sums of {sums.offset_span} activations as {kind}")

@@ -1,134 +1,212 @@
-"""Renders an op's epilogue in vector C, each step in the outermost loop that it can stand in.
+"""The epilogue of a GEMM in vector C, with each step in the outermost loop that it can stand in.
 
-A program is one long chain of dependent steps. So the innermost loop takes a *gang* of vectors through it in step,
-which keeps the processor's pipelines full.
+A program is one long chain of dependent steps. So the innermost loop takes a *gang* of rows through it in step, which
+keeps the processor's pipelines full. A dense GEMM and an implicit one differ only in how they find a slot's strides.
 """
 
-from dataclasses import dataclass, field
+from dataclasses import replace
 
 from kgen.emitters.c import printing
+from kgen.emitters.c.isa import Isa
+from kgen.emitters.c.unit import kernel_unit, shared_name
+from kgen.emitters.source import Source
 from kgen.ir.epilogue import epilogue
 from kgen.ir.op import Op, Slot
-from kgen.ir.program import Program, Step
+from kgen.ir.program import ROUNDER, Builder, Program, Step, Value
 from kgen.packing.offsets import Folding
-from kgen.spec.dtypes import F32, I32, I64, DType
+from kgen.spec.dtypes import F32, I32, DType
 
 # Arrays that `prepare` folds. No slot of a spec can have such a name.
 OFFSET, COLUMN_SUMS, W_ZERO_POINT = (Slot(f"folded {name}", I32, ("N",)) for name in ("offset", "sums", "zero"))
 
-_FIRST_EXTRA = 3
 
-
-def extra_slots(op: Op, folding: Folding | None) -> tuple[Slot, ...]:
-    """The slots after y. `folding` is None unless the op is a matmul of integers."""
+def extra_slots(op: Op, folding: Folding | None, is_folded: bool = True) -> tuple[Slot, ...]:
+    """What the epilogue reads. `folding` is None unless the sums are integers; `is_folded` says that `prepare` made
+    the offsets. The op's layouts are in M and N."""
     plan = epilogue(op)
     names = list(plan.program.loads if plan.program else ())
     folded = []
     if folding:
-        folded = [OFFSET, *[COLUMN_SUMS] * folding.x_zero_point, *[W_ZERO_POINT] * folding.row_sums]
+        folded = [OFFSET, *[COLUMN_SUMS] * folding.x_zero_point, *[W_ZERO_POINT] * folding.row_sums] * is_folded
         if folding.x_zero_point and op.x.zero_point:
             names.append(op.x.zero_point.name)
         if folding.wide_bias and plan.bias:
             names.append(plan.bias.name)
-    slots = (slot for slot in (*op.input_slots, *op.output_slots[1:]) if slot.name in names and slot != op.x.slot)
-    return (*folded, *slots)
+    return (*folded, *(slot for slot in op.input_slots if slot.name in names and slot != op.x.slot))
 
 
-@dataclass
-class CEpilogue:
-    """Statements by loop. They may read `m`, `n`, `count` and `width`, and a matmul's `sum[g]`."""
+def dense_epilogue(op: Op, isa: Isa, folding: Folding | None) -> Source:
+    code = _EpilogueLines(op, extra_slots(op, folding), is_dense=True, is_long=False)
+    if folding:
+        code.correct(folding, x_shift=0)
+    return code.source(isa, folding, gang=6 if isa.registers == 32 else 4)
 
-    slots: tuple[Slot, ...]
-    gang_axis: str  # along which the vectors of a gang, counted by `g`, follow one another
-    is_integer: bool = False  # the values are of 64 bits
-    pointers: list[str] = field(default_factory=list)
-    once: list[str] = field(default_factory=list)
-    each_column: list[str] = field(default_factory=list)
-    each_row: list[str] = field(default_factory=list)
-    each_element: list[str] = field(default_factory=list)
 
-    def level(self, axes: str) -> list[str]:
-        return {"": self.once, "N": self.each_column, "M": self.each_row, "MN": self.each_element}[axes]
+def strided_epilogue(op: Op, isa: Isa, folding: Folding, is_folded: bool, x_shift: int | None, is_long: bool) -> Source:
+    """`x_shift` is None if the zero points were taken off before the products. With `is_long`, sums have 64 bits."""
+    code = _EpilogueLines(op, extra_slots(op, folding, is_folded), is_dense=False, is_long=is_long)
+    if x_shift is not None:
+        code.correct(folding, 0 if is_folded else x_shift)
+    return code.source(isa, folding, gang=2 if code.is_integer else 4)
 
-    def define(self, name: str, axes: str, expression: str) -> str:
-        kind = printing.vector_type(self.is_integer)
-        if self.gang_axis not in axes:
-            self.level(axes).append(f"const {kind} {name} = {expression};")
-            return name
-        self.level(axes).append(f"{kind} {name}[GANG]; EACH {name}[g] = {expression};")
-        return f"{name}[g]"
 
-    def index(self, layout: tuple[str, ...]) -> str:
-        m, n = ("(m + g)", "n") if self.gang_axis == "M" else ("m", "n + g * LANES")
-        return {"": "0", "M": m, "N": n, "MN": f"{m} * width + {n}"}["".join(layout)]
+class _EpilogueLines:
+    """Statements by loop. They may read the row `m + g` of the tile, its column `n`, `count` and `sum[g]`."""
 
-    def pointer(self, slot: Slot, fixed: str = "") -> str:
-        index = fixed or (str(_FIRST_EXTRA + self.slots.index(slot)) if slot in self.slots else "SLOT_X")
-        name = f"slot{index}" if index.isdigit() else index[-1].lower()
-        line = f"void *const {name} = slots[{index}]; {printing.remark(slot.name)}"
+    def __init__(self, op: Op, slots: tuple[Slot, ...], is_dense: bool, is_long: bool) -> None:
+        self.op, self.slots, self.is_dense, self.is_long = op, slots, is_dense, is_long
+        program = epilogue(op).program
+        self.is_integer = program.is_integer if program else is_long or op.output.dtype != I32
+        self.sum_type, kind, load = ("uint64_t", "vl", "long_load") if is_long else ("uint32_t", "vu", "load")
+        self.pointers: list[str] = []
+        self.once: list[str] = []
+        self.each_column: list[str] = []
+        self.each_row = [f"{kind} sum[GANG]; EACH sum[g] = {load}(sums + (m + g) * sums_pitch);"]
+        self.each_element: list[str] = []
+        self.plain: list[str] = []  # what must hold for whole vectors to be read where they lie
+        self.sizes: set[int] = set()  # of the elements that are read or written as vectors
+
+    def source(self, isa: Isa, folding: Folding | None, gang: int) -> Source:
+        self.finish(bool(folding and folding.wide_bias))
+        op, kind = self.op, "epilogue" if self.is_dense else "igemm_epilogue"
+        layouts = (f"{slot.name}: {slot.dtype}[{', '.join(slot.layout)}]" for slot in (op.output.slot, *self.slots))
+        heading = ["Turns a tile of sums into outputs.", *layouts]
+        return kernel_unit([kind, shared_name(op), op.output.dtype], heading, isa, "epilogue", code=self, gang=gang)
+
+    def address(self, slot: Slot) -> tuple[str, str]:
+        """Of the vector or the element, and the bytes between its columns."""
+        size, first_extra = slot.dtype.size, 3 if self.is_dense else 5
+        index = str(first_extra + self.slots.index(slot)) if slot in self.slots else "SLOT_Y"
+        name, strides = f"slot{index}" if index.isdigit() else "y", f"args->strides[{index}]"
+        has_rows, has_columns, start = "M" in slot.layout, "N" in slot.layout, ""
+        if self.is_dense:
+            row, column = f"{size} * args->width" if has_columns else size, str(size)
+            start = f" + args->row * {name}_row" * has_rows + f" + args->column * {name}_column" * has_columns
+        else:
+            row, column = f"{strides}.row", f"is_plain ? {size} : " * has_rows + f"{strides}.lane"
+        line = f"uint8_t *const {name} = (uint8_t *)args->slots[{index}]{start}; {printing.remark(slot.name)}"
         if line not in self.pointers:
-            self.pointers.append(line)
-        return name
+            self.pointers += [f"const int64_t {name}_row = {row};"] * has_rows
+            self.pointers += [*[f"const int64_t {name}_column = {column};"] * has_columns, line]
+            self.plain += [f"{strides}.lane == {size}"] * (has_rows and has_columns)
+            self.sizes |= {size} if has_columns else set()
+        return name + f" + (m + g) * {name}_row" * has_rows + f" + n * {name}_column" * has_columns, f"{name}_column"
+
+    def vector(self, slot: Slot) -> str:
+        address, column = self.address(slot)
+        return f"gathered{slot.dtype.size}(spare, {address}, {column}, count)"
 
     def scalar(self, slot: Slot) -> str:
-        return printing.element(slot.dtype, self.pointer(slot), self.index(slot.layout))
+        return printing.element(slot.dtype, f"({self.address(slot)[0]})", "0")
 
     def read(self, slot: Slot) -> str:
         if "N" not in slot.layout:
             return printing.splat(self.scalar(slot), self.is_integer)
-        return printing.read(slot.dtype, self.pointer(slot), self.index(slot.layout), "count", self.is_integer)
+        return printing.read(slot.dtype, self.vector(slot), "0", "LANES", self.is_integer)
 
-    def integers(self, name: str, slot: Slot) -> str:
-        self.each_column.append(f"const vu {name} = (vu)read_f32({self.pointer(slot)}, n, count);")
+    def integers(self, name: str, slot: Slot, otherwise: str = "") -> str:
+        """One for each column: from the slot, or if that was not folded, from what pack_rhs left."""
+        self.each_column.append(f"const vu {name} = load({self.vector(slot) if slot in self.slots else otherwise});")
         return name
 
-    def run(self, op: Op, program: Program, total: str = "") -> str:
-        """Adds the program's steps, and returns the name of its result."""
-        by_name = {slot.name: slot for slot in (*op.input_slots, *op.output_slots[1:])}
+    def correct(self, folding: Folding, x_shift: int) -> None:
+        """Takes the zero points off the sums, by the terms that `fold_offsets` describes."""
+        zero_point = self.op.x.zero_point if folding.x_zero_point else None
+        zero = [f"(uint32_t){term}" for term in (zero_point and self.scalar(zero_point), x_shift) if term]
+        if OFFSET in self.slots:
+            self.each_row.append(f"EACH sum[g] += {self.integers('offset', OFFSET)};")
+        if zero:
+            sums = self.integers("column_sums", COLUMN_SUMS, "args->column_sums + n")
+            self.each_row.append(f"EACH sum[g] -= {sums} * ({' + '.join(zero)});")
+        if folding.row_sums:
+            w_zero = self.integers("w_zero_point", W_ZERO_POINT, "args->w_zero + n")
+            self.pointers.append("const uint8_t *const row_sums = args->row_sums;")
+            self.pointers.append("const int64_t row_sums_pitch = args->row_sums_pitch;")
+            self.each_row.append(f"EACH sum[g] -= {w_zero} * splat_word(row_sums + (m + g) * row_sums_pitch);")
 
+    def finish(self, has_wide_bias: bool) -> None:
+        op, plan = self.op, epilogue(self.op)
+        bias = self.integers("bias", plan.bias.slot) if has_wide_bias and plan.bias else None
+        if self.is_integer or self.is_long:
+            total = "sum[g]" if self.is_long else "to_long(sum[g])"
+            total = f"long_add({total}, to_long({bias}))" if bias else total
+            total = total if self.is_integer else f"long_to_float({total})"
+        elif plan.program is None:
+            self.write(f"(vf)saturated_sum(sum[g], {bias})" if bias else "(vf)sum[g]", F32)  # moves bits as they are
+            return
+        else:
+            total = f"wide_sum(sum[g], {bias})" if bias else "(vf)sum[g]" if op.sum_type == F32 else "to_float(sum[g])"
+        if plan.program and not self.is_dense and (shorter := _before_rounding(op, plan.program)):
+            bits = f"(vu){self.run(shorter, total)}"
+            if (zero := op.output.zero_point) and op.output.grid and not op.output.grid.zero_point_first:
+                bits += f" + to_integer({self.define('y_zero_point', ''.join(zero.layout), self.read(zero))})"
+            self.store(f"narrow{8 * op.output.dtype.size}(to, {bits});")
+            return
+        if plan.program:
+            total = self.run(plan.program, total)
+        elif op.output.dtype == I32:
+            total = f"long_min(long_max({total}, long_splat(INT32_MIN)), long_splat(INT32_MAX))"
+        self.write(total, op.output.dtype)
+
+    def define(self, name: str, axes: str, expression: str) -> str:
+        kind = printing.vector_type(self.is_integer)
+        lines = {"": self.once, "N": self.each_column, "M": self.each_row, "MN": self.each_element}[axes]
+        if "M" not in axes:
+            lines.append(f"const {kind} {name} = {expression};")
+            return name
+        lines.append(f"{kind} {name}[GANG]; EACH {name}[g] = {expression};")
+        return f"{name}[g]"
+
+    def run(self, program: Program, total: str) -> str:
+        by_name = {slot.name: slot for slot in self.slots}
         names: list[str] = []
-
-        def rendered(step: Step) -> str:
-            if step.primitive == "constant":
-                return printing.constant(step, self.is_integer)
-            if step.primitive == "load":
-                return self.read(by_name[str(step.detail)])
-            if step.primitive == "sum":
-                return total
-            return printing.applied(step.primitive, [names[argument] for argument in step.arguments], self.is_integer)
-
         for index, step in enumerate(program.steps):
-            names.append(self.define(f"t{index}", step.axes, rendered(step)))
+            if step.primitive == "constant":
+                text = printing.constant(step, self.is_integer)
+            elif step.primitive == "load":
+                text = self.read(by_name[str(step.detail)])
+            elif step.primitive == "sum":
+                text = total
+            else:
+                text = printing.applied(step.primitive, [names[at] for at in step.arguments], self.is_integer)
+            names.append(self.define(f"t{index}", step.axes, text))
         return names[-1]
 
-    def write(self, op: Op, value: str, dtype: DType) -> None:
-        y, at, grid = self.pointer(op.output.slot, "SLOT_Y"), self.index(("M", "N")), op.output.grid
-        line = printing.write(dtype, y, at, "count", value, self.is_integer, not grid or grid.saturate)
-        self.each_element.append(f"EACH {line}")
+    def write(self, value: str, dtype: DType) -> None:
+        grid = self.op.output.grid
+        self.store(printing.write(dtype, "to", "0", "LANES", value, self.is_integer, not grid or grid.saturate))
+
+    def store(self, line: str) -> None:
+        """`line` writes a whole vector at `to`."""
+        (address, column), size = self.address(self.op.output.slot), self.op.output.dtype.size
+        self.each_element += [
+            "EACH {",
+            f"    uint8_t *const at = {address}, *const to = {column} == {size} && count == LANES ? at : spare;",
+            f"    {line}",
+            f"    if ({column} != {size} || count != LANES) copy_apart{size}(at, {column}, spare, {size}, count);",
+            "}",
+        ]
 
 
-def matmul_code(op: Op, folding: Folding | None) -> CEpilogue:
-    plan = epilogue(op)
-    is_integer = plan.program.is_integer if plan.program else op.output.dtype == I64
-    code = CEpilogue(extra_slots(op, folding), "M", is_integer)
-    bias = None
-    if folding:
-        code.each_row.append(f"EACH sum[g] += {code.integers('offset', OFFSET)};")
-        if folding.x_zero_point and op.x.zero_point:
-            sums = code.integers("column_sums", COLUMN_SUMS)
-            code.each_row.append(f"EACH sum[g] -= {sums} * (uint32_t){code.scalar(op.x.zero_point)};")
-        if folding.row_sums:
-            zero = code.integers("w_zero_point", W_ZERO_POINT)
-            code.each_row.append(f"EACH sum[g] -= {zero} * splat_word(step->x + (r + g + 1) * step->x_bytes - 4);")
-        if folding.wide_bias and plan.bias:
-            bias = code.integers("bias", plan.bias.slot)
-    if is_integer:
-        total = f"long_add(to_long(sum[g]), to_long({bias}))" if bias else "to_long(sum[g])"
-        code.write(op, code.run(op, plan.program, total) if plan.program else total, op.output.dtype)
-    elif plan.program is None:
-        exact = f"saturated_sum(sum[g], {bias})" if bias else "sum[g]"
-        code.write(op, f"(vf){exact}", F32)  # which moves bits as they are
-    else:
-        total = f"wide_sum(sum[g], {bias})" if bias else "to_float(sum[g])" if folding else "(vf)sum[g]"
-        code.write(op, code.run(op, plan.program, total), op.output.dtype)
-    return code
+def _before_rounding(op: Op, program: Program) -> Program | None:
+    """For short codes that round half to even: the program up to where it has added ROUNDER.
+
+    The low bits of that float are the code less its zero point. Those of a NaN that arithmetic made are 0, which is
+    right too. So NaN is not tested for, unless one could come in with bits of its own. A grid that adds its
+    zero point before rounding leaves the whole code in those bits, and so always needs the test.
+    """
+    output, grid = op.output, op.output.grid
+    if not (grid and output.dtype.is_integer and output.dtype.size < 4 and not program.is_integer):
+        return None
+    if grid.rounding != "half_even" or not (output.zero_point or grid.low <= 0 <= grid.high):
+        return None
+    rounded = program.steps[-1].arguments[0]
+    assert program.steps[program.steps[rounded].arguments[1]].detail == ROUNDER
+    has_floats = op.sum_type == F32 or any(not tensor.dtype.is_integer for tensor in op.extras)
+    is_tested = has_floats or grid.zero_point_first
+    test = max(index for index, step in enumerate(program.steps) if step.primitive == "if_nan")
+    builder, values = Builder(), list[Value]()
+    for index, step in enumerate(program.steps):
+        moved: Step = replace(step, arguments=tuple(values[argument].index for argument in step.arguments))
+        values.append(values[step.arguments[0]] if index == test and not is_tested else builder.step(moved))
+    return builder.finish(values[rounded])

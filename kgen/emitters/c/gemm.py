@@ -1,21 +1,22 @@
-"""The units that a job is put together from. Each depends on as little as it can, so that ops share them."""
+"""The kernels of a dense GEMM. Each depends on as little as it can, so that ops share them."""
 
 import math
 from functools import cache, lru_cache
+from typing import Any
 
-from kgen.emitters.c import epilogue as c_epilogue
-from kgen.emitters.c.decoders import byte_decoder, float_decoder
+from kgen.emitters.c.decoders import byte_decoder, float_decoder, panel_heading
 from kgen.emitters.c.digits import carries
+from kgen.emitters.c.epilogue import dense_epilogue
 from kgen.emitters.c.isa import ISAS, Isa, RegisterTile
-from kgen.emitters.c.job import ALIGNMENT, MOST_THREADS
 from kgen.emitters.c.method import Blocks, Floats, Integers, Method, method_for
 from kgen.emitters.c.packing.formats import CHUNK, KR
+from kgen.emitters.c.records import ALIGNMENT, MOST_THREADS
 from kgen.emitters.c.strategy import BlockSums
-from kgen.emitters.c.unit import unit
+from kgen.emitters.c.unit import kernel_unit, unit
 from kgen.emitters.source import Source
 from kgen.ir.op import Op
 from kgen.packing.offsets import Folding
-from kgen.spec.dtypes import DType
+from kgen.spec.dtypes import I8, U8, DType
 
 _kept = lru_cache(maxsize=1024)
 
@@ -32,17 +33,19 @@ def matmul_sources(
 ) -> dict[str, Source]:
     """By the job's name for each function. `folding` is None unless the operands are integers."""
     method = method_for(op, isa, is_gemv)
-    code = c_epilogue.matmul_code(op, folding)
-    sources = {"finish": unit(f"finish_{op.output.dtype}", "Turns sums into outputs.", isa, "epilogue", code=code)}
+    sources = {"epilogue": dense_epilogue(op, isa, folding)}
     if not in_place:
-        sources["load"] = _load(method, op.x.dtype, op.x.compute_block, tile, bool(folding and folding.row_sums))
+        sources["pack_lhs"] = _pack_lhs(
+            method, op.x.dtype, op.x.compute_block, tile, bool(folding and folding.row_sums)
+        )
     if isinstance(method, Integers):
-        return sources | {"multiply": _integer_tile(method, tile)}
+        return sources | {"microkernel": _integer_microkernel(isa, tile)}
     label = op.format.name if op.format else op.w.dtype.name
     if is_gemv:
-        return sources | {"multiply": _weights(method, label, tile, is_gemv=True)}
-    shared = _block_tile(method.strategy.sums, isa, tile) if isinstance(method, Blocks) else _float_tile(isa, tile)
-    return sources | {"decode": _weights(method, label, tile, is_gemv=False), "multiply": shared}
+        return sources | {"microkernel": _weights(method, label, tile, is_gemv=True)}
+    sums = method.strategy.sums if isinstance(method, Blocks) else None
+    shared = _block_microkernel(sums, isa, tile) if sums else _float_microkernel(isa, tile)
+    return sources | {"pack_rhs": _weights(method, label, tile, is_gemv=False), "microkernel": shared}
 
 
 def _size(tile: RegisterTile, isa: Isa) -> str:
@@ -50,45 +53,61 @@ def _size(tile: RegisterTile, isa: Isa) -> str:
 
 
 @_kept
-def _load(method: Method, dtype: DType, block: int, tile: RegisterTile, row_sums: bool) -> Source:
+def _pack_lhs(method: Method, dtype: DType, block: int, tile: RegisterTile, row_sums: bool) -> Source:
     isa = method.isa
     if isinstance(method, Integers):
-        flags = {"flip": bool(method.x_shift), "words": not isa.has_dot, "row_sums": row_sums}
-        return unit(f"load_{dtype}", "Readies rows of integers.", isa, "integer_pack_lhs", **flags)
-    context = {"dtype": dtype, "block": block, "tile": tile}
+        flags = {"flip": bool(method.x_shift), "widens": not isa.has_dot, "row_sums": row_sums}
+        heading = [f"Packs rows of x: {dtype}[M, K]."]
+        return kernel_unit(["pack_lhs", dtype, *["sums"] * row_sums], heading, isa, "integer_pack_lhs", **flags)
+    context: dict[str, Any] = {"dtype": dtype, "block": block, "tile": tile}
+    words = ["pack_lhs", dtype, *[f"block{block}"] * bool(block)]
+    heading = [f"Packs rows of x: {dtype}[M, K]{f', quantized to int8 in blocks of {block}' * bool(block)}."]
     if isinstance(method, Floats):
-        return unit(f"load_{dtype}_rows{tile.rows}", "Readies rows as float32.", isa, "float_pack_lhs", **context)
-    name, summary = f"quantize_{dtype}_block{block}_rows{tile.rows}", "Quantizes rows to int8."
-    return unit(
-        name, summary, isa, "block_pack_lhs", sums=method.strategy.sums, lowest=method.strategy.lowest, **context
-    )
+        return kernel_unit([*words, "f32", f"mr{tile.rows}"], heading, isa, "float_pack_lhs", **context)
+    context |= {"sums": method.strategy.sums, "lowest": method.strategy.lowest}
+    return kernel_unit([*words, "i8", f"mr{tile.rows}"], heading, isa, "block_pack_lhs", **context)
 
 
 @_kept
-def _integer_tile(method: Integers, tile: RegisterTile) -> Source:
-    name = f"tile_integer_{_size(tile, method.isa)}"
-    return unit(name, "Multiplies bytes exactly.", method.isa, "integer_tile", tile=tile, products=method.products)
+def _integer_microkernel(isa: Isa, tile: RegisterTile) -> Source:
+    x_type = I8 if isa.signed_dot else U8
+    heading = [
+        "Multiplies bytes exactly, into 32-bit sums.",
+        f"x: rows of {x_type}{'' if isa.has_dot else ', widened to 16 bits'}",
+        f"w: i8[panel][K group][{isa.lanes} columns][{KR}]",
+    ]
+    context = {"loader": "strided", "tile": tile, "products": "bytes" if isa.has_dot else "words"}
+    return kernel_unit(["gemm", f"{x_type}i8", _size(tile, isa)], heading, isa, "microkernel", **context)
+
+
+@_kept
+def _float_microkernel(isa: Isa, tile: RegisterTile) -> Source:
+    heading = [
+        "Multiplies packed activations by decoded weights.",
+        f"x: f32[chunk of K][{tile.rows} rows][{CHUNK}]",
+        f"w: f32[K][{tile.panels * isa.lanes} columns]",
+    ]
+    context = {"loader": "packed", "tile": tile, "products": "floats"}
+    return kernel_unit(["gemm", "f32", _size(tile, isa)], heading, isa, "microkernel", **context)
 
 
 def _unrolling(sums: BlockSums) -> dict[str, int]:
-    """The K groups of a piece, and the pieces, that one turn of a loop takes: a chunk, where they divide so."""
-    run = max(run for run in range(1, 9) if sums.piece // KR % run == 0 and run % sums.products.run == 0)
-    return {"run": run, "turn": math.gcd(CHUNK, sums.block) // sums.piece if CHUNK % sums.piece == 0 else 1}
+    """The K groups of a sub-block, and the sub-blocks, that one turn of a loop takes: a chunk, where they divide so."""
+    run = max(run for run in range(1, 9) if sums.sub_block // KR % run == 0 and run % sums.products.run == 0)
+    return {"run": run, "turn": math.gcd(CHUNK, sums.block) // sums.sub_block if CHUNK % sums.sub_block == 0 else 1}
 
 
 @_kept
-def _block_tile(sums: BlockSums, isa: Isa, tile: RegisterTile) -> Source:
-    name, summary = f"tile_piece{sums.piece}_{_size(tile, isa)}", "Multiplies decoded bytes by int8 activations."
-    return unit(name, summary, isa, "block_tile", tile=tile, sums=sums, is_gemv=False, **_unrolling(sums))
-
-
-@_kept
-def _float_tile(isa: Isa, tile: RegisterTile) -> Source:
-    return unit(f"tile_float_{_size(tile, isa)}", "Multiplies decoded floats.", isa, "float_tile", tile=tile)
+def _block_microkernel(sums: BlockSums, isa: Isa, tile: RegisterTile) -> Source:
+    words = ["gemm", "i8", f"block{sums.sub_block}", _size(tile, isa)]
+    heading = ["Multiplies int8 activations (x_record) by weights that were decoded to bytes (rhs_block_record)."]
+    return kernel_unit(
+        words, heading, isa, "block_microkernel", tile=tile, sums=sums, is_gemv=False, **_unrolling(sums)
+    )
 
 
 def _is_spread(method: Blocks | Floats, tile: RegisterTile, is_gemv: bool) -> bool:
-    """Whether digits go through memory. Otherwise a whole record is written out, which suits only short kernels."""
+    """Whether digits go through memory. Otherwise a super-block is written out, which suits only short kernels."""
     is_long = isinstance(method, Floats) or (is_gemv and (tile.rows > 3 or method.isa.registers < 32))
     return method.layout.digits is not None and is_long
 
@@ -96,17 +115,18 @@ def _is_spread(method: Blocks | Floats, tile: RegisterTile, is_gemv: bool) -> bo
 @_kept
 def _weights(method: Blocks | Floats, label: str, tile: RegisterTile, is_gemv: bool) -> Source:
     """A kernel that reads packed weights: into an RHS block, or straight into the products of a few rows."""
-    kind = "bytes" if isinstance(method, Blocks) else "floats"
-    name = f"gemv_{label}_{kind}_rows{tile.rows}" if is_gemv else f"decode_{label}_{kind}"
-    summary = f"Decodes {label} to {kind}{', and multiplies them at once' if is_gemv else ''}."
+    isa, kind = method.isa, "i8" if isinstance(method, Blocks) else "f32"
+    words = ["gemv" if is_gemv else "pack_rhs", label, kind, _size(tile, isa)]
+    summary = f"Decodes {label} to {kind}{', and multiplies it at once' if is_gemv else ', into an RHS block'}."
+    heading = [summary, panel_heading(method.layout)]
     context = {"tile": tile, "layout": method.layout, "is_gemv": is_gemv}
     context["is_spread"] = _is_spread(method, tile, is_gemv)
     if method.layout.digits:
         context["carries"] = carries(method.layout.digits, method.isa)
     if isinstance(method, Floats):
-        template, chains = "float_gemv" if is_gemv else "float_decode", max(1, 4 // tile.rows)
-        return unit(name, summary, method.isa, template, decoder=float_decoder(method), chains=chains, **context)
+        template, chains = "float_gemv" if is_gemv else "float_pack_rhs", max(1, 4 // tile.rows)
+        return kernel_unit(words, heading, isa, template, decoder=float_decoder(method), chains=chains, **context)
     strategy = method.strategy
     context |= {"decoder": byte_decoder(strategy), "strategy": strategy, "sums": strategy.sums}
-    template = "block_tile" if is_gemv else "block_decode"
-    return unit(name, summary, method.isa, template, **_unrolling(strategy.sums), **context)
+    template = "block_microkernel" if is_gemv else "block_pack_rhs"
+    return kernel_unit(words, heading, isa, template, **_unrolling(strategy.sums), **context)

@@ -1,20 +1,20 @@
-"""The units of a contraction or a convolution. None depends on a size, and only `finish` depends on the fusion."""
+"""The kernels of an implicit GEMM. None depends on a size, and only the epilogue depends on the fusion."""
 
 import itertools
 from collections.abc import Iterator
 from dataclasses import replace
 from functools import lru_cache
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-from kgen.emitters.c import iterator_record as iterator
-from kgen.emitters.c.igemm_epilogue import finish_code
+from kgen.emitters.c.epilogue import extra_slots, strided_epilogue
 from kgen.emitters.c.igemm_method import SLIDES, TILE_ROWS, IgemmArithmetic, arithmetic_for
-from kgen.emitters.c.igemm_record import OUTER_AXES, IgemmAxis, IgemmLoops
-from kgen.emitters.c.isa import Isa
-from kgen.emitters.c.unit import unit
+from kgen.emitters.c.isa import Isa, RegisterTile
+from kgen.emitters.c.records import OUTER_AXES
+from kgen.emitters.c.unit import kernel_unit
 from kgen.emitters.source import Source
+from kgen.ir.axes import as_matmul
 from kgen.ir.epilogue import epilogue
-from kgen.ir.op import Op
+from kgen.ir.op import Op, Slot
 from kgen.packing.offsets import Folding, usual_folding
 from kgen.spec.dtypes import F32, DType
 
@@ -22,7 +22,7 @@ _kept = lru_cache(maxsize=1024)
 
 
 class _IgemmOperand(NamedTuple):
-    """How stored elements become those of words, in C."""
+    """How stored elements become those of K groups, in C."""
 
     stored: str
     element: str
@@ -58,47 +58,44 @@ def _operand(arithmetic: IgemmArithmetic, dtype: DType, element: DType, shift: i
     )
 
 
-def _unit(name: str, summary: str, isa: Isa, template: str, **context: Any) -> Source:
-    return unit(f"igemm_{name}", summary, isa, f"igemm_{template}", outer_axes=OUTER_AXES, **context)
+@_kept
+def _loops(isa: Isa, k_group_bytes: int, kr: int, summed: DType | None, transposes: bool) -> Source:
+    words = ["igemm_loops", f"kr{kr}", *["row_sums"] * bool(summed), *["transposing"] * transposes]
+    context = {"k_group_bytes": k_group_bytes, "kr": kr, "summed": summed and _c_type(summed), "transposes": transposes}
+    heading = ["The loops around the kernels of an implicit GEMM."]
+    return kernel_unit(words, heading, isa, "igemm_each", outer_axes=OUTER_AXES, tile_rows=TILE_ROWS[0], **context)
 
 
 @_kept
-def _each(isa: Isa, word_bytes: int, word_elements: int, summed: DType | None, turns: bool) -> Source:
-    context = {"axis_fields": IgemmAxis._fields, "loop_fields": IgemmLoops._fields, "tile_rows": TILE_ROWS[0]}
-    words = {"word_bytes": word_bytes, "word_elements": word_elements, "summed": summed and _c_type(summed)}
-    return _unit(
-        "loops",
-        "The loops of a contraction or a convolution.",
-        isa,
-        "each",
-        turns=turns,
-        iterator=iterator,
-        **context,
-        **words,
-    )
-
-
-@_kept
-def _tile(arithmetic: IgemmArithmetic) -> Source:
+def _microkernel(arithmetic: IgemmArithmetic) -> Source:
+    isa, types = arithmetic.isa, "".join(dict.fromkeys(map(str, (arithmetic.x_element, arithmetic.w_element))))
+    nr, kr = arithmetic.most_panels * isa.lanes, arithmetic.word_elements
+    layout = f"w: {arithmetic.w_element}[K group][at most {nr} columns][{kr}]"
     if slide := arithmetic.slide:
-        name, summary = f"slide_{arithmetic.kind}_{slide.taps}_by_{slide.stride}", "Slides a depthwise window along x."
-        return _unit(name, summary, arithmetic.isa, "slide", arithmetic=arithmetic)
-    name = f"tile_{arithmetic.kind}{'_depthwise' * arithmetic.is_depthwise}{'_bf16' * arithmetic.has_half_weights}"
-    summary = "Multiplies words of x, wherever they lie, by an RHS block of weights."
-    order = arithmetic.channel_lanes if arithmetic.is_depthwise and not arithmetic.is_centred else None
-    return _unit(name, summary, arithmetic.isa, "tile", arithmetic=arithmetic, order=order, tile_rows=TILE_ROWS)
+        words = ["dwconv", types, f"taps{slide.taps}", f"stride{slide.stride}", f"1x{nr}"]
+        heading = ["Slides a depthwise window along x.", layout]
+        return kernel_unit(words, heading, isa, "igemm_slide", arithmetic=arithmetic)
+    context = {
+        "loader": "indirect",
+        "arithmetic": arithmetic,
+        "products": {4: "bytes", 2: "words"}.get(kr, arithmetic.kind),
+        "tile": RegisterTile(TILE_ROWS[0], arithmetic.most_panels * arithmetic.word_bytes // 4),
+        "tile_rows": TILE_ROWS,
+        "order": arithmetic.channel_lanes if arithmetic.is_depthwise and not arithmetic.is_centred else None,
+    }
+    words = ["dwconv" if arithmetic.is_depthwise else "igemm", types, f"{TILE_ROWS[0]}x{nr}"]
+    heading = [f"Multiplies x: {arithmetic.x_element}, wherever its K groups lie, by an RHS block.", layout]
+    return kernel_unit(words, heading, isa, "microkernel", **context)
 
 
 @_kept
-def _reader(template: str, arithmetic: IgemmArithmetic, dtype: DType) -> Source:
-    if template == "decode":
-        summary = "Packs weights that came with the call."
-        operand = _operand(arithmetic, dtype, arithmetic.w_element, arithmetic.w_shift(dtype))
+def _packer(role: str, arithmetic: IgemmArithmetic, dtype: DType) -> Source:
+    if role == "pack_rhs":
+        summary, element, shift = "Packs weights that came with the call.", arithmetic.w_element, arithmetic.w_shift
     else:
-        summary = "Copies a line of x, with its padding."
-        operand = _operand(arithmetic, dtype, arithmetic.x_element, arithmetic.x_shift(dtype))
-    name = f"{template}_{dtype}_{arithmetic.kind}"
-    return _unit(name, summary, arithmetic.isa, template, arithmetic=arithmetic, dtype=dtype, operand=operand)
+        summary, element, shift = "Copies a line of x, with its padding.", arithmetic.x_element, arithmetic.x_shift
+    context = {"arithmetic": arithmetic, "dtype": dtype, "operand": _operand(arithmetic, dtype, element, shift(dtype))}
+    return kernel_unit(["igemm", role, dtype, element], [summary], arithmetic.isa, f"igemm_{role}", **context)
 
 
 @_kept
@@ -106,21 +103,25 @@ def product_sources(
     op: Op, arithmetic: IgemmArithmetic, folding: Folding, is_packed: bool, in_place: bool = False, turns: bool = False
 ) -> dict[str, Source]:
     """By the job's name for each function."""
-    isa, is_long = arithmetic.isa, arithmetic.kind == "longs"
-    code = finish_code(op, arithmetic, folding, is_packed and not arithmetic.is_centred)
-    context = {"code": code, "sizes": sorted(code.sizes), "is_long": is_long, "gang": 2 if code.is_integer else 4}
+    isa, is_folded = arithmetic.isa, is_packed and not arithmetic.is_centred
+    x_shift = None if arithmetic.is_centred else arithmetic.x_shift(op.x.dtype)
     summed = arithmetic.x_element if folding.row_sums else None
     sources = {
-        "each": _each(isa, arithmetic.word_bytes, arithmetic.word_elements, summed, turns),
-        "multiply": _tile(arithmetic),
-        "finish": _unit(f"finish_{op.output.dtype}", "Turns sums into outputs.", isa, "epilogue", **context),
+        "run": _loops(isa, arithmetic.word_bytes, arithmetic.word_elements, summed, turns),
+        "microkernel": _microkernel(arithmetic),
+        "epilogue": strided_epilogue(as_matmul(op), isa, folding, is_folded, x_shift, arithmetic.kind == "longs"),
     }
     plain = replace(arithmetic, is_depthwise=False, has_half_weights=False, slide=None)
     if not in_place:
-        sources["load"] = _reader("pack_lhs", plain, op.x.dtype)
+        sources["pack_lhs"] = _packer("pack_lhs", plain, op.x.dtype)
     if not is_packed:
-        sources["decode"] = _reader("decode", plain, op.w.dtype)
+        sources["pack_rhs"] = _packer("pack_rhs", plain, op.w.dtype)
     return sources
+
+
+def finish_slots(op: Op, folding: Folding, is_folded: bool) -> tuple[Slot, ...]:
+    """What the epilogue reads, with layouts in M and N."""
+    return extra_slots(as_matmul(op), folding, is_folded)
 
 
 def unfolded(op: Op, arithmetic: IgemmArithmetic) -> Folding:
@@ -155,4 +156,4 @@ def every_product_source(op: Op, isa: Isa) -> Iterator[Source]:
         for folding, turns in itertools.product(_foldings(op, arithmetic, is_packed), (False, True)):
             yield from product_sources(op, arithmetic, folding, is_packed, False, turns).values()
         if is_depthwise and not arithmetic.is_centred:
-            yield from (_tile(replace(arithmetic, slide=slide)) for slide in SLIDES)
+            yield from (_microkernel(replace(arithmetic, slide=slide)) for slide in SLIDES)

@@ -6,16 +6,15 @@ from typing import NamedTuple
 
 from kgen.emitters.c.igemm_loops import ImplicitGemm
 from kgen.emitters.c.igemm_method import TILE_ROWS
-from kgen.emitters.c.job import Job, aligned
-from kgen.ir.problem import MAX_AXES, Choice
+from kgen.emitters.c.records import OUTER_AXES, IgemmAxis, IgemmJob, Job, JobKind, SlotStrides, aligned
+from kgen.ir.problem import Choice
 
-OUTER_AXES = MAX_AXES - 3
 _DEPTH = 128  # words of an RHS block that stay in the first-level cache. A float sum starts afresh this often
 _PASS_VECTORS = 384  # of sums, which stay in that cache too
 _TASK_NANOSECONDS = 1000
 
 
-class SlotStrides(NamedTuple):
+class ByteStrides(NamedTuple):
     """Where a slot's elements lie, in bytes."""
 
     size: int = 0  # of an element
@@ -26,68 +25,20 @@ class SlotStrides(NamedTuple):
     channel: int = 0
 
 
-class IgemmAxis(NamedTuple):
-    """Depth, height or width: its Window, its Span, and then how it is cut."""
-
-    size: int
-    taps: int
-    stride: int
-    dilation: int
-    before: int
-    input_dilation: int
-    total: int
-    phases: int
-    shift: int
-    output_tile: int
-    output_tiles: int
-    is_by_tap: int  # the input tile has what each tap reads in turn, as windows lie far apart; else one span of x
-    pitch: int  # bytes between neighbours in the input tile
-    output_step: int  # bytes between the windows of neighbouring outputs, in the input tile or in x
-    tap_step: int
-
-
-class IgemmLoops(NamedTuple):
-    """In native code this is followed by the sizes of the outer axes, three IgemmAxis, and the steps of each slot."""
-
-    slots: int
-    channels: int  # of a pixel in the input tile
-    copies: int  # of each
-    rhs_blocks: int
-    rhs_block_panels: int
-    panel_bytes: int
-    words: int
-    run_words: int
-    run_elements: int
-    run_taps: int  # along the width
-    word_step: int
-    depth: int
-    pass_rows: int
-    column_step: int  # in the input tile; 0 unless the convolution is depthwise
-    is_linear: int  # all rows of an output tile are evenly spaced in each slot that the epilogue touches
-    # Offsets in a thread's scratch. The addresses of the slots come first.
-    word_table: int
-    row_table: int
-    row_sums: int
-    column_sums: int
-    sums: int
-    rhs_block: int
-    input_tile: int
-
-
-def _lane(slot: int, steps: SlotStrides) -> int:
+def _lane(slot: int, steps: ByteStrides) -> int:
     """The bytes between elements that kernels would have side by side."""
     return steps.column if slot else steps.channel
 
 
-def transposed(product: ImplicitGemm, slots: Sequence[SlotStrides]) -> list[bool]:
+def transposed(product: ImplicitGemm, slots: Sequence[ByteStrides]) -> list[bool]:
     """Which slots have their rows side by side instead, as channels-first tensors do, and are transposed in scratch."""
     found = [
         steps.rows[2] == steps.size and _lane(slot, steps) not in (0, steps.size) for slot, steps in enumerate(slots)
     ]
-    return [found[0] and not product.in_place, False, found[2], False, False, False, *found[6:]]
+    return [found[0] and not product.in_place, False, found[2], False, False, *found[5:]]
 
 
-def _axes(product: ImplicitGemm, output_tile: Sequence[int], x: SlotStrides) -> list[IgemmAxis]:
+def _axes(product: ImplicitGemm, output_tile: Sequence[int], x: ByteStrides) -> list[IgemmAxis]:
     axes, pitch, extents = list[IgemmAxis](), product.pixel_bytes, product.extents(output_tile)
     for place in (2, 1, 0):
         w, count, (extent, is_by_tap) = product.windows[place], output_tile[place], extents[place]
@@ -113,13 +64,8 @@ def _task_items(product: ImplicitGemm, output_tile: Sequence[int], items: int, t
     return -(-share // max(1, share // min(repaying, 4 * product.rhs_blocks)))
 
 
-def product_job(
-    product: ImplicitGemm, choice: Choice, slots: Sequence[SlotStrides], most_threads: int
-) -> tuple[Job, list[int]]:
-    """The job, and the numbers of its record.
-
-    `slots` are x, the weights, y, the record, the zero points of x and of the weights, and what the epilogue reads.
-    """
+def product_job(product: ImplicitGemm, choice: Choice, slots: Sequence[ByteStrides], most_threads: int) -> Job:
+    """`slots` are x, the weights, y, the zero points of x and of the weights, and what the epilogue reads."""
     arithmetic, output_tile = product.arithmetic, (1, choice["output_tile_h"], choice["output_tile_w"])
     rows, words, width = math.prod(output_tile), product.words, product.panels * arithmetic.isa.lanes
     passes = max(1, -(-words // _DEPTH))
@@ -133,23 +79,26 @@ def product_job(
         return used - aligned(size)
 
     word_step = slots[0].channel if product.in_place and arithmetic.is_centred else arithmetic.word_bytes
-    loops = IgemmLoops(
-        slots=len(slots),
+    loops = IgemmJob(
+        n=product.n,
+        outer=(*(1,) * (OUTER_AXES - len(product.outer)), *product.outer),
+        axes=tuple(_axes(product, output_tile, slots[0])),
+        slot_count=len(slots),
         channels=product.pixel_channels,
         copies=product.copies,
         rhs_blocks=product.rhs_blocks,
         rhs_block_panels=product.panels,
         panel_bytes=arithmetic.panel_bytes,
-        words=words,
-        run_words=product.run_words,
+        k_groups=words,
+        run_groups=product.run_words,
         run_elements=product.run_taps * product.channels,
         run_taps=product.run_taps,
-        word_step=word_step,
-        depth=depth,
+        k_step=word_step,
+        kc=depth,
         pass_rows=pass_rows,
         column_step=arithmetic.x_element.size * arithmetic.is_depthwise,
         is_linear=all(steps.rows[1] == output_tile[2] * steps.rows[2] for steps in slots[2:]),
-        word_table=room(8 * (product.taps if arithmetic.slide else words)),
+        k_table=room(8 * (product.taps if arithmetic.slide else words)),
         row_table=room(8 * (rows + TILE_ROWS[0])),
         row_sums=room(4 * rows),
         column_sums=room(8 * width),
@@ -161,20 +110,18 @@ def product_job(
             else product.input_tile_bytes(output_tile) + arithmetic.word_bytes * arithmetic.isa.lanes
         ),
     )
-    numbers = [*loops, *(1,) * (OUTER_AXES - len(product.outer)), *product.outer]
-    numbers += (number for axis in _axes(product, output_tile, slots[0]) for number in axis)
     for slot, (steps, is_transposed) in enumerate(zip(slots, transposed(product, slots), strict=True)):
         size, offset, outer, along, column, channel = steps
         row = size * (width if slot else product.pixel_channels)
         copy = is_transposed and room(row * (pass_rows if slot else product.extents(output_tile)[2][0]))
         seen = (row, size) if is_transposed else (along[2], _lane(slot, steps))
-        numbers += (size, offset, *(0,) * (OUTER_AXES - len(outer)), *outer, *along, column, channel, copy, *seen)
+        outer = (*(0,) * (OUTER_AXES - len(outer)), *outer)
+        loops.strides[slot] = SlotStrides(size, offset, outer, along, column, channel, copy, *seen)
 
     threads, items = (
         choice["threads"],
         math.prod(product.outer) * product.output_tiles(output_tile) * product.rhs_blocks,
     )
-    m, k = math.prod(product.outputs), product.taps * product.channels
     spare = (most_threads - threads) * used  # for the threads of a larger batch, so that one workspace serves all
     task_items = _task_items(product, output_tile, items, threads)
-    return Job(m, product.n, k, threads, used, items=items, task_items=task_items, loaded_bytes=spare), numbers
+    return Job(JobKind.IGEMM, 0, threads, used, spare, items, task_items, rounds=1, igemm=loops)

@@ -1,13 +1,12 @@
 """The units of a map, a reduce or a pool: the iterator that all share, and the op's own kernel for a tile."""
 
-import dataclasses
 from dataclasses import dataclass, field
 from functools import cache, lru_cache
 
 from kgen.emitters.c import iterator_record as iterator
 from kgen.emitters.c import printing
 from kgen.emitters.c.isa import Isa
-from kgen.emitters.c.unit import unit
+from kgen.emitters.c.unit import kernel_unit
 from kgen.emitters.source import Source
 from kgen.ir.op import Op, Slot
 from kgen.ir.passes import Pass, Reduction, as_nest, as_pool, operand_slots, passes_of
@@ -18,12 +17,11 @@ from kgen.spec.dtypes import I8, I64, U8
 _LONG_PROGRAM = 160  # steps. A gang of such a program would only spill, and take long to compile
 _AHEAD_BYTES = 2048  # a program fills the processor's window, which then sees too few loads to hide their wait
 _SUMMARIES = {"map": "A tile of a map.", "reduce": "Some rows of a reduce.", "pool": "Part of a line of a pool."}
-_TEMPLATES = {"map": "map_tile", "reduce": "reduce_tile", "pool": "pool_tile"}
 
 
 def iterated_sources(op: Op, isa: Isa, is_pooled: bool = False) -> dict[str, Source]:
     """By the job's name for each function. With `is_pooled` the op is from `as_pool`, and sums in a reduce's order."""
-    return {"each": _iterator(isa)} | ({"finish": _kernel(op, isa, is_pooled)} if passes_of(op).passes else {})
+    return {"run": _iterator(isa)} | ({"kernel": _kernel(op, isa, is_pooled)} if passes_of(op).passes else {})
 
 
 def every_iterated_source(op: Op, isa: Isa) -> list[Source]:
@@ -36,16 +34,8 @@ def every_iterated_source(op: Op, isa: Isa) -> list[Source]:
 
 @cache
 def _iterator(isa: Isa) -> Source:
-    def members(record: type) -> list[str]:
-        return [f.name + f"[{MAX_AXES}]" * (f.type is not int) for f in dataclasses.fields(record)]
-
-    records = {
-        name: members(record)
-        for name, record in vars(iterator).items()
-        if name in ("Head", "IteratorWindow", "IteratorOperand")
-    }
-    summary = "Iterates over the tiles of a map, a reduce or a pool."
-    return unit("iterator", summary, isa, "iterator", records=records, iterator=iterator, axes=MAX_AXES)
+    heading = ["Iterates over the tiles of a map, a reduce or a pool."]
+    return kernel_unit(["iterator"], heading, isa, "iterator", iterator=iterator, axes=MAX_AXES)
 
 
 @lru_cache(maxsize=1024)
@@ -60,14 +50,14 @@ def _kernel(op: Op, isa: Isa, is_pooled: bool) -> Source:
         "has_parts": passes.has_parts,
         "is_pooled": is_pooled,
         "sizes": (op.x.dtype.size, op.output.dtype.size * (op.output.name in passes.streamed)),
-        "streams": [(i, slot.dtype.size) for i, slot in enumerate(operand_slots(op)) if slot and _is_stream(op, slot)],
+        "streams": [(i, slot.dtype.size) for i, slot in enumerate(operand_slots(op)) if _is_stream(op, slot)],
         "ahead_bytes": _AHEAD_BYTES,
         "partial_sums": PARTIAL_SUMS,
         "iterator": iterator,
     }
-    return unit(
-        f"{op.kind}_{op.x.dtype}_to_{op.output.dtype}", _SUMMARIES[op.kind], isa, _TEMPLATES[op.kind], **context
-    )
+    layouts = (f"{slot.name}: {slot.dtype}[{', '.join(slot.layout)}]" for slot in operand_slots(op))
+    words = [*dict.fromkeys([op.kind, op.name]), op.x.dtype, op.output.dtype]
+    return kernel_unit(words, [_SUMMARIES[op.kind], *layouts], isa, f"{op.kind}_tile", **context)
 
 
 def _is_stream(op: Op, slot: Slot) -> bool:
@@ -130,11 +120,11 @@ class _PassRenderer:
         """To the slot's row."""
         place = self.slots.index(slot)
         self.declare(
-            self.loops.once, f"uint8_t *const slot{place} = (uint8_t *)slots[{place}]; {printing.remark(slot.name)}"
+            self.loops.once, f"uint8_t *const slot{place} = operands[{place}].at; {printing.remark(slot.name)}"
         )
         if not slot.layout and slot not in self.op.output_slots:
             return f"slot{place}"
-        self.declare(self.loops.once, f"const int64_t pitch{place} = lies[{2 * place}];")
+        self.declare(self.loops.once, f"const int64_t pitch{place} = operands[{place}].pitch;")
         self.declare(self.loops.each_row, f"uint8_t *const row{place} = slot{place} + r * pitch{place};")
         return f"row{place}"
 
@@ -149,7 +139,7 @@ class _PassRenderer:
             return "tap", "g * LANES"
         pointer, place, at = self.pointer(slot), self.slots.index(slot), "n"
         if slot != self.op.x.slot:
-            self.declare(self.loops.once, f"const int64_t moves{place} = lies[{2 * place + 1}];")
+            self.declare(self.loops.once, f"const int64_t moves{place} = operands[{place}].moves;")
             at = f"(n & moves{place})"
         return pointer, f"{at} + g * LANES"
 
@@ -191,8 +181,8 @@ class _PassRenderer:
         """Stores a value for a later pass, or fetches it."""
         place, long = self.kept.index(index), "long_" * self.is_integer
         row = f"(r * {len(self.kept)} + {place}) * kept_pitch + LANES"
-        self.declare(self.loops.once, "const int64_t kept_pitch = step->depth;")
-        self.declare(self.loops.once, f"uint8_t *const kept = (uint8_t *)step->sums + {iterator.PARTIAL_BYTES};")
+        self.declare(self.loops.once, "const int64_t kept_pitch = args->kept_pitch;")
+        self.declare(self.loops.once, f"uint8_t *const kept = args->scratch + {iterator.PARTIAL_BYTES};")
         self.declare(self.loops.each_row, f"const int64_t kept{place} = {row};")
         arguments, kind = f"kept, kept{place} + n + g * LANES, LANES", "i64" if self.is_integer else "f32"
         return f"{long}write_{kind}({arguments}, {value});" if value else f"{long}read_{kind}({arguments})"
@@ -207,11 +197,11 @@ class _PassRenderer:
             case "constant":
                 return printing.constant(step, self.is_integer)
             case "load":
-                return self.load(next(slot for slot in self.slots if slot and slot.name == step.detail))
+                return self.load(next(slot for slot in self.slots if slot.name == step.detail))
             case "reduced":
                 return "total[g]" if is_pool else printing.splat(f"reduced{step.detail}[r]", self.is_integer)
             case "count":
-                return printing.splat("line[3 * r + 2]" if is_pool else "columns", self.is_integer)
+                return printing.splat("pool_rows[r].count" if is_pool else "columns", self.is_integer)
             case "position":
                 return f"{'to_long' if self.is_integer else 'to_float'}(counted_from(n + g * LANES))"
         return printing.applied(step.primitive, [self.names[argument] for argument in step.arguments], self.is_integer)
@@ -274,4 +264,4 @@ class _PassRenderer:
             self.loops.each_element.append(f"EACH {line}")
         else:
             line = printing.write(slot.dtype, pointer, "0", "1", value, self.is_integer, saturates)
-            self.loops.each_row.append(f"if (!step->column) {line}")
+            self.loops.each_row.append(f"if (!args->column) {line}")

@@ -8,15 +8,10 @@ from kgen.emitters.c.iterator_record import (
     PARTIAL_BYTES,
     PIECE_BYTES,
     REDUCED_ROWS,
-    Head,
-    IteratorOperand,
-    IteratorPlan,
-    IteratorWindow,
-    Way,
-    Work,
+    job_of,
     parts,
 )
-from kgen.emitters.c.job import aligned
+from kgen.emitters.c.records import IteratorJob, IteratorOperand, IteratorWindow, Job, Way, Work, aligned
 from kgen.ir.epilogue import epilogue
 from kgen.ir.op import Op, Slot
 from kgen.ir.passes import as_nest, as_pool, operand_slots, passes_of
@@ -48,7 +43,7 @@ def nanoseconds(op: Op, problem: Problem, isa: Isa) -> float:
     return elements * ((4 + steps) / (12 * isa.lanes) + (op.x.dtype.size + op.output.dtype.size) / 80)
 
 
-def iterator_for(op: Op, problem: Problem, isa: Isa, threads: int) -> IteratorPlan:
+def iterator_for(op: Op, problem: Problem, isa: Isa, threads: int) -> Job:
     return _Planner(op, problem, isa).iterator(threads)
 
 
@@ -86,7 +81,7 @@ def _is_tabled(op: Op, problem: Problem, isa: Isa) -> bool:
 class _Planner:
     def __init__(self, op: Op, problem: Problem, isa: Isa) -> None:
         self.op, self.problem, self.lanes, self.passes = op, problem, isa.lanes, passes_of(op)
-        self.slots = [slot for slot in operand_slots(op) if slot]
+        self.slots = operand_slots(op)
         is_copy = epilogue(op).program is None
         self.work = Work.COPY if is_copy else Work.TABLE if _is_tabled(op, problem, isa) else Work.KERNEL
         self.axes = self._axes()
@@ -169,7 +164,7 @@ class _Planner:
         )
         return min(rows, _even(rows, down, PIECE_BYTES if is_transposed else 1)), across
 
-    def iterator(self, threads: int) -> IteratorPlan:
+    def iterator(self, threads: int) -> Job:
         op, problem, lanes = self.op, self.problem, self.lanes
         if threads > 1 and problem.m == 1 and self.passes.has_parts and problem.n >= _TILE_ELEMENTS:
             self.work = Work.PARTS
@@ -177,7 +172,7 @@ class _Planner:
         rows, columns = self._tile(ways, threads)
         column_tiles = max(1, parts(self.columns - lanes + 1, columns))
         widest = max(columns, self.columns - (column_tiles - 1) * columns, lanes)
-        used, operands = aligned(8 * 4 * (len(self.slots) + 1)), []  # first come the tables that the kernel gets
+        used, operands = aligned(8 * 4 * len(self.slots)), []  # first come the tables that the kernel gets
         for slot, way, view in zip(self.slots, ways, self._views(), strict=True):
             size = slot.dtype.size
             strides = [view.strides[axis] * size for axis in self.axes] + [0] * (MAX_AXES - len(self.axes))
@@ -198,8 +193,9 @@ class _Planner:
         own = PARTIAL_BYTES + self.passes.kept * rows * kept_pitch * (8 if op.is_integer else 4)
         own += 8 * (8 + 3 * rows) * (op.kind == "pool") + 256 * op.output.dtype.size * (self.work == Work.TABLE)
         own += 4 * PARTIAL_SUMS * GANG * lanes * (op.kind != problem.kind == "reduce")
-        operands.insert(1, IteratorOperand())
-        head = Head(
+        tiling = IteratorJob(
+            None,
+            None,
             self.work,
             len(operands),
             rows,
@@ -212,8 +208,10 @@ class _Planner:
             kept_pitch,
             aligned(used + own),
             (*(problem.sizes[axis] for axis in self.axes), *(1,) * (MAX_AXES - len(self.axes))),
+            *self._slides(),
+            tuple(operands),
         )
-        return IteratorPlan(head, self._slides(), tuple(operands))
+        return job_of(tiling, threads)
 
     def _slides(self) -> tuple[IteratorWindow, ...]:
         """Width, height and depth."""

@@ -36,12 +36,12 @@ class Linker:
         self._scopes: dict[str, dict[str, str]] = {}
         self._entries: list[_Definition] = []
 
-    def entry(self, unit: str, name: str, label: str | None = None) -> str:
-        """What the function `name` of this text is called in the whole; if it can be, after `label`."""
+    def entry(self, unit: str, name: str) -> str:
+        """What the function `name` of this text is called in the whole."""
         if unit not in self._scopes:
             scope = self._scopes[unit] = dict(self._given)
             for tokens in _items(unit):
-                self._add(tokens, scope, {name: label or name})
+                self._add(tokens, scope)
         linked = self._scopes[unit][name]
         self._entries.append(self._owners[linked])
         return linked
@@ -56,7 +56,7 @@ class Linker:
         gaps = ("\n\n" if "\n" in text + following else "\n" for text, following in zip(kept, [*kept[1:], ""]))  # noqa: B905
         return "".join(text + gap for text, gap in zip(kept, gaps, strict=True)).strip()
 
-    def _add(self, tokens: list[str], scope: dict[str, str], labels: Mapping[str, str]) -> None:
+    def _add(self, tokens: list[str], scope: dict[str, str]) -> None:
         declared = _declared(tokens)
         if completed := [name for name in declared if tokens[0] != "#" and name in scope]:  # a struct's body
             declared = []
@@ -64,7 +64,7 @@ class Linker:
             return
         key = _renamed(tokens, scope | {name: name for name in declared})
         if (definition := self._definitions.get(key)) is None:
-            names = {name: self._fresh(labels.get(name, name)) for name in declared}
+            names = {name: self._fresh(name) for name in declared}
             text = _internal(_renamed(tokens, scope | names))
             needs = [self._owners[word] for word in dict.fromkeys(re.findall(r"\w+", key)) if word in self._owners]
             definition = self._definitions[key] = _Definition(text, names, needs)

@@ -80,7 +80,7 @@ class _Decoded:
 
 @dataclass(frozen=True)
 class Blocks(_Decoded):
-    """Weights decoded to bytes by activations quantized to bytes, in pieces that are scaled in floats."""
+    """Weights decoded to bytes by activations quantized to bytes, in sub-blocks that are scaled in floats."""
 
     strategy: Strategy
 

@@ -13,7 +13,6 @@ from kgen.formats.recipe import Assemble, Concat, Join, Read, Remap, Step, sourc
 from kgen.spec.format import Format
 from kgen.spec.format_layout import Field
 
-_FIRST_PART = 3  # among the slots
 _MOST_WRITTEN_OUT = 32
 
 
@@ -113,9 +112,7 @@ class BlockReader:
             row = f"row * ({part.head_bytes + part.tail_bytes} + blocks * {part.block_bytes})"
             counter = "block" if field.place == "block" else "blocks"
             inside = "" if field.place == "head" else f" + {part.head_bytes} + {counter} * {part.block_bytes}"
-            self.statements.append(
-                f"const uint8_t *{name} = (const uint8_t *)slots[{_FIRST_PART + index}] + {row}{inside};"
-            )
+            self.statements.append(f"const uint8_t *{name} = (const uint8_t *)parts[{index}] + {row}{inside};")
         return name
 
     def _read(self, field: Field, to: str) -> None:

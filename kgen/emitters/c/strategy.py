@@ -31,13 +31,13 @@ class ByteProducts:
 class BlockSums:
     """All that a tile kernel knows of a format. Formats that agree in this share the kernel.
 
-    A record of `super_block` columns has blocks with one scale of activations, and a block has pieces that are each
+    A record of `super_block` columns has blocks with one scale of activations, and a block has sub-blocks that are each
     summed in integers and then multiplied by one scale of weights.
     """
 
     super_block: int
     block: int
-    piece: int
+    sub_block: int
     products: ByteProducts
     biased: bool  # bytes are levels less a constant, so each sum starts from a multiple of the activations' sum
     offset_span: int  # the columns that share an offset; 0 if there is none
@@ -47,7 +47,7 @@ class BlockSums:
     def x_record_bytes(self) -> int:
         """Of one row of quantized activations."""
         codes = self.super_block * (2 if self.products.kind == "words" else 1)
-        starts = 4 * self.super_block // self.piece * self.biased
+        starts = 4 * self.super_block // self.sub_block * self.biased
         sums = self.super_block // self.offset_span * (2 if self.integer_offsets else 4) if self.offset_span else 0
         return codes + starts + sums + 4 * self.super_block // self.block
 
@@ -57,7 +57,7 @@ class BlockSums:
         offsets = self.super_block // self.offset_span if self.offset_span else 0
         if self.integer_offsets:
             offsets = offsets // 2 + self.super_block // self.block
-        return self.super_block // KR + self.super_block // self.piece + offsets
+        return self.super_block // KR + self.super_block // self.sub_block + offsets
 
 
 @dataclass(frozen=True)
@@ -107,9 +107,9 @@ def integer_strategy(form: NormalForm, activation_block: int, isa: Isa, is_gemv:
     """None if the products must be taken in floats: levels are not whole, or groups are not whole K groups."""
     layout = panel_layout(form, isa.lanes, activation_block)
     form, block = layout.form, math.gcd(activation_block, layout.super_block)
-    piece = math.gcd(layout.group, block)
+    sub_block = math.gcd(layout.group, block)
     reach = int(min(form.levels)), int(max(form.levels))
-    if form.kind == "float_table" or piece % KR or max(map(abs, reach)) > _I16_MAX:
+    if form.kind == "float_table" or sub_block % KR or max(map(abs, reach)) > _I16_MAX:
         return None
 
     zero, offsets = form.zero, form.offsets
@@ -119,21 +119,23 @@ def integer_strategy(form: NormalForm, activation_block: int, isa: Isa, is_gemv:
         zero = None
 
     # Folding is repaid by the rows that share it, of which a GEMV kernel has too few.
-    # Without a dot product, larger bytes would cost more in shorter runs than the longer pieces save.
+    # Without a dot product, larger bytes would cost more in shorter runs than the longer sub-blocks save.
     scale, folded = form.scale, varying(form.scale, block)
     if isa.has_dot and not is_gemv and _fits_a_byte(widened := _product_range(reach, folded)):
         assert widened
         reach, scale = widened, Term(scale.constant, tuple(f for f in scale.factors if f not in folded))
     else:
         folded = ()
-    piece = math.gcd(block, *(factor.span for factor in scale.factors))
+    sub_block = math.gcd(block, *(factor.span for factor in scale.factors))
 
     top = reach[1] - reach[0]
     flipped = isa.signed_dot and top > 127
     lowest = reach[0] + 128 * flipped
     span = math.gcd(block, *(factor.span for term in offsets for factor in term.factors)) if offsets else 0
     integer_offsets = isa.has_word_dot and _are_words(offsets, block, span)
-    sums = BlockSums(layout.super_block, block, piece, _products(isa, top, piece), lowest != 0, span, integer_offsets)
+    sums = BlockSums(
+        layout.super_block, block, sub_block, _products(isa, top, sub_block), lowest != 0, span, integer_offsets
+    )
     return Strategy(layout, sums, scale, folded, zero, offsets, lowest, flipped)
 
 
@@ -144,9 +146,9 @@ def _are_words(offsets: tuple[Term, ...], block: int, span: int) -> bool:
     return reach is not None and max(map(abs, reach)) <= min(_I16_MAX, _I32_MAX // (block * CODE_LIMIT))
 
 
-def _products(isa: Isa, top: int, piece: int) -> ByteProducts:
+def _products(isa: Isa, top: int, sub_block: int) -> ByteProducts:
     if isa.has_dot:
         return ByteProducts("dot")
     safe = min(_I16_MAX // (2 * top * CODE_LIMIT), 8)
-    run = max((run for run in range(1, safe + 1) if piece // KR % run == 0), default=0)
+    run = max((run for run in range(1, safe + 1) if sub_block // KR % run == 0), default=0)
     return ByteProducts("pairs", run) if run else ByteProducts("words")

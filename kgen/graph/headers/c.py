@@ -10,8 +10,8 @@ import numpy as np
 
 from kgen.emitters.c.blocking import Processor
 from kgen.emitters.c.isa import ISAS, PORTABLE
-from kgen.emitters.c.job import ALIGNMENT, FIELDS, Job, aligned
 from kgen.emitters.c.linking import Linker
+from kgen.emitters.c.records import ALIGNMENT, Job, aligned, settings
 from kgen.emitters.c.unit import unit
 from kgen.emitters.source import Source
 from kgen.graph.execution import BufferSlice, ExecutionPlan
@@ -86,9 +86,9 @@ def _path(interface: HeaderInterface, table: ExecutionPlan, isa: str, constants:
 
     layers = []
     for step, choice, job, sources, slots, indices in calls:
-        members = [f"job.{role} = {linker.entry(s.text, f'kgen_{role}', s.name)};" for role, s in sources.items()]
-        numbers = [f"job.{field} = {value}" for field in FIELDS if (value := getattr(job, field))]
-        members += [", ".join(numbers[at : at + 4]) + ";" for at in range(0, len(numbers), 4)]
+        members = [f"job.{job.member}.{role} = {linker.entry(s.text, s.name)};" for role, s in sources.items()]
+        numbers = [f"job{path} = {value}" for path, value in settings(job)]
+        members += [", ".join(numbers[at : at + 3]) + ";" for at in range(0, len(numbers), 3)]
         check = (
             None if indices is None else f"{linker.entry(driver, 'has_bad_index')}({address(indices)}, slots, &index)"
         )

@@ -11,7 +11,7 @@ from typing import Any, Literal
 import numpy as np
 
 from kgen.emitters.c.gemm import runtime_source
-from kgen.emitters.c.job import FIELDS, FUNCTIONS, Job
+from kgen.emitters.c.records import Job
 from kgen.emitters.source import Source
 from kgen.errors import TargetError
 from kgen.runtime.c.processor import thread_count
@@ -33,19 +33,20 @@ def bind(job: Job, sources: Mapping[str, Source], slots: Sequence[Binding]) -> R
     """A function of the workspace and the arguments. The caller keeps the constants alive."""
     load(sources.values())
     addresses = [slot.ctypes.data if isinstance(slot, np.ndarray) else int(slot is not None) for slot in slots]
-    return built_in("kgen_method", [*job_words(job, sources), len(slots), *addresses])
+    return built_in("kgen_method", [len(slots), *addresses], bytes(linked(job, sources)))
 
 
-def job_words(job: Job, sources: Mapping[str, Source]) -> list[int]:
-    """A `kgen_job`, whose sources are loaded."""
-    functions = [_function(sources[name], name) if name in sources else 0 for name in FUNCTIONS]
-    return [*functions, *(getattr(job, field) for field in FIELDS)]
+def linked(job: Job, sources: Mapping[str, Source]) -> Job:
+    """The job, after giving it the addresses of its kernels, which are loaded."""
+    for role, source in sources.items():
+        setattr(getattr(job, job.member), role, _function(source))
+    return job
 
 
-def built_in(method: str, words: Sequence[int]) -> Run:
-    """One of the runtime's methods as a Python function, with `words` as its `self`."""
+def built_in(method: str, words: Sequence[int], head: bytes = b"") -> Run:
+    """One of the runtime's methods as a Python function, with `head` and `words` as its `self`."""
     address = ctypes.addressof(ctypes.c_char.in_dll(_libraries[runtime_source()], method))
-    return _function_maker()(address, struct.pack(f"{len(words)}Q", *words), None)
+    return _function_maker()(address, head + struct.pack(f"{len(words)}Q", *words), None)
 
 
 def borrow_threads(parallel: Any, thread: Any) -> None:
@@ -78,8 +79,8 @@ def _address(function: Any) -> int:
 
 
 @cache
-def _function(source: Source, name: str) -> int:
-    return _address(_libraries[source][f"kgen_{name}"])
+def _function(source: Source) -> int:
+    return _address(_libraries[source][source.name])
 
 
 @cache

@@ -8,7 +8,7 @@ from functools import cache
 from pathlib import Path
 
 from kgen.emitters.c.blocking import Processor
-from kgen.emitters.c.job import MOST_THREADS
+from kgen.emitters.c.records import MOST_THREADS
 from kgen.errors import TargetError
 
 

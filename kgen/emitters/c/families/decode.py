@@ -8,7 +8,7 @@ from kgen.emitters.c.decode import dequantize_source
 from kgen.emitters.c.families.family import Host, JobCall, isa_of
 from kgen.emitters.c.gemm import runtime_source
 from kgen.emitters.c.isa import ISAS, Isa
-from kgen.emitters.c.job import Job
+from kgen.emitters.c.records import Job, JobKind, RowsJob
 from kgen.emitters.source import Source
 from kgen.emitters.target import Constants, PackedLayer, Packing
 from kgen.ir.op import Op
@@ -37,7 +37,8 @@ class DecodeFamily:
         self, op: Op, packed: PackedLayer, shape: MatrixShape, choice: Choice, processor: Processor
     ) -> JobCall:
         assert op.format is not None
-        job = Job(*shape, choice["threads"], items=shape.n, task_items=blocking.items_a_task(shape.k))
-        sources = {"each": dequantize_source(op.format, op.output.dtype, isa_of(packed))}
+        job = Job(kind=JobKind.ROWS, threads=choice["threads"], rows=RowsJob(n=shape.n, k=shape.k))
+        job.items, job.task_items, job.rounds = shape.n, blocking.items_a_task(shape.k), 1
+        sources = {"run": dequantize_source(op.format, op.output.dtype, isa_of(packed))}
         parts = [packed.arrays[part.key] for part in op.format.parts]
-        return JobCall(job, sources, [None, None, op.output.name, *parts])
+        return JobCall(job, sources, [op.output.name, *parts])

@@ -7,7 +7,7 @@ import numpy as np
 
 from kgen.emitters.c.blocking import Processor
 from kgen.emitters.c.isa import ISAS, Isa
-from kgen.emitters.c.job import Job
+from kgen.emitters.c.records import Job
 from kgen.emitters.source import Source
 from kgen.emitters.target import Constants, Family, PackedLayer, Packing
 from kgen.ir.op import Op, Slot

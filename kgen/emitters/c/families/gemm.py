@@ -12,9 +12,9 @@ from kgen.emitters.c.epilogue import COLUMN_SUMS, OFFSET, W_ZERO_POINT, extra_sl
 from kgen.emitters.c.families.family import Host, JobCall, bound, isa_of
 from kgen.emitters.c.gemm import matmul_sources, runtime_source
 from kgen.emitters.c.isa import ISAS, Isa
-from kgen.emitters.c.job import Job, aligned
 from kgen.emitters.c.method import Blocks, Floats, Integers, method_for
 from kgen.emitters.c.packing.formats import aligned_bytes, pack_bytes
+from kgen.emitters.c.records import GemmJob, Job, JobKind, RowsJob, aligned
 from kgen.emitters.source import Source
 from kgen.emitters.target import Constants, PackedLayer, Packing
 from kgen.errors import TensorError
@@ -64,22 +64,27 @@ class GemmFamily:
         folding = Folding(*packed.facts["folding"]) if "folding" in packed.facts else None
         cut = blocking.blocking(method, shape, choice)
         in_place = isinstance(method, Integers) and method.reads_in_place(k, bool(folding and folding.row_sums))
-        job = Job(
-            *shape,
-            threads=choice["threads"],
-            scratch_bytes=aligned(cut.rhs_block_bytes + cut.sums_bytes),
-            load_threads=blocking.threads_for(shape.m * k / isa.lanes, choice["threads"]),
+        gemm = GemmJob(
+            **shape._asdict(),
+            x_element_bytes=op.x.dtype.size,
+            pack_threads=blocking.threads_for(shape.m * k / isa.lanes, choice["threads"]),
             lanes=isa.lanes,
-            tile_rows=cut.tile.rows,
+            mr=cut.tile.rows,
             tile_panels=cut.tile.panels,
             mc=cut.mc,
             block_rows=cut.block_rows,
             padded_k=method.padded(k),
-            depth=cut.depth,
+            kc=cut.depth,
             panel_bytes=method.panel_bytes(k),
             rhs_block_bytes=cut.rhs_block_bytes,
             x_bytes=k if in_place else method.x_bytes(k),
-            loaded_bytes=0 if in_place else cut.mc * method.x_bytes(k),
+        )
+        job = Job(
+            kind=JobKind.GEMM,
+            threads=choice["threads"],
+            scratch_bytes=aligned(cut.rhs_block_bytes + cut.sums_bytes),
+            shared_bytes=0 if in_place else cut.mc * method.x_bytes(k),
+            gemm=gemm,
         )
         sources = matmul_sources(op, isa, cut.tile, cut.is_gemv, folding, in_place)
         extras = bound(packed, extra_slots(op, folding))
@@ -91,20 +96,19 @@ def _pack_format(op: Op, method: Blocks | Floats, constants: Constants, isa: Isa
     n, k, layout = constants.n, constants.k, method.layout
     panels = -(-n // layout.lanes)
     packed, has_nan = aligned_bytes(panels * layout.panel_bytes(k)), np.zeros(1, np.uint8)
+    scratch_bytes = aligned(decode.pack_scratch_bytes(layout, k))
     job = Job(
-        m=1,
-        n=n,
-        k=k,
+        kind=JobKind.ROWS,
         threads=blocking.threads_for(n * k / 16, host.threads),
-        scratch_bytes=aligned(decode.pack_scratch_bytes(layout, k)),
+        scratch_bytes=scratch_bytes,
         items=panels,
         task_items=blocking.items_a_task(layout.lanes * k),
-        padded_k=layout.padded(k),
-        panel_bytes=layout.panel_bytes(k),
+        rounds=1,
+        rows=RowsJob(None, n, k, layout.padded(k), layout.panel_bytes(k), scratch_bytes),
     )
     parts = [np.ascontiguousarray(constants.blocks[part.key]) for part in op.format.parts]
-    sources = {"each": decode.pack_source(op.format, layout, isa)}
-    host.run(JobCall(job, sources, [None, "w", "y", *parts]), {"w": packed, "y": has_nan})
+    sources = {"run": decode.pack_source(op.format, layout, isa)}
+    host.run(JobCall(job, sources, ["w", "y", *parts]), {"w": packed, "y": has_nan})
     if has_nan[0]:
         raise TensorError(f"{op.w.name}: these {op.format.name} weights have a code that is NaN")
     return packed

@@ -10,8 +10,7 @@ from kgen.emitters.c.blocking import Processor
 from kgen.emitters.c.epilogue import COLUMN_SUMS, OFFSET, W_ZERO_POINT
 from kgen.emitters.c.families.family import Host, JobCall, bound, isa_of
 from kgen.emitters.c.gemm import runtime_source
-from kgen.emitters.c.igemm import every_product_source, product_sources, unfolded, usual_product_sources
-from kgen.emitters.c.igemm_epilogue import finish_slots
+from kgen.emitters.c.igemm import every_product_source, finish_slots, product_sources, unfolded, usual_product_sources
 from kgen.emitters.c.igemm_loops import (
     ImplicitGemm,
     phases_of,
@@ -28,7 +27,7 @@ from kgen.emitters.c.igemm_method import (
     sliding,
     suits_depthwise,
 )
-from kgen.emitters.c.igemm_record import SlotStrides, product_job, transposed
+from kgen.emitters.c.igemm_record import ByteStrides, product_job, transposed
 from kgen.emitters.c.isa import ISAS, Isa
 from kgen.emitters.c.packing.panels import block_diagonal, by_phase, interleaved_taps, pack_panels, spread_channels
 from kgen.emitters.source import Source
@@ -118,11 +117,10 @@ class IgemmFamily:
         arithmetic, stored = product.arithmetic, packed.facts.get("folding")
         folding = Folding(*stored) if stored else unfolded(op, arithmetic)
         extras = finish_slots(op, folding, is_packed and not arithmetic.is_centred)
-        slots = (op.x.slot, op.w.slot, op.output.slot, None, op.x.zero_point, op.w.zero_point, *extras)
+        slots = (op.x.slot, op.w.slot, op.output.slot, op.x.zero_point, op.w.zero_point, *extras)
         steps = [_steps(op, shape, product, slot) for slot in slots]
-        job, numbers = product_job(product, choice, steps, processor.threads)
+        job = product_job(product, choice, steps, processor.threads)
         arrays = [bound(packed, [slot])[0] if slot else _NO_ZERO_POINT for slot in slots]
-        arrays[3] = np.array(numbers, np.int64)
         sources = product_sources(op, arithmetic, folding, is_packed, product.in_place, any(transposed(product, steps)))
         return JobCall(job, sources, arrays)
 
@@ -162,28 +160,28 @@ def _in_phases(op: Op, arrays: Arrays, shape: Dims, taps: Sequence[int], phases:
     return {**arrays, **repeated, op.w.name: by_phase(w, _zero_points(op, arrays, shape), taps, phases)}
 
 
-def _steps(op: Op, problem: Problem, product: ImplicitGemm, slot: Slot | None) -> SlotStrides:
+def _steps(op: Op, problem: Problem, product: ImplicitGemm, slot: Slot | None) -> ByteStrides:
     if slot is None:
-        return SlotStrides()
+        return ByteStrides()
     is_folded, arithmetic, size = slot in (OFFSET, COLUMN_SUMS, W_ZERO_POINT), product.arithmetic, slot.dtype.size
     if is_folded or (slot == op.w.slot and product.is_packed):
         panels = -(-product.n // arithmetic.isa.lanes)
         matrix = size * product.n if is_folded else panels * product.words * arithmetic.panel_bytes
-        return SlotStrides(size, outer=tuple(matrix * count for count in _matrices(op, problem, product)), column=size)
+        return ByteStrides(size, outer=tuple(matrix * count for count in _matrices(op, problem, product)), column=size)
     view = problem.view(slot.name)
     offset, (*outer, column, channel) = size * view.offset, (size * stride for stride in view.strides)
     if op.kind == "contraction":
-        return SlotStrides(size, offset, tuple(outer[:-1]), (0, 0, outer[-1]), column, channel)
+        return ByteStrides(size, offset, tuple(outer[:-1]), (0, 0, outer[-1]), column, channel)
     group, image, *rows = outer
     if arithmetic.is_depthwise and slot == op.x.slot:
         channel = group
     elif arithmetic.is_depthwise and product.copies == 1:
         column = group
     if slot in (op.x.slot, op.w.slot):
-        return SlotStrides(size, offset, (group, image, 0, 0, 0), tuple(rows), column, channel)
+        return ByteStrides(size, offset, (group, image, 0, 0, 0), tuple(rows), column, channel)
     offset += sum(span.shift * step for span, step in zip(product.spans, rows, strict=True))
     apart = tuple(span.phases * step for span, step in zip(product.spans, rows, strict=True))
-    return SlotStrides(size, offset, (group, image, *(-step for step in rows)), apart, column, channel)
+    return ByteStrides(size, offset, (group, image, *(-step for step in rows)), apart, column, channel)
 
 
 def _matrices(op: Op, problem: Problem, product: ImplicitGemm) -> tuple[int, ...]:

@@ -42,6 +42,6 @@ class IteratorFamily:
         isa, is_pooled = isa_of(packed), False
         if (pool := as_pool(op)) and (window := iterator_tiles.pooled(op, problem, isa)):
             op, problem, is_pooled = pool, window, True
-        tiles = iterator_tiles.iterator_for(op, problem, isa, choice["threads"])
-        slots = [packed.arrays.get(slot.name, slot.name) if slot else tiles.words() for slot in operand_slots(op)]
-        return JobCall(tiles.job(choice["threads"]), iterated_sources(op, isa, is_pooled), slots)
+        job = iterator_tiles.iterator_for(op, problem, isa, choice["threads"])
+        slots = [packed.arrays.get(slot.name, slot.name) for slot in operand_slots(op)]
+        return JobCall(job, iterated_sources(op, isa, is_pooled), slots)

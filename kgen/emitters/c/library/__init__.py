@@ -1,6 +1,5 @@
 """The header and the sources of the library that a C program links. Its kernels are those that Python runs."""
 
-import dataclasses
 import re
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
@@ -10,9 +9,9 @@ import kgen
 from kgen.emitters.c import blocking, iterator_tiles
 from kgen.emitters.c import iterator_record as iterator
 from kgen.emitters.c.isa import ISAS
-from kgen.emitters.c.job import ALIGNMENT, MOST_THREADS
 from kgen.emitters.c.library.interface import STATUSES, X_TYPES, interface, why_left_out
 from kgen.emitters.c.library.records import op_records, tag
+from kgen.emitters.c.records import ALIGNMENT, MOST_THREADS
 from kgen.emitters.c.unit import render, unit
 from kgen.emitters.source import Source
 from kgen.ir.op import Op
@@ -31,22 +30,17 @@ def library_records(op: Op, isa: str, is_complete: bool) -> tuple[str, list[Sour
 
 def named_kernels(text: str) -> dict[str, str]:
     """The symbol of each kernel that some records name, by its tag."""
-    return {found[1]: found[0] for found in re.finditer(r"(?<== )kernel_[a-z]+_([0-9a-f]{16})\b", text)}
+    return {found[1]: found[0] for found in re.finditer(r"(?<== )kernel_[a-z_]+_([0-9a-f]{16})\b", text)}
 
 
 @cache
 def core_source() -> Source:
     """The same for every build."""
-    records = {
-        record.__name__: [f.name + f"[{MAX_AXES}]" * (f.type is not int) for f in dataclasses.fields(record)]
-        for record in (iterator.Head, iterator.IteratorWindow, iterator.IteratorOperand)
-    }
     limits = {"alignment": ALIGNMENT, "most_threads": MOST_THREADS, "max_size": MAX_SIZE, "axes": MAX_AXES}
     context = {
         "blocking": blocking,
         "iterator": iterator,
         "iterator_tiles": iterator_tiles,
-        "iterator_records": records,
     }
     summary = "Checks, plans and runs the calls of a C program."
     return unit("library_core", summary, ISAS["portable"], "library/core", **_COMMON, **limits, **context)

@@ -154,7 +154,7 @@ class _RecordWriter:
         assert op.format is not None
         return {
             "kind": "KIND_DEQUANTIZE",
-            "each": self.symbol("each", dequantize_source(op.format, op.output.dtype, self.isa)),
+            "rows": self.symbol("rows", dequantize_source(op.format, op.output.dtype, self.isa)),
             "super_block": 1,
             "panel_bytes": _size((1, self.isa.lanes * op.output.dtype.size)),
             "pack_scratch_bytes": _size(),
@@ -168,8 +168,8 @@ class _RecordWriter:
         self.streamed = passes.streamed
         return {
             "kind": f"KIND_{op.kind.upper()}",
-            "each": self.symbol("each", sources.pop("each")),
-            "work": int(iterator_tiles.iterator_for(op, problem, self.isa, 1).head.work),
+            "iterator": self.symbol("iterator", sources.pop("run")),
+            "work": int(iterator_tiles.iterator_for(op, problem, self.isa, 1).iterator.work),
             "kept": passes.kept,
             "has_parts": passes.has_parts,
             "nanoseconds": iterator_tiles.nanoseconds(op, problem, self.isa) / (shape.m * shape.n),
@@ -197,7 +197,7 @@ class _RecordWriter:
             fields["gemv_rows"] = isa.block_tile.rows
             if op.format:
                 factors = method.layout.form.factors
-                fields["each"] = self.symbol("each", pack_source(op.format, method.layout, isa))
+                fields["rows"] = self.symbol("rows", pack_source(op.format, method.layout, isa))
                 fields["panel_bytes"] = _size(*_panel_terms(method.layout))
                 fields["pack_scratch_bytes"] = _size((1, 1), *((factor.span, 4) for factor in factors))
         # All that decides what pack writes, but for the library's own code, whose version comes first.
