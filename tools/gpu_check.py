@@ -22,7 +22,10 @@ from kgen.toolchain import nvrtc
 
 CHECKOUT = Path(__file__).resolve().parents[1]
 PYTEST = (sys.executable, "-m", "pytest", "-q", "--tb=short", "-p", "no:cacheprovider")
-SANITIZED = ("tests/cuda/test_cuda_tiles.py", "-k", "each_kind and sm_90a or slab_tiles or narrow")
+SANITIZED = (
+    *("tests/cuda/test_cuda_tiles.py", "tests/cuda/test_cuda_stream_k.py"),
+    *("-k", "each_kind and sm_90a or slab_tiles or narrow or stream_k"),
+)
 PARTS = ("tests", "sanitizers", "matmuls", "peers", "ops", "tuning")
 PART_SECONDS = 470
 

@@ -278,17 +278,18 @@ DEVICE void wgmma_commit() { asm volatile("wgmma.commit_group.sync.aligned;" :::
 template <int PENDING> DEVICE void wgmma_wait() { asm volatile("wgmma.wait_group.sync.aligned %0;" :: "n"(PENDING) : "memory"); }
 
 // A place in the ring. `full` completes when a stage's bytes have arrived, `empty` when every warp has read them.
-struct Ring {
+template <int COUNT, int BYTES, int OFFSET, int BARRIERS_OFFSET> struct RingOf {
     u32 base, index, parity;
-    __device__ u32 tile() const { return base + index * STAGE_BYTES; }
-    __device__ u32 full() const { return base + 106496 + index * 16; }
+    __device__ u32 tile() const { return base + OFFSET + index * BYTES; }
+    __device__ u32 full() const { return base + BARRIERS_OFFSET + index * 16; }
     __device__ u32 empty() const { return full() + 8; }
     __device__ void advance() {
-        if (++index == STAGES) index = 0, parity ^= 1;
+        if (++index == COUNT) index = 0, parity ^= 1;
     }
 };
+typedef RingOf<STAGES, STAGE_BYTES, 0, 106496> Ring;
 
-DEVICE void init_barriers(Ring ring, int readers, int writers = 1) {
+template <class AnyRing> DEVICE void init_barriers(AnyRing ring, int readers, int writers = 1) {
     for (; ring.parity == 0; ring.advance()) {
         barrier_init(ring.full(), writers);
         barrier_init(ring.empty(), readers);
@@ -298,13 +299,13 @@ DEVICE void init_barriers(Ring ring, int readers, int writers = 1) {
 }
 
 // Keeps the compiler from moving uses of the sums across a fence or a wait.
-DEVICE void pin(Sum *d) {
+DEVICE void pin(float *d) {
 #pragma unroll
     for (int i = 0; i < 16; ++i) asm volatile("" : "+f"(d[i]) :: "memory");
 }
 
 // Starts d = a * b (+ d), for a 64x32 tile and 32 bytes of K.
-DEVICE void wgmma(Sum *d, i64 a, i64 b, bool add) {
+DEVICE void wgmma(float *d, i64 a, i64 b, bool add) {
     asm volatile(
         "{ .reg .pred add; setp.ne.b32 add, %16, 0;\n"
         "wgmma.mma_async.sync.aligned.m64n32k32.f32.e4m3.e4m3 {"

@@ -96,6 +96,13 @@ class SlabLayout:
         """Whether the decoder can subtract any one level from all, with no rounding."""
         return self.cell == 16
 
+    @property
+    def fits_bytes(self) -> bool:
+        """Whether every level, less any zero point, is an int8."""
+        zeros = (self.zero.low, self.zero.low + 2**self.zero.bits - 1) if self.zero else (0,)
+        levels = [level - zero for level in self.form.levels for zero in zeros]
+        return self.form.kind != "float_table" and min(levels) >= -128 and max(levels) <= 127
+
     def padded_depth(self, k: int) -> int:
         return k if self.group == self.padded_group else k // self.group * self.padded_group
 

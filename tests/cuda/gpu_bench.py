@@ -1,5 +1,6 @@
 """Runs an op's kernels through `dispatch`, and judges them."""
 
+import contextlib
 import os
 import warnings
 from unittest import mock
@@ -41,21 +42,30 @@ class Case:
         self.tensors = {name: to_device(array) for name, array in self.host_tensors.items()}
         self.signature = self.layer.signature(self.tensors)
 
+    @property
+    def problem(self):
+        return self.layer.backend.call(self.layer.layers[0], self.op, self.signature.shape)
+
     def choices(self, kernel, **settings):
         """Those of one kernel with these settings, also if the cost model would never offer them."""
-        problem = self.layer.backend.call(self.layer.layers[0], self.op, self.signature.shape)
-        choices = self.layer.candidates(self.tensors) if kernel == "cublaslt" else generated_choices(problem)
+        choices = self.layer.candidates(self.tensors) if kernel == "cublaslt" else generated_choices(self.problem)
         return [c for c in choices if c.kernel == kernel and all(c[key] == v for key, v in settings.items())]
 
     def one_of_each_kernel(self):
         return list({choice.kernel: choice for choice in reversed(self.layer.candidates(self.tensors))}.values())
 
-    def run(self, choice=None):
+    @contextlib.contextmanager
+    def only(self, choice=None):
+        """The layer, which runs this choice also if the cost model would never offer it, and never another."""
         layer = self.layer.pinned(choice) if choice else self.layer
         offered = [choice] if choice else layer.candidates(self.tensors)
-        outputs = [to_device(poisoned(o.caller_shape, o.slot.dtype.numpy)) for o in self.signature.outputs]
         with mock.patch.object(layer.backend, "candidates", return_value=offered), warnings.catch_warnings():
             warnings.simplefilter("error")
+            yield layer
+
+    def run(self, choice=None):
+        outputs = [to_device(poisoned(o.caller_shape, o.slot.dtype.numpy)) for o in self.signature.outputs]
+        with self.only(choice) as layer:
             workspace = to_device(poisoned((layer.workspace_bytes(self.tensors),), np.dtype(np.uint8)))
             dispatch(layer, self.tensors, out=tuple(outputs), workspace=workspace)
         return {o.slot.name: to_host(array) for o, array in zip(self.signature.outputs, outputs, strict=True)}

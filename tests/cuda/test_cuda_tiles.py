@@ -5,10 +5,10 @@ import pytest
 from gpu_bench import ARCHS, Case, on
 
 from kgen.emitters.cuda.render import kernel_source
-from kgen.formats.definition import dequantize
 from kgen.ir.problem import Choice
+from kgen.schedule.cuda.format_tiles import SLAB_SHAPES
 from kgen.schedule.cuda.steps import steps_for
-from kgen.schedule.cuda.tiles import MMA_SHAPES, SLAB_SHAPES, WGMMA_SHAPES, WGMMA_SLAB_SHAPES
+from kgen.schedule.cuda.tiles import MMA_SHAPES, WGMMA_SHAPES
 from kgen.toolchain import nvrtc
 
 DENSE = [on("sm_80", "mma", *shape) for shape in MMA_SHAPES] + [on("sm_90a", "wgmma", *s) for s in WGMMA_SHAPES]
@@ -67,21 +67,6 @@ def test_a_kernel_that_needs_more_registers_can_still_be_launched():
     case.check(crowded)
     source = kernel_source(steps_for(problem, crowded).kernels[-1])
     assert b".maxnreg 128" in nvrtc._compile(source, "-DMOST_REGISTERS=255")[".ptx"]
-
-
-@pytest.mark.arch("sm_90a")
-@pytest.mark.parametrize(("index", "shape"), list(enumerate(WGMMA_SLAB_SHAPES)))
-def test_wgmma_slab_tiles_lose_little_more_than_the_outputs_rounding(model, index, shape):
-    model(sm_count=16)
-    name, dtype = (("q4_1", "bf16"), ("int4_g128", "f16"), ("nf4", "f16"), ("q4_k", "bf16"))[index % 4]
-    settings = dict(zip(("tile_m", "tile_n", "warp_tiles"), shape, strict=False))
-    case = Case(f"linear_{name}", (shape[0] + 3, shape[1] + 21, 256 * 10 + 128 * (name != "q4_k")), dtype)
-    exact = case.arrays["x"].astype(np.float64) @ dequantize(case.op.format, case.blocks).T
-    rounding = np.linalg.norm(exact.astype(case.op.x.dtype.numpy) - exact)
-    for choice in ends(case.choices("wgmma_slabs", **settings)):
-        for order, delivery in (("forward", "late"), ("reverse", "immediate")):
-            model(order=order, delivery=delivery)
-            assert np.linalg.norm(case.check(choice) - exact) < 2.2 * rounding
 
 
 @pytest.mark.parametrize("name", [on(arch, name) for arch in ARCHS for name in ("linear_w8a8_dynamic", "linear_q4_k")])

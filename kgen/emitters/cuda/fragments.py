@@ -7,7 +7,7 @@ import numpy as np
 
 from kgen.emitters.cuda.literals import c_word
 from kgen.packing.slabs import SlabLayout
-from kgen.schedule.cuda.tiles import MmaOperand, SlabTiles, WgmmaSlabTiles
+from kgen.schedule.cuda.format_tiles import FormatTiles, MmaOperand, WgmmaSlabTiles
 from kgen.spec.dtypes import BF16, F16, DType
 
 _MANTISSA_BITS = {F16: 10, BF16: 7}
@@ -29,8 +29,10 @@ class FragmentCode:
     byte_tables: tuple[tuple[tuple[str, ...], ...], ...] = ()  # by part, then low and high bytes, four to a word
 
 
-def fragment_code(tiles: SlabTiles) -> FragmentCode:
+def fragment_code(tiles: FormatTiles) -> FragmentCode:
     layout, is_scaled = tiles.layout, isinstance(tiles, WgmmaSlabTiles)
+    if tiles.operand.dtype.is_integer:
+        return _as_bytes(layout)
     if layout.cell == 16:
         return _by_addition(layout, tiles.operand.dtype, bool(layout.zero or (is_scaled and layout.offsets)))
     # Unless its scale must fit f16 as well, a table lies at the top of that type's narrow range.
@@ -39,6 +41,12 @@ def fragment_code(tiles: SlabTiles) -> FragmentCode:
 
 def _pair(value: float, dtype: DType) -> str:
     return c_word(int(np.array(value, dtype.numpy).view(np.uint16)) * 0x10001)
+
+
+def _as_bytes(layout: SlabLayout) -> FragmentCode:
+    levels = np.array(layout.form.levels).astype(np.int64).astype(np.uint8)
+    words = np.resize(levels, 16).view(np.uint32).tolist()
+    return FragmentCode("", parts=(tuple(levels.tolist()),), byte_tables=((tuple(map(c_word, words)),),))
 
 
 def _by_addition(layout: SlabLayout, dtype: DType, shifts_rows: bool) -> FragmentCode:

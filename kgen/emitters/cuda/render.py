@@ -16,6 +16,7 @@ from kgen.emitters.source import Source, templates
 from kgen.ir.op import Op
 from kgen.ir.reductions import PARTIAL_SUMS
 from kgen.packing.slabs import DEPTH, ROWS, SlabLayout
+from kgen.schedule.cuda import format_tiles
 from kgen.schedule.cuda import tiles as records
 from kgen.schedule.cuda.launches import CudaKernel
 from kgen.schedule.cuda.machine import usual_machine
@@ -52,12 +53,12 @@ def kernel_source(kernel: CudaKernel) -> Source:
     elif op:
         run = tiles.run if isinstance(tiles, records.RowTiles) else records.RUN
         context["e"] = epilogue_code(op, kernel.folding, run)
-    if isinstance(tiles, records.SlabTiles):
+    if isinstance(tiles, format_tiles.FormatTiles):
         context["f"] = fragments = fragment_code(tiles)
         context["d"] = decoder_code(tiles.layout, exact=False, level_unit=fragments.unit)
-    elif isinstance(tiles, records.DecodeTiles):
+    elif isinstance(tiles, format_tiles.DecodeTiles):
         context["d"] = decoder_code(tiles.layout, tiles.exact)
-    if isinstance(tiles, records.SlabTiles | records.DecodeTiles):
+    if isinstance(tiles, format_tiles.FormatTiles | format_tiles.DecodeTiles):
         heading += _layout_lines(tiles.layout)
     text = _environment().get_template(f"{kernel.skeleton}.cu.j2").render(context, heading=heading)
     return Source(name, "cuda", kernel.arch, re.sub(r"\n{3,}", "\n\n", text).rstrip() + "\n")
@@ -73,11 +74,13 @@ def _name(kernel: CudaKernel) -> str:
             words += [tiles.team]
         case records.DenseTiles():
             words += [f"{tiles.tile_m}x{tiles.tile_n}", f"{tiles.stages}stages"]
-        case records.SlabTiles():
+        case format_tiles.SlabTiles():
             words += [f"{tiles.tile_m}x{tiles.tile_n}", f"{tiles.warps_n}x{tiles.warps_k}warps"]
-        case records.DecodeTiles():
+        case format_tiles.WgmmaSlabTiles():
+            words += [f"{tiles.tile_m}x{tiles.tile_n}", f"{tiles.warps}warps"]
+        case format_tiles.DecodeTiles():
             words += [f"{tiles.layout.form.bits}bit", "to", tiles.dtype]
-        case records.SplitTiles():
+        case format_tiles.SplitTiles():
             words += [tiles.x_type, *(["a8"] if tiles.block else [])]
     return "_".join(map(str, words))
 

@@ -17,6 +17,8 @@ from kgen.toolchain import nvrtc
 _OLDEST_DRIVER = 12000
 _NO_GPU = 'no GPU for target="cuda"'
 
+_SUSTAINED_SHARE = 0.89  # of the peak clock and memory speed, as an H100 holds them under load
+
 
 class Device:
     def __init__(self, index: int) -> None:
@@ -24,8 +26,13 @@ class Device:
         self._handle = call(cu.cuDeviceGet, index)
         capability = self._attribute("COMPUTE_CAPABILITY_MAJOR"), self._attribute("COMPUTE_CAPABILITY_MINOR")
         arch = arch_name(*capability)
+        usual = usual_machine(arch)
+        # Clocks are in kHz, and memory moves a word on both edges. A GPU that shares the host's memory may report 0.
+        peak_bytes_per_us = self._attribute("MEMORY_CLOCK_RATE") * self._attribute("GLOBAL_MEMORY_BUS_WIDTH") / 4000
         self.machine = replace(
-            usual_machine(arch),
+            usual,
+            bytes_per_us=_SUSTAINED_SHARE * peak_bytes_per_us or usual.bytes_per_us,
+            cycles_per_us=_SUSTAINED_SHARE * self._attribute("CLOCK_RATE") / 1000,
             arch=nvrtc.arch_for(*capability),
             multiprocessors=self._attribute("MULTIPROCESSOR_COUNT"),
             shared_bytes=self._attribute("MAX_SHARED_MEMORY_PER_BLOCK_OPTIN"),

@@ -2,22 +2,27 @@
 
 import itertools
 from collections.abc import Iterator
+from dataclasses import replace
+from functools import lru_cache, partial
 
 from kgen.errors import TargetError
 from kgen.ir.op import Op
 from kgen.ir.problem import Choice, MatrixShape
 from kgen.packing.offsets import Folding, usual_folding
 from kgen.schedule.cuda.cost import microseconds
+from kgen.schedule.cuda.format_tiles import SLAB_SHAPES, SLAB_SPLITS, STREAM_K_SPLITS, WGMMA_SLAB_SHAPES, WgmmaSlabTiles
 from kgen.schedule.cuda.launches import CudaKernel, ceil_div
 from kgen.schedule.cuda.machine import usual_machine
 from kgen.schedule.cuda.problem import DenseCall, check_supported
 from kgen.schedule.cuda.steps import steps_for
-from kgen.schedule.cuda.tiles import K_BYTES, MMA_SHAPES, SLAB_SHAPES, SLAB_SPLITS, WGMMA_SHAPES, WGMMA_SLAB_SHAPES
+from kgen.schedule.cuda.stream_k import stream_k
+from kgen.schedule.cuda.tiles import K_BYTES, MMA_SHAPES, WGMMA_SHAPES
 from kgen.spec.dtypes import BF16
 
 _SPLITS = (1, 2, 3, 4, 6, 8, 12, 16)
 _MOST_OF_A_KIND = 12
 _MOST_STAGES = 8
+_RESERVED_BYTES = 1024  # of shared memory, which the driver adds to each block
 
 
 def candidates(problem: DenseCall, algorithms: int = 0) -> list[Choice]:
@@ -38,9 +43,9 @@ def candidates(problem: DenseCall, algorithms: int = 0) -> list[Choice]:
 def generated_choices(problem: DenseCall) -> list[Choice]:
     """All that fit the machine and the spec's `launch`."""
     op, machine = problem.op, problem.machine
-    choices = list(_slab_choices(problem, "slabs", SLAB_SHAPES)) if op.format else []
-    if op.format and problem.can_scale_fragments and problem.shape.m > 8:
-        choices += _slab_choices(problem, "wgmma_slabs", WGMMA_SLAB_SHAPES)
+    choices = list(_slab_choices(problem)) if op.format else []
+    if op.format and (problem.can_scale_fragments or problem.can_multiply_bytes):
+        choices += _wgmma_slab_choices(problem)
     if not op.format or problem.can_decode_first:
         choices += _dense_choices(problem, "mma", MMA_SHAPES)
         if machine.has_wgmma and problem.shape.k:
@@ -58,18 +63,52 @@ def _splits(problem: DenseCall, tiles: int, steps: int) -> tuple[int, ...]:
     return problem.op.allowed("cuda", "split") or tuple(split for split in _SPLITS if split <= max(most, 1))
 
 
-def _slab_choices(problem: DenseCall, kernel: str, shapes: tuple[tuple[int, int, int, int], ...]) -> Iterator[Choice]:
+def _slab_choices(problem: DenseCall) -> Iterator[Choice]:
     (m, n, k), machine = problem.shape, problem.machine
-    for tile_m, tile_n, warp_tiles, warps_k in shapes:
+    for tile_m, tile_n, warp_tiles, warps_k in SLAB_SHAPES:
         settings = {"tile_m": tile_m, "tile_n": tile_n, "warp_tiles": warp_tiles, "warps_k": warps_k}
-        least, usual = (2, 2) if kernel == "slabs" else (3, 6 if tile_m == 16 else 4 if tile_m <= 64 else 8)
         splits = _splits(problem, ceil_div(m, tile_m) * ceil_div(n, tile_n), problem.layout.slabs(k) // warps_k)
-        for stages, split in itertools.product(problem.op.allowed("cuda", "stages") or (usual,), splits):
-            choice = Choice.of(kernel, **settings, stages=stages, split=split)
+        for stages, split in itertools.product(problem.op.allowed("cuda", "stages") or (2,), splits):
+            choice = Choice.of("slabs", **settings, stages=stages, split=split)
             tiles = problem.slab_tiles(choice)
             fits = tiles.shared_bytes(split if machine.has_clusters else 1) <= machine.shared_bytes
-            if fits and tiles.fits_registers and stages >= least and split in SLAB_SPLITS:
+            if fits and tiles.fits_registers and stages >= 2 and split in SLAB_SPLITS:
                 yield choice
+
+
+def _wgmma_slab_choices(problem: DenseCall) -> Iterator[Choice]:
+    m, machine, allowed = problem.shape.m, problem.machine, partial(problem.op.allowed, "cuda")
+    for tile_m, tile_n, warp_tiles, cluster in WGMMA_SLAB_SHAPES:
+        if cluster > 1 and (m <= tile_m // cluster or machine.multiprocessors < cluster):
+            continue
+        if problem.operand.scaled and (warp_tiles > 1 or tile_m % 16):
+            continue
+        shape = {"tile_m": tile_m, "tile_n": tile_n, "warp_tiles": warp_tiles, "cluster": cluster}
+        least = problem.wgmma_slab_tiles(Choice.of("wgmma_slabs", **shape, stages=2, weight_stages=2))
+        for stages in allowed("stages") or (0,):
+            tiles = _with_deepest_rings(least, machine.shared_bytes, stages)
+            if tiles and tiles.fits_registers:
+                splits = allowed("split") or STREAM_K_SPLITS
+                distinct = {stream_k(problem, tiles, split): split for split in reversed(splits) if split > 0}
+                rings = {"stages": tiles.stages, "weight_stages": tiles.weight_stages}
+                yield from (Choice.of("wgmma_slabs", **shape, **rings, split=s) for s in sorted(distinct.values()))
+
+
+@lru_cache(maxsize=1024)
+def _with_deepest_rings(tiles: WgmmaSlabTiles, most_bytes: int, stages: int) -> WgmmaSlabTiles | None:
+    """The two rings reach about equally far along K. `stages` is that of x's ring, or 0 for any."""
+    budget = (most_bytes + _RESERVED_BYTES) // tiles.resident - _RESERVED_BYTES
+    depths = range(2, _MOST_STAGES + 1)
+    pairs = itertools.product([stages] if stages else depths, depths)
+    fitting = [
+        t for x, w in pairs if x >= 2 and (t := replace(tiles, stages=x, weight_stages=w)).shared_bytes <= budget
+    ]
+
+    def reach(t: WgmmaSlabTiles) -> tuple[float, int, int]:
+        """In slabs ahead of the one in use. Weights come from further away."""
+        return min(2 * (t.stages - 1) * t.stage_boxes / t.slab_boxes, t.weight_stages - 0.5), t.weight_stages, t.stages
+
+    return max(fitting, key=reach, default=None)
 
 
 def _dense_choices(problem: DenseCall, kernel: str, shapes: tuple[tuple[int, int], ...]) -> Iterator[Choice]:

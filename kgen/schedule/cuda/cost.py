@@ -6,9 +6,11 @@ tools/fit_gpu_costs.py fits those of the kernels for weight formats again.
 
 from kgen.ir.problem import Choice
 from kgen.packing.slabs import DEPTH, ROWS
+from kgen.schedule.cuda.format_tiles import FormatTiles, SlabTiles, WgmmaSlabTiles
 from kgen.schedule.cuda.launches import ceil_div
 from kgen.schedule.cuda.problem import DenseCall
-from kgen.schedule.cuda.tiles import K_BYTES, SlabTiles, WgmmaSlabTiles, WgmmaTiles
+from kgen.schedule.cuda.stream_k import stream_k
+from kgen.schedule.cuda.tiles import K_BYTES, WgmmaTiles
 
 _SCHEDULERS = 4
 _REGISTERS = 65536
@@ -42,18 +44,22 @@ _BLOCK_US = 0.86  # to start a block, and to gather its sums
 _GATHER_CYCLES = 0.24  # for each sum
 _CLUSTER_US = 0.97
 
-_SCALED_US = 0.38
-_SCALED_LATENCY_US = 0.77
-_SCALED_BYTES_A_CYCLE = 65.1
-_SCALED_ISSUE_CYCLES = 1.36
-_SCALED_IDLE_WARPS = 4.01
-_SCALED_SHARE = 0.8
-_SCALED_BLOCK_US = 0.32
-_SCALED_GATHER_CYCLES = 0.83
+_STREAM_US = 0.6  # that the next kernel's weights do not hide
+_STREAM_START_US = 2.0  # from the end of one kernel to the first sums of the next
+_STREAM_COLD_US = 1.5  # more, for a block that cannot start until the one before it ends
+_STREAM_BYTES_A_CYCLE = 45.0
+_STREAM_ISSUE_CYCLES = 1.2
+_STREAM_IDLE_WARPS = 2.5
+_STREAM_SHARE = 0.9
+_STREAM_EPILOGUE_CYCLES = 0.1  # for an element of a tile
+_STREAM_FIXUP_US = 1.5  # to hand partial sums to another block
+_STREAM_FIXUP_CYCLES = 0.1  # for each of them
 
 
 def microseconds(problem: DenseCall, choice: Choice) -> float:
-    if choice.kernel.endswith("slabs"):
+    if choice.kernel == "wgmma_slabs":
+        return _wgmma_slabs(problem, choice)
+    if choice.kernel == "slabs":
         return _slabs(problem, choice)
     time = _library(problem, choice) if choice.kernel == "cublaslt" else _dense(problem, choice)
     if problem.op.format:
@@ -118,13 +124,13 @@ def _dense(problem: DenseCall, choice: Choice) -> float:
     return time + (_finishing(problem, split) if split > 1 else 0)
 
 
-def _decoding(tiles: SlabTiles) -> float:
+def _decoding(tiles: FormatTiles) -> float:
     """The instructions that load one slab and make its levels."""
     layout = tiles.layout
     return 40 + {16: 4 + 7 * len(layout.planes), 4: 18, 8: 36}[layout.cell] * DEPTH / 16
 
 
-def _exact_wave(problem: DenseCall, tiles: SlabTiles, blocks: int, slabs: int) -> float:
+def _wave(problem: DenseCall, tiles: SlabTiles, blocks: int, slabs: int) -> float:
     """The time of `blocks` side by side on one multiprocessor, each with `slabs` of K."""
     layout, operand, machine = tiles.layout, tiles.operand, problem.machine
     rows, steps, octets = min(problem.shape.m, tiles.tile_m), DEPTH // 16, tiles.tile_m // 8
@@ -143,17 +149,6 @@ def _exact_wave(problem: DenseCall, tiles: SlabTiles, blocks: int, slabs: int) -
     return _BLOCK_US + gathering + _slowest(busy, rounds * _SLAB_LATENCY_US)
 
 
-def _scaled_wave(problem: DenseCall, tiles: SlabTiles, blocks: int, slabs: int) -> float:
-    layout, machine, rows = tiles.layout, problem.machine, min(problem.shape.m, tiles.tile_m)
-    instructions = _decoding(tiles) + 7 * DEPTH / 16 + layout.pieces * (2 + 8 * bool(layout.offsets))
-    issuing = _SCALED_ISSUE_CYCLES * instructions / _SCHEDULERS * (1 + _SCALED_IDLE_WARPS / (blocks * tiles.warps_n))
-    multiplying = ROWS * DEPTH * tiles.tile_m / (machine.peak_rate * _SCALED_SHARE)
-    loading = (layout.size + rows * DEPTH * 2 / tiles.row_tiles) / _SCALED_BYTES_A_CYCLE
-    busy = blocks * tiles.row_tiles * slabs * _slowest(issuing, multiplying, loading) / machine.cycles_per_us
-    gathering = blocks * rows * tiles.tile_n * _SCALED_GATHER_CYCLES / machine.cycles_per_us
-    return _SCALED_BLOCK_US + gathering + _slowest(busy, slabs * _SCALED_LATENCY_US)
-
-
 def _slabs(problem: DenseCall, choice: Choice) -> float:
     (m, n, k), machine, tiles = problem.shape, problem.machine, problem.slab_tiles(choice)
     split = choice["split"]
@@ -163,10 +158,37 @@ def _slabs(problem: DenseCall, choice: Choice) -> float:
     by_registers = _REGISTERS // (tiles.threads * tiles.registers)
     resident = max(1, min(machine.shared_bytes // tiles.shared_bytes(cluster), by_registers))
 
-    wave, start = (_scaled_wave, _SCALED_US) if isinstance(tiles, WgmmaSlabTiles) else (_exact_wave, _SLAB_US)
     slabs, (full, rest) = ceil_div(tiles.layout.slabs(k), split), divmod(each, resident)
-    waves = full * wave(problem, tiles, resident, slabs) + (wave(problem, tiles, rest, slabs) if rest else 0)
-    time = start + _slowest(waves, tiles.layout.packed_bytes(n, k) / machine.bytes_per_us)
+    waves = full * _wave(problem, tiles, resident, slabs) + (_wave(problem, tiles, rest, slabs) if rest else 0)
+    time = _SLAB_US + _slowest(waves, tiles.layout.packed_bytes(n, k) / machine.bytes_per_us)
     if split > 1:
         time += _CLUSTER_US if machine.has_clusters else _finishing(problem, split)
     return time
+
+
+def _wgmma_slab_cycles(problem: DenseCall, tiles: WgmmaSlabTiles) -> float:
+    """That a block takes for one slab along K."""
+    layout, size, offsets = tiles.layout, tiles.operand.dtype.size, bool(tiles.layout.offsets)
+    if tiles.operand.scaled:
+        instructions = 0.6 * _decoding(tiles) + layout.pieces * (20 + tiles.sums * (3.1 + 1.1 * offsets))
+    else:
+        instructions = _decoding(tiles) + 7 * DEPTH / 16 + layout.pieces * (2 + 12 * offsets)
+    issuing = _STREAM_ISSUE_CYCLES * instructions / _SCHEDULERS * (1 + _STREAM_IDLE_WARPS / tiles.warps)
+    multiplying = ROWS * DEPTH * tiles.tile_m * size / 2 / (problem.machine.peak_rate * _STREAM_SHARE)
+    x_bytes = min(problem.shape.m, tiles.tile_m) * DEPTH * size / tiles.cluster
+    return tiles.row_tiles * _slowest(
+        issuing, multiplying, (layout.size + x_bytes / tiles.row_tiles) / _STREAM_BYTES_A_CYCLE
+    )
+
+
+def _wgmma_slabs(problem: DenseCall, choice: Choice) -> float:
+    (m, n, k), machine, tiles = problem.shape, problem.machine, problem.wgmma_slab_tiles(choice)
+    work = stream_k(problem, tiles, choice["split"])
+    slabs = work.waves * work.slabs + (ceil_div(work.shared_tiles * work.slabs, work.sharers) if work.sharers else 0)
+    epilogues = (work.waves + bool(work.sharers)) * min(m, tiles.tile_m) * tiles.tile_n * _STREAM_EPILOGUE_CYCLES
+    busy = _STREAM_START_US + (slabs * _wgmma_slab_cycles(problem, tiles) + epilogues) / machine.cycles_per_us
+    if work.splits_tiles:
+        parts = ceil_div(work.sharers, work.shared_tiles) + bool(work.sharers % work.shared_tiles)
+        busy += _STREAM_FIXUP_US + parts * tiles.tile_m * tiles.tile_n * _STREAM_FIXUP_CYCLES / machine.cycles_per_us
+    time = _STREAM_US + _slowest(busy, tiles.layout.packed_bytes(n, k) / machine.bytes_per_us)
+    return time + (_STREAM_COLD_US if tiles.resident == 1 else 0)

@@ -1,6 +1,6 @@
 """An op at one shape on one GPU, and what follows from that for every choice."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 from kgen.errors import TargetError
@@ -12,9 +12,10 @@ from kgen.packing.cuda import padded
 from kgen.packing.offsets import Folding
 from kgen.packing.slabs import SlabLayout, slab_layout
 from kgen.schedule.cuda.accuracy import may_round_weights
+from kgen.schedule.cuda.format_tiles import MmaOperand, SlabTiles, WgmmaSlabTiles
 from kgen.schedule.cuda.launches import GemmProblem
 from kgen.schedule.cuda.machine import GpuMachine
-from kgen.schedule.cuda.tiles import MmaOperand, MmaTiles, SlabTiles, WgmmaSlabTiles, WgmmaTiles
+from kgen.schedule.cuda.tiles import MmaTiles, WgmmaTiles
 from kgen.spec.dtypes import BF16, F16, F32, I8, I32, DType
 
 _DECODES_FIRST_FROM = 33  # rows. Under this, writing all weights out costs more than the whole product
@@ -66,6 +67,12 @@ class DenseCall:
         """Offsets are safe to round only if the levels can be counted from another zero."""
         layout = self.layout
         return self.rounds_weights and self.machine.has_wgmma and (layout.can_centre or not layout.offsets)
+
+    @property
+    def can_multiply_bytes(self) -> bool:
+        """Whether `wgmma` can take int8 activations and levels, 32 of each at a time."""
+        is_whole = self.operand.scaled and self.layout.fits_bytes and self.layout.piece >= 32
+        return is_whole and self.machine.has_wgmma and self.shape.k > 0
 
     @property
     def dense_types(self) -> tuple[DType, DType]:
@@ -124,5 +131,10 @@ class DenseCall:
         return MmaTiles(*self.dense_types, tile_m, tile_n, stages, warps_m, warps_n)
 
     def slab_tiles(self, choice: Choice) -> SlabTiles:
-        settings = (choice[name] for name in ("tile_m", "tile_n", "warp_tiles", "warps_k", "stages"))
-        return (SlabTiles if choice.kernel == "slabs" else WgmmaSlabTiles)(self.layout, self.operand, *settings)
+        settings = (choice[name] for name in ("tile_m", "tile_n", "warp_tiles", "stages", "warps_k"))
+        return SlabTiles(self.layout, self.operand, *settings)
+
+    def wgmma_slab_tiles(self, choice: Choice) -> WgmmaSlabTiles:
+        operand = replace(self.operand, dtype=I8) if self.operand.scaled else self.operand
+        settings = (choice[name] for name in ("tile_m", "tile_n", "warp_tiles", "stages", "weight_stages", "cluster"))
+        return WgmmaSlabTiles(self.layout, operand, *settings)

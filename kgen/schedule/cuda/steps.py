@@ -11,6 +11,7 @@ from kgen.packing.cuda import padded
 from kgen.packing.offsets import Folding
 from kgen.packing.slabs import DEPTH, ROWS
 from kgen.schedule.cuda import launches as names
+from kgen.schedule.cuda.format_tiles import DecodeTiles, FormatTiles, SplitTiles
 from kgen.schedule.cuda.launches import (
     FIELD_KINDS,
     Argument,
@@ -25,7 +26,15 @@ from kgen.schedule.cuda.launches import (
     round_up,
 )
 from kgen.schedule.cuda.problem import DenseCall
-from kgen.schedule.cuda.tiles import K_BYTES, RUN, WARP, DecodeTiles, MmaTiles, RowTiles, SplitTiles, WgmmaTiles
+from kgen.schedule.cuda.stream_k import stream_k
+from kgen.schedule.cuda.tiles import (
+    K_BYTES,
+    RUN,
+    WARP,
+    MmaTiles,
+    RowTiles,
+    WgmmaTiles,
+)
 from kgen.spec.dtypes import U8
 
 _NOTHING = BufferArgument(None)
@@ -50,8 +59,10 @@ def steps_for(problem: DenseCall, choice: Choice) -> LaunchSequence:
             writer.elementwise()
         case "dequantize":
             writer.decode(BufferArgument(problem.op.output.name), problem.shape.k, problem.shape.n, exact=True)
-        case _ if choice.kernel.endswith("slabs"):
+        case _ if choice.kernel == "slabs":
             writer.slabs(choice)
+        case _ if choice.kernel == "wgmma_slabs":
+            writer.wgmma_slabs(choice)
         case _:
             writer.dense(choice)
     return LaunchSequence(tuple(writer.steps), writer.workspace_bytes, tuple(writer.aligned_slots))
@@ -201,40 +212,57 @@ class _LaunchWriter:
         self.steps.append(Gemm(gemm, algorithm, x, w, sums["sums"]))
         self.finish(sums, 1)
 
-    def slab_activations(self, tile_m: int) -> dict[str, Argument]:
-        """x as planes of 16-bit rows that are spaced like the weights."""
-        x, layout, operand = self.op.x, self.problem.layout, self.problem.operand
+    def slab_activations(self, tiles: FormatTiles, terms: int = 1) -> tuple[BufferArgument, int, dict[str, Argument]]:
+        """x as planes of rows that are spaced like the weights, the length of those rows, and any scales."""
+        x, layout, operand = self.op.x, tiles.layout, tiles.operand
         if not operand.scaled and x.dtype == operand.dtype and layout.group == layout.padded_group and self.k % 8 == 0:
             self.aligned_slots.append(x.name)
-            return {"x": BufferArgument(x.name), "depth": self.k}
+            return BufferArgument(x.name), self.k, {}
         depth = layout.slabs(self.k) * DEPTH
-        staged: dict[str, Argument] = {"x": self.reserve(operand.planes * self.m * depth * 2), "depth": depth}
+        staged = self.reserve(operand.planes * self.m * depth * operand.dtype.size)
+        arguments: dict[str, Argument] = {
+            "x": staged,
+            "depth": depth,
+            "source": BufferArgument(x.name),
+            "m": self.m,
+            "k": self.k,
+        }
+        scales: dict[str, Argument] = {}
         if operand.scaled:
-            pitch = round_up(self.m, tile_m)
-            staged |= {"x_scales": self.reserve(depth // layout.piece * pitch * 4), "scale_pitch": pitch}
+            scales["x_scales"] = self.reserve(depth // layout.piece * terms * round_up(self.m, tiles.tile_m) * 4)
+            arguments |= scales | {"tile_m": tiles.tile_m}
         if depth:
-            tiles = SplitTiles(x.dtype, operand, layout.group, layout.padded_group, layout.piece, x.compute_block)
-            blocks = ceil_div(self.m * depth // RUN, tiles.threads)
-            arguments: dict[str, Argument] = {**staged, "source": BufferArgument(x.name), "m": self.m, "k": self.k}
-            self.launch("split_x", tiles, arguments, blocks=blocks, threads=tiles.threads)
-        return staged
+            split = SplitTiles(
+                x.dtype, operand, layout.group, layout.padded_group, layout.piece, x.compute_block, terms
+            )
+            blocks = ceil_div(self.m * depth // RUN, split.threads)
+            self.launch("split_x", split, arguments, blocks=blocks, threads=split.threads)
+        return staged, depth, scales
 
     def slabs(self, choice: Choice) -> None:
         tiles = self.problem.slab_tiles(choice)
-        activations = self.slab_activations(tiles.tile_m)
+        x, depth, scales = self.slab_activations(tiles)
         split = choice["split"]
         cluster = split if self.problem.machine.has_clusters else 1
         parts = split if split > cluster else 0
         sums = self.partial_sums(parts)
         tiles_m = ceil_div(self.m, tiles.tile_m)
-        arguments: dict[str, Argument] = {**activations, **sums, "w": BufferArgument(names.PACKED)}
-        arguments["slabs"] = tiles.layout.slabs(self.k)
-        arguments |= {"split": split, "tiles_m": tiles_m}
-        if choice.kernel == "wgmma_slabs":
-            x, depth = activations["x"], arguments.pop("depth")
-            assert isinstance(x, BufferArgument) and isinstance(depth, int)
-            arguments |= self.boxes_of_x(x, 2 * depth, tiles.tile_m)
+        arguments: dict[str, Argument] = {"x": x, "depth": depth, **scales, **sums, "w": BufferArgument(names.PACKED)}
+        arguments |= {"slabs": tiles.layout.slabs(self.k), "split": split, "tiles_m": tiles_m}
         blocks = tiles_m * ceil_div(self.n, tiles.tile_n) * split
         grid = {"blocks": blocks, "threads": tiles.threads, "shared_bytes": tiles.shared_bytes(cluster)}
-        self.launch(choice.kernel, tiles, arguments, finishes=True, cluster=cluster, **grid)
+        self.launch("slabs", tiles, arguments, finishes=True, cluster=cluster, **grid)
         self.finish(sums, parts)
+
+    def wgmma_slabs(self, choice: Choice) -> None:
+        tiles = self.problem.wgmma_slab_tiles(choice)
+        x, depth, scales = self.slab_activations(tiles, tiles.scale_terms)
+        work = stream_k(self.problem, tiles, choice["split"])
+        warps = work.sharers * tiles.cluster * tiles.warps if work.splits_tiles else 0
+        arguments = self.boxes_of_x(x, depth * tiles.operand.dtype.size, tiles.tile_m // tiles.cluster) | scales
+        arguments |= {"w": BufferArgument(names.PACKED), "flags": self.reserve(warps * 8) if warps else _NOTHING}
+        arguments["partial_sums"] = self.reserve(warps * WARP * tiles.sums * 4) if warps else _NOTHING
+        arguments |= {"slabs": work.slabs, "tiles_m": work.tiles_m, "tiles_n": work.tiles_n}
+        arguments |= {"shared_tiles": work.shared_tiles, "sharers": work.sharers}
+        grid = {"blocks": work.workers * tiles.cluster, "threads": tiles.threads, "shared_bytes": tiles.shared_bytes}
+        self.launch("wgmma_slabs", tiles, arguments, finishes=True, cluster=tiles.cluster, **grid)

@@ -102,12 +102,12 @@ def device_attribute(out: int, attribute: Int, device: Int) -> None:
         9: 64 * KIB,  # TOTAL_CONSTANT_MEMORY
         10: 32,  # WARP_SIZE
         12: REGISTERS_PER_SM,  # MAX_REGISTERS_PER_BLOCK
-        13: 1_000_000,  # CLOCK_RATE
+        13: 1_980_000,  # CLOCK_RATE
         16: state.settings.sm_count,  # MULTIPROCESSOR_COUNT
         18: 0,  # INTEGRATED
         33: device,  # PCI_BUS_ID
-        36: 1_000_000,  # MEMORY_CLOCK_RATE
-        37: 128,  # GLOBAL_MEMORY_BUS_WIDTH
+        36: 2_619_000,  # MEMORY_CLOCK_RATE
+        37: 40 * state.settings.sm_count,  # GLOBAL_MEMORY_BUS_WIDTH, in an H100's proportion
         38: 256 * KIB,  # L2_CACHE_SIZE
         39: arch.threads_per_sm,  # MAX_THREADS_PER_MULTIPROCESSOR
         41: 1,  # UNIFIED_ADDRESSING
