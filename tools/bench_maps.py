@@ -94,7 +94,7 @@ def race_copy(target: str, elements: int, only: str) -> None:
     rows = 64
     for label, op in (pair for pair in elementwise_ops() if only in pair[0]):
         op = op.with_x_dtype(op.x.choices[0]) if op.x.choices else op
-        if op.is_nest:
+        if not op.yaml_kind:
             arrays = sample_nest(op, {"M": rows, "N": WIDTH}, read_attributes(op, {}))
         else:
             arrays, _ = sample_inputs(op, MatrixShape(rows, WIDTH, 1))

@@ -150,11 +150,11 @@ def is_accepted(path: Path, emits: bool) -> bool:
     _validator().validate(read_document(path).data)
     for op in ops:
         assert op_from_specs(*op_specs(op)) == op, "it does not read back from its own text"
-        if op.is_nest:
+        if not op.yaml_kind:
             continue
         with contextlib.suppress(kgen.KgenError):
-            depth = 1 if op.kind == "elementwise" else op.format.weights if op.format else 5
-            run_reference(op, *sample_inputs(op, MatrixShape(1 if op.kind == "dequantize" else 2, 3, depth)))
+            depth = 1 if op.yaml_kind == "elementwise" else op.format.weights if op.format else 5
+            run_reference(op, *sample_inputs(op, MatrixShape(1 if op.is_decode else 2, 3, depth)))
         for target, machine in (("c", "avx2"), ("cuda", "sm_90a")) if emits else ():
             with contextlib.suppress(kgen.KgenError):
                 target_named(target).sources(op, machine)

@@ -5,7 +5,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from kgen.emitters.target import target_named
-from kgen.emitters.tpc import CHIP
+from kgen.emitters.tpc.target import CHIP
 from kgen.errors import TargetError
 from kgen.ir.op import Op
 from kgen.ops.library import load_op, op_for_format
@@ -58,12 +58,12 @@ def _only(op: Op, dtype: DType) -> Op:
 
 def page() -> str:
     rows = [["Op", "Kind", "Other inputs", "Output", *COLUMNS]]
-    for name, op in sorted(shipped(), key=lambda pair: (pair[1].kind, pair[0])):
+    for name, op in sorted(shipped(), key=lambda pair: (pair[1].yaml_kind or pair[1].kind, pair[0])):
         types = [
             "F" if t.format else "as the first" if t.follows_x else t.dtype.name for t in (*op.inputs[1:], op.output)
         ]
         targets = (types_on(op, *where) for where in COLUMNS.values())
-        rows.append([f"`{name}`", op.kind, ", ".join(dict.fromkeys(types[:-1])), types[-1], *targets])
+        rows.append([f"`{name}`", op.yaml_kind or op.kind, ", ".join(dict.fromkeys(types[:-1])), types[-1], *targets])
     rows.insert(1, ["---"] * len(rows[0]))
     return _HEAD + "".join(f"| {' | '.join(row)} |\n" for row in rows)
 

@@ -58,10 +58,10 @@ def _is_format(name: str) -> bool:
 
 
 def _print_op(op: Op, list_steps: bool) -> None:
-    print(f"{op.name}: {op.kind}\n")
+    print(f"{op.name}: {op.yaml_kind or op.kind}\n")
     rows = [row for tensor in op.inputs for row in _rows(op, tensor)]
     print_table(("tensor", "type", "layout", "meaning"), [*rows, *_rows(op, op.output)])
-    if op.fusion is None:
+    if op.is_decode:
         return
     plan = epilogue(op)
     print(f"\nFusion: {op.fusion}")
@@ -84,7 +84,7 @@ def _print_op(op: Op, list_steps: bool) -> None:
 
 
 def _rows(op: Op, tensor: Tensor) -> list[tuple[str, ...]]:
-    layout = f"[{', '.join(tensor.layout[::-1] if tensor.transposed else tensor.layout)}]"
+    layout = f"[{', '.join(tensor.layout)}]"
     if tensor.format:
         return [(tensor.name, tensor.format.name, layout, f"{tensor.format.bits_per_weight:g} bits a weight")]
     dtype = f"as {op.x.name}" if tensor.follows_x else " or ".join(map(str, tensor.choices or [tensor.dtype]))

@@ -32,7 +32,7 @@ def explain_model(
     kernels: dict[OutlineEntry, str] = {}
     for call, choice, time in zip(table.calls, run.choices, call_seconds(run), strict=True):
         seconds[layers[call.step]] += time
-        kernels.setdefault(layers[call.step], str(choice or call.step.op.kind))
+        kernels.setdefault(layers[call.step], str(choice or call.step.op.yaml_kind or call.step.op.kind))
     total = sum(seconds.values()) or 1
 
     print(f"{heading(run)}\n")

@@ -59,7 +59,7 @@ def op_cases(ops: list[Op], shapes: list[str] | None) -> list[Case]:
     shapes = each_bucket(shapes or ())
 
     def shapes_of(op: Op) -> list[Any]:
-        if op.is_nest:
+        if not op.yaml_kind:
             return list(dict.fromkeys(parse_nest_shape(op, text) for text in shapes or ())) or [usual_shape(op)]
         return shapes_for(op, [parse_sizes(text) for text in shapes or ()])
 

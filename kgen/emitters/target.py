@@ -12,6 +12,7 @@ from kgen.emitters.source import Source
 from kgen.errors import TargetError
 from kgen.formats.form import NormalForm
 from kgen.ir.attributes import Attributes
+from kgen.ir.axes import matrix_form
 from kgen.ir.op import Op
 from kgen.spec.format_columns import Columns, sort_columns
 
@@ -98,6 +99,7 @@ class Target(Generic[FamilyT]):
 
     def sources(self, op: Op, machine: str, complete: bool = False) -> list[Source]:
         """For a build. Raises TargetError, with the reason, if the machine has no kernels for the op."""
+        op = matrix_form(op) or op if op.yaml_kind else op
         return list(dict.fromkeys(self.family(op, (), machine).sources(op, machine, complete)))
 
 

@@ -55,7 +55,7 @@ def make_table(program: LoweredGraph, sizes: Mapping[str, int]) -> ExecutionPlan
     reaches = {step: _reaches(step, sizes) for step in firsts}
     work = [(step, shape) for step, first in program.alike.items() for shape in shapes[first]]
     for step, shape in work:
-        if step.op.is_nest and step.op.is_gemm and step.op.w.name not in step.constants:
+        if not step.op.yaml_kind and step.op.is_gemm and step.op.w.name not in step.constants:
             with _in(step):
                 check_sum_length(step.op, step.constants, shape.k)
     spans: dict[Buffer, tuple[int, int]] = {}
@@ -100,7 +100,7 @@ def _reaches(step: PlacedLayer, sizes: Mapping[str, int]) -> dict[str, tuple[int
     for name, view in step.views.items():
         tensor = view.at(sizes)
         start, count = _span(tensor._replace(offset=0))
-        found[name] = start, (count,) if step.op.is_nest and tensor.shape else tensor.shape
+        found[name] = start, (count,) if not step.op.yaml_kind and tensor.shape else tensor.shape
     return found
 
 
@@ -109,14 +109,13 @@ def call_shapes(step: PlacedLayer, sizes: Mapping[str, int]) -> Sequence[MatrixS
     op = step.op
     tensors = {name: view.at(sizes) for name, view in step.views.items()}
     with _in(step):
-        if not op.is_nest:
+        if op.yaml_kind:
             shape = MatrixShape(*tensors[op.output.name].shape, tensors[op.x.name].shape[1])  # type: ignore[call-arg]
             check_sizes(op, *shape)
             return [shape] if shape.m and shape.n else []
         tensors = {name: t._replace(offset=t.offset - _span(t)[0]) for name, t in tensors.items()}
         tensors |= {name: Strided.dense(array.shape) for name, array in step.constants.items()}
-        is_packed = op.is_gemm and op.w.name in step.constants
-        return bind(op, tensors, read_attributes(op, step.attributes(sizes)), is_packed)
+        return bind(op, tensors, read_attributes(op, step.attributes(sizes)), frozenset(step.constants))
 
 
 @contextmanager

@@ -54,7 +54,7 @@ def loaded(step: PlacedLayer, backend: Backend) -> LoadedLayer:
 def checked_constants(step: PlacedLayer) -> Constants:
     """As a backend or the reference takes them."""
     try:
-        if step.op.is_nest:
+        if not step.op.yaml_kind:
             return check_nest_constants(step.op, step.constants, read_attributes(step.op, step.attributes()))
         return check_constants(step.op, step.constants)
     except TensorError as error:

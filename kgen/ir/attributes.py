@@ -9,6 +9,7 @@ import numpy as np
 
 from kgen.errors import KgenError
 from kgen.ir.axes import roles
+from kgen.ir.dims import Dim, Symbolic, ceil_div, maximum, minimum
 from kgen.ir.op import Op
 from kgen.ir.problem import Window
 from kgen.spec.document import brief, suggest
@@ -24,7 +25,7 @@ class Attributes:
     """Each tuple has an entry for each spatial axis."""
 
     stride: tuple[int, ...] = ()
-    padding: tuple[tuple[int, int], ...] | str = ()  # or one of _SAME
+    padding: tuple[tuple[Dim, Dim], ...] | str = ()  # or one of _SAME
     dilation: tuple[int, ...] = ()
     input_dilation: tuple[int, ...] = ()
     output_padding: tuple[int, ...] = ()
@@ -33,6 +34,9 @@ class Attributes:
     groups: int = 1
     ceil_mode: bool = False
     count_padding: bool = False
+
+
+NO_ATTRIBUTES = Attributes()
 
 
 def attribute_names(op: Op) -> tuple[str, ...]:
@@ -49,7 +53,7 @@ def read_attributes(op: Op, given: Mapping[str, Any]) -> Attributes:
     if stray := next((name for name in given if name not in known), None):
         raise KgenError(f"{op.name} has no attribute {stray!r}. {suggest(stray, known)}")
     if not known:
-        return Attributes()
+        return NO_ATTRIBUTES
     if op.kind == "pool" and "window" not in given:
         raise KgenError(f"{op.name} needs a window, as in window=3")
     rank = len(roles(op).spatial)
@@ -87,7 +91,7 @@ def _number(name: str, value: Any, least: int, most: int) -> int:
     return operator.index(value) + 0
 
 
-def _padding(value: Any, rank: int) -> tuple[tuple[int, int], ...] | str:
+def _padding(value: Any, rank: int) -> tuple[tuple[Dim, Dim], ...] | str:
     if isinstance(value, str):
         if value.lower() != "valid":
             if (mode := {"same": _SAME[0]}.get(value.lower(), value.lower())) in _SAME:
@@ -95,19 +99,23 @@ def _padding(value: Any, rank: int) -> tuple[tuple[int, int], ...] | str:
             raise KgenError(f"unknown padding {brief(value)}. {suggest(value, (*_SAME, 'valid'))}")
         value = 0
     pairs = (_spread("padding", pair, 2) for pair in _spread("padding", value, rank))
-    sides = [[_number("padding", side, -MAX_ATTRIBUTE, MAX_ATTRIBUTE) for side in pair] for pair in pairs]
-    return tuple((before, after) for before, after in sides)
+    return tuple((_side(before), _side(after)) for before, after in pairs)
 
 
-def slide(op: Op, attributes: Attributes, axis: int, size: int, taps: int) -> tuple[Window, int]:
+def _side(padding: Any) -> Dim:
+    """A model's may follow its sizes."""
+    return padding if isinstance(padding, Symbolic) else _number("padding", padding, -MAX_ATTRIBUTE, MAX_ATTRIBUTE)
+
+
+def slide(op: Op, attributes: Attributes, axis: int, size: Dim, taps: Dim) -> tuple[Window, Dim]:
     """The window along one spatial axis of x, and the size of the output along it."""
     stride, dilation, spread = attributes.stride[axis], attributes.dilation[axis], attributes.input_dilation[axis]
     reach, extra = (taps - 1) * dilation, attributes.output_padding[axis]
     if op.transposed:
         stride, spread = 1, stride
-    length = max((size - 1) * spread + 1, 0)
+    length = maximum((size - 1) * spread + 1, 0)
     if isinstance(attributes.padding, str):
-        covering = max((-(-length // stride) - 1) * stride + reach + 1 - length, 0)
+        covering = maximum((ceil_div(length, stride) - 1) * stride + reach + 1 - length, 0)
         total = reach + 1 + extra - spread if op.transposed else covering
         before = total // 2 if attributes.padding == _SAME[0] else total - total // 2
         after = total - before
@@ -115,8 +123,8 @@ def slide(op: Op, attributes: Attributes, axis: int, size: int, taps: int) -> tu
         before, after = attributes.padding[axis]
     if op.transposed:
         before, after = reach - before, reach - after + extra
-    room = length + before + after - reach - 1
-    outputs = room // stride + 1
-    if attributes.ceil_mode and room % stride and outputs * stride < size + before:  # a window starts within x
-        outputs += 1
-    return Window(size, taps, stride, dilation, before, after, spread, attributes.count_padding), max(outputs, 0)
+    travel = length + before + after - reach - 1
+    outputs = travel // stride + 1
+    if attributes.ceil_mode:  # one more, if some of x is left over and that window starts within x
+        outputs += minimum(minimum(travel % stride, 1), maximum(size + before - outputs * stride, 0))
+    return Window(size, taps, stride, dilation, before, after, spread, attributes.count_padding), maximum(outputs, 0)

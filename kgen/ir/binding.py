@@ -1,50 +1,51 @@
-"""From a nest and its tensors to the problems of a call."""
+"""From a primitive op and its tensors to the problems of a call. Sizes and strides may be symbolic."""
 
 import itertools
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from kgen.errors import TensorError
 from kgen.ir.attributes import Attributes
-from kgen.ir.axes import roles
-from kgen.ir.op import REST, Op, Slot
-from kgen.ir.problem import MAX_AXES, Problem, Strided, View, Window
-from kgen.ir.shapes import Dims, Sizes, expanded, fitted
-from kgen.spec.expr import Call, walk
+from kgen.ir.axes import matrix_form, matrix_order, reductions_in, roles
+from kgen.ir.dims import Dim, assume, minimum, nominal, same_shape, volume
+from kgen.ir.op import REST, Op, Slot, block_axis
+from kgen.ir.problem import MAX_AXES, MatrixShape, Problem, Strided, View, Window
+from kgen.ir.shapes import Shape, Sizes, expanded, fitted, part_shapes
 
 
 class _Loop(NamedTuple):
-    size: int
-    strides: Mapping[str, int]  # by slot; one that is left out is 0
+    size: Dim
+    strides: Mapping[str, Dim]  # by slot; one that is left out is 0
 
 
 _ONCE = _Loop(1, {})
 _MOST_PLACES = 2**24
 
 
-def output_shapes(op: Op, shapes: Mapping[str, Dims], attributes: Attributes) -> dict[str, Dims]:
+def output_shapes(op: Op, shapes: Mapping[str, Shape], attributes: Attributes) -> dict[str, Shape]:
     """By slot name. Raises TensorError if the inputs' shapes do not fit together."""
     sizes = Sizes(op, shapes, attributes)
     return {slot.name: sizes.shape(slot) for slot in op.output_slots}
 
 
-def bind(op: Op, tensors: Mapping[str, Strided], attributes: Attributes, packed: bool = False) -> tuple[Problem, ...]:
-    """One problem; none for an empty output; two if the last block of a grid is short.
+def bind(
+    op: Op, tensors: Mapping[str, Strided], attributes: Attributes, packed: frozenset[str] = frozenset()
+) -> tuple[Problem, ...]:
+    """One problem; none for an empty output; more if the last block of a grid is short.
 
-    `tensors` has every input slot, and any output that is not dense. None may need `summed_last`. With `packed`, w
-    is the array that `kgen.packing.products.weight_matrices` makes, and only its shape in `tensors` counts.
+    `tensors` has every input slot, and any output that is not dense. None may need `summed_last`. A tensor in a format
+    is there by its shape in values, or by its parts, which are dense. `packed` names the constants. If a GEMM's w is
+    one, it is the array that `weight_matrices` makes, and only its shape in `tensors` counts.
     """
-    sizes = Sizes(op, {slot.name: tensors[slot.name].shape for slot in op.input_slots}, attributes)
+    given = {name: tensor.shape for name, tensor in tensors.items() if all(name != s.name for s in op.output_slots)}
+    sizes = Sizes(op, given, attributes)
     outputs = {slot.name: Strided.dense(sizes.shape(slot)) for slot in op.output_slots}
     for name, dense in outputs.items():
-        if tensors.get(name, dense).shape != dense.shape:
+        if not same_shape(tensors.get(name, dense).shape, dense.shape):
             raise TensorError(f"{name} has the shape {list(tensors[name].shape)}; expected {list(dense.shape)}")
     if 0 in outputs[op.output.name].shape:
         return ()
-    binder = _Binder(op, sizes, {**outputs, **tensors}, packed)
-    if op.kind == "map":
-        return tuple(binder.maps())
-    return (getattr(binder, op.kind)(),)
+    return tuple(getattr(_Binder(op, sizes, {**outputs, **tensors}, packed), op.kind)())
 
 
 def summed_last(op: Op, slot: Slot, tensor: Strided) -> tuple[int, ...] | None:
@@ -87,21 +88,53 @@ def _merged(loops: Iterable[_Loop]) -> list[_Loop]:
 
 
 def _widest_first(loops: Iterable[_Loop], slot: str) -> list[_Loop]:
-    return sorted(loops, key=lambda loop: -abs(loop.strides.get(slot, 0)))
+    return sorted(loops, key=lambda loop: -abs(nominal(loop.strides.get(slot, 0))))
+
+
+class _Run(NamedTuple):
+    """The whole blocks of an axis, or its short last one."""
+
+    first: Dim  # the number of the first block
+    across: _Loop
+    within: _Loop
 
 
 class _Binder:
-    def __init__(self, op: Op, sizes: Sizes, tensors: Mapping[str, Strided], packed: bool) -> None:
+    def __init__(self, op: Op, sizes: Sizes, tensors: Mapping[str, Strided], packed: frozenset[str]) -> None:
         self.op, self.sizes, self.role, self.packed = op, sizes, roles(op), packed
-        self.offsets: dict[str, int] = {}
-        self.strides: dict[str, dict[str, int]] = {}  # by slot, and then by axis
-        for slot in (*op.input_slots, *op.output_slots):
-            tensor = tensors[slot.name]
-            shape = fitted(slot, tensor.shape)
-            steps = iter([stride for size, stride in zip(tensor.shape, tensor.strides, strict=True) if size != 1])
+        self.offsets: dict[str, Dim] = {}
+        self.strides: dict[str, dict[str, Dim]] = {}  # by slot, and then by axis
+        slots, tensors = [*op.input_slots, *op.output_slots], dict(tensors)
+        for tensor in op.formatted:
+            shape = sizes.shapes[tensor.name]
+            shapes = {tensor.name: shape} if tensor.name in packed else part_shapes(tensor, shape)
+            slots += [tensor.slot] if tensor.name in packed else tensor.parts
+            tensors |= {name: Strided.dense(shape) for name, shape in shapes.items()}
+        for slot in slots:
+            place = tensors[slot.name]
+            shape = fitted(slot, place.shape)
+            steps = iter([stride for size, stride in zip(place.shape, place.strides, strict=True) if size != 1])
             axes = expanded(slot.layout, len(shape))
             self.strides[slot.name] = {axis: next(steps) for axis, size in zip(axes, shape, strict=True) if size != 1}
-            self.offsets[slot.name] = tensor.offset
+            self.offsets[slot.name] = place.offset
+        is_dense = matrix_form(op) and all(self.is_dense(s) for s in slots if s in (*op.input_slots, *op.output_slots))
+        self.matrix = self.matrix_shape() if is_dense else None
+
+    def is_dense(self, slot: Slot) -> bool:
+        """As the kernels for dense matrices need it. They lay out their constants themselves."""
+        if slot.name in self.packed:
+            return True
+        axes = self.sizes.axes(slot)
+        shape = [self.sizes.of[axis] for axis in axes]
+        dense = Strided.stored(shape, matrix_order(self.op, slot, len(axes)))
+        wanted = {axis: stride for axis, size, stride in zip(axes, shape, dense.strides, strict=True) if size != 1}
+        return 0 in shape or (self.offsets[slot.name] == 0 and self.strides[slot.name] == wanted)
+
+    def matrix_shape(self) -> MatrixShape:
+        *rows, n = self.sizes.shape(self.op.output.slot)
+        if self.op.is_decode:
+            return MatrixShape(1, volume(rows), n)
+        return MatrixShape(volume(rows), n, self.sizes.of[self.role.summed[0]] if self.op.is_gemm else 1)
 
     def loop(self, axis: str | None) -> _Loop:
         if axis is None:
@@ -115,56 +148,74 @@ class _Binder:
             raise TensorError(f"{self.op.name}: each tensor must have all of {', '.join(self.role.summed)}, or none")
         return loop
 
-    def problem(self, loops: Sequence[_Loop], offsets: Mapping[str, int] | None = None) -> Problem:
+    def runs(self, axis: str, block: int, by_block: Mapping[str, Dim]) -> list[_Run]:
+        """`by_block` has the strides of the slots with one element for each block."""
+        size, along = self.loop(axis)
+        within = {name: 0 if name in by_block else stride for name, stride in along.items()}
+        across = {name: by_block.get(name, stride * block) for name, stride in along.items()}
+        whole, rest = size // block, size % block
+        counts = ((0, whole, block), (whole, minimum(rest, 1), rest))
+        return [_Run(first, _Loop(count, across), _Loop(n, within)) for first, count, n in counts if count != 0]
+
+    def problem(self, loops: Sequence[_Loop], runs: Sequence[_Run] = ()) -> Problem:
+        op = self.op
         if len(loops) > MAX_AXES:
-            raise TensorError(f"{self.op.name} needs {len(loops)} nested loops here; the limit is {MAX_AXES}")
-        indexed = self.op.index.indexes if self.op.index else None
+            raise TensorError(f"{op.name} needs {len(loops)} nested loops here; the limit is {MAX_AXES}")
+        indexed = op.index.indexes if op.index else None
         views = []
-        for name, offset in (offsets or self.offsets).items():
+        for name, offset in self.offsets.items():
+            start = offset + sum(run.first * run.across.strides[name] for run in runs)
             strides = tuple(loop.strides.get(name, 0) for loop in loops)
-            views.append((name, View(offset, strides, self.strides[name].get(indexed or "", 0))))
+            views.append((name, View(start, strides, self.strides[name].get(indexed or "", 0))))
         windows = self.sizes.windows and (Window(),) * (3 - len(self.sizes.windows)) + self.sizes.windows
         extent = self.sizes.of[indexed] if indexed else 0
-        if indexed and not extent:
-            raise TensorError(f"{self.op.name}: {indexed} is empty, so no index can lie in it")
-        return Problem(self.op.kind, tuple(loop.size for loop in loops), tuple(views), windows, extent)
+        if indexed and not assume(extent, "!="):
+            raise TensorError(f"{op.name}: {indexed} is empty, so no index can lie in it")
+        packed = self.packed.intersection(self.offsets)
+        return Problem(op, tuple(loop.size for loop in loops), tuple(views), windows, extent, packed, self.matrix)
 
-    def maps(self) -> Iterable[Problem]:
+    def map(self) -> Iterator[Problem]:
+        op, axes = self.op, self.sizes.axes(self.op.output.slot)
+        if op.is_decode:
+            rows, *others = _merged(map(self.loop, axes[:-1]))
+            if others:
+                raise TensorError(f"{op.name}: the rows of {op.output.name} must be evenly spaced")
+            yield self.problem([rows, self.loop(axes[-1])])
+            return
+        lengths = {axis: length for tensor in op.tensors for axis, length in tensor.blocks.items()}
+        others, each = [self.loop(axis) for axis in axes if axis not in lengths], []
+        for axis, length in lengths.items():
+            scales = [slot.name for tensor in op.tensors if axis in tensor.blocks for slot in tensor.grid_slots]
+            each.append(self.runs(axis, length, {name: self.strides[name].get(axis, 0) for name in scales}))
+        for runs in itertools.product(*each):
+            loops = [*others, *(loop for run in runs for loop in (run.across, run.within))]
+            loops = _merged(_widest_first(loops, op.output.name))
+            yield self.problem([_ONCE] * (len(loops) == 1) + loops, runs)
+
+    def reduce(self) -> Iterator[Problem]:
         op = self.op
-        blocked = [(t, t.grid) for t in (*op.inputs, op.output) if t.grid and t.grid.block]
-        axis, block = (blocked[0][1].block_axis, blocked[0][1].block) if blocked else (None, 1)
-        scales = {slot.name for tensor, _ in blocked for slot in tensor.grid_slots}
-        others = [self.loop(name) for name in self.sizes.axes(op.output.slot) if name != axis]
-        size, along = self.loop(axis)
-        within = {name: 0 if name in scales else stride for name, stride in along.items()}
-        across = {name: stride if name in scales else stride * block for name, stride in along.items()}
-        for first, count, length in ((0, size // block, block), (size // block, 1, size % block)):
-            if count and length:
-                loops = [*others, _Loop(count, across), _Loop(length, within)]
-                loops = _merged(_widest_first(loops, op.output.name))
-                offsets = {name: offset + first * across.get(name, 0) for name, offset in self.offsets.items()}
-                yield self.problem([_ONCE] * (len(loops) == 1) + loops, offsets)
+        axes = [axis for axis in self.sizes.axes(op.x.slot) if (REST if REST in axis else axis) not in op.over]
+        rows, reduced = [self.loop(axis) for axis in axes], self.summed()
+        for call in () if op.is_integer else reductions_in(op.fusion):
+            if call.function in ("argmax", "argmin") and not assume(_MOST_PLACES - reduced.size, ">="):
+                raise TensorError(
+                    f"{call.function} of floats takes at most {_MOST_PLACES} elements, not {reduced.size}, since "
+                    "it counts in float32. Reduce one axis at a time"
+                )
+        if not op.over_block:
+            yield self.problem([*_merged(_widest_first(rows, op.x.name)), reduced])
+            return
+        y = op.output.name
+        for run in self.runs(op.over[0], op.over_block, {y: self.strides[y].get(block_axis(op.over[0]), 0)}):
+            yield self.problem([*_merged(_widest_first([*rows, run.across], op.x.name)), run.within], [run])
 
-    def reduce(self) -> Problem:
-        over = self.op.over
-        rows = [axis for axis in self.sizes.axes(self.op.x.slot) if (REST if REST in axis else axis) not in over]
-        reduced = self.summed()
-        if reduced.size > _MOST_PLACES and not self.op.is_integer and self.op.fusion:
-            for part in walk(self.op.fusion):
-                if isinstance(part, Call) and part.function in ("argmax", "argmin"):
-                    raise TensorError(
-                        f"{part.function} of floats takes at most {_MOST_PLACES} elements, not {reduced.size}, since "
-                        "it counts in float32. Reduce one axis at a time"
-                    )
-        return self.problem([*_merged(_widest_first(map(self.loop, rows), self.op.x.name)), reduced])
-
-    def pool(self) -> Problem:
+    def pool(self) -> Iterator[Problem]:
         spatial = [_ONCE] * (3 - len(self.role.spatial)) + [self.loop(axis) for axis in self.role.spatial]
-        return self.problem([self.loop(self.role.images), *spatial, self.loop(self.role.n)])
+        yield self.problem([self.loop(self.role.images), *spatial, self.loop(self.role.n)])
 
-    def contraction(self) -> Problem:
+    def contraction(self) -> Iterator[Problem]:
         op, role = self.op, self.role
-        if self.packed:
+        if op.w.name in self.packed:
             shape = self.sizes.shapes[op.w.name]
             size = dict(zip(expanded(op.w.layout, len(shape)), shape, strict=True))
             order = packed_axes(op, len(shape))
@@ -176,15 +227,15 @@ class _Binder:
         shares_weights = not any(batches[-1].strides.get(slot.name) for slot in (op.w.slot, *op.w.grid_slots))
         if shares_weights and (both := _joined(batches[-1], rows)):
             batches, rows = batches[:-1] or [_ONCE], both
-        return self.problem([*batches, rows, self.loop(role.n), self.summed()])
+        yield self.problem([*batches, rows, self.loop(role.n), self.summed()])
 
-    def convolution(self) -> Problem:
+    def convolution(self) -> Iterator[Problem]:
         op, role, w, groups = self.op, self.role, self.op.w.name, self.sizes.attributes.groups
         outputs, inputs = self.loop(role.n), self.loop(role.summed[0])
         n, k = outputs.size // groups, inputs.size // groups
         group = {name: outputs.strides[name] * n + inputs.strides[name] * k for name in self.strides}
         taps = [window.taps for window in self.sizes.windows]
-        if self.packed:
+        if w in self.packed:
             group[w], along_n, *along_taps, along_k = Strided.dense([groups, n, *taps, k]).strides
             self.offsets[w] = 0
         else:
@@ -196,14 +247,14 @@ class _Binder:
                     self.offsets[w] += (taps[place] - 1) * along_taps[place]
                     along_taps[place] *= -1
 
-        def with_weights(size: int, strides: Mapping[str, int], stride: int) -> _Loop:
+        def with_weights(size: Dim, strides: Mapping[str, Dim], stride: Dim) -> _Loop:
             return _Loop(size, {**strides, w: stride})
 
-        def split(size: int, strides: Mapping[str, int], stride: int) -> _Loop:
+        def split(size: Dim, strides: Mapping[str, Dim], stride: Dim) -> _Loop:
             return _ONCE if size == 1 else with_weights(size, strides, stride)
 
         spatial = itertools.starmap(
             with_weights, ((*self.loop(axis), step) for axis, step in zip(role.spatial, along_taps, strict=True))
         )
         loops = [split(groups, group, group[w]), self.loop(role.images), *[_ONCE] * (3 - len(taps)), *spatial]
-        return self.problem([*loops, split(n, outputs.strides, along_n), split(k, inputs.strides, along_k)])
+        yield self.problem([*loops, split(n, outputs.strides, along_n), split(k, inputs.strides, along_k)])

@@ -1,33 +1,40 @@
-"""Sizes that depend on a model's symbolic dimensions, such as `batch * (seq + 1)`.
+"""Sizes that depend on symbolic dimensions, such as `batch * (seq + 1)`.
 
 A size is an int or a polynomial in a canonical form, so equal sizes usually compare equal. What cannot be proved is
-assumed and recorded, and a graph is used only for input shapes that bear its assumptions out.
+assumed and recorded, and a graph or a plan is used only for input shapes that bear its assumptions out.
 """
 
 from __future__ import annotations
 
-from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+import operator
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
 from math import prod
+from typing import Literal
 
 from kgen.errors import ModelError
 
+NOMINAL = 1024  # what a symbol counts as, where sizes are only put in order
+
+_OPERATIONS: dict[str, Callable[[int, int], int]] = {"floordiv": operator.floordiv, "min": min, "max": max}
+
 
 @dataclass(frozen=True)
-class _Quotient:
-    """Rounded down."""
+class Atom:
+    """A factor that is no polynomial."""
 
-    top: Dim
-    bottom: Dim
+    operation: Literal["floordiv", "min", "max"]
+    a: Dim
+    b: Dim
 
     def __str__(self) -> str:
-        return f"(({self.top})//({self.bottom}))"
+        return f"(({self.a})//({self.b}))" if self.operation == "floordiv" else f"{self.operation}({self.a}, {self.b})"
 
 
-_Term = tuple[str | _Quotient, ...]
+_Term = tuple[str | Atom, ...]
 
 
 @dataclass(frozen=True)
@@ -58,6 +65,15 @@ class Symbolic:
     def __rfloordiv__(self, other: Dim) -> Dim:
         return _divide(other, self)
 
+    def __mod__(self, other: Dim) -> Dim:
+        return self - self // other * other
+
+    @property
+    def name(self) -> str:
+        """Of the symbol, if the size is just one; otherwise ""."""
+        (term, count), *others = self.terms
+        return term[0] if not others and count == len(term) == 1 and isinstance(term[0], str) else ""
+
     def __repr__(self) -> str:
         parts = ("*".join([*([str(n)] if n != 1 or not term else []), *map(str, term)]) for term, n in self.terms)
         return "+".join(sorted(parts, reverse=True)).replace("+-", "-")
@@ -68,7 +84,11 @@ Shape = tuple[Dim, ...]
 
 
 def symbol(name: str) -> Symbolic:
-    return Symbolic(frozenset({((name,), 1)}))
+    return _lone(name)
+
+
+def _lone(factor: str | Atom) -> Symbolic:
+    return Symbolic(frozenset({((factor,), 1)}))
 
 
 def _terms(size: Dim) -> Iterable[tuple[_Term, int]]:
@@ -93,16 +113,47 @@ def _divide(top: Dim, bottom: Dim) -> Dim:
             return _total((tuple((Counter(term) - factors).elements()), n // count) for term, n in dividend)
         if not factors and all(n % count == 0 for term, n in dividend if term):
             return _total((term, n // count) for term, n in dividend)
-    return 1 if top == bottom else Symbolic(frozenset({((_Quotient(top, bottom),), 1)}))
+    return 1 if top == bottom else _lone(Atom("floordiv", top, bottom))
+
+
+def ceil_div(top: Dim, bottom: int) -> Dim:
+    return (top + (bottom - 1)) // bottom
+
+
+def minimum(a: Dim, b: Dim) -> Dim:
+    """Unlike `least`, it assumes nothing."""
+    return a if _is_never_negative(b - a) else b if _is_never_negative(a - b) else _lone(Atom("min", a, b))
+
+
+def maximum(a: Dim, b: Dim) -> Dim:
+    """Unlike `greatest`, it assumes nothing."""
+    return a if _is_never_negative(a - b) else b if _is_never_negative(b - a) else _lone(Atom("max", a, b))
+
+
+def _is_never_negative(size: Dim) -> bool:
+    """Whether that is plain to see, given that no symbol is."""
+
+    def holds(atom: str | Atom) -> bool:
+        return isinstance(atom, str) or (any if atom.operation == "max" else all)(
+            map(_is_never_negative, (atom.a, atom.b))
+        )
+
+    return all(count >= 0 and all(map(holds, term)) for term, count in _terms(size))
 
 
 def size_of(size: Dim, sizes: Mapping[str, int]) -> int:
     """Raises ZeroDivisionError where the size has no value."""
 
-    def factor(atom: str | _Quotient) -> int:
-        return sizes[atom] if isinstance(atom, str) else size_of(atom.top, sizes) // size_of(atom.bottom, sizes)
+    def factor(atom: str | Atom) -> int:
+        if isinstance(atom, str):
+            return sizes[atom]
+        return _OPERATIONS[atom.operation](size_of(atom.a, sizes), size_of(atom.b, sizes))
 
     return sum(count * prod(map(factor, term)) for term, count in size.terms) if isinstance(size, Symbolic) else size
+
+
+def nominal(size: Dim) -> int:
+    return size_of(size, defaultdict(lambda: NOMINAL)) if isinstance(size, Symbolic) else size
 
 
 def shape_of(shape: Iterable[Dim], sizes: Mapping[str, int]) -> tuple[int, ...]:

@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass
 from functools import lru_cache, reduce
 
-from kgen.ir.axes import as_matmul
+from kgen.ir.axes import epilogue_form, matrix_form
 from kgen.ir.functions import FUNCTIONS, SHIFT_FUNCTIONS
 from kgen.ir.op import Op, Slot, Tensor
 from kgen.ir.program import ROUNDER, Builder, Program, Step, Value
@@ -28,10 +28,10 @@ class Epilogue:
     A dynamic output's scale for a row is max(abs(`peak`)) / grid.high, in float32. NaN takes no part in the maximum,
     infinity counts as the largest float, and a scale that comes to 0 becomes 1. `program` then loads that scale.
 
-    In a nest, a float result for i32 or i64 is a whole number or infinite, and its conversion saturates. An integer
-    program's result is stored by its low bits. FP8 that does not saturate is converted as a cast is. A product's
-    steps have the `axes` of `as_matmul`. In a reduce N is the reduced axis; in a map or a pool every load that has a
-    layout is "MN", which `Program.along` narrows for a call.
+    A float result for i32 or i64 is a whole number or infinite, and its conversion saturates. An integer
+    program's result is stored by its low bits. FP8 that does not saturate is converted as a cast is. A GEMM's
+    steps have the `axes` of `epilogue_form`. In a reduce N is the reduced axis; in a map or a pool every load that has
+    a layout is "MN", which `Program.along` narrows for a call.
     """
 
     program: Program | None  # None: the output is the sum itself, saturated to its type; in a map, the bits of x
@@ -43,27 +43,21 @@ class Epilogue:
 
 @lru_cache(maxsize=1024)
 def epilogue(op: Op) -> Epilogue:
-    """The epilogue of any op but a dequantize."""
-    if op.is_nest and op.is_gemm:
-        return epilogue(as_matmul(op))
-    assert op.fusion is not None
+    """The epilogue of a primitive op other than a decode."""
+    if (form := epilogue_form(op) if op.is_gemm else op.yaml_kind and matrix_form(op)) and form != op:
+        return epilogue(form)
     fusion, bias = _join_bias(op, op.fusion)
     output = op.output
     if fusion == ACC and op.sum_type.is_integer and output.dtype in (I32, I64) and not output.grid_slots:
         return Epilogue(None, bias)
-    if op.kind == "map" and fusion == Name(op.x.name) and op.x.dtype == output.dtype and not (op.x.grid or output.grid):
+    if op.is_move and not op.yaml_kind and op.x.dtype == output.dtype and not (op.x.grid or output.grid):
         return Epilogue(None)
     lowering = _Lowering(op)
     value, finish = lowering.evaluate(fusion), lowering.builder.finish
-    peak = finish(value) if op.is_dynamic and not op.is_nest else None
-    grid = lowering.fit_grid(value) if op.is_dynamic and op.is_nest else ()
+    peak = finish(value) if op.is_dynamic and op.yaml_kind else None
+    grid = lowering.fit_grid(value) if op.is_dynamic and not op.yaml_kind else ()
     program = finish(lowering.encode_exactly(value) if op.is_integer else lowering.encode(value))
     return Epilogue(program, bias, peak, tuple(lowering.reducer.stages), tuple(map(finish, grid)))
-
-
-def is_plain_sum(op: Op) -> bool:
-    """Whether the fusion is `acc`, with at most an integer bias."""
-    return op.fusion is not None and _join_bias(op, op.fusion)[0] == ACC
 
 
 def _join_bias(op: Op, fusion: Expr) -> tuple[Expr, Tensor | None]:
@@ -115,9 +109,9 @@ class _Lowering:
 
     def load(self, slot: Slot) -> Value:
         axes = "".join(slot.layout)
-        if self.op.kind == "reduce":
+        if self.op.kind == "reduce" and not self.op.yaml_kind:
             axes = "".join(sorted({"N" if axis in self.op.over else "M" for axis in slot.layout}))
-        elif self.op.is_nest:
+        elif not self.op.yaml_kind:
             axes = "MN" if slot.layout else ""
         return self.computed.get(slot.name) or self.builder.step(Step("load", detail=slot.name, axes=axes))
 
@@ -141,7 +135,7 @@ class _Lowering:
         match expr:
             case Number(value):
                 return self.builder.value(value)
-            case Name("acc") if self.op.kind == "matmul":
+            case Name("acc") if self.op.is_gemm:
                 return self.on_accumulator_grid(self.builder.step(Step("sum", axes="MN")))
             case Name(name):
                 tensor = next((tensor for tensor in self.op.inputs if tensor.name == name), None)

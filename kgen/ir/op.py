@@ -1,16 +1,7 @@
 """The checked record of an op.
 
-Three kinds work on dense matrices. Their sizes are always called M, N and K here, whatever the spec called them.
-
-| kind        | operands                 | output | fusion reads          |
-| matmul      | x [M, K] and w [N, K]    | [M, N] | `acc` and the extras  |
-| dequantize  | w [N, K], in a format    | [N, K] | nothing               |
-| elementwise | x [M, N]                 | [M, N] | x and the extras      |
-
-An extra input has the layout [M, N], [M], [N] or [].
-
-The other kinds are nests: loops over strided views of any rank, which a call describes by a `Geometry`. Their layouts
-keep the spec's names, and "..." stands for any number of axes that broadcast as in NumPy.
+An op is a set of loops over tensors with named axes. "..." stands for any number of axes, which broadcast as in NumPy.
+Each tensor has one encoding: it is plain, or codes on a `Grid`, or blocks in a `Format`.
 
 | kind        | operands | computes                                                                      |
 | contraction | x and w  | the fusion of `acc`, a sum over the axes that the output lacks                |
@@ -22,19 +13,18 @@ keep the spec's names, and "..." stands for any number of axes that broadcast as
 
 from __future__ import annotations
 
-from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Literal
+from dataclasses import dataclass, fields, replace
+from functools import cached_property
+from typing import Any, Literal
 
-from kgen.spec.dtypes import F32, I32, I64, DType
-from kgen.spec.expr import Expr
+from kgen.spec.dtypes import F32, FLOATS, I32, I64, U8, DType
+from kgen.spec.expr import Expr, Name
+from kgen.spec.format import Format
 
-if TYPE_CHECKING:
-    from kgen.spec.format import Format
-
-Kind = Literal["matmul", "dequantize", "elementwise", "contraction", "convolution", "map", "reduce", "pool"]
+Kind = Literal["contraction", "convolution", "map", "reduce", "pool"]
 Rounding = Literal["half_even", "half_away", "half_toward_zero", "floor", "ceil", "away", "toward_zero"]
+Layout = tuple[str, ...]
 
-NESTS = ("contraction", "convolution", "map", "reduce", "pool")
 REST = "..."
 SHIFTS = range(-31, 31)  # of a fixed-point grid; a positive one goes left
 
@@ -45,24 +35,29 @@ class Grid:
 
     low: float  # the range that an output's codes are clamped to
     high: float
-    axis: str | None = None  # "M" or "N"; None is one scale for the tensor
+    axes: Layout = ()  # the layout of the scales, in the order of the tensor's
+    block: tuple[int, ...] = ()  # how many indices of each of `axes` share a scale; () if it is 1 for all
     symmetric: bool = False  # no zero point; always so for FP8
     accumulator: bool = False  # i32 codes whose scale is the product of the operands' scales
-    dynamic: bool = False  # an elementwise output, symmetric and per M, whose scales are computed and returned
+    dynamic: bool = False  # an output whose scales and zero points are computed and returned
     rounding: Rounding = "half_even"
     zero_point_first: bool = False  # the zero point is added before rounding
-    # Only nests have the rest.
-    axes: tuple[str, ...] = ()  # in place of `axis`: the layout of the scales
-    block: int = 0  # this many indices of `block_axis` share a scale, and `axes` is the tensor's layout
-    block_axis: str | None = None
     scaled: bool = True  # false in integer arithmetic, where a value is code - zero_point
     fixed_point: Literal["single", "double"] | None = None  # an output has a multiplier and a shift, and rounds so
     saturate: bool = True  # if false, FP8 overflows to infinity or NaN
     snapped: bool = False  # a float output that holds the value of the code. Its zero point is f32
 
     @property
-    def layout(self) -> tuple[str, ...]:
-        return (self.axis,) if self.axis else self.axes
+    def layout(self) -> Layout:
+        return self.axes
+
+    @property
+    def blocks(self) -> dict[str, int]:
+        """The length of a block, for each axis that is cut into blocks."""
+        return {axis: length for axis, length in zip(self.axes, self.block, strict=False) if length > 1}
+
+
+Encoding = Grid | Format | None
 
 
 @dataclass(frozen=True)
@@ -71,7 +66,7 @@ class Slot:
 
     name: str
     dtype: DType
-    layout: tuple[str, ...]
+    layout: Layout
     role: Literal["data", "scale", "zero_point", "multiplier", "shift"] = "data"
 
 
@@ -79,34 +74,40 @@ class Slot:
 class Tensor:
     name: str
     dtype: DType  # u8 for a tensor in a format
-    layout: tuple[str, ...]
-    grid: Grid | None = None
-    format: Format | None = None
-    transposed: bool = False  # the caller's array has the two axes of `layout` swapped
+    layout: Layout  # as the caller's array has it. A format's blocks run along the last axis
+    encoding: Encoding = None
     choices: tuple[DType, ...] = ()  # on x: the float types that it may have; `dtype` is the current one
     follows_x: bool = False  # the type is whichever x has
-    compute_block: int = 0  # on x: quantized to int8 inside the kernel, with one scale for this many values
+    compute_block: int = 0  # on x: quantized to int8 before the sum, with one scale for this many values
     indexes: str | None = None  # in a map: this tensor's elements are positions along that axis of other inputs
+
+    @property
+    def grid(self) -> Grid | None:
+        return self.encoding if isinstance(self.encoding, Grid) else None
+
+    @property
+    def format(self) -> Format | None:
+        return self.encoding if isinstance(self.encoding, Format) else None
 
     @property
     def scale(self) -> Slot | None:
         if self.grid is None or self.grid.accumulator or not self.grid.scaled:
             return None
-        return Slot(f"{self.name}_scale", F32, self.grid.layout, "scale")
+        return Slot(f"{self.name}_scale", F32, self.grid.axes, "scale")
 
     @property
     def zero_point(self) -> Slot | None:
         if self.grid is None or self.grid.accumulator or self.grid.symmetric:
             return None
-        return Slot(f"{self.name}_zero_point", F32 if self.grid.snapped else self.dtype, self.grid.layout, "zero_point")
+        return Slot(f"{self.name}_zero_point", F32 if self.grid.snapped else self.dtype, self.grid.axes, "zero_point")
 
     @property
     def fixed_point(self) -> tuple[Slot, ...]:
         """The multiplier and the shift, if the grid has them."""
         if self.grid is None or not self.grid.fixed_point:
             return ()
-        multiplier = Slot(f"{self.name}_multiplier", I32, self.grid.layout, "multiplier")
-        return multiplier, Slot(f"{self.name}_shift", I32, self.grid.layout, "shift")
+        multiplier = Slot(f"{self.name}_multiplier", I32, self.grid.axes, "multiplier")
+        return multiplier, Slot(f"{self.name}_shift", I32, self.grid.axes, "shift")
 
     @property
     def slot(self) -> Slot:
@@ -116,30 +117,96 @@ class Tensor:
     def grid_slots(self) -> tuple[Slot, ...]:
         return tuple(slot for slot in (self.scale, *self.fixed_point, self.zero_point) if slot)
 
+    @property
+    def parts(self) -> tuple[Slot, ...]:
+        """Of a tensor in a format: the bytes of each canonical array."""
+        parts = self.format.parts if self.format else ()
+        return tuple(Slot(f"{self.name}.{part.key}", U8, (*self.layout[:-1], part.key)) for part in parts)
+
+    @property
+    def places(self) -> Slot | None:
+        """Where each column lies among the sorted ones, if the format allows act-order or a short last block."""
+        is_sorted = self.format and (self.format.group_index or self.format.short_last_block)
+        return Slot(f"{self.name}.places", I32, self.layout[-1:]) if is_sorted else None
+
+    @property
+    def is_dynamic(self) -> bool:
+        return bool(self.grid and self.grid.dynamic)
+
+    @property
+    def blocks(self) -> dict[str, int]:
+        return self.grid.blocks if self.grid else {}
+
 
 @dataclass(frozen=True)
 class Op:
     name: str
     kind: Kind
     inputs: tuple[Tensor, ...]  # the operands first, in the order of the table above
-    output: Tensor
-    fusion: Expr | None
+    outputs: tuple[Tensor, ...]
+    fusions: tuple[Expr, ...]  # one for each output
     launch: tuple[tuple[str, str, tuple[int, ...]], ...] = ()  # (target, setting, allowed values)
-    over: tuple[str, ...] = ()  # the axes that a reduce reduces, in the order of x
+    over: Layout = ()  # the axes that a reduce reduces, in the order of x
+    over_block: int = 0  # a reduce of each block of this length along its one axis. The output has `block_axis`
     transposed: bool = False  # a convolution that is the gradient of another
     is_integer: bool = False  # the fusion is exact, in wrapping 64-bit integers, and no grid has a scale
+    yaml_kind: str = ""  # "matmul", "elementwise" or "dequantize", for an op of matrices that was declared so
+
+    def __hash__(self) -> int:
+        return self._hash
+
+    @cached_property
+    def _hash(self) -> int:
+        """Ops are the keys of many caches."""
+        return hash(tuple(self.__getstate__().values()))
+
+    def __getstate__(self) -> dict[str, Any]:
+        """Without what is cached, since a hash holds for one process only."""
+        return {member.name: getattr(self, member.name) for member in fields(self)}
 
     @property
-    def is_nest(self) -> bool:
-        return self.kind in NESTS
+    def output(self) -> Tensor:
+        """The first. Every op that a kernel runs has only one."""
+        return self.outputs[0]
+
+    @property
+    def fusion(self) -> Expr:
+        return self.fusions[0]
+
+    @property
+    def tensors(self) -> tuple[Tensor, ...]:
+        return (*self.inputs, *self.outputs)
 
     @property
     def is_gemm(self) -> bool:
-        return self.kind in ("matmul", "contraction", "convolution")
+        return self.kind in ("contraction", "convolution")
 
     @property
+    def is_move(self) -> bool:
+        """Whether it is a map that computes nothing: it only gathers, transposes, decodes or encodes x."""
+        return self.kind == "map" and self.fusions == (Name(self.x.name),)
+
+    @property
+    def is_decode(self) -> bool:
+        """Whether it only turns a format into floats."""
+        x, y = self.x, self.output
+        is_alone = self.is_move and len(self.inputs) == 1 and x.format is not None
+        return is_alone and y.layout == x.layout and y.dtype in FLOATS and not y.grid
+
+    def decodes_first(self, operand: Tensor) -> bool:
+        """Whether a GEMM sums this operand's values. Otherwise it sums its codes, and scales the sum."""
+        if operand.format or (self.w.format and operand.dtype not in FLOATS):
+            return True
+        if operand.grid is None:
+            return False
+        free = () if self.kind == "convolution" and operand == self.x else self.output.layout
+        return bool(operand.grid.block) or not set(operand.grid.axes) <= set(free)
+
+    @cached_property
     def sum_type(self) -> DType:
-        """What a product is summed in. Operands have their zero points taken off first, and their scales come after."""
+        """What a GEMM is summed in. Operands have their zero points taken off first."""
+        if self.decodes_first(self.x) or self.decodes_first(self.w):
+            return I64 if self.is_integer else F32
         if not (self.x.dtype.is_integer and self.w.dtype.is_integer):
             return F32
         return I32 if self.x.dtype.size == self.w.dtype.size == 1 else I64
@@ -151,42 +218,60 @@ class Op:
 
     @property
     def x(self) -> Tensor:
-        """The activations of a matmul, or the first input of an elementwise op."""
+        """The activations of a GEMM, or the main input of another op."""
         return self.inputs[0]
 
     @property
     def w(self) -> Tensor:
-        """The weights of a matmul or a dequantize."""
+        """The weights of a GEMM or a decode."""
         return self.inputs[1 if self.is_gemm else 0]
-
-    @property
-    def format(self) -> Format | None:
-        """Of the weights, if the op has any in a format."""
-        return next((tensor.format for tensor in self.inputs if tensor.format), None)
 
     @property
     def extras(self) -> tuple[Tensor, ...]:
         return self.inputs[2 if self.is_gemm else 1 :]
 
     @property
+    def formatted(self) -> tuple[Tensor, ...]:
+        """The inputs that are in a format."""
+        return tuple(tensor for tensor in self.inputs if tensor.format)
+
+    @property
+    def format(self) -> Format | None:
+        """Of the first input that has one. An op that a kernel runs has at most one."""
+        return next((tensor.format for tensor in self.formatted), None)
+
+    @cached_property
+    def rows(self) -> str | None:
+        """The axis that a caller may give as any number of leading axes, in the tensors that start with it."""
+        first = self.output.layout[0] if self.output.layout else REST
+        if len(self.x.layout) != 2 or first not in self.x.layout or first in self.over:
+            return None
+        is_rigid = any(REST in tensor.layout or (first in tensor.layout and tensor.format) for tensor in self.tensors)
+        return None if is_rigid or any(first in tensor.blocks for tensor in self.tensors) else first
+
+    @property
     def is_dynamic(self) -> bool:
-        return bool(self.output.grid and self.output.grid.dynamic)
+        return any(output.is_dynamic for output in self.outputs)
 
-    @property
+    @cached_property
     def input_slots(self) -> tuple[Slot, ...]:
-        """Every array that a caller passes, but for weights in a format, whose format names their arrays."""
+        """Every array that a caller passes, but for tensors in a format, whose format names their arrays."""
         slots = [slot for t in self.inputs if not t.format for slot in (t.slot, *t.grid_slots)]
-        return (*slots, *(() if self.is_dynamic else self.output.grid_slots))
+        return (*slots, *(slot for t in self.outputs if not t.is_dynamic for slot in t.grid_slots))
 
-    @property
+    @cached_property
     def output_slots(self) -> tuple[Slot, ...]:
-        return (self.output.slot, *(self.output.grid_slots if self.is_dynamic else ()))
+        return tuple(slot for t in self.outputs for slot in (t.slot, *(t.grid_slots if t.is_dynamic else ())))
+
+    def owner(self, slot: Slot) -> Tensor:
+        """The tensor that this slot holds, or whose encoding it belongs to."""
+        return next(t for t in self.tensors if slot in (t.slot, *t.grid_slots, *t.parts, t.places))
 
     def limits(self, slot: Slot) -> tuple[float, float] | None:
         """The least and the greatest value of a zero point, multiplier or shift; None if its type says it all."""
         if slot.role != "zero_point":
             return {"multiplier": (0, I32.high), "shift": (SHIFTS[0], SHIFTS[-1])}.get(slot.role)
-        tensor = next(tensor for tensor in (*self.inputs, self.output) if slot.name == f"{tensor.name}_zero_point")
+        tensor = next(tensor for tensor in self.tensors if slot.name == f"{tensor.name}_zero_point")
         grid, dtype = tensor.grid, tensor.dtype
         if grid is None or grid.snapped:
             return dtype.low, dtype.high
@@ -198,8 +283,13 @@ class Op:
         def retyped(tensor: Tensor) -> Tensor:
             return replace(tensor, dtype=dtype) if tensor is self.x or tensor.follows_x else tensor
 
-        return replace(self, inputs=tuple(map(retyped, self.inputs)), output=retyped(self.output))
+        return replace(self, inputs=tuple(map(retyped, self.inputs)), outputs=tuple(map(retyped, self.outputs)))
 
     def allowed(self, target: str, setting: str) -> tuple[int, ...] | None:
         """The values that the spec's `launch` leaves for a setting; None if it says nothing."""
         return next((values for t, s, values in self.launch if (t, s) == (target, setting)), None)
+
+
+def block_axis(axis: str) -> str:
+    """The axis that counts the blocks of another. No spec can use this name."""
+    return f"{axis} blocks"

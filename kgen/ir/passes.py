@@ -48,9 +48,7 @@ class Passes:
 @lru_cache(maxsize=1024)
 def as_nest(op: Op) -> Op:
     """An elementwise op is a map, or with a dynamic output a reduce."""
-    if op.is_nest:
-        return op
-    return replace(op, kind="reduce", over=("N",)) if op.is_dynamic else replace(op, kind="map")
+    return replace(op, yaml_kind="")
 
 
 @lru_cache(maxsize=1024)

@@ -1,4 +1,4 @@
-"""One call of a nest: its loops, and where each slot's elements lie in them.
+"""One call of a primitive op: its loops, and where each slot's elements lie in them.
 
 | kind        | `sizes`                                                       |
 | contraction | (*batches, m, n, k), with at least one batch                  |
@@ -10,18 +10,23 @@
 A slot's element at some indices is at `offset + sum(index * stride)` in its flat array. A stride may be 0 or negative.
 Depth, height and width count the output's positions; along them x is indexed by its own position, and w by the tap.
 Axes that can be merged have been, and an axis of one element has strides of 0 unless a window slides along it.
+
+A problem that is bound for all sizes has a `Dim` for some of its numbers, and `at` gives those their values.
 """
 
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from kgen.ir.op import Kind
+from kgen.ir.dims import nominal, shape_of, size_of
+from kgen.ir.op import Kind, Op
+
+Size = Any  # an int wherever a kernel is planned or run, and until then a Dim
 
 MAX_AXES = 8  # of a problem's `sizes`
 
@@ -29,16 +34,16 @@ MAX_AXES = 8  # of a problem's `sizes`
 class Strided(NamedTuple):
     """A tensor within a flat array, in elements."""
 
-    shape: tuple[int, ...]
-    strides: tuple[int, ...]
-    offset: int = 0
+    shape: tuple[Size, ...]
+    strides: tuple[Size, ...]
+    offset: Size = 0
 
     @staticmethod
-    def dense(shape: Sequence[int]) -> Strided:
+    def dense(shape: Sequence[Size]) -> Strided:
         return Strided(tuple(shape), tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape))))
 
     @staticmethod
-    def stored(shape: Sequence[int], order: Sequence[int]) -> Strided:
+    def stored(shape: Sequence[Size], order: Sequence[int]) -> Strided:
         """Dense, with its axes in memory in this order, slowest first."""
         strides = Strided.dense([shape[axis] for axis in order]).strides
         return Strided(tuple(shape), tuple(strides[list(order).index(axis)] for axis in range(len(shape))))
@@ -58,9 +63,9 @@ class Strided(NamedTuple):
 class View(NamedTuple):
     """A slot within a problem, in elements."""
 
-    offset: int
-    strides: tuple[int, ...]  # one for each of `sizes`
-    pick: int = 0  # in a gather, the stride along the indexed axis
+    offset: Size
+    strides: tuple[Size, ...]  # one for each of `sizes`
+    pick: Size = 0  # in a gather, the stride along the indexed axis
 
 
 class Window(NamedTuple):
@@ -69,12 +74,12 @@ class Window(NamedTuple):
     Where that is no whole number in range(size), a convolution reads x's zero point, and a pool reads nothing.
     """
 
-    size: int = 1  # of x
-    taps: int = 1
+    size: Size = 1  # of x
+    taps: Size = 1
     stride: int = 1
     dilation: int = 1
-    before: int = 0  # padding, which may be negative
-    after: int = 0
+    before: Size = 0  # padding, which may be negative
+    after: Size = 0
     input_dilation: int = 1  # always 1 in a pool
     counts_padding: bool = False  # a pool's `count` takes in the taps from -before up to size + after
 
@@ -96,20 +101,51 @@ class Window(NamedTuple):
 
 @dataclass(frozen=True)
 class Problem:
-    """What a backend gets in place of a Shape. No size is 0 but k, or the n of a reduce whose output lacks it."""
+    """Unless it `is_empty`, no size is 0 but k, or the n of a reduce whose output lacks it."""
 
-    kind: Kind
-    sizes: tuple[int, ...]
+    op: Op  # primitive, for one type of x
+    sizes: tuple[Size, ...]
     views: tuple[tuple[str, View], ...]  # of every input and output slot, constant or not
     windows: tuple[Window, ...] = ()  # three in a convolution or pool: depth, height and width
-    extent: int = 0  # in a gather, the indexed axis's size. It is added to a negative index
+    extent: Size = 0  # in a gather, the indexed axis's size. It is added to a negative index
+    packed: frozenset[str] = frozenset()  # the slots that are constants
+    matrix: MatrixShape | None = None  # if the op has a `matrix_form`, and every slot but the constants is dense
+
+    @property
+    def kind(self) -> Kind:
+        return self.op.kind
+
+    @property
+    def is_empty(self) -> bool:
+        """Whether it has nothing to write."""
+        is_collapsed = self.kind == "reduce" and self.op.over[0] not in self.op.output.layout
+        return 0 in self.sizes[: self.n_axis + (not is_collapsed)]
+
+    def at(self, values: Mapping[str, int]) -> Problem:
+        """With these values for its symbols."""
+        sizes = shape_of(self.sizes, values)
+        windows = tuple(Window(*shape_of(window[:-1], values), window[-1]) for window in self.windows)  # type: ignore[call-arg]
+
+        def view_at(name: str, view: View) -> View:
+            lengths: list[Size] = list(sizes)
+            if windows and name in (self.op.x.name, self.op.w.name):  # these have positions or taps of their own
+                own = [window.size if name == self.op.x.name else None for window in windows]
+                lengths[self.n_axis - 3 : self.n_axis] = own
+            strides = tuple(
+                0 if n == 1 else size_of(step, values) for n, step in zip(lengths, view.strides, strict=True)
+            )
+            return View(size_of(view.offset, values), strides, size_of(view.pick, values))
+
+        views = tuple((name, view_at(name, view)) for name, view in self.views)
+        matrix = self.matrix and MatrixShape(*shape_of(self.matrix, values))
+        return Problem(self.op, sizes, views, windows, size_of(self.extent, values), self.packed, matrix)
 
     def view(self, slot: str) -> View:
         return next(view for name, view in self.views if name == slot)
 
     @property
     def n_axis(self) -> int:
-        return len(self.sizes) - (2 if self.kind in ("contraction", "convolution") else 1)
+        return len(self.sizes) - (2 if self.op.is_gemm else 1)
 
     @property
     def m(self) -> int:
@@ -135,19 +171,21 @@ class Problem:
     @property
     def pattern(self) -> str:
         """What, besides m, n and k, tells calls apart that are tuned apart."""
-        strides = [[min(abs(stride), 2) for stride in view.strides[self.n_axis - 1 :]] for _, view in self.views]
-        return f"{strides} {[tuple(window) for window in self.windows]}"
+        if self.matrix:
+            return ""
+        strides = [[min(abs(nominal(step)), 2) for step in view.strides[self.n_axis - 1 :]] for _, view in self.views]
+        return f"{strides} {[(w.taps, w.stride, w.dilation, w.input_dilation) for w in self.windows]}"
 
     def __str__(self) -> str:
         return f"M={self.m},N={self.n},K={self.k}"
 
 
 class MatrixShape(NamedTuple):
-    """A dequantize has m = 1, and an elementwise op k = 1."""
+    """The sizes of a `matrix_form`. A decode has m = 1, and an elementwise op k = 1."""
 
-    m: int
-    n: int
-    k: int
+    m: Size
+    n: Size
+    k: Size
 
     def __str__(self) -> str:
         return f"M={self.m},N={self.n},K={self.k}"

@@ -1,17 +1,19 @@
-"""Makes an Op of the spec of a kind that works on matrices. The roles of tensors and axes follow from the layouts."""
+"""Makes an Op of a spec. The roles of tensors and axes follow from the layouts, not from their order in the file."""
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any
 
 from kgen.errors import SpecError
-from kgen.ir.op import REST, Grid, Op, Tensor
+from kgen.ir.axes import axis_names, matrix_form, reductions_in, renamed, roles
+from kgen.ir.op import REST, Kind, Op, Tensor
+from kgen.ops.grids import FIXED_POINT, read_grid
 from kgen.ops.launch import LAUNCH_SETTINGS
-from kgen.ops.rules import Refusal
+from kgen.ops.rules import Refusal, check_op, check_primitive
 from kgen.ops.schema import (
     MAX_INPUTS,
-    PLACEHOLDER,
+    MAX_OUTPUTS,
     ComputeSpec,
     GridSpec,
     OpSpec,
@@ -20,181 +22,174 @@ from kgen.ops.schema import (
     unknown_dtype,
 )
 from kgen.spec.document import Keys, suggest
-from kgen.spec.dtypes import BF16, F16, F32, I8, I32, MATRIX_TYPES, U8, DType
-from kgen.spec.expr import Expr, Name
+from kgen.spec.dtypes import FLOATS, I8, U8, DType
+from kgen.spec.expr import Expr, Name, substituted, walk
+from kgen.spec.format import Format
 from kgen.spec.parse import parse_expression
 
-if TYPE_CHECKING:
-    from kgen.spec.format import Format
-
 COMPUTE_BLOCKS = range(32, 257)
+_MATRIX_KINDS: dict[str, Kind] = {"matmul": "contraction", "elementwise": "map", "dequantize": "map"}
 
 
-class Assembly:
-    def __init__(self, spec: OpSpec, weights: Format | None) -> None:
-        self.spec = spec
-        self.weights = weights
-        if len(spec.output) != 1:
-            raise Refusal(("output",), f"an op has one output, not {len(spec.output)}")
+def assemble(spec: OpSpec, name: str, formats: Mapping[str, Format]) -> Op:
+    """The checked op. `formats` has one for each input that names any."""
+    op = _Assembly(spec, formats).op(name)
+    check_op(op)
+    op = _in_matrix_axes(op, spec.kind) if spec.kind in _MATRIX_KINDS else op
+    check_primitive(op)
+    if op.format and not op.yaml_kind:
+        raise Refusal(("inputs", op.formatted[0].name, "format"), "no kernel takes a format here")
+    return op
+
+
+def _in_matrix_axes(op: Op, kind: str) -> Op:
+    """An op of matrices calls its axes M, N and K, whatever the spec called them."""
+    axes = (roles(op).m, roles(op).n, *roles(op).summed) if op.is_gemm else op.output.layout
+    names = {"matmul": "MNK", "elementwise": "MN", "dequantize": "NK"}[kind]
+    if len(axes) != len(names) or REST in axes or set(axes) != set(axis_names(op)):
+        return op
+    op = renamed(op, dict(zip(map(str, axes), names, strict=True)))
+    if op.kind == "map" and op.output.grid and op.output.grid.dynamic and op.output.grid.axes == ("M",):
+        op = reduce if matrix_form(reduce := replace(op, kind="reduce", over=("N",))) else op
+    form = matrix_form(declared := replace(op, yaml_kind=kind))
+    return declared if form and form.yaml_kind == kind else op
+
+
+class _Assembly:
+    def __init__(self, spec: OpSpec, formats: Mapping[str, Format]) -> None:
+        self.spec, self.formats = spec, formats
+        self.kind: Kind = _MATRIX_KINDS.get(spec.kind) or spec.kind  # type: ignore[assignment]
+        self.is_gemm = self.kind in ("contraction", "convolution")
+        if not 1 <= len(spec.output) <= MAX_OUTPUTS:
+            raise Refusal(("output",), f"an op has 1 to {MAX_OUTPUTS} outputs, not {len(spec.output)}")
         if len(spec.inputs) > MAX_INPUTS:
             raise Refusal(("inputs",), f"an op may have at most {MAX_INPUTS} inputs")
-        [(self.output_name, self.output)] = spec.output.items()
-        self.operands, self.axes = self.roles()
+        if self.is_gemm and len(spec.inputs) < 2:
+            raise Refusal(("inputs",), f"a {spec.kind} has two operands: the activations and the weights")
+        is_fixed = any(isinstance(y.grid, GridSpec) and y.grid.rounding in FIXED_POINT for y in spec.output.values())
+        self.is_integer = spec.arithmetic == "integer" or (is_fixed and spec.arithmetic is None)
+        self.written = self.written_fusions()
+        self.operands = self.gemm_operands() if self.is_gemm else [self.main_input()]
 
-    def op(self) -> Op:
+    def op(self, name: str) -> Op:
         spec = self.spec
         names = [*self.operands, *(name for name in spec.inputs if name not in self.operands)]
         inputs = tuple(self.tensor(("inputs", name), name, spec.inputs[name]) for name in names)
-        output = self.tensor(("output", self.output_name), self.output_name, self.output)
-        name = spec.op.replace(PLACEHOLDER, self.weights.name) if self.weights else spec.op
-        return Op(name, spec.kind, inputs, output, self.fusion(), self.launch())
+        outputs = tuple(self.tensor(("output", name), name, tensor) for name, tensor in spec.output.items())
+        if spec.transposed and self.kind != "convolution":
+            raise Refusal(("transposed",), "only a convolution can be transposed. Remove this key")
+        op = Op(name, self.kind, inputs, outputs, self.fusions(), self.launch(), self.over(inputs[0]))
+        return replace(op, transposed=spec.transposed, is_integer=self.is_integer)
 
-    def roles(self) -> tuple[list[str], dict[str, str]]:
-        """The operands in order, and which of M, N and K each of the spec's axes is."""
-        inputs, layout = self.spec.inputs, self.output.layout
-        if key := next((key for key in ("over", "transposed", "arithmetic") if getattr(self.spec, key)), None):
-            raise self.for_nests((key,), f"`{key}`")
-        if len(layout) != 2 or layout[0] == layout[1] or REST in layout:
-            raise Refusal(
-                ("output", self.output_name, "layout"),
-                "the output has two different axes, as in [M, N]. A contraction or a map may have any number",
-            )
-        if self.spec.kind == "matmul":
-            return self.matmul_roles()
-        whole = [name for name, tensor in inputs.items() if sorted(tensor.layout) == sorted(layout)]
-        if not whole:
-            raise Refusal(("inputs",), f"no input has the output's axes. Give one the layout {_shown(layout)}")
-        if self.spec.kind == "dequantize":
-            return whole[:1], dict(zip(inputs[whole[0]].layout, "NK", strict=True))
-        first = next((name for name in whole if len(inputs[name].dtype or ()) > 1), whole[0])
-        return [first], dict(zip(layout, "MN", strict=True))
+    def over(self, x: Tensor) -> tuple[str, ...]:
+        over = self.spec.over or []
+        if bool(over) != (self.kind in ("reduce", "pool")):
+            problem = "only a reduce or a pool has `over`. Remove it" if over else "say which axes to reduce: `over: N`"
+            raise Refusal(("over",) if over else ("kind",), problem)
+        for axis in over:
+            if axis not in x.layout:
+                raise Refusal(("over",), f"{x.name} has no axis {axis!r}. {suggest(axis, x.layout)}")
+        return tuple(axis for axis in x.layout if axis in over)
 
-    def for_nests(self, keys: Keys, what: str) -> Refusal:
-        other = "contraction" if self.spec.kind == "matmul" else "map"
-        return Refusal(keys, f"`kind: {self.spec.kind}` cannot have {what}. Look at `kind: {other}`")
+    def main_input(self) -> str:
+        """The one that lists types, or else the first that has every axis. A pool's is inside its reduction."""
+        inputs = self.spec.inputs
+        axes = {axis for tensor in inputs.values() for axis in tensor.layout}
+        pooled = {node for fusion in self.written.values() for call in reductions_in(fusion) for node in walk(call)}
 
-    def matmul_roles(self) -> tuple[list[str], dict[str, str]]:
-        inputs, layout = self.spec.inputs, self.output.layout
-        summed = {name: set(t.layout) - set(layout) for name, t in inputs.items() if set(t.layout) - set(layout)}
-        pair = sorted(summed, key=lambda name: len(inputs[name].layout) != 2)[:2]
-        if len(pair) != 2 or summed[pair[0]] != summed[pair[1]]:
-            raise Refusal(
-                ("inputs", pair[-1], "layout") if pair else ("inputs",),
-                "a matmul sums over one axis that two inputs have and the output lacks: [M, K] and [N, K] give [M, N]",
-            )
-        kept = {name: [axis for axis in inputs[name].layout if axis in layout] for name in pair}
-        for name in pair:
-            if len(inputs[name].layout) != 2 or len(kept[name]) != 1:
-                raise Refusal(("inputs", name, "layout"), "an operand has the summed axis and one of the output's")
-        if kept[pair[0]] == kept[pair[1]]:
-            raise Refusal(("inputs", pair[1], "layout"), f"both operands have {kept[pair[0]][0]}. Give each its own")
-        x, w = sorted(pair, key=lambda n: (bool(inputs[n].format), n == "w", n != "x", kept[n] != layout[:1]))
-        return [x, w], {kept[x][0]: "M", kept[w][0]: "N", summed[x].pop(): "K"}
+        def rank(name: str) -> tuple[bool, ...]:
+            tensor, is_outside = inputs[name], self.kind == "pool" and Name(name) not in pooled
+            return len(tensor.dtype or ()) < 2, bool(tensor.indexes), set(tensor.layout) != axes, is_outside
+
+        return min(inputs, key=rank)
+
+    def gemm_operands(self) -> list[str]:
+        """x and w: the two inputs that have the summed axes. With none summed, the two that no fusion reads."""
+        inputs, kept = self.spec.inputs, next(iter(self.spec.output.values())).layout
+        read = {node for fusion in self.written.values() for node in walk(fusion)}
+        pair = sorted(inputs, key=lambda name: (set(inputs[name].layout) <= set(kept), Name(name) in read))[:2]
+        biases = [t.layout for t in inputs.values() if t.grid == "accumulator" and self.spec.kind != "matmul"]
+
+        def is_weights(name: str) -> tuple[object, ...]:
+            tensor = inputs[name]
+            own = set(tensor.layout) - set(inputs[pair[name == pair[0]]].layout)
+            if self.kind == "convolution":  # it has the taps
+                return (bool(own - set(kept)),)
+            named = (len(tensor.dtype or ()) < 2, not tensor.compute, bool(tensor.format), name == "w", name != "x")
+            has_bias = any(len(layout) == 1 and layout[0] in own for layout in biases)
+            return *named, has_bias, REST not in tensor.layout, -len(tensor.layout), bool(own & set(kept[-1:]))
+
+        return sorted(pair, key=is_weights)
 
     def tensor(self, keys: Keys, name: str, spec: TensorSpec) -> Tensor:
-        is_operand = keys[0] == "inputs" and name in self.operands
-        known = self.axes if is_operand else self.output.layout
-        for axis in spec.layout:
-            if axis not in known:
-                raise Refusal((*keys, "layout"), f"the output has no axis {axis!r}. {suggest(axis, known)}")
-            if spec.layout.count(axis) > 1:
-                raise Refusal((*keys, "layout"), f"{axis} appears twice. Remove one")
-        written = tuple(self.axes[axis] for axis in spec.layout)
-        layout = tuple(sorted(written, key="MNK".index))
-        tensor = Tensor(name, U8, layout, transposed=written != layout)
+        if twice := next((axis for axis in spec.layout if spec.layout.count(axis) > 1), None):
+            raise Refusal((*keys, "layout"), f"{twice} appears twice. Remove one")
+        tensor = Tensor(name, U8, tuple(spec.layout), indexes=spec.indexes)
         if spec.format:
-            if keys[0] != "inputs" or name != self.operands[-1] or self.spec.kind == "elementwise":
-                raise Refusal((*keys, "format"), "only the weights of a matmul or a dequantize may be in a format")
+            if keys[0] != "inputs":
+                raise Refusal((*keys, "format"), "only an input may be in a format. Give a `dtype` and a `grid`")
             if extra := next((key for key in ("dtype", "grid", "compute") if getattr(spec, key)), None):
-                raise Refusal((*keys, extra), f"the format says how these weights are stored. Remove `{extra}`")
-            return replace(tensor, format=self.weights)
+                raise Refusal((*keys, extra), f"the format says how this tensor is stored. Remove `{extra}`")
+            return replace(tensor, encoding=self.formats[name])
         tensor = self.typed(keys, tensor, spec)
-        if tensor.dtype not in MATRIX_TYPES:
-            raise self.for_nests((*keys, "dtype"), str(tensor.dtype))
-        if spec.indexes or REST in spec.layout:
-            raise self.for_nests(keys, "`indexes`" if spec.indexes else REST)
         if spec.grid:
-            tensor = replace(tensor, grid=self.grid((*keys, "grid"), tensor.dtype, spec))
+            tensor = replace(tensor, encoding=read_grid((*keys, "grid"), tensor, spec.grid, self.is_integer))
         if spec.compute:
-            tensor = replace(tensor, compute_block=self.compute_block((*keys, "compute"), name, spec.compute))
+            tensor = replace(tensor, compute_block=self.compute_block((*keys, "compute"), spec.compute))
         return tensor
 
-    def typed(self, keys: Keys, tensor: Tensor, spec: TensorSpec) -> Tensor:
+    def typed(self, keys: Keys, tensor: Tensor, spec: TensorSpec, may_follow: bool = True) -> Tensor:
         if not spec.dtype:
             raise Refusal(keys, "the key 'dtype' is missing. Add it, or `format` for weights in blocks")
-        x_name = self.operands[0]
-        x_spec = self.spec.inputs[x_name]
-        is_x = spec is x_spec
-        if spec.dtype == [x_name] and not is_x and x_spec.dtype:
-            x = self.typed(("inputs", x_name), tensor, x_spec)
-            return replace(tensor, dtype=x.dtype, follows_x=bool(x.choices))
+        x_name, (first, *others) = self.operands[0], spec.dtype
+        model = self.spec.inputs.get(first) if may_follow and not others else None
+        if model and model is not spec and model.dtype and (first == x_name or not dtype_named(first)):
+            followed = self.typed(("inputs", first), tensor, model, may_follow=False)
+            return replace(tensor, dtype=followed.dtype, follows_x=bool(followed.choices))
         dtypes = tuple(dict.fromkeys(_dtype((*keys, "dtype"), spelling) for spelling in spec.dtype))
         if len(dtypes) == 1:
             return replace(tensor, dtype=dtypes[0])
-        if not is_x:
+        if keys != ("inputs", x_name):
             raise Refusal((*keys, "dtype"), f"only {x_name} may list types. Give one, or follow it: `dtype: {x_name}`")
-        if not set(dtypes) <= {F32, F16, BF16}:
+        if not set(dtypes) <= set(FLOATS):
             raise Refusal((*keys, "dtype"), "a list may hold f32, f16 and bf16. Write another op for any other type")
         return replace(tensor, dtype=dtypes[0], choices=dtypes)
 
-    def grid(self, keys: Keys, dtype: DType, tensor: TensorSpec) -> Grid:
-        spec = tensor.grid
-        if not isinstance(spec, GridSpec):
-            if dtype != I32:
-                raise Refusal(keys, f"codes on the accumulator's grid are i32, not {dtype}")
-            return Grid(dtype.low, dtype.high, accumulator=True)
-        if not (dtype.is_integer or dtype.is_fp8):
-            raise Refusal(keys, f"{dtype} holds real values, and a grid is for integer or FP8 codes. Remove it")
-        rounding: Any = spec.rounding
-        if isinstance(spec.per, list) or spec.block or spec.snap or not spec.saturate or rounding.startswith("fixed"):
-            raise self.for_nests(keys, "several axes in `per`, `block`, `snap`, `saturate` or fixed-point rounding")
-        if spec.per not in (options := [*tensor.layout, "tensor"]):
-            raise Refusal((*keys, "per"), f"this tensor has no axis {spec.per!r}. {suggest(spec.per, options)}")
-        axis = self.axes[spec.per] if spec.per in tensor.layout else None
-        if axis == "K":
-            raise Refusal((*keys, "per"), f"{spec.per} is summed over. Scales along it need weights in a `format`")
-        has_no_zero = dtype.is_fp8 or spec.dynamic
-        if has_no_zero and spec.symmetric is False:
-            raise Refusal((*keys, "symmetric"), "FP8 grids and dynamic grids have no zero point. Remove this key")
-        low, high = code_range(keys, dtype, spec)
-        return Grid(
-            low,
-            high,
-            axis,
-            symmetric=has_no_zero or bool(spec.symmetric),
-            dynamic=spec.dynamic,
-            rounding=rounding,
-            zero_point_first=spec.zero_point == "before_rounding",
-        )
-
-    def compute_block(self, keys: Keys, name: str, spec: ComputeSpec) -> int:
-        if self.spec.kind != "matmul" or name != self.operands[0] or self.weights is None:
-            raise Refusal(keys, "`compute` is for the float activations of a matmul whose weights are in a format")
+    def compute_block(self, keys: Keys, spec: ComputeSpec) -> int:
         if dtype_named(spec.dtype) != I8:
             raise Refusal(keys, f"activations can be quantized to i8 only, not {spec.dtype!r}. Or remove `compute`")
-        weights = self.weights.weights
+        fmt = self.formats.get(self.operands[-1])
+        weights = fmt.weights if fmt else 1
         legal = [block for block in COMPUTE_BLOCKS if block % weights == 0 or weights % block == 0]
         if spec.block is None and legal:
             return min(legal, key=lambda block: abs(block - weights))
         if spec.block is None or spec.block not in legal:
-            raise Refusal(
-                (*keys, "block"),
-                f"a block has {COMPUTE_BLOCKS[0]} to {COMPUTE_BLOCKS[-1]} activations, and is a multiple or a divisor "
-                f"of the {weights} weights in a block of {self.weights.name}. "
-                + (f"Use one of: {', '.join(map(str, legal[:12]))}" if legal else "None is, so remove `compute`"),
-            )
+            problem = f"a block has {COMPUTE_BLOCKS[0]} to {COMPUTE_BLOCKS[-1]} activations"
+            if fmt:
+                problem += f", and is a multiple or a divisor of the {weights} weights in a block of {fmt.name}. "
+                problem += f"Use one of: {', '.join(map(str, legal[:12]))}" if legal else "None is, so remove `compute`"
+            raise Refusal((*keys, "block"), problem)
         return spec.block
 
-    def plain_fusion(self) -> Expr | None:
-        return {"matmul": Name("acc"), "elementwise": Name(self.operands[0])}.get(self.spec.kind)
+    def written_fusions(self) -> dict[str, Expr]:
+        """By output. One text stands for all."""
+        given, outputs = self.spec.fusion, self.spec.output
+        if not isinstance(given, dict):
+            return {} if given is None else dict.fromkeys(outputs, _parsed(("fusion",), given))
+        if stray := next((name for name in given if name not in outputs), None):
+            raise Refusal(("fusion", stray), f"there is no output {stray!r}. {suggest(stray, outputs)}")
+        return {name: _parsed(("fusion", name), text) for name, text in given.items()}
 
-    def fusion(self) -> Expr | None:
-        if self.spec.fusion is None:
-            return self.plain_fusion()
-        try:
-            return parse_expression(self.spec.fusion, compares=True)
-        except SpecError as error:
-            raise Refusal(("fusion",), str(error)) from None
+    def fusions(self) -> tuple[Expr, ...]:
+        """The name of an earlier output stands for its fusion. The result is parsed again, for the limits on length."""
+        earlier: dict[str, Expr] = {}
+        for name in self.spec.output:
+            fusion = self.written.get(name, Name("acc" if self.is_gemm else self.operands[0]))
+            known = {key: value for key, value in earlier.items() if key not in self.spec.inputs}
+            if (whole := substituted(fusion, known)) != fusion:
+                _parsed(("fusion", name), str(whole))
+            earlier[name] = whole
+        return tuple(earlier.values())
 
     def launch(self) -> tuple[tuple[str, str, tuple[int, ...]], ...]:
         entries = []
@@ -209,34 +204,14 @@ class Assembly:
         return tuple(entries)
 
 
-def _shown(layout: list[str]) -> str:
-    return f"[{', '.join(layout)}]"
+def _parsed(keys: Keys, text: str) -> Expr:
+    try:
+        return parse_expression(text, compares=True)
+    except SpecError as error:
+        raise Refusal(keys, str(error)) from None
 
 
 def _dtype(keys: Keys, spelling: str) -> DType:
     if dtype := dtype_named(spelling):
         return dtype
     raise Refusal(keys, unknown_dtype(spelling))
-
-
-def code_range(keys: Keys, dtype: DType, spec: GridSpec) -> tuple[float, float]:
-    if dtype.is_fp8:
-        for key in ("narrow", "bits", "range", "rounding", "zero_point"):
-            if getattr(spec, key) != GridSpec.model_fields[key].default:
-                raise Refusal((*keys, key), f"{dtype} rounds half to even and saturates at {dtype.high:g}. Remove this")
-        return dtype.low, dtype.high
-    if spec.range:
-        low, high = spec.range
-        if spec.narrow or spec.bits is not None:
-            raise Refusal((*keys, "range"), "`range` takes the place of `bits` and `narrow`. Give one or the other")
-        if not dtype.low <= low < high <= dtype.high:
-            raise Refusal((*keys, "range"), f"expected [low, high] within [{dtype.low}, {dtype.high}]")
-        return low, high
-    bits = 8 * dtype.size if spec.bits is None else spec.bits
-    if not 1 <= bits <= 8 * dtype.size:
-        raise Refusal((*keys, "bits"), f"{dtype} holds codes of 1 to {8 * dtype.size} bits, not {bits}")
-    if bits == 1 and spec.narrow:
-        raise Refusal((*keys, "narrow"), "a narrow range of one bit has only one code. Remove this key")
-    if dtype.low < 0:
-        return -(2 ** (bits - 1)) + spec.narrow, 2 ** (bits - 1) - 1
-    return 0, 2**bits - 1 - spec.narrow

@@ -42,9 +42,9 @@ def load_op(name_or_path: str | os.PathLike[str]) -> Op:
     if (entry := _loaded.get(key)) and all(stamp(path) == seen for path, seen in entry[1]):
         return entry[0]
     file, format_name = _single(find_spec("op", name_or_path)) if by_path else _named(wanted)
-    weights = _format(file, format_name) if format_name else None
+    weights = file.read_format(format_name) if format_name else None
     op = file.op(weights)
-    watched = [file.document.path, *([weights.path] if weights else [])]
+    watched = [file.document.path, *(tensor.format.path for tensor in op.inputs if tensor.format)]
     if kgen_path():
         watched += [*spec_folders("op"), *spec_folders("format")]
     _loaded[key] = op, [(path, stamp(path)) for path in dict.fromkeys(map(os.path.abspath, watched))]
@@ -123,13 +123,6 @@ def _cached_op_file(path: Path, _: Stamp) -> OpFile:
     return read_op_file(path)
 
 
-def _format(file: OpFile, written: str) -> Format:
-    try:
-        return read_format(written, file.document.path)
-    except SpecError as error:
-        raise file.document.error(file.format_keys, str(error)) from None
-
-
 def _single(path: Path) -> tuple[OpFile, str | None]:
     file = _op_file(path)
     if len(file.formats) > 1 or ANY_FORMAT in file.formats:
@@ -144,7 +137,7 @@ def _member_names(file: OpFile) -> dict[str, str]:
     members = {name: name for name in list_specs("format")} if ANY_FORMAT in file.formats else {}
     for written in file.formats:
         if written != ANY_FORMAT:
-            members[_format(file, written).name if is_path(written) or "(" in written else written.lower()] = written
+            members[file.read_format(written).name if is_path(written) or "(" in written else written.lower()] = written
     return members
 
 
@@ -172,7 +165,7 @@ def _named(name: str) -> tuple[OpFile, str | None]:
 def _members(file: OpFile, nearby: list[Format]) -> Iterator[Op]:
     if not file.formats:
         yield file.op(None)
-    yield from (file.op(_format(file, written)) for written in file.formats if written != ANY_FORMAT)
+    yield from (file.op(file.read_format(written)) for written in file.formats if written != ANY_FORMAT)
     if ANY_FORMAT in file.formats:
         formats = {weights.name: weights for weights in nearby}
         formats |= {name: read_format(path) for name, path in list_specs("format").items() if name not in formats}

@@ -5,21 +5,17 @@ from __future__ import annotations
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from pydantic import ValidationError
 
 from kgen.errors import SpecError
-from kgen.ir.op import NESTS, Op
-from kgen.ops.assembly import Assembly
-from kgen.ops.nest_reader import NestAssembly
-from kgen.ops.nest_rules import check_nest
-from kgen.ops.rules import Refusal, check_op
+from kgen.ir.op import Op
+from kgen.ops.assembly import assemble
+from kgen.ops.rules import Refusal
 from kgen.ops.schema import ANY_FORMAT, PLACEHOLDER, OpSpec
-from kgen.spec.document import Document, Keys, read_document
-
-if TYPE_CHECKING:
-    from kgen.spec.format import Format
+from kgen.spec.document import Document, read_document
+from kgen.spec.format import Format, read_format
 
 
 @dataclass(frozen=True)
@@ -28,17 +24,43 @@ class OpFile:
 
     document: Document
     spec: OpSpec
-    format_keys: Keys  # where the formats are named
-    formats: tuple[str, ...]  # as written: names, paths or `any`
 
     @property
     def is_family(self) -> bool:
         return PLACEHOLDER in self.spec.op
 
-    def op(self, weights: Format | None) -> Op:
-        """The op with its weights in this format."""
+    @property
+    def written(self) -> dict[str, list[str]]:
+        """The formats of each input that has any, as written: names, paths or `any`."""
+        return {name: tensor.format for name, tensor in self.spec.inputs.items() if tensor.format}
+
+    @property
+    def members(self) -> list[str]:
+        """The inputs whose format the op is named after: those that list several, or else the first in a format."""
+        listing = [name for name, formats in self.written.items() if len(formats) > 1 or ANY_FORMAT in formats]
+        return listing or list(self.written)[:1]
+
+    @property
+    def formats(self) -> tuple[str, ...]:
+        return tuple(self.written[self.members[0]]) if self.members else ()
+
+    def read_format(self, written: str, tensor: str | None = None) -> Format:
         try:
-            return _assembled(self.spec, weights)
+            return read_format(written, self.document.path)
+        except SpecError as error:
+            raise self.document.error(("inputs", tensor or self.members[0], "format"), str(error)) from None
+
+    def op(self, weights: Format | None) -> Op:
+        """The op with its `members` in this format."""
+        chosen = dict.fromkeys(self.members, weights) if weights else {}
+        named = {name: self.read_format(own[0], name) for name, own in self.written.items() if name not in chosen}
+        return self.op_in(chosen | named)
+
+    def op_in(self, formats: Mapping[str, Format]) -> Op:
+        """With a format for each input that names any."""
+        name = self.spec.op.replace(PLACEHOLDER, formats[self.members[0]].name) if formats else self.spec.op
+        try:
+            return assemble(self.spec, name, formats)
         except Refusal as refusal:
             raise self.document.error(refusal.keys, refusal.problem) from None
 
@@ -47,29 +69,28 @@ def read_op_file(path: Path, content: bytes | None = None) -> OpFile:
     document = read_document(path, content)
     if "format" in document.data and "op" not in document.data:
         raise document.error(("format",), "this is a format spec. Name it as the `format` of an op's weights")
-    spec = document.validate(OpSpec)
-    in_formats = [name for name, tensor in spec.inputs.items() if tensor.format]
-    if len(in_formats) > 1:
-        raise document.error(("inputs", in_formats[1], "format"), "only the weights may be in a format. Use `dtype`")
-    keys: Keys = ("inputs", in_formats[0], "format") if in_formats else ("op",)
-    formats = tuple(name for tensor in spec.inputs.values() for name in tensor.format or ())
-    file = OpFile(document, spec, keys, formats)
-    if file.is_family and not formats:
-        raise document.error(keys, f"{PLACEHOLDER} in the name makes a family, but no input has a `format`")
-    if not file.is_family and (len(formats) > 1 or ANY_FORMAT in formats):
-        raise document.error(keys, f"each format makes its own op. Name them with `op: {spec.op}_{PLACEHOLDER}`")
+    file = OpFile(document, document.validate(OpSpec))
+    if file.is_family and not file.formats:
+        raise document.error(("op",), f"{PLACEHOLDER} in the name makes a family, but no input has a `format`")
+    for name in file.members:
+        keys = ("inputs", name, "format")
+        if not file.is_family and (len(file.formats) > 1 or ANY_FORMAT in file.formats):
+            raise document.error(
+                keys, f"each format makes its own op. Name them with `op: {file.spec.op}_{PLACEHOLDER}`"
+            )
+        if tuple(file.written[name]) != file.formats:
+            raise document.error(
+                keys, f"a family has one list of formats. Give that of {file.members[0]}, or one format"
+            )
     return file
 
 
 def make_op(spec: Mapping[str, Any]) -> Op:
-    """The checked op for a spec that is given as the data of its YAML, with no format in it."""
+    """The checked op for a spec that is given as the data of its YAML. Each input names at most one format."""
     try:
-        return _assembled(OpSpec.model_validate(spec), None)
+        checked = OpSpec.model_validate(spec)
     except ValidationError as error:
         raise SpecError(str(error)) from None
-
-
-def _assembled(spec: OpSpec, weights: Format | None) -> Op:
-    op = (NestAssembly(spec) if spec.kind in NESTS else Assembly(spec, weights)).op()
-    (check_nest if op.is_nest else check_op)(op)
-    return op
+    return assemble(
+        checked, checked.op, {name: read_format(t.format[0]) for name, t in checked.inputs.items() if t.format}
+    )

@@ -1,22 +1,21 @@
-"""Which ops have kernels. Anything else is refused here, with the reason, before a target sees it."""
+"""Which ops have a meaning. Anything else is refused here, with the reason, before a target sees it."""
 
-from collections.abc import Mapping
+from dataclasses import replace
 
 from kgen.errors import SpecError
-from kgen.ir.epilogue import is_plain_sum
-from kgen.ir.functions import FUNCTIONS
-from kgen.ir.op import Op, Tensor
+from kgen.ir.axes import axis_names, reductions_in, roles, single_outputs
+from kgen.ir.epilogue import epilogue
+from kgen.ir.functions import FUNCTIONS, INTEGER_FUNCTIONS, SHIFT_FUNCTIONS
+from kgen.ir.op import REST, Op, Tensor
+from kgen.ir.reductions import INTEGER_REDUCTIONS, POOLINGS, REDUCTIONS
+from kgen.ir.split import objection
 from kgen.spec.document import Keys, suggest
-from kgen.spec.dtypes import BF16, DTYPES, E4M3, E5M2, F16, F32, I8, I32, U8
-from kgen.spec.expr import Call, Lookup, Name, walk
+from kgen.spec.dtypes import BOOL, DTYPES, FLOATS, I32, I64
+from kgen.spec.expr import Call, Expr, Lookup, Name, Number, children, walk
 
-FLOATS = (F32, F16, BF16)
-MAX_CALLS = 16  # each is written out in full in every kernel
-
-_PAIRS = (
-    "A matmul takes u8 or i8 by u8 or i8; FP8 by FP8; or f32, f16 or bf16 by weights in a `format`. "
-    "`kind: contraction` takes any pair"
-)
+MAX_CALLS = 64  # each is written out in full in every kernel
+MAX_STAGES = 6
+MAX_RANK = 16
 
 
 class Refusal(SpecError):
@@ -29,122 +28,223 @@ class Refusal(SpecError):
 
 
 def check_op(op: Op) -> None:
-    check_names(op)
-    if op.output.transposed:
-        raise Refusal(keys_of(op, op.output, "layout"), "the output cannot be transposed. Swap these two axes")
-    if op.kind == "dequantize":
-        _check_dequantize(op)
-        return
-    if op.kind == "matmul":
-        _check_operands(op)
-    check_fusion(op, {name: count for name, (count, _) in FUNCTIONS.items()}, MAX_CALLS)
-    _check_grids(op)
-    _check_output(op)
+    _check_names(op)
+    for tensor in op.tensors:
+        _check_tensor(op, tensor)
+    if len(op.outputs) == 1:
+        _LAYOUT_RULES[op.kind](op)
+    _check_fusions(op)
+    for single in single_outputs(op) if len(op.outputs) > 1 else ():
+        is_alike = not op.is_gemm or set(single.output.layout) == set(op.output.layout)
+        _refuse_if(not is_alike, op, single.output, "layout", f"the outputs of a {op.kind} all have the same axes")
+        _LAYOUT_RULES[single.kind](single)
+    for tensor in op.tensors:
+        _check_encoding(op, tensor)
+    if op.over and all(not single.over for single in single_outputs(op)):
+        raise Refusal(("fusion",), f"a {op.kind} has a reduction, such as amax({op.x.name})")
+    for single in single_outputs(op):
+        if single.over:
+            _check_stages(single)
 
 
-def keys_of(op: Op, tensor: Tensor, *rest: str) -> Keys:
-    return ("output" if tensor is op.output else "inputs", tensor.name, *rest)
+def check_primitive(op: Op) -> None:
+    """Also that one kernel runs it, if any weights in a format are constant."""
+    check_op(op)
+    if why := objection(op, frozenset([op.w.name])):
+        raise Refusal(("inputs",), why)
 
 
-def _is_integer_matmul(op: Op) -> bool:
-    return op.kind == "matmul" and op.x.dtype.is_integer
+def _keys_of(op: Op, tensor: Tensor, *rest: str) -> Keys:
+    return ("output" if any(tensor is output for output in op.outputs) else "inputs", tensor.name, *rest)
 
 
-def check_names(op: Op) -> None:
-    tensors = (*op.inputs, op.output)
-    taken = {"acc": "the matmul's sum", **dict.fromkeys(() if op.is_nest else FUNCTIONS, "a function")}
-    taken |= {slot.name: f"part of the grid of {t.name}" for t in tensors for slot in t.grid_slots}
+def _refuse_if(condition: object, op: Op, tensor: Tensor, key: str, problem: str) -> None:
+    if condition:
+        raise Refusal(_keys_of(op, tensor, key), problem)
+
+
+def _check_names(op: Op) -> None:
+    taken = {"acc": "the sum of a contraction"}
+    taken |= {slot.name: f"part of the grid of {t.name}" for t in op.tensors for slot in t.grid_slots}
     if op.x.name in DTYPES:  # since `dtype: x` stands for the type of x
         taken[op.x.name] = "a dtype"
-    if op.format:
-        taken |= {f"{op.w.name}_{part.name}": f"an array of {op.format.name}" for part in op.format.parts}
-    for tensor in tensors:
-        if tensor.name in taken:
-            raise Refusal(
-                keys_of(op, tensor), f"the name {tensor.name} is taken by {taken[tensor.name]}. Choose another"
-            )
+    for tensor in op.inputs:
+        if fmt := tensor.format:
+            taken |= {f"{tensor.name}_{part.name}": f"an array of {fmt.name}" for part in fmt.parts}
+    for tensor in op.tensors:
+        if owner := taken.get(tensor.name):
+            raise Refusal(_keys_of(op, tensor), f"the name {tensor.name} is taken by {owner}. Choose another")
         taken[tensor.name] = "an input"
 
 
-def _check_dequantize(op: Op) -> None:
-    if not op.w.format:
-        raise Refusal(keys_of(op, op.w), "a dequantize reads a `format`. For codes on a grid, use `kind: elementwise`")
-    _check_weights_layout(op)
-    if op.extras:
-        raise Refusal(keys_of(op, op.extras[0]), "a dequantize has one input. Remove this one")
-    if op.fusion:
-        raise Refusal(("fusion",), "a dequantize has no fusion. Remove it")
-    if op.output.dtype not in FLOATS:
-        raise Refusal(keys_of(op, op.output, "dtype"), f"a dequantize gives f32, f16 or bf16, not {op.output.dtype}")
+def _check_tensor(op: Op, tensor: Tensor) -> None:
+    _refuse_if(len(tensor.layout) > MAX_RANK, op, tensor, "layout", f"a tensor has at most {MAX_RANK} axes")
+    is_misplaced = tensor.indexes and (op.kind != "map" or tensor is not op.index)
+    _refuse_if(is_misplaced, op, tensor, "indexes", "only one input of a map can hold indices")
+    if op.is_integer:
+        _refuse_if(tensor.format, op, tensor, "format", "a format holds real values. Use float arithmetic")
+        problem = f"integer arithmetic has no {tensor.dtype}. Use an integer type, or float arithmetic"
+        _refuse_if(not tensor.dtype.is_integer, op, tensor, "dtype", problem)
+    has_no_columns = tensor.format and tensor.layout[-1:] in ((), (REST,))
+    _refuse_if(has_no_columns, op, tensor, "layout", "a format's blocks run along the last axis. Name that axis")
 
 
-def _check_weights_layout(op: Op) -> None:
-    if op.w.transposed:
-        raise Refusal(keys_of(op, op.w, "layout"), "a format's blocks run along the summed axis. Put that axis last")
+def _within(op: Op, tensor: Tensor, known: tuple[str, ...], owner: str = "the output") -> None:
+    for axis in tensor.layout:
+        if axis not in known:
+            raise Refusal(
+                _keys_of(op, tensor, "layout"), f"{owner} has no axis {axis!r}. {suggest(axis, dict.fromkeys(known))}"
+            )
 
 
-def _check_operands(op: Op) -> None:
-    x, w = op.x, op.w
-    if w.format:
-        _check_weights_layout(op)
-        if x.dtype not in FLOATS:
-            raise Refusal(keys_of(op, x, "dtype"), f"no kernel multiplies {x.dtype} by a format. {_PAIRS}")
-    elif {x.dtype, w.dtype} <= {E4M3, E5M2}:
-        for tensor in (x, w):
-            if not tensor.grid:
-                raise Refusal(keys_of(op, tensor), "an FP8 operand needs a scale. Add `grid: per_tensor`")
-    elif not {x.dtype, w.dtype} <= {U8, I8}:
-        raise Refusal(keys_of(op, w, "dtype"), f"no kernel multiplies {x.dtype} by {w.dtype}. {_PAIRS}")
+def _contraction(op: Op) -> None:
+    summed = roles(op).summed
+    for operand in (op.x, op.w):
+        _within(op, operand, (*op.output.layout, *summed), "the output, like the other operand,")
+    _refuse_if(REST in summed, op, op.output, "layout", f"{REST} is never summed over. Give the output {REST} too")
+    _within(op, op.output, (*op.x.layout, *op.w.layout), "an operand")
+    _gemm(op)
 
 
-def check_fusion(op: Op, functions: Mapping[str, int], most_calls: int, constants: tuple[str, ...] = ()) -> None:
-    """`functions` has the number of arguments of each."""
-    assert op.fusion is not None
-    keys = ("fusion",)
-    readable = ["acc" if op.is_gemm else op.x.name, *(tensor.name for tensor in op.extras), *constants]
-    nodes = list(walk(op.fusion))
+def _convolution(op: Op) -> None:
+    x, w, y = op.x.layout, op.w.layout, op.output.layout
+    example = "as in x [B, H, W, C], w [O, KH, KW, C] and y [B, H, W, O]"
+    for tensor in (op.x, op.w, op.output):
+        fits = len(tensor.layout) == len(x) and 3 <= len(x) <= 5 and REST not in tensor.layout
+        _refuse_if(not fits, op, tensor, "layout", f"a convolution's tensors all have 3, 4 or 5 named axes, {example}")
+    shared = [(axis in x, axis in y) for axis in w if axis in x or axis in y]
+    fits = sorted(shared) == [(False, True), (True, False)]
+    _refuse_if(not fits, op, op.w, "layout", f"the weights share one axis with x and one with the output, {example}")
+    same = [axis for axis in x if axis not in w] == [axis for axis in y if axis not in w]
+    _refuse_if(not same, op, op.output, "layout", f"x and y have the images and then the same spatial axes, {example}")
+    _gemm(op)
+
+
+def _gemm(op: Op) -> None:
+    for tensor in op.extras:
+        _within(op, tensor, op.output.layout)
+    for operand in (op.x, op.w):
+        _refuse_if(operand.dtype == BOOL, op, operand, "dtype", "an operand is a number. Give it the type u8")
+
+
+def _map(op: Op) -> None:
+    index = op.index
+    indexed = (index.indexes,) if index and index.indexes else ()
+    for tensor in op.inputs:
+        _within(op, tensor, op.output.layout if tensor is index else (*op.output.layout, *indexed))
+    _within(op, op.output, tuple(axis for tensor in op.inputs for axis in tensor.layout), "an input")
+    if index:
+        is_plain = index.dtype in (I32, I64) and not index.encoding
+        _refuse_if(not is_plain, op, index, "dtype", "indices are i32 or i64, with no grid")
+        fits = index.indexes in axis_names(op) and index.indexes not in (*op.output.layout, REST)
+        _refuse_if(not fits, op, index, "indexes", "name an axis that the table has and the output lacks")
+
+
+def _reduce(op: Op) -> None:
+    for tensor in (*op.extras, op.output):
+        _within(op, tensor, op.x.layout, op.x.name)
+    _refuse_if(set(op.over) - set(op.x.layout), op, op.x, "layout", f"this lacks some of {', '.join(op.over)}")
+    kept = [axis for axis in op.x.layout if axis not in (*op.over, *op.output.layout)]
+    _refuse_if(kept, op, op.output, "layout", f"the output lacks {', '.join(kept)}, which `over` does not name")
+    has_some = len({axis in op.output.layout for axis in op.over}) > 1
+    _refuse_if(has_some, op, op.output, "layout", f"the output has all of {', '.join(op.over)}, or none")
+
+
+def _pool(op: Op) -> None:
+    x = op.x.layout
+    fits = 1 <= len(op.over) <= 3 and len(x) == len(op.over) + 2 and REST not in x and set(op.over) <= set(x)
+    _refuse_if(not fits, op, op.x, "layout", "a pool's x has images, channels, and the one to three axes of `over`")
+    _refuse_if(sorted(op.output.layout) != sorted(x), op, op.output, "layout", f"a pool keeps the axes of {op.x.name}")
+    for tensor in op.extras:
+        _within(op, tensor, x)
+
+
+_LAYOUT_RULES = {
+    "contraction": _contraction,
+    "convolution": _convolution,
+    "map": _map,
+    "reduce": _reduce,
+    "pool": _pool,
+}
+
+
+def _check_encoding(op: Op, tensor: Tensor) -> None:
+    if tensor.compute_block:
+        fits = op.is_gemm and tensor is op.x and tensor.dtype in FLOATS and roles(op).summed
+        _refuse_if(not fits, op, tensor, "compute", "`compute` is for float activations that are summed with weights")
+    if not (grid := tensor.grid):
+        return
+    if grid.accumulator:
+        fits = op.is_gemm and op.sum_type.is_integer and tensor not in (op.x, op.w)
+        problem = "only a product of integers, whose scales can follow the sum, has an accumulator grid"
+        _refuse_if(not fits, op, tensor, "grid", problem)
+    if grid.dynamic:
+        fits = tensor in op.outputs and not op.is_integer
+        _refuse_if(not fits, op, tensor, "grid", "only an output, in float arithmetic, can be dynamic")
+        is_one_sided = grid.symmetric and not grid.low < 0 < grid.high
+        _refuse_if(is_one_sided, op, tensor, "grid", "these codes have one sign. Add `symmetric: false`")
+
+
+def _check_fusions(op: Op) -> None:
+    main = "acc" if op.is_gemm else op.x.name
+    readable = [main, *(tensor.name for tensor in op.extras)]
+    for fusion in op.fusions:
+        _check_expression(op, fusion, readable if op.is_integer else [*readable, "inf"])
+    read = [{node.name for node in walk(fusion) if isinstance(node, Name)} for fusion in op.fusions]
+    needs_main = op.is_gemm or op.kind == "pool"
+    if not (all if needs_main else any)(main in names for names in read) or any(n.isdisjoint(readable) for n in read):
+        raise Refusal(("fusion",), f"the fusion must read {main}")
+    for tensor in op.extras:
+        if not any(tensor.name in names for names in read) and not tensor.indexes:
+            example = f"fusion: {main} + {tensor.name}"
+            raise Refusal(_keys_of(op, tensor), f"nothing reads this input. Remove it, or use it, as in `{example}`")
+
+
+def _check_expression(op: Op, fusion: Expr, readable: list[str]) -> None:
+    every = FUNCTIONS | SHIFT_FUNCTIONS | REDUCTIONS
+    names = INTEGER_FUNCTIONS if op.is_integer else tuple(FUNCTIONS)
+    reductions = POOLINGS if op.kind == "pool" else INTEGER_REDUCTIONS if op.is_integer else tuple(REDUCTIONS)
+    functions = {name: every[name][0] for name in (*names, *(reductions if op.over else ()))}
+    keys, nodes = ("fusion",), list(walk(fusion))
     for node in nodes:
         match node:
             case Lookup():
                 raise Refusal(keys, f"{node}: a fusion has no indexing. Write {node.table} alone")
             case Name(name) if name not in readable:
                 raise Refusal(keys, f"a fusion cannot read {name!r}. {suggest(name, readable)}")
+            case Call(function) if function not in functions and function in every:
+                where = f"this op, in {'integer' if op.is_integer else 'float'} arithmetic,"
+                raise Refusal(keys, f"{where} has no function {function}")
             case Call(function) if function not in functions:
                 raise Refusal(keys, f"unknown function {function!r}. {suggest(function, functions)}")
             case Call(function, arguments) if len(arguments) != (count := functions[function]):
                 raise Refusal(keys, f"{function} takes {count} argument{'s' * (count > 1)}, not {len(arguments)}")
-    if sum(isinstance(node, Call) for node in nodes) > most_calls:
-        raise Refusal(keys, f"a fusion may call functions at most {most_calls} times")
-    if Name(readable[0]) not in nodes:
-        raise Refusal(keys, f"the fusion must read {readable[0]}")
-    for tensor in op.extras:
-        if Name(tensor.name) not in nodes and not tensor.indexes:
-            example = f"fusion: {readable[0]} + {tensor.name}"
-            raise Refusal(keys_of(op, tensor), f"nothing reads this input. Remove it, or use it, as in `{example}`")
+            case Number(value) if op.is_integer and not (value.is_integer() and abs(value) <= 2**53):
+                raise Refusal(keys, f"integer arithmetic takes whole numbers up to 2^53, not {node}")
+    if sum(isinstance(node, Call) for node in nodes) > MAX_CALLS:
+        raise Refusal(keys, f"a fusion may call functions at most {MAX_CALLS} times")
 
 
-def _check_grids(op: Op) -> None:
-    for tensor in (*op.inputs, op.output):
-        keys = keys_of(op, tensor, "grid")
-        if tensor.grid and tensor.grid.accumulator and not _is_integer_matmul(op):
-            raise Refusal(keys, "only a matmul of integers has an accumulator grid. Use a float dtype and no grid")
-        if tensor.grid and tensor.grid.dynamic and not (tensor is op.output and op.kind == "elementwise"):
-            raise Refusal(keys, "only the output of an elementwise op can be dynamic. Quantize in an op of its own")
+def _check_stages(op: Op) -> None:
+    keys, most = ("fusion",), 1 if op.kind == "pool" else MAX_STAGES
+    if not reductions_in(op.fusion) and (op.kind == "pool" or not op.is_dynamic):
+        raise Refusal(keys, f"a {op.kind} has a reduction, such as amax({op.x.name})")
+    fits_own_grid = op.kind == "reduce" and not objection(op, frozenset())
+    plan = epilogue(op if fits_own_grid else replace(op, outputs=(replace(op.output, encoding=None),)))
+    assert plan.program is not None
+    if len(plan.stages) > most:
+        raise Refusal(keys, f"a {op.kind} has at most {most} reduction{'s' * (most > 1)}, not {len(plan.stages)}")
+    if op.kind == "pool":
+        own = {slot.name for slot in (op.x.slot, *op.x.grid_slots)}
+        if not own >= set(plan.stages[0].program.loads) or op.x.name in plan.program.loads:
+            raise Refusal(keys, f"a pool reads {op.x.name}, and nothing else, inside its reduction and only there")
+    elif op.over[0] not in op.output.layout and _varies(op, op.fusion):
+        raise Refusal(keys, f"the result varies along {', '.join(op.over)}, which the output lacks")
 
 
-def _check_output(op: Op) -> None:
-    output, grid = op.output, op.output.grid
-    if output.dtype == I32:
-        if not (_is_integer_matmul(op) and is_plain_sum(op)) or (grid and not grid.accumulator):
-            raise Refusal(
-                keys_of(op, output, "dtype"),
-                "an i32 output is the exact sum of an integer matmul: its fusion is `acc`, or `acc + bias` with "
-                "a bias on the accumulator's grid, and it has no other grid. Use f32 for anything else",
-            )
-    elif output.dtype not in FLOATS and not grid:
-        raise Refusal(keys_of(op, output), f"an output of {output.dtype} codes needs a grid. Add `grid: per_tensor`")
-    if grid and grid.dynamic:
-        if grid.axis != "M":
-            raise Refusal(keys_of(op, output, "grid"), "a dynamic grid has a scale a row. Set `per` to the first axis")
-        if not grid.low < 0 < grid.high:
-            raise Refusal(keys_of(op, output, "grid"), "a dynamic grid is symmetric, so its codes need both signs")
+def _varies(op: Op, expr: Expr) -> bool:
+    """Whether it takes a value for each reduced element."""
+    if isinstance(expr, Name):
+        return any(tensor.name == expr.name and set(tensor.layout) & set(op.over) for tensor in op.inputs)
+    is_collapsed = isinstance(expr, Call) and expr.function in INTEGER_REDUCTIONS
+    return not is_collapsed and any(_varies(op, child) for child in children(expr))

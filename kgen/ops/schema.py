@@ -1,4 +1,4 @@
-"""The keys of an op spec, and the form of each value. How they must fit together is in op_reader and op_rules."""
+"""The keys of an op spec, and the form of each value. How they must fit together is in assembly and rules."""
 
 import re
 from typing import Annotated, Any, Literal
@@ -11,6 +11,7 @@ from kgen.spec.dtypes import DTYPES, DType
 
 MAX_NAME = 64
 MAX_INPUTS = 12
+MAX_OUTPUTS = 8
 MAX_AXES = 64
 MAX_FORMATS = 256  # in a family's list
 PLACEHOLDER = "{format}"  # in the name of a family
@@ -72,7 +73,8 @@ def _grid(value: Any) -> Any:
 
 Name = Annotated[str, AfterValidator(check_name)]
 Axis = Annotated[str, AfterValidator(lambda name: name if name == REST else check_name(name))]
-Sizes = Annotated[list[Annotated[int, Field(gt=0, le=2**16)]], BeforeValidator(_listed), Field(min_length=1)]
+Size = Annotated[int, Field(gt=0, le=2**16)]
+Sizes = Annotated[list[Size], BeforeValidator(_listed), Field(min_length=1)]
 
 
 class _Section(BaseModel):
@@ -81,7 +83,7 @@ class _Section(BaseModel):
 
 class GridSpec(_Section):
     per: str | Annotated[list[str], Field(max_length=MAX_AXES)] = "tensor"
-    block: Annotated[int, Field(gt=0, le=2**16)] | None = None
+    block: Size | Annotated[list[Size], Field(max_length=MAX_AXES)] | None = None
     symmetric: bool | None = None
     narrow: bool = False
     bits: int | None = None
@@ -109,10 +111,10 @@ class TensorSpec(_Section):
 
 class OpSpec(_Section):
     op: Annotated[str, AfterValidator(_check_op_name)]
-    kind: Kind
+    kind: Literal["matmul", "dequantize", "elementwise", Kind]
     inputs: Annotated[dict[Name, TensorSpec], Field(min_length=1)]
     output: dict[Name, TensorSpec]
-    fusion: str | None = None
+    fusion: str | dict[Name, str] | None = None
     over: Annotated[list[Axis], BeforeValidator(_listed), Field(max_length=MAX_AXES)] | None = None
     transposed: bool = False
     arithmetic: Literal["float", "integer"] | None = None

@@ -15,10 +15,11 @@ from kgen.spec.search import BUILT_IN
 Files = tuple[tuple[str, bytes], ...]  # relative paths with their content; the op's own file is last
 
 _FORMAT_FILE = "../formats/weights.yaml"
+_SEPARATOR = "\0"  # between the texts of several formats. No YAML has one
 
 
 class Specs(NamedTuple):
-    """The texts of an op and of its weights' format, as they were when the op was read."""
+    """The texts of an op and of its inputs' formats, as they were when the op was read."""
 
     op: str
     format: str | None
@@ -33,27 +34,38 @@ def format_text(weights: Format) -> str:
     return again.text
 
 
+def _formats(op: Op) -> list[Format]:
+    return [tensor.format for tensor in op.inputs if tensor.format]
+
+
 def op_specs(op: Op) -> Specs:
-    return Specs(op_text(op, _FORMAT_FILE), format_text(op.format) if op.format else None)
+    texts = [format_text(weights) for weights in _formats(op)]
+    return Specs(op_text(op, *[_FORMAT_FILE] * len(texts)), _SEPARATOR.join(texts) or None)
 
 
 @lru_cache(maxsize=256)
 def op_from_specs(op: str, format: str | None) -> Op:
-    """With no text for it, a format is the built-in one that the op names."""
+    """With no text for them, the formats are the built-in ones that the op names."""
     file = read_op_file(Path("ops/layer.yaml"), op.encode())
-    if not file.formats:
-        return file.op(None)
-    name, arguments = split_arguments(file.formats[0])
-    if format is None:
-        return file.op(read_format(BUILT_IN / "formats" / f"{name}.yaml", None, **arguments))
-    return file.op(parse_format(Path(name), format.encode(), tuple(arguments.items())))
+    formats = {}
+    for place, (tensor, written) in enumerate(file.written.items()):
+        name, arguments = split_arguments(written[0])
+        if format is None:
+            formats[tensor] = read_format(BUILT_IN / "formats" / f"{name}.yaml", None, **arguments)
+        else:
+            text = format.split(_SEPARATOR)[place]
+            formats[tensor] = parse_format(Path(name), text.encode(), tuple(arguments.items()))
+    return file.op_in(formats)
 
 
 def op_files(op: Op) -> Files:
     """For a folder of specs. A built-in format goes by its name."""
-    files, reference = [], None
-    if op.format and not op.format.path.is_relative_to(BUILT_IN):
-        content = format_text(op.format).encode()
-        files.append((f"formats/{op.format.name}_{hashlib.sha256(content).hexdigest()[:8]}.yaml", content))
-        reference = f"../{files[0][0]}"
-    return (*files, (f"ops/{op.name}.yaml", op_text(op, reference).encode()))
+    files, references = {}, list[str | None]()
+    for weights in _formats(op):
+        if weights.path.is_relative_to(BUILT_IN):
+            references.append(None)
+            continue
+        content = format_text(weights).encode()
+        files[path := f"formats/{weights.name}_{hashlib.sha256(content).hexdigest()[:8]}.yaml"] = content
+        references.append(f"../{path}")
+    return (*files.items(), (f"ops/{op.name}.yaml", op_text(op, *references).encode()))

@@ -9,30 +9,35 @@ from kgen.spec.document import VERSION
 from kgen.spec.expr import Name
 
 
-def op_text(op: Op, format_file: str | None = None) -> str:
-    """`format_file` is the path by which the text names the weights' format, unless that is built in."""
+def op_text(op: Op, *format_files: str | None) -> str:
+    """`format_files` are the paths by which the text names the formats of `op.formatted`. A built-in one needs none."""
+    files = dict(zip((tensor.name for tensor in op.formatted), format_files, strict=False))
     data: dict[str, Any] = {
         "version": VERSION,
         "op": op.name,
-        "kind": op.kind,
-        "inputs": {tensor.name: _tensor(op, tensor, format_file) for tensor in op.inputs},
-        "output": {op.output.name: _tensor(op, op.output, None)},
+        "kind": op.yaml_kind or op.kind,
+        "inputs": {tensor.name: _tensor(op, tensor, files.get(tensor.name)) for tensor in op.inputs},
+        "output": {tensor.name: _tensor(op, tensor, None) for tensor in op.outputs},
     }
-    if op.over:
+    if op.over and not op.yaml_kind:
         data["over"] = list(op.over)
     if op.transposed:
         data["transposed"] = True
     if op.is_integer:
         data["arithmetic"] = "integer"
-    if op.fusion and op.fusion != Name(op.x.name):  # the default, whose name may be a reserved word
-        data["fusion"] = str(op.fusion)
+    # The default is left out, since the name of x may be a reserved word.
+    fusions = {
+        y.name: str(fusion) for y, fusion in zip(op.outputs, op.fusions, strict=True) if fusion != Name(op.x.name)
+    }
+    if fusions:
+        data["fusion"] = fusions if len(op.outputs) > 1 else fusions[op.output.name]
     for target, setting, values in op.launch:
         data.setdefault("launch", {}).setdefault(target, {})[setting] = list(values)
     return yaml.safe_dump(data, sort_keys=False, default_flow_style=None, width=120)
 
 
 def _tensor(op: Op, tensor: Tensor, format_file: str | None) -> dict[str, Any]:
-    layout = list(tensor.layout[::-1] if tensor.transposed else tensor.layout)
+    layout = list(tensor.layout)
     if tensor.format:
         arguments = ", ".join(f"{name}={value}" for name, value in tensor.format.arguments)
         written = (format_file or tensor.format.path.stem) + (f"({arguments})" if arguments else "")
@@ -50,14 +55,14 @@ def _tensor(op: Op, tensor: Tensor, format_file: str | None) -> dict[str, Any]:
 
 def _grid(tensor: Tensor, grid: Grid) -> dict[str, Any]:
     data: dict[str, Any] = {
-        "per": grid.block_axis or grid.axis or list(grid.axes) or "tensor",
+        "per": list(grid.axes) or "tensor",
         "symmetric": grid.symmetric,
         "dynamic": grid.dynamic,
         "rounding": f"fixed_{grid.fixed_point}" if grid.fixed_point else grid.rounding,
         "zero_point": "before_rounding" if grid.zero_point_first else "after_rounding",
     }
     if grid.block:
-        data["block"] = grid.block
+        data["block"] = list(grid.block)
     if grid.snapped:
         data["snap"] = True
     if not grid.saturate:

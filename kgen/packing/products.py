@@ -7,7 +7,7 @@ import numpy as np
 
 from kgen.errors import TensorError
 from kgen.ir.attributes import Attributes
-from kgen.ir.axes import as_matmul, roles
+from kgen.ir.axes import epilogue_form, roles
 from kgen.ir.binding import packed_axes
 from kgen.ir.epilogue import epilogue
 from kgen.ir.op import Op, Slot, Tensor
@@ -60,7 +60,7 @@ def fold_product(op: Op, arrays: Arrays, w_shape: Dims, x_shift: int = 0, w_shif
 
     `arrays` are the constants. The offset counts every tap, so a tap in the padding must read x's zero point.
     """
-    matmul, (groups, n, k) = as_matmul(op), arrays[op.w.name].shape
+    matmul, (groups, n, k) = epilogue_form(op), arrays[op.w.name].shape
     flat = {**arrays, op.w.name: arrays[op.w.name].reshape(groups * n, k)}
     bias = epilogue(op).bias
     for slot in op.input_slots:

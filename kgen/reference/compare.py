@@ -122,15 +122,15 @@ def _error(actual: np.ndarray, expected: np.ndarray) -> float:
 
 def _part(whole: MatrixCase, rows: np.ndarray, columns: np.ndarray) -> tuple[MatrixCase, np.ndarray]:
     """The problem for these rows and columns of the output, and its columns: only a matmul can leave some out."""
-    if whole.op.kind == "matmul":
+    if whole.op.is_gemm:
         return whole.cut(rows, columns), columns
-    problem = whole.cut(slice(None), rows) if whole.op.kind == "dequantize" else whole.cut(rows, slice(None))
+    problem = whole.cut(slice(None), rows) if whole.op.is_decode else whole.cut(rows, slice(None))
     return problem, np.arange(whole.shape[1])
 
 
 def _sample(problem: MatrixCase) -> tuple[np.ndarray, np.ndarray]:
     op, (rows, columns) = problem.op, problem.shape
-    if op.kind != "matmul":
+    if not op.is_gemm:
         return _spread(rows, max(_FULL_ELEMENTS // max(columns, 1), 8)), np.arange(columns)
     depth = problem.arrays[op.x.name].shape[1]
     if rows * columns * depth <= _FULL_PRODUCTS and max(rows * columns, columns * depth) <= _FULL_ELEMENTS:
@@ -161,7 +161,7 @@ def _check(whole: MatrixCase, got: Arrays, rows: np.ndarray, columns: np.ndarray
     if not len(rows):
         return None
     problem, columns = _part(whole, rows, columns)
-    if op.kind == "matmul" and not op.x.dtype.is_integer:
+    if op.is_gemm and not op.x.dtype.is_integer:
         ranges = {op.output.name: _reachable(problem, SUM_TOLERANCE + tolerance)}
     else:
         ranges = {name: (_real(y),) * 3 for name, y in run_reference(op, problem.arrays, problem.blocks).items()}

@@ -46,8 +46,8 @@ def sample_shape(op: Op, tensor: Tensor, slot: Slot, sizes: AxisSizes, attribute
         for place, axis in enumerate(role.spatial):
             taps = sizes[role.taps[place]] if role.taps else attributes.window[place]
             own[axis] = slide(op, attributes, place, sizes[axis], taps)[1]
-    if slot.role != "data" and tensor.grid and tensor.grid.block_axis:
-        own[tensor.grid.block_axis] = -(-own[tensor.grid.block_axis] // tensor.grid.block)
+    if slot.role != "data":
+        own |= {axis: -(-own[axis] // length) for axis, length in tensor.blocks.items()}
     rest = sizes.get(tensor.name if tensor.name not in tensor.layout else REST, sizes.get(REST, ()))
     return tuple(size for axis in slot.layout for size in (rest if axis == REST else [own[axis]]))
 
@@ -70,7 +70,7 @@ class _NestSampler(Sampler):
         if not (op.is_gemm and op.sum_type == I64 and tensor in (op.x, op.w) and tensor.dtype.size > 2):
             return tensor
         low = max(limits.low, min(-_WIDE_OPERANDS, limits.high - 1))
-        return replace(tensor, grid=Grid(low, min(limits.high, low + 2 * _WIDE_OPERANDS)))
+        return replace(tensor, encoding=Grid(low, min(limits.high, low + 2 * _WIDE_OPERANDS)))
 
     def add(self, tensor: Tensor) -> None:
         shape, spread = self.shape_of(tensor, tensor.slot), 1.0
@@ -96,7 +96,7 @@ class _NestSampler(Sampler):
     def fit_output_grid(self) -> None:
         op, output = self.op, self.op.output
         assert output.grid is not None
-        unrounded = replace(op, output=replace(output, dtype=I64 if op.is_integer else F32, grid=None))
+        unrounded = replace(op, outputs=(replace(output, dtype=I64 if op.is_integer else F32, encoding=None),))
         values = np.abs(run_nest(unrounded, self.arrays, self.attributes)[output.name].astype(np.float64))
         values = values[np.isfinite(values) & (values > 0)]
         peak = float(np.quantile(values, 0.98)) if values.size else 1.0

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from kgen.formats.definition import dequantize
+from kgen.ir.axes import matrix_form
 from kgen.ir.epilogue import epilogue
 from kgen.ir.op import Op, Tensor
 from kgen.reference.activations import quantized_values
@@ -30,11 +31,11 @@ def run_reference(op: Op, arrays: Arrays, blocks: Arrays | None = None) -> dict[
     problem = MatrixCase(op, arrays, blocks or {})
     rows, columns = problem.shape
     y = np.empty((rows, columns), op.output.dtype.numpy)
-    if op.kind == "dequantize":
+    if op.is_decode:
         for part in pieces(rows, _OPERAND_ELEMENTS // max(columns, 1)):
             y[part] = stored(op, problem.cut(_ALL, part).weights())
         return {op.output.name: y}
-    if op.kind == "elementwise":
+    if op.yaml_kind == "elementwise":
         scales = np.ones(rows, np.float32)
         for part in pieces(rows, _OUTPUT_ELEMENTS // max(columns, 1)):
             piece = problem.cut(part, _ALL)
@@ -72,15 +73,18 @@ class MatrixCase:
     arrays: Arrays
     blocks: Arrays
 
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "op", matrix_form(self.op))
+
     @property
     def shape(self) -> tuple[int, int]:
         """Of the output."""
         op = self.op
-        if op.kind == "elementwise":
+        if op.yaml_kind == "elementwise":
             rows, columns = self.arrays[op.x.name].shape
             return rows, columns
         n, k = op.format.shape(dict(self.blocks)) if op.format else self.arrays[op.w.name].shape
-        return (len(self.arrays[op.x.name]), n) if op.kind == "matmul" else (n, k)
+        return (len(self.arrays[op.x.name]), n) if op.is_gemm else (n, k)
 
     def cut(self, rows: Index, columns: Index) -> MatrixCase:
         """The problem for some of M and some of N."""

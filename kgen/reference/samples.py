@@ -6,6 +6,7 @@ from dataclasses import replace
 import numpy as np
 
 from kgen.formats.definition import random_blocks
+from kgen.ir.axes import matrix_form
 from kgen.ir.op import Op, Tensor
 from kgen.reference.ops import MatrixCase, run_reference
 from kgen.spec.dtypes import F32, DType
@@ -23,6 +24,7 @@ def sample_inputs(
     With `extreme`, codes and zero points lie at the ends of their ranges, and floats have outliers and runs of zeros.
     `blocks` are weights to use in place of random ones.
     """
+    op = matrix_form(op) or op
     sampler = Sampler(op, dict(zip("MNK", shape, strict=True)), np.random.default_rng(seed), extreme)
     sampler.blocks = blocks or {}
     for tensor in op.inputs:
@@ -100,7 +102,7 @@ class Sampler:
         """Sets the output's grid from a corner of the real result, so that a few elements saturate."""
         output = self.op.output
         assert output.scale is not None and output.grid is not None
-        unrounded = replace(self.op, output=replace(output, dtype=F32, grid=None))
+        unrounded = replace(self.op, outputs=(replace(output, dtype=F32, encoding=None),))
         corner = MatrixCase(unrounded, self.arrays, self.blocks).cut(_PROBE, _PROBE)
         values = np.abs(run_reference(unrounded, corner.arrays, corner.blocks)[output.name])
         values = values[np.isfinite(values) & (values > 0)]

@@ -10,6 +10,7 @@ import numpy as np
 
 from kgen.errors import KgenError, TargetError, TensorError, out_of_memory
 from kgen.ir.attributes import Attributes, read_attributes
+from kgen.ir.axes import matrix_form
 from kgen.ir.op import Op
 from kgen.ops.library import load_op
 from kgen.packing.products import SumTooLong
@@ -70,9 +71,9 @@ def _dispatch_once(
     record: Op, tensors: Mapping[str, Any], target: str | None, out: Any, workspace: Any, attributes: Mapping[str, Any]
 ) -> Any:
     device, checked = _device(tensors), read_attributes(record, attributes)
-    if record.is_nest:
+    if not record.yaml_kind:
         return _dispatch_nest(record, tensors, (target, device, checked), out, workspace)
-    if record.kind == "elementwise":
+    if record.yaml_kind == "elementwise":
         if target == "cuda" and device is None:
             return _prepare(record, {}, target, None)._run(tensors, out, workspace)
         return _with_no_constants(record, target, device)._run(tensors, out, workspace)
@@ -138,11 +139,12 @@ def _prepare(
     op: Op, given: Mapping[str, Any], target: str | None, device: int | None, attributes: Attributes = _NONE
 ) -> Prepared:
     backend = open_backend(target, device, op.name)
-    if op.is_nest:
+    if not op.yaml_kind:
         constants = nest_checks.check_nest_constants(op, given, attributes)
         return PreparedNest(op, constants, backend, backend.load(op, backend.pack(op, constants)))
-    constants, like = checks.check_constants(op, given), _of_same_kind(given) if op.kind == "dequantize" else None
-    return Prepared(op, constants, given, backend, backend.load(op, backend.pack(op, constants)), like)
+    constants, like = checks.check_constants(op, given), _of_same_kind(given) if op.is_decode else None
+    form = matrix_form(op) or op
+    return Prepared(op, constants, given, backend, backend.load(form, backend.pack(form, constants)), like)
 
 
 def _of_same_kind(given: Mapping[str, Any]) -> Any:

@@ -9,6 +9,7 @@ import numpy as np
 
 from kgen.emitters.target import Constants
 from kgen.errors import TensorError
+from kgen.ir.axes import matrix_form, matrix_order
 from kgen.ir.op import Op, Slot
 from kgen.ir.shapes import MAX_SIZE
 from kgen.runtime.tensors import Array, to_host
@@ -37,12 +38,12 @@ def check_call_names(op: Op, constants: Collection[str], given: Collection[str])
 
 
 def is_transposed(op: Op, name: str) -> bool:
-    return any(tensor.transposed for tensor in op.inputs if tensor.name == name)
+    return any(matrix_order(op, tensor.slot, 2) == (1, 0) for tensor in op.inputs if tensor.name == name)
 
 
 def weight_names(op: Op, given: Collection[str]) -> tuple[str, ...]:
     """The keys that `prepare` cannot do without."""
-    if op.kind == "elementwise":
+    if op.yaml_kind == "elementwise":
         return ()
     if op.w.format:
         return op.w.format.array_names(op.w.name, given)
@@ -102,7 +103,7 @@ def check_sizes(op: Op, *sizes: int) -> None:
 
 def check_constants(op: Op, given: Mapping[str, Any]) -> Constants:
     """Everything given to `prepare`, on the host."""
-    slots = {slot.name: slot for slot in op.input_slots}
+    slots = {slot.name: slot for slot in (matrix_form(op) or op).input_slots}
     needed = weight_names(op, given)
     check_names(op, given, [*slots, *(name for name in needed if name not in slots)])
     if missing := [name for name in needed if name not in given]:
@@ -111,16 +112,16 @@ def check_constants(op: Op, given: Mapping[str, Any]) -> Constants:
     arrays = {name: to_host(name, value) for name, value in given.items() if name in slots}
     blocks: Mapping[str, np.ndarray] = {}
     n, k = None, 1
-    if op.kind == "elementwise":
+    if op.yaml_kind == "elementwise":
         n = max((a.size for name, a in arrays.items() if slots[name].layout == ("N",) and a.size != 1), default=None)
     elif op.w.format:
         n, k, blocks = op.w.format.check_arrays(op.w.name, {name: _parts(name, given[name]) for name in needed})
     else:
         w = arrays[op.w.name]
         if w.ndim != 2 or w.dtype != op.w.dtype.numpy:
-            layout = "[K, N]" if op.w.transposed else "[N, K]"
+            layout = "[K, N]" if is_transposed(op, op.w.name) else "[N, K]"
             raise TensorError(f"{op.w.name} is {described(w)}; expected {op.w.dtype}{layout}")
-        arrays[op.w.name] = w = w.T if op.w.transposed else w
+        arrays[op.w.name] = w = w.T if is_transposed(op, op.w.name) else w
         n, k = w.shape
     if n is None and any(slots[name].layout == ("N",) for name in arrays):
         n = 1

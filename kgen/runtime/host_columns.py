@@ -18,7 +18,7 @@ class GatheringPlan:
     def __init__(
         self, plan_for: Callable[[MatrixShape], Launcher], op: Op, shape: MatrixShape, columns: Columns
     ) -> None:
-        self._plan, self._is_output = plan_for(shape._replace(k=len(columns.sources))), op.kind == "dequantize"
+        self._plan, self._is_output = plan_for(shape._replace(k=len(columns.sources))), op.is_decode
         tensor = op.output if self._is_output else op.x
         self._name, self._dtype = tensor.name, tensor.dtype.numpy
         self._index = (columns.places if self._is_output else columns.sources.clip(0)).astype(np.intp)

@@ -136,10 +136,10 @@ class Prepared:
 
         It shares the packed constants and the tuning records.
         """
-        assert self.op.kind == "matmul" and self.op.fusion == ACC
+        assert self.op.is_gemm and self.op.fusion == ACC
         bias = Tensor("bias", dtype or self.op.x.dtype, ("N",), follows_x=dtype is None)
         layer = copy.copy(self)
-        layer.op = replace(self.op, inputs=(*self.op.inputs, bias), fusion=Binary("+", ACC, Name(bias.name)))
+        layer.op = replace(self.op, inputs=(*self.op.inputs, bias), fusions=(Binary("+", ACC, Name(bias.name)),))
         return layer
 
     def _planned(self, arrays: Mapping[str, Array]) -> tuple[Signature, Choice | None, Launcher | None]:

@@ -126,7 +126,7 @@ class PreparedNest(Prepared):
     def _problems(self, call: _Call, outputs: tuple[Strided, ...]) -> tuple[Problem, ...]:
         places = self._constant_places | {source.slot.name: source.place for source in call.sources}
         places |= {output.slot.name: place for output, place in zip(call.outputs, outputs, strict=False)}
-        found = bind(call.op, places, self._attributes, self._is_packed)
+        found = bind(call.op, places, self._attributes, frozenset(self._constant_places))
         for problem in found:
             checks.check_sizes(call.op, problem.k, *(problem.sizes if call.op.kind != "map" else ()))
             if call.op.is_gemm and not self._is_packed:

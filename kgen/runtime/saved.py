@@ -16,6 +16,7 @@ import kgen
 from kgen.emitters.target import Constants, PackedLayer, target_named, targets
 from kgen.errors import KgenError, KgenWarning, TargetError
 from kgen.ir.attributes import read_attributes
+from kgen.ir.axes import matrix_form
 from kgen.ir.op import Op
 from kgen.ops.serialized import op_from_specs, op_specs
 from kgen.runtime import api, checks
@@ -150,9 +151,11 @@ def _as_packed(reader: "LayerReader", op: Op, backend: Backend) -> Prepared:
     state = _with_tuples(packing.state)
     arrays = {name: reader.array(name, entry) for name, entry in packing.arrays.items()}
     packed = {name.removeprefix("packed "): array for name, array in arrays.items() if name.startswith("packed ")}
-    layer = backend.load(op, PackedLayer(backend.machine, arrays=packed, **state["stages"][0]))
+    layer = backend.load(
+        matrix_form(op) or op if op.yaml_kind else op, PackedLayer(backend.machine, arrays=packed, **state["stages"][0])
+    )
     attributes = read_attributes(op, reader.index.attributes)
     constants = Constants(state["n"], state["k"], arrays, {}, layer.packed.shapes, attributes)
-    if op.is_nest:
+    if not op.yaml_kind:
         return PreparedNest(op, constants, backend, layer)
     return Prepared(op, constants, state["names"], backend, layer, None)

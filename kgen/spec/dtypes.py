@@ -51,6 +51,7 @@ F16 = _float("f16", np.float16)
 BF16 = _float("bf16", ml_dtypes.bfloat16)
 F32 = _float("f32", np.float32)
 
-MATRIX_TYPES = (U8, I8, U16, I16, I32, E4M3, E5M2, F16, BF16, F32)  # the others are for nests only
+FLOATS = (F32, F16, BF16)
+MATRIX_TYPES = (U8, I8, U16, I16, I32, E4M3, E5M2, F16, BF16, F32)  # what the kernels for dense matrices take
 DTYPES = {dtype.name: dtype for dtype in (*MATRIX_TYPES, I64, BOOL, E4M3FNUZ, E5M2FNUZ)}
 BY_NUMPY = {dtype.numpy: dtype for dtype in DTYPES.values()}

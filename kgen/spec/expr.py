@@ -1,6 +1,6 @@
 """The expression trees of fusions and format values."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
 _PRECEDENCE = {"+": 1, "-": 1, "*": 2, "/": 2}
@@ -76,3 +76,15 @@ def walk(expr: Expr) -> Iterator[Expr]:
     yield expr
     for child in children(expr):
         yield from walk(child)
+
+
+def substituted(expr: Expr, terms: Mapping[str, Expr]) -> Expr:
+    """With each of these names replaced by its expression."""
+    match expr:
+        case Name(name):
+            return terms.get(name, expr)
+        case Binary(operator, left, right):
+            return Binary(operator, substituted(left, terms), substituted(right, terms))
+        case Call(function, arguments):
+            return Call(function, tuple(substituted(argument, terms) for argument in arguments))
+    return expr

@@ -22,7 +22,7 @@ _ROWS_AT_ONCE = 256  # a multiple of 32, so that rows packed along N start on a 
 
 def array_names(fmt: Format, tensor: str, given: Collection[str]) -> tuple[str, ...]:
     found = [tensor] if tensor in given else []
-    for name in _names(fmt):
+    for name in array_order(fmt):
         # A bare name may belong to another input, so it counts only when the weights are not under `tensor`.
         keys = [f"{tensor}_{name}", *([name] if tensor not in given or fmt.parts[0].name == BLOCKS else [])]
         found += [key for key in keys if key in given and name != BLOCKS and key not in found][:1]
@@ -60,11 +60,11 @@ def stored_arrays(fmt: Format, blocks: Blocks) -> np.ndarray | dict[str, np.ndar
         arrays[fmt.group_index] = blocks[GROUPS]
     if list(arrays) == [BLOCKS]:
         return arrays[BLOCKS]
-    return {name: arrays[name] for name in _names(fmt) if name in arrays}
+    return {name: arrays[name] for name in array_order(fmt) if name in arrays}
 
 
-def _names(fmt: Format) -> list[str]:
-    """Of the arrays, in the order of the layout."""
+def array_order(fmt: Format) -> list[str]:
+    """The names of the arrays, in the order of the layout."""
     return [*dict.fromkeys(field.part for field in fmt.fields), *([fmt.group_index] if fmt.group_index else [])]
 
 
@@ -74,7 +74,7 @@ def _describe(array: np.ndarray) -> str:
 
 def _collect(fmt: Format, tensor: str, given: Mapping[str, Any]) -> dict[str, tuple[str, np.ndarray]]:
     """By name: what to call each array in a message, and the array."""
-    names, found = _names(fmt), {}
+    names, found = array_order(fmt), {}
     for key in array_names(fmt, tensor, given):
         value = given[key]
         if key != tensor:

@@ -33,7 +33,7 @@ class Layer(torch.nn.Module):
     def __init__(self, op: OpLike, constants: Mapping[str, Any], *, device: Any = None, dtype: Any = None) -> None:
         super().__init__()
         record = op if isinstance(op, Op) else load_op(op)
-        if record.kind not in ("matmul", "elementwise") or record.x.transposed:
+        if record.yaml_kind not in ("matmul", "elementwise") or record.x.layout[0] != "M":
             raise SpecError(
                 f"{record.name} cannot be a module: only a matmul or elementwise op with x's rows first can"
             )

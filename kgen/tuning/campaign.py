@@ -66,7 +66,7 @@ def tune(
     """
     record = op if isinstance(op, Op) else load_op(op)
     sizes: Any
-    if record.is_nest:
+    if not record.yaml_kind:
         sizes = parse_nest_shape(record, shape if isinstance(shape, str) else str(MatrixShape(*shape)))
     elif (
         min(sizes := shapes_for(record, [parse_sizes(shape)])[0] if isinstance(shape, str) else MatrixShape(*shape)) < 1

@@ -32,7 +32,7 @@ class Case:
 
     def workbenches(self, target: str | None, dtype: str | None) -> Iterator[Workbench]:
         """One for each shape, on the first matrix: the others have the same speed."""
-        if self.op.is_nest:
+        if not self.op.yaml_kind:
             return (NestWorkbench(self.op, shape, target, named_x_type(self.op, dtype)) for shape in self.shapes)
         return self._open(self.shapes, next(iter(self.matrices), None), target, dtype)
 

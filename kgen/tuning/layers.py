@@ -86,7 +86,7 @@ class LayerBench:
         # A model's activations, unlike sampled ones, may all have one sign.
         tolerance = self.layer.backend.error_bound(self.op, self.planned.k)
         with clock.quiet_blas():
-            if self.op.is_nest:
+            if not self.op.yaml_kind:
                 return calls_mismatch(
                     self.op, [evaluate.Evaluation(self.op, self.planned, arrays | fresh)], fresh, got, tolerance
                 )

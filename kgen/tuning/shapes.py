@@ -52,7 +52,7 @@ def shapes_for(op: Op, given: list[dict[str, int]]) -> list[MatrixShape]:
     for sizes in given or [{}]:
         for rows in USUAL_ROWS:
             full = {"M": rows, "N": USUAL_WIDTH, "K": -(-USUAL_WIDTH // block) * block} | sizes
-            shapes.append(MatrixShape(*(full[axis] if axis in _AXES[op.kind] else 1 for axis in "MNK")))
+            shapes.append(MatrixShape(*(full[axis] if axis in _AXES[op.yaml_kind] else 1 for axis in "MNK")))
     return list(dict.fromkeys(shapes))
 
 
@@ -60,4 +60,4 @@ def shown(op: Op, shape: MatrixShape | NestShape) -> str:
     """With only the axes that the op has."""
     if isinstance(shape, NestShape):
         return str(shape)
-    return ",".join(f"{axis}={size}" for axis, size in zip("MNK", shape, strict=True) if axis in _AXES[op.kind])
+    return ",".join(f"{axis}={size}" for axis, size in zip("MNK", shape, strict=True) if axis in _AXES[op.yaml_kind])

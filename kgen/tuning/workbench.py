@@ -18,7 +18,7 @@ from kgen.reference.compare import mismatch, poisoned, relative_error
 from kgen.reference.ops import Arrays, MatrixCase
 from kgen.reference.samples import sample_inputs
 from kgen.runtime import Prepared, dispatch, prepare
-from kgen.runtime.checks import check_sizes
+from kgen.runtime.checks import check_sizes, is_transposed
 from kgen.runtime.timer import Timer
 from kgen.spec.dtypes import DType
 from kgen.spec.format import Blocks
@@ -33,7 +33,7 @@ def as_given(op: Op, arrays: Arrays, blocks: Arrays) -> tuple[dict[str, Any], di
     """The reference's inputs as a caller gives them: those for `prepare`, and those for each call."""
     constants: dict[str, Any] = {op.w.name: blocks} if op.format else {}
     tensors: dict[str, np.ndarray] = {}
-    swapped = {tensor.name for tensor in op.inputs if tensor.transposed}
+    swapped = {tensor.name for tensor in op.inputs if is_transposed(op, tensor.name)}
     followers = {tensor.name for tensor in op.inputs if tensor.follows_x}
     for slot in op.input_slots:
         array = arrays[slot.name].T.copy() if slot.name in swapped else arrays[slot.name]

@@ -89,7 +89,7 @@ def test_half_precision_activations(isa):
         check(load_op("linear_q4_0_a8").with_x_dtype(dtype), isa, (7, 19, 64))
         check(load_op("linear_q4_0").with_x_dtype(dtype), isa, (7, 19, 64))
         decode = load_op("dequantize_q4_0")
-        check(dataclasses.replace(decode, output=dataclasses.replace(decode.output, dtype=dtype)), isa, (1, 3, 64))
+        check(dataclasses.replace(decode, outputs=(dataclasses.replace(decode.output, dtype=dtype),)), isa, (1, 3, 64))
 
 
 @on_every_isa

@@ -25,7 +25,7 @@ NEST_INSTRUCTIONS = {"matmul_f32": "FFMA", "broadcast_add_u8": "STG.E.128"}
 def builds():
     for index, name in enumerate(op_names()):
         op = load_op(name)
-        is_dense = op.kind == "matmul" and not op.format
+        is_dense = op.yaml_kind == "matmul" and not op.format
         every = os.environ.get("KGEN_TEST_EVERY_ARCH") == "1" or is_dense or name in ON_ALL
         yield from ((name, arch) for arch in (ARCHS if every else [ARCHS[index % len(ARCHS)]]))
 
@@ -36,7 +36,7 @@ def machine_code(cubin):
 
 
 def intended(op, arch):
-    if op.kind != "matmul" and op.name != "conv2d_w8a8":
+    if op.yaml_kind != "matmul" and op.name != "conv2d_w8a8":
         return NEST_INSTRUCTIONS.get(op.name)
     if op.format:
         return " HMMA."
@@ -48,7 +48,7 @@ def intended(op, arch):
 @pytest.mark.parametrize(("name", "arch"), list(builds()))
 def test_shipped_op(name, arch):
     op = load_op(name)
-    if arch == "sm_80" and op.kind == "matmul" and op.x.dtype.is_fp8:
+    if arch == "sm_80" and op.yaml_kind == "matmul" and op.x.dtype.is_fp8:
         with pytest.raises(TargetError, match="FP8"):
             TARGET.sources(op, arch)
         return

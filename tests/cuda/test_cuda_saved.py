@@ -21,7 +21,7 @@ from kgen.spec.dtypes import F32
 @pytest.mark.parametrize("name", ["linear_w8a8", "linear_q4_0", "conv2d_w8a8"])
 def test_packed_weights_are_uploaded_as_they_are(name, tmp_path, monkeypatch):
     op, path = load_op(name), tmp_path / "layer.kgen"
-    if op.is_nest:
+    if not op.yaml_kind:
         constants = sample_nest(op, dict(B=1, H=2, W=2, C=8, O=8, KH=1, KW=1), read_attributes(op, {}), 0, False)
         tensors = {"x": constants.pop("x")}
     else:

@@ -187,7 +187,7 @@ def test_depthwise_lines(taps, attributes, model):
 def test_the_probe_runs_the_kernels_that_the_call_will(case):
     op, attributes = case.op, read_attributes(case.op, case.attributes)
     tensors = {name: Strided.dense(array.shape) for name, array in sample_nest(op, case.sizes, attributes).items()}
-    for problem in bind(op, tensors, attributes, op.is_gemm):
+    for problem in bind(op, tensors, attributes, frozenset([op.w.name] * op.is_gemm)):
         call = StridedCall(op, problem, usual_machine("sm_90a"), op.is_gemm)
         small = replace(call, problem=strided_probe._small(call)[0])
         for choice in nest_candidates(call):

@@ -25,11 +25,9 @@ SIZES = {"B": 1, "H": 5, "W": 5, "C": 4, "O": 6, "KH": 3, "KW": 3}
     [
         ("contraction", "f32 [M]", ROWS, "two operands"),
         ("contraction", "f32 [M, P]", ROWS | {"w": "f32 [N]"}, "no axis 'P'"),
-        ("contraction", "f32 [M]", ROWS | {"w": "i8 [N] grid: {per: N}"}, "along a summed axis"),
         ("contraction", "i32 [M] grid: accumulator", ROWS | {"w": "i8 [N]"}, "product of integers"),
         ("convolution", "f32 [B, O]", IMAGE, "3, 4 or 5"),
         ("convolution", "f32 [H, B, O]", IMAGE, "the same spatial axes"),
-        ("convolution", "f32 [B, H, O]", IMAGE | {"x": "u8 [B, H, C] grid: {per: B}"}, "one scale"),
         ("map", "f32 [M]", ROWS, "no axis 'N'"),
         ("map", "f32 [M, N]", ROWS | {"fusion": "sum(x)"}, "has no function sum"),
         ("map", "f32 [M, N]", ROWS | {"over": "N"}, "only a reduce"),
@@ -39,7 +37,6 @@ SIZES = {"B": 1, "H": 5, "W": 5, "C": 4, "O": 6, "KH": 3, "KW": 3}
         ("map", f"f32 [M, N] {PT}", ROWS, "snap"),
         ("reduce", "f32 [M]", ROWS, "say which axes"),
         ("reduce", "f32 [M]", ROWS | {"over": "N", "fusion": "x - mean(x)"}, "varies along N"),
-        ("reduce", "i8 [M, N] grid: {dynamic: true}", ROWS | {"over": "N"}, r"Set `per` to \[M\]"),
         ("pool", "f32 [B, H, C]", {"x": "f32 [B, H, C]", "over": "H", "fusion": "x - amax(x)"}, "only there"),
     ],
 )

@@ -109,7 +109,7 @@ class Call:
 
 
 def shapes(op, rows):
-    if op.kind == "elementwise":
+    if op.yaml_kind == "elementwise":
         return [(m, n, 1) for m, n in [(1, 1), (700, 3), (5, 17), (130, 1000), (1, 70001), (0, 4), (3, 0)]]
     unit = op.format.weights if op.format else 13
     sizes = [(70, 3 * unit), (1, unit), (136, 2048 // unit * unit), (8, 0), (0, unit)]

@@ -3,11 +3,14 @@ import re
 from pathlib import Path
 
 import pytest
+import yaml
 from op_specs import elementwise, matmul, op_from, spec_text
 
 from kgen.errors import SpecError
+from kgen.ir.axes import matrix_form
 from kgen.ir.epilogue import epilogue
 from kgen.ops.library import load_op, load_ops
+from kgen.ops.reader import make_op
 from kgen.ops.writer import op_text
 from kgen.spec.dtypes import BF16, F16, F32
 
@@ -49,13 +52,17 @@ def test_roles_follow_from_layouts():
             tokens="dtype: u8, layout: [t, d], grid: {per: t}",
         )
     )
-    assert [(t.name, "".join(t.layout), t.transposed) for t in op.inputs] == [
-        ("tokens", "MK", False),
-        ("kernel", "NK", True),
-        ("gain", "", False),
-        ("skip", "MN", True),
-    ]
-    assert (op.x.grid.axis, op.w.grid.axis) == ("M", "N")
+    layouts = [("tokens", "MK"), ("kernel", "KN"), ("gain", ""), ("skip", "NM")]
+    assert [(t.name, "".join(t.layout)) for t in op.inputs] == layouts
+    assert ["".join(t.layout) for t in matrix_form(op).inputs] == ["MK", "NK", "", "MN"]
+    assert (op.x.grid.axes, op.w.grid.axes) == (("M",), ("N",))
+
+
+@pytest.mark.parametrize("name", ["conv2d_w8a8", "matmul_u8", "embedding_i8", "layer_norm_u8", "linear_w8a8_fixed"])
+def test_the_order_of_the_inputs_does_not_give_them_their_roles(name):
+    spec = yaml.safe_load((ROOT / f"specs/ops/{name}.yaml").read_text())
+    op, shipped = make_op(spec | {"inputs": dict(reversed(spec["inputs"].items()))}), load_op(name)
+    assert (op.x, op.w, op.fusion, set(op.extras)) == (shipped.x, shipped.w, shipped.fusion, set(shipped.extras))
 
 
 def test_types_follow_x():
@@ -111,23 +118,20 @@ def test_every_op_reads_back_from_its_text():
         (W8A8, "kind: matmul\n", "", "the key 'kind' is missing"),
         (W8A8, "dtype: i8", "dtype: int4", ":5: inputs.w.dtype: unknown dtype 'int4'"),
         (W8A8, "dtype: i8, ", "", ":5: inputs.w: the key 'dtype' is missing"),
-        (W8A8, "dtype: i8", "dtype: e4m3", "no kernel multiplies u8 by e4m3"),
-        (W8A8, "dtype: i8", "dtype: f32", "f32 holds real values"),
+        (W8A8, "dtype: i8", "dtype: f32", "a grid is for integer or FP8 codes"),
         (W8A8, "dtype: i32", "dtype: i8", "accumulator's grid are i32"),
         (W8A8, "per_tensor", "per-tensor", r":4: inputs.x.grid: .* Did you mean 'per_tensor'\?"),
-        (W8A8, "per: N", "per: K", "K is summed over"),
+        (W8A8, "per: N", "per: K", "whose scales can follow the sum, has an accumulator grid"),
+        (W8A8, "per: N", "per: [N, K], block: 32", "one length for each axis"),
+        (W8A8, "y: {dtype: u8", "y: {format: q8_0, dtype: u8", "only an input may be in a format"),
+        (W8A8, "acc + bias", "{z: acc + bias}", "fusion.z: there is no output 'z'"),
         (W8A8, "per: N", "per: M", "no axis 'M'"),
         (W8A8, "per: N", "per: N, bits: 9", "1 to 8 bits"),
         (W8A8, "per: N", "per: N, range: [5, 1]", "within"),
-        (W8A8, "per: N", "per: N, dynamic: true", "only the output of an elementwise op"),
-        (W8A8, "[N, K]", "[N, D]", "sums over one axis"),
-        (W8A8, "[N, K]", "[M, K]", "both operands have M"),
-        (W8A8, "[M, K]", "[M, N, K]", "an operand has"),
+        (W8A8, "per: N", "per: N, dynamic: true", "only an output, in float arithmetic"),
+        (W8A8, "[N, K]", "[N, D]", "like the other operand, has no axis 'K'"),
         (W8A8, "layout: [N]", "layout: [K]", "inputs.bias.layout: the output has no axis 'K'"),
-        (W8A8, "[M, N]", "[B, M, N]", "two different axes"),
-        (W8A8, "[M, N]", "[N, M]", "cannot be transposed"),
-        (W8A8, "[M, N], grid: per_tensor", "[M, N]", "needs a grid"),
-        (W8A8, "y: {dtype: u8", "y: {dtype: i32", "exact sum"),
+        (W8A8, "[M, N]", "[B, M, N]", "an operand has no axis 'B'"),
         (W8A8, "acc + bias", "acc + bais", r":9: fusion: .* Did you mean 'bias'\?"),
         (W8A8, "acc + bias", "acc + x", "cannot read 'x'"),
         (W8A8, "acc + bias", "acc", ":6: inputs.bias: nothing reads this input"),
@@ -137,7 +141,6 @@ def test_every_op_reads_back_from_its_text():
         (W8A8, "acc + bias", "acc + bias[0]", "no indexing"),
         (W8A8, "acc + bias", "acc ^ bias", ":9: fusion: 'acc . bias' is not allowed"),
         (W8A8, "  bias:", "  x_scale:", "taken by part of the grid of x"),
-        (W8A8, "  bias:", "  relu:", "taken by a function"),
         (W8A8, "  y:", "  x:", "taken by an input"),
         (W8A8, "  bias:", "  biás:", ":6: inputs.biás: .*ASCII"),
         (W8A8, "linear_w8a8", "../up", ":1: op: .*cannot be a name"),
@@ -150,8 +153,6 @@ def test_every_op_reads_back_from_its_text():
         (FLOAT, "q4_k", "gone.yaml", "no such format file"),
         (FLOAT, "q4_k", "[q4_k, q8_0]", r"op: test_\{format\}"),
         (FLOAT, "q4_k", "q4_k, dtype: u8", "Remove `dtype`"),
-        (FLOAT, "[N, K]", "[K, N]", "blocks run along the summed axis"),
-        (FLOAT, "[f32, f16]", "i8", "no kernel multiplies i8 by a format"),
         (FLOAT, "[f32, f16]", "[f32, i8]", "a list may hold"),
         (FLOAT, "[f32, f16]", "x", "unknown dtype 'x'"),
         (FLOAT, "dtype: x", "dtype: [f32, f16]", "only x may list types"),
@@ -181,7 +182,7 @@ def test_a_spec_with_words_swapped_is_an_op_or_a_spec_error():
             continue
         accepted += 1
         assert op_from(op_text(op)) == op
-        assert op.kind == "dequantize" or epilogue(op)
+        assert op.is_decode or epilogue(op)
     assert accepted > 50
 
 

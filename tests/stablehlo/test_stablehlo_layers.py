@@ -23,8 +23,8 @@ def test_a_product_is_the_op_of_its_onnx_twin(tmp_path, shapes, through_i32):
     text, proto, x = twins(*shapes, through_i32)
     [ours], [theirs] = steps(path := saved(tmp_path, text)), steps(proto)
     # The one difference is that StableHLO adds the zero point before it rounds.
-    output = replace(ours.op.output, grid=replace(ours.op.output.grid, zero_point_first=False))
-    assert (ours.layer.precision, replace(ours.op, output=output)) == ("int8", theirs.op)
+    output = replace(ours.op.output, encoding=replace(ours.op.output.grid, zero_point_first=False))
+    assert (ours.layer.precision, replace(ours.op, outputs=(output,))) == ("int8", theirs.op)
     assert_same(ran(path, x), ran(proto, x))
 
 

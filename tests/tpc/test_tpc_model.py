@@ -17,7 +17,7 @@ def run_with(monkeypatch, name, old, new):
     changed = {path: text.replace(old, new) for path, text in texts.items()}
     assert changed != texts
     monkeypatch.setattr(libraries, "op_library", lambda _: libraries.OpLibrary(op.name, changed))
-    return faults(op, *sample_inputs(op, (5, 600, 64 if op.kind != "elementwise" else 1)))
+    return faults(op, *sample_inputs(op, (5, 600, 64 if op.yaml_kind != "elementwise" else 1)))
 
 
 @pytest.mark.parametrize(

@@ -1,7 +1,5 @@
 """Integer and FP8 matmuls and elementwise ops, on the host model."""
 
-from dataclasses import replace
-
 import numpy as np
 import pytest
 from commands import ROOT
@@ -15,12 +13,12 @@ from kgen.reference.samples import sample_inputs
 from kgen.runtime import dispatch, prepare
 from kgen.spec.dtypes import DTYPES
 
-SHIPPED = [op for op in load_ops(ROOT / "specs" / "ops") if not op.format and op.kind in ("matmul", "elementwise")]
+SHIPPED = [op for op in load_ops(ROOT / "specs" / "ops") if not op.format and op.yaml_kind in ("matmul", "elementwise")]
 
 
 @pytest.mark.parametrize("op", [*SHIPPED, load_op(ROOT / "examples" / "residual_gelu.yaml")], ids=lambda op: op.name)
 def test_shipped_ops(op):
-    depth = 77 if op.kind == "matmul" else 1
+    depth = 77 if op.yaml_kind == "matmul" else 1
     for variant in variants(op)[:: 1 if op.name == "quantize_u8" else 3]:
         check(variant, (1, 1, 1), (6, 321, depth))
         check(variant, (5, 257, depth), extreme=True)
@@ -134,5 +132,5 @@ def test_what_gaudi_cannot_run_is_named():
     extras = {name: "dtype: u8, layout: [N], grid: per_tensor" for name in "abcde"}
     with pytest.raises(kgen.KgenError, match=r"test cannot run on Gaudi2: it has 17 tensors"):
         prepare(elementwise(fusion="x + a + b + c + d + e", **extras), {}, target=TARGET)
-    with pytest.raises(kgen.KgenError, match="no Gaudi kernel for the kind 'pool'"):
-        routes(replace(load_op("add_u8"), kind="pool"))
+    with pytest.raises(kgen.KgenError, match="no Gaudi kernel for this pool"):
+        routes(load_op("max_pool2d_u8"))

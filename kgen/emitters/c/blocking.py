@@ -74,7 +74,7 @@ def thread_counts(op: Op, nanoseconds: float, most: int) -> list[int]:
 def map_candidates(op: Op, shape: MatrixShape, isa: Isa, processor: Processor) -> list[Choice]:
     """For a dequantize or an elementwise op."""
     nanoseconds = 2 * shape.m * shape.n * shape.k / isa.lanes
-    return [Choice.of(op.kind, threads=count) for count in thread_counts(op, nanoseconds, processor.threads)]
+    return [Choice.of(op.yaml_kind, threads=count) for count in thread_counts(op, nanoseconds, processor.threads)]
 
 
 def items_a_task(elements_an_item: int) -> int:

@@ -12,7 +12,7 @@ from kgen.emitters.c.isa import Isa, RegisterTile
 from kgen.emitters.c.records import OUTER_AXES
 from kgen.emitters.c.unit import kernel_unit
 from kgen.emitters.source import Source
-from kgen.ir.axes import as_matmul
+from kgen.ir.axes import epilogue_form
 from kgen.ir.epilogue import epilogue
 from kgen.ir.op import Op, Slot
 from kgen.packing.offsets import Folding, usual_folding
@@ -109,7 +109,7 @@ def product_sources(
     sources = {
         "run": _loops(isa, arithmetic.word_bytes, arithmetic.word_elements, summed, turns),
         "microkernel": _microkernel(arithmetic),
-        "epilogue": strided_epilogue(as_matmul(op), isa, folding, is_folded, x_shift, arithmetic.kind == "longs"),
+        "epilogue": strided_epilogue(epilogue_form(op), isa, folding, is_folded, x_shift, arithmetic.kind == "longs"),
     }
     plain = replace(arithmetic, is_depthwise=False, has_half_weights=False, slide=None)
     if not in_place:
@@ -121,7 +121,7 @@ def product_sources(
 
 def finish_slots(op: Op, folding: Folding, is_folded: bool) -> tuple[Slot, ...]:
     """What the epilogue reads, with layouts in M and N."""
-    return extra_slots(as_matmul(op), folding, is_folded)
+    return extra_slots(epilogue_form(op), folding, is_folded)
 
 
 def unfolded(op: Op, arithmetic: IgemmArithmetic) -> Folding:

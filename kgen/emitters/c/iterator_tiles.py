@@ -33,7 +33,7 @@ def as_iterated(op: Op, shape: MatrixShape | Problem) -> tuple[Op, Problem]:
     if all(len(slot.layout) != 1 for slot in slots):  # nothing tells one row from the next
         m, n = 1, m * n
     strides = {(): (0, 0), ("M",): (1, 0), ("N",): (0, 1), ("M", "N"): (n, 1)}
-    return op, Problem(op.kind, (m, n), tuple((slot.name, View(0, strides[slot.layout])) for slot in slots))
+    return op, Problem(op, (m, n), tuple((slot.name, View(0, strides[slot.layout])) for slot in slots))
 
 
 def nanoseconds(op: Op, problem: Problem, isa: Isa) -> float:
@@ -61,7 +61,7 @@ def pooled(op: Op, problem: Problem, isa: Isa) -> Problem | None:
     )
     outputs = tuple(1 if axis is None or axis == reduced else sizes[axis] for axis in axes)
     windows = Window(outputs[1]), Window(outputs[2]), Window(problem.n, problem.n)
-    return Problem("reduce", outputs, views, windows)
+    return Problem(op, outputs, views, windows)
 
 
 def _even(total: int, most: int, unit: int = 1) -> int:

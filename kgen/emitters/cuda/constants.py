@@ -27,12 +27,12 @@ def pack_dense(op: Op, constants: Constants) -> Packing:
     constants, columns = constants.in_whole_blocks(op)
     arrays = {name: array for name, array in constants.arrays.items() if array.ndim < 2}
     folding, fit_f16 = Folding(), True
-    if op.kind == "matmul" and op.x.dtype.is_integer:
+    if op.is_gemm and op.x.dtype.is_integer:
         folding, folded = _fold(op, constants.arrays)
         arrays |= folded
     if columns:
         sources, places = (columns[name] for name in target.COLUMNS)
-        arrays[COLUMNS] = places if op.kind == "dequantize" else sources
+        arrays[COLUMNS] = places if op.is_decode else sources
     if op.format:
         weights, fit_f16 = _pack_format(op, constants)
         arrays = {names.PACKED: weights} | arrays

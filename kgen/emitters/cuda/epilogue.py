@@ -63,7 +63,7 @@ class EpilogueCode:
 
 def epilogue_code(op: Op, folding: Folding, run: int) -> EpilogueCode:
     lowered, slots = epilogue(op), epilogue_slots(op, folding)
-    is_integer = op.kind == "matmul" and op.x.dtype.is_integer
+    is_integer = op.is_gemm and op.x.dtype.is_integer
     result, peak = (_statements(op, program) if program else None for program in (lowered.program, lowered.peak))
     text = "".join(line for statements in (result, peak) if statements for line in statements.lines)
     columns = [(f"{slot.name}_items", f"{slot.name}_data", slot.dtype.size) for slot in slots if slot.layout == ("N",)]

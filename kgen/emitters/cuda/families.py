@@ -49,7 +49,7 @@ class DenseFamily:
     is_dense = True
 
     def supports(self, op: Op, constants: Collection[str], machine: str) -> bool:
-        return not op.is_nest
+        return op.yaml_kind
 
     def sources(self, op: Op, machine: str, complete: bool) -> list[Source]:
         return list(map(kernel_source, usual_kernels(op, machine)))

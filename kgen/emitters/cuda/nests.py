@@ -110,7 +110,6 @@ def _pools_codes(op: Op) -> bool:
     x = op.x
     if op.kind != "pool" or op.is_integer or x.dtype not in (U8, I8) or (x.grid and x.grid.layout):
         return False
-    assert op.fusion is not None
     return any(Call(name, (Name(x.name),)) in list(walk(op.fusion)) for name in ("amax", "amin"))
 
 

@@ -45,7 +45,7 @@ def table_files(ops: Sequence[Op]) -> dict[str, str]:
 def _entry(op: Op) -> _Entry:
     found = routes(op)
     packing = next((kernel.packing for kernel in kernels(found) if kernel.packing), None)
-    x_type = op.output.dtype if op.kind == "dequantize" else op.x.dtype
+    x_type = op.output.dtype if op.is_decode else op.x.dtype
     return _Entry(op.name, x_type.name, packing, tensors(found), found)
 
 

@@ -129,7 +129,7 @@ class TpcPacking:
 
 def packing_of(op: Op) -> TpcPacking:
     if op.format:
-        return TpcPacking("depth" if op.kind == "dequantize" else "channels", normal_form(op.format))
+        return TpcPacking("depth" if op.is_decode else "channels", normal_form(op.format))
     if op.w.dtype.is_integer:
         return TpcPacking("integer", NormalForm(1, 8, (), "affine", Term(1.0, ()), ()))
     return TpcPacking("channels", NormalForm(1, 8, (), "float_table", Term(1.0, ()), ()), op.w.dtype)

@@ -31,10 +31,10 @@ class GaudiFamily:
 
     def pack(self, op: Op, constants: Constants) -> Packing:
         needed = {value.name for value in tensors(routes(op)) if value.role == "input"}
-        if op.kind == "matmul" and not constants.k:
+        if op.is_gemm and not constants.k:
             constants = _one_block_of_zeros(op, constants)
         arrays = {name: array.copy() for name, array in constants.arrays.items() if name in needed}
-        if op.kind != "elementwise" and constants.n and constants.k:
+        if op.yaml_kind != "elementwise" and constants.n and constants.k:
             arrays[op.w.name] = np.frombuffer(pack(op, constants.arrays, constants.blocks), np.uint8)
         return arrays, {"k": constants.k}
 

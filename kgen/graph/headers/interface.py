@@ -51,7 +51,7 @@ def quoted(text: str) -> str:
 
 
 def described(layer: FusedLayer) -> str:
-    return f"{quoted(layer.name)}: {layer.op.kind}, {layer.precision}"
+    return f"{quoted(layer.name)}: {layer.op.yaml_kind or layer.op.kind}, {layer.precision}"
 
 
 class Parameter(NamedTuple):

@@ -10,8 +10,7 @@ from kgen.graph.lowering.gemms import SPATIAL
 from kgen.graph.lowering.layer import Frame, FusedLayer, Result, decline
 from kgen.graph.lowering.statics import Statics
 from kgen.ir.op import Grid, Op, Tensor
-from kgen.ops.nest_rules import check_nest
-from kgen.ops.rules import Refusal
+from kgen.ops.rules import Refusal, check_primitive
 from kgen.spec.dtypes import U8
 
 _REDUCTIONS = {"max": "amax", "min": "amin", "layer": "layer_norm", "rms": "rms_norm"}
@@ -94,8 +93,8 @@ def dynamic_layer(x: Node, readers: Sequence[Node], statics: Statics, stored: Co
     fusion = Fusion([codes], Frame(x.shape, {"R": range(x.rank)}), statics, stored)
     value = fusion.read(x, "x", layout=("R",))
     output = Tensor("y", U8, ("R",), Grid(U8.low, U8.high, dynamic=True))
-    op = Op("reduce", "reduce", tuple(fusion.tensors), output, value, over=("R",))
-    check_nest(op)
+    op = Op("reduce", "reduce", tuple(fusion.tensors), (output,), (value,), over=("R",))
+    check_primitive(op)
     results = Result(codes, fusion.frame.sizes(("R",))), Result(scale, ()), Result(zero_point, ())
     slots = (slot.name for slot in op.output_slots)
     nodes = tuple(sorted((scale, zero_point, codes), key=lambda node: node.name is None))

@@ -15,7 +15,7 @@ from kgen.graph.lowering.arithmetic import WRAPPING, is_integer, is_widening
 from kgen.graph.lowering.layer import Frame, FusedLayer, Result, decline
 from kgen.graph.lowering.statics import Coded, Statics
 from kgen.ir.op import Grid, Kind, Op, Tensor
-from kgen.ops.nest_rules import check_nest
+from kgen.ops.rules import check_primitive
 from kgen.ops.schema import MAX_INPUTS
 from kgen.spec.dtypes import BY_NUMPY, DType
 from kgen.spec.expr import Binary, Call, Expr, Name, Number, children
@@ -206,7 +206,7 @@ class Fusion:
         grid = replace(
             grid, low=low, high=high, rounding=root["rounding"], zero_point_first=first, saturate=root["saturate"]
         )
-        output = replace(output, grid=grid)
+        output = replace(output, encoding=grid)
         self._bind(output, None, *parameters)
         return output, self.read(x) if x.is_constant else self.term(x)  # an op has at least one input
 
@@ -218,8 +218,8 @@ class Fusion:
             raise decline("the fusion is too long")
         if kind == "map" and not any(tensor.indexes for tensor in self.tensors):
             self.tensors.sort(key=lambda t: (not self.statics.is_live(self.operands[t.name]), -len(t.layout)))
-        op = Op(kind, kind, tuple(self.tensors), output, fusion, over=over, is_integer=self.is_integer)
-        check_nest(op)
+        op = Op(kind, kind, tuple(self.tensors), (output,), (fusion,), over=over, is_integer=self.is_integer)
+        check_primitive(op)
         results = {"y": Result(self.members[-1], self.frame.sizes(layout))}
         return FusedLayer(op, tuple(self.members), self.operands, results, **details)
 

@@ -14,10 +14,9 @@ from kgen.graph.lowering.fusion import Fusion, dtype_of, is_usable
 from kgen.graph.lowering.layer import Frame, FusedLayer, decline
 from kgen.graph.lowering.statics import Coded, Statics
 from kgen.graph.lowering.weights import FormatWeights, packed
-from kgen.ir.axes import as_matmul
+from kgen.ir.axes import epilogue_form, matrix_form
 from kgen.ir.epilogue import ACC
-from kgen.ir.op import Grid, Op, Tensor
-from kgen.ops.rules import Refusal, check_op
+from kgen.ir.op import Grid, Tensor
 from kgen.spec import dtypes
 
 SPATIAL = ("D", "H", "W")
@@ -175,26 +174,17 @@ class GemmLowering:
 
     def _as_matmul(self, layer: FusedLayer) -> FusedLayer:
         """The layer on the kernels for dense matrices, if they can run it."""
-        op = replace(as_matmul(layer.op), name="matmul")
+        op = replace(epilogue_form(layer.op), name="matmul")
         if self.packed:
             block = min(self.packed.format.weights, 128) if self.anchor.attrs.get("compute") else 0
             sides = (
                 replace(op.x, compute_block=max(block, 32) if block else 0),
-                Tensor("w", dtypes.U8, op.w.layout, format=self.packed.format),
+                Tensor("w", dtypes.U8, op.w.layout, self.packed.format),
             )
             op = replace(op, inputs=(*sides, *op.extras))
-        try:
-            _check_matmul(op)
-        except Refusal:
+        if not matrix_form(op):
             if self.packed:
-                raise
+                raise decline("the GEMM for formats has no such epilogue")
             return layer
         operands = {name: node for name, node in layer.operands.items() if not (self.packed and name == "w")}
         return replace(layer, op=op, operands=operands, blocks=self.packed.arrays if self.packed else {})
-
-
-def _check_matmul(op: Op) -> None:
-    for tensor in (*op.inputs, op.output):
-        if op.is_integer or tensor.dtype not in dtypes.MATRIX_TYPES or (tensor.grid and not tensor.grid.saturate):
-            raise decline(f"{tensor.name} needs a contraction")
-    check_op(op)

@@ -66,7 +66,7 @@ def _needed(steps: list[PlacedLayer]) -> list[PlacedLayer]:
 
 def _is_prepared(op: Op, slot: Slot, is_fixed: Callable[[str], bool]) -> bool:
     """Whether `prepare` takes this slot, if it is known by then."""
-    if not op.is_nest:
+    if op.yaml_kind:
         return "M" not in slot.layout
     weights = [part.name for part in (op.w.slot, *op.w.grid_slots)] if op.is_gemm else []
     return all(map(is_fixed, weights)) if slot.name in weights else slot.name != op.x.name or op.kind == "map"
@@ -74,7 +74,7 @@ def _is_prepared(op: Op, slot: Slot, is_fixed: Callable[[str], bool]) -> bool:
 
 def _suits(op: Op, slot: str, view: BufferView) -> bool:
     """Whether the kernel can reach a tensor there at full speed. The channels of a product or pool must be dense."""
-    if not op.is_nest:
+    if op.yaml_kind:
         return view.is_dense
     if slot == op.output.name:
         return view.has_dense_rows or (op.kind == "map" and not op.index)
@@ -218,7 +218,7 @@ class _Placer:
     def copy(self, node: Node, source: BufferView, target: BufferView) -> None:
         if volume(source.shape) != 0:
             dtype = dtype_of(node)
-            op = Op("copy", "map", (Tensor("x", dtype, (REST,)),), Tensor("y", dtype, (REST,)), Name("x"))
+            op = Op("copy", "map", (Tensor("x", dtype, (REST,)),), (Tensor("y", dtype, (REST,)),), (Name("x"),))
             self.steps.append(
                 PlacedLayer(FusedLayer(op, (node,), {}, {}, precision="copy"), {}, {"x": source, "y": target})
             )

@@ -23,7 +23,7 @@ from kgen.graph.onnx.call import CONVERTERS, OnnxCall, UnsupportedOnnx
 from kgen.graph.ports import Port
 from kgen.ir import dims
 from kgen.ir.dims import NeedsSizes, Shape
-from kgen.ops.nest_rules import MAX_RANK
+from kgen.ops.rules import MAX_RANK
 
 OLDEST_OPSET = 7
 MAX_NESTING = 32  # of functions and branches

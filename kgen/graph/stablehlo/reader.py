@@ -17,7 +17,7 @@ from kgen.graph.stablehlo.parser import Block, Operation
 from kgen.graph.stablehlo.types import TensorType, UnsupportedStablehlo
 from kgen.ir import dims
 from kgen.ir.dims import NeedsSizes, Shape
-from kgen.ops.nest_rules import MAX_RANK
+from kgen.ops.rules import MAX_RANK
 
 MAX_NESTING = 64  # of calls and bodies
 MAX_ELEMENTS = 2**36

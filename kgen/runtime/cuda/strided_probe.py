@@ -74,7 +74,7 @@ def _small(call: StridedCall) -> tuple[Problem, dict[str, int]]:
         )
         for w in whole.windows
     )
-    small = Problem(whole.kind, tuple(sizes), (), windows, min(whole.extent, _SIDE))
+    small = Problem(op, tuple(sizes), (), windows, min(whole.extent, _SIDE), whole.packed)
     views, lengths = {}, {}
     for name, view in whole.views:
         is_dense = call.is_packed and name == op.w.name

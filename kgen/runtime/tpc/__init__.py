@@ -7,6 +7,7 @@ from typing import Any
 from kgen.emitters.tpc import packing
 from kgen.emitters.tpc.schedule.routes import routes
 from kgen.errors import KgenError, TensorError
+from kgen.ir.axes import matrix_form
 from kgen.ir.op import Op
 from kgen.ops.library import load_op
 from kgen.runtime import checks
@@ -18,9 +19,9 @@ def pack(op: str | os.PathLike[str] | Op, constants: Mapping[str, Any]) -> bytes
     """An op's weights as `kgen_gaudi_prepare` takes them. `constants` are as for `prepare`."""
     record = op if isinstance(op, Op) else load_op(op)
     routes(record)
-    if record.kind == "elementwise":
+    if record.yaml_kind == "elementwise":
         raise KgenError(f"{record.name} has no weights to pack")
     checked = checks.check_constants(record, constants)
     if not checked.n or not checked.k:
         raise TensorError(f"{record.w.name} is empty, and a tensor on a Gaudi cannot be")
-    return packing.pack(record, checked.arrays, checked.blocks)
+    return packing.pack(matrix_form(record) or record, checked.arrays, checked.blocks)

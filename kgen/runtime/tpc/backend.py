@@ -43,16 +43,16 @@ class ModelBackend(Backend[_ModelLayer]):
 
     def tolerance(self, layer: _ModelLayer, op: Op) -> float:
         """For bf16 activations, the matrix engine is given the weights rounded to bf16."""
-        return _BF16_ROUNDING if op.kind == "matmul" and op.format and engine_dtype(op) == BF16 else 0.0
+        return _BF16_ROUNDING if op.is_gemm and op.format and engine_dtype(op) == BF16 else 0.0
 
     def launcher(self, layer: _ModelLayer, op: Op, shape: MatrixShape, choice: Choice) -> Launcher:
         k = layer.packed.facts["k"]
         if (on_card := layer.on_card.get((op, shape.n))) is None:
             on_card = TpcLayer(libraries.op_library(op), shape.n, k, layer.packed.arrays)
-            if op.kind != "elementwise":  # whose N may change from call to call, and which has little to upload
+            if op.yaml_kind != "elementwise":  # whose N may change from call to call, and which has little to upload
                 layer.on_card[op, shape.n] = on_card
         zeros = {}
-        if op.kind == "matmul" and not shape.k:
+        if op.is_gemm and not shape.k:
             zeros[op.x.name] = np.zeros((shape.m, k), op.x.dtype.numpy)
         return _TpcLauncher(on_card, shape.m, choice.kernel, {value.name for value in tensors(routes(op))}, zeros)
 

@@ -20,7 +20,7 @@ def may_round_weights(op: Op) -> bool:
 
 def rounding_tolerance(op: Op) -> float:
     """For a matmul on sampled inputs, whose signs are mixed."""
-    if op.kind != "matmul":
+    if not op.is_gemm:
         return 0.0
     if op.x.dtype.is_fp8:
         return 2.0**-10

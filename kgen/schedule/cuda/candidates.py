@@ -28,8 +28,8 @@ _RESERVED_BYTES = 1024  # of shared memory, which the driver adds to each block
 def candidates(problem: DenseCall, algorithms: int = 0) -> list[Choice]:
     """`algorithms` is how many cuBLASLt has for `problem.gemm`."""
     op = problem.op
-    if op.kind != "matmul":
-        return [Choice("decode" if op.kind == "dequantize" else "dynamic" if op.is_dynamic else "stream")]
+    if not op.is_gemm:
+        return [Choice("decode" if op.is_decode else "dynamic" if op.is_dynamic else "stream")]
     ranked = sorted(generated_choices(problem), key=lambda choice: microseconds(problem, choice))
     if not ranked:
         raise TargetError(f"the `launch` of {op.name} leaves no kernel that fits {problem.machine.arch}")
@@ -136,10 +136,10 @@ def usual_kernels(op: Op, arch: str) -> list[CudaKernel]:
     if BF16 in op.x.choices:
         op = op.with_x_dtype(BF16)
     block = op.format.weights if op.format else 1
-    is_integer = op.kind == "matmul" and op.x.dtype.is_integer
+    is_integer = op.is_gemm and op.x.dtype.is_integer
     kernels: list[CudaKernel] = []
-    for m in (1, 4096) if op.kind == "matmul" and not op.format else (1,):
-        shape = MatrixShape(m, 4096, 1 if op.kind == "elementwise" else ceil_div(4096, block) * block)
+    for m in (1, 4096) if op.is_gemm and not op.format else (1,):
+        shape = MatrixShape(m, 4096, 1 if op.yaml_kind == "elementwise" else ceil_div(4096, block) * block)
         problem = DenseCall(op, shape, machine, usual_folding(op) if is_integer else Folding())
         kernels += steps_for(problem, candidates(problem)[0]).kernels
     return list(dict.fromkeys(kernels))

@@ -33,7 +33,7 @@ class GatherTiles:
 def with_gather(steps: LaunchSequence, problem: DenseCall, k: int) -> LaunchSequence:
     """`steps` are for `problem`, whose K is that of the sorted columns. The caller's x, or dequantized y, has `k`."""
     op, (m, n, depth) = problem.op, problem.shape
-    is_output = op.kind == "dequantize"
+    is_output = op.is_decode
     tensor, rows = (op.output, n) if is_output else (op.x, m)
     given, staged = (
         BufferArgument(tensor.name),

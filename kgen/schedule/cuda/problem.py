@@ -27,7 +27,7 @@ def weight_layout(op: Op) -> SlabLayout:
 
 
 def check_supported(op: Op, machine: GpuMachine) -> None:
-    if machine.capability < 89 and op.kind == "matmul" and op.x.dtype.is_fp8:
+    if machine.capability < 89 and op.is_gemm and op.x.dtype.is_fp8:
         raise TargetError(f"{op.name} multiplies FP8, which {machine.arch} cannot do. It needs sm_89 or later")
 
 
@@ -105,7 +105,7 @@ class DenseCall:
     @cached_property
     def gemm(self) -> GemmProblem | None:
         """What to ask of cuBLASLt; None if it has nothing for these types."""
-        if self.op.kind != "matmul" or not self.shape.k:
+        if not self.op.is_gemm or not self.shape.k:
             return None
         op, (x_type, w_type) = self.op, self.dense_types
         if x_type.is_integer:

@@ -54,7 +54,7 @@ def epilogue_slots(op: Op, folding: Folding) -> tuple[Slot, ...]:
 
 def steps_for(problem: DenseCall, choice: Choice) -> LaunchSequence:
     writer = _LaunchWriter(problem)
-    match problem.op.kind:
+    match problem.op.yaml_kind:
         case "elementwise":
             writer.elementwise()
         case "dequantize":
@@ -105,7 +105,7 @@ class _LaunchWriter:
             arguments[f"{slot.name}_data"] = BufferArgument(slot.name)
             if not slot.layout:
                 arguments[f"{slot.name}_value"] = Scalar(slot.name)
-        if op.kind == "matmul" and op.x.dtype.is_integer:
+        if op.is_gemm and op.x.dtype.is_integer:
             arguments["offsets"] = self.offset
             if folding.x_zero_point:
                 arguments["column_sums"] = BufferArgument(names.COLUMN_SUMS)

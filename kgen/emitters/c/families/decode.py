@@ -20,7 +20,7 @@ class DecodeFamily:
     is_dense = True
 
     def supports(self, op: Op, constants: Collection[str], machine: str) -> bool:
-        return op.kind == "dequantize"
+        return op.is_decode
 
     def sources(self, op: Op, machine: str, complete: bool) -> list[Source]:
         assert op.format is not None

@@ -29,7 +29,7 @@ class GemmFamily:
     is_dense = True
 
     def supports(self, op: Op, constants: Collection[str], machine: str) -> bool:
-        return op.kind == "matmul"
+        return op.yaml_kind == "matmul"
 
     def sources(self, op: Op, machine: str, complete: bool) -> list[Source]:
         isa, sources = ISAS[machine], [runtime_source()]

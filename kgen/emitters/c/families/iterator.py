@@ -33,7 +33,7 @@ class IteratorFamily:
     ) -> Sequence[Choice]:
         nanoseconds = iterator_tiles.nanoseconds(*iterator_tiles.as_iterated(op, shape), isa_of(packed))
         counts = blocking.thread_counts(op, nanoseconds, processor.threads)
-        return [Choice.of(op.kind, threads=count) for count in counts]
+        return [Choice.of(op.yaml_kind or op.kind, threads=count) for count in counts]
 
     def job_call(
         self, op: Op, packed: PackedLayer, shape: MatrixShape | Problem, choice: Choice, processor: Processor

@@ -69,9 +69,9 @@ class LibraryInterface(NamedTuple):
 
 
 def why_left_out(op: Op) -> str | None:
-    if op.is_nest:
+    if not op.yaml_kind:
         return "only Python plans ops of any rank"
-    if any(tensor.transposed and "M" in tensor.layout for tensor in op.inputs):
+    if any("M" in tensor.layout[1:] for tensor in op.inputs):
         return "an input that varies along M is transposed"
     return None
 
@@ -85,9 +85,8 @@ def members(op: Op) -> tuple[list[Member], list[Member]]:
         is_weights, is_output = op.is_gemm and slot == op.w.slot, slot in op.output_slots
         role = "OUTPUT" if is_output else "WEIGHTS" if is_weights else "SCALE" if slot.role == "scale" else "DATA"
         dtype = "x_type" if slot.name in followers and len(op.x.choices) > 1 else slot.dtype
-        layout = slot.layout[::-1] if is_weights and op.w.transposed else slot.layout
         is_constant = op.is_gemm and "M" not in slot.layout and slot.name not in followers
-        (constants if is_constant else tensors).append(Member(slot, role, f"{dtype} [{', '.join(layout) or 1}]"))
+        (constants if is_constant else tensors).append(Member(slot, role, f"{dtype} [{', '.join(slot.layout) or 1}]"))
     return constants, tensors
 
 
@@ -165,8 +164,8 @@ def built_types(op: Op, is_complete: bool) -> list[Op]:
 
 
 def _summary(op: Op, is_complete: bool) -> str:
-    facts = [f"{op.name}: {op.kind}" + (f" of weights in {op.format.name}" if op.format else "")]
-    if op.fusion and op.kind != "dequantize":
+    facts = [f"{op.name}: {op.yaml_kind}" + (f" of weights in {op.format.name}" if op.format else "")]
+    if not op.is_decode:
         facts.append(f"{op.output.name} = {op.fusion}")
     if len(op.x.choices) > 1:
         facts.append(f"x_type is {' or '.join(str(one.x.dtype) for one in built_types(op, is_complete))}")

@@ -103,7 +103,7 @@ class _RecordWriter:
 
     def text(self) -> str:
         op, isa = self.op, self.isa
-        own = {"matmul": self._matmul, "dequantize": self._dequantize, "elementwise": self._elementwise}[op.kind]()
+        own = {"matmul": self._matmul, "dequantize": self._dequantize, "elementwise": self._elementwise}[op.yaml_kind]()
         kernels = own.pop("kernels")
         fields = {
             "isa": f"ISA_{isa.name.upper()}",
@@ -127,7 +127,7 @@ class _RecordWriter:
         """A matmul fills x up with zeros to a whole record, so a short last block must end within that record."""
         if not (fmt := self.op.format):
             return 1
-        is_filled = self.op.kind == "matmul" and method_for(self.op, self.isa).super_block % fmt.weights == 0
+        is_filled = self.op.is_gemm and method_for(self.op, self.isa).super_block % fmt.weights == 0
         return fmt.k_multiple if is_filled else fmt.weights
 
     def _tensor(self, member: Member) -> str:
@@ -182,11 +182,11 @@ class _RecordWriter:
         fields: Fields = {
             "kind": f"KIND_{type(method).__name__.upper()}",
             "w": 0 if op.format else self.index(op.w.slot),
-            "is_transposed": op.w.transposed,
+            "is_transposed": op.w.layout[0] == "K",
             "super_block": method.super_block,
             "products": isa.products,
             "panel_bytes": _size((1, isa.lanes)),
-            "pack_scratch_bytes": _size((1, int(op.w.transposed))),
+            "pack_scratch_bytes": _size((1, int(op.w.layout[0] == "K"))),
         }
         if isinstance(method, Integers):
             usual = usual_folding(op)

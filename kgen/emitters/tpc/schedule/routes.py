@@ -8,6 +8,7 @@ from typing import Literal
 from kgen.emitters.tpc.packing import WORDS, TpcPacking, packing_of
 from kgen.emitters.tpc.schedule.kernel import MOST_TENSORS, Extent, TpcAxis, TpcKernel, TpcOperand, parameter, parts_of
 from kgen.errors import TargetError
+from kgen.ir.axes import matrix_form
 from kgen.ir.epilogue import epilogue
 from kgen.ir.op import Op, Slot
 from kgen.ir.program import Program, Step
@@ -49,13 +50,14 @@ class Route:
 @lru_cache(maxsize=1024)
 def routes(op: Op) -> tuple[Route, ...]:
     """For one type of x. Raises TargetError, with the reason, if Gaudi2 has no kernel for the op."""
-    if op.kind not in ("matmul", "dequantize", "elementwise"):
-        raise TargetError(f"kgen has no Gaudi kernel for the kind {op.kind!r}")
+    if not (op.yaml_kind and (form := matrix_form(op))):
+        raise TargetError(f"kgen has no Gaudi kernel for this {op.kind}: it runs only ops of dense matrices")
+    op = form
     if unknown := sorted({tensor.dtype.name for tensor in (*op.inputs, op.output)} - _DTYPES):
         raise TargetError(f"kgen has no Gaudi kernel for {' or '.join(unknown)}")
-    if op.kind == "dequantize":
+    if op.is_decode:
         found: tuple[Route, ...] = (Route("dequantize", ANY_ROWS, (_dequantize(op),)),)
-    elif op.kind == "elementwise":
+    elif op.yaml_kind == "elementwise":
         found = (Route("elementwise", ANY_ROWS, (_elementwise(op),)),)
     else:
         fused = _integer if op.x.dtype.is_integer else _fused

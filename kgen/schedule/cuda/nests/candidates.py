@@ -90,5 +90,6 @@ def usual_nest_kernels(op: Op, arch: str) -> list[CudaKernel]:
             shape = sample_shape(op, tensor, slot, sizes, attributes)
             tensors[slot.name] = Strided.stored(shape, summed_last(op, slot, Strided.dense(shape)) or range(len(shape)))
     is_packed = op.is_gemm and REST not in op.w.layout
-    problems = [StridedCall(op, g, usual_machine(arch), is_packed) for g in bind(op, tensors, attributes, is_packed)]
+    bound = bind(op, tensors, attributes, frozenset([op.w.name] * is_packed))
+    problems = [StridedCall(op, problem, usual_machine(arch), is_packed) for problem in bound]
     return list(dict.fromkeys(k for p in problems for k in nest_steps(p, nest_candidates(p)[0]).kernels))

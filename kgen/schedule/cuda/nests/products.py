@@ -34,7 +34,7 @@ _BY_SIZE = {dtype.size: dtype for dtype in (U8, F16, F32, I64)}
 def _copy_of(operand: Tensor) -> Op:
     """One kernel serves all types of a size."""
     dtype, layout = _BY_SIZE[operand.dtype.size], (REST,) if operand.layout else ()
-    return Op("restage", "map", (Tensor("x", dtype, layout),), Tensor("y", dtype, layout), Name("x"))
+    return Op("restage", "map", (Tensor("x", dtype, layout),), (Tensor("y", dtype, layout),), (Name("x"),))
 
 
 def implicit_tiles(call: StridedCall, choice: Choice, walk: TensorIterator) -> ImplicitMmaTiles | ImplicitWgmmaTiles:
@@ -101,10 +101,10 @@ class ProductWriter:
         axes = rows + terms
         source, target = (tuple(steps[axis] for axis in axes) for steps in (view.strides, strides))
         views = (("x", View(view.offset, (0, *source)[-len(sizes) :])), ("y", View(0, (0, *target)[-len(sizes) :])))
-        copy = Problem("map", (1, *(sizes[axis] for axis in axes))[-len(sizes) :], views)
+        copy = Problem(_copy_of(operand), (1, *(sizes[axis] for axis in axes))[-len(sizes) :], views)
         room = self.staged[operand.name] = self._reserve(count * size)
         places = {"x": BufferArgument(operand.name), "y": room}
-        for launch in map_launches(StridedCall(_copy_of(operand), copy, self.call.machine)):
+        for launch in map_launches(StridedCall(copy.op, copy, self.call.machine)):
             moved: dict[str, BufferArgument | Scalar] = {
                 field: BufferArgument(places[value.name].name, places[value.name].offset + value.offset)
                 for field, value in launch.arguments.items()

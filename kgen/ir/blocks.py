@@ -1,0 +1,87 @@
+"""Tensors in a format, with any leading axes: from a caller's arrays to canonical blocks, and on to plain arrays."""
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from kgen.errors import TensorError
+from kgen.ir.op import REST, Tensor
+from kgen.spec.format import Blocks, Format
+from kgen.spec.format_arrays import array_order
+from kgen.spec.format_columns import GROUPS, sort_columns
+
+
+def check_blocks(tensor: Tensor, given: Mapping[str, Any]) -> tuple[tuple[int, ...], Blocks]:
+    """The tensor's shape in values, and its canonical blocks with all leading axes flattened into rows.
+
+    `given` has the host arrays that `Format.array_names` names. Each has the tensor's axes before the last two in
+    front of its own, but for a group index or a number for the whole tensor, which all matrices may share.
+    """
+    fmt, name = tensor.format, tensor.name
+    assert fmt is not None
+    arrays = _leaves({key: given[key] for key in fmt.array_names(name, given)})
+    lead = max(arrays, key=np.ndim, default=())
+    rank = max(np.ndim(lead), len(tensor.layout) - 1) if REST in tensor.layout else len(tensor.layout)
+    if rank <= 2 or not arrays:
+        if rank == 1 and np.ndim(lead) == 1 and len(fmt.parts) == 1:
+            given = _mapped(given, lambda array: array[None] if array is lead else array)
+        n, k, blocks = fmt.check_arrays(name, given)
+        if rank == 1 and n != 1:
+            raise TensorError(f"{name} has {n} rows of {fmt.name}; expected one, for [{', '.join(tensor.layout)}]")
+        return (n, k)[-rank:], blocks
+    if np.ndim(lead) < rank:
+        raise TensorError(f"{name} has the shape {list(np.shape(lead))}; expected [{', '.join(tensor.layout)}]")
+    return _check_batch(fmt, name, given, lead.shape[: rank - 2])
+
+
+def _check_batch(
+    fmt: Format, name: str, given: Mapping[str, Any], batch: tuple[int, ...]
+) -> tuple[tuple[int, ...], Blocks]:
+    def matrix(index: tuple[int, ...] | None, key: str, value: Any) -> Any:
+        if isinstance(value, Mapping):
+            return {part: matrix(index, part, array) for part, array in value.items()}
+        if isinstance(value, tuple):
+            names = array_order(fmt)
+            return tuple(matrix(index, names[min(at, len(names) - 1)], array) for at, array in enumerate(value))
+        is_index = key == GROUPS or fmt.group_index in (key, key.removeprefix(f"{name}_"))
+        if not isinstance(value, np.ndarray) or value.ndim == is_index:
+            return value
+        if value.shape[: len(batch)] != batch:
+            raise TensorError(f"{name}: {key} has the shape {list(value.shape)}; expected it to start with {[*batch]}")
+        return np.zeros(value.shape[len(batch) :], value.dtype) if index is None else value[index]
+
+    keys, indices = fmt.array_names(name, given), list(np.ndindex(*batch)) or [None]
+    checked = [fmt.check_arrays(name, {key: matrix(index, key, given[key]) for key in keys}) for index in indices]
+    n, k, first = checked[0]
+    if not all(np.array_equal(first.get(GROUPS, ()), blocks.get(GROUPS, ())) for _, _, blocks in checked):
+        raise TensorError(
+            f"{name}: its matrices differ in {fmt.group_index}. Give each such matrix to an op of its own"
+        )
+    rows = {part.key: np.concatenate([blocks[part.key] for _, _, blocks in checked]) for part in fmt.parts}
+    return (*batch, n, k), first | {key: array[: math.prod(batch) * n] for key, array in rows.items()}
+
+
+def _leaves(value: Any) -> list[Any]:
+    parts = value.values() if isinstance(value, Mapping) else value if isinstance(value, tuple) else None
+    return [value] if parts is None else [leaf for part in parts for leaf in _leaves(part)]
+
+
+def _mapped(value: Any, change: Any) -> Any:
+    return {key: _mapped(part, change) for key, part in value.items()} if isinstance(value, Mapping) else change(value)
+
+
+def with_leading_axes(blocks: Blocks, leading: tuple[int, ...]) -> Blocks:
+    """Canonical blocks as a caller may give them for a tensor of this shape."""
+    return {key: rows if key == GROUPS else rows.reshape(*leading, rows.shape[-1]) for key, rows in blocks.items()}
+
+
+def stored_parts(tensor: Tensor, shape: tuple[int, ...], blocks: Blocks) -> dict[str, np.ndarray]:
+    """The arrays of the slots `tensor.parts` and `tensor.places`: whole blocks, with the columns of each together."""
+    assert tensor.format is not None
+    whole, columns = sort_columns(tensor.format, blocks)
+    arrays = {f"{tensor.name}.{key}": rows for key, rows in with_leading_axes(whole, shape[:-1]).items()}
+    if tensor.places:
+        arrays[tensor.places.name] = columns.places if columns else np.arange(shape[-1], dtype=np.int32)
+    return arrays
