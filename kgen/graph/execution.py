@@ -12,11 +12,12 @@ from kgen.graph.evaluate import values_of
 from kgen.graph.lowering.placement import PlacedLayer
 from kgen.graph.lowering.views import Buffer
 from kgen.graph.program import LoweredGraph
-from kgen.ir.arena import Lifetime, plan_arena
+from kgen.ir.arena import Lifetime, live_bytes, plan_arena
 from kgen.ir.attributes import read_attributes
 from kgen.ir.binding import bind
 from kgen.ir.dims import shape_of, size_of
 from kgen.ir.problem import MatrixShape, Problem, Strided
+from kgen.ir.size_program import SizeProgram
 from kgen.packing.products import check_sum_length
 from kgen.runtime.checks import check_sizes
 
@@ -63,8 +64,10 @@ def make_table(program: LoweredGraph, sizes: Mapping[str, int]) -> ExecutionPlan
         for view in step.views.values():
             spans[view.buffer] = spans.get(view.buffer, (index,))[0], index
     scratch = [buffer for buffer in spans if buffer.space == "arena"]
-    arena = plan_arena([Lifetime(size_of(buffer.bytes, sizes), *spans[buffer]) for buffer in scratch])
-    offsets = dict(zip(scratch, arena.offsets, strict=True))
+    lifetimes = [Lifetime(size_of(buffer.bytes, sizes), *spans[buffer]) for buffer in scratch]
+    arena = plan_arena(lifetimes, size_program := SizeProgram(()))
+    registers = size_program.evaluate(()) or []
+    offsets = {buffer: registers[offset] for buffer, offset in zip(scratch, arena.offsets, strict=True)}
     contents = {buffer: buffer.content for buffer in spans if buffer.content}
     indices = {buffer: index for index, buffer in enumerate(contents)}
 
@@ -83,7 +86,7 @@ def make_table(program: LoweredGraph, sizes: Mapping[str, int]) -> ExecutionPlan
         np.require(array, requirements=["C", "A"]) for array in values_of(list(contents.values()), {}, sizes)
     )
     outputs = {name: (node.dtype, shape_of(node.shape, sizes)) for name, node in program.graph.outputs.items()}
-    return ExecutionPlan(sizes, calls, constants, outputs, arena.bytes, arena.live_bytes)
+    return ExecutionPlan(sizes, calls, constants, outputs, registers[arena.bytes], live_bytes(lifetimes))
 
 
 def _span(tensor: Strided) -> tuple[int, int]:

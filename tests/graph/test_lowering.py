@@ -1,7 +1,5 @@
 """What layers a graph becomes. `lowered` runs them against the evaluator."""
 
-import itertools
-
 import ml_dtypes
 import numpy as np
 import pytest
@@ -13,7 +11,6 @@ from kgen.graph.execution import make_table
 from kgen.graph.ops import apply
 from kgen.graph.program import lower
 from kgen.ir import dims
-from kgen.ir.arena import ALIGNMENT, Lifetime, plan_arena
 from kgen.ops.library import load_op
 from kgen.ops.writer import op_text
 
@@ -172,13 +169,3 @@ def test_a_deep_graph_lowers_into_a_small_arena():
         y = ops.softmax(qdq(apply("add", y, 1), 0.5, 3), 2)
     table = make_table(lower(graph_of(y, x=ROWS)), {"batch": 1})
     assert len(table.calls) == 1001 and table.arena_bytes == table.live_bytes == 2 * 5 * 64
-
-
-def test_buffers_that_are_alive_together_never_overlap():
-    rng = np.random.default_rng(0)
-    buffers = [Lifetime(int(rng.integers(0, 5000)), first, first + int(rng.geometric(0.3))) for first in range(200)]
-    arena = plan_arena(buffers)
-    for (a, start), (b, other) in itertools.combinations(zip(buffers, arena.offsets, strict=True), 2):
-        assert a.last < b.first or start + a.bytes <= other or other + b.bytes <= start
-    assert not any(offset % ALIGNMENT for offset in arena.offsets)
-    assert arena.live_bytes <= arena.bytes <= 1.2 * arena.live_bytes

@@ -1,0 +1,188 @@
+"""A sequence of calls and the memory between them, for all sizes at once and for any target.
+
+A prepared op, a model, a header and an op of the C library are each one `ExecutionPlan`.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cache, cached_property, partial
+from typing import Literal, NamedTuple
+
+import numpy as np
+
+from kgen.errors import TensorError
+from kgen.ir.arena import Arena, Lifetime, live_bytes, plan_arena
+from kgen.ir.attributes import Attributes
+from kgen.ir.binding import bind, output_shapes
+from kgen.ir.dims import Assumption, Dim, Shape, Symbolic, assume, assuming, minimum, nominal, size_of, volume
+from kgen.ir.op import Op
+from kgen.ir.problem import Problem, Size, Strided
+from kgen.ir.shapes import MAX_SIZE, ShapePattern
+from kgen.ir.size_program import SizeProgram
+
+Space = Literal["input", "output", "constant", "arena"]
+
+
+class OpStage(NamedTuple):
+    """One primitive op of those that a whole op is split into."""
+
+    op: Op
+    slots: Mapping[str, str]  # for each of its own, the whole op's name, or a temporary's, which starts with @
+    reason: str = ""
+
+
+class BufferSlice(NamedTuple):
+    """The flat array that a kernel gets for one slot. The call's problem has the strides."""
+
+    space: Space
+    key: str | int  # the name of an input or an output, or the number of a constant or a temporary
+    offset: Size  # in bytes
+    bytes: Size
+    dtype: np.dtype
+
+    def within(self, buffer: np.ndarray) -> np.ndarray:
+        """As a view of the dense array that it is a slice of."""
+        return buffer.reshape(-1).view(np.uint8)[self.offset : self.offset + self.bytes].view(self.dtype)
+
+
+class PlannedCall(NamedTuple):
+    name: str  # as an error calls it
+    layer: int  # the number of the layer that holds its constants
+    problem: Problem
+    slices: Mapping[str, BufferSlice]  # for every slot but those constants
+
+
+@dataclass(frozen=True, eq=False)
+class ExecutionPlan:
+    """No call writes to memory that it reads. Temporaries share an arena."""
+
+    inputs: ShapePattern  # the values of its symbols are the `sizes` of a run
+    calls: tuple[PlannedCall, ...]
+    outputs: Mapping[str, tuple[np.dtype, Shape]]
+    temporaries: tuple[Dim, ...]  # the bytes of each
+    assumptions: frozenset[Assumption]
+    constants: Callable[[Sequence[int]], tuple[np.ndarray, ...]] = lambda sizes: ()  # those that follow the sizes
+
+    @cached_property
+    def lifetimes(self) -> list[Lifetime]:
+        """Of the temporaries."""
+        spans: dict[str | int, tuple[int, int]] = {}
+        for index, call in enumerate(self.calls):
+            for found in call.slices.values():
+                if found.space == "arena":
+                    spans[found.key] = spans.get(found.key, (index,))[0], index
+        return [Lifetime(size, *spans.get(key, (0, 0))) for key, size in enumerate(self.temporaries)]
+
+    @cached_property
+    def compiled(self) -> tuple[SizeProgram, Arena]:
+        """What checks the assumptions and places the temporaries."""
+        program = SizeProgram(self.inputs.symbols)
+        for assumption in sorted(self.assumptions, key=str):
+            program.require(assumption)
+        return program, plan_arena(self.lifetimes, program)
+
+    def at(self, sizes: Sequence[int]) -> SizedPlan | None:
+        """None if the plan does not hold for these sizes."""
+        program, arena = self.compiled
+        if (registers := program.evaluate(sizes)) is None:
+            return None
+        values = dict(zip(self.inputs.symbols, sizes, strict=True))
+        number = cache(partial(size_of, sizes=values))
+        problem_at = cache(partial(Problem.at, values=values))  # models repeat their blocks
+
+        def slice_at(found: BufferSlice) -> BufferSlice:
+            length = number(found.bytes)
+            found = found._replace(offset=length and number(found.offset), bytes=length)
+            if found.space != "arena":
+                return found
+            return found._replace(key=0, offset=found.offset + registers[arena.offsets[int(found.key)]])
+
+        calls = tuple(
+            call._replace(problem=problem, slices={name: slice_at(found) for name, found in call.slices.items()})
+            for call in self.calls
+            if not (problem := problem_at(call.problem)).is_empty
+        )
+        outputs = {name: (dtype, tuple(map(number, shape))) for name, (dtype, shape) in self.outputs.items()}
+        live = live_bytes([buffer._replace(bytes=number(buffer.bytes)) for buffer in self.lifetimes])
+        return SizedPlan(values, calls, self.constants(sizes), outputs, registers[arena.bytes], live)
+
+
+class SizedPlan(NamedTuple):
+    """An execution plan in numbers, without its empty calls. The temporaries are slices of one buffer, the arena."""
+
+    sizes: Mapping[str, int]
+    calls: tuple[PlannedCall, ...]
+    constants: tuple[np.ndarray, ...]  # dense
+    outputs: Mapping[str, tuple[np.dtype, tuple[int, ...]]]
+    arena_bytes: int  # the kernels' own workspace is not counted
+    live_bytes: int  # of the largest set of temporaries that are alive at once
+
+
+def span(tensor: Strided) -> tuple[Dim, Dim]:
+    """The first element that a tensor touches, and how many there are up to its last."""
+    first, count = tensor.offset, 1
+    for size, stride in zip(tensor.shape, tensor.strides, strict=True):
+        reach = (size - 1) * stride
+        first, count = (first + reach, count - reach) if nominal(stride) < 0 else (first, count + reach)
+    if count == volume(tensor.shape) or 0 in tensor.shape:
+        return first, volume(tensor.shape)
+    return first, count * minimum(volume(size for size in tensor.shape if isinstance(size, Symbolic)), 1)
+
+
+def bind_within_limits(
+    op: Op, tensors: Mapping[str, Strided], attributes: Attributes, packed: frozenset[str]
+) -> tuple[Problem, ...]:
+    """As `bind`. Loops that were merged must be no longer than an axis may be, but those of a map count in 64 bits."""
+    problems = bind(op, tensors, attributes, packed)
+    for problem in problems:
+        for size in (problem.k, *(problem.sizes if op.kind != "map" else ())):
+            if not assume(MAX_SIZE - size, ">="):
+                raise TensorError(f"{op.name} was given an axis of {size}; the limit is {MAX_SIZE}")
+    return problems
+
+
+def op_plan(
+    stages: Sequence[OpStage],
+    tensors: Mapping[str, Strided],
+    constants: Mapping[str, Shape],
+    attributes: Attributes,
+    inputs: ShapePattern | None = None,
+) -> ExecutionPlan:
+    """The plan of one op, with a layer for each stage.
+
+    `tensors` has the inputs of a call, and any output that is not dense. Their symbols are those of `inputs`.
+    """
+    places = {**tensors, **{name: Strided.dense(shape) for name, shape in constants.items()}}
+    outputs: dict[str, tuple[np.dtype, Shape]] = {}
+    slices: dict[str, BufferSlice] = {}
+    temporaries: list[Dim] = []
+    calls = []
+
+    def whole(space: Space, key: str | int, name: str, dtype: np.dtype) -> BufferSlice:
+        return BufferSlice(space, key, 0, sum(span(places[name])) * dtype.itemsize, dtype)
+
+    with assuming() as assumptions:
+        for layer, (op, names, _) in enumerate(stages):
+            written = {slot.name: slot.dtype.numpy for slot in op.output_slots}
+            read = {slot: places[name].shape for slot, name in names.items() if slot not in written}
+            for slot, shape in output_shapes(op, read, attributes).items():
+                name, dtype = names[slot], written[slot]
+                places.setdefault(name, Strided.dense(shape))
+                if name.startswith("@"):
+                    slices[name] = whole("arena", len(temporaries), name, dtype)
+                    temporaries.append(slices[name].bytes)
+                else:
+                    slices[name], outputs[name] = whole("output", name, name, dtype), (dtype, shape)
+
+            dtypes = {slot.name: slot.dtype.numpy for slot in op.input_slots}  # the others are bytes of a format
+            given = {
+                slot: slices.get(name) or whole("input", name, name, dtypes.get(slot, np.dtype(np.uint8)))
+                for slot, name in names.items()
+                if name not in constants
+            }
+            own = {slot: places[name] for slot, name in names.items()}
+            problems = bind_within_limits(op, own, attributes, frozenset(names) - set(given))
+            calls += [PlannedCall(op.name, layer, problem, given) for problem in problems]
+    return ExecutionPlan(inputs or ShapePattern({}), tuple(calls), outputs, tuple(temporaries), frozenset(assumptions))
