@@ -52,11 +52,15 @@ def test_shipped_op(name, arch):
         with pytest.raises(TargetError, match="FP8"):
             TARGET.sources(op, arch)
         return
-    cubins = [binary(source) for source in TARGET.sources(op, arch)]
+    check_machine_code(TARGET.sources(op, arch), intended(op, arch))
+
+
+def check_machine_code(sources, wanted):
+    cubins = [binary(source) for source in sources]
     assert cubins
     for cubin in cubins:
         log = cubin.with_suffix(".log").read_text()
         assert "0 bytes stack frame, 0 bytes spill stores, 0 bytes spill loads" in log, cubin.name
         assert not re.search("warning|Performance Loss", log), log
-    if wanted := intended(op, arch):
+    if wanted:
         assert any(wanted in machine_code(cubin) for cubin in cubins)

@@ -11,7 +11,9 @@ import pytest
 from gpu_bench import on
 from op_cases import CASES, PT, Case, check, nest, sizes
 from op_pitfalls import PITFALLS
+from test_cuda_machine_code import check_machine_code
 
+from kgen.emitters.cuda.render import kernel_source
 from kgen.errors import KgenWarning, TargetError, TensorError
 from kgen.ir.attributes import read_attributes
 from kgen.ir.binding import bind
@@ -50,6 +52,20 @@ def under_every_schedule(model, case, choices, **how):
             check(case, "cuda", every_choice=True, **how)
 
 
+def dense_calls(case):
+    """On sm_90a, with constant weights."""
+    op, attributes = case.op, read_attributes(case.op, case.attributes)
+    tensors = {name: Strided.dense(array.shape) for name, array in sample_nest(op, case.sizes, attributes).items()}
+    problems = bind(op, tensors, attributes, frozenset([op.w.name] if op.is_gemm else []))
+    return [StridedCall(op, problem, usual_machine("sm_90a"), op.is_gemm) for problem in problems]
+
+
+def check_kernel(model, case, choice, instruction, **how):
+    under_every_schedule(model, case, [choice], **how)
+    [call] = dense_calls(case)
+    check_machine_code(map(kernel_source, nest_steps(call, choice).kernels), instruction)
+
+
 @pytest.mark.parametrize("case", CASES, ids=str)
 def test_case(case, model):
     check(case, "cuda")
@@ -77,9 +93,8 @@ def test_tensor_tiles(shape, model):
 
 def on_wgmma(shape=WGMMA_SHAPES[0]):
     """Three stages make the ring wrap within a tile."""
-    return [
-        Choice.of("wgmma", **dict(zip(("tile_m", "tile_n", "warps", "blocks"), shape, strict=True)), stages=3, split=1)
-    ]
+    tile_m, tile_n, warps, blocks = shape
+    return Choice.of("wgmma", tile_m=tile_m, tile_n=tile_n, warps=warps, blocks=blocks, stages=3, split=1)
 
 
 # By how x reaches shared memory: 16, 8 or 4 bytes at a time, by TMA, or a byte at a time.
@@ -91,7 +106,7 @@ LOADS = [(80, 3, 1), (24, 5, 2), (20, 3, 1), (400, 1, 0), (3, 7, 3)]
 def test_wgmma_tiles(shape, load, model):
     channels, taps, padding = load
     case = Case("ragged", CONV, image(17, channels, shape[1] + 11, taps, b=3), {"padding": padding})
-    under_every_schedule(model, case, on_wgmma(shape))
+    check_kernel(model, case, on_wgmma(shape), " IGMMA.")
 
 
 @pytest.mark.arch("sm_90a")
@@ -108,7 +123,7 @@ def test_wgmma_tiles(shape, load, model):
     ids=["groups", "strided-1x1", "wide", "transposed", "nchw", "fp8"],
 )
 def test_windows_on_wgmma(op, shape, attributes, model):
-    under_every_schedule(model, Case("windows", op, shape, attributes), on_wgmma())
+    check_kernel(model, Case("windows", op, shape, attributes), on_wgmma(), "GMMA.")
 
 
 @pytest.mark.arch("sm_90a")
@@ -117,7 +132,7 @@ def test_batches_on_wgmma(order, model):
     """Heads within rows make neither operand one matrix."""
     op = nest("contraction", "f32 [B, H, M, N]", x=f"f16 {order.format('M')}", w=f"f16 {order.format('N')}")
     case = Case("heads", op, sizes(B=2, H=3, M=70, N=37, K=264))
-    under_every_schedule(model, case, on_wgmma(), constants=False)
+    under_every_schedule(model, case, [on_wgmma()], constants=False)
 
 
 @pytest.mark.parametrize("shape", SCALAR_SHAPES, ids=str)
@@ -149,7 +164,7 @@ def test_every_team_sums_in_the_same_order(name, model):
 @pytest.mark.parametrize(("team", "turns", "n"), [("lanes", 8, 899), ("block", 4, 4099)])
 def test_a_row_that_stays_in_registers(team, turns, n, model):
     case = Case("held", load_op("softmax_u8"), sizes((11,), N=n))
-    under_every_schedule(model, case, [Choice.of(team, turns=turns)])
+    check_kernel(model, case, Choice.of(team, turns=turns), " F2IP.")
 
 
 @pytest.mark.parametrize("fusion", [None, "argmax(x)"])
@@ -179,16 +194,13 @@ def test_depthwise_lines(taps, attributes, model):
     case = Case(
         "lines", CONV, image(15, 24, 24) | dict(zip(("KH", "KW"), taps, strict=True)), attributes | {"groups": 24}
     )
-    under_every_schedule(model, case, [Choice.of("depthwise", pixels=7, run=8)], extreme=True)
+    check_kernel(model, case, Choice.of("depthwise", pixels=7, run=8), " IDP.4A.", extreme=True)
 
 
 @pytest.mark.model_only
 @pytest.mark.parametrize("case", [c for c in CASES if c.op.kind == "convolution" or len(c.op.over) == 1], ids=str)
 def test_the_probe_runs_the_kernels_that_the_call_will(case):
-    op, attributes = case.op, read_attributes(case.op, case.attributes)
-    tensors = {name: Strided.dense(array.shape) for name, array in sample_nest(op, case.sizes, attributes).items()}
-    for problem in bind(op, tensors, attributes, frozenset([op.w.name] * op.is_gemm)):
-        call = StridedCall(op, problem, usual_machine("sm_90a"), op.is_gemm)
+    for call in dense_calls(case):
         small = replace(call, problem=strided_probe._small(call)[0])
         for choice in nest_candidates(call):
             assert nest_steps(small, choice).kernels == nest_steps(call, choice).kernels, choice

@@ -107,9 +107,10 @@ class WgmmaTiles(DenseTiles):
         """FP8 needs a second set of sums for one band."""
         return (self.warp_m // 16 + self.x_type.is_fp8) * self.warp_n // 2 <= 192
 
-    def register_cap(self, blocks: int) -> int:
-        """With which so many blocks fit on a multiprocessor."""
-        return _most_registers(self.threads * blocks)
+    @property
+    def register_shares(self) -> tuple[int, int]:
+        """If registers are shared, those of a thread that loads, and of one that multiplies."""
+        return 40, 232
 
     @property
     def slices_offset(self) -> int:

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from kgen.ir.reductions import PARTIAL_SUMS, Stage
-from kgen.schedule.cuda.tiles import WARP, MmaTiles, WgmmaTiles
+from kgen.schedule.cuda.tiles import WARP, MmaTiles, WgmmaTiles, most_registers
 
 VECTOR = 16  # bytes of the widest access
 LEAST_COPY = 4  # bytes that `cp.async` can copy
@@ -17,7 +17,7 @@ WARPGROUP = 4 * WARP
 TENSOR_SHAPES = ((128, 128, 2, 4), (128, 64, 2, 2), (128, 32, 4, 1), (64, 64, 2, 2), (32, 64, 1, 4))
 # tile_m, tile_n, the warps that multiply, and the blocks that share a multiprocessor
 WGMMA_SHAPES = (
-    *((64, 32, 4, 2), (64, 64, 4, 2), (64, 128, 4, 2), (128, 32, 4, 2), (128, 64, 4, 2), (128, 64, 8, 2)),
+    *((64, 32, 4, 2), (64, 64, 4, 2), (64, 128, 4, 2), (128, 32, 4, 2), (128, 64, 4, 2)),
     *((128, 128, 8, 1), (128, 256, 8, 1)),
 )
 SCALAR_SHAPES = ((128, 128), (128, 64), (64, 64))
@@ -173,7 +173,16 @@ class ImplicitWgmmaTiles(ImplicitTiles, WgmmaTiles):
 
     @property
     def shares_registers(self) -> bool:
-        return self.warps == 8 and (self.warp_m // 16 + self.x_type.is_fp8) * self.warp_n // 2 > 96
+        """Whether an even share would leave the warps that multiply too few for their sums and an epilogue."""
+        sums = (self.warp_m // 16 + self.x_type.is_fp8) * self.warp_n // 2
+        if self.warps > 4:
+            return self.blocks == 1 and sums > 96
+        return self.blocks == 2 and self.unit > 0 and sums > 32
+
+    @property
+    def register_shares(self) -> tuple[int, int]:
+        loading = 40 if not self.unit else 88 if self.unit < VECTOR else 72
+        return loading, (self.usual_registers * self.threads - loading * WARPGROUP) // (self.warps * WARP) // 8 * 8
 
     @property
     def threads(self) -> int:
@@ -181,12 +190,12 @@ class ImplicitWgmmaTiles(ImplicitTiles, WgmmaTiles):
 
     @property
     def most_registers(self) -> int:
-        return self.register_cap(blocks=1)
+        return most_registers(self.threads)
 
     @property
     def usual_registers(self) -> int:
         """More are allowed if it would spill."""
-        return self.register_cap(self.blocks)
+        return most_registers(self.threads * self.blocks)
 
 
 @dataclass(frozen=True)
