@@ -3,7 +3,7 @@
 import numpy as np
 
 from kgen.ops.library import load_op
-from kgen.reference.ops import run_reference
+from kgen.reference.cases import run_reference
 from kgen.reference.samples import sample_inputs
 from kgen.runtime import prepare
 from kgen.tuning.workbench import as_given
@@ -12,9 +12,9 @@ from kgen.tuning.workbench import as_given
 class Sample:
     def __init__(self, op, shape=(6, 20, 64)):
         self.op = load_op(op)
-        arrays, blocks = sample_inputs(self.op, shape)
-        self.constants, self.tensors = as_given(self.op, arrays, blocks)
-        self.expected = run_reference(self.op, arrays, blocks)[self.op.output.name]
+        arrays = sample_inputs(self.op, shape)
+        self.constants, self.tensors = as_given(self.op, arrays)
+        self.expected = run_reference(self.op, arrays)[self.op.output.name]
 
     @property
     def x(self):

@@ -43,9 +43,9 @@ def main(build: Path, path: Path) -> None:
     library = Library(build)
     for name, shape in CASES:
         op, problem = load_op(name), Problem(*shape, thread_count())
-        arrays, blocks = sample_inputs(op, shape)
-        constants, tensors = as_given(op, arrays, blocks)
-        stored = as_stored(op, blocks)
+        arrays = sample_inputs(op, shape)
+        constants, tensors = as_given(op, arrays)
+        stored = as_stored(op, arrays.get(op.w.name))
         constants = {key: value for key, value in constants.items() if key != "w" or not op.format} | stored
         save(path, op, constants)
         layer, out = prepare(op, constants), dispatch(load(path), tensors)

@@ -75,13 +75,13 @@ def race(torch: Any, runners: dict[str, Calls]) -> dict[str, float]:
 def measure(torch: Any, name: str, n: int, k: int, rows: Sequence[int], libraries: Sequence[str]) -> Iterator[Result]:
     spec = load_op(name)
     op = spec.with_x_dtype(BF16) if spec.x.choices else spec
-    constants, _ = as_given(op, *sample_inputs(op, (1, n, k)))
+    constants, _ = as_given(op, sample_inputs(op, (1, n, k)))
     layers = [prepare(spec, constants, target="cuda")]
     layers += [prepare(spec, constants, target="cuda") for _ in range(copies(layers[0].packed_bytes) - 1)]
     for m in rows:
         tensors = {
             key: torch.from_numpy(array.view("u1")).cuda().view(getattr(torch, array.dtype.name))
-            for key, array in as_given(op, *sample_inputs(op, (m, 16, k)))[1].items()
+            for key, array in as_given(op, sample_inputs(op, (m, 16, k)))[1].items()
         }
         buffers = {
             "out": dispatch(layers[0], tensors),

@@ -14,12 +14,12 @@ from kgen.ir.attributes import read_attributes
 from kgen.ir.op import REST, Op
 from kgen.ops.library import load_op
 from kgen.ops.reader import make_op
-from kgen.reference.nest_samples import sample_nest
+from kgen.reference.samples import sample_inputs
 from kgen.runtime import dispatch, prepare
 from kgen.runtime.cuda.device import open_device
 from kgen.runtime.prepared import Prepared
-from kgen.tuning.nest_workbench import NestWorkbench, constant_names
-from kgen.tuning.nests import NestShape
+from kgen.tuning.shapes import OpShape
+from kgen.tuning.workbench import Workbench, constant_names
 
 # side, channels in and out, taps, stride and groups
 CONVOLUTIONS = [
@@ -35,26 +35,26 @@ def in_floats(kind: str, dtype: str, fusion: str) -> Op:
     return make_op(spec | {"fusion": fusion, "over": "N" if kind == "reduce" else None})
 
 
-def streaming_cases() -> Iterator[tuple[Op, NestShape]]:
+def streaming_cases() -> Iterator[tuple[Op, OpShape]]:
     """Each with one row or image, which is repeated until the tensors pass the cache."""
     for op in (load_op("broadcast_add_u8"), in_floats("map", "f16", "relu(x)"), in_floats("map", "f32", "gelu(x)")):
-        yield op, NestShape(((REST, 1), ("N", 4096)))
+        yield op, OpShape(((REST, 1), ("N", 4096)))
     reduces = [load_op(name) for name in ("softmax_u8", "layer_norm_u8", "rms_norm_i8_dynamic")]
     for op in (*reduces, in_floats("reduce", "f32", "softmax(x)"), in_floats("reduce", "f16", "layer_norm(x, 1e-5)")):
-        yield from ((op, NestShape(((REST, 1), ("N", n)))) for n in (384, 4096))
+        yield from ((op, OpShape(((REST, 1), ("N", n)))) for n in (384, 4096))
     window = (("window", 3), ("stride", 2), ("padding", 1))
-    yield load_op("max_pool2d_u8"), NestShape((("B", 1), ("H", 112), ("W", 112), ("C", 64)), window)
+    yield load_op("max_pool2d_u8"), OpShape((("B", 1), ("H", 112), ("W", 112), ("C", 64)), window)
 
 
-def convolution_shape(side: int, c: int, o: int, taps: int, stride: int, groups: int) -> NestShape:
+def convolution_shape(side: int, c: int, o: int, taps: int, stride: int, groups: int) -> OpShape:
     sizes = {"B": 1, "H": side, "W": side, "C": c, "O": o, "KH": taps, "KW": taps}
-    return NestShape(tuple(sizes.items()), (("stride", stride), ("padding", taps // 2), ("groups", groups)))
+    return OpShape(tuple(sizes.items()), (("stride", stride), ("padding", taps // 2), ("groups", groups)))
 
 
-def layer_and_tensors(torch: Any, op: Op, shape: NestShape) -> tuple[Prepared, dict[str, Any]]:
+def layer_and_tensors(torch: Any, op: Op, shape: OpShape) -> tuple[Prepared, dict[str, Any]]:
     attributes = dict(shape.attributes)
     sizes = shape.axis_sizes | ({REST: (4096,)} if op.kind == "map" and "N" not in op.x.layout else {})
-    arrays = sample_nest(op, sizes, read_attributes(op, attributes))
+    arrays = sample_inputs(op, sizes, read_attributes(op, attributes))
     layer = prepare(op, {name: arrays.pop(name) for name in constant_names(op)}, target="cuda", **attributes)
     return layer, {name: torch.from_numpy(array).cuda() for name, array in arrays.items()}
 
@@ -106,7 +106,7 @@ def streams(torch: Any, every_choice: bool) -> Iterator[str]:
 def rehearsal() -> Iterator[str]:
     cases = [(load_op("conv2d_w8a8"), convolution_shape(6, 16, 16, 3, 1, 1)), next(streaming_cases())]
     for op, shape in cases:
-        bench = NestWorkbench(op, shape, "cuda")
+        bench = Workbench(op, shape, "cuda")
         choice = bench.layer.choice(bench.tensors)
         assert choice
         yield f"{op.name:20} {shape!s:60} {bench.seconds(choice) * 1e6:8.1f} us  [{choice}]"

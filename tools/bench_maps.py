@@ -20,10 +20,8 @@ import numpy as np
 from kgen.emitters.c.packing.formats import aligned_bytes
 from kgen.ir.attributes import read_attributes
 from kgen.ir.op import Op
-from kgen.ir.problem import MatrixShape
 from kgen.ops.library import load_op
 from kgen.ops.reader import make_op
-from kgen.reference.nest_samples import sample_nest
 from kgen.reference.samples import sample_inputs
 from kgen.runtime import prepare
 from kgen.runtime.c.processor import thread_count
@@ -94,10 +92,7 @@ def race_copy(target: str, elements: int, only: str) -> None:
     rows = 64
     for label, op in (pair for pair in elementwise_ops() if only in pair[0]):
         op = op.with_x_dtype(op.x.choices[0]) if op.x.choices else op
-        if not op.yaml_kind:
-            arrays = sample_nest(op, {"M": rows, "N": WIDTH}, read_attributes(op, {}))
-        else:
-            arrays, _ = sample_inputs(op, MatrixShape(rows, WIDTH, 1))
+        arrays = sample_inputs(op, {"M": rows, "N": WIDTH})
         for slot in (slot for slot in op.input_slots if "M" in slot.layout):
             arrays[slot.name] = np.concatenate([arrays[slot.name]] * max(1, elements // (rows * WIDTH)))
         ours, moved = kernel(op, arrays, target)
@@ -175,7 +170,7 @@ def race_layers(target: str, only: str) -> None:
     print("against ONNX Runtime")
     idle = race({"": in_onnx_runtime("Relu", {}, {"x": np.ones(1, np.float32)}, 1)})[""]
     for label, op, sizes, attributes, name, theirs in (layer for layer in layers() if only in layer[0]):
-        arrays = sample_nest(op, sizes, read_attributes(op, attributes))
+        arrays = sample_inputs(op, sizes, read_attributes(op, attributes))
         ours, _ = kernel(op, arrays, target, **attributes)
         inputs = {slot.name: arrays[slot.name] for slot in op.input_slots[: 1 if op.kind == "pool" else None]}
         peer = in_onnx_runtime(name, theirs, inputs, thread_count())

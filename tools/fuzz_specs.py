@@ -24,11 +24,13 @@ import jsonschema
 
 import kgen
 from kgen.emitters.target import target_named
-from kgen.ir.problem import MatrixShape
+from kgen.ir.attributes import read_attributes
+from kgen.ir.axes import axis_names
+from kgen.ir.op import REST
 from kgen.ops.json_schema import spec_schema
 from kgen.ops.library import load_ops
 from kgen.ops.serialized import op_from_specs, op_specs
-from kgen.reference.ops import run_reference
+from kgen.reference.cases import run_reference
 from kgen.reference.samples import sample_inputs
 from kgen.spec.document import read_document
 from kgen.spec.search import BUILT_IN
@@ -150,11 +152,11 @@ def is_accepted(path: Path, emits: bool) -> bool:
     _validator().validate(read_document(path).data)
     for op in ops:
         assert op_from_specs(*op_specs(op)) == op, "it does not read back from its own text"
-        if not op.yaml_kind:
-            continue
         with contextlib.suppress(kgen.KgenError):
-            depth = 1 if op.yaml_kind == "elementwise" else op.format.weights if op.format else 5
-            run_reference(op, *sample_inputs(op, MatrixShape(1 if op.is_decode else 2, 3, depth)))
+            sizes = dict.fromkeys(axis_names(op), 3) | {REST: (2,)}
+            sizes |= {tensor.layout[-1]: tensor.format.weights for tensor in op.inputs if tensor.format}
+            attributes = read_attributes(op, {"window": 2} if op.kind == "pool" else {})
+            run_reference(op, sample_inputs(op, sizes, attributes), attributes)
         for target, machine in (("c", "avx2"), ("cuda", "sm_90a")) if emits else ():
             with contextlib.suppress(kgen.KgenError):
                 target_named(target).sources(op, machine)

@@ -23,7 +23,6 @@ from kgen.ir.op import Op
 from kgen.ops.library import load_ops
 from kgen.spec.search import BUILT_IN
 from kgen.toolchain import cc
-from kgen.tuning.shapes import shown
 
 # The flags, and the library that has to be loaded before Python's own code.
 SANITIZERS = {
@@ -82,7 +81,7 @@ def sweep(ops: list[Op], isas: list[str], shapes: list[str]) -> int:
                         with ThreadPoolExecutor(_CALLERS) as callers:
                             faults = list(map(bench.fault, list(callers.map(bench.run, [choice] * _CALLERS))))
                         if fault := next(filter(None, faults), None):
-                            sys.exit(f"{op.name} at {shown(op, bench.shape)} on c:{isa}, by {choice}: {fault}")
+                            sys.exit(f"{op.name} at {bench.shape} on c:{isa}, by {choice}: {fault}")
                         runs += 1
             print(f"{op.name} on c:{isa}: {runs - before} runs", flush=True)
     return runs

@@ -9,7 +9,6 @@ from kgen.cli.options import Inputs, Shapes, Target, XType, are_models, named_ca
 from kgen.cli.terminal import duration, print_table, progress
 from kgen.tuning.cases import Case
 from kgen.tuning.measure import Measurement, checked_error, measure
-from kgen.tuning.shapes import shown
 
 USUAL_OPS = ["linear_w8a8", "linear_q4_k_a8", "linear_q4_k"]
 _FIGURES = ("time", "GOP/s", "GB/s", "error")
@@ -41,9 +40,7 @@ def bench(
             for workbench in case.workbenches(target, dtype):
                 found, ran_on = measure(workbench), workbench.layer.target
                 figures = _figures(found._replace(error=max(found.error, others)))
-                rows.append(
-                    (_weights(case), case.op.name, shown(case.op, workbench.shape), *figures, found.choice.kernel)
-                )
+                rows.append((_weights(case), case.op.name, str(workbench.shape), *figures, found.choice.kernel))
                 if case.matrices:
                     passes[bool(case.op.x.compute_block), workbench.shape.m] += len(case.matrices) * found.seconds
     first = 0 if passes else 1

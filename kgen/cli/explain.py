@@ -14,7 +14,6 @@ from kgen.runtime import records
 from kgen.spec.document import read_document
 from kgen.spec.format import read_format
 from kgen.spec.search import find_spec, is_path, list_specs
-from kgen.tuning.shapes import shown
 from kgen.tuning.workbench import Workbench
 
 _OPERATORS = {"add": "+", "sub": "-", "mul": "*", "div": "/"}
@@ -128,7 +127,7 @@ def _print_gaudi_routes(op: Op) -> None:
 
 
 def _print_selection(bench: Workbench) -> None:
-    op, shape = bench.op, bench.planned
+    shape = bench.planned
     candidates = [str(choice) for choice in bench.candidates]
     stored = records.lookup(bench.tuning_key, shape)
     if stored in candidates:
@@ -137,7 +136,7 @@ def _print_selection(bench: Workbench) -> None:
     else:
         chosen = candidates[0]
         reason = "the cost model ranks it first, and nothing is tuned" if len(candidates) > 1 else "there is no other"
-    print(f"\n{shown(op, bench.shape)} on {bench.layer.target}, with {bench.layer.packed_bytes:,} bytes packed:")
+    print(f"\n{bench.shape} on {bench.layer.target}, with {bench.layer.packed_bytes:,} bytes packed:")
     for rank, candidate in enumerate(candidates):
         if candidate == chosen:
             print(f"  * {candidate}  (chosen: {reason})")

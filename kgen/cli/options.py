@@ -2,7 +2,7 @@
 
 import os
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
 
@@ -11,8 +11,7 @@ from kgen.ir.op import Op
 from kgen.ops.library import load_op, load_ops
 from kgen.spec.search import is_path, list_specs
 from kgen.tuning.cases import Case, model_cases
-from kgen.tuning.nests import parse_nest_shape, usual_shape
-from kgen.tuning.shapes import each_bucket, parse_sizes, shapes_for
+from kgen.tuning.shapes import each_bucket, parse_settings, shapes_for
 
 _MODEL_SUFFIXES = (".onnx", ".mlir", ".mlirbc", ".stablehlo")
 
@@ -56,14 +55,8 @@ def named_ops(names: list[str]) -> list[Op]:
 
 
 def op_cases(ops: list[Op], shapes: list[str] | None) -> list[Case]:
-    shapes = each_bucket(shapes or ())
-
-    def shapes_of(op: Op) -> list[Any]:
-        if not op.yaml_kind:
-            return list(dict.fromkeys(parse_nest_shape(op, text) for text in shapes or ())) or [usual_shape(op)]
-        return shapes_for(op, [parse_sizes(text) for text in shapes or ()])
-
-    return [Case(op, shapes_of(op)) for op in ops]
+    given = [parse_settings(text) for text in each_bucket(shapes or ())]
+    return [Case(op, shapes_for(op, given)) for op in ops]
 
 
 def named_cases(names: list[str], shapes: list[str] | None) -> list[Case]:
@@ -71,7 +64,7 @@ def named_cases(names: list[str], shapes: list[str] | None) -> list[Case]:
     models = [name for name in dict.fromkeys(names) if name.lower().endswith(".gguf")]
     cases = op_cases(named_ops([name for name in names if name not in models]), shapes)
     for path in models:
-        found, left_out = model_cases(path, [parse_sizes(text) for text in each_bucket(shapes or ())])
+        found, left_out = model_cases(path, [parse_settings(text) for text in each_bucket(shapes or ())])
         cases += found
         for reason in left_out:
             print(f"Skipped: {reason}")

@@ -1,23 +1,27 @@
 """Judges a kernel's output against the reference. Tests, tuning and the check of a new GPU all use this."""
 
+import math
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
-from typing import Any
 
 import numpy as np
 
-from kgen.ir.attributes import Attributes
-from kgen.ir.op import Op
-from kgen.reference.evaluate import Evaluation, lay_out, run_nest
-from kgen.reference.ops import Arrays, MatrixCase, product, run_reference
+from kgen.ir.attributes import NO_ATTRIBUTES, Attributes
+from kgen.ir.axes import single_outputs
+from kgen.ir.op import Op, Slot
+from kgen.ir.problem import Problem
+from kgen.reference.cases import TILE_ELEMENTS, Inputs, Outputs, Picks, ReferenceCase
+from kgen.reference.evaluate import Arrays, Evaluation
+from kgen.spec.dtypes import DType
 
 SUM_TOLERANCE = 2**-20  # of sum(abs(x) * abs(w)), for a float sum taken in any order
 
-_FULL_PRODUCTS = 1 << 30  # up to these sizes every element is checked
-_FULL_ELEMENTS = 1 << 22
+_FULL_PRODUCTS = 1 << 30  # up to this many, and to one tile, every element is checked
 _SAMPLED_ROWS = 96
 _SAMPLED_COLUMNS = 384
 _MEASURED_ROWS = 32
-_SPREAD = np.linspace(-1, 1, 5)
+_SUSPECT_ROWS = 8
+_SIDES = (-1, 1, -0.5, 0.5, 0)  # of the tolerance. The true sum is last
 _POISON = 0xA5
 
 
@@ -28,114 +32,113 @@ def poisoned(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
     return array
 
 
-def mismatch(op: Op, arrays: Arrays, blocks: Arrays | None, got: Arrays, *, tolerance: float = 0.0) -> str | None:
+def mismatch(
+    op: Op, arrays: Inputs, got: Arrays, attributes: Attributes = NO_ATTRIBUTES, *, tolerance: float = 0.0
+) -> str | None:
     """What is wrong with the outputs `got`, or None.
 
-    They must equal the reference, with NaN equal to NaN and -0 to 0. The exception is a matmul of floats: its output
+    They must equal the reference, with NaN equal to NaN and -0 to 0. The exception is a GEMM of floats: its output
     must be one that a sum within (SUM_TOLERANCE + tolerance) * sum(abs(x) * abs(w)) of the true sum would give.
-    Of a large problem, a spread of rows and columns is checked, and then whatever still looks poisoned.
+    Of a large output, a spread of each axis is checked, and then whatever still looks poisoned.
     """
-    problem = MatrixCase(op, arrays, blocks or {})
-    shape = problem.shape
-    for slot in op.output_slots:
-        if slot.name not in got:
-            return f"{slot.name} is missing"
-        array, expected = got[slot.name], shape[: len(slot.layout)]
-        if array.shape != expected or array.dtype != slot.dtype.numpy:
-            return f"{slot.name} is {array.dtype}{list(array.shape)}; expected {slot.dtype.numpy}{list(expected)}"
-    rows, columns = _sample(problem)
-    found = _check(problem, got, rows, columns, tolerance)
-    if found or (len(rows), len(columns)) == shape:
-        return found
-    return _check(problem, got, *_suspects(got[op.output.name]), tolerance)
-
-
-def relative_error(op: Op, arrays: Arrays, blocks: Arrays | None, y: np.ndarray) -> float:
-    """The norm of the output's error over that of the output, on a spread of its rows and columns.
-
-    The truth is the reference with the activations as they are, so this includes the cost of `compute: i8`.
-    """
-    exact = replace(op, inputs=(replace(op.x, compute_block=0), *op.inputs[1:]))
-    rows, columns = _spread(y.shape[0], _MEASURED_ROWS), _spread(y.shape[1], _SAMPLED_COLUMNS)
-    problem, columns = _part(MatrixCase(exact, arrays, blocks or {}), rows, columns)
-    expected = _real(run_reference(exact, problem.arrays, problem.blocks)[op.output.name])
-    return _error(_real(y[np.ix_(rows, columns)]), expected)
-
-
-def nest_mismatch(op: Op, arrays: Arrays, attributes: Attributes, got: Arrays, *, tolerance: float = 0.0) -> str | None:
-    """`mismatch` for a nest. Every element is checked, and only a product that is summed in floats has a tolerance."""
-    return calls_mismatch(op, *lay_out(op, arrays, attributes), got, tolerance)
-
-
-def calls_mismatch(op: Op, calls: list[Evaluation], expected: Arrays, got: Arrays, tolerance: float) -> str | None:
-    """Runs the calls, which write `expected`, and compares."""
-    low: Any = None
-    high: Any = None
-    if calls and op.is_gemm and not op.sum_type.is_integer:
-        [call], y, tried = calls, expected[op.output.name], []
-        with np.errstate(all="ignore"):
-            sums, reach = (
-                call.sums(),
-                call.sums(absolute=True) * (SUM_TOLERANCE + tolerance) + call.problem.k * 2.0**-149,
-            )
-            reach[~np.isfinite(reach)] = 0
-            for side in sorted(_SPREAD, key=abs, reverse=True):  # the true sum is last, and stays in y
-                call.finish(sums + reach * side)
-                tried.append(_real(y))
-        low, high = np.fmin.reduce(tried), np.fmax.reduce(tried)
-        if op.output.dtype.high > 1:  # a step further, a bool could be anything
-            low, high = _step(op, low, -1), _step(op, high, 1)
-    else:
-        for call in calls:
-            call.run()
-    for name, right in expected.items():
-        if name not in got:
-            return f"{name} is missing"
-        array = got[name]
-        if array.shape != right.shape or array.dtype != right.dtype:
-            return f"{name} is {array.dtype}{list(array.shape)}; expected {right.dtype}{list(right.shape)}"
-        if right.dtype.kind in "biu":
-            actual = array.view(np.uint8) if right.dtype.kind == "b" else array
-            agrees = actual == right
-        else:
-            actual, right = _real(array), _real(right)
-            agrees = (actual == right) | (np.isnan(actual) & np.isnan(right))
-        wrong = np.asarray(~(agrees if low is None else agrees | ((low <= actual) & (actual <= high))))
-        if wrong.any():
-            at = np.unravel_index(wrong.argmax(), wrong.shape)
-            place, count = ", ".join(map(str, at)), f"{wrong.sum()} of {wrong.size} elements are wrong"
-            return f"{name}[{place}] is {actual[at]}; expected {right[at]}. {count}"
+    for single in single_outputs(op):
+        case = ReferenceCase(single, arrays, attributes)
+        if fault := _misfit(single, case.shapes, got):
+            return fault
+        sample = _sample(case, _SAMPLED_ROWS)
+        for picks in (sample, *(_suspects(case, got[single.output.name]) if sample else ())):
+            for own, tile in case.tiles(picks):
+                results = list(tile.results(_errors(single, tolerance)))
+                for slot in single.output_slots:
+                    index = case.index(slot, own)
+                    if fault := _fault(slot, [r[slot.name] for r in results], got[slot.name][index], index):
+                        return fault
     return None
 
 
-def nest_error(op: Op, arrays: Arrays, attributes: Attributes, y: np.ndarray) -> float:
-    """The norm of the output's error over that of the output."""
-    return _error(_real(y), _real(run_nest(op, arrays, attributes)[op.output.name]))
+def problem_mismatch(problem: Problem, flats: Inputs, got: Arrays, *, tolerance: float = 0.0) -> str | None:
+    """`mismatch` for one call of a kernel. `flats` has the outputs as they were before it, so gaps are compared too."""
+    op = problem.op
+    outputs = {slot.name: flats[slot.name].copy() for slot in op.output_slots}
+    evaluation, results = Evaluation(problem, {**flats, **outputs}), list[Outputs]()
+    for error in _errors(op, tolerance):
+        evaluation.run(error)
+        results.append({name: array.copy() for name, array in outputs.items()})
+    faults = (_fault(slot, [r[slot.name] for r in results], got[slot.name]) for slot in op.output_slots)
+    return _misfit(op, {name: array.shape for name, array in outputs.items()}, got) or next(filter(None, faults), None)
 
 
-def _error(actual: np.ndarray, expected: np.ndarray) -> float:
-    finite = np.isfinite(expected)
-    error = np.linalg.norm(actual[finite] - expected[finite])
-    with np.errstate(divide="ignore"):
-        return float(error and error / np.linalg.norm(expected[finite]))
+def relative_error(op: Op, arrays: Inputs, got: Arrays, attributes: Attributes = NO_ATTRIBUTES) -> float:
+    """The norm of an output's error over that of the output, at its greatest. Of a large one, a spread is measured.
+
+    The truth is the reference with the activations as they are, so this includes the cost of `compute: i8`.
+    """
+    errors = []
+    for single in single_outputs(replace(op, inputs=(replace(op.x, compute_block=0), *op.inputs[1:]))):
+        case, y = ReferenceCase(single, arrays, attributes), single.output.slot
+        squares = np.zeros(2)
+        for picks, tile in case.tiles(_sample(case, _MEASURED_ROWS)):
+            expected, actual = _real(next(tile.results())[y.name]), _real(got[y.name][case.index(y, picks)])
+            finite = np.isfinite(expected)
+            squares += np.sum((actual[finite] - expected[finite]) ** 2), np.sum(expected[finite] ** 2)
+        with np.errstate(divide="ignore"):
+            errors.append(float(squares[0] and np.sqrt(squares[0] / squares[1])))
+    return max(errors)
 
 
-def _part(whole: MatrixCase, rows: np.ndarray, columns: np.ndarray) -> tuple[MatrixCase, np.ndarray]:
-    """The problem for these rows and columns of the output, and its columns: only a matmul can leave some out."""
-    if whole.op.is_gemm:
-        return whole.cut(rows, columns), columns
-    problem = whole.cut(slice(None), rows) if whole.op.is_decode else whole.cut(rows, slice(None))
-    return problem, np.arange(whole.shape[1])
+def _errors(op: Op, tolerance: float) -> tuple[float, ...]:
+    is_exact = not op.is_gemm or op.sum_type.is_integer
+    return (0.0,) if is_exact else tuple(side * (SUM_TOLERANCE + tolerance) for side in _SIDES)
 
 
-def _sample(problem: MatrixCase) -> tuple[np.ndarray, np.ndarray]:
-    op, (rows, columns) = problem.op, problem.shape
-    if not op.is_gemm:
-        return _spread(rows, max(_FULL_ELEMENTS // max(columns, 1), 8)), np.arange(columns)
-    depth = problem.arrays[op.x.name].shape[1]
-    if rows * columns * depth <= _FULL_PRODUCTS and max(rows * columns, columns * depth) <= _FULL_ELEMENTS:
-        return np.arange(rows), np.arange(columns)
-    return _spread(rows, _SAMPLED_ROWS), _spread(columns, _SAMPLED_COLUMNS)
+def _misfit(op: Op, shapes: Mapping[str, tuple[int, ...]], got: Arrays) -> str | None:
+    for slot in op.output_slots:
+        if slot.name not in got:
+            return f"{slot.name} is missing"
+        array, expected = got[slot.name], shapes[slot.name]
+        if array.shape != expected or array.dtype != slot.dtype.numpy:
+            return f"{slot.name} is {array.dtype}{list(array.shape)}; expected {slot.dtype.numpy}{list(expected)}"
+    return None
+
+
+def _fault(slot: Slot, results: Sequence[np.ndarray], got: np.ndarray, index: Sequence[np.ndarray] = ()) -> str | None:
+    """The last of `results` is the true one. `index` says where these elements lie in the whole output."""
+    got, expected = np.asarray(got), results[-1]
+    if slot.dtype.is_integer:
+        actual = got.view(np.uint8) if got.dtype.kind == "b" else got
+        agrees = actual == expected
+    else:
+        actual, expected = _real(got), _real(expected)
+        agrees = (actual == expected) | (np.isnan(actual) & np.isnan(expected))
+    low = high = None
+    if len(results) > 1:
+        tried = [_real(result) for result in results]
+        low, high = _step(slot.dtype, np.fmin.reduce(tried), -1), _step(slot.dtype, np.fmax.reduce(tried), 1)
+        agrees |= (low <= actual) & (actual <= high)
+    if not (wrong := np.asarray(~agrees)).any():
+        return None
+    at = np.unravel_index(wrong.argmax(), wrong.shape)
+    place = [axis.flat[i] for axis, i in zip(index, at, strict=True)] if index else at
+    allowed = "" if low is None or high is None else f" (from {low[at]:.9g} to {high[at]:.9g})"
+    return (
+        f"{slot.name}[{', '.join(map(str, place))}] is {actual[at]}; expected {expected[at]}{allowed}. "
+        f"{wrong.sum()} of {wrong.size} checked elements are wrong"
+    )
+
+
+def _sample(case: ReferenceCase, rows: int) -> Picks:
+    """Nothing, which stands for everything, if the case is small. The last axis that can be cut gives the columns."""
+    op = case.op
+    sizes = {axis: size for tensor in op.tensors for axis, size in case.sizes(tensor.slot).items() if size != 1}
+    is_small = max(math.prod(case.shapes[tensor.name]) for tensor in op.tensors) <= TILE_ELEMENTS
+    if is_small and (not op.is_gemm or math.prod(sizes.values()) <= _FULL_PRODUCTS):
+        return {}
+    tied = math.prod(case.shapes[op.output.name]) // math.prod(case.free_axes.values())
+    budget, picks = rows * _SAMPLED_COLUMNS if op.is_gemm else TILE_ELEMENTS // max(tied, 1), dict[str, np.ndarray]()
+    for axis, size in reversed(case.free_axes.items()):
+        picks[axis] = _spread(size, max(budget if picks or not op.is_gemm else _SAMPLED_COLUMNS, _SUSPECT_ROWS))
+        budget //= len(picks[axis])
+    return picks
 
 
 def _spread(total: int, count: int) -> np.ndarray:
@@ -147,68 +150,33 @@ def _spread(total: int, count: int) -> np.ndarray:
     return np.unique(np.concatenate([edge, between, total - 1 - edge]))
 
 
-def _suspects(y: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """The rows and the columns that have most elements with the bits of poison."""
-    bits = f"u{y.itemsize}"
+def _suspects(case: ReferenceCase, y: np.ndarray) -> Iterable[Picks]:
+    """The indices that have most elements with the bits of poison, if any has."""
+    bits, picks = f"u{y.itemsize}", {}
     marked = y.view(bits) == poisoned((1,), y.dtype).view(bits)
-    rows = np.argsort(-np.count_nonzero(marked, axis=1))[:8]
-    rows = np.sort(rows[marked[rows].any(axis=1)])
-    return rows, np.sort(np.argsort(-np.count_nonzero(marked[rows], axis=0))[:_SAMPLED_COLUMNS])
-
-
-def _check(whole: MatrixCase, got: Arrays, rows: np.ndarray, columns: np.ndarray, tolerance: float) -> str | None:
-    op = whole.op
-    if not len(rows):
-        return None
-    problem, columns = _part(whole, rows, columns)
-    if op.is_gemm and not op.x.dtype.is_integer:
-        ranges = {op.output.name: _reachable(problem, SUM_TOLERANCE + tolerance)}
-    else:
-        ranges = {name: (_real(y),) * 3 for name, y in run_reference(op, problem.arrays, problem.blocks).items()}
-    for name, (low, expected, high) in ranges.items():
-        indices = (rows, columns)[: expected.ndim]
-        actual = _real(got[name][np.ix_(*indices)])
-        wrong = ~(((low <= actual) & (actual <= high)) | (np.isnan(actual) & np.isnan(expected)))
-        if wrong.any():
-            at = np.unravel_index(wrong.argmax(), wrong.shape)
-            place = ", ".join(str(index[i]) for index, i in zip(indices, at, strict=True))
-            allowed = f" (from {low[at]:.9g} to {high[at]:.9g})" if low[at] < high[at] else ""
-            return (
-                f"{name}[{place}] is {actual[at]:.10g}; expected {expected[at]:.10g}{allowed}. "
-                f"{wrong.sum()} of {wrong.size} checked elements are wrong"
-            )
-    return None
+    for place, axis in enumerate(case.sizes(case.op.output.slot)):
+        if axis in case.free_axes:
+            counts = np.count_nonzero(marked, axis=tuple(other for other in range(y.ndim) if other != place))
+            most = _SAMPLED_COLUMNS if place == y.ndim - 1 else _SUSPECT_ROWS
+            picks[axis] = np.sort(np.argsort(-counts)[:most])
+            marked = marked.take(picks[axis], place)
+    return [picks] if marked.any() else []
 
 
 def _real(array: np.ndarray) -> np.ndarray:
     with np.errstate(invalid="ignore"):
-        return array.astype(np.float64)
+        return np.asarray(array).astype(np.float64)
 
 
-def _reachable(problem: MatrixCase, tolerance: float) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """The least, the true and the greatest output of a float matmul."""
-    low, expected, high = (np.empty(problem.shape) for _ in range(3))
-    for down, across, tile, x, w in problem.tiles():
-        sums = product(x, w)
-        # Below float32's normal range each product is rounded to a fixed step, not to a share of its size.
-        reach = product(np.abs(x), np.abs(w)) * tolerance + x.shape[1] * 2.0**-149
-        reach[~np.isfinite(reach)] = 0
-        outputs = np.stack([_real(tile.finish(sums + reach * side)) for side in _SPREAD])
-        expected[down, across] = outputs[len(_SPREAD) // 2]
-        low[down, across], high[down, across] = np.fmin.reduce(outputs), np.fmax.reduce(outputs)
-    return _step(problem.op, low, -1), expected, _step(problem.op, high, 1)
-
-
-def _step(op: Op, values: np.ndarray, direction: int) -> np.ndarray:
+def _step(dtype: DType, values: np.ndarray, direction: int) -> np.ndarray:
     """One step of the output's type further, since a fusion need not be monotonic between the sums that were tried.
 
-    For float32 it is several steps, as the functions themselves are only that smooth.
+    For float32 it is several steps, as the functions themselves are only that smooth. A bool could then be anything.
     """
-    dtype = op.output.dtype
     if dtype.is_integer:
-        return values + direction
+        return np.asarray(values + direction * (dtype.high > 1))
     with np.errstate(all="ignore"):
         typed = values.astype(dtype.numpy)
         for _ in range(4 if dtype.size == 4 else 1):
             typed = np.nextafter(typed, np.array(direction * dtype.high, dtype.numpy))
-    return (np.fmax if direction > 0 else np.fmin)(_real(typed), values)
+    return np.asarray((np.fmax if direction > 0 else np.fmin)(_real(typed), values))

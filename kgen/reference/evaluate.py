@@ -1,13 +1,13 @@
-"""What a nest means: for one problem over flat arrays, and for whole tensors."""
+"""What one problem means, over flat arrays. Its op has no format."""
 
 import math
 from collections.abc import Iterator, Mapping
+from dataclasses import replace
+from functools import cached_property
 
 import numpy as np
 
 from kgen.errors import index_out_of_range
-from kgen.ir.attributes import Attributes
-from kgen.ir.binding import bind, output_shapes, summed_last
 from kgen.ir.epilogue import epilogue
 from kgen.ir.op import Op, Tensor
 from kgen.ir.problem import Problem, Strided
@@ -19,28 +19,6 @@ from kgen.spec.dtypes import I64, DType
 Arrays = Mapping[str, np.ndarray]
 
 _COMBINE = {"sum": np.add, "max": np.maximum, "min": np.minimum}
-
-
-def run_nest(op: Op, arrays: Arrays, attributes: Attributes) -> dict[str, np.ndarray]:
-    """The outputs by slot name, for inputs as a caller has them."""
-    calls, outputs = lay_out(op, arrays, attributes)
-    for call in calls:
-        call.run()
-    return outputs
-
-
-def lay_out(op: Op, arrays: Arrays, attributes: Attributes) -> tuple[list["Evaluation"], dict[str, np.ndarray]]:
-    """The calls, and the outputs that they write."""
-    flats, tensors = {}, {}
-    for slot in op.input_slots:
-        array = np.asarray(arrays[slot.name])
-        order = summed_last(op, slot, Strided.dense(array.shape)) or tuple(range(array.ndim))
-        flats[slot.name], tensors[slot.name] = array.transpose(order).ravel(), Strided.stored(array.shape, order)
-    shapes = output_shapes(op, {name: tensor.shape for name, tensor in tensors.items()}, attributes)
-    outputs = {
-        slot.name: np.full(shapes[slot.name], of_nothing(op, slot.role), slot.dtype.numpy) for slot in op.output_slots
-    }
-    return [Evaluation(op, problem, flats | outputs) for problem in bind(op, tensors, attributes)], outputs
 
 
 def of_nothing(op: Op, role: str) -> float:
@@ -76,16 +54,20 @@ def ordered_sum(values: np.ndarray) -> np.ndarray:
 class Evaluation:
     """One problem, with the contiguous array of each slot. Every value has the problem's rank, or broadcasts."""
 
-    def __init__(self, op: Op, problem: Problem, flats: Arrays) -> None:
+    def __init__(self, problem: Problem, flats: Arrays) -> None:
+        op = replace(problem.op, yaml_kind="")
         self.op, self.problem, self.flats, self.plan = op, problem, flats, epilogue(op)
         self.scalar = np.dtype(np.int64 if op.is_integer else np.float32)
         self.space = (*problem.sizes[:-1], 1) if op.is_gemm else problem.sizes  # of the outputs
         self.known: dict[tuple[str, object], np.ndarray] = {}  # by a step's primitive and detail
 
-    def run(self) -> None:
+    def run(self, error: float = 0.0) -> None:
+        """`error` moves each float sum by that share of the sum of the sizes of its products."""
         with np.errstate(all="ignore"):
             if self.op.is_gemm:
-                self.finish(self.sums())
+                # Below float32's normal range each product is rounded to a fixed step, not to a share of its size.
+                shift = self.reach * error + math.copysign(self.problem.k * 2.0**-149, error) if error else 0
+                self.finish(self.exact_sums + shift)
                 return
             if self.op.index:
                 check_indices(self.op.index.name, self.read(self.op.index.name), self.problem.extent)
@@ -172,6 +154,14 @@ class Evaluation:
         if operand.zero_point:
             values = values - self.array(operand.zero_point.name, sizes).astype(wide)
         return np.broadcast_to(np.abs(values) if absolute else values, sizes)
+
+    @cached_property
+    def exact_sums(self) -> np.ndarray:
+        return self.sums()
+
+    @cached_property
+    def reach(self) -> np.ndarray:
+        return np.nan_to_num(self.sums(absolute=True), posinf=0)
 
     def sums(self, absolute: bool = False) -> np.ndarray:
         """Exact for integers, and in float64 otherwise. With `absolute`, of the sizes of the products."""

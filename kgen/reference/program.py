@@ -1,6 +1,6 @@
 """Evaluates a float32 program, with the bits that every kernel must give."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -24,11 +24,6 @@ _PRIMITIVES: dict[str, Callable[..., Any]] = {
 }
 
 
-def evaluate(program: Program, arrays: Mapping[str, np.ndarray], sums: np.ndarray | None = None) -> np.ndarray:
-    """The result, which broadcasts to [M, N]. `arrays` has each slot that the program loads, in the slot's layout."""
-    return run_steps(program, lambda step: _source(step, arrays, sums))
-
-
 def run_steps(program: Program, source: Callable[[Step], np.ndarray]) -> np.ndarray:
     """`source` gives the value of each step that has no arguments, in the program's type."""
     last_use = {argument: index for index, step in enumerate(program.steps) for argument in step.arguments}
@@ -43,10 +38,3 @@ def run_steps(program: Program, source: Callable[[Step], np.ndarray]) -> np.ndar
                 if last_use[argument] == index:
                     del values[argument]
     return values[len(program.steps) - 1]
-
-
-def _source(step: Step, arrays: Mapping[str, np.ndarray], sums: np.ndarray | None) -> np.ndarray:
-    if step.primitive == "constant":
-        return np.full((1, 1), step.detail, np.float32)
-    value = np.asarray(sums if step.primitive == "sum" else arrays[str(step.detail)]).astype(np.float32, copy=False)
-    return value.reshape(-1, 1) if step.axes == "M" else np.atleast_2d(value)

@@ -6,18 +6,15 @@ import time
 from collections.abc import Callable, Generator, Iterable
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
 
-from kgen.errors import KgenError, TargetError, TensorError
+from kgen.errors import KgenError, TargetError
 from kgen.ir.op import Op
-from kgen.ir.problem import MatrixShape
 from kgen.ops.library import load_op
 from kgen.runtime import records
 from kgen.toolchain.cache import CacheError
 from kgen.tuning.cases import Case
-from kgen.tuning.nests import parse_nest_shape
 from kgen.tuning.search import SHAPE_SECONDS, Progress, Tuned, search
-from kgen.tuning.shapes import parse_sizes, shapes_for
+from kgen.tuning.shapes import shape_for
 from kgen.tuning.trials import IsolatedTrials, Task, Trials
 
 _LEAST_SECONDS = 10.0  # a shape's share, however many there are: less would go to making its data
@@ -65,14 +62,7 @@ def tune(
     candidates run in a child process. `progress` is told how many candidates are done, and how many there are.
     """
     record = op if isinstance(op, Op) else load_op(op)
-    sizes: Any
-    if not record.yaml_kind:
-        sizes = parse_nest_shape(record, shape if isinstance(shape, str) else str(MatrixShape(*shape)))
-    elif (
-        min(sizes := shapes_for(record, [parse_sizes(shape)])[0] if isinstance(shape, str) else MatrixShape(*shape)) < 1
-    ):
-        raise TensorError(f"there is nothing to tune at {sizes}")
-    tasks = [Task(Case(record, [sizes]), target, dtype)]
+    tasks = [Task(Case(record, [shape_for(record, shape)]), target, dtype)]
     show = (lambda _, done, total: progress(done, total)) if progress else None
     [(task, outcome)] = tune_tasks(tasks, Settings(budget, None, again, isolate), show)
     if not isinstance(outcome, Tuned):
@@ -85,7 +75,7 @@ def tasks_for(cases: Iterable[Case], target: str | None, dtype: str | None) -> l
     tasks: dict[tuple, Task] = {}
     for case in cases:
         for shape in case.shapes:
-            place = shape._replace(m=records.bucket(shape.m)) if isinstance(shape, MatrixShape) else shape
+            place = shape.with_rows(records.bucket(shape.m))
             tasks.setdefault((case.op, place), Task.of(case, shape, target, dtype))
     finished = {record.label: record.finished for record in records.every_record()}
     return sorted(tasks.values(), key=lambda task: (task.label in finished, finished.get(task.label, False)))

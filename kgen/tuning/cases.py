@@ -4,19 +4,16 @@ import os
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from typing import Any
 
 import numpy as np
 
 from kgen.errors import KgenError, SpecError
 from kgen.ir.op import Op
-from kgen.ir.problem import MatrixShape
 from kgen.ops.library import op_for_format
 from kgen.runtime.gguf_file import read_gguf
 from kgen.spec.format import Format
-from kgen.tuning.nest_workbench import NestWorkbench
-from kgen.tuning.shapes import shapes_for
-from kgen.tuning.workbench import Workbench, named_x_type, open_workbenches
+from kgen.tuning.shapes import OpShape, shapes_for
+from kgen.tuning.workbench import Workbench, open_workbenches
 
 _MODEL_FAMILIES = ("linear_F_a8", "linear_F")
 _CHECKED_ROWS = 8
@@ -27,22 +24,20 @@ class Case:
     """One op at some shapes. With `matrices`, a model's weights by name, the shapes differ only in M."""
 
     op: Op
-    shapes: list[Any]  # of MatrixShape, or of NestShape
+    shapes: list[OpShape]
     matrices: dict[str, dict[str, np.ndarray]] = field(default_factory=dict)
 
     def workbenches(self, target: str | None, dtype: str | None) -> Iterator[Workbench]:
         """One for each shape, on the first matrix: the others have the same speed."""
-        if not self.op.yaml_kind:
-            return (NestWorkbench(self.op, shape, target, named_x_type(self.op, dtype)) for shape in self.shapes)
         return self._open(self.shapes, next(iter(self.matrices), None), target, dtype)
 
     def other_matrices(self, target: str | None, dtype: str | None) -> Iterator[Workbench]:
         """One with a few rows for each matrix after the first."""
         for name in list(self.matrices)[1:]:
-            yield from self._open([self.shapes[0]._replace(m=_CHECKED_ROWS)], name, target, dtype)
+            yield from self._open([self.shapes[0].with_rows(_CHECKED_ROWS)], name, target, dtype)
 
     def _open(
-        self, shapes: list[MatrixShape], name: str | None, target: str | None, dtype: str | None
+        self, shapes: list[OpShape], name: str | None, target: str | None, dtype: str | None
     ) -> Iterator[Workbench]:
         blocks = None
         if name is not None and self.op.format:
@@ -50,9 +45,9 @@ class Case:
         return open_workbenches(self.op, shapes, target, dtype, blocks)
 
 
-def model_cases(path: str | os.PathLike[str], sizes: list[dict[str, int]]) -> tuple[list[Case], list[str]]:
+def model_cases(path: str | os.PathLike[str], sizes: list[dict[str, int | str]]) -> tuple[list[Case], list[str]]:
     """The linear ops for each format and shape of a GGUF file's matrices, and the reason for each that is left out."""
-    if any(axis != "M" for given in sizes for axis in given):
+    if any(axis.upper() != "M" for given in sizes for axis in given):
         raise KgenError(f"the tensors of {path} have their own N and K. Give only M, as in --shape M=1")
     groups: dict[tuple[Format, int, int], dict[str, dict[str, np.ndarray]]] = defaultdict(dict)
     left_out = []

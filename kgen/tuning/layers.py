@@ -17,8 +17,7 @@ from kgen.graph.execution import PlannedCall
 from kgen.graph.runners import array_at, checked_constants
 from kgen.ir.op import Op
 from kgen.ir.problem import Choice
-from kgen.reference import evaluate
-from kgen.reference.compare import calls_mismatch, mismatch, poisoned
+from kgen.reference.compare import mismatch, poisoned, problem_mismatch
 from kgen.runtime import prepare, records
 from kgen.runtime.memory import Launcher
 from kgen.runtime.selection import select
@@ -87,11 +86,10 @@ class LayerBench:
         tolerance = self.layer.backend.error_bound(self.op, self.planned.k)
         with clock.quiet_blas():
             if not self.op.yaml_kind:
-                return calls_mismatch(
-                    self.op, [evaluate.Evaluation(self.op, self.planned, arrays | fresh)], fresh, got, tolerance
-                )
+                return problem_mismatch(self.planned, arrays | fresh, got, tolerance=tolerance)
             inputs = {name: array for name, array in arrays.items() if name not in fresh}
-            return mismatch(self.op, inputs, constants.blocks, got, tolerance=tolerance)
+            inputs |= {self.op.w.name: constants.blocks} if self.op.format else {}
+            return mismatch(self.op, inputs, got, tolerance=tolerance)
 
     def seconds(self, choice: Choice | None) -> float:
         return self.device.time_calls([self._bound(choice, {})])
@@ -148,7 +146,7 @@ class LayerTask(Task):
 
     def __str__(self) -> str:
         name, shape = self.case.name, self.case.shape
-        return f"{self.case.op.kind} {name if name.isprintable() else ascii(name)} M={shape.m},N={shape.n},K={shape.k}"
+        return f"{self.case.op.name} {name if name.isprintable() else ascii(name)} M={shape.m},N={shape.n},K={shape.k}"
 
 
 def layer_tasks(runs: Iterable[ModelRun]) -> list[Task]:

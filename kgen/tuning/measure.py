@@ -5,7 +5,6 @@ from typing import NamedTuple
 
 from kgen.errors import TargetError
 from kgen.ir.problem import Choice
-from kgen.tuning.shapes import shown
 from kgen.tuning.workbench import Workbench
 
 
@@ -22,7 +21,7 @@ def checked_error(bench: Workbench) -> float:
     choice = _choice(bench)
     outputs = bench.run(choice)
     if fault := bench.fault(outputs):
-        where = f"{bench.op.name} at {shown(bench.op, bench.shape)} on {bench.layer.target} ({choice})"
+        where = f"{bench.op.name} at {bench.shape} on {bench.layer.target} ({choice})"
         raise TargetError(f"{where} does not agree with the reference: {fault}")
     return bench.error(outputs)
 

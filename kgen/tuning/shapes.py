@@ -1,63 +1,123 @@
-"""Shapes as users write them, and the ones that stand in when they name none."""
+"""Shapes as users write them: sizes by the spec's own axis names, and attributes. What they leave out is usual."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, NamedTuple
 
 from kgen.errors import KgenError
-from kgen.ir.op import Op
-from kgen.ir.problem import MatrixShape
+from kgen.ir.attributes import attribute_names
+from kgen.ir.axes import axis_names, matrix_form, roles
+from kgen.ir.op import REST, Op
 from kgen.ir.shapes import MAX_SIZE
 from kgen.runtime.records import LAST_BUCKET, bucket
-from kgen.tuning.nests import NestShape
+from kgen.spec.document import suggest
 
+BATCH = "BATCH"  # stands for `...`
 USUAL_ROWS = (1, 16, 512)  # decoding, a batch of decodes, and a prompt
 USUAL_WIDTH = 4096
 
-_AXES = {"matmul": "MNK", "dequantize": "NK", "elementwise": "MN"}
+_SIDES = {1: 1024, 2: 56, 3: 16}  # by the number of spatial axes
 
 
-def parse_sizes(text: str) -> dict[str, int]:
-    """From "M=1,N=4096,K=4096", or "1x4096x4096". An axis may be left out of the first form."""
-    spelled = text.strip().upper()
-    if whole := re.fullmatch(r"(\d+)\s*[X,\xd7]\s*(\d+)\s*[X,\xd7]\s*(\d+)", spelled):
-        spelled = "M={},N={},K={}".format(*whole.groups())
-    words = re.findall(r"[^,\s]+", re.sub(r"\s*=\s*", "=", spelled)) or [""]
-    items = [re.fullmatch(r"([MNK])=([0-9]{1,10})", word) for word in words]
-    sizes = {item[1]: int(item[2]) for item in items if item}
-    if len(sizes) != len(items) or not all(0 < size <= MAX_SIZE for size in sizes.values()):
-        raise KgenError(f"cannot read the shape {text!r}. Give each axis once, from 1 up, as in M=1,N=4096,K=4096")
-    return sizes
+class OpShape(NamedTuple):
+    sizes: tuple[tuple[str, int], ...]
+    attributes: tuple[tuple[str, Any], ...] = ()
+
+    @property
+    def axis_sizes(self) -> dict[str, Any]:
+        """As `sample_inputs` takes them."""
+        return {axis: (size,) if axis == REST else size for axis, size in self.sizes}
+
+    @property
+    def m(self) -> int:
+        return dict(self.sizes).get("M", 1)
+
+    def with_rows(self, m: int) -> "OpShape":
+        return self._replace(sizes=tuple((axis, m if axis == "M" else size) for axis, size in self.sizes))
+
+    def __str__(self) -> str:
+        return ",".join(f"{BATCH if key == REST else key}={value}" for key, value in (*self.sizes, *self.attributes))
+
+
+def parse_settings(text: str) -> dict[str, int | str]:
+    """From "H=56,W=56,stride=2", or from "1x4096x4096", which is M, N and K."""
+    written = re.sub(r"\s*=\s*", "=", text.strip())
+    if whole := re.fullmatch(r"(\d+)\s*[xX,\xd7]\s*(\d+)\s*[xX,\xd7]\s*(\d+)", written):
+        written = "M={},N={},K={}".format(*whole.groups())
+    items = [re.fullmatch(r"(\w+)=(-?[0-9]{1,10}|[a-z_]+)", word) for word in re.findall(r"[^,\s]+", written) or [""]]
+    settings = {item[1]: item[2] if item[2][-1].isalpha() else int(item[2]) for item in items if item}
+    if len(settings) != len(items):
+        raise KgenError(f"cannot read the shape {text!r}. Give each axis once, as in M=1,N=4096,K=4096")
+    return settings
 
 
 def each_bucket(texts: Iterable[str]) -> list[str]:
-    """With a range such as "M=1..512" spelled out: one shape for each bucket of M that it touches."""
-    spelled = []
+    """With a range such as "M=1..512" expanded: one shape for each bucket of M that it touches."""
+    expanded = []
     for text in texts:
         if not (span := re.search(r"(?i)\bM\s*=\s*([0-9]{1,10})\s*\.\.\s*([0-9]{1,10})", text)):
-            spelled.append(text)
+            expanded.append(text)
             continue
         low, high = int(span[1]), int(span[2])
         if not 0 < low <= high:
             raise KgenError(f"cannot read the shape {text!r}. A range of M goes up from 1 or more, as in M=1..512")
         ends = (1 << power for power in range(LAST_BUCKET.bit_length()))
         rows = [min(max(end, low), high) for end in ends if bucket(low) <= end <= bucket(high)]
-        spelled += [f"{text[: span.start()]}M={m}{text[span.end() :]}" for m in rows]
-    return spelled
+        expanded += [f"{text[: span.start()]}M={m}{text[span.end() :]}" for m in rows]
+    return expanded
 
 
-def shapes_for(op: Op, given: list[dict[str, int]]) -> list[MatrixShape]:
-    """The op's shapes for these sizes. An axis that is not given takes its usual sizes; one that the op lacks is 1."""
-    block = op.format.weights if op.format else 1
-    shapes = []
-    for sizes in given or [{}]:
-        for rows in USUAL_ROWS:
-            full = {"M": rows, "N": USUAL_WIDTH, "K": -(-USUAL_WIDTH // block) * block} | sizes
-            shapes.append(MatrixShape(*(full[axis] if axis in _AXES[op.yaml_kind] else 1 for axis in "MNK")))
-    return list(dict.fromkeys(shapes))
+def shapes_for(op: Op, given: Sequence[Mapping[str, int | str]]) -> list[OpShape]:
+    """The op's shapes for these settings. M, N and K may be meant for other ops of a command."""
+    return list(dict.fromkeys(_changed(op, usual, settings) for settings in given or [{}] for usual in _usual(op)))
 
 
-def shown(op: Op, shape: MatrixShape | NestShape) -> str:
-    """With only the axes that the op has."""
-    if isinstance(shape, NestShape):
-        return str(shape)
-    return ",".join(f"{axis}={size}" for axis, size in zip("MNK", shape, strict=True) if axis in _AXES[op.yaml_kind])
+def shape_for(op: Op, shape: OpShape | tuple[int, int, int] | str) -> OpShape:
+    """From a text as `--shape` takes it, or from (M, N, K)."""
+    if isinstance(shape, OpShape):
+        return shape
+    return shapes_for(op, [parse_settings(shape) if isinstance(shape, str) else dict(zip("MNK", shape, strict=True))])[
+        0
+    ]
+
+
+def _usual(op: Op) -> list[OpShape]:
+    """For matrices, those of a language model. Otherwise that of a layer of a ResNet, or of a small transformer."""
+    role, sizes = roles(op), dict.fromkeys(axis_names(op), 8)
+    attributes: tuple[tuple[str, int], ...] = ()
+    is_matrix = set(sizes) <= set("MNK") and matrix_form(op) is not None
+    if is_matrix:
+        sizes = {axis: USUAL_WIDTH for axis in "MNK" if axis in sizes}
+    elif role.spatial:
+        sizes |= dict.fromkeys(sizes, 64) | dict.fromkeys(role.spatial, _SIDES[len(role.spatial)])
+        sizes |= dict.fromkeys(role.taps, 3) | {role.images or "": 1}
+        attributes = (*((("window", 3), ("stride", 2)) if op.kind == "pool" else ()), ("padding", 1))
+    else:
+        wide = (
+            [role.m, role.n, *role.summed[-1:]] if op.is_gemm else (op.output if op.kind == "map" else op.x).layout[-2:]
+        )
+        sizes |= {axis: 256 if len(sizes) > 1 else 2**18 for axis in wide if axis}
+    for tensor in op.inputs:
+        if tensor.format:
+            sizes[tensor.layout[-1]] += -sizes[tensor.layout[-1]] % tensor.format.weights
+    shape = OpShape(tuple(sizes.items()), attributes)
+    return [shape.with_rows(m) for m in USUAL_ROWS] if is_matrix else [shape]
+
+
+def _changed(op: Op, usual: OpShape, settings: Mapping[str, int | str]) -> OpShape:
+    sizes, attributes, seen = dict(usual.sizes), dict(usual.attributes), set()
+    axes = {BATCH if axis == REST else axis: axis for axis in sizes}
+    for key, value in settings.items():
+        axis = axes.get(key) or axes.get(key.upper())
+        if axis or key.upper() in ("M", "N", "K"):
+            if not (isinstance(value, int) and 0 < value <= MAX_SIZE) or (axis and axis in seen):
+                text = ",".join(f"{name}={setting}" for name, setting in settings.items())
+                raise KgenError(f"cannot read the shape {text!r}. Give {key} once, from 1 to {MAX_SIZE}")
+            sizes |= {axis: value} if axis else {}
+            seen.add(axis)
+        elif key.lower() in attribute_names(op):
+            attributes[key.lower()] = value
+        else:
+            hint = suggest(key, [*axes, *attribute_names(op)])
+            raise KgenError(f"{op.name} has no axis or attribute {key!r}. {hint}")
+    return OpShape(tuple(sizes.items()), tuple(attributes.items()))

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple, Self
 from kgen.errors import KgenError, TargetError
 from kgen.ir.problem import Choice, MatrixShape, Problem
 from kgen.tuning.cases import Case
-from kgen.tuning.shapes import shown
+from kgen.tuning.shapes import OpShape
 from kgen.tuning.workbench import Workbench
 
 _PATIENCE = 120.0  # seconds for a compile, and for a run while none has shown how long one takes
@@ -33,12 +33,12 @@ class Task:
     dtype: str | None
 
     @staticmethod
-    def of(case: Case, shape: Any, target: str | None, dtype: str | None) -> "Task":
+    def of(case: Case, shape: OpShape, target: str | None, dtype: str | None) -> "Task":
         first = dict(list(case.matrices.items())[:1])
         return Task(replace(case, shapes=[shape], matrices=first), target, dtype)
 
     def __str__(self) -> str:
-        return f"{self.case.op.name} {shown(self.case.op, self.case.shapes[0])}"
+        return f"{self.case.op.name} {self.case.shapes[0]}"
 
     @property
     def label(self) -> str:

@@ -11,34 +11,45 @@ from typing import Any
 import numpy as np
 
 from kgen.errors import TensorError
-from kgen.ir.op import Op
-from kgen.ir.problem import Choice, MatrixShape
+from kgen.ir.attributes import Attributes, read_attributes
+from kgen.ir.axes import matrix_form
+from kgen.ir.binding import output_shapes
+from kgen.ir.op import REST, Op
+from kgen.ir.problem import Choice
 from kgen.ops.schema import dtype_named
+from kgen.reference.cases import Inputs
 from kgen.reference.compare import mismatch, poisoned, relative_error
-from kgen.reference.ops import Arrays, MatrixCase
-from kgen.reference.samples import sample_inputs
+from kgen.reference.evaluate import Arrays
+from kgen.reference.samples import sample_inputs, sample_shape
 from kgen.runtime import Prepared, dispatch, prepare
-from kgen.runtime.checks import check_sizes, is_transposed
 from kgen.runtime.timer import Timer
 from kgen.spec.dtypes import DType
 from kgen.spec.format import Blocks
+from kgen.spec.format_layout import BLOCKS
 from kgen.tuning import clock
+from kgen.tuning.shapes import OpShape, shape_for
 
 _FEW_ROWS = 16  # up to here a layer's time is that of fetching its weights, which a model does not find in cache
 _SMALL_BYTES = 1 << 20  # a model of layers this small does fit in cache
 _MOST_COLD_BYTES = 256 << 20
+_CHECKING_BYTES = 48  # that the reference may hold for each element of an op that it cannot cut into tiles
 
 
-def as_given(op: Op, arrays: Arrays, blocks: Arrays) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
+def constant_names(op: Op) -> set[str]:
+    """What a model's layer knows beforehand: all but x, indices, and what has `...`, rows or the output's rank."""
+    weights = op.w if op.is_decode or (op.is_gemm and REST not in op.w.layout) else None
+    varying = [t for t in op.inputs if t is op.x or t.indexes or t.follows_x or REST in t.layout]
+    varying += [t for t in op.extras if len(t.layout) == len(op.output.layout)]
+    tables = [t for t in op.inputs if op.index and op.index.indexes in t.layout and not (t.choices or t.follows_x)]
+    names = {tensor.name for tensor in varying if tensor is not weights and tensor not in tables}
+    slots = (*op.input_slots, *(tensor.slot for tensor in op.formatted))
+    return {slot.name for slot in slots if op.rows not in slot.layout} - names
+
+
+def as_given(op: Op, arrays: Inputs) -> tuple[dict[str, Any], dict[str, Any]]:
     """The reference's inputs as a caller gives them: those for `prepare`, and those for each call."""
-    constants: dict[str, Any] = {op.w.name: blocks} if op.format else {}
-    tensors: dict[str, np.ndarray] = {}
-    swapped = {tensor.name for tensor in op.inputs if is_transposed(op, tensor.name)}
-    followers = {tensor.name for tensor in op.inputs if tensor.follows_x}
-    for slot in op.input_slots:
-        array = arrays[slot.name].T.copy() if slot.name in swapped else arrays[slot.name]
-        (tensors if "M" in slot.layout or slot.name in followers else constants)[slot.name] = array
-    return constants, tensors
+    names = constant_names(op)
+    return {name: a for name, a in arrays.items() if name in names}, {n: a for n, a in arrays.items() if n not in names}
 
 
 def bound_call(layer: Prepared, tensors: Mapping[str, Any], device: Timer) -> Callable[..., Any]:
@@ -56,29 +67,40 @@ class Workbench:
     def __init__(
         self,
         op: Op,
-        shape: MatrixShape,
+        shape: OpShape | tuple[int, int, int],
         target: str | None = None,
         x_dtype: DType | None = None,
         blocks: Blocks | None = None,
     ) -> None:
         self.op = op.with_x_dtype(x_dtype) if x_dtype in op.x.choices and x_dtype else op
-        self.shape: Any = shape  # a NestShape in a NestWorkbench
+        self.shape = shape = shape_for(op, shape)
+        self.attributes = read_attributes(op, dict(shape.attributes))
+        _check_size(self.op, shape, self.attributes)
         with clock.quiet_blas():
-            self.arrays, self.blocks = sample_inputs(self.op, shape, blocks=blocks)
-        self._prepare = partial(prepare, op, as_given(self.op, self.arrays, self.blocks)[0], target=target)
+            self.arrays = sample_inputs(self.op, shape.axis_sizes, self.attributes, blocks=blocks)
+        constants = as_given(self.op, self.arrays)[0]
+        self._prepare = partial(prepare, op, constants, target=target, **dict(shape.attributes))
         self.layer = self._prepare()
         self._layers = [self.layer]
         self.device = self.layer.backend.timer
         self.tensors = self._tensors()
 
     def _tensors(self) -> dict[str, Any]:
-        return {name: self.device.put(array) for name, array in as_given(self.op, self.arrays, self.blocks)[1].items()}
+        """A format of several arrays is made canonical on the host, so it stays there."""
+        tensors = as_given(self.op, self.arrays)[1]
+        for tensor in (tensor for tensor in self.op.formatted if tensor.name in tensors):
+            if tensor.format and tensor.format.parts[0].name == BLOCKS and len(tensors[tensor.name]) == 1:
+                [tensors[tensor.name]] = tensors[tensor.name].values()
+        return {name: array if isinstance(array, dict) else self.device.put(array) for name, array in tensors.items()}
 
     def with_rows(self, m: int) -> "Workbench":
         """For the first `m` rows, with the same packed weights."""
         bench = copy.copy(self)
-        bench.shape = self.shape._replace(m=m)
-        bench.arrays = dict(MatrixCase(self.op, self.arrays, self.blocks).cut(slice(m), slice(None)).arrays)
+        bench.shape = self.shape.with_rows(m)
+        slots = [slot for slot in self.op.input_slots if "M" in slot.layout]
+        bench.arrays = self.arrays | {
+            s.name: self.arrays[s.name].take(np.arange(m), s.layout.index("M")) for s in slots
+        }
         bench.tensors = bench._tensors()
         return bench
 
@@ -123,11 +145,11 @@ class Workbench:
     def fault(self, outputs: Arrays) -> str | None:
         """What is wrong with the outputs of `run`, or None."""
         with clock.quiet_blas():
-            return mismatch(self.op, self.arrays, self.blocks, outputs, tolerance=self.tolerance)
+            return mismatch(self.op, self.arrays, outputs, self.attributes, tolerance=self.tolerance)
 
     def error(self, outputs: Arrays) -> float:
         with clock.quiet_blas():
-            return relative_error(self.op, self.arrays, self.blocks, outputs[self.op.output.name])
+            return relative_error(self.op, self.arrays, outputs, self.attributes)
 
     def seconds(self, choice: Choice) -> float:
         layers = [layer.pinned(choice) for layer in self.copies]
@@ -138,17 +160,19 @@ class Workbench:
 
 
 def open_workbenches(
-    op: Op, shapes: Sequence[MatrixShape], target: str | None, dtype: str | None, blocks: Blocks | None = None
+    op: Op,
+    shapes: Sequence[OpShape | tuple[int, int, int]],
+    target: str | None,
+    dtype: str | None,
+    blocks: Blocks | None = None,
 ) -> Iterator[Workbench]:
     """One for each shape. `dtype` names the type of x, for an op that takes several."""
     x_dtype = named_x_type(op, dtype)
-    for _, same_weights in itertools.groupby(shapes, key=lambda shape: shape[1:]):
+    own = [shape_for(op, shape) for shape in shapes]
+    for _, same_weights in itertools.groupby(own, key=lambda shape: shape.with_rows(0) if op.rows == "M" else shape):
         cases = list(same_weights)
-        largest = max(cases)
-        check_sizes(op, *largest)
-        check_memory(op, largest, _needed_bytes(op, largest))
-        bench = Workbench(op, largest, target, x_dtype, blocks)
-        yield from (bench.with_rows(case.m) for case in cases)
+        bench = Workbench(op, max(cases, key=lambda case: case.m), target, x_dtype, blocks)
+        yield from (bench if case == bench.shape else bench.with_rows(case.m) for case in cases)
 
 
 def named_x_type(op: Op, dtype: str | None) -> DType | None:
@@ -159,16 +183,16 @@ def named_x_type(op: Op, dtype: str | None) -> DType | None:
     return x_dtype
 
 
-def _needed_bytes(op: Op, shape: MatrixShape) -> float:
-    sizes = dict(zip("MNK", shape, strict=True))
+def _check_size(op: Op, shape: OpShape, attributes: Attributes) -> None:
+    """The system grants more memory than it has, and then kills the process that uses it."""
+    shapes = {tensor.name: sample_shape(op, tensor, tensor.slot, shape.axis_sizes, attributes) for tensor in op.inputs}
+    shapes |= output_shapes(op, shapes, attributes)
+    if 0 in shapes[op.output.name]:
+        raise TensorError(f"{op.name} has an empty output at {shape}")
     needed = 0.0
-    for tensor in (*op.inputs, op.output):
+    for tensor in op.tensors:
         each = tensor.format.bits_per_weight / 8 if tensor.format else tensor.dtype.size
-        needed += 2 * each * math.prod(sizes[axis] for axis in tensor.layout)  # as given, and as packed or checked
-    return needed
-
-
-def check_memory(op: Op, shape: object, needed: float) -> None:
-    """The system grants more than it has, and then kills the process that uses it."""
+        each = 2 * each if matrix_form(op) else _CHECKING_BYTES  # as given, and as packed or checked
+        needed += each * math.prod(shapes[tensor.name])
     if needed > (memory := os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")):
         raise TensorError(f"{op.name} at {shape} needs {needed / 2**30:,.0f} GiB; there are {memory / 2**30:,.0f}")

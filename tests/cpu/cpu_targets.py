@@ -95,15 +95,15 @@ def run_guarded(layer, tensors):
     return outputs
 
 
-def check_inputs(op, isa, arrays, blocks=None, late=()):
+def check_inputs(op, isa, arrays, late=()):
     """Holds the op against the reference, and returns its output. `late` names constants that the call gives."""
-    constants, tensors = as_given(op, arrays, blocks or {})
+    constants, tensors = as_given(op, arrays)
     tensors |= {name: constants.pop(name) for name in late}
     outputs = run_guarded(prepared(op, constants, isa), tensors)
-    fault = mismatch(op, arrays, blocks, outputs)
+    fault = mismatch(op, arrays, outputs)
     assert fault is None, fault
     return outputs[op.output.name]
 
 
 def check(op, isa, shape, seed=0, extreme=False, late=()):
-    return check_inputs(op, isa, *sample_inputs(op, shape, seed, extreme), late)
+    return check_inputs(op, isa, sample_inputs(op, shape, seed=seed, extreme=extreme), late)

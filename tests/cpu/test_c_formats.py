@@ -102,36 +102,36 @@ def test_fp8(isa):
 @pytest.mark.parametrize("name", ["linear_q4_0", "linear_q4_0_a8"])
 def test_zeros_subnormals_and_values_past_f16(isa, name):
     op = load_op(name)
-    arrays, blocks = sample_inputs(op, (7, 5, 64))
-    (w,) = blocks.values()
+    arrays = sample_inputs(op, (7, 5, 64))
+    (w,) = arrays["w"].values()
     w[0], w[1, :2], w[1, 18:20] = 0, (1, 0), (3, 0)  # an all-zero row, and subnormal scales
     x = arrays["x"]
     x[0], x[1], x[2], x[3, 5] = 0, 2048, 1e30, 1e6
     x[4] *= np.float32(1e-42)
     for rows in (x, *x[:, None]):
-        y = check_inputs(op, isa, {"x": rows}, blocks)
+        y = check_inputs(op, isa, arrays | {"x": rows})
         assert np.isfinite(y).all() and not y[:, 0].any()
 
 
 @on_every_isa
 def test_activations_that_are_not_finite_spoil_their_own_row_alone(isa):
     op = load_op("linear_q4_0_a8")
-    arrays, blocks = sample_inputs(op, (7, 5, 64))
+    arrays = sample_inputs(op, (7, 5, 64))
     arrays["x"][1, 3], arrays["x"][4, 40] = np.nan, -np.inf
-    assert np.isnan(check_inputs(op, isa, arrays, blocks)).any(axis=1).tolist() == [0, 1, 0, 0, 1, 0, 0]
+    assert np.isnan(check_inputs(op, isa, arrays)).any(axis=1).tolist() == [0, 1, 0, 0, 1, 0, 0]
 
 
 @on_every_isa
 def test_the_largest_bytes_by_the_largest_activations(isa):
     for name in ("q4_k", "q3_k", "q8_0"):
         op = load_op(f"linear_{name}_a8")
-        arrays, blocks = sample_inputs(op, (7, 4, 256))
+        arrays = sample_inputs(op, (7, 4, 256))
         arrays["x"][:] = np.array([[1], [-1]] * 4)[:7]
         for field in op.format.fields:
             if not field.is_float and field.start % 8 == 0:
-                data = op.format.region(field, blocks)
+                data = op.format.region(field, arrays["w"])
                 data[..., np.unique(field.positions // 8)] = np.array([0xFF, 0x7F, 0x80, 0])[:, None, None]
-        check_inputs(op, isa, arrays, blocks)
+        check_inputs(op, isa, arrays)
 
 
 def test_every_power_of_two_scale():
@@ -146,9 +146,9 @@ def test_every_power_of_two_scale():
 def test_a_code_that_is_nan(tmp_path):
     decode, linear, _ = ops_for(written(tmp_path, "weights: 32\nlayout: [d: f16, q: 'e4m3[32]']\nvalue: d * q"))
     blocks = random_blocks(decode.format, 3, 64, np.random.default_rng(0))
-    check_inputs(linear, RUNNABLE[0], {"x": np.ones((1, 64), np.float32)}, blocks)
+    check_inputs(linear, RUNNABLE[0], {"x": np.ones((1, 64), np.float32), "w": blocks})
     next(iter(blocks.values()))[2, 9] = 0x7F
-    assert np.isnan(check_inputs(decode, RUNNABLE[0], {}, blocks)).sum() == 1
+    assert np.isnan(check_inputs(decode, RUNNABLE[0], {"w": blocks})).sum() == 1
     with pytest.raises(KgenError, match="NaN"):
         prepare(linear, {"w": blocks})
 
@@ -170,7 +170,7 @@ def test_every_byte_of_trits():
     blocks, op = {read_format("tq1_0").parts[0].key: w.reshape(128, -1)}, load_op("linear_tq1_0_a8")
     x = np.random.default_rng(0).integers(-127, 128, (1, 512)).astype(np.float32)
     x[:, ::256] = 127  # so that quantizing changes nothing, and every sum is exact
-    assert np.array_equal(check_inputs(op, RUNNABLE[0], {"x": x}, blocks), x @ dequantize(op.format, blocks).T)
+    assert np.array_equal(check_inputs(op, RUNNABLE[0], {"x": x, "w": blocks}), x @ dequantize(op.format, blocks).T)
 
 
 DIGITS = {

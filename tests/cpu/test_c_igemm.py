@@ -16,7 +16,7 @@ from kgen.emitters.c.igemm_method import SLIDES
 from kgen.emitters.c.isa import ISAS
 from kgen.ir.attributes import read_attributes
 from kgen.ops.library import load_op
-from kgen.reference.nest_samples import sample_nest
+from kgen.reference.samples import sample_inputs
 from kgen.runtime import dispatch, prepare
 from kgen.runtime.c import native
 from kgen.toolchain import cc
@@ -146,7 +146,7 @@ def test_far_apart_taps_take_no_more_room_than_they_read():
     attributes = {"dilation": 2**19, "stride": 2**18, "padding": 2**20}
     case = Case("far", load_op("conv2d_w8a8"), sizes(B=1, H=3, W=3, C=3, O=4, KH=3, KW=3), attributes)
     check(case, "c")
-    arrays = sample_nest(case.op, case.sizes, read_attributes(case.op, attributes))
+    arrays = sample_inputs(case.op, case.sizes, read_attributes(case.op, attributes))
     x = arrays.pop("x")
     assert prepare(case.op, arrays, target="c", **attributes).workspace_bytes({"x": x}) < 1 << 20
 

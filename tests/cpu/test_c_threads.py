@@ -26,9 +26,9 @@ linux_only = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 
 def problem(name, shape):
     op = load_op(name)
-    arrays, blocks = sample_inputs(op, shape)
-    constants, tensors = as_given(op, arrays, blocks)
-    return lambda: prepare(op, constants), tensors, lambda got: mismatch(op, arrays, blocks, got)
+    arrays = sample_inputs(op, shape)
+    constants, tensors = as_given(op, arrays)
+    return lambda: prepare(op, constants), tensors, lambda got: mismatch(op, arrays, got)
 
 
 def run_script(body, threads="4"):
@@ -70,12 +70,12 @@ def test_many_rows_are_loaded_in_mc_blocks(monkeypatch):
 def test_a_spec_narrows_the_launch():
     op = load_op("linear_w8a8")
     launch = (("c", "block_m", (20,)), ("c", "block_k", (50, 64)), ("c", "threads", (1,)))
-    arrays, _ = sample_inputs(op, (50, 64, 200))
-    constants, tensors = as_given(op, arrays, {})
+    arrays = sample_inputs(op, (50, 64, 200))
+    constants, tensors = as_given(op, arrays)
     layer = prepare(dataclasses.replace(op, launch=launch), constants)
     choices = layer.candidates(tensors)
     assert {(c["block_m"], c["block_k"], c["threads"]) for c in choices} == {(20, 50, 1), (20, 64, 1)}
-    assert mismatch(op, arrays, None, run_guarded(layer, tensors)) is None
+    assert mismatch(op, arrays, run_guarded(layer, tensors)) is None
 
 
 def test_calls_from_many_threads(monkeypatch):

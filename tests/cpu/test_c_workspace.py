@@ -10,7 +10,7 @@ from kgen.emitters.c.records import Job
 from kgen.errors import TensorError
 from kgen.ir.attributes import read_attributes
 from kgen.ops.library import load_op
-from kgen.reference.nest_samples import sample_nest
+from kgen.reference.samples import sample_inputs
 from kgen.runtime import prepare
 from kgen.toolchain.binaries import binary
 
@@ -28,7 +28,7 @@ def query(job):
 
 def convolution(**sizes):
     op, attributes = load_op("conv2d_w8a8"), {"padding": 1, "groups": sizes.pop("groups", 1)}
-    arrays = sample_nest(op, {"KH": 3, "KW": 3} | sizes, read_attributes(op, attributes), 0, False)
+    arrays = sample_inputs(op, {"KH": 3, "KW": 3} | sizes, read_attributes(op, attributes), 0, False)
     x = arrays.pop("x")
     return prepare(op, arrays, target="c", **attributes), x
 

@@ -30,13 +30,13 @@ def on(arch, *values):
 
 class Case:
     def __init__(self, op, shape, dtype=None, extreme=False, seed=0, edit=None, at_call=()):
-        """`edit` changes the sampled arrays and blocks. `at_call` names constants to withhold from `prepare`."""
+        """`edit` changes the sampled arrays. `at_call` names constants to withhold from `prepare`."""
         self.spec = op if isinstance(op, Op) else load_op(op)
         self.op = self.spec.with_x_dtype(DTYPES[dtype]) if dtype else self.spec
-        self.arrays, self.blocks = sample_inputs(self.op, shape, seed, extreme)
+        self.arrays = sample_inputs(self.op, shape, seed=seed, extreme=extreme)
         if edit:
-            edit(self.arrays, self.blocks)
-        self.constants, self.host_tensors = as_given(self.op, self.arrays, self.blocks)
+            edit(self.arrays)
+        self.constants, self.host_tensors = as_given(self.op, self.arrays)
         self.host_tensors |= {name: self.constants.pop(name) for name in at_call}
         self.layer = prepare(self.spec, self.constants, target="cuda")
         self.tensors = {name: to_device(array) for name, array in self.host_tensors.items()}
@@ -72,7 +72,7 @@ class Case:
 
     def fault(self, got, tolerance=None):
         tolerance = self.layer.backend.tolerance(self.layer.layers[0], self.op) if tolerance is None else tolerance
-        return mismatch(self.op, self.arrays, self.blocks, got, tolerance=tolerance)
+        return mismatch(self.op, self.arrays, got, tolerance=tolerance)
 
     def check(self, choice=None, tolerance=None):
         got = self.run(choice)

@@ -25,7 +25,7 @@ def test_shipped_elementwise_op(name):
     "grid", [*(f"rounding: {rounding}" for rounding in typing.get_args(Rounding)), "range: [-100, 127]"]
 )
 def test_ties_and_special_values_on_each_grid(grid):
-    def hard_values(arrays, blocks):
+    def hard_values(arrays):
         arrays["y_scale"] = scale = np.array(0.3, np.float32)
         ties = (np.arange(-140, 140, 0.5) * scale).astype(np.float32)
         special = np.array([np.nan, np.inf, -np.inf, 1e-45, -1e-45, 3e38, -3e38, -0.0], np.float32)
@@ -38,7 +38,7 @@ def test_ties_and_special_values_on_each_grid(grid):
 
 @pytest.mark.parametrize("scale", [1e-42, 1e-30, -0.01, 1e30, 3e38])
 def test_scales_of_any_size(scale):
-    def rescale(arrays, blocks):
+    def rescale(arrays):
         arrays["y_scale"] = np.array(scale, np.float32)
         with np.errstate(over="ignore"):
             arrays["x"] = (arrays["x"] * 60 * np.float64(scale)).astype(np.float32)
@@ -81,7 +81,7 @@ def test_grids_and_bias_may_come_with_the_call():
 
 
 def test_a_bias_never_wraps():
-    def huge_bias(arrays, blocks):
+    def huge_bias(arrays):
         arrays["bias"][::2], arrays["bias"][1::2] = 2**31 - 1, -(2**31)
         arrays["y_scale"] *= 1e4
 

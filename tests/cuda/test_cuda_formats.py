@@ -43,7 +43,7 @@ def test_random_format(seed, tmp_path):
 @pytest.mark.parametrize("name", ["q4_0", "q8_0", "q4_k", "q6_k", "mxfp4", "int4_g128"])
 def test_weights_stay_packed(name):
     case = Case(f"dequantize_{name}", (1, 64, 2048))
-    assert case.layer.packed_bytes <= 1.03 * sum(array.nbytes for array in case.blocks.values())
+    assert case.layer.packed_bytes <= 1.03 * sum(array.nbytes for array in case.arrays["w"].values())
     assert case.layer.packed_bytes >= slab_layout(normal_form(case.op.format)).packed_bytes(64, 2048)
 
 
@@ -58,7 +58,7 @@ def test_f32_activations_keep_their_precision():
 @pytest.mark.parametrize("name", ["linear_q4_k", "linear_q4_k_a8"])
 @pytest.mark.parametrize("size", [0.0, 1e-30, 1e9, 1e30])
 def test_activations_of_any_size_give_finite_sums(name, size):
-    def resize(arrays, blocks):
+    def resize(arrays):
         arrays["x"] *= np.float32(size)
 
     assert np.isfinite(Case(name, (2, 20, 512), "f32", edit=resize).check()).all()
@@ -66,8 +66,8 @@ def test_activations_of_any_size_give_finite_sums(name, size):
 
 @pytest.mark.parametrize("bits", [0x0000, 0x0001, 0x83FF, 0x7BFF])
 def test_zero_subnormal_and_largest_scales(bits):
-    def set_scales(arrays, blocks):
-        (rows,) = blocks.values()
+    def set_scales(arrays):
+        (rows,) = arrays["w"].values()
         rows.view(np.uint16)[:, ::9] = bits
         if "x" in arrays:
             arrays["x"] *= np.float16(1e-3 if bits == 0x7BFF else 1e3)
@@ -78,15 +78,15 @@ def test_zero_subnormal_and_largest_scales(bits):
 
 @pytest.mark.parametrize("exponent", [0, 1, 254, 255])
 def test_the_ends_of_a_power_of_two_scale(exponent):
-    def set_scales(arrays, blocks):
-        (rows,) = blocks.values()
+    def set_scales(arrays):
+        (rows,) = arrays["w"].values()
         rows[:, ::17] = exponent
 
     Case("dequantize_mxfp4", (1, 16, 64), edit=set_scales).check()
 
 
 def test_a_row_of_nan_stays_in_its_row():
-    def spoil(arrays, blocks):
+    def spoil(arrays):
         arrays["x"][1, 7] = np.nan
 
     for name in ("linear_q4_0", "linear_q4_0_a8"):

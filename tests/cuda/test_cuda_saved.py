@@ -12,7 +12,7 @@ from small_models import stacked_rows
 import kgen
 from kgen.ir.attributes import read_attributes
 from kgen.ops.library import load_op
-from kgen.reference.nest_samples import sample_nest
+from kgen.reference.samples import sample_inputs
 from kgen.runtime import dispatch, load, prepare, save
 from kgen.runtime.cuda import backend
 from kgen.spec.dtypes import F32
@@ -22,7 +22,7 @@ from kgen.spec.dtypes import F32
 def test_packed_weights_are_uploaded_as_they_are(name, tmp_path, monkeypatch):
     op, path = load_op(name), tmp_path / "layer.kgen"
     if not op.yaml_kind:
-        constants = sample_nest(op, dict(B=1, H=2, W=2, C=8, O=8, KH=1, KW=1), read_attributes(op, {}), 0, False)
+        constants = sample_inputs(op, dict(B=1, H=2, W=2, C=8, O=8, KH=1, KW=1), read_attributes(op, {}), 0, False)
         tensors = {"x": constants.pop("x")}
     else:
         sample = Sample(name, (1, 20, 64))

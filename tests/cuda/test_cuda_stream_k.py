@@ -45,7 +45,7 @@ def test_tiles_lose_little_more_than_the_outputs_rounding(model, index, shape):
     model(sm_count=14)
     name, dtype = (("q4_1", "bf16"), ("int4_g128", "f16"), ("q4_k", "bf16"), ("nf4", "f16"))[index % 4]
     case = Case(f"linear_{name}", (shape[0] + 3, shape[1] + 21, 256 * 4 + 128 * (name != "q4_k")), dtype)
-    exact = case.arrays["x"].astype(np.float64) @ dequantize(case.op.format, case.blocks).T
+    exact = case.arrays["x"].astype(np.float64) @ dequantize(case.op.format, case.arrays["w"]).T
     rounding = np.linalg.norm(exact.astype(case.op.x.dtype.numpy) - exact)
     for choice, (order, delivery) in zip(itertools.cycle(choices(case, shape)), SCHEDULES):
         model(order=order, delivery=delivery)

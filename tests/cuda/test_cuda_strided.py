@@ -20,7 +20,7 @@ from kgen.ir.binding import bind
 from kgen.ir.problem import Choice, Strided
 from kgen.ops.library import load_op
 from kgen.reference.compare import poisoned
-from kgen.reference.nest_samples import sample_nest
+from kgen.reference.samples import sample_inputs
 from kgen.runtime import dispatch, prepare
 from kgen.runtime.cuda import probe, strided_probe
 from kgen.runtime.cuda.timing import to_device, to_host
@@ -55,7 +55,7 @@ def under_every_schedule(model, case, choices, **how):
 def dense_calls(case):
     """On sm_90a, with constant weights."""
     op, attributes = case.op, read_attributes(case.op, case.attributes)
-    tensors = {name: Strided.dense(array.shape) for name, array in sample_nest(op, case.sizes, attributes).items()}
+    tensors = {name: Strided.dense(array.shape) for name, array in sample_inputs(op, case.sizes, attributes).items()}
     problems = bind(op, tensors, attributes, frozenset([op.w.name] if op.is_gemm else []))
     return [StridedCall(op, problem, usual_machine("sm_90a"), op.is_gemm) for problem in problems]
 
@@ -258,7 +258,7 @@ def test_launches_count_in_32_bits():
 
 def conv_layer(batch):
     attributes = {"padding": 1}
-    arrays = sample_nest(CONV, image(6, 32, 32, b=batch), read_attributes(CONV, attributes))
+    arrays = sample_inputs(CONV, image(6, 32, 32, b=batch), read_attributes(CONV, attributes))
     x = arrays.pop("x")
     return (
         prepare(CONV, arrays, target="cuda", **attributes),

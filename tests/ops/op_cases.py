@@ -10,12 +10,12 @@ from kgen.ir.attributes import read_attributes
 from kgen.ir.op import Op
 from kgen.ops.library import load_op
 from kgen.ops.reader import make_op
-from kgen.reference.compare import nest_mismatch, poisoned
-from kgen.reference.nest_samples import sample_nest
+from kgen.reference.compare import mismatch, poisoned
+from kgen.reference.samples import sample_inputs
 from kgen.runtime import dispatch, prepare
 from kgen.runtime.tensors import DeviceArray
 from kgen.runtime.views import spanned
-from kgen.tuning.nest_workbench import constant_names
+from kgen.tuning.workbench import constant_names
 
 ROUNDINGS = ("half_even", "half_away", "half_toward_zero", "floor", "ceil", "away", "toward_zero")
 
@@ -37,7 +37,7 @@ def nest(kind, y, fusion=None, over=None, transposed=False, arithmetic=None, **i
 class Case:
     name: str
     op: Op
-    sizes: dict  # as `sample_nest` takes them
+    sizes: dict  # as `sample_inputs` takes them
     attributes: dict = field(default_factory=dict)
 
     def __str__(self):
@@ -69,7 +69,7 @@ def check(case, target, *, constants=True, strided=False, extreme=False, every_c
     """`constants` gives a layer's weights and grids to prepare. `strided` scatters every tensor of the call."""
     op, rng = case.op, np.random.default_rng(seed)
     attributes = read_attributes(op, case.attributes)
-    arrays = sample_nest(op, case.sizes, attributes, seed, extreme)
+    arrays = sample_inputs(op, case.sizes, attributes, seed, extreme)
     names = constant_names(op) if constants else set()
     layer = prepare(op, {name: arrays[name] for name in names}, target=target, **case.attributes)
     device, tolerance = layer.backend.timer, layer.backend.tolerance(layer.layers[0], op)
@@ -89,7 +89,7 @@ def check(case, target, *, constants=True, strided=False, extreme=False, every_c
             got[slot.name] = place.within(after).copy()
             place.within(after)[...] = poisoned(blank.shape, blank.dtype)
             assert after.tobytes() == poisoned(after.shape, after.dtype).tobytes(), f"{case} wrote into a gap"
-        fault = nest_mismatch(op, arrays, attributes, got, tolerance=tolerance)
+        fault = mismatch(op, arrays, got, attributes, tolerance=tolerance)
         assert fault is None, f"{case} by {way.choice(tensors)}: {fault}"
 
 

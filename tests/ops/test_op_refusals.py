@@ -9,9 +9,9 @@ from kgen.errors import KgenError, SpecError, TensorError
 from kgen.ir.attributes import read_attributes
 from kgen.ops.library import load_op
 from kgen.packing.products import fold_product
-from kgen.reference.compare import nest_mismatch
-from kgen.reference.evaluate import run_nest
-from kgen.reference.nest_samples import sample_nest
+from kgen.reference.cases import run_reference
+from kgen.reference.compare import mismatch
+from kgen.reference.samples import sample_inputs
 from kgen.runtime import dispatch, prepare
 from kgen.runtime.nest_checks import check_nest_constants
 
@@ -47,7 +47,7 @@ def test_a_bad_spec_is_refused_with_its_reason(kind, y, rest, message):
 
 def conv_constants(name="conv2d_w8a8", **attributes):
     op = load_op(name)
-    arrays = sample_nest(op, SIZES, read_attributes(op, attributes))
+    arrays = sample_inputs(op, SIZES, read_attributes(op, attributes))
     return op, arrays.pop("x"), arrays
 
 
@@ -107,9 +107,9 @@ def test_an_output_may_be_an_input():
 def test_the_judge_finds_one_wrong_element(name, error):
     op, x, constants = conv_constants(name)
     arrays, attributes = constants | {"x": x}, read_attributes(op, {})
-    got = run_nest(op, arrays, attributes)
+    got = run_reference(op, arrays, attributes)
     got["y"].view("u1")[0, 1, 2, 3] ^= error * 2 - 1
-    assert "y[0, 1, 2, 3] is" in nest_mismatch(op, arrays, attributes, got)
+    assert "y[0, 1, 2, 3] is" in mismatch(op, arrays, got, attributes)
 
 
 def test_the_commands_take_a_nests_own_axes():

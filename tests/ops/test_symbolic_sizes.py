@@ -13,8 +13,8 @@ from kgen.ir.dims import assuming, maximum, minimum, shape_of, size_of, symbol
 from kgen.ir.problem import Strided
 from kgen.ir.shapes import pattern_of
 from kgen.ops.library import load_op
-from kgen.reference.nest_samples import sample_shape
-from kgen.tuning.nest_workbench import constant_names
+from kgen.reference.samples import sample_shape
+from kgen.tuning.workbench import constant_names
 
 
 def shapes_at(op, sizes, attributes):

@@ -80,12 +80,12 @@ def three_threads(monkeypatch):
 class Call:
     def __init__(self, library, op, shape, x_type=0, **changed):
         self.library, self.op, self.problem = library, op, Problem(*shape, 3, x_type)
-        arrays, blocks = sample_inputs(op, shape)
-        constants, self.tensors = as_given(op, arrays | changed, blocks)
+        arrays = sample_inputs(op, shape)
+        constants, self.tensors = as_given(op, arrays | changed)
         self.layer = prepare(op, constants, target="c")
         self.arrays = {
             name: np.array(a, order="C")
-            for name, a in (constants | self.tensors | as_stored(op, blocks)).items()
+            for name, a in (constants | self.tensors | as_stored(op, arrays.get(op.w.name))).items()
             if not isinstance(a, dict)
         }
         outputs = self.layer.signature(self.tensors).outputs

@@ -14,7 +14,7 @@ from small_models import stacked_rows
 import kgen
 from kgen.ir.attributes import read_attributes
 from kgen.ops.library import load_op
-from kgen.reference.nest_samples import sample_nest
+from kgen.reference.samples import sample_inputs
 from kgen.runtime import dispatch, prepare
 
 
@@ -53,7 +53,7 @@ def test_a_copy_of_a_layer_that_has_run_outlives_it(name, target):
 
 def test_a_copy_of_a_convolution_keeps_its_attributes():
     op, attributes = load_op("conv2d_w8a8"), {"padding": [(1, 0), (0, 2)], "stride": (2, 1)}
-    arrays = sample_nest(op, dict(B=1, H=6, W=5, C=8, O=20, KH=3, KW=3), read_attributes(op, attributes), 0, False)
+    arrays = sample_inputs(op, dict(B=1, H=6, W=5, C=8, O=20, KH=3, KW=3), read_attributes(op, attributes), 0, False)
     tensors = {"x": arrays.pop("x")}
     check_copies(op, arrays, tensors, "c", **attributes)
 

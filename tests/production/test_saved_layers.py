@@ -15,7 +15,7 @@ from layers import Sample
 import kgen
 from kgen.ir.attributes import read_attributes
 from kgen.ops.library import load_op
-from kgen.reference.nest_samples import sample_nest
+from kgen.reference.samples import sample_inputs
 from kgen.runtime import dispatch, load, prepare, save
 from kgen.runtime.c import backend
 
@@ -55,7 +55,7 @@ def test_a_layer_is_mapped_or_packed_again(name, path, monkeypatch):
 
 def test_a_convolution_keeps_its_attributes(path, monkeypatch):
     op, attributes = load_op("conv2d_w8a8"), {"padding": [(1, 0), (0, 2)], "stride": np.array([2, 1])}
-    arrays = sample_nest(op, dict(B=1, H=6, W=5, C=8, O=20, KH=3, KW=3), read_attributes(op, attributes), 0, False)
+    arrays = sample_inputs(op, dict(B=1, H=6, W=5, C=8, O=20, KH=3, KW=3), read_attributes(op, attributes), 0, False)
     tensors = {"x": arrays.pop("x")}
     check_both_ways(path, op, arrays, tensors, monkeypatch, **attributes)
 

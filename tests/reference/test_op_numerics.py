@@ -13,9 +13,9 @@ from kgen.formats.definition import dequantize
 from kgen.ir.epilogue import epilogue
 from kgen.ops.library import load_op
 from kgen.packing.offsets import fold_offsets
-from kgen.reference import ops as reference
+from kgen.reference import cases
 from kgen.reference.activations import quantize_activations
-from kgen.reference.ops import run_reference
+from kgen.reference.cases import run_reference
 from kgen.reference.samples import sample_inputs
 
 INF, NAN = math.inf, math.nan
@@ -172,9 +172,9 @@ def test_an_empty_sum_still_gets_its_bias_and_zero_point():
 
 
 def test_linear_w8a8_is_its_real_formula_rounded(monkeypatch):
-    monkeypatch.setattr(reference, "_OPERAND_ELEMENTS", 1000)
+    monkeypatch.setattr(cases, "TILE_ELEMENTS", 1000)
     op = load_op("linear_w8a8")
-    arrays, _ = sample_inputs(op, (37, 45, 70))
+    arrays = sample_inputs(op, (37, 45, 70))
     a = {name: array.astype(np.float64) for name, array in arrays.items()}
     real = ((a["x"] - a["x_zero_point"]) @ a["w"].T + a["bias"]) * a["x_scale"] * a["w_scale"]
     y = run_reference(op, arrays)["y"]
@@ -192,10 +192,10 @@ def test_the_activation_rule():
 @pytest.mark.parametrize(("name", "limit"), [("linear_q4_k", 1e-7), ("linear_q4_k_a8", 0.01)])
 def test_float_matmuls_are_near_the_real_product(name, limit):
     op = load_op(name)
-    arrays, blocks = sample_inputs(op, (9, 33, 512))
-    exact = arrays["x"].astype(np.float64) @ dequantize(op.format, blocks).T.astype(np.float64)
+    arrays = sample_inputs(op, (9, 33, 512))
+    exact = arrays["x"].astype(np.float64) @ dequantize(op.format, arrays["w"]).T.astype(np.float64)
     arrays["x"][8, 300] = NAN
-    y = run_reference(op, arrays, blocks)["y"]
+    y = run_reference(op, arrays)["y"]
     assert np.linalg.norm(y[:8] - exact[:8]) < limit * np.linalg.norm(exact[:8])
     assert np.isnan(y[8]).all()
 
@@ -211,7 +211,7 @@ def test_fp8_products_take_both_scales():
 @pytest.mark.parametrize(("x_shift", "w_shift"), [(0, 0), (128, -128)])
 def test_folded_offsets_give_the_exact_sum(x_grid, w_grid, x_shift, w_shift):
     op = matmul(f"dtype: i8, grid: {x_grid}", f"dtype: u8, grid: {w_grid}", fusion="acc + bias", bias=BIAS)
-    arrays, _ = sample_inputs(op, (5, 7, 300), extreme=True)
+    arrays = sample_inputs(op, (5, 7, 300), extreme=True)
     constants = {slot.name: arrays[slot.name] for slot in op.input_slots if "M" not in slot.layout}
     folded = fold_offsets(op, constants, x_shift, w_shift)
     x, w = arrays["x"].astype(np.int32) + x_shift, arrays["w"].astype(np.int32) + w_shift

@@ -105,8 +105,8 @@ int main(void)
 def test_the_manuals_example(tmp_path):
     page, op = (ROOT / "docs" / "gaudi.md").read_text(encoding="utf-8"), load_op("linear_q4_k")
     [python], [c] = (re.findall(rf"```{language}\n(.*?)```", page, re.DOTALL) for language in ("python", "c"))
-    arrays, blocks = sample_inputs(op, (9, 70, 256))
-    exec(python, names := {"blocks": blocks})
+    arrays = sample_inputs(op, (9, 70, 256))
+    exec(python, names := {"blocks": arrays["w"]})
     (tmp_path / "main.c").write_text(c + MAIN)
     parts = [libraries.op_library(op).library._name, libraries.base_path()]
     paths = [f"-Wl,-rpath,{str(part).rpartition('/')[0]}" for part in parts]
@@ -115,7 +115,7 @@ def test_the_manuals_example(tmp_path):
     ran = subprocess.run(
         [tmp_path / "main"], input=arrays["x"].tobytes() + names["packed"], capture_output=True, check=True
     )
-    assert mismatch(op, arrays, blocks, {"y": np.frombuffer(ran.stdout, np.float32).reshape(9, 70)}) is None
+    assert mismatch(op, arrays, {"y": np.frombuffer(ran.stdout, np.float32).reshape(9, 70)}) is None
 
 
 def test_explain_gives_the_gaudi_strategy():

@@ -56,9 +56,9 @@ def test_f16_activations_and_outliers():
 def test_activations_quantized_in_blocks(name, k):
     op = load_op(name).with_x_dtype(F32 if k == 96 else BF16)
     check(op, (5, 70, k), extreme=True)
-    arrays, blocks = sample_inputs(op, (3, 5, k))
+    arrays = sample_inputs(op, (3, 5, k))
     arrays["x"][0, 3], arrays["x"][1, 40] = np.inf, np.nan
-    assert faults(op, arrays, blocks) == {}
+    assert faults(op, arrays) == {}
 
 
 def test_a_fusion_after_a_format():
@@ -123,9 +123,9 @@ def test_packing_adds_no_bytes_but_its_header():
 
 
 def instructions(op, shape, route):
-    arrays, blocks = sample_inputs(op, shape)
+    arrays = sample_inputs(op, shape)
     m, n, k = shape
-    layer = TpcLayer(libraries.op_library(op), n, k, {"w": np.frombuffer(pack(op, {"w": blocks}), np.uint8)})
+    layer = TpcLayer(libraries.op_library(op), n, k, {"w": np.frombuffer(pack(op, {"w": arrays["w"]}), np.uint8)})
     return layer.run(
         m, route, {**arrays, "y": np.empty((n, k) if route == "dequantize" else (m, n), op.output.dtype.numpy)}
     )

@@ -21,8 +21,8 @@ N, K = 70, 96
 
 
 def problem(op, m, seed=0):
-    arrays, blocks = sample_inputs(op, (m, N, K), seed)
-    return arrays, blocks, np.frombuffer(pack(op, {"w": blocks}), np.uint8)
+    arrays = sample_inputs(op, (m, N, K), seed=seed)
+    return arrays, np.frombuffer(pack(op, {"w": arrays["w"]}), np.uint8)
 
 
 def session(op, packed, inputs):
@@ -51,7 +51,7 @@ def session(op, packed, inputs):
 def sessions():
     """One with no failure, then one for each call in which that call fails."""
     op = load_op("linear_q4_1")
-    packed, inputs = problem(op, 1)[2], [np.ones((m, K), np.float32) for m in (1, 9, 9)]
+    packed, inputs = problem(op, 1)[1], [np.ones((m, K), np.float32) for m in (1, 9, 9)]
     found = [session(op, packed, inputs)]
     for index in range(len(found[0]["calls"])):
         libraries.base().kgen_model_fail_after(index)
@@ -104,14 +104,12 @@ def test_a_batch_is_that_many_problems(route):
     libraries.base().kgen_model_take_calls()
     layer.run(5, route, {"x": x, "y": y})
     assert (b"synNodeCreate:batch_gemm" in libraries.base().kgen_model_take_calls()) == (route == "matrix_engine")
-    assert [mismatch(op, arrays, blocks, {"y": got}) for (arrays, blocks, _), got in zip(problems, y, strict=True)] == [
-        None
-    ] * 3
+    assert [mismatch(op, arrays, {"y": got}) for (arrays, _), got in zip(problems, y, strict=True)] == [None] * 3
 
 
 def test_tensors_that_stay_on_the_card():
     op, model = load_op("linear_q4_1"), libraries.base()
-    arrays, blocks, packed = problem(op, 2)
+    arrays, packed = problem(op, 2)
     library, y = libraries.op_library(op), np.empty((2, N), np.float32)
     layer = TpcLayer(library, N, K, {"w": packed})
     layer.run(2, "few_rows", {"x": arrays["x"], "y": y})
@@ -125,12 +123,12 @@ def test_tensors_that_stay_on_the_card():
     assert model.kgen_model_take_calls().split() == [b"synLaunch"]
     layer.run(2, "few_rows", {"x": arrays["x"], "y": y})
     assert model.synDeviceFree(device, address, 0) == 0
-    assert mismatch(op, arrays, blocks, {"y": y}) is None
+    assert mismatch(op, arrays, {"y": y}) is None
 
 
 def test_bad_arguments_are_named():
     op = load_op("linear_q4_1")
-    library, (arrays, _, packed) = libraries.op_library(op), problem(op, 2)
+    library, (arrays, packed) = libraries.op_library(op), problem(op, 2)
     later, other = packed.copy(), packed.copy()
     later[8], other[12] = 2, ~other[12]
     for message, k, constants in [

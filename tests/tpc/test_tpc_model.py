@@ -17,7 +17,7 @@ def run_with(monkeypatch, name, old, new):
     changed = {path: text.replace(old, new) for path, text in texts.items()}
     assert changed != texts
     monkeypatch.setattr(libraries, "op_library", lambda _: libraries.OpLibrary(op.name, changed))
-    return faults(op, *sample_inputs(op, (5, 600, 64 if op.yaml_kind != "elementwise" else 1)))
+    return faults(op, sample_inputs(op, (5, 600, 64 if op.yaml_kind != "elementwise" else 1)))
 
 
 @pytest.mark.parametrize(
@@ -64,10 +64,10 @@ def test_a_result_that_depends_on_subnormals_is_refused():
 
 def test_a_subnormal_is_refused_only_where_it_matters():
     op = load_op("linear_q4_1")
-    arrays, blocks = sample_inputs(op, (2, 5, 32))
+    arrays = sample_inputs(op, (2, 5, 32))
     arrays["x"][0, 0] = 2.0**-140
-    assert faults(op, arrays, blocks) == {}
+    assert faults(op, arrays) == {}
     arrays["x"][0] = 2.0**-130
     for route in ("one_row", "matrix_engine"):
         with pytest.raises(kgen.KgenError, match="subnormal"):
-            faults(op, arrays, blocks, only=route)
+            faults(op, arrays, only=route)

@@ -34,7 +34,7 @@ def test_zero_points_on_both_sides():
 def test_adding_a_bias_never_wraps(y):
     grid, bias = "grid: {symmetric: true}", "dtype: i32, layout: [N], grid: accumulator"
     op = matmul(f"dtype: i8, {grid}", f"dtype: i8, {grid}", y, "acc + bias", bias=bias)
-    arrays, _ = sample_inputs(op, (4, 200, 300), extreme=True)
+    arrays = sample_inputs(op, (4, 200, 300), extreme=True)
     arrays["bias"] = np.where(np.arange(200) % 3, 2**31 - 1 - np.arange(200), np.arange(200) - 2**31).astype(np.int32)
     assert faults(op, arrays) == {}
 
@@ -52,7 +52,7 @@ def test_a_raw_sum_past_32_bits():
 
 def test_an_empty_k_leaves_the_bias():
     op = load_op("linear_w8a8")
-    assert faults(op, *sample_inputs(op, (2, 3, 0))) == {}
+    assert faults(op, sample_inputs(op, (2, 3, 0))) == {}
 
 
 def test_division_is_correctly_rounded():
@@ -118,7 +118,7 @@ def test_any_fusion_and_layout():
 
 def test_dynamic_scales_of_odd_rows():
     op = load_op("quantize_i8_dynamic")
-    arrays, _ = sample_inputs(op, (4, 70, 1))
+    arrays = sample_inputs(op, (4, 70, 1))
     arrays["x"][0], arrays["x"][1, 69], arrays["x"][2, 5] = 0, np.inf, np.nan
     assert faults(op, arrays) == {}
 

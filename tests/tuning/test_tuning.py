@@ -11,10 +11,11 @@ import kgen.runtime.reference.backend as reference
 from kgen import KgenWarning
 from kgen.errors import TargetError
 from kgen.ir.problem import Choice, MatrixShape
+from kgen.ops.library import load_op
 from kgen.runtime import dispatch, records, timer
 from kgen.runtime.backend import Unusable
 from kgen.tuning import tune
-from kgen.tuning.shapes import parse_sizes
+from kgen.tuning.shapes import shape_for
 from kgen.tuning.workbench import Workbench
 
 SHAPE = (6, 20, 64)
@@ -164,4 +165,4 @@ def test_every_real_candidate_is_right_and_the_winner_is_used(monkeypatch):
     "text", ["M=1,N=20,K=64", "1x20x64", " k = 64, m=1 , n=20", "M=1 N=20 K=64", "1,20,64", "1 \xd7 20 \xd7 64"]
 )
 def test_shapes_as_people_type_them(text):
-    assert parse_sizes(text) == {"M": 1, "N": 20, "K": 64}
+    assert str(shape_for(load_op("linear_w8a8"), text)) == "M=1,N=20,K=64"

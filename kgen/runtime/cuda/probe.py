@@ -65,7 +65,9 @@ def _small_shape(problem: DenseCall) -> MatrixShape:
 
 def dense_fault(device: Device, problem: DenseCall, constants: Collection[str], choice: Choice) -> str | None:
     op, shape = problem.op, _small_shape(problem)
-    arrays, blocks = sample_inputs(op, shape)
+    sampled = sample_inputs(op, shape)
+    arrays = dict(sampled)
+    blocks = arrays.pop(op.w.name) if op.format else {}
     given = set(constants) & set(arrays)
     if problem.folding.wide_bias and (bias := epilogue(op).bias):
         given -= {bias.name}
@@ -86,4 +88,4 @@ def dense_fault(device: Device, problem: DenseCall, constants: Collection[str], 
     workspace = put(poisoned((plan.workspace_bytes,), np.dtype(np.uint8)))
     plan.run(tensors, workspace)
     got = {name: buffers.read(device, tensors[name], device.own_stream) for name in outputs}
-    return mismatch(op, arrays, blocks, got, tolerance=rounding_tolerance(op))
+    return mismatch(op, sampled, got, tolerance=rounding_tolerance(op))

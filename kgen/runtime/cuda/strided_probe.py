@@ -10,8 +10,7 @@ from kgen.emitters.cuda.constants import strided_arrays
 from kgen.emitters.cuda.families import STRIDED
 from kgen.ir.op import Op, Slot
 from kgen.ir.problem import Choice, Problem, View
-from kgen.reference.compare import calls_mismatch, poisoned
-from kgen.reference.evaluate import Evaluation
+from kgen.reference.compare import poisoned, problem_mismatch
 from kgen.runtime.cuda import buffers
 from kgen.runtime.cuda.device import Device
 from kgen.runtime.cuda.plan import CudaPlan
@@ -43,9 +42,7 @@ def strided_fault(device: Device, call: StridedCall, choice: Choice) -> str | No
     tensors = {name: put(array) for name, array in (arrays | expected).items() if name not in constants}
     plan.run(tensors, put(poisoned((plan.workspace_bytes,), np.dtype(np.uint8))))
     got = {name: buffers.read(device, tensors[name], device.own_stream) for name in expected}
-    return calls_mismatch(
-        op, [Evaluation(op, problem, arrays | expected)], expected, got, nest_tolerance(op, call.machine)
-    )
+    return problem_mismatch(problem, arrays | expected, got, tolerance=nest_tolerance(op, call.machine))
 
 
 def _cut(size: int, most: int) -> int:

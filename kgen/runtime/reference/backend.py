@@ -7,8 +7,8 @@ from typing import Any
 from kgen.emitters.target import Constants, PackedLayer
 from kgen.ir.op import Op
 from kgen.ir.problem import Choice, MatrixShape, Problem
+from kgen.reference.cases import run_reference
 from kgen.reference.evaluate import Evaluation
-from kgen.reference.ops import run_reference
 from kgen.runtime.backend import Backend, LoadedLayer
 from kgen.runtime.host_columns import GatheringPlan
 from kgen.runtime.memory import Launcher
@@ -42,10 +42,11 @@ class _ReferenceLauncher:
     def run(self, tensors: Mapping[str, Any], workspace: Any) -> None:
         op, arrays = self.op, {**self.packed.arrays, **tensors}
         if isinstance(self.shape, Problem):
-            Evaluation(op, self.shape, arrays).run()
+            Evaluation(self.shape, arrays).run()
             return
-        blocks = {part.key: arrays[f"{op.w.name}.{part.key}"] for part in op.format.parts} if op.format else {}
-        for name, result in run_reference(op, arrays, blocks).items():
+        if op.format:
+            arrays[op.w.name] = {part.key: arrays[f"{op.w.name}.{part.key}"] for part in op.format.parts}
+        for name, result in run_reference(op, arrays).items():
             tensors[name][...] = result
 
 

@@ -8,7 +8,7 @@ from kgen.ir.axes import axis_names, roles
 from kgen.ir.binding import bind, summed_last
 from kgen.ir.op import REST, Op
 from kgen.ir.problem import Choice, Strided
-from kgen.reference.nest_samples import sample_shape
+from kgen.reference.samples import sample_shape
 from kgen.schedule.cuda.launches import CudaKernel
 from kgen.schedule.cuda.machine import usual_machine
 from kgen.schedule.cuda.nests.cost import cycles
