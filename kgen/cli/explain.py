@@ -1,5 +1,6 @@
 """`kgen explain`."""
 
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Annotated
 
@@ -9,7 +10,9 @@ from kgen.cli.options import Inputs, Shapes, Target, XType, are_models, named_op
 from kgen.cli.terminal import counted, print_table
 from kgen.ir.epilogue import epilogue
 from kgen.ir.op import Op, Tensor
-from kgen.ir.program import Program
+from kgen.ir.printer import Dialect, render_program
+from kgen.ir.program import Program, Step
+from kgen.ir.quantize import expanded
 from kgen.runtime import records
 from kgen.spec.document import read_document
 from kgen.spec.format import read_format
@@ -67,17 +70,17 @@ def _print_op(op: Op, list_steps: bool) -> None:
     for number, stage in enumerate(plan.stages):
         print(f"Stage {number}: the {stage.combine} over {', '.join(op.over)}")
         if list_steps:
-            print("\n".join(f"  {line}" for line in _listing(stage.program)))
+            print("\n".join(f"  {line}" for line in _Listing(stage.program).lines))
     if op.is_gemm:
         exact = "exact, in integers" if op.sum_type.is_integer else "in float32"
         exact += ", over activations that are quantized to int8" if op.x.compute_block else ""
         print(f"Sum: {exact}" + (f", with {plan.bias.name} added before any rounding" if plan.bias else ""))
     if plan.program:
-        each = sum(step.axes == "MN" and bool(step.arguments) for step in plan.program.steps)
+        each = sum(step.axes == "MN" and bool(step.arguments) for step in expanded(plan.program).steps)
         operations = counted(each, f"{'int64' if op.is_integer else 'float32'} operation")
         print(f"Epilogue: {operations} for each element, then one conversion to {op.output.dtype}")
         if list_steps:
-            print("\n".join(f"  {line}" for line in _listing(plan.program)))
+            print("\n".join(f"  {line}" for line in _Listing(plan.program).lines))
     for target, setting, values in op.launch:
         print(f"Launch: on {target}, {setting} is {' or '.join(map(str, values))}")
 
@@ -101,19 +104,25 @@ def _rows(op: Op, tensor: Tensor) -> list[tuple[str, ...]]:
     return [(tensor.name, dtype, layout, "; ".join(notes)), *slots]
 
 
-def _listing(program: Program) -> list[str]:
-    names: list[str] = []
-    lines: list[str] = []
-    for step in program.steps:
+class _Listing:
+    """A program as numbered lines."""
+
+    def __init__(self, program: Program) -> None:
+        self.lines: list[str] = []
+        formats = {primitive: f"{{}} {operator} {{}}" for primitive, operator in _OPERATORS.items()}
+        [result] = render_program(program, Dialect(formats, formats, "{:.9g}".format), self)
+        self.lines.append(f"result = {result}")
+
+    def source(self, step: Step, arguments: Sequence[str]) -> str:
+        if arguments:
+            return f"{step.primitive}({', '.join(arguments)})"
+        return f"stage{step.detail}" if step.primitive == "reduced" else str(step.detail or step.primitive)
+
+    def declare(self, index: int, step: Step, expression: str) -> str:
         if not step.arguments:
-            name = f"stage{step.detail}" if step.primitive == "reduced" else str(step.detail or step.primitive)
-            names.append(f"{step.detail:.9g}" if step.primitive == "constant" else name)
-            continue
-        arguments, operator = [names[argument] for argument in step.arguments], _OPERATORS.get(step.primitive)
-        text = f" {operator} ".join(arguments) if operator else f"{step.primitive}({', '.join(arguments)})"
-        names.append(f"t{len(lines)}")
-        lines.append(f"{names[-1]} = {text}")
-    return [*lines, f"result = {names[-1]}"]
+            return expression
+        self.lines.append(f"t{len(self.lines)} = {expression}")
+        return f"t{len(self.lines) - 1}"
 
 
 def _print_gaudi_routes(op: Op) -> None:

@@ -2,14 +2,15 @@
 
 import math
 from dataclasses import dataclass
-from functools import lru_cache, reduce
+from functools import lru_cache, partial, reduce
 
 from kgen.ir.axes import epilogue_form, matrix_form
 from kgen.ir.functions import FUNCTIONS, SHIFT_FUNCTIONS
 from kgen.ir.op import Op, Slot, Tensor
-from kgen.ir.program import ROUNDER, Builder, Program, Step, Value
+from kgen.ir.program import Builder, Program, Quantization, Step, Value
+from kgen.ir.quantize import Quantize
 from kgen.ir.reductions import REDUCTIONS, Reducer, Stage
-from kgen.ir.rounding import rescale, round_any, round_small
+from kgen.ir.rounding import rescale, round_any
 from kgen.spec.dtypes import BOOL, F32, I32, I64
 from kgen.spec.expr import Binary, Call, Expr, Name, Number
 
@@ -25,39 +26,38 @@ class Epilogue:
     The program's result is stored by conversion to the output's type. For an integer type it is already a whole
     number in range. For a float type the conversion rounds half to even, and FP8 results are already in range.
 
-    A dynamic output's scale for a row is max(abs(`peak`)) / grid.high, in float32. NaN takes no part in the maximum,
-    infinity counts as the largest float, and a scale that comes to 0 becomes 1. `program` then loads that scale.
-
     A float result for i32 or i64 is a whole number or infinite, and its conversion saturates. An integer
     program's result is stored by its low bits. FP8 that does not saturate is converted as a cast is. A GEMM's
     steps have the `axes` of `epilogue_form`. In a reduce N is the reduced axis; in a map or a pool every load that has
-    a layout is "MN", which `Program.along` narrows for a call.
+    a layout is "MN".
     """
 
     program: Program | None  # None: the output is the sum itself, saturated to its type; in a map, the bits of x
     bias: Tensor | None = None  # an i32 input on the accumulator's grid that is added as an integer
-    peak: Program | None = None
     stages: tuple[Stage, ...] = ()  # of a reduce or a pool, in order: each may read the results of those before it
     grid: tuple[Program, ...] = ()  # of a dynamic reduce: one value a row for each of `op.output_slots[1:]`
 
 
 @lru_cache(maxsize=1024)
-def epilogue(op: Op) -> Epilogue:
-    """The epilogue of a primitive op other than a decode."""
-    if (form := epilogue_form(op) if op.is_gemm else op.yaml_kind and matrix_form(op)) and form != op:
-        return epilogue(form)
+def epilogue(op: Op, is_matrix: bool = False) -> Epilogue:
+    """The epilogue of a primitive op other than a decode.
+
+    With `is_matrix`, that of its `matrix_form`: each load varies along its slot's own axes, a copy has a program too,
+    and the program loads a dynamic scale, which the kernel has computed from `grid`.
+    """
+    if (form := epilogue_form(op) if op.is_gemm else is_matrix and matrix_form(op)) and form != op:
+        return epilogue(form, is_matrix)
     fusion, bias = _join_bias(op, op.fusion)
     output = op.output
     if fusion == ACC and op.sum_type.is_integer and output.dtype in (I32, I64) and not output.grid_slots:
         return Epilogue(None, bias)
-    if op.is_move and not op.yaml_kind and op.x.dtype == output.dtype and not (op.x.grid or output.grid):
+    if op.is_move and not is_matrix and op.x.dtype == output.dtype and not (op.x.grid or output.grid):
         return Epilogue(None)
-    lowering = _Lowering(op)
+    lowering = _Lowering(op, is_matrix or op.is_gemm)
     value, finish = lowering.evaluate(fusion), lowering.builder.finish
-    peak = finish(value) if op.is_dynamic and op.yaml_kind else None
-    grid = lowering.fit_grid(value) if op.is_dynamic and not op.yaml_kind else ()
+    grid = lowering.fit_grid(value) if op.is_dynamic else ()
     program = finish(lowering.encode_exactly(value) if op.is_integer else lowering.encode(value))
-    return Epilogue(program, bias, peak, tuple(lowering.reducer.stages), tuple(map(finish, grid)))
+    return Epilogue(program, bias, tuple(lowering.reducer.stages), tuple(map(finish, grid)))
 
 
 def _join_bias(op: Op, fusion: Expr) -> tuple[Expr, Tensor | None]:
@@ -101,17 +101,17 @@ def _without(expr: Expr, bias: Name) -> Expr | None:
 
 
 class _Lowering:
-    def __init__(self, op: Op) -> None:
-        self.op = op
+    def __init__(self, op: Op, is_matrix: bool) -> None:
+        self.op, self.is_matrix = op, is_matrix
         self.builder = Builder(op.is_integer)
         self.reducer = Reducer(self.builder, "MN" if op.kind == "pool" else "M")
         self.computed: dict[str, Value] = {}  # the slots of a dynamic grid
 
     def load(self, slot: Slot) -> Value:
         axes = "".join(slot.layout)
-        if self.op.kind == "reduce" and not self.op.yaml_kind:
+        if self.op.kind == "reduce":
             axes = "".join(sorted({"N" if axis in self.op.over else "M" for axis in slot.layout}))
-        elif not self.op.yaml_kind:
+        elif not self.is_matrix:
             axes = "MN" if slot.layout else ""
         return self.computed.get(slot.name) or self.builder.step(Step("load", detail=slot.name, axes=axes))
 
@@ -152,17 +152,18 @@ class _Lowering:
         """The scale and any zero point that cover the values. NaN takes no part, and a scale of 0 becomes 1."""
         output, grid = self.op.output, self.op.output.grid
         assert grid is not None
-        value = value.if_nan(0, value)
+        extreme = partial(self.reducer.reduce, skips_nan=True)
         if grid.symmetric:
-            scale = self.reducer.reduce("max", abs(value)).at_most(F32.high) / grid.high
+            scale = extreme("max", abs(value)).at_most(F32.high) / grid.high
         else:
-            least = self.reducer.reduce("min", value).at_most(0).at_least(F32.low / 2)
-            most = self.reducer.reduce("max", value).at_least(0).at_most(F32.high / 2)
+            least = extreme("min", value).at_most(0).at_least(F32.low / 2)
+            most = extreme("max", value).at_least(0).at_most(F32.high / 2)
             scale = (most - least) / (grid.high - grid.low)
         fitted = [self.builder.value(0).if_less(scale, scale, 1)]
         if not grid.symmetric:
             fitted.append(round_any((grid.low - least / fitted[0]).at_most(grid.high), "half_even"))
-        self.computed = {slot.name: part for slot, part in zip(output.grid_slots, fitted, strict=True)}
+        if not self.is_matrix:
+            self.computed = {slot.name: part for slot, part in zip(output.grid_slots, fitted, strict=True)}
         return tuple(fitted)
 
     def encode_exactly(self, value: Value) -> Value:
@@ -177,33 +178,23 @@ class _Lowering:
         return value.at_least(grid.low).at_most(grid.high)
 
     def encode(self, value: Value) -> Value:
-        """The output's code for a real value. NaN stays NaN in FP8, and becomes the code of zero in integers."""
-        output = self.op.output
-        grid = output.grid
+        """What is stored for a real value."""
+        output, grid = self.op.output, self.op.output.grid
         if output.dtype == BOOL:
             return FUNCTIONS["where"][1](value, 1, 0)
-        if scale := (self.load(output.scale) if output.scale else self.accumulator_scale() if grid else None):
-            value /= scale
-        low, high = (grid.low, grid.high) if grid else (output.dtype.low, output.dtype.high)
+        scale = self.load(output.scale) if output.scale else self.accumulator_scale() if grid else None
+        zero = self.load(output.zero_point) if output.zero_point else None
         if grid and grid.snapped:
             assert scale is not None
-            zero = self.load(output.zero_point) if output.zero_point else self.builder.value(0)
+            value, zero = value / scale, zero or self.builder.value(0)
             if grid.zero_point_first:
-                code = round_any((value + zero).at_least(low).at_most(high), grid.rounding)
+                code = round_any((value + zero).at_least(grid.low).at_most(grid.high), grid.rounding)
             else:
-                code = (round_any(value, grid.rounding) + zero).at_least(low).at_most(high)
+                code = (round_any(value, grid.rounding) + zero).at_least(grid.low).at_most(grid.high)
             return (code - zero) * scale
-        if not output.dtype.is_integer:
-            return value.at_least(low).at_most(high) if output.dtype.is_fp8 and (not grid or grid.saturate) else value
-        value = value.if_nan(0, value)
-        rounding = grid.rounding if grid else "half_even"
-        rounded = round_small if output.dtype.size < 4 else round_any
-        if grid and output.zero_point:
-            zero = self.load(output.zero_point)
-            if not grid.zero_point_first:
-                value = value.at_least(low - zero).at_most(high - zero)
-                if rounding == "half_even" and rounded is round_small:
-                    return value + ROUNDER + (zero - ROUNDER)
-                return rounded(value, rounding) + zero
-            value += zero
-        return rounded(value.at_least(low).at_most(high), rounding)
+        if not (output.dtype.is_integer or output.dtype.is_fp8):
+            return value
+        to = Quantization(output.dtype, output.dtype.low, output.dtype.high)
+        if grid:
+            to = Quantization(output.dtype, grid.low, grid.high, grid.rounding, grid.zero_point_first, grid.saturate)
+        return Quantize(to, value, scale, zero).step()

@@ -1,7 +1,7 @@
 """Straight-line float32 programs: the form in which fusions and grids reach the reference and every emitter.
 
 Each step is one IEEE float32 operation, rounded to nearest and never fused with another. So every target gives the
-same bits, and an emitter needs only one spelling for each primitive:
+same bits, and an emitter needs only one rendering for each primitive:
 
 | primitive          | result                                                                       |
 | constant           | `detail`                                                                     |
@@ -15,6 +15,7 @@ same bits, and an emitter needs only one spelling for each primitive:
 | if_nan(a, p, q)    | a is NaN ? p : q                                                             |
 | exponent(a)        | the float whose bits are those of `a` shifted left by 23                     |
 | sqrt(a)            | as IEEE 754                                                                  |
+| quantize(a, scale, zero_point) | the code of `a`; `detail` is a Quantization. quantize.py defines it  |
 
 A reduce or a pool has three more sources:
 
@@ -30,39 +31,49 @@ exponent or sqrt. `div` rounds toward zero, with a / 0 = 0 and a / -1 = 0 - a. T
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Container, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
+
+from kgen.ir.op import Rounding
+from kgen.spec.dtypes import DType
 
 # Adding this to a float under 2^22 in size leaves no fraction bits, which rounds it half to even.
 ROUNDER = 1.5 * 2**23
 
 
 @dataclass(frozen=True)
+class Quantization:
+    """The codes that a `quantize` step makes. The step may lack its zero point, or that and its scale."""
+
+    dtype: DType
+    low: float
+    high: float
+    rounding: Rounding = "half_even"
+    zero_point_first: bool = False
+    saturate: bool = True
+
+    @property
+    def fills_a_byte(self) -> bool:
+        """Whether these are the codes that a processor's saturating conversion to a byte gives."""
+        is_whole_range = (self.low, self.high) == (self.dtype.low, self.dtype.high)
+        return self.dtype.is_integer and self.dtype.size == 1 and is_whole_range and self.rounding == "half_even"
+
+
+@dataclass(frozen=True)
 class Step:
     primitive: str
     arguments: tuple[int, ...] = ()  # earlier steps, by index
-    detail: float | str | None = None
+    detail: float | str | Quantization | None = None
     axes: str = ""  # what the value varies along: "", "M", "N" or "MN". An emitter may hoist it accordingly
 
 
 @dataclass(frozen=True)
 class Program:
-    """The last step is the result."""
-
     steps: tuple[Step, ...]
+    results: tuple[int, ...]  # by index. An op's own programs have one
     is_integer: bool = False
-
-    def along(self, axes_of: Callable[[str], str]) -> Program:
-        """With the `axes` that follow from those of each loaded slot, as `Geometry.varies` gives them."""
-        steps: list[Step] = []
-        for step in self.steps:
-            axes = "".join(sorted({axis for argument in step.arguments for axis in steps[argument].axes}))
-            if not step.arguments:
-                axes = axes_of(str(step.detail)) if step.primitive == "load" else step.axes
-            steps.append(replace(step, axes=axes))
-        return Program(tuple(steps), self.is_integer)
 
     @property
     def loads(self) -> tuple[str, ...]:
@@ -91,24 +102,44 @@ class Builder:
         with np.errstate(over="ignore"):
             return self.step(Step("constant", detail=float(np.float32(operand)) + 0.0))
 
-    def apply(self, primitive: str, *operands: Value | float) -> Value:
+    def apply(self, primitive: str, *operands: Value | float, detail: str | Quantization | None = None) -> Value:
         values = [self.value(operand) for operand in operands]
         axes = "".join(sorted({axis for value in values for axis in value.step.axes}))
-        return self.step(Step(primitive, tuple(value.index for value in values), axes=axes))
+        return self.step(Step(primitive, tuple(value.index for value in values), detail, axes))
+
+    def at(self, index: int) -> Value:
+        return Value(self, index, self._steps[index])
 
     def arguments(self, value: Value) -> list[Value]:
-        return [Value(self, index, self._steps[index]) for index in value.step.arguments]
+        return list(map(self.at, value.step.arguments))
 
-    def finish(self, result: Value) -> Program:
-        """The steps that `result` depends on."""
-        live = {result.index}
-        for index in range(result.index, -1, -1):
-            if index in live:
+    def add(self, program: Program, rule: Rule | None = None) -> list[Value]:
+        """Copies a program in, and returns its results."""
+        values: list[Value] = []
+        for step in program.steps:
+            arguments = [values[argument] for argument in step.arguments]
+            moved = replace(step, arguments=tuple(argument.index for argument in arguments))
+            values.append((rule and rule(moved, arguments)) or self.step(moved))
+        return [values[result] for result in program.results]
+
+    def needed(self, *results: Value, given: Container[int] = ()) -> list[Value]:
+        """These and the values that they depend on, in order. What only the `given` ones need is left out."""
+        live = {result.index for result in results}
+        for index in range(max(live), -1, -1):
+            if index in live and index not in given:
                 live.update(self._steps[index].arguments)
-        place = {index: position for position, index in enumerate(sorted(live))}
-        kept = (self._steps[index] for index in place)
-        steps = (Step(s.primitive, tuple(place[a] for a in s.arguments), s.detail, s.axes) for s in kept)
-        return Program(tuple(steps), self.is_integer)
+        return list(map(self.at, sorted(live)))
+
+    def finish(self, *results: Value) -> Program:
+        needed = self.needed(*results)
+        place = {value.index: position for position, value in enumerate(needed)}
+        steps = (replace(value.step, arguments=tuple(place[a] for a in value.step.arguments)) for value in needed)
+        return Program(tuple(steps), tuple(place[result.index] for result in results), self.is_integer)
+
+
+def rewritten(program: Program, rule: Rule) -> Program:
+    builder = Builder(program.is_integer)
+    return builder.finish(*builder.add(program, rule))
 
 
 @dataclass(frozen=True)
@@ -153,3 +184,7 @@ class Value:
         if self.builder.is_integer:
             return self.builder.value(otherwise)
         return self.builder.apply("if_nan", self, then, otherwise)
+
+
+# Given a step and its arguments, the value that takes its place, or None to keep it.
+Rule = Callable[[Step, Sequence[Value]], Value | None]

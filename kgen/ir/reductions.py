@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Literal
+from typing import Literal, cast
 
 from kgen.ir.functions import exp, log
 from kgen.ir.program import Builder, Program, Step, Value
@@ -18,14 +18,24 @@ PARTIAL_SUMS = 128
 class Stage:
     """One pass over the reduced elements, which combines the program's value for each.
 
-    A maximum or minimum is NaN if any value is, so its order is free; of no values it is the far infinity, or the far
-    end of int64. A float sum starts from 0 and has one order. In a pool it takes the taps in row-major order. In a
-    reduce, element j is added to partial sum j % PARTIAL_SUMS, in rising j; then the upper half of the partial sums is
-    added to the lower half, until one is left.
+    A maximum or minimum is NaN if any value is, unless it `skips_nan`, so its order is free; of no values it is the
+    far infinity, or the far end of int64. A float sum starts from 0 and has one order. In a pool it takes the taps in
+    row-major order. In a reduce, element j is added to partial sum j % PARTIAL_SUMS, in rising j; then the upper half
+    of the partial sums is added to the lower half, until one is left.
     """
 
     combine: Combine
     program: Program
+    skips_nan: bool = False
+
+
+def levels_of(stages: Sequence[Stage]) -> list[int]:
+    """For each stage, the first pass over a row that has all the results that it needs."""
+    levels: list[int] = []
+    for stage in stages:
+        earlier = (step.detail for step in stage.program.steps if step.primitive == "reduced")
+        levels.append(max((levels[cast(int, number)] + 1 for number in earlier), default=0))
+    return levels
 
 
 class Reducer:
@@ -35,8 +45,8 @@ class Reducer:
         self.builder, self.axes = builder, axes
         self.stages: list[Stage] = []
 
-    def reduce(self, combine: Combine, value: Value) -> Value:
-        stage = Stage(combine, self.builder.finish(value))
+    def reduce(self, combine: Combine, value: Value, skips_nan: bool = False) -> Value:
+        stage = Stage(combine, self.builder.finish(value), skips_nan)
         if stage not in self.stages:
             self.stages.append(stage)
         return self.builder.step(Step("reduced", detail=self.stages.index(stage), axes=self.axes))

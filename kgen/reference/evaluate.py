@@ -19,6 +19,7 @@ from kgen.spec.dtypes import I64, DType
 Arrays = Mapping[str, np.ndarray]
 
 _COMBINE = {"sum": np.add, "max": np.maximum, "min": np.minimum}
+_SKIPPING_NAN = {"max": np.fmax, "min": np.fmin}
 
 
 def of_nothing(op: Op, role: str) -> float:
@@ -119,7 +120,8 @@ class Evaluation:
             if stage.combine == "sum":
                 result = ordered_sum(values)
             else:
-                result = _COMBINE[stage.combine].reduce(values, -1, keepdims=True, initial=self.start(stage.combine))
+                combine = (_SKIPPING_NAN if stage.skips_nan else _COMBINE)[stage.combine]
+                result = combine.reduce(values, -1, keepdims=True, initial=self.start(stage.combine))
             self.known["reduced", number] = result
         self.space = (*self.space[:-1], max(self.space[-1], 1))
         for number, program in enumerate(self.plan.grid, 1):

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from kgen.ir.program import Program, Step
+from kgen.ir.quantize import expanded
 
 _PRIMITIVES: dict[str, Callable[..., Any]] = {
     "add": np.add,
@@ -26,6 +27,7 @@ _PRIMITIVES: dict[str, Callable[..., Any]] = {
 
 def run_steps(program: Program, source: Callable[[Step], np.ndarray]) -> np.ndarray:
     """`source` gives the value of each step that has no arguments, in the program's type."""
+    program = expanded(program)
     last_use = {argument: index for index, step in enumerate(program.steps) for argument in step.arguments}
     values: dict[int, np.ndarray] = {}
     with np.errstate(all="ignore"):
@@ -37,4 +39,4 @@ def run_steps(program: Program, source: Callable[[Step], np.ndarray]) -> np.ndar
             for argument in set(step.arguments):
                 if last_use[argument] == index:
                     del values[argument]
-    return values[len(program.steps) - 1]
+    return values[program.results[0]]

@@ -4,7 +4,7 @@ A program is one long chain of dependent steps. So the innermost loop takes a *g
 keeps the processor's pipelines full. A dense GEMM and an implicit one differ only in how they find a slot's strides.
 """
 
-from dataclasses import replace
+from collections.abc import Sequence
 
 from kgen.emitters.c import printing
 from kgen.emitters.c.isa import Isa
@@ -12,7 +12,9 @@ from kgen.emitters.c.unit import kernel_unit, shared_name
 from kgen.emitters.source import Source
 from kgen.ir.epilogue import epilogue
 from kgen.ir.op import Op, Slot
-from kgen.ir.program import ROUNDER, Builder, Program, Step, Value
+from kgen.ir.printer import render_program
+from kgen.ir.program import ROUNDER, Step, Value, rewritten
+from kgen.ir.quantize import Quantize
 from kgen.packing.offsets import Folding
 from kgen.spec.dtypes import F32, I32, DType
 
@@ -39,7 +41,7 @@ def dense_epilogue(op: Op, isa: Isa, folding: Folding | None) -> Source:
     code = _EpilogueLines(op, extra_slots(op, folding), is_dense=True, is_long=False)
     if folding:
         code.correct(folding, x_shift=0)
-    return code.source(isa, folding, gang=6 if isa.registers == 32 else 4)
+    return code.unit(isa, folding, gang=6 if isa.registers == 32 else 4)
 
 
 def strided_epilogue(op: Op, isa: Isa, folding: Folding, is_folded: bool, x_shift: int | None, is_long: bool) -> Source:
@@ -47,7 +49,7 @@ def strided_epilogue(op: Op, isa: Isa, folding: Folding, is_folded: bool, x_shif
     code = _EpilogueLines(op, extra_slots(op, folding, is_folded), is_dense=False, is_long=is_long)
     if x_shift is not None:
         code.correct(folding, 0 if is_folded else x_shift)
-    return code.source(isa, folding, gang=2 if code.is_integer else 4)
+    return code.unit(isa, folding, gang=2 if code.is_integer else 4)
 
 
 class _EpilogueLines:
@@ -58,6 +60,7 @@ class _EpilogueLines:
         program = epilogue(op).program
         self.is_integer = program.is_integer if program else is_long or op.output.dtype != I32
         self.sum_type, kind, load = ("uint64_t", "vl", "long_load") if is_long else ("uint32_t", "vu", "load")
+        self.total = ""  # the sum with its bias, in the program's type
         self.pointers: list[str] = []
         self.once: list[str] = []
         self.each_column: list[str] = []
@@ -66,10 +69,11 @@ class _EpilogueLines:
         self.plain: list[str] = []  # what must hold for whole vectors to be read where they lie
         self.sizes: set[int] = set()  # of the elements that are read or written as vectors
 
-    def source(self, isa: Isa, folding: Folding | None, gang: int) -> Source:
+    def unit(self, isa: Isa, folding: Folding | None, gang: int) -> Source:
         self.finish(bool(folding and folding.wide_bias))
         op, kind = self.op, "epilogue" if self.is_dense else "igemm_epilogue"
         layouts = (f"{slot.name}: {slot.dtype}[{', '.join(slot.layout)}]" for slot in (op.output.slot, *self.slots))
+        gang = printing.gang_for(filter(None, [epilogue(op).program]), gang)
         heading = ["Turns a tile of sums into outputs.", *layouts]
         return kernel_unit([kind, shared_name(op), op.output.dtype], heading, isa, "epilogue", code=self, gang=gang)
 
@@ -136,41 +140,46 @@ class _EpilogueLines:
             return
         else:
             total = f"wide_sum(sum[g], {bias})" if bias else "(vf)sum[g]" if op.sum_type == F32 else "to_float(sum[g])"
-        if plan.program and not self.is_dense and (shorter := _before_rounding(op, plan.program)):
-            bits = f"(vu){self.run(shorter, total)}"
-            if (zero := op.output.zero_point) and op.output.grid and not op.output.grid.zero_point_first:
-                bits += f" + to_integer({self.define('y_zero_point', ''.join(zero.layout), self.read(zero))})"
-            self.store(f"narrow{8 * op.output.dtype.size}(to, {bits});")
+        self.total = total
+        if plan.program is None:
+            limited = f"long_min(long_max({total}, long_splat(INT32_MIN)), long_splat(INT32_MAX))"
+            self.write(limited if op.output.dtype == I32 else total, op.output.dtype)
             return
-        if plan.program:
-            total = self.run(plan.program, total)
-        elif op.output.dtype == I32:
-            total = f"long_min(long_max({total}, long_splat(INT32_MIN)), long_splat(INT32_MAX))"
-        self.write(total, op.output.dtype)
+        shorter = rewritten(plan.program, self.code_in_low_bits)
+        [result] = render_program(shorter, printing.DIALECT, self)
+        if shorter == plan.program:
+            self.write(result, op.output.dtype)
+        else:
+            self.store(f"narrow{8 * op.output.dtype.size}(to, (vu){result});")
 
-    def define(self, name: str, axes: str, expression: str) -> str:
-        kind = printing.vector_type(self.is_integer)
-        lines = {"": self.once, "N": self.each_column, "M": self.each_row, "MN": self.each_element}[axes]
-        if "M" not in axes:
-            lines.append(f"const {kind} {name} = {expression};")
-            return name
-        lines.append(f"{kind} {name}[GANG]; EACH {name}[g] = {expression};")
-        return f"{name}[g]"
+    def code_in_low_bits(self, step: Step, arguments: Sequence[Value]) -> Value | None:
+        """For short codes that round half to even, adding ROUNDER leaves the code less its zero point in the low bits.
 
-    def run(self, program: Program, total: str) -> str:
-        by_name = {slot.name: slot for slot in self.slots}
-        names: list[str] = []
-        for index, step in enumerate(program.steps):
-            if step.primitive == "constant":
-                text = printing.constant(step, self.is_integer)
-            elif step.primitive == "load":
-                text = self.read(by_name[str(step.detail)])
-            elif step.primitive == "sum":
-                text = total
-            else:
-                text = printing.applied(step.primitive, [names[at] for at in step.arguments], self.is_integer)
-            names.append(self.define(f"t{index}", step.axes, text))
-        return names[-1]
+        Those of a NaN that arithmetic made are 0, which is right too. So NaN is not tested for, unless one could come
+        in with bits of its own, or the zero point is added first.
+        """
+        quantize = Quantize.of(step, arguments)
+        if not quantize or not (to := quantize.to).dtype.is_integer or to.dtype.size > 2 or to.rounding != "half_even":
+            return None
+        if not (quantize.zero_point or to.low <= 0 <= to.high):
+            return None
+        value = quantize.quotient()
+        if to.zero_point_first or self.op.sum_type == F32 or not all(t.dtype.is_integer for t in self.op.extras):
+            value = value.if_nan(0, value)
+        bits = quantize.clamped(value) + ROUNDER
+        if quantize.zero_point and not to.zero_point_first:
+            return bits.builder.apply("add_to_bits", bits, quantize.zero_point)
+        return bits
+
+    def source(self, step: Step, arguments: Sequence[str]) -> str:
+        return (
+            self.total if step.primitive == "sum" else self.read(next(s for s in self.slots if s.name == step.detail))
+        )
+
+    def declare(self, index: int, step: Step, expression: str) -> str:
+        line, name = printing.declaration(f"t{index}", expression, self.is_integer, "M" in step.axes)
+        {"": self.once, "N": self.each_column, "M": self.each_row, "MN": self.each_element}[step.axes].append(line)
+        return name
 
     def write(self, value: str, dtype: DType) -> None:
         grid = self.op.output.grid
@@ -186,27 +195,3 @@ class _EpilogueLines:
             f"    if ({column} != {size} || count != LANES) copy_apart{size}(at, {column}, spare, {size}, count);",
             "}",
         ]
-
-
-def _before_rounding(op: Op, program: Program) -> Program | None:
-    """For short codes that round half to even: the program up to where it has added ROUNDER.
-
-    The low bits of that float are the code less its zero point. Those of a NaN that arithmetic made are 0, which is
-    right too. So NaN is not tested for, unless one could come in with bits of its own. A grid that adds its
-    zero point before rounding leaves the whole code in those bits, and so always needs the test.
-    """
-    output, grid = op.output, op.output.grid
-    if not (grid and output.dtype.is_integer and output.dtype.size < 4 and not program.is_integer):
-        return None
-    if grid.rounding != "half_even" or not (output.zero_point or grid.low <= 0 <= grid.high):
-        return None
-    rounded = program.steps[-1].arguments[0]
-    assert program.steps[program.steps[rounded].arguments[1]].detail == ROUNDER
-    has_floats = op.sum_type == F32 or any(not tensor.dtype.is_integer for tensor in op.extras)
-    is_tested = has_floats or grid.zero_point_first
-    test = max(index for index, step in enumerate(program.steps) if step.primitive == "if_nan")
-    builder, values = Builder(), list[Value]()
-    for index, step in enumerate(program.steps):
-        moved: Step = replace(step, arguments=tuple(values[argument].index for argument in step.arguments))
-        values.append(values[step.arguments[0]] if index == test and not is_tested else builder.step(moved))
-    return builder.finish(values[rounded])

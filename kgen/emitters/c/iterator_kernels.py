@@ -1,5 +1,6 @@
 """The units of a map, a reduce or a pool: the iterator that all share, and the op's own kernel for a tile."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import cache, lru_cache
 
@@ -9,12 +10,14 @@ from kgen.emitters.c.isa import Isa
 from kgen.emitters.c.unit import kernel_unit
 from kgen.emitters.source import Source
 from kgen.ir.op import Op, Slot
-from kgen.ir.passes import Pass, Reduction, as_nest, as_pool, operand_slots, passes_of
+from kgen.ir.passes import Pass, as_pool, operand_slots, passes_of
+from kgen.ir.printer import render_program
 from kgen.ir.problem import MAX_AXES
-from kgen.ir.reductions import PARTIAL_SUMS
+from kgen.ir.program import Builder, Step, Value
+from kgen.ir.quantize import Quantize
+from kgen.ir.reductions import PARTIAL_SUMS, Stage
 from kgen.spec.dtypes import I8, I64, U8
 
-_LONG_PROGRAM = 160  # steps. A gang of such a program would only spill, and take long to compile
 _AHEAD_BYTES = 2048  # a program fills the processor's window, which then sees too few loads to hide their wait
 _SUMMARIES = {"map": "A tile of a map.", "reduce": "Some rows of a reduce.", "pool": "Part of a line of a pool."}
 
@@ -26,9 +29,9 @@ def iterated_sources(op: Op, isa: Isa, is_pooled: bool = False) -> dict[str, Sou
 
 def every_iterated_source(op: Op, isa: Isa) -> list[Source]:
     """They serve every shape and all strides."""
-    nests = [as_nest(op.with_x_dtype(dtype)) for dtype in op.x.choices or [op.x.dtype]]
-    jobs = [iterated_sources(nest, isa) for nest in nests]
-    jobs += [iterated_sources(pool, isa, True) for pool in map(as_pool, nests) if pool]
+    typed = [op.with_x_dtype(dtype) for dtype in op.x.choices or [op.x.dtype]]
+    jobs = [iterated_sources(one, isa) for one in typed]
+    jobs += [iterated_sources(pool, isa, True) for pool in map(as_pool, typed) if pool]
     return list(dict.fromkeys(source for job in jobs for source in job.values()))
 
 
@@ -41,10 +44,11 @@ def _iterator(isa: Isa) -> Source:
 @lru_cache(maxsize=1024)
 def _kernel(op: Op, isa: Isa, is_pooled: bool) -> Source:
     passes = passes_of(op)
+    gang = printing.gang_for((one.program for one in passes.passes), 1 if op.is_integer else iterator.GANG)
     context = {
         "passes": [_PassRenderer(op, one, isa).loops for one in passes.passes],
-        "gang": 1 if op.is_integer or len(passes.graph) > _LONG_PROGRAM else iterator.GANG,
-        "vector": printing.vector_type(op.is_integer),
+        "gang": gang,
+        "vector": "vl" if op.is_integer else "vf",
         "number": "int64_t" if op.is_integer else "float",
         "long": "long_" * op.is_integer,
         "has_parts": passes.has_parts,
@@ -94,38 +98,41 @@ class PassLines:
 
 class _PassRenderer:
     def __init__(self, op: Op, one: Pass, isa: Isa) -> None:
-        self.op, self.one, self.passes, self.loops = op, one, passes_of(op), PassLines()
+        self.op, self.passes, self.loops = op, passes_of(op), PassLines()
         self.is_integer, self.slots = op.is_integer, operand_slots(op)
-        self.kept = [step for earlier in self.passes.passes for step in earlier.stored]
-        self.names: dict[int, str] = {}
+        self.prefix = "tap" if op.kind == "pool" and one.stages else "t"  # a pool's two passes share a scope
         self.tapped: set[int] = set()
-        for index in one.steps:
-            self.define(index)
-        for index in one.stored:
-            self.loops.each_element.append(f"EACH {self.keep(index, self.names[index])}")
-        self.loops.totals = [self.total(reduction) for reduction in one.reductions]
-        if not one.reductions:
-            for slot, result in zip(op.output_slots, self.passes.results, strict=True):
-                self.write(slot, self.names[result])
-            if isa.architecture:
-                self.pack_codes()
+        self.lines_up_to: dict[str, int] = {}  # in `each_element`, by the name of a value
+        builder = Builder(op.is_integer)
+        results = builder.add(one.program, self.centred)
+        packed = self.packed_operands(results[0]) if isa.architecture else ()
+        names = render_program(builder.finish(*results, *packed), printing.DIALECT, self)
+        for place, name in zip(one.stored, names[len(results) - len(one.stored) :], strict=False):
+            self.loops.each_element.append(f"EACH {self.keep(place, name)}")
+        self.loops.totals = [self.total(*stage, name) for stage, name in zip(one.stages, names, strict=False)]
+        if packed:
+            quotient, zero_point = names[len(results) :]
+            call = f"{self.pointer(op.output.slot)} + n, {quotient.removesuffix('[g]')}, {zero_point}"
+            lines = self.loops.each_element[: self.lines_up_to[quotient]]
+            self.loops.packed = [*lines, f"quantize_{op.output.dtype}({call});"]
+        if not one.stages:
+            for slot, name in zip(op.output_slots, names, strict=False):
+                self.write(slot, name)
         elif op.kind == "pool":
-            self.loops.byte_flip = self.byte_flip(one.reductions[0])
+            self.loops.byte_flip = self.byte_flip(one.stages[0][1])
 
-    def declare(self, lines: list[str], line: str) -> None:
+    def add(self, lines: list[str], line: str) -> None:
         if line not in lines:
             lines.append(line)
 
     def pointer(self, slot: Slot) -> str:
         """To the slot's row."""
         place = self.slots.index(slot)
-        self.declare(
-            self.loops.once, f"uint8_t *const slot{place} = operands[{place}].at; {printing.remark(slot.name)}"
-        )
+        self.add(self.loops.once, f"uint8_t *const slot{place} = operands[{place}].at; {printing.remark(slot.name)}")
         if not slot.layout and slot not in self.op.output_slots:
             return f"slot{place}"
-        self.declare(self.loops.once, f"const int64_t pitch{place} = operands[{place}].pitch;")
-        self.declare(self.loops.each_row, f"uint8_t *const row{place} = slot{place} + r * pitch{place};")
+        self.add(self.loops.once, f"const int64_t pitch{place} = operands[{place}].pitch;")
+        self.add(self.loops.each_row, f"uint8_t *const row{place} = slot{place} + r * pitch{place};")
         return f"row{place}"
 
     def load(self, slot: Slot) -> str:
@@ -139,121 +146,93 @@ class _PassRenderer:
             return "tap", "g * LANES"
         pointer, place, at = self.pointer(slot), self.slots.index(slot), "n"
         if slot != self.op.x.slot:
-            self.declare(self.loops.once, f"const int64_t moves{place} = operands[{place}].moves;")
+            self.add(self.loops.once, f"const int64_t moves{place} = operands[{place}].moves;")
             at = f"(n & moves{place})"
         return pointer, f"{at} + g * LANES"
 
-    def centred(self, index: int) -> Slot | None:
-        """The codes that this step takes their own zero point off, if that is the same along a row."""
-        step = self.passes.graph[index]
-        if step.primitive != "sub" or self.is_integer or index in self.one.fetched:
+    def centred(self, step: Step, arguments: Sequence[Value]) -> Value | None:
+        """Short codes less their own zero point are one step, if that is the same along a row."""
+        if step.primitive != "sub" or self.is_integer:
             return None
-        codes, zero_point = (self.passes.graph[argument] for argument in step.arguments)
+        codes, zero_point = arguments
         for tensor in self.op.inputs:
-            is_own = tensor.zero_point and (codes.detail, zero_point.detail) == (tensor.name, tensor.zero_point.name)
-            if is_own and tensor.dtype.size < 4 and "N" in codes.axes and "N" not in zero_point.axes:
-                return tensor.slot
+            is_own = tensor.zero_point and (codes.step.detail, zero_point.step.detail) == (
+                tensor.name,
+                tensor.zero_point.name,
+            )
+            if is_own and tensor.dtype.size < 4 and "N" in codes.step.axes and "N" not in zero_point.step.axes:
+                return codes.builder.step(Step("centred", (zero_point.index,), tensor.name, step.axes))
         return None
 
-    def pack_codes(self) -> None:
-        """Saturating instructions do all that follows the division, for the usual grid of bytes."""
-        output, grid, graph = self.op.output, self.op.output.grid, self.passes.graph
-        if not grid or output.dtype not in (U8, I8) or self.is_integer or output.name not in self.passes.streamed:
-            return
-        is_usual = grid.rounding == "half_even" and not grid.zero_point_first
-        if not is_usual or (grid.low, grid.high) != (output.dtype.low, output.dtype.high):
-            return
-        # The program ends in `clamped + ROUNDER + (zero_point - ROUNDER)`, or with none in `- ROUNDER`.
-        rounded, shift = graph[self.passes.results[0]].arguments
-        zero_point = graph[shift].arguments[0] if output.zero_point else None
-        value = rounded
-        while graph[value].primitive != "if_nan":
-            value = graph[value].arguments[graph[value].primitive != "add"]
-        name = self.names.get(graph[value].arguments[0], "")
-        if not name.endswith("[g]") or (zero_point is not None and "N" in graph[zero_point].axes):
-            return
-        lines, zero = self.loops.each_element, "splat(0.0f)" if zero_point is None else self.names[zero_point]
-        end = next(place for place, line in enumerate(lines) if line.startswith(f"vf t{value}["))
-        packing = f"quantize_{output.dtype}({self.pointer(output.slot)} + n, {name[:-3]}, {zero});"
-        self.loops.packed = [*lines[:end], packing]
+    def packed_operands(self, result: Value) -> tuple[Value, ...]:
+        """The quotient and the zero point, if saturating instructions can do all the rest of a `quantize`."""
+        quantize = Quantize.of(result.step, result.builder.arguments(result))
+        if not quantize or not quantize.to.fills_a_byte or quantize.to.zero_point_first:
+            return ()
+        quotient, zero_point = quantize.quotient(), quantize.zero_point or result.builder.value(0)
+        is_streamed = self.op.output.name in self.passes.streamed and "N" in quotient.step.axes
+        return (quotient, zero_point) if is_streamed and "N" not in zero_point.step.axes else ()
 
-    def keep(self, index: int, value: str = "") -> str:
+    def keep(self, place: object, value: str = "") -> str:
         """Stores a value for a later pass, or fetches it."""
-        place, long = self.kept.index(index), "long_" * self.is_integer
-        row = f"(r * {len(self.kept)} + {place}) * kept_pitch + LANES"
-        self.declare(self.loops.once, "const int64_t kept_pitch = args->kept_pitch;")
-        self.declare(self.loops.once, f"uint8_t *const kept = args->scratch + {iterator.PARTIAL_BYTES};")
-        self.declare(self.loops.each_row, f"const int64_t kept{place} = {row};")
+        long, row = "long_" * self.is_integer, f"(r * {self.passes.kept} + {place}) * kept_pitch + LANES"
+        self.add(self.loops.once, "const int64_t kept_pitch = args->kept_pitch;")
+        self.add(self.loops.once, f"uint8_t *const kept = args->scratch + {iterator.PARTIAL_BYTES};")
+        self.add(self.loops.each_row, f"const int64_t kept{place} = {row};")
         arguments, kind = f"kept, kept{place} + n + g * LANES, LANES", "i64" if self.is_integer else "f32"
         return f"{long}write_{kind}({arguments}, {value});" if value else f"{long}read_{kind}({arguments})"
 
-    def expression(self, index: int) -> str:
-        step, is_pool = self.passes.graph[index], self.op.kind == "pool"
-        if index in self.one.fetched:
-            return self.keep(index)
-        if codes := self.centred(index):
-            return f"centred_{codes.dtype}({', '.join(self.place(codes))}, {self.names[step.arguments[1]]})"
+    def source(self, step: Step, arguments: Sequence[str]) -> str:
+        is_pool = self.op.kind == "pool"
         match step.primitive:
-            case "constant":
-                return printing.constant(step, self.is_integer)
-            case "load":
-                return self.load(next(slot for slot in self.slots if slot.name == step.detail))
+            case "kept":
+                return self.keep(step.detail)
             case "reduced":
                 return "total[g]" if is_pool else printing.splat(f"reduced{step.detail}[r]", self.is_integer)
             case "count":
                 return printing.splat("pool_rows[r].count" if is_pool else "columns", self.is_integer)
             case "position":
                 return f"{'to_long' if self.is_integer else 'to_float'}(counted_from(n + g * LANES))"
-        return printing.applied(step.primitive, [self.names[argument] for argument in step.arguments], self.is_integer)
+        slot = next(slot for slot in self.slots if slot.name == step.detail)
+        if step.primitive == "centred":
+            return f"centred_{slot.dtype}({', '.join([*self.place(slot), *arguments])})"
+        return self.load(slot)
 
-    def define(self, index: int) -> None:
-        step, loops, kind = self.passes.graph[index], self.loops, printing.vector_type(self.is_integer)
-        expression, name = self.expression(index), f"t{index}"
+    def declare(self, index: int, step: Step, expression: str) -> str:
+        loops = self.loops
+        line, name = printing.declaration(f"{self.prefix}{index}", expression, self.is_integer, "N" in step.axes)
         if "N" not in step.axes:
-            self.names[index] = name
-            (loops.each_row if step.axes else loops.once).append(f"const {kind} {name} = {expression};")
-            return
-        is_x = self.op.kind == "pool" and step.primitive == "load" and step.detail == self.op.x.name
-        if is_x or self.tapped.intersection(step.arguments):
+            (loops.each_row if step.axes else loops.once).append(line)
+        elif (self.op.kind == "pool" and step.detail == self.op.x.name) or self.tapped.intersection(step.arguments):
             self.tapped.add(index)
-        self.names[index] = f"{name}[g]"
-        readers = [other for other in self.one.steps if index in self.passes.graph[other].arguments]
-        is_root = index in (*self.passes.results, *(reduction.value for reduction in self.one.reductions))
-        if step.primitive == "load" and not is_root and all(map(self.centred, readers)):
-            return
-        lines = loops.each_tap if index in self.tapped else loops.each_element
-        lines.append(f"{kind} {name}[GANG]; EACH {name}[g] = {expression};")
+            loops.each_tap.append(line)
+        else:
+            loops.each_element.append(line)
+            self.lines_up_to[name] = len(loops.each_element)
+        return name
 
-    def total(self, reduction: Reduction) -> Total:
-        combine = reduction.combine
+    def total(self, number: int, stage: Stage, value: str) -> Total:
+        combine = stage.combine
         far = (I64.low, I64.high) if self.is_integer else (float("-inf"), float("inf"))
-        start = printing.number({"sum": 0, "max": far[0], "min": far[1]}[combine], self.is_integer)
-        function = {"sum": "added", "max": "highest", "min": "lowest"}[combine]
+        start = printing.DIALECT.constant({"sum": 0, "max": far[0], "min": far[1]}[combine], self.is_integer)
+        function = {"sum": "added", "max": "highest", "min": "lowest"}[combine] + "_number" * stage.skips_nan
         if self.is_integer:
             function = "long_" + combine.replace("sum", "add")
-        elif combine != "sum" and (reduction.skips_nan or self.is_never_nan(reduction.value)):
-            function += "_number"
-        return Total(reduction.number, self.names[reduction.value], start, function, function == "added")
+        return Total(number, value, start, function, function == "added")
 
-    def is_never_nan(self, index: int) -> bool:
-        step = self.passes.graph[index]
-        if step.primitive == "if_nan":
-            return step.arguments[0] == step.arguments[2] and self.is_never_nan(step.arguments[1])
-        return self.is_never_nan(step.arguments[0]) if step.primitive == "abs" else step.primitive == "constant"
-
-    def byte_flip(self, reduction: Reduction) -> str:
+    def byte_flip(self, stage: Stage) -> str:
         """Decoding keeps the order of codes, or with a negative scale turns it round."""
-        x, graph = self.op.x, self.passes.graph
-        if x.dtype not in (U8, I8) or reduction.combine == "sum" or (x.grid and x.grid.layout):
+        x, steps = self.op.x, stage.program.steps
+        if x.dtype not in (U8, I8) or stage.combine == "sum" or (x.grid and x.grid.layout):
             return ""
-        step, flip = graph[reduction.value], f"{0x80 * (x.dtype == I8) ^ 0xFF * (reduction.combine == 'min'):#x}"
+        step, flip = steps[-1], f"{0x80 * (x.dtype == I8) ^ 0xFF * (stage.combine == 'min'):#x}"
         for primitive, slot in (("mul", x.scale), ("sub", x.zero_point)):
             if slot:
-                if step.primitive != primitive or graph[step.arguments[1]].detail != slot.name:
+                if step.primitive != primitive or steps[step.arguments[1]].detail != slot.name:
                     return ""
                 if slot.role == "scale":
-                    flip += f" ^ ({self.names[step.arguments[1]]}[0] < 0 ? 0xff : 0)"
-                step = graph[step.arguments[0]]
+                    flip += f" ^ ({printing.element(slot.dtype, self.pointer(slot), '0')} < 0 ? 0xff : 0)"
+                step = steps[step.arguments[0]]
         return flip if (step.primitive, step.detail) == ("load", x.name) else ""
 
     def write(self, slot: Slot, value: str) -> None:

@@ -14,7 +14,7 @@ from kgen.emitters.c.iterator_record import (
 from kgen.emitters.c.records import IteratorJob, IteratorOperand, IteratorWindow, Job, Way, Work, aligned
 from kgen.ir.epilogue import epilogue
 from kgen.ir.op import Op, Slot
-from kgen.ir.passes import as_nest, as_pool, operand_slots, passes_of
+from kgen.ir.passes import as_pool, operand_slots, passes_of
 from kgen.ir.problem import MAX_AXES, MatrixShape, Problem, View, Window
 from kgen.ir.reductions import PARTIAL_SUMS
 
@@ -28,7 +28,7 @@ def as_iterated(op: Op, shape: MatrixShape | Problem) -> tuple[Op, Problem]:
     """An elementwise op as a nest of dense matrices."""
     if isinstance(shape, Problem):
         return op, shape
-    (m, n, _), op = shape, as_nest(op)
+    m, n, _ = shape
     slots = (*op.input_slots, *op.output_slots)
     if all(len(slot.layout) != 1 for slot in slots):  # nothing tells one row from the next
         m, n = 1, m * n

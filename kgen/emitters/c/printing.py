@@ -1,10 +1,12 @@
 """A program's primitives in vector C. A float program's values are `vf`, and an integer program's are `vl`."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable
 
 from kgen.emitters.c.unit import literal
-from kgen.ir.program import Step
+from kgen.ir.printer import Dialect
+from kgen.ir.program import Program
+from kgen.ir.quantize import expanded
 from kgen.spec.dtypes import I64, DType
 
 _SCALARS = {
@@ -23,30 +25,37 @@ _FLOATS = {
     "if_less": "if_less({}, {}, {}, {})",
     "if_nan": "if_nan({}, {}, {})",
     "exponent": "(vf)((vu){} << 23)",
+    "add_to_bits": "(vf)((vu){} + to_integer({}))",  # a whole number, to the bits of a float
 }
+_INTEGERS = {
+    primitive: f"long_{primitive}({', '.join(['{}'] * count)})"
+    for count, primitives in {1: "abs", 2: "add sub mul div min max shift_left shift_right", 4: "if_less"}.items()
+    for primitive in primitives.split()
+}
+DIALECT = Dialect(
+    _FLOATS,
+    _INTEGERS,
+    lambda value: f"splat({literal(value)})",
+    lambda value: f"long_splat({'INT64_MIN' if value == I64.low else value})",
+)
+_LONG_PROGRAM = 160  # steps
 
 
-def vector_type(is_integer: bool) -> str:
-    return "vl" if is_integer else "vf"
+def gang_for(programs: Iterable[Program], usual: int) -> int:
+    """A gang of a long program would only spill, and take long to compile."""
+    return usual if sum(len(expanded(program).steps) for program in programs) <= _LONG_PROGRAM else 1
 
 
-def applied(primitive: str, arguments: Sequence[str], is_integer: bool) -> str:
-    return f"long_{primitive}({', '.join(arguments)})" if is_integer else _FLOATS[primitive].format(*arguments)
+def declaration(name: str, expression: str, is_integer: bool, is_gang: bool) -> tuple[str, str]:
+    """The statement, and how later ones refer to its value."""
+    kind = "vl" if is_integer else "vf"
+    if is_gang:
+        return f"{kind} {name}[GANG]; EACH {name}[g] = {expression};", f"{name}[g]"
+    return f"const {kind} {name} = {expression};", name
 
 
 def splat(scalar: str, is_integer: bool) -> str:
     return f"long_splat({scalar})" if is_integer else f"splat((float){scalar})"
-
-
-def number(value: float, is_integer: bool) -> str:
-    if is_integer:
-        return "long_splat(INT64_MIN)" if value == I64.low else f"long_splat({int(value)})"
-    return f"splat({literal(value)})"
-
-
-def constant(step: Step, is_integer: bool) -> str:
-    assert isinstance(step.detail, int | float)
-    return number(step.detail, is_integer)
 
 
 def element(dtype: DType, pointer: str, at: str) -> str:

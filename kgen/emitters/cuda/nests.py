@@ -2,12 +2,12 @@
 
 from dataclasses import dataclass
 
-from kgen.emitters.cuda.epilogue import program_lines
+from kgen.emitters.cuda.printing import Statements, statements
 from kgen.ir.axes import roles
 from kgen.ir.epilogue import epilogue
 from kgen.ir.op import Op, Slot
 from kgen.ir.program import Program, Step
-from kgen.schedule.cuda.nests.tiles import passes_of
+from kgen.ir.reductions import Stage, levels_of
 from kgen.spec.dtypes import I8, U8, DType
 from kgen.spec.expr import Call, Name, walk
 
@@ -22,13 +22,10 @@ _COMBINERS = {
     ("max", True): ("Most", f"~{_MOST}", "max(a, b)"),
     ("min", True): ("Least", _MOST, "min(a, b)"),
 }
-
-
-@dataclass(frozen=True)
-class StridedStatements:
-    lines: tuple[str, ...]
-    value: str
-    slots: tuple[Slot, ...]
+_SKIPPING_NAN = {
+    "max": ("MostNumber", f"-{_INFINITY}", "fmaxf(a, b)"),
+    "min": ("LeastNumber", _INFINITY, "fminf(a, b)"),
+}
 
 
 @dataclass(frozen=True)
@@ -36,19 +33,19 @@ class StageCode:
     number: int
     combiner: str
     is_ordered: bool
-    statements: StridedStatements
+    statements: Statements
 
 
 @dataclass(frozen=True)
 class NestCode:
-    result: StridedStatements
+    result: Statements
     is_copy: bool
     pools_codes: bool
     is_whole: bool  # results are integers, whose low bits are stored
     saturates: bool
     bias: Slot | None
     passes: tuple[tuple[StageCode, ...], ...]  # the stages of a pass need nothing of each other
-    row_outputs: tuple[tuple[Slot, StridedStatements], ...]  # of a reduce: those with one value a row
+    row_outputs: tuple[tuple[Slot, Statements], ...]  # of a reduce: those with one value a row
     combiners: tuple[tuple[str, str, str], ...]
     slots: tuple[Slot, ...]  # the inputs, but for a product's operands
     column_slots: tuple[Slot, ...]  # those that are the same for all rows of a product's batch
@@ -58,25 +55,25 @@ class NestCode:
     read_types: tuple[DType, ...]
     whole_types: tuple[DType, ...]
     written_types: tuple[DType, ...]
-    extremes: tuple[str, ...]
-    divides_to_grid: bool
+    primitives: frozenset[str]
 
 
 def nest_code(op: Op) -> NestCode:
     lowered, inputs = epilogue(op), op.input_slots
-    result = _statements(op, lowered.program, is_result=True) if lowered.program else _unchanged(op)
-    levels = passes_of(lowered.stages)
+    result = _statements(op, lowered.program) if lowered.program else _unchanged(op)
+    levels = levels_of(lowered.stages)
     passes: list[list[StageCode]] = [[] for _ in set(levels)]
     for number, stage in enumerate(lowered.stages):
-        name, is_ordered = _COMBINERS[stage.combine, op.is_integer][0], stage.combine == "sum" and not op.is_integer
+        name, is_ordered = _combiner(op, stage)[0], stage.combine == "sum" and not op.is_integer
         passes[levels[number]].append(StageCode(number, name, is_ordered, _statements(op, stage.program)))
     row_outputs = [(slot, _statements(op, grid)) for slot, grid in zip(op.output_slots[1:], lowered.grid, strict=True)]
     if op.kind == "reduce" and op.over[0] not in op.output.layout:
         row_outputs.append((op.output.slot, result))
 
-    combiners = tuple(dict.fromkeys(_COMBINERS[stage.combine, op.is_integer] for stage in lowered.stages))
+    combiners = tuple(dict.fromkeys(_combiner(op, stage) for stage in lowered.stages))
     programs = [result, *(code for _, code in row_outputs), *(s.statements for stages in passes for s in stages)]
-    text = "".join([*(line for program in programs for line in program.lines), *(step for _, _, step in combiners)])
+    primitives = {name for program in programs for name in program.primitives}
+    primitives |= {stage.combine for stage in lowered.stages if not (op.is_integer or stage.skips_nan)}
     slots = tuple(slot for slot in inputs if not (op.is_gemm and slot in (op.x.slot, op.w.slot)))
     column_slots = tuple(s for s in slots if op.is_gemm and (s in op.w.grid_slots or {roles(op).n} >= {*s.layout}))
     row_slots = tuple(slot for slot in slots if slot not in column_slots)
@@ -100,9 +97,12 @@ def nest_code(op: Op) -> NestCode:
         read_types=() if is_whole else types,
         whole_types=tuple(t for t in types if t.is_integer and (op.is_integer or op.is_gemm or op.index)),
         written_types=tuple(dict.fromkeys(slot.dtype for slot in op.output_slots)),
-        extremes=tuple(name for name in ("min", "max") if f"{name}_or_nan(" in text),
-        divides_to_grid="divide_to_grid(" in text,
+        primitives=frozenset(primitives),
     )
+
+
+def _combiner(op: Op, stage: Stage) -> tuple[str, str, str]:
+    return _SKIPPING_NAN[stage.combine] if stage.skips_nan else _COMBINERS[stage.combine, op.is_integer]
 
 
 def _pools_codes(op: Op) -> bool:
@@ -113,15 +113,13 @@ def _pools_codes(op: Op) -> bool:
     return any(Call(name, (Name(x.name),)) in list(walk(op.fusion)) for name in ("amax", "amin"))
 
 
-def _unchanged(op: Op) -> StridedStatements:
+def _unchanged(op: Op) -> Statements:
     if op.kind == "map":
-        return StridedStatements((), f"{op.x.name}_items[i]", (op.x.slot,))
-    return StridedStatements(
-        (), "max(min((i64)sum, 2147483647ll), -2147483648ll)" if op.output.dtype.size == 4 else "sum", ()
-    )
+        return Statements((), f"{op.x.name}_items[i]", (op.x.slot,))
+    return Statements((), "max(min((i64)sum, 2147483647ll), -2147483648ll)" if op.output.dtype.size == 4 else "sum", ())
 
 
-def _statements(op: Op, program: Program, is_result: bool = False) -> StridedStatements:
+def _statements(op: Op, program: Program) -> Statements:
     slots = {slot.name: slot for slot in op.input_slots}
 
     def source(step: Step) -> str:
@@ -131,5 +129,4 @@ def _statements(op: Op, program: Program, is_result: bool = False) -> StridedSta
             return f"reduced{step.detail}"
         return {"sum": "sum", "count": "count", "position": "n + i * SPREAD"}[step.primitive]
 
-    lines, value = program_lines(op, program, source, is_result)
-    return StridedStatements(lines, value, tuple(slots[name] for name in program.loads))
+    return statements(program, op.input_slots, source)

@@ -41,8 +41,9 @@ def _context(kernel: TpcKernel) -> dict[str, Any]:
     if kernel.program:
         sums = [f"sums[row - top][{part}]" for part in range(parts) if kernel.skeleton == "rows"]
         context["code"] = render(kernel, kernel.program, parts, sums, {y.name: "scale" for y in kernel.outputs[1:]})
-    if kernel.peak:
-        context |= {"peak": render(kernel, kernel.peak, parts, prefix="p"), "high": literal(kernel.high)}
+    if kernel.dynamic:
+        context["sizes"] = render(kernel, kernel.dynamic[0], parts, prefix="p")
+        context["scale"] = render(kernel, kernel.dynamic[1], 1, known={"largest": "largest"}, prefix="s")
     return context
 
 

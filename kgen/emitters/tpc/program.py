@@ -8,15 +8,17 @@ import numpy as np
 
 from kgen.emitters.tpc.packing import WORDS
 from kgen.emitters.tpc.schedule.kernel import TpcKernel, TpcOperand, parameter, parts_of
-from kgen.errors import TargetError
-from kgen.ir.program import Program, Step
+from kgen.ir.printer import Dialect, render_program
+from kgen.ir.program import Program, Step, Value, rewritten
+from kgen.ir.quantize import expanded
 
 # The card's own min and max treat NaN in a way that is not documented.
 _RENDERINGS = {
     "add": "v_f32_add_b({0}, {1})",
     "sub": "v_f32_sub_b({0}, {1})",
     "mul": "v_f32_mul_b({0}, {1})",
-    "div": "divide({0}, {1})",
+    "divisor": "divisor({0})",
+    "divide": "divide({0}, {1})",
     "min": "v_f32_sel_less_f32_b({0}, {1}, {0}, {1})",
     "max": "v_f32_sel_less_f32_b({1}, {0}, {0}, {1})",
     "abs": "as_float64(magnitude({0}))",
@@ -60,6 +62,9 @@ def stores(y: TpcOperand, results: Sequence[str]) -> list[str]:
     return [f"store_{y.dtype}({y.name}, {place(y, part)}, {values});" for part, values in runs.items()]
 
 
+_DIALECT = Dialect(_RENDERINGS, {}, literal)
+
+
 def render(
     kernel: TpcKernel,
     program: Program,
@@ -68,67 +73,57 @@ def render(
     known: Mapping[str, str] | None = None,
     prefix: str = "v",
 ) -> TpcCode:
-    """`sums` renders each vector of the sum, unless the kernel loads it.
-
-    `known` renders tensors that it has computed.
-    """
-    renderer = _TpcRenderer(kernel, program, sums, known or {}, prefix)
-    code = renderer.code
+    """`sums` has each vector of the sum, unless the kernel loads it. `known` has the tensors that it has computed."""
+    scope = _TileScope(kernel, sums, known or {}, prefix)
+    program, code = rewritten(expanded(program), _with_divisor), scope.code
     # One vector is finished before the next is begun, so that few values are alive at once.
-    code.results = [renderer.run(part) for part in range(parts)]
+    for scope.part in range(parts):
+        code.results += render_program(program, _DIALECT, scope)
     code.stores = stores(kernel.outputs[0], code.results)
     return code
 
 
-class _TpcRenderer:
-    def __init__(
-        self, kernel: TpcKernel, program: Program, sums: Sequence[str], known: Mapping[str, str], prefix: str
-    ) -> None:
-        self.kernel, self.steps, self.sums, self.known, self.prefix = kernel, program.steps, sums, known, prefix
-        self.code = TpcCode()
+def _with_divisor(step: Step, arguments: Sequence[Value]) -> Value | None:
+    """The work on a divisor is a step of its own, so that it moves out of loops."""
+    if step.primitive != "div":
+        return None
+    apply = arguments[0].builder.apply
+    return apply("divide", arguments[0], apply("divisor", arguments[1]))
+
+
+class _TileScope:
+    """Takes a program once for each `part` of a tile. What does not vary along N is declared only the first time."""
+
+    def __init__(self, kernel: TpcKernel, sums: Sequence[str], known: Mapping[str, str], prefix: str) -> None:
+        self.kernel, self.sums, self.known, self.prefix = kernel, sums, known, prefix
+        self.code, self.part = TpcCode(), 0
         self.declared: set[str] = set()
 
-    def declare(self, step: Step, kind: str, name: str, value: str) -> str:
+    def add(self, step: Step, kind: str, name: str, value: str) -> str:
         if name not in self.declared:
             self.declared.add(name)
             self.code.along(step.axes).append(f"const {kind} {name} = {value};")
         return name
 
-    def name(self, index: int, part: int) -> str:
-        return f"{self.prefix}{index}" + (f"_{part}" if "N" in self.steps[index].axes else "")
+    def declare(self, index: int, step: Step, expression: str) -> str:
+        name = f"{self.prefix}{index}" + f"_{self.part}" * ("N" in step.axes)
+        return self.add(step, "Divisor" if step.primitive == "divisor" else "float64", name, expression)
 
-    def run(self, part: int) -> str:
-        values: list[str] = []
-        for index, step in enumerate(self.steps):
-            if step.primitive == "constant":
-                values.append(literal(float(step.detail or 0)))
-            elif step.primitive == "sum" and self.sums:
-                values.append(self.declare(step, "float64", self.name(index, part), self.sums[part]))
-            elif not step.arguments:
-                values.append(
-                    self.load(index, "sums" if step.primitive == "sum" else parameter(str(step.detail)), part)
-                )
-            elif step.primitive not in _RENDERINGS:
-                raise TargetError(f"kgen has no TPC-C for the operation {step.primitive!r}")
-            else:
-                arguments = [values[argument] for argument in step.arguments]
-                if step.primitive == "div":
-                    below = step.arguments[1]
-                    name = f"{self.name(below, part)}_divisor"
-                    arguments[1] = self.declare(self.steps[below], "Divisor", name, f"divisor({arguments[1]})")
-                value = _RENDERINGS[step.primitive].format(*arguments)
-                values.append(self.declare(step, "float64", self.name(index, part), value))
-        return values[-1]
-
-    def load(self, index: int, tensor: str, part: int) -> str:
+    def source(self, step: Step, arguments: Sequence[str]) -> str:
+        if step.primitive == "sum" and self.sums:
+            return self.sums[self.part]
+        tensor = (
+            parameter(str(step.detail)) if step.primitive == "load" else {"sum": "sums"}.get(step.primitive, "largest")
+        )
         if tensor in self.known:
             return self.known[tensor]
-        step, operand = self.steps[index], self.kernel.operand(tensor)
+        operand = self.kernel.operand(tensor)
         if "N" not in step.axes:
-            value = f"spread_{operand.dtype}({tensor}, {place(operand)})"
-            return self.declare(step, "float64", self.name(index, part), value)
+            return f"spread_{operand.dtype}({tensor}, {place(operand)})"
         count = parts_of(operand.dtype)
-        first = part - part % count
+        first = self.part - self.part % count
         value = f"load_{operand.dtype}({tensor}, {place(operand, first)})"
-        name = self.declare(step, f"float{WORDS * count}", self.name(index, first), value)
-        return f"{name}.v{part - first + 1}" if count > 1 else name
+        if count == 1:
+            return value
+        name = self.add(step, f"float{WORDS * count}", f"{self.prefix}_{tensor}_{first}", value)
+        return f"{name}.v{self.part - first + 1}"

@@ -43,8 +43,8 @@ _MAX_INT = 2**31 - 2**16
 
 def epilogue_slots(op: Op, folding: Folding) -> tuple[Slot, ...]:
     """The inputs that an epilogue reads."""
-    lowered = epilogue(op)
-    read = {name for program in (lowered.program, lowered.peak) if program for name in program.loads}
+    lowered = epilogue(op, is_matrix=True)
+    read = set(lowered.program.loads if lowered.program else ())
     if folding.x_zero_point and op.x.zero_point:
         read.add(op.x.zero_point.name)
     if folding.wide_bias and lowered.bias:

@@ -53,8 +53,7 @@ class TpcKernel:
     outputs: tuple[TpcOperand, ...]
     packing: TpcPacking | None = None
     program: Program | None = None
-    peak: Program | None = None  # with `high`, what gives a dynamic output its scale
-    high: float = 0.0
+    dynamic: tuple[Program, ...] = ()  # of a dynamic output: an element's size, and the scale for the largest of a row
     x_zero_point: str | None = None  # these two name inputs of an integer matmul
     bias: str | None = None
     row_sums: bool = False  # its weights have a zero point

@@ -19,7 +19,7 @@ _TILE = 4 * WORDS  # the columns of a member: whole vectors of every type
 _ROWS = 4  # that share each decoded weight, with their sums in registers
 FEW_ROWS = 8  # past two passes over the packed weights, decoding them once for the matrix engine is less work
 _DTYPES = {"u8", "i8", "u16", "i16", "i32", "e4m3", "e5m2", "f16", "bf16", "f32"}
-_SUM = Program((Step("sum", axes="MN"),))
+_SUM = Program((Step("sum", axes="MN"),), results=(0,))
 _ONE = TpcAxis("1")
 
 
@@ -120,8 +120,8 @@ def _panels(space_dim: int, count: int) -> TpcOperand:
     return TpcOperand("w", U8, (TpcAxis("PANEL_BYTES"), TpcAxis("PANELS", space_dim, count, count)))
 
 
-def _loaded(op: Op, *programs: Program | None, also: Iterable[str | None] = ()) -> tuple[TpcValue, ...]:
-    names = {*also, *(name for program in programs if program for name in program.loads)}
+def _loaded(op: Op, program: Program | None, also: Iterable[str | None] = ()) -> tuple[TpcValue, ...]:
+    names = {*also, *(program.loads if program else ())}
     return tuple(_value(slot) for slot in op.input_slots if slot.name in names)
 
 
@@ -147,16 +147,15 @@ def _pointwise(
 
 
 def _elementwise(op: Op) -> TpcNode:
-    plan, title = epilogue(op), f"{op.name}_{op.x.dtype}"
+    plan, title = epilogue(op, is_matrix=True), f"{op.name}_{op.x.dtype}"
     assert plan.program is not None
-    inputs = _loaded(op, plan.program, plan.peak)
+    inputs = _loaded(op, plan.program)
     y, *scales = (_value(slot, "output") for slot in op.output_slots)
     if not op.is_dynamic:
         return _pointwise(title, plan.program, {}, inputs, y)
-    assert op.output.grid is not None
     outputs = (_tiled("y", y, 0, 1), *_operands(scales, 0, 1))
     kernel = TpcKernel("dynamic", title, (("1", 1), ("M", 1)), _operands(inputs, 0, 1), outputs, program=plan.program)
-    return TpcNode(replace(kernel, peak=plan.peak, high=op.output.grid.high), inputs, (y, *scales))
+    return TpcNode(replace(kernel, dynamic=(plan.stages[0].program, *plan.grid)), inputs, (y, *scales))
 
 
 def _activations(op: Op, *dtypes: DType) -> tuple[tuple[TpcNode, ...], TpcValue]:

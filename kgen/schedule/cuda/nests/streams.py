@@ -8,7 +8,7 @@ from kgen.ir.axes import roles
 from kgen.ir.epilogue import epilogue
 from kgen.ir.op import Op, Tensor
 from kgen.ir.problem import MAX_AXES, Choice, Problem
-from kgen.ir.reductions import PARTIAL_SUMS
+from kgen.ir.reductions import PARTIAL_SUMS, levels_of
 from kgen.schedule.cuda.launches import (
     INDEX_FLAG,
     WORKSPACE,
@@ -28,7 +28,6 @@ from kgen.schedule.cuda.nests.tiles import (
     DepthwiseTiles,
     ReduceTiles,
     RunTiles,
-    passes_of,
 )
 from kgen.schedule.cuda.tiles import WARP
 
@@ -175,7 +174,7 @@ def _in_parts(arguments: Arguments, tiles: ReduceTiles, rows: int) -> LaunchSequ
     parts = ceil_div(max(n, 1), span)
     arguments.pointers["partial"] = BufferArgument(WORKSPACE)
     launches = []
-    for phase in range(max(passes_of(lowered.stages)) + 2):
+    for phase in range(max(levels_of(lowered.stages)) + 2):
         arguments.ints |= {"span": span, "parts": parts, "phase": phase}
         launches.append(arguments.launch("nests/reduce", tiles, blocks=rows * parts, threads=threads))
     return LaunchSequence(tuple(launches), round_up(len(lowered.stages) * rows * parts * 8, WORKSPACE_ALIGNMENT), ())

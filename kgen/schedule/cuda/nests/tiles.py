@@ -1,9 +1,8 @@
 """How each skeleton of a nest divides its work. Sizes and strides are arguments, and have no place here."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass
 
-from kgen.ir.reductions import PARTIAL_SUMS, Stage
+from kgen.ir.reductions import PARTIAL_SUMS
 from kgen.schedule.cuda.tiles import WARP, MmaTiles, WgmmaTiles, most_registers
 
 VECTOR = 16  # bytes of the widest access
@@ -21,15 +20,6 @@ WGMMA_SHAPES = (
     *((128, 128, 8, 1), (128, 256, 8, 1)),
 )
 SCALAR_SHAPES = ((128, 128), (128, 64), (64, 64))
-
-
-def passes_of(stages: Sequence[Stage]) -> list[int]:
-    """For each stage, the first pass over a row that has all the results that it needs."""
-    passes: list[int] = []
-    for stage in stages:
-        needed = [passes[int(step.detail or 0)] for step in stage.program.steps if step.primitive == "reduced"]
-        passes.append(max(needed, default=-1) + 1)
-    return passes
 
 
 @dataclass(frozen=True)
