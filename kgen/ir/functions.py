@@ -29,6 +29,7 @@ _TURNS_PER_RADIAN = 0x28BE60DB9391054A7F09D5F47D4D377036D8A5664F10E410  # the fi
 _DIGIT = 2**12  # three products of signed digits in this base have an exact sum in float32
 _DIGIT_SHIFTS = (5, 3, 1, 1)  # a search by halves over the ten digits between 2^11 and the largest float
 _TURN_DIGITS = 6  # no float is nearer than 2^-33 turns to a zero of sin or cos, and six digits are good to 2^-60
+_QUOTIENT_DIGIT = 11  # bits
 _MOST_FACTORS = 16  # a power with a whole constant exponent up to this is a product
 
 
@@ -131,8 +132,36 @@ def _equal(a: Value, b: Value | float) -> Value:
 
 
 def _rem(a: Value, b: Value) -> Value:
-    """With the sign of `a`."""
-    return a - (a / b if a.builder.is_integer else round_any(a / b, "toward_zero")) * b
+    """With the sign of `a`. For floats it is C's fmod, exactly, by a long division."""
+    if a.builder.is_integer:
+        return a - a / b * b
+    known = abs(b.step.detail) if isinstance(b.step.detail, float) else 0.0
+    rest, divisor = abs(a), a.builder.value(known) if known else abs(b)
+    if known >= 1 and math.frexp(known)[0] == 0.5:  # then the whole quotient is exact
+        rest = rest - round_any(rest / divisor, "floor") * divisor
+    else:
+        quotient_bits = 129 - math.frexp(known or 2.0**-149)[1]
+        for digit in reversed(range(quotient_bits // _QUOTIENT_DIGIT + 1)):
+            step, bits = divisor, digit * _QUOTIENT_DIGIT
+            for first in range(0, bits, 120):  # the whole power of two may be no float
+                step = step * 2.0 ** min(120, bits - first)
+            rest = rest.if_less(step, rest, _short_remainder(rest, step))
+    return rest * _sign(a)
+
+
+def _short_remainder(a: Value, b: Value) -> Value:
+    """For positive values whose quotient is one digit."""
+    shrink = b.builder.value(1).if_less(b, 2.0**-13, 1)  # so that nothing below overflows
+    a, b = a * shrink, b * shrink
+    spread = b * (2**12 + 1)
+    high = spread - (spread - b)  # a digit times either half of `b` is exact
+    count = a / b + ROUNDER - ROUNDER
+    rest = a - count * high - count * (b - high)
+    return rest.if_less(0, rest + b, rest) / shrink
+
+
+def _sign(x: Value) -> Value:
+    return x.if_less(0, -1, x.builder.value(0).if_less(x, 1, x))
 
 
 def _mod(a: Value, b: Value) -> Value:
@@ -243,7 +272,7 @@ FUNCTIONS: dict[str, tuple[int, Callable[..., Value]]] = {
     "leaky_relu": (2, lambda x, slope: x.if_less(0, x * slope, x)),
     "softplus": (1, _softplus),
     "neg": (1, lambda x: x * -1),
-    "sign": (1, lambda x: x.if_less(0, -1, x.builder.value(0).if_less(x, 1, x))),
+    "sign": (1, _sign),
     "mod": (2, _mod),
     "rem": (2, _rem),
     "ceil": (1, partial(round_any, rounding="ceil")),

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 from cpu_targets import EVERY_ISA, RUNNABLE
 from op_cases import CASES, PT, Case, check, nest, sizes
-from op_pitfalls import PITFALLS
+from op_pitfalls import PITFALLS, a_remainder_is_exact, every_shorter_quantize_rounds_as_numpy
 
 from kgen.emitters.c.blocking import Processor
 from kgen.emitters.c.target import TARGET
@@ -104,6 +104,11 @@ def test_rounding_in_whole_gangs(target):
         op, grid = nest("map", f"{dtype} [N] {PT}", x="f32 [N]"), {"y_scale": 1, "y_zero_point": zero_point}
         got, right = (dispatch(prepare(op, grid, target=where), x) for where in (target, "reference"))
         np.testing.assert_array_equal(got, right)
+
+
+@pytest.mark.parametrize("row", [every_shorter_quantize_rounds_as_numpy, a_remainder_is_exact])
+def test_arithmetic_on_this_processor(row):
+    row("c")
 
 
 def test_a_gather_stays_inside_its_table_if_an_index_changes_after_its_check(target):

@@ -68,10 +68,10 @@ def test_layers_that_differ_in_a_number_share_their_kernel():
     assert len(steps) > 60 and len({step.op for step in steps}) <= 5
 
 
-@pytest.mark.parametrize(("divisor", "is_one_map"), [(-2, True), (3, False), (0.5, False)])
-def test_a_float_remainder_is_exact(divisor, is_one_map):
+@pytest.mark.parametrize("divisor", [-2, 3, 0.5])
+def test_a_float_remainder_is_exact(divisor):
     x, feed = ops.placeholder(np.float32, (6,)), {"x": np.float32([3e38, -7.25, 1e-40, np.inf, 8388609, 2])}
-    assert (len(lowered(graph_of(apply("rem", x, divisor), x=x), feed, 0)) == 1) == is_one_map
+    assert len(lowered(graph_of(apply("rem", x, divisor), x=x), feed, 0)) == 1
 
 
 def test_attention_reads_and_writes_its_heads_in_place():

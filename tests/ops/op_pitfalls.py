@@ -1,5 +1,7 @@
 """Inputs that kernels commonly get wrong, with answers worked by hand: `for row in PITFALLS: row(target)`."""
 
+import itertools
+
 import numpy as np
 from op_cases import PT, nest
 
@@ -157,3 +159,26 @@ def empty_tensors(target):
 def hybrid_leaves_activations_as_they_are(target):
     op = nest("contraction", "f32 [M, N]", x="f32 [M, K]", w="i8 [N, K] grid: {bits: 4}")
     expect(target, op, [[1]], x=[[1000, 1]], w=[[0, 1]])
+
+
+@pitfall
+def every_shorter_quantize_rounds_as_numpy(target):
+    """In a map, an implicit GEMM and a dense one, at ties, at the limits, and for what is no number."""
+    odd = [NAN, INF, -INF, 2.0**31, -(2.0**31), 2.0**23, 1e-45, 98302.5, -98305.5, 1e38]
+    r = np.float32([*odd, *np.arange(-700, 700) * 1.5])
+    r[0] = np.uint32(0x7FC00055).view("f4")
+    given = {"x": np.zeros((7, 1)), "w": np.zeros((len(r), 1)), "r": r, "y_scale": 3}
+    operands = {"x": f"u8 [M, K] {PT}", "w": f"i8 [N, K] {PT}", "r": "f32 [N]"}
+    ops = [nest(kind, f"i8 [M, N] {PT}", "acc + r", **operands) for kind in ("contraction", "matmul")]
+    for op, zero in itertools.product((nest("map", f"i8 [N] {PT}", r="f32 [N]"), *ops), (-128, 3, 127)):
+        codes = np.clip(np.rint(np.where(np.isnan(r), 0, r) / np.float32(3)) + zero, -128, 127)
+        expect(target, op, [codes] * 7 if op.is_gemm else codes, **given, y_zero_point=zero)
+
+
+@pitfall
+def a_remainder_is_exact(target):
+    a, b = np.random.default_rng(0).integers(0, 2**32, (2, 4000), np.uint32).view("f4")
+    edges = np.float32([0, 1e-45, -3, 7.25, 8388609, 3.4e38, INF, NAN])
+    a, b = np.r_[a, edges.repeat(len(edges))], np.r_[b, np.tile(edges, len(edges))]
+    with np.errstate(invalid="ignore"):
+        expect(target, nest("map", "f32 [N]", "rem(a, b)", a="f32 [N]", b="f32 [N]"), np.fmod(a, b), a=a, b=b)

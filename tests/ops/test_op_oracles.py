@@ -210,6 +210,15 @@ def test_function(name):
     np.testing.assert_allclose(y, FUNCTIONS[name](real(x)).float().numpy(), rtol, atol)
 
 
+@pytest.mark.parametrize("divisor", [3, -0.1, 2, -1024, 0.5, 1e-40, 3e38, 0])
+def test_remainders_by_a_number_are_exact(divisor):
+    x = np.random.default_rng(0).integers(0, 2**32, 20000, np.uint32).view("f4")
+    for name, oracle in (("rem", np.fmod), ("mod", np.mod)):
+        with np.errstate(invalid="ignore"):
+            expected = oracle(x, np.float32(divisor))
+        np.testing.assert_array_equal(run(nest("map", "f32 [N]", f"{name}(x, {divisor})", x="f32 [N]"), x=x), expected)
+
+
 def test_integer_arithmetic():
     a, b = np.array([[2**62 + 7], [-7], [7], [0]]), np.array([3, -3, 1, -1, 2**40])
     for fusion, expected in {"mod(a, b)": a % b, "rem(a, b)": np.fmod(a, b), "a / b": (a - np.fmod(a, b)) // b}.items():

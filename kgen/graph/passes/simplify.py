@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from kgen.graph import floats, ops
+from kgen.graph import ops
 from kgen.graph.elementwise import ELEMENTWISE, F32, is_float
 from kgen.graph.grids import is_zero, number
 from kgen.graph.ir import Graph, Node
@@ -42,9 +42,6 @@ def _identity(node: Node) -> Node | None:
             return x
         case "pow", (x, y) if number(y) == 2:
             return apply("mul", x, x)
-        # A kernel's own remainder is exact only for a divisor of 1, 2, 4 and so on.
-        case "rem", (x, y) if is_float(x.dtype) and x.dtype.itemsize <= 4 and not _is_whole_power_of_two(number(y)):
-            return ops.cast(floats.remainder(ops.cast(x, F32), ops.cast(y, F32)), node.dtype)
         case "where", (condition, x, y) if number(condition) is not None:
             return ops.broadcast(x if number(condition) else y, node.shape)
         case "gather", (x, index) if isinstance(at := number(index), int):
@@ -67,10 +64,6 @@ def _identity(node: Node) -> Node | None:
         case "quantize" | "dequantize", (x, scale, zero) if scale.dtype != F32:
             return node.on((x, folded(ops.cast(scale, F32)), zero))
     return None
-
-
-def _is_whole_power_of_two(value: float | None) -> bool:
-    return value is not None and abs(value) >= 1 and np.frexp(abs(value))[0] == 0.5
 
 
 def _is_border(x: Node) -> bool:

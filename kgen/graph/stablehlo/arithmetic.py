@@ -4,7 +4,6 @@ import numpy as np
 
 from kgen.graph import ops
 from kgen.graph.elementwise import BOOL, F32, I32, is_float
-from kgen.graph.floats import remainder
 from kgen.graph.grids import number
 from kgen.graph.ir import Node
 from kgen.graph.ops import apply
@@ -38,19 +37,14 @@ def _plain(call: StablehloCall) -> Node:
     op, kind = _PLAIN[call.op], call.result
     if kind.quantized:
         _require_one_storage(call, [*call.operand_types, kind])
-        return _remainder(call) if op == "rem" else call.typed(apply(op, *call.operands))
+        if op == "rem":
+            return converted(apply(op, _values(call[0]), _values(call[1])), kind)
+        return call.typed(apply(op, *call.operands))
     if op == "pow" and not is_float(kind.dtype):
         raise UnsupportedStablehlo("powers of integers are not supported")
     if is_float(kind.dtype) and (shorter := _shortened(op, *call.operands)):
         return shorter
     return wrapped(apply(_ON_BOOLS[op] if kind.dtype == BOOL else op, *call.operands), kind)
-
-
-def _remainder(call: StablehloCall) -> Node:
-    a, b = (x.quantized for x in call.operands)
-    assert a and b
-    largest = (a.high - a.low) * float(a.scale) / float(b.scale)
-    return converted(remainder(_values(call[0]), _values(call[1]), largest), call.result)
 
 
 def _shortened(op: str, a: Node, b: Node | None = None) -> Node | None:
