@@ -7,7 +7,7 @@ A folder of KGEN_PATH may bring more, exported into one file.
 import itertools
 import json
 import warnings
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from functools import lru_cache
 from pathlib import Path
 from typing import Annotated, Literal
@@ -80,8 +80,16 @@ def record_path(key: str, shape: MatrixShape | Problem) -> Path:
 
 def find(key: str, shape: MatrixShape | Problem) -> TuningRecord | None:
     name = _name(key, shape, pattern_of(shape))
-    shipped = (_shipped(path, seen).get(name) for root in kgen_path() if (seen := stamp(path := root / EXPORTED)))
-    return _stored(name) or next(filter(None, shipped), None)
+    return _stored(name) or next((shipped[name] for shipped in _shipped_files() if name in shipped), None)
+
+
+def of_pattern(key: str, shape: MatrixShape | Problem) -> list[TuningRecord]:
+    """Each record that `find` would give for this key and pattern, at any sizes."""
+    subfolder, pattern = cache.checksum(key.encode())[:32], pattern_of(shape)
+    found = [_stored(f"{subfolder}/{path.name}") for path in (folder() / subfolder).glob("*.json")]
+    found += (record for shipped in _shipped_files() for record in shipped.values())
+    wanted = (record for record in reversed(found) if record and (record.key, record.pattern) == (key, pattern))
+    return list({record.name: record for record in wanted}.values())
 
 
 def lookup(key: str, shape: MatrixShape | Problem) -> str | None:
@@ -157,6 +165,10 @@ def _stored(name: str) -> TuningRecord | None:
     except (OSError, ValueError):
         return None
     return record if record.name == name else None
+
+
+def _shipped_files() -> Iterator[dict[str, TuningRecord]]:
+    return (_shipped(path, seen) for root in kgen_path() if (seen := stamp(path := root / EXPORTED)))
 
 
 @lru_cache(maxsize=32)

@@ -11,7 +11,7 @@ from cpu_targets import EVERY_ISA, RUNNABLE
 from op_cases import CASES, PT, Case, check, nest, sizes
 from op_pitfalls import PITFALLS, a_remainder_is_exact, every_shorter_quantize_rounds_as_numpy
 
-from kgen.emitters.c.blocking import Processor
+from kgen.emitters.c.planner_records import Processor
 from kgen.emitters.c.target import TARGET
 from kgen.ops.library import load_op
 from kgen.runtime import dispatch, prepare

@@ -13,12 +13,11 @@ import pytest
 from cpu_targets import run_guarded
 
 from kgen import KgenError
-from kgen.emitters.c import blocking
 from kgen.ops.library import load_op
 from kgen.reference.compare import mismatch
 from kgen.reference.samples import sample_inputs
 from kgen.runtime import dispatch, prepare
-from kgen.runtime.c import processor
+from kgen.runtime.c import planner, processor
 from kgen.tuning.workbench import as_given
 
 linux_only = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
@@ -58,13 +57,21 @@ def test_every_candidate_and_thread_count_gives_the_same_bits(name, m, monkeypat
 
 
 def test_many_rows_are_loaded_in_mc_blocks(monkeypatch):
-    monkeypatch.setattr(blocking, "_MC_BLOCK_BYTES", 1 << 12)
+    layer = problem("linear_q4_0_a8", (1, 64, 2048))[0]()
+    few, many = (layer.workspace_bytes({"x": np.empty((m, 2048), np.float32)}) for m in (20_000, 60_000))
+    assert many < 1.2 * few
+    plan_job = planner.plan_job
+
+    def with_short_blocks(*arguments):
+        job = plan_job(*arguments)
+        if job.member == "gemm":
+            job.gemm.mc = job.gemm.block_rows
+        return job
+
+    monkeypatch.setattr(planner, "plan_job", with_short_blocks)
     for name in ("linear_q4_0_a8", "linear_w8a8", "linear_w8a8_dynamic"):
         make, tensors, fault = problem(name, (1999, 64, 64))
         assert fault(run_guarded(make(), tensors)) is None
-    layer = problem("linear_q4_0_a8", (1, 64, 64))[0]()
-    few, many = (layer.workspace_bytes({"x": np.empty((m, 64), np.float32)}) for m in (10_000, 100_000))
-    assert many < 1.2 * few
 
 
 def test_a_spec_narrows_the_launch():

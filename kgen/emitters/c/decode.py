@@ -27,12 +27,6 @@ _FLOAT_SHAPES = {
 }
 
 
-def pack_scratch_bytes(layout: PanelLayout, k: int) -> int:
-    """For one unpacked row: a byte for each code, and a word for each entry of each factor."""
-    depth = layout.padded(k)
-    return depth + 4 * sum(-(-depth // factor.span) if factor.span else 1 for factor in layout.form.factors)
-
-
 @lru_cache(maxsize=512)
 def pack_source(fmt: Format, layout: PanelLayout, isa: Isa) -> Source:
     reader = BlockReader(fmt)

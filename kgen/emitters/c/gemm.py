@@ -10,11 +10,11 @@ from kgen.emitters.c.epilogue import dense_epilogue
 from kgen.emitters.c.isa import ISAS, Isa, RegisterTile
 from kgen.emitters.c.method import Blocks, Floats, Integers, Method, method_for
 from kgen.emitters.c.packing.formats import CHUNK, KR
-from kgen.emitters.c.records import ALIGNMENT, MOST_THREADS
 from kgen.emitters.c.strategy import BlockSums
 from kgen.emitters.c.unit import kernel_unit, unit
 from kgen.emitters.source import Source
 from kgen.ir.op import Op
+from kgen.ir.reductions import PARTIAL_SUMS
 from kgen.packing.offsets import Folding
 from kgen.spec.dtypes import I8, U8, DType
 
@@ -23,21 +23,16 @@ _kept = lru_cache(maxsize=1024)
 
 @cache
 def runtime_source() -> Source:
-    summary = "The thread pool, and the loops around the kernels."
-    return unit("runtime", summary, ISAS["portable"], "runtime", most_threads=MOST_THREADS, alignment=ALIGNMENT)
+    summary = "The thread pool, the planner, and the loops around the kernels."
+    return unit("runtime", summary, ISAS["portable"], "runtime", partial_sums=PARTIAL_SUMS)
 
 
 @_kept
-def matmul_sources(
-    op: Op, isa: Isa, tile: RegisterTile, is_gemv: bool, folding: Folding | None, in_place: bool = False
-) -> dict[str, Source]:
+def matmul_sources(op: Op, isa: Isa, tile: RegisterTile, is_gemv: bool, folding: Folding | None) -> dict[str, Source]:
     """By the job's name for each function. `folding` is None unless the operands are integers."""
     method = method_for(op, isa, is_gemv)
-    sources = {"epilogue": dense_epilogue(op, isa, folding)}
-    if not in_place:
-        sources["pack_lhs"] = _pack_lhs(
-            method, op.x.dtype, op.x.compute_block, tile, bool(folding and folding.row_sums)
-        )
+    pack_lhs = _pack_lhs(method, op.x.dtype, op.x.compute_block, tile, bool(folding and folding.row_sums))
+    sources = {"epilogue": dense_epilogue(op, isa, folding), "pack_lhs": pack_lhs}
     if isinstance(method, Integers):
         return sources | {"microkernel": _integer_microkernel(isa, tile)}
     label = op.format.name if op.format else op.w.dtype.name

@@ -100,20 +100,19 @@ def _packer(role: str, arithmetic: IgemmArithmetic, dtype: DType) -> Source:
 
 @_kept
 def product_sources(
-    op: Op, arithmetic: IgemmArithmetic, folding: Folding, is_packed: bool, in_place: bool = False, turns: bool = False
+    op: Op, arithmetic: IgemmArithmetic, folding: Folding, is_packed: bool, transposes: bool = False
 ) -> dict[str, Source]:
     """By the job's name for each function."""
     isa, is_folded = arithmetic.isa, is_packed and not arithmetic.is_centred
     x_shift = None if arithmetic.is_centred else arithmetic.x_shift(op.x.dtype)
     summed = arithmetic.x_element if folding.row_sums else None
     sources = {
-        "run": _loops(isa, arithmetic.word_bytes, arithmetic.word_elements, summed, turns),
+        "run": _loops(isa, arithmetic.word_bytes, arithmetic.word_elements, summed, transposes),
         "microkernel": _microkernel(arithmetic),
         "epilogue": strided_epilogue(epilogue_form(op), isa, folding, is_folded, x_shift, arithmetic.kind == "longs"),
     }
     plain = replace(arithmetic, is_depthwise=False, has_half_weights=False, slide=None)
-    if not in_place:
-        sources["pack_lhs"] = _packer("pack_lhs", plain, op.x.dtype)
+    sources["pack_lhs"] = _packer("pack_lhs", plain, op.x.dtype)
     if not is_packed:
         sources["pack_rhs"] = _packer("pack_rhs", plain, op.w.dtype)
     return sources
@@ -125,11 +124,9 @@ def finish_slots(op: Op, folding: Folding, is_folded: bool) -> tuple[Slot, ...]:
 
 
 def unfolded(op: Op, arithmetic: IgemmArithmetic) -> Folding:
-    """What is left for the kernel if `prepare` folds nothing."""
-    has_bias = epilogue(op).bias is not None
-    if arithmetic.is_centred:
-        return Folding(wide_bias=has_bias)
-    return Folding(bool(op.x.zero_point), bool(op.w.zero_point or arithmetic.w_shift(op.w.dtype)), has_bias)
+    """What is left for the kernel if `prepare` folds nothing. Every arithmetic of an op then has the same slots."""
+    row_sums = not arithmetic.is_centred and bool(op.w.zero_point or arithmetic.w_shift(op.w.dtype))
+    return Folding(bool(op.x.zero_point), row_sums, epilogue(op).bias is not None)
 
 
 def _foldings(op: Op, arithmetic: IgemmArithmetic, is_packed: bool) -> Iterator[Folding]:
@@ -153,7 +150,7 @@ def usual_product_sources(op: Op, isa: Isa) -> list[Source]:
 def every_product_source(op: Op, isa: Isa) -> Iterator[Source]:
     for is_packed, is_depthwise in itertools.product((True, False), {False, op.kind == "convolution"}):
         arithmetic = arithmetic_for(op, isa, is_packed, is_depthwise)
-        for folding, turns in itertools.product(_foldings(op, arithmetic, is_packed), (False, True)):
-            yield from product_sources(op, arithmetic, folding, is_packed, False, turns).values()
+        for folding, transposes in itertools.product(_foldings(op, arithmetic, is_packed), (False, True)):
+            yield from product_sources(op, arithmetic, folding, is_packed, transposes).values()
         if is_depthwise and not arithmetic.is_centred:
             yield from (_microkernel(replace(arithmetic, slide=slide)) for slide in SLIDES)

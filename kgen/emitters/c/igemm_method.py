@@ -119,6 +119,27 @@ def groups_together(op: Op, isa: Isa, groups: int, n: int, channels: int) -> int
     return max((count for count in range(2, isa.lanes // max(n, 1) + 1) if groups % count == 0), default=1)
 
 
+def run_taps(arithmetic: IgemmArithmetic, channels: int, taps: int, dilation: int) -> int:
+    """The taps along the width that share a run of packed weights: all, if one would leave a K group part empty."""
+    return taps if dilation == 1 and channels % arithmetic.word_elements and not arithmetic.is_depthwise else 1
+
+
+def phases_of(op: Op, attributes: Attributes, taps: Sequence[int]) -> tuple[int, ...]:
+    """For depth, height and width. Where x is dilated by L, only every Lth tap meets an element of it.
+
+    So outputs fall into L phases, each a plain convolution with its own taps. Phases with too few taps get weights of
+    0, which floats cannot have: beside an infinite x they would give NaN.
+    """
+    strides, spreads = attributes.stride, attributes.input_dilation
+    if op.transposed:
+        strides, spreads = (1,) * len(strides), strides
+    found = [
+        spread if stride == dilation == 1 and spread <= count and not (op.sum_type == F32 and count % spread) else 1
+        for stride, spread, dilation, count in zip(strides, spreads, attributes.dilation, taps, strict=True)
+    ]
+    return (*(1,) * (3 - len(found)), *found)
+
+
 def sliding(op: Op, arithmetic: IgemmArithmetic, attributes: Attributes, taps: Sequence[int]) -> IgemmArithmetic:
     """With a window that slides, if there is a kernel for these `taps` along depth, height and width."""
     if not arithmetic.is_depthwise or arithmetic.is_centred or math.prod(taps[:2]) not in _SLIDING_LINES:

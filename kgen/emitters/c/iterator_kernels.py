@@ -4,13 +4,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import cache, lru_cache
 
-from kgen.emitters.c import iterator_record as iterator
-from kgen.emitters.c import printing
+from kgen.emitters.c import printing, records
 from kgen.emitters.c.isa import Isa
 from kgen.emitters.c.unit import kernel_unit
 from kgen.emitters.source import Source
 from kgen.ir.op import Op, Slot
-from kgen.ir.passes import Pass, as_pool, operand_slots, passes_of
+from kgen.ir.passes import Pass, operand_slots, passes_of
 from kgen.ir.printer import render_program
 from kgen.ir.problem import MAX_AXES
 from kgen.ir.program import Builder, Step, Value
@@ -27,24 +26,16 @@ def iterated_sources(op: Op, isa: Isa, is_pooled: bool = False) -> dict[str, Sou
     return {"run": _iterator(isa)} | ({"kernel": _kernel(op, isa, is_pooled)} if passes_of(op).passes else {})
 
 
-def every_iterated_source(op: Op, isa: Isa) -> list[Source]:
-    """They serve every shape and all strides."""
-    typed = [op.with_x_dtype(dtype) for dtype in op.x.choices or [op.x.dtype]]
-    jobs = [iterated_sources(one, isa) for one in typed]
-    jobs += [iterated_sources(pool, isa, True) for pool in map(as_pool, typed) if pool]
-    return list(dict.fromkeys(source for job in jobs for source in job.values()))
-
-
 @cache
 def _iterator(isa: Isa) -> Source:
     heading = ["Iterates over the tiles of a map, a reduce or a pool."]
-    return kernel_unit(["iterator"], heading, isa, "iterator", iterator=iterator, axes=MAX_AXES)
+    return kernel_unit(["iterator"], heading, isa, "iterator", axes=MAX_AXES)
 
 
 @lru_cache(maxsize=1024)
 def _kernel(op: Op, isa: Isa, is_pooled: bool) -> Source:
     passes = passes_of(op)
-    gang = printing.gang_for((one.program for one in passes.passes), 1 if op.is_integer else iterator.GANG)
+    gang = printing.gang_for((one.program for one in passes.passes), 1 if op.is_integer else records.GANG)
     context = {
         "passes": [_PassRenderer(op, one, isa).loops for one in passes.passes],
         "gang": gang,
@@ -57,7 +48,6 @@ def _kernel(op: Op, isa: Isa, is_pooled: bool) -> Source:
         "streams": [(i, slot.dtype.size) for i, slot in enumerate(operand_slots(op)) if _is_stream(op, slot)],
         "ahead_bytes": _AHEAD_BYTES,
         "partial_sums": PARTIAL_SUMS,
-        "iterator": iterator,
     }
     layouts = (f"{slot.name}: {slot.dtype}[{', '.join(slot.layout)}]" for slot in operand_slots(op))
     words = [*dict.fromkeys([op.kind, op.name]), op.x.dtype, op.output.dtype]
@@ -177,7 +167,7 @@ class _PassRenderer:
         """Stores a value for a later pass, or fetches it."""
         long, row = "long_" * self.is_integer, f"(r * {self.passes.kept} + {place}) * kept_pitch + LANES"
         self.add(self.loops.once, "const int64_t kept_pitch = args->kept_pitch;")
-        self.add(self.loops.once, f"uint8_t *const kept = args->scratch + {iterator.PARTIAL_BYTES};")
+        self.add(self.loops.once, f"uint8_t *const kept = args->scratch + {records.PARTIAL_BYTES};")
         self.add(self.loops.each_row, f"const int64_t kept{place} = {row};")
         arguments, kind = f"kept, kept{place} + n + g * LANES, LANES", "i64" if self.is_integer else "f32"
         return f"{long}write_{kind}({arguments}, {value});" if value else f"{long}read_{kind}({arguments})"

@@ -13,8 +13,6 @@ from kgen.formats.normal import normal_form
 from kgen.ir.op import Op
 from kgen.spec.dtypes import I8, U8, DType
 
-_CACHE_LINE = 64
-
 
 @dataclass(frozen=True)
 class Integers:
@@ -43,23 +41,19 @@ class Integers:
     def tiles(self) -> tuple[RegisterTile, ...]:
         return self.isa.integer_tiles
 
-    def reads_in_place(self, k: int, row_sums: bool) -> bool:
-        return self.isa.has_dot and not (self.x_shift or row_sums or k % KR)
+    @property
+    def lhs_bytes(self) -> int:
+        """Of a super-block in a packed row of x."""
+        return KR * (1 if self.isa.has_dot else 2)
 
-    def padded(self, k: int) -> int:
-        return k + -k % KR
+    @property
+    def rhs_bytes(self) -> int:
+        """Of a super-block of one panel, as the microkernel reads it."""
+        return KR * self.isa.lanes
 
-    def panel_bytes(self, k: int) -> int:
-        return self.isa.lanes * self.padded(k)
-
-    def x_bytes(self, k: int) -> int:
-        """Of a loaded row, whose last four bytes are its sum."""
-        size = self.padded(k) * (1 if self.isa.has_dot else 2) + 4
-        return size + -size % _CACHE_LINE
-
-    def rhs_block_bytes(self, depth: int) -> int:
-        """Of that many columns of one panel, as the tile reads them."""
-        return self.isa.lanes * depth
+    @property
+    def panel_terms(self) -> list[tuple[int, int]]:
+        return [(1, self.isa.lanes)]
 
 
 @dataclass(frozen=True)
@@ -71,11 +65,9 @@ class _Decoded:
     def super_block(self) -> int:
         return self.layout.super_block
 
-    def padded(self, k: int) -> int:
-        return self.layout.padded(k)
-
-    def panel_bytes(self, k: int) -> int:
-        return self.layout.panel_bytes(k)
+    @property
+    def panel_terms(self) -> list[tuple[int, int]]:
+        return self.layout.panel_terms
 
 
 @dataclass(frozen=True)
@@ -88,11 +80,13 @@ class Blocks(_Decoded):
     def tiles(self) -> tuple[RegisterTile, ...]:
         return (self.isa.block_tile,)
 
-    def x_bytes(self, k: int) -> int:
-        return self.padded(k) // self.super_block * self.strategy.sums.x_record_bytes
+    @property
+    def lhs_bytes(self) -> int:
+        return self.strategy.sums.x_record_bytes
 
-    def rhs_block_bytes(self, depth: int) -> int:
-        return depth // self.super_block * self.strategy.sums.rhs_block_vectors * self.isa.vector_bytes
+    @property
+    def rhs_bytes(self) -> int:
+        return self.strategy.sums.rhs_block_vectors * self.isa.vector_bytes
 
 
 @dataclass(frozen=True)
@@ -105,11 +99,13 @@ class Floats(_Decoded):
     def tiles(self) -> tuple[RegisterTile, ...]:
         return (self.isa.float_tile,)
 
-    def x_bytes(self, k: int) -> int:
-        return 4 * self.padded(k)
+    @property
+    def lhs_bytes(self) -> int:
+        return 4 * self.super_block
 
-    def rhs_block_bytes(self, depth: int) -> int:
-        return depth * self.isa.vector_bytes
+    @property
+    def rhs_bytes(self) -> int:
+        return self.super_block * self.isa.vector_bytes
 
 
 Method = Integers | Blocks | Floats

@@ -18,6 +18,10 @@ from kgen.ir.problem import MAX_AXES
 MOST_THREADS = 256
 MOST_SLOTS = 48  # twelve inputs and an output, each with its grid, and what `prepare` folds
 OUTER_AXES = MAX_AXES - 3  # of an implicit GEMM: all but M, N and K
+GANG = 4  # vectors that go through a tile kernel's program in step, at most
+REDUCED_ROWS = 64  # of a reduce's tile, at most
+LANE128_BYTES = 16  # blocks of this many bytes a side are transposed in registers
+PARTIAL_BYTES = 128  # at the start of a tile kernel's own scratch: the results of a part of a row
 ALIGNMENT = 128  # of each part of a workspace: two cache lines, since processors fetch them in pairs
 
 
@@ -42,10 +46,19 @@ def _items_function(job: str) -> type[FunctionPointer]:
 _EPILOGUE = function("const kgen_epilogue_args *")
 
 
+class ColumnOrder(ctypes.Structure):
+    """If `slot` is not 0, the weights have `sorted_k` columns for the caller's `given_k`: they were sorted by group, or
+    a short block was filled up. That slot has the index by which a row is gathered. If the order `is_kept`, it is
+    copied.
+    """
+
+    _fields_ = (*numbers("slot sorted_k is_kept given_k"),)
+
+
 class GemmJob(ctypes.Structure):
     """A dense GEMM. Its slots are x, the packed weights, y, and what the epilogue reads.
 
-    pack_lhs packs `mc` rows of x at a time into shared memory, `x_bytes` to a row; if it is null, x is read in place.
+    pack_lhs packs `mc` rows of x at a time into shared memory, `x_bytes` to a row, unless x `is_in_place`.
     A task takes `block_rows` of those by `tile_panels` panels of weights, and goes along K in steps of `kc`. pack_rhs,
     unless it is null, decodes each step into the first `rhs_block_bytes` of scratch. The sums follow those.
     """
@@ -56,7 +69,8 @@ class GemmJob(ctypes.Structure):
         ("microkernel", function("const kgen_gemm_args *")),
         ("epilogue", _EPILOGUE),
         *numbers("m n k padded_k x_element_bytes lanes mr tile_panels mc block_rows kc"),
-        *numbers("panel_bytes rhs_block_bytes x_bytes pack_threads"),
+        *numbers("panel_bytes rhs_block_bytes x_bytes pack_threads is_in_place"),
+        ("order", ColumnOrder),
     )
 
 
@@ -92,7 +106,7 @@ class IgemmJob(ctypes.Structure):
     """An implicit GEMM. Its slots are x, the weights, y, the zero points of x and w, and what the epilogue reads.
 
     An item is one output tile by one block of `rhs_block_panels` panels. K is `k_groups` long, in runs whose elements
-    are neighbours in x. pack_lhs is null if x is read in place, and pack_rhs if the weights are packed. The input tile
+    are neighbours in x. There is no input tile if x `is_in_place`, and no pack_rhs for packed weights. The input tile
     has `copies` of each of its `channels`. `column_step` is 0 unless the convolution is depthwise. If `is_linear`, the
     rows of an output tile are evenly spaced in each slot of the epilogue. `k_table` to `input_tile` are places in
     scratch, which starts with two addresses for each slot.
@@ -105,7 +119,7 @@ class IgemmJob(ctypes.Structure):
         ("microkernel", function("const kgen_igemm_args *")),
         ("epilogue", _EPILOGUE),
         *numbers("n channels copies rhs_blocks rhs_block_panels panel_bytes"),
-        *numbers("k_groups run_groups run_elements run_taps k_step kc pass_rows column_step is_linear"),
+        *numbers("k_groups run_groups run_elements run_taps k_step kc pass_rows column_step is_linear is_in_place"),
         *numbers("k_table row_table row_sums column_sums sums rhs_block input_tile slot_count"),
         ("outer", ctypes.c_int64 * OUTER_AXES),
         ("axes", IgemmAxis * 3),
@@ -173,7 +187,11 @@ class RowsJob(ctypes.Structure):
     unpacked into `unpacked_bytes` of scratch, and the slots are the panels, a byte that a NaN sets, and the arrays.
     """
 
-    _fields_ = (("run", _items_function("kgen_rows_job")), *numbers("n k padded_k panel_bytes unpacked_bytes"))
+    _fields_ = (
+        ("run", _items_function("kgen_rows_job")),
+        *numbers("n k padded_k panel_bytes unpacked_bytes"),
+        ("order", ColumnOrder),
+    )
 
 
 class JobKind(IntEnum):
@@ -214,7 +232,10 @@ class Job(ctypes.Structure):
         return size and size + ALIGNMENT
 
 
-RECORDS = (GemmJob, IgemmAxis, SlotStrides, IgemmJob, IteratorWindow, IteratorOperand, IteratorJob, RowsJob, Job)
+RECORDS = (
+    *(ColumnOrder, GemmJob, IgemmAxis, SlotStrides, IgemmJob),
+    *(IteratorWindow, IteratorOperand, IteratorJob, RowsJob, Job),
+)
 ENUMS = (JobKind, Way, Work)
 
 
@@ -260,14 +281,18 @@ def _member_lines(record: Any) -> Iterator[str]:
         yield from (f"    {line}" for line in lines)
 
 
-def settings(value: Any, path: str = "") -> Iterator[tuple[str, int | float]]:
-    """The numbers in a record that are not 0, each with its C designator. Pointers are left out."""
+def settings(value: Any, path: str = "") -> Iterator[tuple[str, int | float | str]]:
+    """The numbers and lists in a record that are not 0, each with its C designator. Functions are left out."""
     if isinstance(value, ctypes.Array):
         for index, item in enumerate(value):
             yield from settings(item, f"{path}[{index}]")
     elif isinstance(value, ctypes.Structure):
         for field in value._fields_:
-            name = value.member if isinstance(value, Job) and field[1] is _JobOfKind else field[0]
+            name = value.member if issubclass(field[1], ctypes.Union) else field[0]
             yield from settings(getattr(value, name), f"{path}.{name}")
+    elif isinstance(value, ctypes._Pointer) and value:  # to a list that ends in zeros
+        items = list(itertools.takewhile(bool, (list(settings(value[at], f"[{at}]")) for at in itertools.count())))
+        listed = ", ".join(f"{name} = {number}" for item in items for name, number in item)
+        yield path, f"(const {c_name(value._type_)}[{len(items) + 1}]){{{listed}}}"
     elif isinstance(value, int | float) and value:
         yield path, value

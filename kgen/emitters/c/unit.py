@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from kgen.emitters.c import records, vectors
+from kgen.emitters.c import planner_records, records, vectors
 from kgen.emitters.c.isa import Isa
 from kgen.emitters.source import Source, templates
 from kgen.ir.op import Op
@@ -18,7 +18,7 @@ _LIBRARIES = ("conversions", "longs", "lanes")
 
 
 def render(template: str, **context: Any) -> str:
-    return templates("kgen.emitters.c").get_template(f"{template}.c.j2").render(context)
+    return templates("kgen.emitters.c").get_template(f"{template}.c.j2").render(context, records=records)
 
 
 def kernel_unit(words: Sequence[object], heading: Sequence[str], isa: Isa, template: str, **context: Any) -> Source:
@@ -65,7 +65,8 @@ def _library(isa: Isa) -> dict[str, str]:
 @cache
 def _declarations() -> dict[str, str]:
     """Each type and enum, under every name that it declares."""
-    texts = [*render("arguments").strip().split("\n\n"), *map(records.declaration, (*records.RECORDS, *records.ENUMS))]
+    shared = (*records.RECORDS, *records.ENUMS, *planner_records.RECORDS, *planner_records.ENUMS)
+    texts = [*render("arguments").strip().split("\n\n"), *map(records.declaration, shared)]
     declared = re.compile(r"^} (\w+);|^enum { (.*) };", re.MULTILINE)
     return {name: text for text in texts for name in "".join(declared.findall(text)[0]).split(", ")}
 

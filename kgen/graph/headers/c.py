@@ -8,9 +8,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from kgen.emitters.c.blocking import Processor
 from kgen.emitters.c.isa import ISAS, PORTABLE
 from kgen.emitters.c.linking import Linker
+from kgen.emitters.c.planner_records import Processor
 from kgen.emitters.c.records import ALIGNMENT, Job, aligned, settings
 from kgen.emitters.c.unit import unit
 from kgen.emitters.source import Source
@@ -66,7 +66,7 @@ def c_files(interface: HeaderInterface, table: ExecutionPlan, isa: str) -> dict[
 
 def _path(interface: HeaderInterface, table: ExecutionPlan, isa: str, constants: HeaderConstants) -> _Path:
     name = interface.name
-    calls, driver = _calls(table, isa), unit("serial", "", ISAS[isa], "serial", alignment=ALIGNMENT).text
+    calls, driver = _calls(table, isa), unit("serial", "", ISAS[isa], "serial").text
     taken = {f"{name.upper() if word.isupper() else name}_{word}" for word in _OWN_NAMES}
     for text in {driver, *(source.text for call in calls for source in call.sources.values())}:
         taken.update(re.findall(r"\w+", text))  # or a local could hide what is given its name

@@ -39,20 +39,24 @@ def bind(job: Job, sources: Mapping[str, Source], slots: Sequence[Binding]) -> R
 def linked(job: Job, sources: Mapping[str, Source]) -> Job:
     """The job, after giving it the addresses of its kernels, which are loaded."""
     for role, source in sources.items():
-        setattr(getattr(job, job.member), role, _function(source))
+        setattr(getattr(job, job.member), role, function(source))
     return job
 
 
 def built_in(method: str, words: Sequence[int], head: bytes = b"") -> Run:
     """One of the runtime's methods as a Python function, with `head` and `words` as its `self`."""
-    address = ctypes.addressof(ctypes.c_char.in_dll(_libraries[runtime_source()], method))
+    address = ctypes.addressof(ctypes.c_char.in_dll(runtime(), method))
     return _function_maker()(address, head + struct.pack(f"{len(words)}Q", *words), None)
+
+
+def runtime() -> ctypes.CDLL:
+    load([])
+    return _libraries[runtime_source()]
 
 
 def borrow_threads(parallel: Any, thread: Any) -> None:
     """From now on, jobs run on the threads of an OpenMP runtime, whose functions these are."""
-    load([])
-    table = (ctypes.c_void_p * 2).in_dll(_libraries[runtime_source()], "kgen_openmp")
+    table = (ctypes.c_void_p * 2).in_dll(runtime(), "kgen_openmp")
     table[1] = _address(thread)
     table[0] = _address(parallel)  # last, since it tells a running job that the other is there
 
@@ -79,14 +83,13 @@ def _address(function: Any) -> int:
 
 
 @cache
-def _function(source: Source) -> int:
+def function(source: Source) -> int:
     return _address(_libraries[source][source.name])
 
 
 @cache
 def _function_maker() -> Callable[[int, bytes, None], Run]:
-    runtime = _libraries[runtime_source()]
-    table = (ctypes.c_void_p * len(_PYTHON_FUNCTIONS)).in_dll(runtime, "kgen_python")
+    table = (ctypes.c_void_p * len(_PYTHON_FUNCTIONS)).in_dll(runtime(), "kgen_python")
     table[:] = [_address(ctypes.pythonapi[name]) for name in _PYTHON_FUNCTIONS]
     prototype = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_void_p, ctypes.py_object, ctypes.c_void_p)
     return prototype(("PyCFunction_NewEx", ctypes.pythonapi))

@@ -2,16 +2,23 @@
 
 import operator
 import threading
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from kgen.emitters.c.families.family import JobCall
+from kgen.emitters.c.layer_kernels import Sources
+from kgen.emitters.c.records import Job
 from kgen.errors import TensorError
 from kgen.runtime.c.native import Binder, Binding
 
 _MOST_KEPT_BYTES = 64 << 20
+
+
+class JobCall(NamedTuple):
+    job: Job
+    sources: Sources
+    slots: Sequence[np.ndarray | str]  # a constant, or the name of a call's tensor
 
 
 class _Spare(threading.local):

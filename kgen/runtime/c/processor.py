@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from functools import cache
 from pathlib import Path
 
-from kgen.emitters.c.blocking import Processor
+from kgen.emitters.c.planner_records import Processor
 from kgen.emitters.c.records import MOST_THREADS
 from kgen.errors import TargetError
 

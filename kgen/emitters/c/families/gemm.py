@@ -1,27 +1,34 @@
 """Dense rows by one constant matrix of bytes, of FP8, or in a format."""
 
 import itertools
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator
 from dataclasses import astuple, replace
+from functools import lru_cache, partial
 
 import numpy as np
 
-from kgen.emitters.c import blocking, decode
-from kgen.emitters.c.blocking import Processor, gemv_tile
+from kgen.emitters.c.decode import pack_source
 from kgen.emitters.c.epilogue import COLUMN_SUMS, OFFSET, W_ZERO_POINT, extra_slots
-from kgen.emitters.c.families.family import Host, JobCall, bound, isa_of
+from kgen.emitters.c.families.family import PackerRunner, isa_of
 from kgen.emitters.c.gemm import matmul_sources, runtime_source
-from kgen.emitters.c.isa import ISAS, Isa
-from kgen.emitters.c.method import Blocks, Floats, Integers, method_for
-from kgen.emitters.c.packing.formats import aligned_bytes, pack_bytes
-from kgen.emitters.c.records import GemmJob, Job, JobKind, RowsJob, aligned
+from kgen.emitters.c.isa import ISAS, Isa, RegisterTile
+from kgen.emitters.c.layer_kernels import SOURCES, LayerKernels, Variant, part_arrays, size_terms, sorted_columns
+from kgen.emitters.c.method import Integers, method_for
+from kgen.emitters.c.packing.formats import PanelLayout, aligned_bytes, pack_bytes
+from kgen.emitters.c.planner_records import GemmMethod, GemmSet, GemmVariant, RowsSet, RowsVariant
+from kgen.emitters.c.records import ColumnOrder
 from kgen.emitters.source import Source
 from kgen.emitters.target import Constants, PackedLayer, Packing
 from kgen.errors import TensorError
 from kgen.ir.epilogue import epilogue
-from kgen.ir.op import Op
-from kgen.ir.problem import Choice, MatrixShape
+from kgen.ir.op import Op, Slot
+from kgen.ir.problem import MatrixShape
 from kgen.packing.offsets import Folding, fold_offsets, usual_folding
+from kgen.spec.dtypes import U8
+
+PACKED_A_NANOSECOND = 16  # weights, by one core
+_GEMV_PANELS = 2  # two streams of weights keep more loads in flight than one
+_PANELS, _HAS_NAN = (Slot(name, U8, ()) for name in ("@panels", "@has_nan"))
 
 
 class GemmFamily:
@@ -33,19 +40,20 @@ class GemmFamily:
 
     def sources(self, op: Op, machine: str, complete: bool) -> list[Source]:
         isa, sources = ISAS[machine], [runtime_source()]
-        if op.format and not isinstance(method := method_for(op, isa), Integers):
-            sources.append(decode.pack_source(op.format, method.layout, isa))
-        jobs = list(_usual_jobs(op, isa))
-        for dtype in (op.x.choices or [op.x.dtype]) if complete else ():
-            jobs += _every_job(op.with_x_dtype(dtype), isa)
-        return sources + [source for job in jobs for source in job.values()]
+        sources += packer_kernels(op, isa).variants[0]().values() if op.format else ()
+        sets = [gemm_kernels(op, isa, next(foldings(op, isa)))]
+        for typed in map(op.with_x_dtype, op.x.choices or [op.x.dtype]) if complete else ():
+            sets += (gemm_kernels(typed, isa, folding) for folding in foldings(typed, isa))
+        variants = (kernels.variants[number] for kernels in sets for number in built_variants(kernels, complete))
+        return sources + [source for variant in variants for source in variant().values()]
 
-    def pack(self, op: Op, constants: Constants, isa: Isa, host: Host) -> Packing:
+    def pack(self, op: Op, constants: Constants, isa: Isa, run: PackerRunner) -> Packing:
         method = method_for(op, isa)
         if op.format and not isinstance(method, Integers):
-            return {op.w.name: _pack_format(op, method, constants, isa, host)}, {}
+            return {op.w.name: _pack_format(op, method.layout, constants, isa, run)}, {}
         flip = isinstance(method, Integers) and bool(method.w_shift)
-        arrays = {op.w.name: pack_bytes(constants.arrays[op.w.name], isa.lanes, method.padded(constants.k), flip)}
+        padded_k = constants.k + -constants.k % method.super_block
+        arrays = {op.w.name: pack_bytes(constants.arrays[op.w.name], isa.lanes, padded_k, flip)}
         if not isinstance(method, Integers):
             return arrays, {}
         offsets = fold_offsets(op, constants.arrays, method.x_shift, method.w_shift)
@@ -53,91 +61,72 @@ class GemmFamily:
         arrays |= {slot.name: folded[slot] for slot in extra_slots(op, offsets.left) if slot in folded}
         return arrays, {"folding": astuple(offsets.left)}
 
-    def candidates(self, op: Op, packed: PackedLayer, shape: MatrixShape, processor: Processor) -> Sequence[Choice]:
-        return blocking.matmul_candidates(op, method_for(op, isa_of(packed)), shape, processor)
-
-    def job_call(
-        self, op: Op, packed: PackedLayer, shape: MatrixShape, choice: Choice, processor: Processor
-    ) -> JobCall:
-        isa, k = isa_of(packed), shape.k
-        method = method_for(op, isa, choice.kernel == "gemv")
+    def kernels(self, op: Op, packed: PackedLayer) -> LayerKernels:
         folding = Folding(*packed.facts["folding"]) if "folding" in packed.facts else None
-        cut = blocking.blocking(method, shape, choice)
-        in_place = isinstance(method, Integers) and method.reads_in_place(k, bool(folding and folding.row_sums))
-        gemm = GemmJob(
-            **shape._asdict(),
-            x_element_bytes=op.x.dtype.size,
-            pack_threads=blocking.threads_for(shape.m * k / isa.lanes, choice["threads"]),
-            lanes=isa.lanes,
-            mr=cut.tile.rows,
-            tile_panels=cut.tile.panels,
-            mc=cut.mc,
-            block_rows=cut.block_rows,
-            padded_k=method.padded(k),
-            kc=cut.depth,
-            panel_bytes=method.panel_bytes(k),
-            rhs_block_bytes=cut.rhs_block_bytes,
-            x_bytes=k if in_place else method.x_bytes(k),
-        )
-        job = Job(
-            kind=JobKind.GEMM,
-            threads=choice["threads"],
-            scratch_bytes=aligned(cut.rhs_block_bytes + cut.sums_bytes),
-            shared_bytes=0 if in_place else cut.mc * method.x_bytes(k),
-            gemm=gemm,
-        )
-        sources = matmul_sources(op, isa, cut.tile, cut.is_gemv, folding, in_place)
-        extras = bound(packed, extra_slots(op, folding))
-        return JobCall(job, sources, [op.x.name, packed.arrays[op.w.name], op.output.name, *extras])
+        return gemm_kernels(op, isa_of(packed), folding, sorted_columns(packed))
 
 
-def _pack_format(op: Op, method: Blocks | Floats, constants: Constants, isa: Isa, host: Host) -> np.ndarray:
-    assert op.format is not None and constants.n is not None
-    n, k, layout = constants.n, constants.k, method.layout
-    panels = -(-n // layout.lanes)
-    packed, has_nan = aligned_bytes(panels * layout.panel_bytes(k)), np.zeros(1, np.uint8)
-    scratch_bytes = aligned(decode.pack_scratch_bytes(layout, k))
-    job = Job(
-        kind=JobKind.ROWS,
-        threads=blocking.threads_for(n * k / 16, host.threads),
-        scratch_bytes=scratch_bytes,
-        items=panels,
-        task_items=blocking.items_a_task(layout.lanes * k),
-        rounds=1,
-        rows=RowsJob(None, n, k, layout.padded(k), layout.panel_bytes(k), scratch_bytes),
-    )
-    parts = [np.ascontiguousarray(constants.blocks[part.key]) for part in op.format.parts]
-    sources = {"run": decode.pack_source(op.format, layout, isa)}
-    host.run(JobCall(job, sources, ["w", "y", *parts]), {"w": packed, "y": has_nan})
-    if has_nan[0]:
-        raise TensorError(f"{op.w.name}: these {op.format.name} weights have a code that is NaN")
-    return packed
-
-
-def _usual_folding(op: Op, method: Integers) -> Folding:
-    folding = usual_folding(op)
-    return replace(folding, row_sums=folding.row_sums or bool(method.w_shift))
-
-
-def _usual_jobs(op: Op, isa: Isa) -> Iterator[dict[str, Source]]:
-    """Kernels for a few rows, and for narrow layers, are left to first use."""
+@lru_cache(maxsize=1024)
+def gemm_kernels(op: Op, isa: Isa, folding: Folding | None, columns: tuple[int, bool] | None = None) -> LayerKernels:
+    """`folding` is None unless the operands are integers. Its variants are the register tiles, and then the GEMVs."""
     method = method_for(op, isa)
+    slots = [op.x.slot, Slot(op.w.name, U8, ()), op.output.slot, *extra_slots(op, folding)]
+    gemm = GemmSet(GemmMethod[type(method).__name__.upper()], method.super_block, isa.products)
+    gemm.panel_bytes = size_terms(method.panel_terms)
     if isinstance(method, Integers):
-        yield matmul_sources(op, isa, method.tiles[0], False, _usual_folding(op, method))
+        gemm.may_read_in_place = isa.has_dot and not (method.x_shift or (folding and folding.row_sums))
     else:
-        yield matmul_sources(op, isa, method.tiles[0], False, None)
-        yield matmul_sources(op, isa, gemv_tile(1), True, None)
+        gemm.gemv_rows = isa.block_tile.rows
+    if columns:
+        gemm.order = ColumnOrder(len(slots), *columns)
+        slots.append(SOURCES)
+
+    def variant(tile: RegisterTile, is_gemv: bool) -> Variant:
+        own = method_for(op, isa, is_gemv)
+        record = GemmVariant(is_gemv, *tile, own.lhs_bytes, own.rhs_bytes)
+        return record, partial(matmul_sources, op, isa, tile, is_gemv, folding)
+
+    variants = [variant(tile, False) for tile in method.tiles]
+    variants += (variant(RegisterTile(rows, _GEMV_PANELS), True) for rows in range(1, gemm.gemv_rows + 1))
+    return LayerKernels(op, isa, slots, variants, gemm=gemm)
 
 
-def _every_job(op: Op, isa: Isa) -> Iterator[dict[str, Source]]:
-    method = method_for(op, isa)
+def built_variants(kernels: LayerKernels, complete: bool) -> list[int]:
+    """Those for narrow layers, and GEMVs of several rows, are left to first use unless a build is complete."""
+    variants = map(kernels.variant, range(len(kernels.variants)))
+    return [number for number, one in enumerate(variants) if complete or not number or (one.is_gemv and one.mr == 1)]
+
+
+def foldings(op: Op, isa: Isa) -> Iterator[Folding | None]:
+    """The usual one first. The zero point and the bias are folded only if `prepare` is given them."""
+    method, usual = method_for(op, isa), usual_folding(op)
     if not isinstance(method, Integers):
-        yield from (matmul_sources(op, isa, tile, False, None) for tile in method.tiles)
-        for rows in range(1, isa.block_tile.rows + 1):
-            yield matmul_sources(op, isa, gemv_tile(rows), True, None)
+        yield None
         return
-    # The zero point and the bias are folded only if `prepare` is given them.
-    usual = _usual_folding(op, method)
-    zero_points, biases = {usual.x_zero_point, bool(op.x.zero_point)}, {False, bool(epilogue(op).bias)}
-    for tile, zero_point, bias in itertools.product(method.tiles, zero_points, biases):
-        yield matmul_sources(op, isa, tile, False, Folding(zero_point, usual.row_sums, bias))
+    usual = replace(usual, row_sums=usual.row_sums or bool(method.w_shift))
+    zero_points, biases = (usual.x_zero_point, bool(op.x.zero_point)), (False, bool(epilogue(op).bias))
+    for zero_point, bias in dict.fromkeys(itertools.product(zero_points, biases)):
+        yield Folding(zero_point, usual.row_sums, bias)
+
+
+@lru_cache(maxsize=1024)
+def packer_kernels(op: Op, isa: Isa) -> LayerKernels:
+    """For weights in a format. A row is unpacked to a byte for each code, and a word for each entry of each factor."""
+    fmt, method = op.format, method_for(op, isa)
+    assert fmt is not None and not isinstance(method, Integers)
+    layout = method.layout
+    unpacked = size_terms([(1, 1), *((factor.span, 4) for factor in layout.form.factors)])
+    rows = RowsSet(isa.lanes, PACKED_A_NANOSECOND, layout.super_block, size_terms(layout.panel_terms), unpacked)
+    variant = RowsVariant(), lambda: {"run": pack_source(fmt, layout, isa)}
+    return LayerKernels(None, isa, [_PANELS, _HAS_NAN, *op.w.parts], [variant], rows=rows)
+
+
+def _pack_format(op: Op, layout: PanelLayout, constants: Constants, isa: Isa, run: PackerRunner) -> np.ndarray:
+    assert op.format is not None and constants.n is not None
+    panels = aligned_bytes(-(-constants.n // isa.lanes) * layout.panel_bytes(constants.k))
+    parts = {name: np.ascontiguousarray(array) for name, array in part_arrays(op, constants.blocks).items()}
+    arrays = {_PANELS.name: panels, _HAS_NAN.name: np.zeros(1, np.uint8), **parts}
+    run(packer_kernels(op, isa), MatrixShape(1, constants.n, constants.k), arrays)
+    if arrays[_HAS_NAN.name][0]:
+        raise TensorError(f"{op.w.name}: these {op.format.name} weights have a code that is NaN")
+    return panels

@@ -3,44 +3,50 @@
 import math
 from collections.abc import Collection, Sequence
 from dataclasses import astuple, replace
+from functools import lru_cache, partial
+from typing import NamedTuple
 
 import numpy as np
 
-from kgen.emitters.c.blocking import Processor
 from kgen.emitters.c.epilogue import COLUMN_SUMS, OFFSET, W_ZERO_POINT
-from kgen.emitters.c.families.family import Host, JobCall, bound, isa_of
+from kgen.emitters.c.families.family import PackerRunner, isa_of
 from kgen.emitters.c.gemm import runtime_source
 from kgen.emitters.c.igemm import every_product_source, finish_slots, product_sources, unfolded, usual_product_sources
-from kgen.emitters.c.igemm_loops import (
-    ImplicitGemm,
-    phases_of,
-    product_candidates,
-    product_of,
-    run_taps,
-    with_groups_together,
-)
 from kgen.emitters.c.igemm_method import (
+    TILE_ROWS,
     IgemmArithmetic,
     SlidingWindow,
     arithmetic_for,
     groups_together,
+    phases_of,
+    run_taps,
     sliding,
     suits_depthwise,
 )
-from kgen.emitters.c.igemm_record import ByteStrides, product_job, transposed
 from kgen.emitters.c.isa import ISAS, Isa
+from kgen.emitters.c.layer_kernels import LayerKernels, Variant
 from kgen.emitters.c.packing.panels import block_diagonal, by_phase, interleaved_taps, pack_panels, spread_channels
+from kgen.emitters.c.planner_records import IgemmSet, IgemmVariant
 from kgen.emitters.source import Source
 from kgen.emitters.target import Constants, PackedLayer, Packing
 from kgen.ir.axes import roles
 from kgen.ir.epilogue import epilogue
-from kgen.ir.op import Op, Slot
-from kgen.ir.problem import Choice, Problem, Strided
+from kgen.ir.op import Op
 from kgen.ir.shapes import Dims
 from kgen.packing.offsets import Folding
 from kgen.packing.products import Arrays, by_weight_row, fold_product
 
-_NO_ZERO_POINT = np.zeros(1, np.int64)
+
+class _PackedWeights(NamedTuple):
+    """What packing decided: a layer's facts. `IgemmSet` says what the last four mean."""
+
+    is_depthwise: bool
+    slide: tuple[int, int] | None
+    folding: tuple[bool, bool, bool]
+    phases: tuple[int, ...]
+    groups_together: int
+    run_taps: int
+    rhs_block_panels: int
 
 
 class IgemmFamily:
@@ -56,7 +62,7 @@ class IgemmFamily:
             sources += every_product_source(op.with_x_dtype(dtype), ISAS[machine])
         return sources
 
-    def pack(self, op: Op, constants: Constants, isa: Isa, host: Host) -> Packing:
+    def pack(self, op: Op, constants: Constants, isa: Isa, run: PackerRunner) -> Packing:
         if op.w.name not in constants.arrays:
             return {}, {}
         arrays, shape = constants.arrays, constants.shapes[op.w.name]
@@ -89,40 +95,68 @@ class IgemmFamily:
                 w = spread_channels(w, arithmetic.channel_lanes, channels)
             minus = np.zeros(w.shape[:2], np.int8)
         dilation = (1, *constants.attributes.dilation)[-1]
+        facts = _PackedWeights(
+            is_depthwise=arithmetic.is_depthwise,
+            slide=arithmetic.slide and (arithmetic.slide.taps, arithmetic.slide.stride),
+            folding=astuple(folding),
+            phases=phases,
+            groups_together=together,
+            run_taps=run_taps(arithmetic, channels, -(-taps[2] // phases[2]), dilation),
+            rhs_block_panels=arithmetic.rhs_block_panels(w.shape[1]),
+        )
         packed[op.w.name] = pack_panels(
             w,
             minus.reshape(w.shape[:2]),
             arithmetic.w_element.numpy,
-            run=channels * run_taps(arithmetic, channels, -(-taps[2] // phases[2]), dilation),
+            run=channels * facts.run_taps,
             word=arithmetic.word_elements,
             lanes=isa.lanes,
-            panels=arithmetic.rhs_block_panels(w.shape[1]),
+            panels=facts.rhs_block_panels,
         )
-        facts = {
-            "arithmetic": (arithmetic.kind, arithmetic.is_depthwise, arithmetic.has_half_weights),
-            "slide": arithmetic.slide and tuple(arithmetic.slide),
-            "folding": folding and astuple(folding),
-            "phases": tuple(phases),
-            "together": together,
-        }
-        return packed, facts
+        return packed, facts._asdict()
 
-    def candidates(self, op: Op, packed: PackedLayer, shape: Problem, processor: Processor) -> Sequence[Choice]:
-        problem = with_groups_together(op, shape, packed.facts.get("together", 1))
-        return product_candidates(op, _product(op, packed, problem), processor)
+    def kernels(self, op: Op, packed: PackedLayer) -> LayerKernels:
+        return igemm_kernels(op, isa_of(packed), _PackedWeights(**packed.facts) if packed.facts else None)
 
-    def job_call(self, op: Op, packed: PackedLayer, shape: Problem, choice: Choice, processor: Processor) -> JobCall:
-        shape = with_groups_together(op, shape, packed.facts.get("together", 1))
-        product, is_packed = _product(op, packed, shape), op.w.name in packed.arrays
-        arithmetic, stored = product.arithmetic, packed.facts.get("folding")
-        folding = Folding(*stored) if stored else unfolded(op, arithmetic)
-        extras = finish_slots(op, folding, is_packed and not arithmetic.is_centred)
-        slots = (op.x.slot, op.w.slot, op.output.slot, op.x.zero_point, op.w.zero_point, *extras)
-        steps = [_steps(op, shape, product, slot) for slot in slots]
-        job = product_job(product, choice, steps, processor.threads)
-        arrays = [bound(packed, [slot])[0] if slot else _NO_ZERO_POINT for slot in slots]
-        sources = product_sources(op, arithmetic, folding, is_packed, product.in_place, any(transposed(product, steps)))
-        return JobCall(job, sources, arrays)
+
+@lru_cache(maxsize=1024)
+def igemm_kernels(op: Op, isa: Isa, weights: _PackedWeights | None = None) -> LayerKernels:
+    """With no packed `weights`, they come with each call, and the planner decides whether it is depthwise."""
+    igemm = IgemmSet(*TILE_ROWS, groups_together=1, run_taps=1, phases=(1, 1, 1))
+    if weights:
+        slide = weights.slide and SlidingWindow(*weights.slide)
+        arithmetics = [replace(arithmetic_for(op, isa, True, weights.is_depthwise), slide=slide)]
+        foldings = [Folding(*weights.folding)]
+        igemm.is_packed, igemm.phases, igemm.groups_together = True, weights.phases, weights.groups_together
+        igemm.run_taps, igemm.rhs_block_panels = weights.run_taps, weights.rhs_block_panels
+    else:
+        arithmetics = [arithmetic_for(op, isa, False, kind) for kind in sorted({False, op.kind == "convolution"})]
+        foldings = [unfolded(op, arithmetic) for arithmetic in arithmetics]
+    extras = finish_slots(op, foldings[0], bool(weights) and not arithmetics[0].is_centred)
+    igemm.folded_slots = sum(slot in (OFFSET, COLUMN_SUMS, W_ZERO_POINT) for slot in extras)
+    slots = op.x.slot, op.w.slot, op.output.slot, op.x.zero_point, op.w.zero_point, *extras
+    variants = [
+        _variant(op, arithmetic, folding, bool(weights), transposes)
+        for arithmetic, folding in zip(arithmetics, foldings, strict=True)
+        for transposes in (False, True)
+    ]
+    return LayerKernels(op, isa, slots, variants, igemm=igemm)
+
+
+def _variant(op: Op, arithmetic: IgemmArithmetic, folding: Folding, is_packed: bool, transposes: bool) -> Variant:
+    record = IgemmVariant(
+        is_depthwise=arithmetic.is_depthwise,
+        transposes=transposes,
+        is_x_ready=op.x.dtype == arithmetic.x_element and not (arithmetic.is_centred and op.x.zero_point),
+        kr=arithmetic.word_elements,
+        k_group_bytes=arithmetic.word_bytes,
+        panel_bytes=arithmetic.panel_bytes,
+        most_panels=arithmetic.most_panels,
+        sliding_taps=arithmetic.slide.taps if arithmetic.slide else 0,
+        interleaved_lines=arithmetic.interleaved_lines,
+        steps_a_nanosecond=arithmetic.words_a_nanosecond,
+    )
+    return record, partial(product_sources, op, arithmetic, folding, is_packed, transposes)
 
 
 def _fold(op: Op, arithmetic: IgemmArithmetic, arrays: Arrays, w_shape: Dims) -> tuple[Folding, dict[str, np.ndarray]]:
@@ -130,19 +164,6 @@ def _fold(op: Op, arithmetic: IgemmArithmetic, arrays: Arrays, w_shape: Dims) ->
     folding = replace(offsets.left, row_sums=bool(offsets.w_zero_point.any()))
     folded = {OFFSET: offsets.offset, COLUMN_SUMS: offsets.column_sums, W_ZERO_POINT: offsets.w_zero_point}
     return folding, {slot.name: folded[slot] for slot in finish_slots(op, folding, True) if slot in folded}
-
-
-def _product(op: Op, packed: PackedLayer, problem: Problem) -> ImplicitGemm:
-    isa, facts = isa_of(packed), packed.facts
-    if op.w.name in packed.arrays:
-        arithmetic = IgemmArithmetic(isa, *facts["arithmetic"])
-        arithmetic = replace(arithmetic, slide=facts["slide"] and SlidingWindow(*facts["slide"]))
-        return product_of(op, problem, arithmetic, facts["phases"])
-    groups, *_, n, channels = problem.sizes
-    strides = problem.view(op.w.name).strides
-    are_columns_even = n == 1 or strides[0] == n * strides[-2]
-    is_depthwise = suits_depthwise(op, isa, groups, n, channels) and are_columns_even
-    return product_of(op, problem, arithmetic_for(op, isa, False, is_depthwise), None)
 
 
 def _zero_points(op: Op, arrays: Arrays, shape: Dims) -> np.ndarray:
@@ -158,35 +179,3 @@ def _in_phases(op: Op, arrays: Arrays, shape: Dims, taps: Sequence[int], phases:
     rows = {slot.name: by_weight_row(op, arrays, shape, slot) for slot in names}
     repeated = {name: np.tile(array, math.prod(phases)) for name, array in rows.items()}
     return {**arrays, **repeated, op.w.name: by_phase(w, _zero_points(op, arrays, shape), taps, phases)}
-
-
-def _steps(op: Op, problem: Problem, product: ImplicitGemm, slot: Slot | None) -> ByteStrides:
-    if slot is None:
-        return ByteStrides()
-    is_folded, arithmetic, size = slot in (OFFSET, COLUMN_SUMS, W_ZERO_POINT), product.arithmetic, slot.dtype.size
-    if is_folded or (slot == op.w.slot and product.is_packed):
-        panels = -(-product.n // arithmetic.isa.lanes)
-        matrix = size * product.n if is_folded else panels * product.words * arithmetic.panel_bytes
-        return ByteStrides(size, outer=tuple(matrix * count for count in _matrices(op, problem, product)), column=size)
-    view = problem.view(slot.name)
-    offset, (*outer, column, channel) = size * view.offset, (size * stride for stride in view.strides)
-    if op.kind == "contraction":
-        return ByteStrides(size, offset, tuple(outer[:-1]), (0, 0, outer[-1]), column, channel)
-    group, image, *rows = outer
-    if arithmetic.is_depthwise and slot == op.x.slot:
-        channel = group
-    elif arithmetic.is_depthwise and product.copies == 1:
-        column = group
-    if slot in (op.x.slot, op.w.slot):
-        return ByteStrides(size, offset, (group, image, 0, 0, 0), tuple(rows), column, channel)
-    offset += sum(span.shift * step for span, step in zip(product.spans, rows, strict=True))
-    apart = tuple(span.phases * step for span, step in zip(product.spans, rows, strict=True))
-    return ByteStrides(size, offset, (group, image, *(-step for step in rows)), apart, column, channel)
-
-
-def _matrices(op: Op, problem: Problem, product: ImplicitGemm) -> tuple[int, ...]:
-    """How many packed matrices lie between neighbours along each outer axis."""
-    if op.kind == "convolution":
-        groups, _, *phases = product.outer
-        return 1, 0, *Strided.dense([*phases, groups]).strides[:3]
-    return tuple(stride // max(problem.n * problem.k, 1) for stride in problem.view(op.w.name).strides[:-3])

@@ -6,16 +6,13 @@ from collections.abc import Mapping, Sequence
 from functools import cache
 
 import kgen
-from kgen.emitters.c import blocking, iterator_tiles
-from kgen.emitters.c import iterator_record as iterator
 from kgen.emitters.c.isa import ISAS
 from kgen.emitters.c.library.interface import STATUSES, X_TYPES, interface, why_left_out
 from kgen.emitters.c.library.records import op_records, tag
-from kgen.emitters.c.records import ALIGNMENT, MOST_THREADS
 from kgen.emitters.c.unit import render, unit
 from kgen.emitters.source import Source
 from kgen.ir.op import Op
-from kgen.ir.problem import MAX_AXES
+from kgen.ir.reductions import PARTIAL_SUMS
 from kgen.ir.shapes import MAX_SIZE
 
 __all__ = ["core_source", "header_text", "library_records", "named_kernels", "ops_source", "tag"]
@@ -36,14 +33,9 @@ def named_kernels(text: str) -> dict[str, str]:
 @cache
 def core_source() -> Source:
     """The same for every build."""
-    limits = {"alignment": ALIGNMENT, "most_threads": MOST_THREADS, "max_size": MAX_SIZE, "axes": MAX_AXES}
-    context = {
-        "blocking": blocking,
-        "iterator": iterator,
-        "iterator_tiles": iterator_tiles,
-    }
+    limits = {"max_size": MAX_SIZE, "partial_sums": PARTIAL_SUMS}
     summary = "Checks, plans and runs the calls of a C program."
-    return unit("library_core", summary, ISAS["portable"], "library/core", **_COMMON, **limits, **context)
+    return unit("library_core", summary, ISAS["portable"], "library/core", **_COMMON, **limits)
 
 
 def ops_source(records: Mapping[Op, Sequence[str]], isas: Sequence[str]) -> Source:

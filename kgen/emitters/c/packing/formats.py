@@ -143,13 +143,15 @@ class PanelLayout:
             return self.codes_offset + self.lanes * KR * self.digits.vectors
         return self.codes_offset + self.super_block // CHUNK * self.chunk_bytes
 
-    def padded(self, k: int) -> int:
-        return k + -k % self.super_block
+    @property
+    def panel_terms(self) -> list[tuple[int, int]]:
+        """What a panel takes: so many bytes for each span of columns, or once where the span is 0."""
+        far = ((factor.span, self.lanes * word_size(factor)) for factor in self.far_factors)
+        return [(self.super_block, self.record_bytes), *far]
 
     def panel_bytes(self, k: int) -> int:
-        depth = self.padded(k)
-        far = sum(word_size(factor) * (-(-depth // factor.span) if factor.span else 1) for factor in self.far_factors)
-        return depth // self.super_block * self.record_bytes + self.lanes * far
+        padded = k + -k % self.super_block
+        return sum(size * (-(-padded // span) if span else 1) for span, size in self.panel_terms)
 
 
 def word_size(factor: Factor) -> int:

@@ -1,0 +1,231 @@
+"""What the planner reads, each record declared once for Python and C. A class's docstring is its comment in C.
+
+The planner is C (templates/planner), so that Python, models, headers and the C library all use the same one. From a
+layer's `KernelSet`, a call's `Iteration` and the `Processor`, it makes a job.
+"""
+
+import ctypes
+from enum import IntEnum
+from typing import Any
+
+from kgen.emitters.c.records import (
+    MOST_SLOTS,
+    ColumnOrder,
+    FunctionPointer,
+    GemmJob,
+    IgemmJob,
+    IteratorJob,
+    JobKind,
+    RowsJob,
+    numbers,
+)
+from kgen.ir.problem import MAX_AXES, Window
+
+MOST_VARIANTS = 8  # a GEMM has the most: a register tile, and a GEMV for each count of its rows
+
+
+def _functions(job: Any) -> list[tuple[str, Any]]:
+    """The end of a variant: a job's functions, which are null until it `is_compiled`."""
+    return [*(field for field in job._fields_ if issubclass(field[1], FunctionPointer)), *numbers("is_compiled")]
+
+
+class Processor(ctypes.Structure):
+    """The threads that a call may use, and the data caches that each has."""
+
+    _fields_ = (*numbers("threads level1_bytes level2_bytes"),)
+
+
+class LoopView(ctypes.Structure):
+    """Where a slot's elements lie in the loops, counted in elements. A gather's index moves it by `pick`."""
+
+    _fields_ = (*numbers("offset pick"), ("strides", ctypes.c_int64 * MAX_AXES))
+
+
+class LoopWindow(ctypes.Structure):
+    """Tap t of output o reads (o * stride + t * dilation - before) / input_dilation, of x's `size` places."""
+
+    _fields_ = (*numbers(" ".join(Window._fields)),)
+
+
+class Iteration(ctypes.Structure):
+    """A Problem in numbers. Tuning records know it by `m`, `n` and `k`, and a dense GEMM or a format's rows have no
+    more.
+
+    Other calls have `rank` loops, and a view for each slot of the job. A convolution or a pool has 3 windows, and any
+    other op none. A gather indexes `extent` entries.
+    """
+
+    _fields_ = (
+        *numbers("m n k rank extent window_count"),
+        ("sizes", ctypes.c_int64 * MAX_AXES),
+        ("windows", LoopWindow * 3),
+        ("views", LoopView * MOST_SLOTS),
+    )
+
+
+class Schedule(ctypes.Structure):
+    """One candidate for running a call. What a family does not use is 0.
+
+    A dense GEMM has a register tile of `tile_m` by `tile_n`, and blocks of about `block_m` rows by `block_k` columns; a
+    GEMV has none of those. An implicit GEMM has the height and width of its output tiles.
+    """
+
+    _fields_ = (*numbers("tile_m tile_n block_m block_k output_tile_h output_tile_w threads"),)
+
+
+class TunedSchedule(ctypes.Structure):
+    """The fastest schedule that was measured for this N and K, with more than `least_m` rows and at most `most_m`."""
+
+    _fields_ = (*numbers("least_m most_m n k"), ("schedule", Schedule))
+
+
+class SizeTerm(ctypes.Structure):
+    """Part of a size that follows K: `bytes` for every `span` columns, or once if that is 0. Lists end in zeros."""
+
+    _fields_ = (*numbers("span bytes"),)
+
+
+_SizeTerms = ctypes.POINTER(SizeTerm)
+
+
+class GemmMethod(IntEnum):
+    """How a dense GEMM multiplies: bytes in one exact sum, bytes in groups that floats scale, or floats."""
+
+    INTEGERS = 0
+    BLOCKS = 1
+    FLOATS = 2
+
+
+class GemmVariant(ctypes.Structure):
+    """The kernels for one register tile. A super-block takes `lhs_bytes` in a packed row of x, and `rhs_bytes` in one
+    panel as the microkernel reads it. A GEMV decodes weights in registers, and has exactly `mr` rows."""
+
+    _fields_ = (*numbers("is_gemv mr tile_panels lhs_bytes rhs_bytes"), *_functions(GemmJob))
+
+
+class GemmSet(ctypes.Structure):
+    """K is padded to whole super-blocks. A core does about `products` byte products in a nanosecond. Calls of up to
+    `gemv_rows` rows take a GEMV. If `may_read_in_place`, rows of x that need no padding need no packing either."""
+
+    _fields_ = (
+        *numbers("method super_block products gemv_rows may_read_in_place"),
+        ("panel_bytes", _SizeTerms),
+        ("order", ColumnOrder),
+        ("variants", GemmVariant * MOST_VARIANTS),
+    )
+
+
+class IgemmVariant(ctypes.Structure):
+    """The kernels for one arithmetic.
+
+    A lane takes `kr` elements of K at a step: `k_group_bytes` of packed x, and `panel_bytes` of weights for all lanes.
+    A core does `steps_a_nanosecond` such vectors. If `is_x_ready`, x needs no conversion. In a depthwise variant the
+    lanes are groups; if its window slides, it is `sliding_taps` wide, and `interleaved_lines` lines of taps share a
+    step. A variant that `transposes` passes channels-first tensors through scratch.
+    """
+
+    _fields_ = (
+        *numbers("is_depthwise transposes is_x_ready kr k_group_bytes panel_bytes most_panels"),
+        *numbers("sliding_taps interleaved_lines"),
+        ("steps_a_nanosecond", ctypes.c_double),
+        *_functions(IgemmJob),
+    )
+
+
+class IgemmSet(ctypes.Structure):
+    """The microkernel takes `tall_rows`, `short_rows` or `least_rows` at a time.
+
+    If `is_packed`, the weights have fixed these: `groups_together` groups run as one, the outputs fall into `phases`,
+    `run_taps` taps along the width share a run of K, and a block has `rhs_block_panels` panels. The `folded_slots`
+    slots after the zero points then hold what was folded, with one value for each row of the weights.
+    """
+
+    _fields_ = (
+        *numbers("tall_rows short_rows least_rows is_packed groups_together run_taps rhs_block_panels folded_slots"),
+        ("phases", ctypes.c_int64 * 3),
+        ("variants", IgemmVariant * MOST_VARIANTS),
+    )
+
+
+class IteratorKind(IntEnum):
+    """What a tile kernel computes. A copy has no kernel, and a pooled reduce runs as a pool of one window."""
+
+    COPY = 0
+    MAP = 1
+    REDUCE = 2
+    POOL = 3
+    POOLED_REDUCE = 4
+
+
+class IteratorVariant(ctypes.Structure):
+    """A kernel with `steps` for each element and `tap_steps` for each tap.
+
+    It keeps `kept_values` of `value_bytes` for each element, from one pass to the next. If `has_parts`, threads can
+    share one row. Bit s of `streamed` says that it reads or writes slot s a vector at a time.
+    """
+
+    _fields_ = (*numbers("kind steps tap_steps kept_values value_bytes has_parts streamed"), *_functions(IteratorJob))
+
+
+class IteratorSet(ctypes.Structure):
+    """Slot `index` holds a gather's indices, or is 0. If `may_use_table`, looking a byte's result up beats computing
+    it. The first variant runs any call; a second is a pooled reduce."""
+
+    _fields_ = (*numbers("index may_use_table"), ("variants", IteratorVariant * MOST_VARIANTS))
+
+
+class RowsVariant(ctypes.Structure):
+    """The kernel that packs or decodes a format."""
+
+    _fields_ = (*_functions(RowsJob),)
+
+
+class RowsSet(ctypes.Structure):
+    """An item has `item_rows` rows, and a core reads about `weights_a_nanosecond`. To pack, K is padded to whole
+    super-blocks, and each row is first unpacked into `unpacked_bytes`."""
+
+    _fields_ = (
+        *numbers("item_rows weights_a_nanosecond super_block"),
+        *((name, _SizeTerms) for name in ("panel_bytes", "unpacked_bytes")),
+        ("order", ColumnOrder),
+        ("variants", RowsVariant * 1),
+    )
+
+
+class _SetOfKind(ctypes.Union):
+    _fields_ = (("gemm", GemmSet), ("igemm", IgemmSet), ("iterator", IteratorSet), ("rows", RowsSet))
+
+
+class KernelSet(ctypes.Structure):
+    """All that the planner knows of a layer. It holds no size of a call.
+
+    Its variants are the kernels that it may choose from. `threads`, `block_m` and `block_k` are null, or list the
+    values that the spec's `launch` allows and then a 0.
+    """
+
+    _anonymous_ = ("of_kind",)
+    _fields_ = (
+        *numbers("kind lanes slot_count variant_count"),
+        ("element_bytes", ctypes.c_int64 * MOST_SLOTS),
+        *((name, ctypes.POINTER(ctypes.c_int64)) for name in ("threads", "block_m", "block_k")),
+        ("of_kind", _SetOfKind),
+    )
+
+    @property
+    def member(self) -> str:
+        return JobKind(self.kind).name.lower()
+
+
+class PlanStatus(IntEnum):
+    """What came of planning a job."""
+
+    READY = 0
+    EMPTY = 1
+    NEEDS_VARIANT = 2
+
+
+RECORDS = (
+    *(Processor, LoopView, LoopWindow, Iteration, Schedule, TunedSchedule, SizeTerm, KernelSet),
+    *(GemmVariant, GemmSet, IgemmVariant, IgemmSet, IteratorVariant, IteratorSet, RowsVariant, RowsSet),
+)
+ENUMS = (GemmMethod, IteratorKind, PlanStatus)
