@@ -95,22 +95,23 @@ def test_doctor_passes_here_and_names_what_is_wrong(tmp_path, monkeypatch):
 
 
 def add(key, age=0):
-    folder = cache.entry(key, lambda folder: (folder / "kernel.so").write_bytes(bytes(10_000)))
+    folder = cache.entry(key * 32, lambda folder: (folder / "kernel.so").write_bytes(bytes(10_000)))
     os.utime(folder, (time.time() - age,) * 2)
 
 
 def test_the_limit_takes_what_is_unused_and_never_a_record(root, monkeypatch):
     tune("dequantize_i8", (1, 8, 1), target="reference", isolate=False)
     monkeypatch.setenv("KGEN_CACHE_LIMIT", "40 KB")
-    for name in ("probes/old", "cublaslt/old.json", "work/killed/a/half.so"):
-        cache.write_whole(root / name, bytes(100))
+    old = "0" * 32
+    for name, size in ((f"probes/{old}", 0), (f"cublaslt/{old}.json", 100), (f"work/{old}/a/half.so", 100)):
+        cache.write_whole(root / name, bytes(size))
         os.utime(root.joinpath(*name.split("/")[:2]), (0, 0))
     for key, age in (("a", 900), ("b", 800), ("c", 700)):
         add(key, age)
-    cache.entry("a", None)
+    cache.entry("a" * 32, None)
     add("d")
-    assert sorted(path.name for path in root.glob("*/*") if len(path.name) == 1) == ["a", "c", "d"]
-    assert not [*root.rglob("old*"), *root.rglob("half.so")] and len(records.every_record()) == 1
+    assert sorted(path.name[0] for path in root.glob("kernels/*")) == ["a", "c", "d"]
+    assert not [*root.rglob(f"{old}*"), *root.rglob("half.so")] and len(records.every_record()) == 1
 
 
 def test_a_build_is_whole_although_the_cache_cannot_hold_it(root, tmp_path, monkeypatch):
@@ -127,7 +128,8 @@ def test_clearing_keeps_records_and_what_is_not_kgens(root):
     add("a")
     (root.parent / "notes.txt").write_text("mine")
     assert "compiled kernels" in kgen("cache").out
-    assert "kept 1 tuning record" in kgen("cache", "clear").out and not cache.entry_files(cache.entry_folder("a"))
+    assert "kept 1 tuning record" in kgen("cache", "clear").out
+    assert not cache.entry_files(cache.entry_folder("a" * 32))
     kgen("cache", "clear", "--records")
     assert not records.every_record() and (root.parent / "notes.txt").exists()
 
