@@ -191,7 +191,7 @@ FUNCTIONS = {
     "elu(x, 1)": F.elu,
     "pow(x, -3)": lambda x: x**-3,
     "pow(x, 17)": lambda x: x**17,
-    "pow(x, 1.5)": lambda x: x.pow(1.5).masked_fill(x.isinf(), math.inf),  # as C has it, for -inf too
+    "pow(x, 1.5)": lambda x: x.pow(1.5),
     "where(x, x <= 1, 7) + (x != 2) * 2 + (x > 0) * 4": lambda x: (
         (x <= 1).where(x != 0, 7) + (x != 2) * 2 + (x > 0) * 4
     ),
