@@ -25,6 +25,7 @@ from kgen.ops.reader import make_op
 from kgen.reference.samples import sample_inputs
 from kgen.runtime import prepare
 from kgen.runtime.c.processor import thread_count
+from kgen.runtime.selection import select
 
 Call = Callable[[], object]
 ROUNDS, LAP_SECONDS, WIDTH = 5, 0.03, 1024
@@ -52,7 +53,9 @@ def kernel(op: Op, arrays: Mapping[str, np.ndarray], target: str, **attributes: 
     layer, tensors = prepare(op, {}, target=target, **attributes), {n: aligned(a) for n, a in arrays.items()}
     signature = layer.signature(tensors)
     tensors |= {slot.name: aligned(np.zeros(shape, slot.dtype.numpy)) for slot, shape, _ in signature.outputs}
-    return partial(layer._select(signature)[1].run, tensors, None), sum(array.nbytes for array in tensors.values())
+    return partial(select(layer.backend, layer.layers[0], signature.problems[0][1])[1].run, tensors, None), sum(
+        array.nbytes for array in tensors.values()
+    )
 
 
 def race(runners: Mapping[str, Call], rest: float = 0.0) -> dict[str, float]:

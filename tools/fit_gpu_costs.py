@@ -63,11 +63,12 @@ def sweep(
         for m in options.rows:
             shape = MatrixShape(m, n, k)
             tensors = bench.with_rows(m).tensors | {bench.op.output.name: to_device(np.zeros((m, n), BF16.numpy))}
-            library = [c for c in backend.candidates(layers[0], bench.op, shape) if c.kernel == "cublaslt"]
-            generated = promising(backend.call(layers[0], bench.op, shape), options.most)
+            problem = bench.with_rows(m).planned
+            library = [c for c in backend.candidates(layers[0], problem) if c.kernel == "cublaslt"]
+            generated = promising(backend.call(layers[0], problem), options.most)
             for rank, choice in enumerate(library[:1] + generated):
                 try:
-                    plans = [backend.launcher(layer, bench.op, shape, choice) for layer in layers]
+                    plans = [backend.launcher(layer, problem, choice) for layer in layers]
                     runs.append((rank, shape, choice, tensors, plans))
                 except Unusable as reason:
                     print(f"{name} {shape} [{choice}]: {reason}", flush=True)

@@ -141,7 +141,7 @@ def _print_selection(bench: Workbench) -> None:
     stored = records.lookup(bench.tuning_key, shape)
     if stored in candidates:
         chosen = stored
-        reason = f"a tuning record for up to {counted(records.bucket(shape.m), 'row')} names it"
+        reason = f"a tuning record for up to {counted(records.bucket(records.sizes_of(shape).m), 'row')} names it"
     else:
         chosen = candidates[0]
         reason = "the cost model ranks it first, and nothing is tuned" if len(candidates) > 1 else "there is no other"

@@ -12,8 +12,8 @@ from kgen.emitters.source import Source
 from kgen.errors import TargetError
 from kgen.formats.form import NormalForm
 from kgen.ir.attributes import Attributes
-from kgen.ir.axes import matrix_form
 from kgen.ir.op import Op
+from kgen.ir.split import split
 from kgen.spec.format_columns import Columns, sort_columns
 
 # Each has `TARGET` in kgen/emitters/NAME/target.py, and `open_backend` in kgen/runtime/NAME/backend.py.
@@ -28,24 +28,29 @@ Packing = tuple[dict[str, np.ndarray], Facts]
 
 @dataclass(frozen=True)
 class Constants:
-    """What `prepare` was given, checked, as host arrays. Whoever keeps one of them copies it."""
+    """The constants of a primitive op, checked, as host arrays. Whoever keeps one of them copies it."""
 
-    n: int | None  # None only for an elementwise op none of whose constants has that axis
+    n: int | None  # the rows of the weights, in each batch or group; None without weights
     k: int
-    arrays: Mapping[str, np.ndarray]  # by slot name: of the slot's type, in its layout, contiguous
-    blocks: Mapping[str, np.ndarray]  # weights in a format, as Format.check_arrays gives them
-    # Only a nest has these. Its `arrays` have the shapes that the caller gave, but for a product's weights, which are
-    # [G, N, K] as `weight_matrices` makes them. Without those, `n` is None.
-    shapes: Mapping[str, tuple[int, ...]] = field(default_factory=dict)  # as the caller gave them
+    arrays: Mapping[str, np.ndarray]  # by slot: contiguous, and of its type. A GEMM's w is [G, N, K]
+    blocks: Mapping[str, np.ndarray]  # weights in a format, as `check_blocks` gives them
+    shapes: Mapping[str, tuple[int, ...]] = field(default_factory=dict)  # of both, as the slots' layouts have them
     attributes: Attributes = field(default_factory=Attributes)
 
-    @property
-    def names(self) -> frozenset[str]:
-        return frozenset(self.arrays)
+    def as_matrices(self, form: Op) -> "Constants":
+        """For an op's `matrix_form`: w is [N, K], and a vector has a value for each of N, if the weights give N."""
+        arrays = dict(self.arrays)
+        for slot in (slot for slot in form.input_slots if slot.name in arrays):
+            if slot.layout == ("N", "K"):
+                arrays[slot.name] = arrays[slot.name][0]
+            elif slot.layout:
+                vector = arrays[slot.name].reshape(-1)
+                arrays[slot.name] = vector if self.n in (None, len(vector)) else vector.repeat(self.n or 0)
+        return replace(self, arrays=arrays)
 
     def in_whole_blocks(self, op: Op) -> tuple["Constants", dict[str, np.ndarray]]:
         """With act-order columns sorted by group and a short block filled up, and then the arrays of COLUMNS."""
-        blocks, columns = sort_columns(op.format, dict(self.blocks)) if op.format else ({}, None)
+        blocks, columns = sort_columns(op.format, dict(self.blocks)) if op.format and self.blocks else ({}, None)
         if columns is None:
             return self, {}
         return replace(self, k=len(columns.sources), blocks=blocks), dict(zip(COLUMNS, columns, strict=True))
@@ -77,7 +82,7 @@ class Family(Protocol):
         """`constants` are names. This is asked at `prepare`, since packing comes before any strides are known."""
 
     def sources(self, op: Op, machine: str, complete: bool) -> list[Source]:
-        """What the op's usual calls need; with `complete`, all that any call can need."""
+        """What a primitive op's usual calls need; with `complete`, all that any call can need."""
 
 
 FamilyT = TypeVar("FamilyT", bound=Family)
@@ -91,16 +96,30 @@ class Target(Generic[FamilyT]):
     can_save: bool = False  # whether its packing is worth a file
     describe: Callable[[NormalForm], list[str]] | None = None  # how its kernels decode a format
 
-    def family(self, op: Op, constants: Collection[str], machine: str) -> FamilyT:
-        return next(family for family in self.families if family.supports(op, constants, machine))
+    def family(self, op: Op, constants: Collection[str], machine: str, strided: bool = False) -> FamilyT:
+        """With `strided`, one for dense matrices only if there is no other."""
+        for family in sorted(self.families, key=lambda family: strided and family.is_dense):
+            if family.supports(op, constants, machine):
+                return family
+        raise TargetError(f"{op.name} has a {op.kind} for which {self.name} has no kernel")
 
     def family_of(self, packed: PackedLayer) -> FamilyT:
         return next(family for family in self.families if family.name == packed.family)
 
     def sources(self, op: Op, machine: str, complete: bool = False) -> list[Source]:
         """For a build. Raises TargetError, with the reason, if the machine has no kernels for the op."""
-        op = matrix_form(op) or op if op.yaml_kind else op
-        return list(dict.fromkeys(self.family(op, (), machine).sources(op, machine, complete)))
+        usual, sources = usual_constants(op), []
+        for constants in dict.fromkeys([usual, *[frozenset[str]()] * (complete and not op.formatted)]):
+            for stage in split(op, constants):
+                own = [name for name, outer in stage.slots.items() if outer in constants]
+                sources += self.family(stage.op, own, machine).sources(stage.op, machine, complete)
+        return list(dict.fromkeys(sources))
+
+
+def usual_constants(op: Op) -> frozenset[str]:
+    """What a layer is all but sure to give to `prepare`: the weights with their grid, and what is in a format."""
+    weights = (op.w.slot, *op.w.grid_slots) if op.is_gemm else ()
+    return frozenset([*(slot.name for slot in weights), *(tensor.name for tensor in op.formatted)])
 
 
 def packed_layer(machine: str, family: Family, constants: Constants, packing: Packing) -> PackedLayer:

@@ -52,16 +52,16 @@ class Chooser:
     def _ready(self, step: PlacedLayer, shape: Any) -> Choice | None:
         """The best candidate whose kernels are loaded, unless tuning has found a winner."""
         backend, layer = self.backend, self.layers[step]
-        choices = backend.candidates(layer, step.op, shape)
+        choices = backend.candidates(layer, shape)
         if len(choices) == 1 or records.lookup(backend.tuning_key(layer, step.op), shape):
             return None
         return next((c for c in choices if self._loaded[step].issuperset(self._steps(step, shape, c).kernels)), None)
 
     def _load(self, step: PlacedLayer, shape: Any, pinned: Choice | None) -> Any:
-        choice, plan = select(self.backend, self.layers[step], step.op, shape, pinned)
+        choice, plan = select(self.backend, self.layers[step], shape, pinned)
         self._loaded.setdefault(step, set()).update(self._steps(step, shape, choice).kernels)
         return choice, plan
 
     def _steps(self, step: PlacedLayer, shape: Any, choice: Choice) -> LaunchSequence:
         backend, layer = self.backend, self.layers[step]
-        return backend.family(layer).launches(step.op, layer.packed.facts, shape, backend.device.machine, choice)
+        return backend.family(layer, shape).launches(layer.packed.facts, shape, backend.device.machine, choice)

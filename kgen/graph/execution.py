@@ -14,12 +14,11 @@ from kgen.graph.lowering.views import Buffer
 from kgen.graph.program import LoweredGraph
 from kgen.ir.arena import Lifetime, live_bytes, plan_arena
 from kgen.ir.attributes import read_attributes
-from kgen.ir.binding import bind
 from kgen.ir.dims import shape_of, size_of
-from kgen.ir.problem import MatrixShape, Problem, Strided
+from kgen.ir.plan import bind_within_limits
+from kgen.ir.problem import Problem, Strided
 from kgen.ir.size_program import SizeProgram
 from kgen.packing.products import check_sum_length
-from kgen.runtime.checks import check_sizes
 
 
 class BufferSlice(NamedTuple):
@@ -34,7 +33,7 @@ class BufferSlice(NamedTuple):
 
 class PlannedCall(NamedTuple):
     step: PlacedLayer
-    shape: MatrixShape | Problem  # what the step's backend plans for
+    shape: Problem  # what the step's backend plans for
     places: Mapping[str, BufferSlice]  # for every slot but the step's constants
 
 
@@ -56,7 +55,7 @@ def make_table(program: LoweredGraph, sizes: Mapping[str, int]) -> ExecutionPlan
     reaches = {step: _reaches(step, sizes) for step in firsts}
     work = [(step, shape) for step, first in program.alike.items() for shape in shapes[first]]
     for step, shape in work:
-        if not step.op.yaml_kind and step.op.is_gemm and step.op.w.name not in step.constants:
+        if step.op.is_gemm and step.op.w.name not in step.constants:
             with _in(step):
                 check_sum_length(step.op, step.constants, shape.k)
     spans: dict[Buffer, tuple[int, int]] = {}
@@ -103,22 +102,21 @@ def _reaches(step: PlacedLayer, sizes: Mapping[str, int]) -> dict[str, tuple[int
     for name, view in step.views.items():
         tensor = view.at(sizes)
         start, count = _span(tensor._replace(offset=0))
-        found[name] = start, (count,) if not step.op.yaml_kind and tensor.shape else tensor.shape
+        found[name] = start, (count,) if tensor.shape else tensor.shape
     return found
 
 
-def call_shapes(step: PlacedLayer, sizes: Mapping[str, int]) -> Sequence[MatrixShape | Problem]:
+def call_shapes(step: PlacedLayer, sizes: Mapping[str, int]) -> Sequence[Problem]:
     """One for each call that the step makes."""
     op = step.op
     tensors = {name: view.at(sizes) for name, view in step.views.items()}
     with _in(step):
-        if op.yaml_kind:
-            shape = MatrixShape(*tensors[op.output.name].shape, tensors[op.x.name].shape[1])  # type: ignore[call-arg]
-            check_sizes(op, *shape)
-            return [shape] if shape.m and shape.n else []
         tensors = {name: t._replace(offset=t.offset - _span(t)[0]) for name, t in tensors.items()}
-        tensors |= {name: Strided.dense(array.shape) for name, array in step.constants.items()}
-        return bind(op, tensors, read_attributes(op, step.attributes(sizes)), frozenset(step.constants))
+        shapes = {name: array.shape for name, array in step.constants.items() if not (op.format and name == op.w.name)}
+        if op.format:
+            shapes[op.w.name] = tensors[op.output.name].shape[1], tensors[op.x.name].shape[1]
+        tensors |= {name: Strided.dense(shape) for name, shape in shapes.items()}
+        return bind_within_limits(op, tensors, read_attributes(op, step.attributes(sizes)), frozenset(shapes))
 
 
 @contextmanager

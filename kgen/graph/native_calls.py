@@ -37,14 +37,14 @@ def native_calls(
     choices: dict[int, Choice] = {}  # steps that are alike share their shapes
     for step, shape, _ in table.calls:
         if id(shape) not in choices:
-            choices[id(shape)] = ranked(backend, layers[step], step.op, shape)[0]
+            choices[id(shape)] = ranked(backend, layers[step], shape)[0]
     return [native_call(call, table, backend, layers[call.step], choices[id(call.shape)]) for call in table.calls]
 
 
 def native_call(
     call: PlannedCall, table: ExecutionPlan, backend: CBackend, layer: LoadedLayer, choice: Choice
 ) -> NativeCall:
-    job, sources, named = backend.job_call(layer, call.step.op, call.shape, choice)
+    job, sources, named = backend.job_call(layer, call.shape, choice)
     slots = tuple(_found(call.places[slot], table) if isinstance(slot, str) else slot for slot in named)
     return NativeCall(call.step, choice, job, sources, slots, _index_layout(call))
 

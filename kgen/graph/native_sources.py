@@ -7,6 +7,7 @@ that reads its operand in place, one for a long reduction. So the steps are plan
 import itertools
 import math
 from collections.abc import Iterator, Mapping
+from dataclasses import replace
 
 from kgen.emitters.source import Source
 from kgen.errors import TensorError
@@ -14,7 +15,7 @@ from kgen.graph.execution import call_shapes
 from kgen.graph.lowering.placement import PlacedLayer
 from kgen.graph.program import LoweredGraph
 from kgen.ir.dims import Symbolic
-from kgen.ir.problem import MatrixShape, Problem
+from kgen.ir.problem import Problem
 from kgen.runtime.backend import LoadedLayer
 from kgen.runtime.c.backend import CBackend
 
@@ -45,8 +46,8 @@ def _trials(program: LoweredGraph) -> Iterator[dict[str, int]]:
         yield dict(zip(symbols, sizes, strict=True))
 
 
-def _shapes(step: PlacedLayer, trials: list[dict[str, int]]) -> list[MatrixShape | Problem]:
-    shapes: list[MatrixShape | Problem] = []
+def _shapes(step: PlacedLayer, trials: list[dict[str, int]]) -> list[Problem]:
+    shapes: list[Problem] = []
     for sizes in trials:
         try:
             shapes += call_shapes(step, sizes)
@@ -55,13 +56,12 @@ def _shapes(step: PlacedLayer, trials: list[dict[str, int]]) -> list[MatrixShape
     return list(dict.fromkeys(shapes))
 
 
-def _sources(backend: CBackend, layer: LoadedLayer, shapes: list[MatrixShape | Problem]) -> Iterator[Source]:
-    op = layer.op
-    if len(shapes) > 1 and isinstance(first := shapes[0], MatrixShape):
-        ladder = (first._replace(m=rows) for rows in itertools.count(1))
-        few = itertools.takewhile(lambda shape: backend.candidates(layer, op, shape)[0].kernel == "gemv", ladder)
+def _sources(backend: CBackend, layer: LoadedLayer, shapes: list[Problem]) -> Iterator[Source]:
+    if len(shapes) > 1 and layer.packed.is_dense and (first := shapes[0]).matrix:
+        ladder = (replace(first, matrix=first.matrix._replace(m=rows)) for rows in itertools.count(1))
+        few = itertools.takewhile(lambda shape: backend.candidates(layer, shape)[0].kernel == "gemv", ladder)
         # Any count of rows is a multiple of what the model's fixed axes give.
         unit = math.gcd(*(shape.m for shape in shapes))
-        shapes = [*(shape for shape in few if shape.m % unit == 0), max(shapes, key=lambda shape: shape.m)]
+        shapes = [*(each for each in few if each.matrix and each.matrix.m % unit == 0), max(shapes, key=lambda s: s.m)]
     for shape in shapes:
-        yield from backend.job_call(layer, op, shape, backend.candidates(layer, op, shape)[0]).sources.values()
+        yield from backend.job_call(layer, shape, backend.candidates(layer, shape)[0]).sources.values()

@@ -15,7 +15,6 @@ from kgen.ir.arena import ALIGNMENT
 from kgen.ir.attributes import read_attributes
 from kgen.runtime.backend import Backend, LoadedLayer, open_backend
 from kgen.runtime.checks import check_constants
-from kgen.runtime.nest_checks import check_nest_constants
 from kgen.runtime.selection import select
 
 Arrays = Mapping[str, np.ndarray]
@@ -46,7 +45,7 @@ def open_runner(program: LoweredGraph, target: str) -> Runner:
 def loaded(step: PlacedLayer, backend: Backend) -> LoadedLayer:
     """The step's op with its constants packed."""
     try:
-        return backend.load(step.op, backend.pack(step.op, checked_constants(step)))
+        return backend.load(step.op, backend.pack(step.op, checked_constants(step), strided=not step.op.yaml_kind))
     except TensorError as error:
         raise ModelError(f"node {step.layer.name!r}: {error}") from None
 
@@ -54,9 +53,7 @@ def loaded(step: PlacedLayer, backend: Backend) -> LoadedLayer:
 def checked_constants(step: PlacedLayer) -> Constants:
     """As a backend or the reference takes them."""
     try:
-        if not step.op.yaml_kind:
-            return check_nest_constants(step.op, step.constants, read_attributes(step.op, step.attributes()))
-        return check_constants(step.op, step.constants)
+        return check_constants(step.op, step.constants, read_attributes(step.op, step.attributes()))
     except TensorError as error:
         raise ModelError(f"node {step.layer.name!r}: {error}") from None
 
@@ -69,7 +66,7 @@ class Stepwise:
         self.layers = {step: loaded(step, self.backend) for step in program.steps}
 
     def bind(self, table: ExecutionPlan) -> Run:
-        plans = [select(self.backend, self.layers[step], step.op, shape)[1] for step, shape, _ in table.calls]
+        plans = [select(self.backend, self.layers[step], shape)[1] for step, shape, _ in table.calls]
 
         def run(inputs: Arrays, outputs: Arrays) -> None:
             memory = np.empty(table.arena_bytes + ALIGNMENT, np.uint8)

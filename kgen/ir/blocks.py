@@ -9,7 +9,7 @@ import numpy as np
 from kgen.errors import TensorError
 from kgen.ir.op import REST, Tensor
 from kgen.spec.format import Blocks, Format
-from kgen.spec.format_arrays import array_order
+from kgen.spec.format_arrays import array_order, stored_arrays
 from kgen.spec.format_columns import GROUPS, sort_columns
 
 
@@ -75,6 +75,25 @@ def _mapped(value: Any, change: Any) -> Any:
 def with_leading_axes(blocks: Blocks, leading: tuple[int, ...]) -> Blocks:
     """Canonical blocks as a caller may give them for a tensor of this shape."""
     return {key: rows if key == GROUPS else rows.reshape(*leading, rows.shape[-1]) for key, rows in blocks.items()}
+
+
+def checkpoint_arrays(tensor: Tensor, shape: tuple[int, ...], blocks: Blocks) -> np.ndarray | dict[str, np.ndarray]:
+    """The inverse of `check_blocks`: one array, or one for each of the format's by its name."""
+    fmt, batch = tensor.format, shape[:-2]
+    assert fmt is not None
+    if not batch:
+        return stored_arrays(fmt, blocks)
+    count, n = math.prod(batch), shape[-2]
+    rows = blocks if count else blocks | fmt.zero_blocks(n, -(-shape[-1] // fmt.weights) * fmt.weights)
+    cut = ({key: a if key == GROUPS else a[at * n : at * n + n] for key, a in rows.items()} for at in range(count or 1))
+    matrices: list[Any] = [stored_arrays(fmt, matrix) for matrix in cut]
+
+    def stacked(arrays: list[np.ndarray]) -> np.ndarray:
+        return np.stack(arrays)[:count].reshape(*batch, *arrays[0].shape)
+
+    if not isinstance(first := matrices[0], dict):
+        return stacked(matrices)
+    return {name: first[name] if name == fmt.group_index else stacked([m[name] for m in matrices]) for name in first}
 
 
 def stored_parts(tensor: Tensor, shape: tuple[int, ...], blocks: Blocks) -> dict[str, np.ndarray]:

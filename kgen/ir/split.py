@@ -8,22 +8,16 @@ afterwards. No stage rounds otherwise than the whole op is defined to.
 from collections.abc import Mapping
 from dataclasses import replace
 from functools import lru_cache
-from typing import NamedTuple
 
 from kgen.ir.axes import is_side_by_side, matrix_form, reaches_over, rebuilt, roles, single_outputs
 from kgen.ir.op import REST, Encoding, Grid, Kind, Layout, Op, Tensor, block_axis
+from kgen.ir.plan import OpStage
 from kgen.spec.dtypes import F32, FLOATS, I8, I16, I32, I64, U8, DType
 from kgen.spec.expr import Expr, Name, substituted, walk
 from kgen.spec.parse import parse_expression
 
 TEMPORARY = "@"
 _CODE_LIMIT = 127  # of `compute: i8`
-
-
-class OpStage(NamedTuple):
-    op: Op  # primitive
-    slots: Mapping[str, str]  # for each array that it takes or gives, the whole op's name for it, or a temporary's
-    reason: str = ""  # why it is a stage of its own
 
 
 @lru_cache(maxsize=1024)

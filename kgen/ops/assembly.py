@@ -10,7 +10,7 @@ from kgen.ir.axes import axis_names, matrix_form, reductions_in, renamed, roles
 from kgen.ir.op import REST, Kind, Op, Tensor
 from kgen.ops.grids import FIXED_POINT, read_grid
 from kgen.ops.launch import LAUNCH_SETTINGS
-from kgen.ops.rules import Refusal, check_op, check_primitive
+from kgen.ops.rules import Refusal, check_op
 from kgen.ops.schema import (
     MAX_INPUTS,
     MAX_OUTPUTS,
@@ -35,11 +35,7 @@ def assemble(spec: OpSpec, name: str, formats: Mapping[str, Format]) -> Op:
     """The checked op. `formats` has one for each input that names any."""
     op = _Assembly(spec, formats).op(name)
     check_op(op)
-    op = _in_matrix_axes(op, spec.kind) if spec.kind in _MATRIX_KINDS else op
-    check_primitive(op)
-    if op.format and not op.yaml_kind:
-        raise Refusal(("inputs", op.formatted[0].name, "format"), "no kernel takes a format here")
-    return op
+    return _in_matrix_axes(op, spec.kind) if spec.kind in _MATRIX_KINDS else op
 
 
 def _in_matrix_axes(op: Op, kind: str) -> Op:

@@ -8,33 +8,33 @@ from typing import Any
 
 import numpy as np
 
-from kgen.errors import KgenError, TargetError, TensorError, out_of_memory
+from kgen.emitters.target import GPU_TARGET, usual_constants
+from kgen.errors import KgenError, TargetError, out_of_memory
 from kgen.ir.attributes import Attributes, read_attributes
-from kgen.ir.axes import matrix_form
 from kgen.ir.op import Op
+from kgen.ir.split import split
 from kgen.ops.library import load_op
 from kgen.packing.products import SumTooLong
-from kgen.runtime import checks, nest_checks
-from kgen.runtime.backend import open_backend
+from kgen.runtime import checks
+from kgen.runtime.backend import Backend, open_backend
+from kgen.runtime.layers import pack_op, takes_dense
 from kgen.runtime.prepared import Prepared
-from kgen.runtime.prepared_nest import PreparedNest
-from kgen.runtime.tensors import DeviceArray, adopt, is_cupy, is_torch
+from kgen.runtime.tensors import DeviceArray, adopt, arrays_in, first_array, is_cupy, is_torch
 
 OpLike = str | os.PathLike[str] | Op
-
-_NONE = Attributes()
 
 
 def prepare(op: OpLike, constants: Mapping[str, Any], *, target: str | None = None, **attributes: Any) -> Prepared:
     """Packs an op's weights and folds its other constants, once.
 
-    `op` is a name or a spec's path. `constants` holds the weights with their grid, and any other input that does not
-    vary along M. With no `target`, the op runs where the constants are. A convolution or a pool takes attributes,
+    `op` is a name or a spec's path. `constants` holds the inputs that do not change between calls, such as the weights
+    with their grid. With no `target`, the op runs where the constants are. A convolution or a pool takes attributes,
     such as `stride=(2, 2)`.
     """
-    record = _op(op)
+    record = op_named(op)
     try:
-        return _prepare(record, _by_name(constants), target, _device(constants), read_attributes(record, attributes))
+        backend = open_backend(target, _gpu(checks.by_name(constants)), record.name)
+        return _prepare(backend, record, constants, read_attributes(record, attributes))
     except MemoryError as error:
         raise out_of_memory(record.name, error) from None
 
@@ -48,8 +48,9 @@ def dispatch(
     workspace: Any = None,
     **attributes: Any,
 ) -> Any:
-    """Runs an op, and returns its output as a tensor of x's kind; an op with a dynamic grid returns (codes, scales).
+    """Runs an op, and returns its output as a tensor of x's kind.
 
+    An op with several outputs returns a tuple, in which an output with a dynamic grid is followed by its scales.
     `op` is a name, a spec's path, or what `prepare` returned. Only the last keeps its packed weights between calls.
     """
     if isinstance(op, Prepared):
@@ -58,103 +59,90 @@ def dispatch(
         if attributes:
             raise KgenError(f"{', '.join(attributes)}: the attributes of a prepared op go to prepare")
     else:
-        op = _op(op)
+        op = op_named(op)
     try:
         if isinstance(op, Prepared):
             return op._run(tensors, out, workspace)
-        return _dispatch_once(op, _by_name(tensors), target, out, workspace, attributes)
+        return _dispatch_once(op, checks.by_name(tensors), target, out, workspace, read_attributes(op, attributes))
     except MemoryError as error:
         raise out_of_memory((op.op if isinstance(op, Prepared) else op).name, error) from None
 
 
 def _dispatch_once(
-    record: Op, tensors: Mapping[str, Any], target: str | None, out: Any, workspace: Any, attributes: Mapping[str, Any]
+    op: Op, tensors: Mapping[str, Any], target: str | None, out: Any, workspace: Any, attributes: Attributes
 ) -> Any:
-    device, checked = _device(tensors), read_attributes(record, attributes)
-    if not record.yaml_kind:
-        return _dispatch_nest(record, tensors, (target, device, checked), out, workspace)
-    if record.yaml_kind == "elementwise":
-        if target == "cuda" and device is None:
-            return _prepare(record, {}, target, None)._run(tensors, out, workspace)
-        return _with_no_constants(record, target, device)._run(tensors, out, workspace)
-    varying = {slot.name for slot in record.input_slots if "M" in slot.layout}
-    varying.update(tensor.name for tensor in record.inputs if tensor.follows_x)
-    layer = _prepare(record, {name: value for name, value in tensors.items() if name not in varying}, target, device)
+    """Weights are packed first only for the kernels of dense matrices, or where their values must be looked at."""
+    gpu = _gpu(tensors)
+    if target == GPU_TARGET and gpu is None:  # the current one, which may change between calls
+        gpu = open_backend(target).gpu
+    layer = _with_no_constants(op, target, gpu, attributes)
+    if layer and not (checks.has_offset(op, tensors) or _packs_first(layer.backend, op, tensors)):
+        with contextlib.suppress(SumTooLong):
+            return layer._run(tensors, out, workspace)
+    rows = set(op.x.layout) - set(op.w.layout)
+    varying = {slot.name for slot in op.input_slots if slot == op.x.slot or rows & set(slot.layout)}
+    varying -= {slot.name for slot in op.w.grid_slots}
+    varying |= {tensor.name for tensor in op.inputs if tensor.follows_x}
+    constants = {name: value for name, value in tensors.items() if name not in varying}
+    layer = _prepare(open_backend(target, gpu, op.name), op, constants, attributes)
     return layer._run({name: value for name, value in tensors.items() if name in varying}, out, workspace)
+
+
+def _packs_first(backend: Backend, op: Op, tensors: Mapping[str, Any]) -> bool:
+    """Plain weights on a GPU are read there, since packing them would bring them to the host."""
+    names = usual_constants(op)
+    if not names or (
+        not op.w.format and backend.gpu is not None and _gpu({"w": tensors.get(op.w.name, 0)}) is not None
+    ):
+        return False
+    stages = (stage for stage in split(op, names) if stage.op.is_gemm or op.is_decode)
+    return any(takes_dense(backend, stage, names) for stage in stages)
 
 
 def synchronize(tensor: Any) -> None:
     """Waits for the stream that a call on this GPU tensor would use, and raises what kgen's kernels reported there."""
     if isinstance(array := adopt("tensor", tensor), DeviceArray):
-        from kgen.runtime.cuda.device import open_device
-        from kgen.runtime.cuda.libraries import library_of
-
-        device = open_device(array.device)
-        device.wait_for(library_of(device, tensor).stream)
+        open_backend(GPU_TARGET, array.device).wait_for(tensor)
 
 
-def _dispatch_nest(
-    op: Op, tensors: Mapping[str, Any], where: tuple[str | None, int | None, Attributes], out: Any, workspace: Any
-) -> Any:
-    """Weights are packed first only where their values must be looked at."""
-    if not nest_checks.has_offset(op, tensors):
-        layer = _prepare(op, {}, *where) if where[:2] == ("cuda", None) else _with_no_constants(op, *where)
-        with contextlib.suppress(SumTooLong):
-            return layer._run(tensors, out, workspace)
-    names = {slot.name for slot in (op.w.slot, *op.w.grid_slots, *op.x.grid_slots)}
-    names |= {nest_checks.OFFSET} if nest_checks.has_offset(op, tensors) else set()
-    layer = _prepare(op, {name: value for name, value in tensors.items() if name in names}, *where)
-    return layer._run({name: value for name, value in tensors.items() if name not in names}, out, workspace)
-
-
-def _op(op: OpLike) -> Op:
+def op_named(op: OpLike) -> Op:
     if not isinstance(op, str | os.PathLike | Op):
         raise KgenError(f"an op is a name or a spec's path, not a {type(op).__name__}")
     return op if isinstance(op, Op) else load_op(op)
 
 
-def _by_name(tensors: Mapping[str, Any]) -> Mapping[str, Any]:
-    if not isinstance(tensors, Mapping):
-        raise TensorError(f'tensors are given by name, as in {{"w": w}}, not as a {type(tensors).__name__}')
-    return tensors
-
-
-def _leaves(name: str, value: Any) -> list[tuple[str, Any]]:
-    parts = value.values() if isinstance(value, Mapping) else value if isinstance(value, tuple) else [value]
-    return [(name, part) for part in parts]
-
-
-def _device(tensors: Mapping[str, Any]) -> int | None:
-    """The GPU of the first tensor that is on one."""
-    arrays = (adopt(*leaf) for name, value in tensors.items() for leaf in _leaves(name, value))
+def _gpu(tensors: Mapping[str, Any]) -> int | None:
+    """That of the first tensor that is on one."""
+    arrays = (adopt(name, part) for name, value in tensors.items() for part in arrays_in(value))
     return next((array.device for array in arrays if isinstance(array, DeviceArray)), None)
 
 
 @lru_cache(maxsize=256)
-def _with_no_constants(op: Op, target: str | None, device: int | None, attributes: Attributes = _NONE) -> Prepared:
-    return _prepare(op, {}, target, device, attributes)
+def _with_no_constants(op: Op, target: str | None, gpu: int | None, attributes: Attributes) -> Prepared | None:
+    """None if the target can run the op only with its weights packed."""
+    backend = open_backend(target, gpu, op.name)
+    try:
+        return _prepare(backend, op, {}, attributes)
+    except TargetError:
+        if not usual_constants(op):
+            raise
+        return None
 
 
-def _prepare(
-    op: Op, given: Mapping[str, Any], target: str | None, device: int | None, attributes: Attributes = _NONE
-) -> Prepared:
-    backend = open_backend(target, device, op.name)
-    if not op.yaml_kind:
-        constants = nest_checks.check_nest_constants(op, given, attributes)
-        return PreparedNest(op, constants, backend, backend.load(op, backend.pack(op, constants)))
-    constants, like = checks.check_constants(op, given), _of_same_kind(given) if op.is_decode else None
-    form = matrix_form(op) or op
-    return Prepared(op, constants, given, backend, backend.load(form, backend.pack(form, constants)), like)
+def _prepare(backend: Backend, op: Op, constants: Mapping[str, Any], attributes: Attributes) -> Prepared:
+    packed = pack_op(backend, op, constants, attributes)
+    takes_input = any(tensor.name not in {*packed.shapes, *packed.deferred} for tensor in op.inputs)
+    return Prepared(op, packed, None if takes_input else _of_same_kind(constants))
 
 
 def _of_same_kind(given: Mapping[str, Any]) -> Any:
-    """A tensor of the weights' library and device that does not keep the weights alive."""
-    name, value = _leaves(*next(iter(given.items())))[0]
+    """A tensor of the first constant's library and device that does not keep it alive."""
+    name, value = next(iter(given)), first_array(next(iter(given.values())))
     if is_torch(value):
         return value.new_empty(0)
     if is_cupy(value):
         return value[:0].copy()
-    if hasattr(value, "__array_namespace__") and not isinstance(value, np.ndarray):
+    if hasattr(value, "__array_namespace__") and not isinstance(value, np.ndarray | np.generic):
         return value.__array_namespace__().empty(0, device=value.device)
     array = adopt(name, value)
     return DeviceArray(0, array.dtype, (0,), None, array.device, None) if isinstance(array, DeviceArray) else None

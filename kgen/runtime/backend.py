@@ -2,13 +2,14 @@
 
 import importlib
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, Generic, TypeVar
+from typing import Any, Generic, Protocol, TypeVar
 
 from kgen.emitters.target import GPU_TARGET, HOST_TARGET, Constants, PackedLayer, check_target
 from kgen.ir.op import Op
-from kgen.ir.problem import Choice
+from kgen.ir.plan import ExecutionPlan
+from kgen.ir.problem import Choice, Problem
 from kgen.runtime.memory import HostMemory, Launcher, Memory
 from kgen.runtime.timer import Timer, host_timer
 
@@ -22,13 +23,33 @@ class LoadedLayer:
     bytes: int  # that its constants take there
 
 
+class Run(Protocol):
+    """An execution plan at one set of sizes, with its kernels loaded. Several threads may call it at once."""
+
+    workspace_bytes: int  # with the arena, and enough to align a buffer that starts anywhere
+
+    @property
+    def choices(self) -> Sequence[Choice]:
+        """One for each call that has something to write."""
+
+    def __call__(self, inputs: Mapping[str, Any], outputs: Mapping[str, Any], workspace: Any, memory: Memory) -> None:
+        """The tensors are as `Launcher.run` takes them."""
+
+
+class Executable(Protocol):
+    """An execution plan with its layers."""
+
+    def at(self, sizes: Sequence[int]) -> Run | None:
+        """None if the plan's assumptions do not hold at these values of its symbols."""
+
+
 LayerT = TypeVar("LayerT", bound=LoadedLayer)
 
 
 class Backend(ABC, Generic[LayerT]):
     """One machine or device. It holds no layer. What is not abstract here suits a target that runs on the host.
 
-    An `op` beside a layer is the layer's own, for one of the types of x.
+    An `op` beside a layer, or in a problem, is the layer's own, for one of the types of x.
     """
 
     target: str  # in full, such as "c:avx2" or "cuda:sm_90a"
@@ -48,8 +69,16 @@ class Backend(ABC, Generic[LayerT]):
         """For one call, whose results are of the kind of the tensor `like`."""
         return HostMemory(like)
 
+    def wait_for(self, tensor: Any) -> None:
+        """Waits for the work that a call on this tensor would follow."""
+
     @abstractmethod
-    def pack(self, op: Op, constants: Constants) -> PackedLayer: ...
+    def takes_dense(self, op: Op, constants: Collection[str], strided: bool = False) -> bool:
+        """Whether `pack` would give the op to a family for dense matrices."""
+
+    @abstractmethod
+    def pack(self, op: Op, constants: Constants, strided: bool = False) -> PackedLayer:
+        """`op` is primitive. With `strided`, it avoids the families that need contiguous tensors."""
 
     def load(self, op: Op, packed: PackedLayer) -> LoadedLayer:
         return LoadedLayer(op, packed, sum(array.nbytes for array in packed.arrays.values()))
@@ -70,12 +99,16 @@ class Backend(ABC, Generic[LayerT]):
         return 0.0
 
     @abstractmethod
-    def candidates(self, layer: LayerT, op: Op, shape: Any) -> Sequence[Choice]:
+    def candidates(self, layer: LayerT, problem: Problem) -> Sequence[Choice]:
         """Every legal choice, the default first. Compiles nothing."""
 
     @abstractmethod
-    def launcher(self, layer: LayerT, op: Op, shape: Any, choice: Choice) -> Launcher:
+    def launcher(self, layer: LayerT, problem: Problem, choice: Choice) -> Launcher:
         """Compiles or loads what the choice needs. Raises Unusable to give way to the next candidate."""
+
+    @abstractmethod
+    def executable(self, plan: ExecutionPlan, layers: Sequence[LayerT], pinned: Mapping[int, Choice]) -> Executable:
+        """`pinned` has the only choice for some of the layers, by their number."""
 
 
 class Unusable(Exception):

@@ -3,21 +3,47 @@
 import difflib
 import math
 from collections.abc import Collection, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from kgen.emitters.target import Constants
 from kgen.errors import TensorError
-from kgen.ir.axes import matrix_form, matrix_order
-from kgen.ir.op import Op, Slot
-from kgen.ir.shapes import MAX_SIZE
-from kgen.runtime.tensors import Array, to_host
-from kgen.spec.dtypes import BY_NUMPY, F32
+from kgen.ir.attributes import Attributes
+from kgen.ir.blocks import check_blocks, stored_parts
+from kgen.ir.op import Op, Slot, Tensor
+from kgen.ir.shapes import Dims, Sizes
+from kgen.packing.products import check_offset, fold_product, longest_sum, weight_matrices
+from kgen.runtime.tensors import Array, adopt, to_host
+from kgen.spec.dtypes import BY_NUMPY, F32, I32, U8
+from kgen.spec.format import Blocks
+from kgen.spec.format_layout import BLOCKS
+
+OFFSET = "offset"  # a GEMM's zero-point term, as a caller has computed it. It is checked, and then not used
+
+_NO_ATTRIBUTES = Attributes()
+
+
+class GivenConstants(NamedTuple):
+    """The constants of a whole op, checked, on the host. They may be the caller's own arrays."""
+
+    arrays: dict[str, np.ndarray]  # by slot: of its type, and contiguous
+    blocks: dict[str, Blocks]  # by tensor in a format
+    shapes: dict[str, Dims]  # of both; for a format, in values
 
 
 def described(array: Array) -> str:
     return f"{BY_NUMPY.get(array.dtype, array.dtype)}{list(array.shape)}"
+
+
+def wrong_type(slot: Slot, array: Array) -> TensorError:
+    return TensorError(f"{slot.name} is {described(array)}; expected {slot.dtype} ({slot.dtype.numpy.name})")
+
+
+def by_name(tensors: Any) -> Mapping[str, Any]:
+    if type(tensors) is not dict and not isinstance(tensors, Mapping):
+        raise TensorError(f'tensors are given by name, as in {{"x": x}}, not as a {type(tensors).__name__}')
+    return tensors
 
 
 def check_names(op: Op, given: Collection[str], known: Collection[str]) -> None:
@@ -28,53 +54,34 @@ def check_names(op: Op, given: Collection[str], known: Collection[str]) -> None:
             raise TensorError(f"{op.name} has no tensor {name!r}. {hint}")
 
 
-def check_call_names(op: Op, constants: Collection[str], given: Collection[str]) -> None:
-    names = [slot.name for slot in op.input_slots if slot.name not in constants]
-    if twice := [name for name in given if name in constants]:
-        raise TensorError(f"{', '.join(twice)} was given to prepare already. To change it, prepare again")
-    check_names(op, given, names)
-    if missing := [name for name in names if name not in given]:
-        raise TensorError(f"{op.name} needs {', '.join(missing)}")
+def format_keys(tensor: Tensor, given: Collection[str]) -> tuple[str, ...]:
+    """Those of `given` that hold a tensor in a format."""
+    assert tensor.format is not None
+    return tensor.format.array_names(tensor.name, given)
 
 
-def is_transposed(op: Op, name: str) -> bool:
-    return any(matrix_order(op, tensor.slot, 2) == (1, 0) for tensor in op.inputs if tensor.name == name)
+def has_offset(op: Op, given: Collection[str]) -> bool:
+    return op.is_gemm and OFFSET in given and all(slot.name != OFFSET for slot in op.input_slots)
 
 
-def weight_names(op: Op, given: Collection[str]) -> tuple[str, ...]:
-    """The keys that `prepare` cannot do without."""
-    if op.yaml_kind == "elementwise":
-        return ()
-    if op.w.format:
-        return op.w.format.array_names(op.w.name, given)
-    return (op.w.name, *(slot.name for slot in op.w.grid_slots))
+def for_type_of(op: Op, x: Array) -> Op:
+    """The op for this x, if it takes several types."""
+    dtype = BY_NUMPY.get(x.dtype)
+    if not op.x.choices or dtype == op.x.dtype:
+        return op
+    if dtype not in op.x.choices:
+        raise TensorError(f"{op.x.name} is {described(x)}; expected {' or '.join(map(str, op.x.choices))}")
+    return op.with_x_dtype(dtype)
 
 
-def fit_shape(slot: Slot, array: Array, rows: tuple[int, ...], n: int, k: int) -> tuple[int, ...]:
-    """The slot's shape, if the array's is one that means the same. `rows` is M as the caller's axes."""
-    m = math.prod(rows)
-    shapes: dict[tuple[str, ...], list[tuple[int, ...]]] = {
-        (): [(), (1,), (1, 1)],
-        ("M",): [rows, (*rows, 1), (m,), (m, 1)],
-        ("N",): [(n,), (1, n)] + ([(n, 1)] if slot.role != "data" else []),
-        ("M", "N"): [(*rows, n), (m, n)],
-        ("M", "K"): [(*rows, k)],
-        ("N", "K"): [(n, k)],
-    }
-    accepted = shapes[slot.layout]
-    one_for_all = slot.role != "data" and isinstance(array, np.ndarray) and array.size == 1
-    if array.shape not in accepted and not one_for_all:
-        expected = f"{slot.dtype}{list(accepted[0])}" + (f" ([{', '.join(slot.layout)}])" if slot.layout else "")
-        raise TensorError(f"{slot.name} is {described(array)}; expected {expected}")
-    return tuple({"M": m, "N": n, "K": k}[axis] for axis in slot.layout)
+def is_converted(op: Op, slot: Slot, dtype: np.dtype) -> bool:
+    """Whether a host array of this type has its values checked and converted: a grid's, a scalar, or a bias."""
+    is_vector = len(slot.layout) == 1 and slot.name in (tensor.name for tensor in op.extras)
+    return slot.role != "data" or not slot.layout or (is_vector and dtype != slot.dtype.numpy)
 
 
-def wrong_type(slot: Slot, array: Array) -> TensorError:
-    return TensorError(f"{slot.name} is {described(array)}; expected {slot.dtype} ({slot.dtype.numpy.name})")
-
-
-def fit_values(op: Op, slot: Slot, array: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
-    """A grid's or a bias's values in the slot's type, and in its range. Only float64 to float32 may round."""
+def fit_values(op: Op, slot: Slot, array: np.ndarray) -> np.ndarray:
+    """The values in the slot's type, and in its range. Only float64 to float32 may round."""
     if array.dtype != slot.dtype.numpy:
         if array.dtype.kind not in "iuf" and array.dtype not in BY_NUMPY:
             raise wrong_type(slot, array)
@@ -87,7 +94,7 @@ def fit_values(op: Op, slot: Slot, array: np.ndarray, shape: tuple[int, ...]) ->
         raise TensorError(f"{slot.name} holds {array[bad].flat[0]}; a scale must be finite and not 0")
     if limits := op.limits(slot):
         check_range(slot.name, array, *limits)
-    return np.full(shape, array.flat[0], array.dtype) if array.size == 1 else array
+    return array
 
 
 def check_range(name: str, array: np.ndarray, low: float, high: float) -> None:
@@ -96,53 +103,95 @@ def check_range(name: str, array: np.ndarray, low: float, high: float) -> None:
         raise TensorError(f"{name} holds {stray}; expected {low:.10g} to {high:.10g}")
 
 
-def check_sizes(op: Op, *sizes: int) -> None:
-    if max(sizes) > MAX_SIZE:
-        raise TensorError(f"{op.name} was given an axis of {max(sizes)}; the limit is {MAX_SIZE}")
+def flat_shape(op: Op, slot: Slot, shape: Dims, rows: Dims | None) -> Dims:
+    """A shape as the slot's layout has it, for an op whose `rows` the caller gave as these axes.
+
+    A vector may also come as the row or the column that it is beside the output.
+    """
+    layout = slot.layout
+    if rows is not None and layout and layout[0] == op.rows:
+        if len(shape) == len(rows) + len(layout) - 1 and shape[: len(rows)] == rows:
+            return (math.prod(rows), *shape[len(rows) :])
+        if len(layout) == 1 and shape in ((*rows, 1), (math.prod(rows), 1)):
+            return (math.prod(rows),)
+    elif op.rows and len(layout) == 1 and len(shape) == 2 and shape[0] == 1:
+        return shape[1:]
+    return shape
 
 
-def check_constants(op: Op, given: Mapping[str, Any]) -> Constants:
-    """Everything given to `prepare`, on the host."""
-    slots = {slot.name: slot for slot in (matrix_form(op) or op).input_slots}
-    needed = weight_names(op, given)
-    check_names(op, given, [*slots, *(name for name in needed if name not in slots)])
-    if missing := [name for name in needed if name not in given]:
+def check_given(op: Op, given: Mapping[str, Any], attributes: Attributes) -> GivenConstants:
+    """Any input may be a constant, unless its type is not known before x is."""
+    slots = {slot.name: slot for slot in op.input_slots}
+    keys = {tensor: format_keys(tensor, given) for tensor in op.formatted}
+    of_formats = [key for tensor, found in keys.items() for key in found or [tensor.name] if key not in slots]
+    check_names(op, given, [*slots, *of_formats, *[OFFSET] * has_offset(op, given)])
+    for tensor in op.inputs if len(op.x.choices) > 1 else ():
+        if tensor.name in given and (tensor is op.x or tensor.follows_x):
+            types = (
+                "may have several types" if tensor is op.x else f"has the type of {op.x.name}, which is not known yet"
+            )
+            raise TensorError(f"{tensor.name} {types}, so it is no constant. Pass it to dispatch")
+    is_packed = op.is_gemm and op.w.name in given and not op.decodes_first(op.w)
+    if is_packed and (missing := [slot.name for slot in op.w.grid_slots if slot.name not in given]):
         raise TensorError(f"{op.name} needs {', '.join(missing)}: weights and their grids are packed by prepare")
 
     arrays = {name: to_host(name, value) for name, value in given.items() if name in slots}
-    blocks: Mapping[str, np.ndarray] = {}
-    n, k = None, 1
-    if op.yaml_kind == "elementwise":
-        n = max((a.size for name, a in arrays.items() if slots[name].layout == ("N",) and a.size != 1), default=None)
-    elif op.w.format:
-        n, k, blocks = op.w.format.check_arrays(op.w.name, {name: _parts(name, given[name]) for name in needed})
-    else:
-        w = arrays[op.w.name]
-        if w.ndim != 2 or w.dtype != op.w.dtype.numpy:
-            layout = "[K, N]" if is_transposed(op, op.w.name) else "[N, K]"
-            raise TensorError(f"{op.w.name} is {described(w)}; expected {op.w.dtype}{layout}")
-        arrays[op.w.name] = w = w.T if is_transposed(op, op.w.name) else w
-        n, k = w.shape
-    if n is None and any(slots[name].layout == ("N",) for name in arrays):
-        n = 1
-    check_sizes(op, n or 0, k)
-
-    followers = {tensor.name for tensor in op.inputs if tensor.follows_x and len(op.x.choices) > 1}
+    checked = GivenConstants({}, {}, {name: flat_shape(op, slots[name], a.shape, None) for name, a in arrays.items()})
+    for tensor in (tensor for tensor, found in keys.items() if found):
+        checked.shapes[tensor.name], checked.blocks[tensor.name] = host_blocks(tensor, given)
+    Sizes(op, checked.shapes, attributes)
     for name, array in arrays.items():
         slot = slots[name]
-        if "M" in slot.layout:
-            raise TensorError(f"{name} varies along M, so it is no constant. Pass it to dispatch")
-        if name in followers:
-            raise TensorError(f"{name} has the type of {op.x.name}, which is not known yet. Pass it to dispatch")
-        shape = fit_shape(slot, array, (), n or 0, k)
-        if slot.layout != ("N", "K"):
-            array = fit_values(op, slot, array, shape)
-        arrays[name] = np.require(array.reshape(shape), requirements=("C", "A"))
-    return Constants(n, k, arrays, blocks)
+        if array.dtype != slot.dtype.numpy and slot.role == "data" and len(slot.layout) > 1:
+            raise wrong_type(slot, array)
+        array = fit_values(op, slot, array).reshape(checked.shapes[name] if slot.layout else ())
+        checked.arrays[name] = np.require(array, requirements=("C", "A"))
+    if has_offset(op, given):
+        constants = kernel_constants(op, {name: name for name in checked.arrays}, checked, attributes)
+        check_offset(op, constants.arrays, checked.shapes.get(op.w.name, ()), to_host(OFFSET, given[OFFSET]))
+    return checked
 
 
-def _parts(name: str, value: Any) -> Any:
-    """Weights in a format, which may be several arrays under one key."""
+def kernel_constants(op: Op, names: Mapping[str, str], given: GivenConstants, attributes: Attributes) -> Constants:
+    """What a primitive op packs. `names` has the name in `given` of each of its slots."""
+    arrays = {own: given.arrays[name] for own, name in names.items() if name in given.arrays}
+    shapes = {own: given.shapes[name] for own, name in names.items() if name in given.shapes}
+    if op.w.format and op.w.name in shapes:
+        *rows, k = shapes[op.w.name]
+        return Constants(math.prod(rows), k, arrays, given.blocks[names[op.w.name]], shapes, attributes)
+    if not (op.is_gemm and op.w.name in arrays):
+        return Constants(None, 1, arrays, {}, shapes, attributes)
+    zero_points = {name: array for name, array in arrays.items() if name not in (op.x.name, op.w.name)}
+    arrays[op.w.name] = weight_matrices(op, arrays[op.w.name], attributes)
+    _, n, k = arrays[op.w.name].shape
+    if op.sum_type == I32 and k > longest_sum(op, zero_points):
+        fold_product(op, arrays, shapes[op.w.name])  # refuses weights whose sums could wrap
+    return Constants(n, k, arrays, {}, shapes, attributes)
+
+
+def check_constants(op: Op, given: Mapping[str, Any], attributes: Attributes = _NO_ATTRIBUTES) -> Constants:
+    """For an op that one kernel runs whole."""
+    checked = check_given(op, given, attributes)
+    return kernel_constants(op, {name: name for name in checked.shapes}, checked, attributes)
+
+
+def format_parts(tensor: Tensor, given: Mapping[str, Any]) -> Mapping[str, Array]:
+    """The slots of a tensor in a format that comes with a call. One array of whole blocks is read where it lies."""
+    assert tensor.format is not None
+    value = given.get(tensor.name)
+    is_one_array = [part.name for part in tensor.format.parts] == [BLOCKS] and not isinstance(value, Mapping | tuple)
+    if is_one_array and not tensor.places and (array := adopt(tensor.name, value)).dtype == U8.numpy:
+        return {tensor.parts[0].name: array}
+    return stored_parts(tensor, *host_blocks(tensor, given))
+
+
+def host_blocks(tensor: Tensor, given: Mapping[str, Any]) -> tuple[Dims, Blocks]:
+    """The shape in values of a tensor in a format, and its canonical blocks."""
+    return check_blocks(tensor, {key: host_parts(key, given[key]) for key in format_keys(tensor, given)})
+
+
+def host_parts(name: str, value: Any) -> Any:
+    """A tensor in a format, which may be several arrays under one key, on the host."""
     if isinstance(value, Mapping):
         return {key: to_host(f"{name}[{key!r}]", part) for key, part in value.items()}
     if isinstance(value, tuple):

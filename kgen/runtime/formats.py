@@ -1,7 +1,6 @@
 """`load_format`: a weight format as users hold it."""
 
 import os
-from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -11,7 +10,7 @@ from kgen.formats.definition import dequantize
 from kgen.formats.normal import normal_form
 from kgen.ir.op import Op
 from kgen.ops.library import op_for_format
-from kgen.runtime.checks import described
+from kgen.runtime.checks import described, host_parts
 from kgen.runtime.tensor_files import holds_floats
 from kgen.runtime.tensors import to_host
 from kgen.spec.format import Format, read_format
@@ -57,13 +56,7 @@ class WeightFormat:
 
     def dequantize(self, blocks: Any) -> np.ndarray:
         """float32 [N, K], from what `quantize` gives or a checkpoint holds."""
-        if isinstance(blocks, Mapping):
-            blocks = {name: to_host(f"blocks[{name!r}]", array) for name, array in blocks.items()}
-        elif isinstance(blocks, tuple):
-            blocks = tuple(to_host("blocks", array) for array in blocks)
-        else:
-            blocks = to_host("blocks", blocks)
-        return dequantize(self._spec, self._spec.check_arrays("blocks", {"blocks": blocks})[2])
+        return dequantize(self._spec, self._spec.check_arrays("blocks", {"blocks": host_parts("blocks", blocks)})[2])
 
 
 def load_format(name_or_path: str | os.PathLike[str], /, **parameters: int | str) -> WeightFormat:

@@ -22,6 +22,7 @@ class GatheringPlan:
         tensor = op.output if self._is_output else op.x
         self._name, self._dtype = tensor.name, tensor.dtype.numpy
         self._index = (columns.places if self._is_output else columns.sources.clip(0)).astype(np.intp)
+        self._k = shape.k
         self._padding = np.flatnonzero(columns.sources == PADDING)
         self._in_order = np.array_equal(columns.places, np.arange(shape.k))
         self._shape = (shape.n if self._is_output else shape.m, len(columns.sources))
@@ -29,7 +30,7 @@ class GatheringPlan:
         self.workspace_bytes = ALIGNMENT + aligned(self._bytes) + self._plan.workspace_bytes
 
     def run(self, tensors: Mapping[str, Any], workspace: Any) -> None:
-        given, rest = tensors[self._name], None
+        given, rest = tensors[self._name].reshape(self._shape[0], self._k), None
         if workspace is None:
             sorted_columns = np.empty(self._shape, self._dtype)
         else:

@@ -1,6 +1,7 @@
 """Where a call's tensors live: how they are made contiguous, allocated and handed back."""
 
 import sys
+import threading
 from collections.abc import Callable, Mapping
 from typing import Any, Protocol
 
@@ -8,6 +9,8 @@ import numpy as np
 
 from kgen.errors import TensorError
 from kgen.runtime.tensors import Array, is_torch, torch_dtypes
+
+_MOST_KEPT_BYTES = 64 << 20
 
 
 class Launcher(Protocol):
@@ -28,11 +31,14 @@ class Launcher(Protocol):
 class Memory(Protocol):
     """Made anew for each call, from the tensor whose kind the result takes."""
 
-    def readable(self, name: str, array: Array, shape: tuple[int, ...]) -> Any:
-        """The array as a plan needs it: contiguous, aligned, and of this shape. It is copied only if it must be."""
+    def readable(self, name: str, array: Array, is_scalar: bool) -> Any:
+        """The array as a launcher needs it: contiguous and aligned. It is copied only if it must be."""
 
-    def writable(self, name: str, array: Array, shape: tuple[int, ...], inputs: Mapping[str, Any]) -> Any:
-        """The caller's output as a plan needs it; None if the plan must write elsewhere first."""
+    def writable(self, name: str, array: Array, inputs: Mapping[str, Any]) -> Any:
+        """The caller's output as a launcher needs it; None if that must write elsewhere first."""
+
+    def scratch(self, size: int) -> Array:
+        """Bytes that last for this call."""
 
     def empty(self, shape: tuple[int, ...], dtype: np.dtype) -> Array: ...
 
@@ -55,13 +61,6 @@ def check_workspace(size: int, needed: int, is_contiguous: bool, overlapped: str
         raise TensorError(f"workspace shares memory with {overlapped}")
 
 
-def check_host_output(name: str, array: np.ndarray) -> None:
-    if not array.flags.writeable:
-        raise TensorError(f"{name} is read-only")
-    if not array.flags.c_contiguous:
-        check_distinct_elements(name, array.shape, array.strides)
-
-
 def check_distinct_elements(name: str, shape: tuple[int, ...], strides: tuple[int, ...]) -> None:
     if any(size > 1 and stride == 0 for size, stride in zip(shape, strides, strict=True)):
         raise TensorError(f"{name} is a broadcast view, whose elements share memory")
@@ -72,6 +71,24 @@ def host_empty(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
         return np.empty(shape, dtype)
     except ValueError:  # NumPy's error for more bytes than an address can count
         raise MemoryError(f"Unable to allocate an array with shape {shape} and data type {dtype}") from None
+
+
+class _Spare(threading.local):
+    """Each thread keeps its largest workspace: fresh pages would cost more than a small GEMM does."""
+
+    buffer = np.empty(0, np.uint8)
+
+
+_spare = _Spare()
+
+
+def spare_bytes(size: int) -> np.ndarray:
+    """At least so many, which are this thread's until it asks again."""
+    if size > len(buffer := _spare.buffer):
+        buffer = host_empty((size,), buffer.dtype)
+        if size <= _MOST_KEPT_BYTES:
+            _spare.buffer = buffer
+    return buffer
 
 
 def _as_torch(array: np.ndarray) -> Any:
@@ -98,22 +115,18 @@ class HostMemory:
     def __init__(self, like: Any) -> None:
         self._convert = None if type(like) is np.ndarray else host_kind(like)
 
-    def readable(self, name: str, array: Array, shape: tuple[int, ...]) -> np.ndarray:
+    def readable(self, name: str, array: Array, is_scalar: bool) -> np.ndarray:
         array = _on_host(name, array)
         flags = array.flags
-        if not (flags.c_contiguous and flags.aligned):
-            array = array.copy()
-        return array if array.shape == shape else array.reshape(shape)
+        return array if flags.c_contiguous and flags.aligned else array.copy()
 
-    def writable(self, name: str, array: Array, shape: tuple[int, ...], inputs: Mapping[str, Any]) -> Any:
+    def writable(self, name: str, array: Array, inputs: Mapping[str, Any]) -> np.ndarray | None:
         array = _on_host(name, array)
-        if not array.flags.carray:
-            check_host_output(name, array)
-            return None
-        for other in inputs.values():
-            if np.may_share_memory(array, other):
-                return None
-        return array if array.shape == shape else array.reshape(shape)
+        is_free = array.flags.carray and not any(np.may_share_memory(array, other) for other in inputs.values())
+        return array if is_free else None
+
+    def scratch(self, size: int) -> np.ndarray:
+        return spare_bytes(size)
 
     def empty(self, shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
         return host_empty(shape, dtype)

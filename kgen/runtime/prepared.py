@@ -2,32 +2,33 @@
 
 from __future__ import annotations
 
-import copy
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
 from dataclasses import replace
-from typing import Any, Self
+from typing import Any
 
 import numpy as np
 
 import kgen
 from kgen.emitters.c.packing.formats import aligned_bytes
-from kgen.emitters.target import Constants
 from kgen.errors import KgenError, TargetError, TensorError
 from kgen.ir.epilogue import ACC
 from kgen.ir.op import Op, Tensor
+from kgen.ir.plan import OpStage
 from kgen.ir.problem import Choice
+from kgen.packing.products import longest_sum
+from kgen.reference.evaluate import of_nothing
 from kgen.runtime import checks, records
-from kgen.runtime.backend import Backend, LoadedLayer, open_backend
-from kgen.runtime.fast_call import Shortcut
-from kgen.runtime.memory import Launcher, Memory
-from kgen.runtime.selection import select
-from kgen.runtime.signature import Output, Signature, read_signature
-from kgen.runtime.tensors import Array, DeviceArray, adopt, is_lazy
+from kgen.runtime.backend import Backend, LoadedLayer, Run, Unusable, open_backend
+from kgen.runtime.layers import PackedOp
+from kgen.runtime.memory import Memory
+from kgen.runtime.operands import placed_outputs, readable_inputs
+from kgen.runtime.recent import Recent
+from kgen.runtime.signature import CallPattern, Signature, call_shapes
+from kgen.runtime.tensors import Array, adopt, first_array, to_host
+from kgen.runtime.views import is_aligned, is_dense
 from kgen.spec.dtypes import DType
 from kgen.spec.expr import Binary, Name
 from kgen.toolchain.cache import code_checksum
-
-SIGNATURES_KEPT = 1024
 
 
 def packing_key() -> str:
@@ -38,64 +39,70 @@ def packing_key() -> str:
 class Prepared:
     """What `prepare` returns. It holds its own copy of the constants, and may be run from several threads."""
 
-    def __init__(
-        self,
-        op: Op,
-        constants: Constants,
-        names: Collection[str],
-        backend: Backend,
-        layer: LoadedLayer,
-        like: Any,
-    ) -> None:
-        self.op = op
-        self.backend = backend
-        self._names = frozenset(names)
-        self._n, self._k = constants.n, constants.k
-        self.layers: tuple[LoadedLayer, ...] = (layer,)
-        self._like = like  # of the kind that results take when there is no x
-        self._x_name = op.x.name
-        self._pinned: Choice | None = None
-        self._generation = records.generation()
+    def __init__(self, op: Op, packed: PackedOp, like: Any = None, pinned: Mapping[int, Choice] | None = None) -> None:
+        self.op, self.packed = op, packed
+        self._like = like  # of the kind that results take when a call has no input
+        self._pinned = pinned or {}
+        constants = {*packed.shapes, *packed.deferred}
+        self._formatted = [tensor for tensor in op.formatted if tensor.name not in constants]
+        self._names = [slot.name for slot in op.input_slots if slot.name not in constants]
+        self._like_name = next((tensor.name for tensor in op.inputs if tensor.name not in constants), "")
+        parts = (slot for tensor in self._formatted for slot in (*tensor.parts, tensor.places) if slot)
+        self._slots = {slot.name: slot for slot in (*op.input_slots, *parts) if slot.name not in packed.shapes}
+        self._may_be_fast = packed.backend.gpu is None and not (self._formatted or packed.deferred)
+        self._reads_strided = not all(layer.packed.is_dense for layer in packed.layers)
         self._forget_plans()
 
     def _forget_plans(self) -> None:
-        """Plans hold the addresses of the packed constants, so no copy may take them along."""
-        self._plans: dict[tuple, tuple[Signature, Choice | None, Launcher | None]] = {}
-        self._shortcuts: dict[tuple, Shortcut] = {}
+        self._generation = records.generation()
+        self._patterns: Recent[tuple, CallPattern] = Recent()
+        self._signatures: Recent[tuple, Signature] = Recent()
 
-    def __copy__(self) -> Self:
-        """It shares the packed constants, which nothing changes."""
-        layer = object.__new__(type(self))
-        vars(layer).update(vars(self))
-        layer._forget_plans()
-        return layer
+    def __copy__(self) -> Prepared:
+        return Prepared(self.op, self.packed, self._like, self._pinned)
 
     def __getstate__(self) -> dict[str, Any]:
-        layers = [(layer.op, self.backend.unload(layer)) for layer in self.layers]
         backend = self.backend.machine, self.backend.gpu
-        return vars(copy.copy(self)) | {"backend": backend, "layers": layers, "packing_key": packing_key()}
+        members = self.op, self.packed.attributes, self.packed.stored(), self._like, self._pinned
+        return {"packing_key": packing_key(), "backend": backend, "members": members}
 
-    def __setstate__(self, members: dict[str, Any]) -> None:
-        if members.pop("packing_key", None) != packing_key():
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        if state.get("packing_key") != packing_key():
             raise KgenError(
                 "this layer was packed and pickled by another release of kgen. Prepare it again, "
                 "and keep it with kgen.runtime.save, whose files every release opens"
             )
-        vars(self).update(members)
+        op, attributes, (facts, arrays), like, pinned = state["members"]
+        arrays = {name: _aligned(array) for name, array in arrays.items()}
         try:
-            self.backend = open_backend(*members["backend"])
-        except TargetError as reason:
+            packed = PackedOp.restored(open_backend(*state["backend"]), op, attributes, facts, arrays)
+        except (TargetError, Unusable) as reason:
             raise TargetError(
-                f"this layer was packed for {members['backend'][0]}. Move it between machines with "
+                f"this layer was packed for {state['backend'][0]}. Move it between machines with "
                 f"kgen.runtime.save: {reason}"
             ) from None
-        self.layers = tuple(
-            self.backend.load(op, replace(packed, arrays={name: _aligned(a) for name, a in packed.arrays.items()}))
-            for op, packed in members["layers"]
-        )
+        Prepared.__init__(self, op, packed, like, pinned)
 
     def __repr__(self) -> str:
-        return f"<prepared {self.op.name} N={self._n} K={self._k} on {self.target}>"
+        return f"<prepared {self.op.name} on {self.target}>"
+
+    @property
+    def backend(self) -> Backend:
+        return self.packed.backend
+
+    @property
+    def layers(self) -> tuple[LoadedLayer, ...]:
+        return self.packed.layers
+
+    @property
+    def stages(self) -> tuple[OpStage, ...]:
+        """One, unless no kernel runs the op whole."""
+        return self.packed.stages(self.op)
+
+    @property
+    def main_stage(self) -> int:
+        """The one that `candidates`, `choice` and `pinned` are about by default: the GEMM, or else the last."""
+        return next((number for number, layer in enumerate(self.layers) if layer.op.is_gemm), len(self.layers) - 1)
 
     @property
     def target(self) -> str:
@@ -108,94 +115,176 @@ class Prepared:
 
     def workspace_bytes(self, tensors: Mapping[str, Any]) -> int:
         """The length of `workspace` that a call with these tensors needs. It also compiles and loads its kernels."""
-        plan = self._planned(adopted(tensors))[2]
-        return plan.workspace_bytes if plan else 0
+        return self._loaded(self._arrays(tensors)).run.workspace_bytes
 
     def signature(self, tensors: Mapping[str, Any]) -> Signature:
-        return read_signature(self.op, self._names, self._n, self._k, adopted(tensors))
+        """Compiles nothing."""
+        return self._signature(self._arrays(tensors), False)
 
-    def candidates(self, tensors: Mapping[str, Any]) -> list[Choice]:
-        """Every way to run a call with these tensors, the cost model's default first."""
-        signature = self.signature(tensors)
-        return (
-            [] if _is_empty(signature) else list(self.backend.candidates(self.layers[0], signature.op, signature.shape))
-        )
+    def candidates(self, tensors: Mapping[str, Any], stage: int | None = None) -> list[Choice]:
+        """Every way to run a call with these tensors, the default first."""
+        stage = self.main_stage if stage is None else stage
+        problem = next((problem for number, problem in self.signature(tensors).problems if number == stage), None)
+        return list(self.backend.candidates(self.layers[stage], problem)) if problem else []
 
-    def choice(self, tensors: Mapping[str, Any]) -> Choice | None:
+    def choice(self, tensors: Mapping[str, Any], stage: int | None = None) -> Choice | None:
         """The way that a call with these tensors runs; None if it has nothing to do."""
-        return self._planned(adopted(tensors))[1]
+        stage, signature = self.main_stage if stage is None else stage, self._loaded(self._arrays(tensors))
+        pairs = zip(signature.problems, signature.run.choices, strict=True)
+        return next((choice for (number, _), choice in pairs if number == stage), None)
 
-    def pinned(self, choice: Choice) -> Prepared:
+    def pinned(self, choice: Choice, stage: int | None = None) -> Prepared:
         """The same layer, sharing its packed constants, that always runs one of the candidates."""
-        layer = copy.copy(self)
-        layer._pinned = choice
-        return layer
+        pinned = {**self._pinned, self.main_stage if stage is None else stage: choice}
+        return Prepared(self.op, self.packed, self._like, pinned)
 
     def _with_bias(self, dtype: DType | None) -> Prepared:
         """A plain matmul that also takes `bias` in each call, of this type or of x's, and adds it before rounding.
 
         It shares the packed constants and the tuning records.
         """
-        assert self.op.is_gemm and self.op.fusion == ACC
-        bias = Tensor("bias", dtype or self.op.x.dtype, ("N",), follows_x=dtype is None)
-        layer = copy.copy(self)
-        layer.op = replace(self.op, inputs=(*self.op.inputs, bias), fusions=(Binary("+", ACC, Name(bias.name)),))
-        return layer
+        op = self.op
+        assert op.is_gemm and op.fusions == (ACC,)
+        bias = Tensor("bias", dtype or op.x.dtype, op.output.layout[-1:], follows_x=dtype is None)
+        op = replace(op, inputs=(*op.inputs, bias), fusions=(Binary("+", ACC, Name(bias.name)),))
+        return Prepared(op, self.packed, self._like, self._pinned)
 
-    def _planned(self, arrays: Mapping[str, Array]) -> tuple[Signature, Choice | None, Launcher | None]:
-        if self._generation != (generation := records.generation()):
-            self._generation = generation
+    def _arrays(self, tensors: Mapping[str, Any]) -> dict[str, Array]:
+        """What kernels are to read of a call, by slot. Their names are checked when a pattern is made."""
+        tensors, arrays = checks.by_name(tensors), dict[str, Array]()
+        if self._formatted or self.packed.deferred:
+            keys = {tensor: checks.format_keys(tensor, tensors) for tensor in self._formatted}
+            taken = {key for found in keys.values() for key in found}
+            plain = {name: value for name, value in tensors.items() if name not in taken}
+            self._check_names(plain, [tensor.name for tensor, found in keys.items() if not found])
+            for tensor in self._formatted:
+                arrays |= checks.format_parts(tensor, tensors)
+            tensors = {**plain, **self.packed.deferred}
+        for name, value in tensors.items():
+            array = value if type(value) is np.ndarray else adopt(name, value)
+            arrays[name] = array.copy() if type(array) is np.ndarray and not array.flags.aligned else array
+        return arrays
+
+    def _check_names(self, given: Mapping[str, Any], missing: list[str]) -> None:
+        op, constants = self.op, {*self.packed.shapes, *self.packed.deferred}
+        if twice := [name for name in given if name in constants]:
+            raise TensorError(f"{', '.join(twice)} was given to prepare already. To change it, prepare again")
+        checks.check_names(op, given, [*self._names, *(tensor.name for tensor in self._formatted)])
+        if missing := [*(name for name in self._names if name not in given), *missing]:
+            raise TensorError(f"{op.name} needs {', '.join(missing)}")
+
+    def _loaded(self, arrays: Mapping[str, Array]) -> Signature:
+        if self._generation != records.generation():
             self._forget_plans()
-        key = tuple([(name, type(array), array.dtype, array.shape) for name, array in arrays.items()])
-        if (planned := self._plans.get(key)) is None:
-            signature = read_signature(self.op, self._names, self._n, self._k, arrays)
-            planned = (signature, None, None) if _is_empty(signature) else (signature, *self._select(signature))
-            if len(self._plans) >= SIGNATURES_KEPT:
-                self._forget_plans()
-            self._plans[key] = planned
-        return planned
+        key: tuple = ()
+        for name, a in arrays.items():
+            key += (name, a.dtype, a.shape, a.strides)
+            if type(a) is not np.ndarray:
+                key += (a.pointer % a.dtype.itemsize,)  # type: ignore[union-attr]
+        return self._signatures.get(key) or self._signatures.keep(key, self._signature(arrays, True))
 
-    def _select(self, signature: Signature) -> tuple[Choice, Launcher]:
-        return select(self.backend, self.layers[0], signature.op, signature.shape, self._pinned)
+    def _signature(self, arrays: Mapping[str, Array], loads: bool) -> Signature:
+        """By a pattern that is known, by a new one, or else by binding these very sizes, which names any fault."""
+        if arrays.keys() != self._slots.keys():
+            self._check_names(arrays, [])
+        shapes, key = call_shapes(self.op, self._slots, arrays), list[Any]()
+        for name, a in arrays.items():
+            layout = None if is_dense(a) else (a.shape, a.strides, is_aligned(a)) if self._reads_strided else ()
+            key += name, type(a), a.dtype, layout, *[size if size < 2 else 2 for size in shapes.flat[name]]
+        pattern = self._patterns.get(pattern_key := tuple(key))
+        for is_general in (None, True, False) if pattern else (True, False):
+            if is_general is not None:
+                pattern = CallPattern(self.op, self.packed, self._pinned, self._slots, arrays, is_general)
+            assert pattern is not None
+            signature = pattern.signature(shapes)
+            if signature and (signature.load() if loads else pattern.plan.at(signature.sizes)):
+                if is_general:
+                    self._patterns.keep(pattern_key, pattern)
+                return signature
+        raise TensorError(f"{self.op.name} cannot run at these sizes: they are too large")
 
     def _run(self, tensors: Mapping[str, Any], out: Any, workspace: Any) -> Any:
-        x = tensors.get(self._x_name) if type(tensors) is dict and len(tensors) == 1 else None
-        if type(x) is np.ndarray and self._generation == records.generation():
-            shortcut = self._shortcuts.get((x.dtype, x.shape))
-            if shortcut and (y := shortcut.run(x, out, workspace)) is not None:
-                return y
+        if self._may_be_fast and type(tensors) is dict:
+            key: tuple = ()
+            for name, a in tensors.items():
+                if type(a) is not np.ndarray:
+                    break
+                key += (name, a.dtype, a.shape, a.strides)
+            else:
+                signature = self._signatures.get(key) if self._generation == records.generation() else None
+                fast = (signature or self._loaded(self._arrays(tensors))).fast
+                if fast and self._like_name and (y := fast.run(tensors, out, workspace)) is not None:
+                    return y
+        return self._run_any(tensors, out, workspace)
 
-        arrays = adopted(tensors)
-        signature, _, plan = self._planned(arrays)
-        if type(x) is np.ndarray and plan and self.backend.gpu is None and Shortcut.suits(signature):
-            self._shortcuts[x.dtype, x.shape] = Shortcut(signature, plan, x.shape)
-        memory = self.backend.memory_like(tensors.get(self._x_name, self._like if out is None else _first(out)))
-        for slot, shape, transposed, by_value in signature.inputs:
-            array: Any = arrays[slot.name]
-            if by_value:
-                array = checks.fit_values(signature.op, slot, array, shape)
-            arrays[slot.name] = memory.readable(slot.name, array.T if transposed else array, shape)
-
-        outputs = signature.outputs
-        if out is None:
-            results = [memory.empty(output.caller_shape, output.slot.dtype.numpy) for output in outputs]
-            for output, result in zip(outputs, results, strict=True):
-                arrays[output.slot.name] = memory.readable(output.slot.name, result, output.shape)
-            copies = []
-        else:
-            copies = _place_outputs(memory, outputs, out, arrays)
-
+    def _run_any(self, tensors: Mapping[str, Any], out: Any, workspace: Any) -> Any:
+        arrays = self._arrays(tensors)
+        signature = self._loaded(arrays)
+        op, run = signature.op, signature.run
+        memory = self.backend.memory_like(self._result_like(tensors, out))
+        if op.index:
+            self._check_indices(signature, arrays)
+        inputs = readable_inputs(memory, signature, arrays)
+        if signature.unproven_k:
+            self._check_sum(signature, tensors)
+        placed = placed_outputs(memory, signature, inputs, out)
+        if placed.strided:
+            run = self._strided_run(signature, arrays, placed.strided)
         if workspace is not None:
-            workspace = memory.workspace(adopt("workspace", workspace), plan.workspace_bytes if plan else 0, arrays)
-        if plan:
-            memory.run(plan, arrays, workspace)
-        elif signature.shape.m and len(outputs) > 1:  # rows with no elements have the scale of all-zero ones
-            memory.copy(np.ones(signature.shape.m, np.float32), arrays[outputs[1].slot.name])
+            workspace = memory.workspace(adopt("workspace", workspace), run.workspace_bytes, inputs | placed.arrays)
+        run(inputs, placed.arrays, workspace, memory)
+        if len(placed.results) > 1:
+            _fill_grids_of_nothing(memory, signature, placed.results)
         if out is None:
+            results = placed.results
             return memory.deliver(results[0]) if len(results) == 1 else tuple(map(memory.deliver, results))
-        for source, destination in copies:
+        for source, destination in placed.copies:
             memory.copy(source, destination)
         return out
+
+    def _result_like(self, tensors: Mapping[str, Any], out: Any) -> Any:
+        """The first input of the call; or else its output, or the constants."""
+        if self._formatted and (tensor := self._formatted[0]).name == self._like_name:
+            return first_array(tensors[checks.format_keys(tensor, tensors)[0]])
+        if self._like_name:
+            return tensors[self._like_name]
+        return self._like if out is None else first_array(out)
+
+    def _check_indices(self, signature: Signature, arrays: Mapping[str, Array]) -> None:
+        """Those on a GPU are left to the kernel."""
+        assert self.op.index is not None
+        name, extent = self.op.index.name, signature.pattern.value(signature.pattern.extent, signature.sizes)
+        if isinstance(indices := self.packed.values.get(name, arrays.get(name)), np.ndarray):
+            checks.check_range(name, indices, -extent, extent - 1)
+
+    def _check_sum(self, signature: Signature, tensors: Mapping[str, Any]) -> None:
+        """By the values of this call, which on a GPU means waiting for them."""
+        op, k = signature.op, signature.unproven_k
+        slots = (slot for operand in (op.x, op.w) for slot in (operand.slot, operand.zero_point) if slot)
+        given = {slot.name: to_host(slot.name, tensors[slot.name]) for slot in slots if slot.name in tensors}
+        if (most := longest_sum(op, {**self.packed.values, **given})) < k:
+            raise TensorError(
+                f"{op.name}: {op.x.name} and {op.w.name} hold values so large that a sum of K = {k} products could "
+                f"pass the 64-bit accumulator; the limit is {most}. Split K over several calls, or make one of them f32"
+            )
+
+    def _strided_run(self, signature: Signature, arrays: Mapping[str, Array], places: Mapping[str, Any]) -> Run:
+        runs = signature.strided_runs = signature.strided_runs or Recent()
+        if (run := runs.get(key := tuple(places.items()))) is None:
+            pattern = CallPattern(self.op, self.packed, self._pinned, self._slots, arrays, False, places)
+            run = pattern.executable.at(())
+            assert run is not None
+            runs.keep(key, run)
+        return run
+
+
+def _fill_grids_of_nothing(memory: Memory, signature: Signature, results: list[Array]) -> None:
+    """No kernel runs for a dynamic output with no elements, but it may still have scales."""
+    op = signature.op
+    shapes = {slot.name: shape for slot, shape, _ in signature.outputs}
+    for (slot, shape, _), array in zip(signature.outputs, results, strict=True):
+        if slot.role != "data" and 0 not in shape and 0 in shapes[(owner := op.owner(slot)).name]:
+            memory.copy(np.full(shape, of_nothing(replace(op, outputs=(owner,)), slot.role), slot.dtype.numpy), array)
 
 
 def _aligned(array: np.ndarray) -> np.ndarray:
@@ -203,50 +292,3 @@ def _aligned(array: np.ndarray) -> np.ndarray:
     aligned = aligned_bytes(array.nbytes).view(array.dtype).reshape(array.shape)
     aligned[...] = array
     return aligned
-
-
-def _first(out: Any) -> Any:
-    return next(iter(out), None) if type(out) is tuple else out
-
-
-def _is_empty(signature: Signature) -> bool:
-    return 0 in signature.outputs[0].shape
-
-
-def adopted(tensors: Mapping[str, Any]) -> dict[str, Array]:
-    if type(tensors) is not dict and not isinstance(tensors, Mapping):
-        raise TensorError(f'tensors are given by name, as in {{"x": x}}, not as a {type(tensors).__name__}')
-    return {name: value if type(value) is np.ndarray else adopt(name, value) for name, value in tensors.items()}
-
-
-def checked_outputs(outputs: tuple[Output, ...], out: Any) -> list[Array]:
-    given = out if type(out) is tuple else (out,)
-    if len(given) != len(outputs):
-        raise TensorError(f"out must be ({', '.join(output.slot.name for output in outputs)})")
-    arrays = []
-    for (slot, _, caller_shape), value in zip(outputs, given, strict=True):
-        if isinstance(value, list | np.generic | float | int):
-            raise TensorError(f"out is a {type(value).__name__}; expected an array")
-        if is_lazy(value):
-            raise TensorError("out is a lazily negated or conjugated view, which a kernel cannot write")
-        array = adopt("out", value)
-        if array.dtype != slot.dtype.numpy or array.shape != caller_shape:
-            raise TensorError(f"out is {checks.described(array)}; {slot.name} is {slot.dtype}{list(caller_shape)}")
-        if type(array) is DeviceArray and array.read_only:
-            raise TensorError("out is read-only")
-        arrays.append(array)
-    return arrays
-
-
-def _place_outputs(
-    memory: Memory, outputs: tuple[Output, ...], out: Any, arrays: dict[str, Any]
-) -> list[tuple[Array, Array]]:
-    """Adds the caller's outputs to `arrays`, and returns the copies that must follow the run."""
-    copies = []
-    for (slot, shape, _), array in zip(outputs, checked_outputs(outputs, out), strict=True):
-        target = memory.writable("out", array, shape, arrays)
-        if target is None:
-            target = memory.empty(shape, array.dtype)
-            copies.append((target, array))
-        arrays[slot.name] = target
-    return copies

@@ -66,11 +66,17 @@ def folder() -> Path:
 
 
 def pattern_of(shape: MatrixShape | Problem) -> str:
-    return cache.checksum(shape.pattern.encode())[:16] if isinstance(shape, Problem) else ""
+    return cache.checksum(shape.pattern.encode())[:16] if isinstance(shape, Problem) and shape.pattern else ""
+
+
+def sizes_of(shape: MatrixShape | Problem) -> MatrixShape:
+    """Those that its records are kept by."""
+    return shape if isinstance(shape, MatrixShape) else shape.matrix or MatrixShape(shape.m, shape.n, shape.k)
 
 
 def _name(key: str, shape: MatrixShape | Problem, pattern: str) -> str:
-    sizes = f"{bucket(shape.m)}x{shape.n}x{shape.k}"
+    m, n, k = sizes_of(shape)
+    sizes = f"{bucket(m)}x{n}x{k}"
     return f"{cache.checksum(key.encode())[:32]}/{sizes}{pattern and '-'}{pattern}.json"
 
 

@@ -13,18 +13,17 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 import kgen
-from kgen.emitters.target import Constants, PackedLayer, target_named, targets
+from kgen.emitters.target import target_named, targets
 from kgen.errors import KgenError, KgenWarning, TargetError
 from kgen.ir.attributes import read_attributes
-from kgen.ir.axes import matrix_form
+from kgen.ir.blocks import checkpoint_arrays
 from kgen.ir.op import Op
 from kgen.ops.serialized import op_from_specs, op_specs
 from kgen.runtime import api, checks
-from kgen.runtime.backend import Backend, open_backend
+from kgen.runtime.backend import Backend, Unusable, open_backend
+from kgen.runtime.layers import PackedOp
 from kgen.runtime.prepared import Prepared, packing_key
-from kgen.runtime.prepared_nest import PreparedNest
 from kgen.runtime.tensors import to_host
-from kgen.spec.format_arrays import stored_arrays
 
 if TYPE_CHECKING:
     from kgen.runtime.layer_file import LayerReader
@@ -44,12 +43,7 @@ def save(
         raise TargetError(f"layers are saved for {' or '.join(savers)}, not {target!r}. Any target can load one")
     layer = api.prepare(op, constants, target=target, **attributes)
     op, writer = layer.op, layer_file.Writer()
-    packed = layer.backend.unload(layer.layers[0])
-    stage = {"family": packed.family, "facts": packed.facts, "shapes": packed.shapes, "is_dense": packed.is_dense}
-    state = {"version": 2, "stages": [stage], "n": layer._n, "k": layer._k, "names": sorted(layer._names)}
-    arrays = {f"packed {name}": array for name, array in packed.arrays.items()}
-    if isinstance(layer, PreparedNest):
-        arrays |= layer._values
+    state, arrays = layer.packed.stored()
     packing = layer_file.StoredPacking(
         key=packing_key(),
         target=layer.target,
@@ -95,7 +89,12 @@ def _read_layer(reader: "LayerReader", target: str | None) -> Prepared:
     elif packing.key != packing_key():
         reason = f"by other code, in kgen {index.kgen}"
     else:
-        return _as_packed(reader, op, backend)
+        arrays = {name: reader.array(name, entry) for name, entry in packing.arrays.items()}
+        try:
+            attributes = read_attributes(op, index.attributes)
+            return Prepared(op, PackedOp.restored(backend, op, attributes, packing.state, arrays))
+        except Unusable:
+            reason = f"for {packing.target}, whose kernels {backend.target} lacks"
     constants = {
         name: {key: reader.array(name, part) for key, part in entry.items()}
         if isinstance(entry, dict)
@@ -121,11 +120,11 @@ def _listed(value: Any) -> Any:
 
 
 def _portable(op: Op, given: Mapping[str, Any]) -> dict[str, Any]:
-    """On the host, with weights in a format as checkpoints lay them out."""
+    """On the host, with tensors in a format as checkpoints lay them out."""
     slots = {slot.name for slot in op.input_slots}
     arrays: dict[str, Any] = {name: to_host(name, value) for name, value in given.items() if name in slots}
-    if op.format:
-        arrays[op.w.name] = stored_arrays(op.format, dict(checks.check_constants(op, given).blocks))
+    for tensor in (tensor for tensor in op.formatted if checks.format_keys(tensor, given)):
+        arrays[tensor.name] = checkpoint_arrays(tensor, *checks.host_blocks(tensor, given))
     return arrays
 
 
@@ -137,25 +136,3 @@ def _backend(op: Op, asked: str | None, saved: str) -> Backend:
         if asked is not None or ":" not in saved:
             raise
         return open_backend(saved.partition(":")[0], None, op.name)
-
-
-def _with_tuples(value: Any) -> Any:
-    """What JSON made lists of."""
-    if isinstance(value, dict):
-        return {name: _with_tuples(item) for name, item in value.items()}
-    return tuple(map(_with_tuples, value)) if isinstance(value, list) else value
-
-
-def _as_packed(reader: "LayerReader", op: Op, backend: Backend) -> Prepared:
-    packing = reader.index.packing
-    state = _with_tuples(packing.state)
-    arrays = {name: reader.array(name, entry) for name, entry in packing.arrays.items()}
-    packed = {name.removeprefix("packed "): array for name, array in arrays.items() if name.startswith("packed ")}
-    layer = backend.load(
-        matrix_form(op) or op if op.yaml_kind else op, PackedLayer(backend.machine, arrays=packed, **state["stages"][0])
-    )
-    attributes = read_attributes(op, reader.index.attributes)
-    constants = Constants(state["n"], state["k"], arrays, {}, layer.packed.shapes, attributes)
-    if not op.yaml_kind:
-        return PreparedNest(op, constants, backend, layer)
-    return Prepared(op, constants, state["names"], backend, layer, None)

@@ -1,37 +1,35 @@
 """Which candidate runs a problem: a stored winner if it is still legal, and otherwise the default."""
 
 import warnings
-from typing import Any
 
 from kgen.errors import KgenError, KgenWarning, TargetError
-from kgen.ir.op import Op
-from kgen.ir.problem import Choice
+from kgen.ir.problem import Choice, Problem
 from kgen.runtime import records
 from kgen.runtime.backend import Backend, LoadedLayer, Unusable
 from kgen.runtime.memory import Launcher
 
 
-def ranked(backend: Backend, layer: LoadedLayer, op: Op, shape: Any) -> list[Choice]:
+def ranked(backend: Backend, layer: LoadedLayer, problem: Problem) -> list[Choice]:
     """The candidates in the order in which they are tried. Compiles nothing."""
-    choices = list(backend.candidates(layer, op, shape))
+    choices = list(backend.candidates(layer, problem))
     if len(choices) > 1:
         # The records are those of the op that the layer was packed for, also when a bias has been added to it.
-        stored = records.lookup(backend.tuning_key(layer, layer.op.with_x_dtype(op.x.dtype)), shape)
+        stored = records.lookup(backend.tuning_key(layer, layer.op.with_x_dtype(problem.op.x.dtype)), problem)
         choices.sort(key=lambda choice: str(choice) != stored)
     return choices
 
 
 def select(
-    backend: Backend, layer: LoadedLayer, op: Op, shape: Any, pinned: Choice | None = None
+    backend: Backend, layer: LoadedLayer, problem: Problem, pinned: Choice | None = None
 ) -> tuple[Choice, Launcher]:
-    if pinned and pinned not in backend.candidates(layer, op, shape):
-        raise KgenError(f"{pinned} is not a candidate for {op.name} at {shape}")
+    if pinned and pinned not in backend.candidates(layer, problem):
+        raise KgenError(f"{pinned} is not a candidate for {problem.op.name} at {problem}")
     failure = "there is no candidate"
-    for choice in [pinned] if pinned else ranked(backend, layer, op, shape):
+    for choice in [pinned] if pinned else ranked(backend, layer, problem):
         try:
-            return choice, backend.launcher(layer, op, shape, choice)
+            return choice, backend.launcher(layer, problem, choice)
         except Unusable as reason:
             failure = f"{choice}: {reason}"
             if not pinned:
-                warnings.warn(f"{op.name} on {backend.target} passes over {failure}", KgenWarning, stacklevel=5)
-    raise TargetError(f"{op.name} cannot run on {backend.target} at {shape}; {failure}")
+                warnings.warn(f"{problem.op.name} on {backend.target} passes over {failure}", KgenWarning, stacklevel=5)
+    raise TargetError(f"{problem.op.name} cannot run on {backend.target} at {problem}; {failure}")

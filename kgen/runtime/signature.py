@@ -1,73 +1,195 @@
-"""What the types and shapes of a call's tensors imply. It is worked out once for each signature."""
+"""What follows from the types, shapes and strides of a call's tensors.
 
-import math
-from collections.abc import Collection, Mapping
-from dataclasses import dataclass
-from typing import Any, NamedTuple
+Binding is done once for a `CallPattern`, which has symbols for its sizes. A `Signature` only gives those their values.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from functools import lru_cache
+from typing import NamedTuple
 
 import numpy as np
 
-from kgen.errors import TensorError
-from kgen.ir.axes import matrix_form
+from kgen.ir.attributes import Attributes
+from kgen.ir.axes import matrix_form, matrix_order
+from kgen.ir.binding import summed_last
+from kgen.ir.dims import Dim, Symbolic, size_of
 from kgen.ir.op import Op, Slot
-from kgen.ir.problem import MatrixShape
+from kgen.ir.plan import ExecutionPlan, op_plan
+from kgen.ir.problem import Choice, Problem, Strided
+from kgen.ir.shapes import Dims, ShapePattern, Sizes, pattern_of
+from kgen.ir.split import split
+from kgen.packing.products import check_sum_length, is_wide, longest_sum
 from kgen.runtime import checks
+from kgen.runtime.backend import Run
+from kgen.runtime.fast_call import FastCall
+from kgen.runtime.layers import PackedOp
+from kgen.runtime.recent import Recent
 from kgen.runtime.tensors import Array
-from kgen.spec.dtypes import BY_NUMPY
+from kgen.runtime.views import is_dense, spanned
+from kgen.spec.dtypes import I32
 
 
 class Input(NamedTuple):
     slot: Slot
-    shape: tuple[int, ...]  # as the plan sees it
-    transposed: bool
-    by_value: bool  # a small host array, whose values are checked and converted on every call
+    is_converted: bool  # a small host array, whose values are checked and converted on every call
+    order: tuple[int, ...] | None = None  # of its axes in the dense copy that kernels get, if it is not their own
+    place: Strided | None = None  # if it is not dense, and kernels read it where it lies
+    spread: tuple[Dim, ...] | None = None  # the shape that its one value is spread over
 
 
 class Output(NamedTuple):
     slot: Slot
-    shape: tuple[int, ...]  # as the plan sees it
-    caller_shape: tuple[int, ...]
+    shape: Dims  # as the slot's layout has it
+    caller_shape: Dims
 
 
-@dataclass(frozen=True)
+class CallShapes(NamedTuple):
+    """Of a call's tensors, by slot."""
+
+    flat: dict[str, Dims]  # as the layouts have them
+    rows: Dims | None  # the axes that the caller gave for the op's `rows`
+
+
+def call_shapes(op: Op, slots: Mapping[str, Slot], arrays: Mapping[str, Array]) -> CallShapes:
+    x, rows = arrays.get(op.x.name), None
+    if op.rows and x is not None and (shape := x.shape):
+        rows = shape[:-1] if op.x.layout[0] == op.rows else shape[-1:]
+    return CallShapes({name: checks.flat_shape(op, slots[name], a.shape, rows) for name, a in arrays.items()}, rows)
+
+
+@lru_cache(maxsize=256)
+def _plan(op: Op, attributes: Attributes, constants: tuple, tensors: tuple, shapes: tuple) -> ExecutionPlan:
+    """Layers that are alike share it."""
+    stages = split(op, frozenset(dict(constants)))
+    return op_plan(stages, dict(tensors), dict(constants), attributes, ShapePattern(dict(shapes)))
+
+
+class CallPattern:
+    """Calls that differ only in sizes above 1, if their tensors are dense and `is_general`. Otherwise one call.
+
+    `outputs` has the places of those that are not dense.
+    """
+
+    def __init__(
+        self,
+        op: Op,
+        packed: PackedOp,
+        pinned: Mapping[int, Choice],
+        slots: Mapping[str, Slot],
+        arrays: Mapping[str, Array],
+        is_general: bool = True,
+        outputs: Mapping[str, Strided] | None = None,
+    ) -> None:
+        self.op = op = checks.for_type_of(op, arrays[op.x.name]) if op.x.name in arrays else op
+        self.packed, self.pinned, self.stages = packed, pinned, packed.stages(op)
+        self.slots = slots = slots | {slot.name: slot for slot in op.input_slots if slot.name in slots}  # type: ignore[operator]
+        flat = call_shapes(op, slots, arrays).flat
+        Sizes(op, {**packed.shapes, **flat}, packed.attributes)
+        inputs = [self._input(slots[name], array, flat[name]) for name, array in arrays.items()]
+        is_general = is_general and not any(each.place for each in inputs)
+        self.shapes = pattern_of(op, flat, packed.shapes) if is_general else ShapePattern(flat)
+        sizes = Sizes(op, {**packed.shapes, **self.shapes.shapes}, packed.attributes)
+        self.inputs = [each._replace(spread=sizes.shape(each.slot)) if each.spread else each for each in inputs]
+
+        tensors = dict(outputs or {})
+        for slot, _, order, place, spread in self.inputs:
+            shape = self.shapes.shapes[slot.name] if spread is None else spread
+            tensors[slot.name] = place or Strided.stored(shape, order or range(len(shape)))
+        known = (tuple(each.items()) for each in (packed.shapes, tensors, self.shapes.shapes))
+        self.plan = _plan(op, packed.attributes, *known)
+        self.executable = packed.backend.executable(self.plan, packed.layers, pinned)
+
+        self.outputs = [(slot, sizes.shape(slot)) for slot in op.output_slots]
+        self.extent = sizes.of[op.index.indexes or ""] if op.index else 0
+        self.sums = [call.problem for call in self.plan.calls if _may_wrap(op, call.problem)]
+        self.longest_sum = longest_sum(op, packed.values) if self.sums else 0
+        self.writes_strided = len(self.stages) == 1 and not packed.layers[0].packed.is_dense
+        is_direct = all(each.place or is_dense(arrays[each.slot.name]) for each in self.inputs)
+        is_direct &= not any(each.is_converted or each.order or each.spread for each in self.inputs)
+        self.is_fast = is_direct and len(self.outputs) == 1 and not op.index and packed.backend.gpu is None
+        self._places = {name: place for place, name in enumerate(self.shapes.symbols)}
+
+    def _input(self, slot: Slot, array: Array, shape: Dims) -> Input:
+        is_on_host = isinstance(array, np.ndarray)
+        is_converted = is_on_host and checks.is_converted(self.op, slot, array.dtype)
+        if array.dtype != slot.dtype.numpy and not is_converted:
+            raise checks.wrong_type(slot, array)
+        readers = [
+            (stage.op, own, layer.packed.is_dense)
+            for stage, layer in zip(self.stages, self.packed.layers, strict=True)
+            for own in stage.op.input_slots
+            if stage.slots[own.name] == slot.name
+        ]
+        rank = len(shape)
+        for op, own, _ in (reader for reader in readers if reader[2] and matrix_form(reader[0])):
+            if slot.role != "data":
+                return Input(slot, is_converted, spread=(1,) if slot.layout and array.size == 1 else None)
+            order = matrix_order(op, own, rank)
+            return Input(slot, is_converted, None if order == tuple(range(rank)) else order)
+        is_reachable = is_on_host == (self.packed.backend.gpu is None) and array.shape == shape and not is_converted
+        found = spanned(array) if is_reachable and slot in self.op.input_slots and not is_dense(array) else None
+        if found and not any(summed_last(op, own, found[1]) for op, own, _ in readers):
+            return Input(slot, False, place=found[1])
+        orders = (summed_last(op, own, Strided.dense(shape)) for op, own, _ in readers)
+        return Input(slot, is_converted, next(filter(None, orders), None))
+
+    def signature(self, shapes: CallShapes) -> Signature | None:
+        """None if the shapes are not of this pattern."""
+        sizes = self.shapes.match(shapes.flat)
+        return None if sizes is None else Signature(self, sizes, shapes.rows)
+
+    def value(self, size: Dim, sizes: Dims) -> int:
+        if not isinstance(size, Symbolic):
+            return size
+        return (
+            sizes[self._places[size.name]] if size.name else size_of(size, dict(zip(self._places, sizes, strict=True)))
+        )
+
+
+def _may_wrap(op: Op, problem: Problem) -> bool:
+    """Whether it sums integers, and `prepare` could not prove that the sums fit."""
+    if not problem.op.is_gemm:
+        return False
+    return is_wide(op) or (op.sum_type == I32 and problem.op.w.name not in problem.packed)
+
+
 class Signature:
-    op: Op  # for this type of x
-    shape: Any  # a MatrixShape, or a nest's Problem
-    inputs: tuple[Input, ...]
-    outputs: tuple[Output, ...]
+    """One call's sizes, and once it is loaded, its kernels."""
 
+    __slots__ = ("fast", "op", "outputs", "pattern", "run", "sizes", "strided_runs", "unproven_k")
 
-def read_signature(op: Op, constants: Collection[str], n: int | None, k: int, given: Mapping[str, Array]) -> Signature:
-    checks.check_call_names(op, constants, given)
-    if op.is_decode:
-        assert n is not None
-        return Signature(op, MatrixShape(1, n, k), (), (Output(op.output.slot, (n, k), (n, k)),))
+    def __init__(self, pattern: CallPattern, sizes: Dims, rows: Dims | None) -> None:
+        self.pattern, self.sizes, self.op = pattern, sizes, pattern.op
+        self.outputs = []
+        for slot, symbolic in pattern.outputs:
+            shape = tuple([size if type(size) is int else pattern.value(size, sizes) for size in symbolic])
+            has_rows = rows is not None and slot.layout[:1] == (self.op.rows,)
+            self.outputs.append(Output(slot, shape, (*rows, *shape[1:]) if has_rows else shape))  # type: ignore[misc]
+        self.unproven_k = 0  # the length of a 64-bit sum that may wrap, for all that types and constants tell
+        for problem in pattern.sums:
+            if (k := pattern.value(problem.k, sizes)) > pattern.longest_sum:
+                check_sum_length(self.op, pattern.packed.values, k)
+                self.unproven_k = k
+        self.run: Run
+        self.fast: FastCall | None = None
+        self.strided_runs: Recent[tuple, Run] | None = None  # by the places of outputs that are not dense
 
-    transposed = {name for name in given if checks.is_transposed(op, name)}
-    given = {name: array.T if name in transposed else array for name, array in given.items()}
-    op = matrix_form(op) or op
-    x = given[op.x.name]
-    if op.x.choices and (dtype := BY_NUMPY.get(x.dtype)) != op.x.dtype:
-        if dtype not in op.x.choices:
-            choices = " or ".join(map(str, op.x.choices))
-            raise TensorError(f"{op.x.name} is {checks.described(x)}; expected {choices}")
-        op = op.with_x_dtype(dtype)
-    if not x.shape or (op.x.name in transposed and len(x.shape) != 2):
-        raise TensorError(f"{op.x.name} is {checks.described(x)}; expected [{', '.join(op.x.layout)}]")
-    rows = x.shape[:-1]
-    shape = MatrixShape(math.prod(rows), x.shape[-1] if n is None else n, k)
-    checks.check_sizes(op, *shape)
+    @property
+    def problems(self) -> list[tuple[int, Problem]]:
+        """Those that have something to write, in order, each with the number of its stage."""
+        sized = self.pattern.plan.at(self.sizes)
+        assert sized is not None
+        return [(call.layer, call.problem) for call in sized.calls]
 
-    inputs = []
-    for slot in op.input_slots:
-        if slot.name in given:
-            array = given[slot.name]
-            is_converted = slot.layout == ("N",) and array.dtype != slot.dtype.numpy  # as `prepare` would convert it
-            by_value = isinstance(array, np.ndarray) and (slot.role != "data" or not slot.layout or is_converted)
-            if array.dtype != slot.dtype.numpy and not by_value:
-                raise checks.wrong_type(slot, array)
-            fitted = checks.fit_shape(slot, array, rows, shape.n, k)
-            inputs.append(Input(slot, fitted, slot.name in transposed, by_value))
-    y, *scales = op.output_slots
-    outputs = [Output(y, shape[:2], (*rows, shape.n)), *(Output(slot, (shape.m,), rows) for slot in scales)]
-    return Signature(op, shape, tuple(inputs), tuple(outputs))
+    def load(self) -> bool:
+        """Chooses and loads the kernels. False if the pattern's plan refuses these sizes."""
+        pattern = self.pattern
+        if (run := pattern.executable.at(self.sizes)) is None:
+            return False
+        self.run = run
+        if pattern.is_fast and not self.unproven_k:
+            slot, _, shape = self.outputs[0]
+            self.fast = FastCall(run, slot.name, shape, slot.dtype.numpy)
+        return True

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import sys
+from collections.abc import Mapping
 from functools import cache
 from typing import Any, cast
 
@@ -181,6 +182,15 @@ def _adopt_dlpack(name: str, value: Any) -> Array:
     if kind not in dlpack.HOST_KINDS:
         raise TensorError(f"{name} is on a device that is neither the host nor CUDA (DLPack type {int(kind)})")
     return dlpack.numpy_view(dlpack.export(name, value))
+
+
+def arrays_in(value: Any) -> list[Any]:
+    """A tensor in a format may be several arrays under one key."""
+    return list(value.values() if isinstance(value, Mapping) else value if isinstance(value, tuple) else [value])
+
+
+def first_array(value: Any) -> Any:
+    return next(iter(arrays_in(value)), None)
 
 
 def to_host(name: str, value: Any) -> np.ndarray:

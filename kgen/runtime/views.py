@@ -1,21 +1,20 @@
-"""A caller's strided tensor as a flat array and a place in it, with no copy."""
+"""Views of tensors on the host or on a GPU. Nothing is copied."""
 
 import numpy as np
 
 from kgen.ir.problem import Strided
 from kgen.runtime.tensors import Array, DeviceArray
 
+_BYTE = np.dtype(np.uint8)
+
 
 def spanned(array: Array) -> tuple[Array, Strided] | None:
-    """From its lowest address to its highest. None if its elements are not aligned."""
+    """As a flat array from its lowest address to its highest, and its place there. None if it is not aligned."""
     size = array.dtype.itemsize
-    if isinstance(array, np.ndarray):
-        is_dense, steps, is_aligned = array.flags.c_contiguous, array.strides, array.flags.aligned
-    else:
-        is_dense, steps, is_aligned = array.strides is None, array.byte_strides, not array.pointer % size
-    if is_dense:
-        return (array, Strided.dense(array.shape)) if is_aligned else None
-    if not is_aligned or any(step % size for step in steps):
+    if is_dense(array):
+        return array, Strided.dense(array.shape)
+    steps = array.strides if isinstance(array, np.ndarray) else array.byte_strides
+    if not is_aligned(array) or any(step % size for step in steps):
         return None
     strides = tuple(step // size for step in steps)
     reaches = [(length - 1) * stride for length, stride in zip(array.shape, strides, strict=True)]
@@ -32,3 +31,33 @@ def transposed(array: Array, order: tuple[int, ...]) -> Array:
         return array.transpose(order)
     shape, strides = (tuple(values[axis] for axis in order) for values in (array.shape, array.byte_strides))
     return DeviceArray(array.pointer, array.dtype, shape, strides, array.device, array.owner)
+
+
+def is_aligned(array: Array) -> bool:
+    return array.flags.aligned if isinstance(array, np.ndarray) else not array.pointer % array.dtype.itemsize
+
+
+def is_dense(array: Array) -> bool:
+    """Whether it is contiguous and aligned."""
+    if isinstance(array, np.ndarray):
+        flags = array.flags
+        return flags.c_contiguous and flags.aligned
+    return array.strides is None and is_aligned(array)
+
+
+def spread(array: Array, shape: tuple[int, ...]) -> Array:
+    """An array of one element, broadcast."""
+    if isinstance(array, np.ndarray):
+        return np.broadcast_to(array.reshape(()), shape)
+    return DeviceArray(array.pointer, array.dtype, shape, (0,) * len(shape), array.device, array.owner)
+
+
+def address(array: Array) -> int:
+    return array.ctypes.data if isinstance(array, np.ndarray) else array.pointer
+
+
+def part(array: Array, offset: int, size: int, dtype: np.dtype = _BYTE) -> Array:
+    """So many bytes of a contiguous array, flat."""
+    if isinstance(array, np.ndarray):
+        return array.reshape(-1).view(_BYTE)[offset : offset + size].view(dtype)
+    return DeviceArray(array.pointer + offset, dtype, (size // dtype.itemsize,), None, array.device, array.owner)

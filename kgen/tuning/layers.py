@@ -18,7 +18,9 @@ from kgen.graph.runners import array_at, checked_constants
 from kgen.ir.op import Op
 from kgen.ir.problem import Choice
 from kgen.reference.compare import mismatch, poisoned, problem_mismatch
-from kgen.runtime import prepare, records
+from kgen.runtime import Prepared, records
+from kgen.runtime.backend import open_backend
+from kgen.runtime.layers import PackedOp
 from kgen.runtime.memory import Launcher
 from kgen.runtime.selection import select
 from kgen.tuning import clock
@@ -49,13 +51,15 @@ class LayerBench:
 
     def __init__(self, case: LayerCase, target: str | None) -> None:
         self.case, self.op, self.planned = case, case.op, case.shape
-        self.layer = prepare(case.op, case.constants, target=target, **case.attributes)
+        backend, op, constants = open_backend(target), case.op, case.checked
+        layer = backend.load(op, backend.pack(op, constants, strided=not op.yaml_kind))
+        self.layer = Prepared(op, PackedOp(backend, constants.attributes, (layer,), constants.shapes, {}, {}))
         self.device = self.layer.backend.timer
         self._written = [slot.name for slot in case.op.output_slots]
 
     @property
     def candidates(self) -> list[Choice]:
-        return list(self.layer.backend.candidates(self.layer.layers[0], self.op, self.planned))
+        return list(self.layer.backend.candidates(self.layer.layers[0], self.planned))
 
     @property
     def tuning_key(self) -> str:
@@ -63,7 +67,7 @@ class LayerBench:
 
     def load(self, choice: Choice | None) -> tuple[Choice, Launcher]:
         """With no `choice`, the one that `dispatch` would take."""
-        return select(self.layer.backend, self.layer.layers[0], self.op, self.planned, choice)
+        return select(self.layer.backend, self.layer.layers[0], self.planned, choice)
 
     def _bound(self, choice: Choice | None, outputs: Mapping[str, np.ndarray]) -> partial:
         plan = self.load(choice)[1]
@@ -85,11 +89,13 @@ class LayerBench:
         # A model's activations, unlike sampled ones, may all have one sign.
         tolerance = self.layer.backend.error_bound(self.op, self.planned.k)
         with clock.quiet_blas():
-            if not self.op.yaml_kind:
+            if not self.op.format:
                 return problem_mismatch(self.planned, arrays | fresh, got, tolerance=tolerance)
-            inputs = {name: array for name, array in arrays.items() if name not in fresh}
-            inputs |= {self.op.w.name: constants.blocks} if self.op.format else {}
-            return mismatch(self.op, inputs, got, tolerance=tolerance)
+            arrays = {**constants.as_matrices(self.op).arrays, **tensors}
+            sizes = dict(zip("MNK", self.planned.matrix, strict=True))
+            inputs = {s.name: arrays[s.name].reshape([sizes[a] for a in s.layout]) for s in self.op.input_slots}
+            got = {name: array.reshape(sizes["M"], sizes["N"]) for name, array in got.items()}
+            return mismatch(self.op, inputs | {self.op.w.name: constants.blocks}, got, tolerance=tolerance)
 
     def seconds(self, choice: Choice | None) -> float:
         return self.device.time_calls([self._bound(choice, {})])

@@ -90,11 +90,11 @@ class _Search:
 
     def resume(self) -> TuningRecord | None:
         """Takes up what an earlier search measured, and returns its record if that leaves nothing to do."""
-        record = records.find(self.opened.key, self.opened.shape)
+        record, rows = records.find(self.opened.key, self.opened.shape), records.sizes_of(self.opened.shape).m
         if record is None or record.choice not in self.by_text or record.choice not in record.timed:
             return None
         self.rejected = {self.by_text[text]: fault for text, fault in record.rejected.items() if text in self.by_text}
-        if record.finished or record.shape["m"] == self.opened.shape.m:  # times at two M cannot be compared
+        if record.finished or record.shape["m"] == rows:  # times at two M cannot be compared
             self.seconds = {self.by_text[text]: time for text, time in record.timed.items() if text in self.by_text}
         return record if record.finished else None
 
@@ -132,7 +132,7 @@ class _Search:
         return TuningRecord(
             version=1,
             key=self.opened.key,
-            shape={"m": shape.m, "n": shape.n, "k": shape.k},
+            shape=records.sizes_of(shape)._asdict(),
             pattern=records.pattern_of(shape),
             label=self.task.label,
             device=self.opened.device,

@@ -111,7 +111,7 @@ class Workbench:
     @property
     def planned(self) -> Any:
         """The MatrixShape or Problem that the backend sees, and that tuning records are kept by."""
-        return self.layer.signature(self.tensors).shape
+        return self.layer.signature(self.tensors).problems[0][1]
 
     @property
     def tolerance(self) -> float:

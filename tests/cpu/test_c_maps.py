@@ -16,6 +16,7 @@ from kgen.emitters.c.target import TARGET
 from kgen.ops.library import load_op
 from kgen.runtime import dispatch, prepare
 from kgen.runtime.c import backend, processor
+from kgen.runtime.selection import select
 from kgen.toolchain import cc
 
 OURS = {str(case): case for case in CASES if not case.op.is_gemm}
@@ -114,7 +115,7 @@ def test_arithmetic_on_this_processor(row):
 def test_a_gather_stays_inside_its_table_if_an_index_changes_after_its_check(target):
     layer = prepare(OURS["map-gather-elements"].op, {}, target=target)
     tensors = {"x": np.arange(5)[None], "i": np.zeros((1, 6), np.int32)}
-    plan, y = layer._select(layer.signature(tensors))[1], np.empty(6, np.int64)
+    plan, y = select(layer.backend, layer.layers[0], layer.signature(tensors).problems[0][1])[1], np.empty(6, np.int64)
     plan.run({"x": np.arange(5), "i": np.array([5, 2**31 - 1, -1, -5, -6, -(2**31)], np.int32), "y": y}, None)
     assert y.tolist() == [4, 4, 4, 0, 0, 0]
 

@@ -50,7 +50,7 @@ def test_a_missing_workspace_is_refused():
 
 def test_native_code_refuses_a_workspace_that_is_one_byte_short():
     layer, x = convolution(B=1, H=5, W=5, C=8, O=16)
-    plan = layer.backend.launcher(layer.layers[0], layer.op, layer.signature({"x": x}).shape, layer.choice({"x": x}))
+    plan = layer.backend.launcher(layer.layers[0], layer.signature({"x": x}).problems[0][1], layer.choice({"x": x}))
     y, workspace = np.full(5 * 5 * 16, 9, np.uint8), np.full(plan.workspace_bytes - 1, 9, np.uint8)
     with pytest.raises(TensorError, match=f"needs {plan.workspace_bytes}"):
         plan.run({"x": x.ravel(), "y": y}, workspace)

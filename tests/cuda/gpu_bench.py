@@ -44,7 +44,7 @@ class Case:
 
     @property
     def problem(self):
-        return self.layer.backend.call(self.layer.layers[0], self.op, self.signature.shape)
+        return self.layer.backend.call(self.layer.layers[0], self.signature.problems[0][1])
 
     def choices(self, kernel, **settings):
         """Those of one kernel with these settings, also if the cost model would never offer them."""

@@ -167,8 +167,9 @@ def test_a_full_device_is_an_error(model):
 @pytest.mark.model_only
 @pytest.mark.arch("sm_80")
 def test_fp8_on_a_gpu_without_it():
-    with pytest.raises(TargetError, match="sm_89 or later"):
-        Case("linear_fp8", SHAPE)
+    case = Case("linear_fp8", SHAPE)
+    assert case.layer.choice(case.tensors).kernel == "scalar"
+    case.check()
 
 
 def test_a_wrong_kernel_gives_way_with_a_warning(case, fresh_cache, monkeypatch):

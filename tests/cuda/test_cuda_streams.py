@@ -219,7 +219,7 @@ def test_memory_that_is_dropped_during_a_capture_is_freed_after_it(own, layer):
 
 def test_streams_that_come_and_go_are_forgotten(own, layer):
     device, x, out = open_device(None), own.put(X), own.put(STALE)
-    plan = layer._planned({"x": x})[2]
+    plan = layer._loaded({"x": x}).run.launchers[0]
     for stream in [new_stream() for _ in range(150)]:
         plan.launch({"x": x, "y": out}, 0, stream)
         call(cu.cuStreamSynchronize, stream)

@@ -61,7 +61,7 @@ def test_slab_tiles(model, tile_m, tile_n, warp_tiles, warps_k):
 @pytest.mark.arch("sm_90a")
 def test_a_kernel_that_needs_more_registers_can_still_be_launched():
     case = Case("linear_q4_k", (20, 140, 2048), "f32")
-    problem = case.layer.backend.call(case.layer.layers[0], case.op, case.signature.shape)
+    problem = case.layer.backend.call(case.layer.layers[0], case.signature.problems[0][1])
     crowded = Choice.of("slabs", tile_m=8, tile_n=64, warp_tiles=1, warps_k=4, stages=2, split=1)
     assert problem.slab_tiles(crowded).most_registers == 128
     case.check(crowded)

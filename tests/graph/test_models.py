@@ -44,7 +44,7 @@ def assert_as_onnx_runtime(model, proto, feed):
 
 def test_new_sizes_prepare_nothing_again(monkeypatch):
     model = compiled(proto := encoder())
-    monkeypatch.delattr(runners, "prepare")
+    monkeypatch.delattr(runners, "loaded")
     for shape in [(1, 1), (3, 16), (2, 5), (1, 1)]:
         assert_as_onnx_runtime(model, proto, {"ids": RNG.integers(0, 30, shape)})
     assert next(iter(model.run({"ids": np.zeros((0, 3), np.int64)}).values())).shape == (0, 2, 3, 3)

@@ -13,7 +13,7 @@ from kgen.reference.cases import run_reference
 from kgen.reference.compare import mismatch
 from kgen.reference.samples import sample_inputs
 from kgen.runtime import dispatch, prepare
-from kgen.runtime.nest_checks import check_nest_constants
+from kgen.runtime.checks import check_constants
 
 IMAGE = {"x": f"u8 [B, H, C] {PT}", "w": "i8 [O, K, C]"}
 ROWS = {"x": "f32 [M, N]"}
@@ -91,7 +91,7 @@ def test_an_offset_changes_nothing_and_is_what_is_folded():
     plain = dispatch(op, {"x": x, **constants}, target="reference", padding=1, groups=2)
     given = dispatch(op, {"x": x, "offset": offset, **constants}, target="reference", padding=1, groups=2)
     np.testing.assert_array_equal(plain, given)
-    checked = check_nest_constants(op, constants, read_attributes(op, {"groups": 2}))
+    checked = check_constants(op, constants, read_attributes(op, {"groups": 2}))
     folded = fold_product(op, checked.arrays, checked.shapes["w"])
     np.testing.assert_array_equal(folded.offset, offset + constants["bias"])
 

@@ -23,8 +23,8 @@ def _run(name, right, tensors):
     right(tensors, None)
 
 
-def _launcher(backend, layer, op, shape, choice, real=ReferenceBackend.launcher):
-    launcher = real(backend, layer, op, shape, choice)
+def _launcher(backend, layer, problem, choice, real=ReferenceBackend.launcher):
+    launcher = real(backend, layer, problem, choice)
     launcher.run = lambda tensors, _, right=launcher.run: _run(choice.kernel, right, tensors)
     return launcher
 

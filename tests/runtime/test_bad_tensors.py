@@ -38,22 +38,21 @@ def refused(message, kind=TensorError):
 @pytest.mark.parametrize(
     ("changed", "message"),
     [
-        ({"w": np.zeros((20, 64), np.uint8)}, "w is u8[20, 64]; expected i8[N, K]"),
-        ({"w": np.zeros(64, np.int8)}, "w is i8[64]; expected i8[N, K]"),
+        ({"w": np.zeros((20, 64), np.uint8)}, "w is u8[20, 64]; expected i8"),
+        ({"w": np.zeros(64, np.int8)}, "w has the shape [64]; expected [N, K]"),
         ({"w": None}, "w is a NoneType; expected an array"),
         ({"w": "w.npy"}, "w is a str; expected an array"),
         ({"w": [[1, 2], [3]]}, "w is not an array"),
-        ({"w_scale": np.ones(64, np.float32)}, "w_scale is f32[64]; expected f32[20]"),
+        ({"w_scale": np.ones(64, np.float32)}, "w_scale has the shape [64] ([N]); expected N to be 20"),
         ({"w_scale": np.ones(20, np.complex64)}, "w_scale is complex64[20]; expected f32"),
         ({"x_scale": 0.0}, "x_scale holds 0.0; a scale must be finite and not 0"),
         ({"y_scale": float("nan")}, "y_scale holds nan; a scale must be finite"),
         ({"y_scale": 1e60}, "y_scale holds inf; a scale must be finite"),
         ({"x_zero_point": 256}, "x_zero_point holds 256, which u8 cannot hold"),
         ({"x_zero_point": 1.5}, "x_zero_point holds 1.5, which u8 cannot hold"),
-        ({"bias": np.zeros(19, np.int32)}, "bias is i32[19]; expected i32[20]"),
+        ({"bias": np.zeros(19, np.int32)}, "bias has the shape [19], so N is 19; w makes it 20"),
         ({"bias": np.full(20, 0.25)}, "bias holds 0.25, which i32 cannot hold"),
         ({"w_scales": 1.0}, "has no tensor 'w_scales'. Did you mean 'w_scale'?"),
-        ({"x": X}, "x varies along M, so it is no constant. Pass it to dispatch"),
     ],
 )
 def test_a_bad_constant(sample, changed, message):
@@ -66,10 +65,10 @@ def test_a_bad_constant(sample, changed, message):
     [
         ({"x": X.astype(np.float32)}, "x is f32[6, 64]; expected u8"),
         ({"x": X.astype(np.int8)}, "x is i8[6, 64]; expected u8"),
-        ({"x": X[:, :63]}, "x is u8[6, 63]; expected u8[6, 64]"),
-        ({"x": X.T}, "x is u8[64, 6]; expected u8[64, 64]"),
-        ({"x": X[:0, :63]}, "x is u8[0, 63]; expected u8[0, 64]"),
-        ({"x": np.uint8(1)}, "x is u8[]; expected [M, K]"),
+        ({"x": X[:, :63]}, "w has the shape [20, 64], so K is 64; x makes it 63"),
+        ({"x": X.T}, "K is 64; x makes it 6"),
+        ({"x": X[:0, :63]}, "K is 64; x makes it 63"),
+        ({"x": np.uint8(1)}, "x has the shape []; expected [M, K]"),
         ({"x": np.broadcast_to(X[0], (2**31, 64))}, "an axis of 2147483648; the limit is"),
         ({"x": object()}, "x is a object; expected an array"),
         ({"X": X}, "has no tensor 'X'"),
@@ -136,7 +135,7 @@ def test_activations_of_a_type_that_the_op_does_not_list():
 
 def test_an_extra_input_must_have_the_rows_of_x():
     sample = Sample(RESIDUAL)
-    with refused("skip is i8[5, 20]; expected i8[6, 20]"):
+    with refused("skip has the shape [5, 20], so M is 5; x makes it 6"):
         dispatch(sample.prepare(), sample.tensors | {"skip": sample.tensors["skip"][:5]})
 
 

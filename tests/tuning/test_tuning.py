@@ -32,10 +32,10 @@ class Staged:
     def open(self, backend):
         plain = backend.launcher
 
-        def launcher(layer, op, shape, choice):
+        def launcher(layer, problem, choice):
             if choice.kernel == "unusable":
                 raise Unusable("it needs too many registers")
-            planned = plain(layer, op, shape, choice)
+            planned = plain(layer, problem, choice)
             right = planned.run
             planned.run = lambda tensors, workspace: self.run(choice.kernel, right, tensors)
             return planned

@@ -88,9 +88,8 @@ def size_terms(terms: Iterable[tuple[int, int]]) -> Any:
 
 
 def part_arrays(op: Op, blocks: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
-    """The canonical arrays of its weights, by slot."""
-    assert op.format is not None
-    return {slot.name: blocks[part.key] for slot, part in zip(op.w.parts, op.format.parts, strict=True)}
+    """The canonical arrays of its weights, by slot. There are none if they come with each call."""
+    return {f"{op.w.name}.{key}": array for key, array in blocks.items()}
 
 
 def sorted_columns(packed: PackedLayer) -> tuple[int, bool] | None:

@@ -1,6 +1,7 @@
 """The families of CUDA kernels: for each, its packing, its candidates and its launches."""
 
-from collections.abc import Callable, Collection
+import math
+from collections.abc import Callable, Collection, Mapping
 from typing import Any, Protocol
 
 import numpy as np
@@ -9,32 +10,36 @@ from kgen.emitters.cuda.constants import pack_dense, pack_strided
 from kgen.emitters.cuda.render import kernel_source
 from kgen.emitters.source import Source
 from kgen.emitters.target import Constants, Facts, Family, Packing
+from kgen.ir.axes import matrix_form
 from kgen.ir.op import Op
 from kgen.ir.problem import Choice, MatrixShape, Problem
+from kgen.ir.shapes import Dims
 from kgen.packing.offsets import Folding
 from kgen.schedule.cuda.accuracy import rounding_tolerance
 from kgen.schedule.cuda.candidates import candidates, usual_kernels
 from kgen.schedule.cuda.columns import with_gather
 from kgen.schedule.cuda.launches import LaunchSequence
-from kgen.schedule.cuda.machine import GpuMachine
+from kgen.schedule.cuda.machine import GpuMachine, capability
 from kgen.schedule.cuda.nests import StridedCall, nest_candidates, nest_steps, nest_tolerance, usual_nest_kernels
 from kgen.schedule.cuda.problem import DenseCall
 from kgen.schedule.cuda.steps import steps_for
 
 ScalarArgument = Callable[[np.ndarray], float]
 
+_FIRST_WITH_FP8 = 89  # the compute capability
+
 
 class CudaFamily(Family, Protocol):
     def pack(self, op: Op, constants: Constants) -> Packing:
         """Its arrays may be the caller's own, since they are only copied to a GPU."""
 
-    def call(self, op: Op, facts: Facts, shape: Any, machine: GpuMachine) -> Any:
+    def call(self, facts: Facts, problem: Problem, machine: GpuMachine) -> Any:
         """The record that the family's schedule works on."""
 
     def candidates(self, call: Any, algorithms: int = 0) -> list[Choice]:
         """`algorithms` is how many cuBLASLt has for the call."""
 
-    def launches(self, op: Op, facts: Facts, shape: Any, machine: GpuMachine, choice: Choice) -> LaunchSequence: ...
+    def launches(self, facts: Facts, problem: Problem, machine: GpuMachine, choice: Choice) -> LaunchSequence: ...
 
     def by_value(self, scalar: np.ndarray) -> float:
         """As an argument of its kernels."""
@@ -43,36 +48,49 @@ class CudaFamily(Family, Protocol):
 
 
 class DenseFamily:
-    """Contiguous matrices: GEMMs by constant weights, their decoding, and elementwise ops."""
+    """Contiguous matrices: GEMMs by constant weights, and their decoding. It also runs what `family_for` gives it."""
 
     name = "dense"
     is_dense = True
 
     def supports(self, op: Op, constants: Collection[str], machine: str) -> bool:
-        return op.yaml_kind
+        if op.is_gemm and op.x.dtype.is_fp8 and capability(machine) < _FIRST_WITH_FP8:
+            return False
+        return (op.is_gemm or op.is_decode) and op.w.name in constants and matrix_form(op) is not None
 
     def sources(self, op: Op, machine: str, complete: bool) -> list[Source]:
-        return list(map(kernel_source, usual_kernels(op, machine)))
+        return list(map(kernel_source, usual_kernels(_form(op), machine)))
 
     def pack(self, op: Op, constants: Constants) -> Packing:
-        return pack_dense(op, constants)
+        return pack_dense(_form(op), constants.as_matrices(_form(op)))
 
-    def call(self, op: Op, facts: Facts, shape: MatrixShape, machine: GpuMachine) -> DenseCall:
-        shape = shape._replace(k=facts["sorted_k"] or shape.k)
-        return DenseCall(op, shape, machine, Folding(*facts["folding"]), facts["fit_f16"])
+    def call(self, facts: Facts, problem: Problem, machine: GpuMachine) -> DenseCall:
+        assert problem.matrix is not None
+        return dense_call(_form(problem.op), facts, problem.matrix, machine)
 
     def candidates(self, call: DenseCall, algorithms: int = 0) -> list[Choice]:
         return candidates(call, algorithms)
 
-    def launches(self, op: Op, facts: Facts, shape: MatrixShape, machine: GpuMachine, choice: Choice) -> LaunchSequence:
-        steps = steps_for(call := self.call(op, facts, shape, machine), choice)
-        return with_gather(steps, call, shape.k) if facts["sorted_k"] else steps
+    def launches(self, facts: Facts, problem: Problem, machine: GpuMachine, choice: Choice) -> LaunchSequence:
+        steps = steps_for(call := self.call(facts, problem, machine), choice)
+        return with_gather(steps, call, problem.matrix.k) if problem.matrix and facts.get("sorted_k") else steps
 
     def by_value(self, scalar: np.ndarray) -> float:
         return float(scalar.item())
 
     def tolerance(self, op: Op, machine: GpuMachine) -> float:
         return rounding_tolerance(op)
+
+
+def _form(op: Op) -> Op:
+    form = matrix_form(op)
+    assert form is not None
+    return form
+
+
+def dense_call(form: Op, facts: Facts, shape: MatrixShape, machine: GpuMachine) -> DenseCall:
+    shape = shape._replace(k=facts.get("sorted_k") or shape.k)
+    return DenseCall(form, shape, machine, Folding(*facts.get("folding", ())), facts.get("fit_f16", True))
 
 
 class StridedFamily:
@@ -82,22 +100,24 @@ class StridedFamily:
     is_dense = False
 
     def supports(self, op: Op, constants: Collection[str], machine: str) -> bool:
-        return True
+        return not op.format
 
     def sources(self, op: Op, machine: str, complete: bool) -> list[Source]:
+        if not op.is_gemm and matrix_form(op):
+            return DENSE.sources(op, machine, complete)
         return list(map(kernel_source, usual_nest_kernels(op, machine)))
 
     def pack(self, op: Op, constants: Constants) -> Packing:
         return pack_strided(op, constants)
 
-    def call(self, op: Op, facts: Facts, shape: Problem, machine: GpuMachine) -> StridedCall:
-        return StridedCall(op, shape, machine, facts["is_packed"], facts["wide_bias"])
+    def call(self, facts: Facts, problem: Problem, machine: GpuMachine) -> StridedCall:
+        return StridedCall(problem.op, problem, machine, facts["is_packed"], facts["wide_bias"])
 
     def candidates(self, call: StridedCall, algorithms: int = 0) -> list[Choice]:
         return nest_candidates(call)
 
-    def launches(self, op: Op, facts: Facts, shape: Problem, machine: GpuMachine, choice: Choice) -> LaunchSequence:
-        return nest_steps(self.call(op, facts, shape, machine), choice)
+    def launches(self, facts: Facts, problem: Problem, machine: GpuMachine, choice: Choice) -> LaunchSequence:
+        return nest_steps(self.call(facts, problem, machine), choice)
 
     def by_value(self, scalar: np.ndarray) -> float:
         """Its bits."""
@@ -108,3 +128,15 @@ class StridedFamily:
 
 
 DENSE, STRIDED = DenseFamily(), StridedFamily()
+
+
+def family_for(packer: CudaFamily, shapes: Mapping[str, Dims], problem: Problem) -> CudaFamily:
+    """Elementwise ops pack alike for both families, so each call on contiguous matrices can take the dense kernels.
+
+    `shapes` are those of the constants, which those kernels read only as scalars and as whole vectors along N.
+    """
+    if packer is not STRIDED or problem.op.is_gemm or problem.matrix is None:
+        return packer
+    slots = (slot for slot in _form(problem.op).input_slots if slot.layout and slot.name in shapes)
+    fits = all(slot.layout == ("N",) and math.prod(shapes[slot.name]) == problem.matrix.n for slot in slots)
+    return DENSE if fits else STRIDED

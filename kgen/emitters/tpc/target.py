@@ -11,6 +11,8 @@ from kgen.emitters.tpc.kernels import kernel_source
 from kgen.emitters.tpc.packing import pack
 from kgen.emitters.tpc.schedule import describe
 from kgen.emitters.tpc.schedule.routes import kernels, routes, tensors, variants
+from kgen.errors import TargetError
+from kgen.ir.axes import matrix_form
 from kgen.ir.op import Op
 
 CHIP = "gaudi2"
@@ -31,12 +33,20 @@ class GaudiFamily:
 
     def pack(self, op: Op, constants: Constants) -> Packing:
         needed = {value.name for value in tensors(routes(op)) if value.role == "input"}
+        op = matrix_form(op) or op
+        if has_weights(op) and constants.n is None:
+            raise TargetError(f"its kernels need {op.w.name} packed by prepare")
+        constants = constants.as_matrices(op)
         if op.is_gemm and not constants.k:
             constants = _one_block_of_zeros(op, constants)
         arrays = {name: array.copy() for name, array in constants.arrays.items() if name in needed}
-        if op.yaml_kind != "elementwise" and constants.n and constants.k:
+        if constants.n and constants.k:
             arrays[op.w.name] = np.frombuffer(pack(op, constants.arrays, constants.blocks), np.uint8)
         return arrays, {"k": constants.k}
+
+
+def has_weights(op: Op) -> bool:
+    return op.is_gemm or op.is_decode
 
 
 def _one_block_of_zeros(op: Op, constants: Constants) -> Constants:

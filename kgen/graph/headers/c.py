@@ -102,7 +102,7 @@ def _calls(table: ExecutionPlan, isa: str) -> list[NativeCall]:
     for step, calls in itertools.groupby(table.calls, lambda call: call.step):
         layer = loaded(step, backend)
         for call in calls:
-            found.append(native_call(call, table, backend, layer, backend.candidates(layer, step.op, call.shape)[0]))
+            found.append(native_call(call, table, backend, layer, backend.candidates(layer, call.shape)[0]))
     return found
 
 

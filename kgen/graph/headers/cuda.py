@@ -7,6 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from kgen.emitters.c.unit import literal
+from kgen.emitters.cuda.families import family_for
 from kgen.emitters.cuda.render import kernel_source
 from kgen.emitters.cuda.target import TARGET
 from kgen.graph.cuda_runner import bytes_of, misaligned
@@ -25,7 +26,6 @@ from kgen.schedule.cuda.launches import (
     round_up,
 )
 from kgen.schedule.cuda.machine import GpuMachine, usual_machine
-from kgen.schedule.cuda.problem import check_supported
 from kgen.schedule.cuda.tiles import K_BYTES
 
 _LEAST_SHARED_BYTES = usual_machine("sm_86").shared_bytes
@@ -86,13 +86,12 @@ class _CudaHeaderWriter:
 
     def layer(self, call: PlannedCall) -> _CudaLayer:
         op, constants = call.step.op, checked_constants(call.step)
-        family = TARGET.family(op, constants.names, self.machine.arch)
-        if family.is_dense:
-            check_supported(op, self.machine)
+        family = TARGET.family(op, constants.shapes, self.machine.arch, strided=not op.yaml_kind)
         arrays, facts = family.pack(op, constants)
+        family = family_for(family, constants.shapes, call.shape)
         # cuBLASLt is left out, so that the header needs no library.
-        choice = family.candidates(family.call(op, facts, call.shape, self.machine))[0]
-        steps = family.launches(op, facts, call.shape, self.machine, choice)
+        choice = family.candidates(family.call(facts, call.shape, self.machine))[0]
+        steps = family.launches(facts, call.shape, self.machine, choice)
         scalars = {name: family.by_value(array) for name, array in arrays.items() if not array.ndim}
         starts = {name: self._constant(np.frombuffer(a.tobytes(), np.uint8)) for name, a in arrays.items() if a.ndim}
         starts |= {name: self._start(place) for name, place in call.places.items()} | {WORKSPACE: ("at.scratch", 0)}

@@ -1,8 +1,7 @@
 """Runs ops on this processor, with one of its instruction sets."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from functools import lru_cache
-from typing import Any
 
 import numpy as np
 
@@ -12,12 +11,15 @@ from kgen.emitters.c.planner_records import Processor
 from kgen.emitters.c.target import TARGET
 from kgen.emitters.target import Constants, PackedLayer, packed_layer
 from kgen.errors import TargetError
+from kgen.ir.axes import matrix_form
 from kgen.ir.op import Op
-from kgen.ir.problem import Choice, MatrixShape, Problem, View
+from kgen.ir.plan import ExecutionPlan
+from kgen.ir.problem import Choice, MatrixShape, Problem
 from kgen.runtime.backend import Backend, LoadedLayer
 from kgen.runtime.c import native, planner, processor
 from kgen.runtime.c.plan import CpuPlan, JobCall
 from kgen.runtime.memory import Launcher
+from kgen.runtime.stepwise import Stepwise
 from kgen.toolchain import binaries, cache, cc
 
 _ZEROS = np.zeros(1, np.int64)  # for a zero point that an op lacks
@@ -33,8 +35,13 @@ class CBackend(Backend[LoadedLayer]):
     def identity(self) -> str:
         return f"{processor.model()}, {self.processor.threads} threads"
 
-    def pack(self, op: Op, constants: Constants) -> PackedLayer:
-        family, weights = TARGET.family(op, constants.names, self.isa.name), op.w.name if op.is_gemm else None
+    def takes_dense(self, op: Op, constants: Collection[str], strided: bool = False) -> bool:
+        return TARGET.family(op, constants, self.isa.name, strided).is_dense
+
+    def pack(self, op: Op, constants: Constants, strided: bool = False) -> PackedLayer:
+        family, weights = TARGET.family(op, constants.shapes, self.isa.name, strided), op.w.name if op.is_gemm else None
+        if family.is_dense:
+            constants = constants.as_matrices(op := matrix_form(op) or op)
         kept = {name: array.copy() for name, array in constants.arrays.items() if name != weights}
         constants, columns = constants.in_whole_blocks(op)
         arrays, facts = family.pack(op, constants, self.isa, self._run_packer)
@@ -51,34 +58,29 @@ class CBackend(Backend[LoadedLayer]):
         caches = f"caches of {self.processor.level1_bytes} and {self.processor.level2_bytes} bytes"
         return f"{self.target}; {self.identity}, {caches}; {kernels}"
 
-    def candidates(self, layer: LoadedLayer, op: Op, shape: Any) -> Sequence[Choice]:
-        return planner.candidates(self.kernels(layer, op), _looped(op, shape), self.processor)
+    def candidates(self, layer: LoadedLayer, problem: Problem) -> Sequence[Choice]:
+        return planner.candidates(self.kernels(layer, problem.op), problem, self.processor)
 
-    def job_call(self, layer: LoadedLayer, op: Op, shape: Any, choice: Choice) -> JobCall:
+    def job_call(self, layer: LoadedLayer, problem: Problem, choice: Choice) -> JobCall:
         """Compiles no kernel."""
-        return self._job_call(self.kernels(layer, op), _looped(op, shape), choice, layer.packed.arrays)
+        return self._job_call(self.kernels(layer, problem.op), problem, choice, layer.packed.arrays)
 
     def _job_call(
-        self, kernels: LayerKernels, shape: Any, choice: Choice | None, constants: Mapping[str, np.ndarray]
+        self,
+        kernels: LayerKernels,
+        shape: Problem | MatrixShape,
+        choice: Choice | None,
+        constants: Mapping[str, np.ndarray],
     ) -> JobCall:
         job = planner.plan_job(kernels, shape, self.processor, choice)
         slots = [constants.get(name, name) if name else _ZEROS for name in kernels.slots]
         return JobCall(job, kernels.sources(job), slots)
 
-    def launcher(self, layer: LoadedLayer, op: Op, shape: Any, choice: Choice) -> Launcher:
-        return CpuPlan(self.bind, self.job_call(layer, op, shape, choice))
+    def launcher(self, layer: LoadedLayer, problem: Problem, choice: Choice) -> Launcher:
+        return CpuPlan(self.bind, self.job_call(layer, problem, choice))
 
-
-def _looped(op: Op, shape: MatrixShape | Problem) -> MatrixShape | Problem:
-    """An elementwise op has loops over dense matrices."""
-    if isinstance(shape, Problem) or op.is_gemm or op.format:
-        return shape
-    m, n, _ = shape
-    slots = (*op.input_slots, *op.output_slots)
-    if all(len(slot.layout) != 1 for slot in slots):  # nothing tells one row from the next
-        m, n = 1, m * n
-    strides = {(): (0, 0), ("M",): (1, 0), ("N",): (0, 1), ("M", "N"): (n, 1)}
-    return Problem(op, (m, n), tuple((slot.name, View(0, strides[slot.layout])) for slot in slots))
+    def executable(self, plan: ExecutionPlan, layers: Sequence[LoadedLayer], pinned: Mapping[int, Choice]) -> Stepwise:
+        return Stepwise(self, plan, layers, pinned)
 
 
 @lru_cache(maxsize=1024)

@@ -1,27 +1,31 @@
 """Runs ops on one GPU."""
 
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
 import kgen.emitters.cuda
-from kgen.emitters.cuda.families import CudaFamily
+from kgen.emitters.cuda.families import CudaFamily, family_for
 from kgen.emitters.cuda.target import TARGET
 from kgen.emitters.target import Constants, PackedLayer, packed_layer
 from kgen.ir.op import Op
-from kgen.ir.problem import Choice
+from kgen.ir.plan import ExecutionPlan
+from kgen.ir.problem import Choice, Problem
 from kgen.ops.writer import op_text
-from kgen.runtime.backend import Backend, LoadedLayer
+from kgen.runtime.backend import Backend, LoadedLayer, Unusable
 from kgen.runtime.cuda import cublaslt, timing
 from kgen.runtime.cuda.device import open_device
+from kgen.runtime.cuda.libraries import library_of
 from kgen.runtime.cuda.memory import DeviceMemory
 from kgen.runtime.cuda.plan import CudaPlan
 from kgen.runtime.cuda.probe import check_once, dense_fault
 from kgen.runtime.cuda.resident import Resident
 from kgen.runtime.cuda.strided_probe import strided_fault
+from kgen.runtime.stepwise import Stepwise
 from kgen.runtime.timer import Timer
 from kgen.schedule.cuda.accuracy import error_bound
-from kgen.schedule.cuda.problem import DenseCall, check_supported
+from kgen.schedule.cuda.problem import DenseCall
 from kgen.toolchain import nvrtc
 from kgen.toolchain.cache import checksum, code_checksum
 
@@ -50,24 +54,30 @@ class CudaBackend(Backend[GpuLayer]):
     def memory_like(self, like: Any) -> DeviceMemory:
         return DeviceMemory(self.device, like)
 
-    def pack(self, op: Op, constants: Constants) -> PackedLayer:
-        family = TARGET.family(op, constants.names, self.device.machine.arch)
+    def wait_for(self, tensor: Any) -> None:
+        self.device.wait_for(library_of(self.device, tensor).stream)
+
+    def takes_dense(self, op: Op, constants: Collection[str], strided: bool = False) -> bool:
+        return TARGET.family(op, constants, self.device.machine.arch, strided).is_dense
+
+    def pack(self, op: Op, constants: Constants, strided: bool = False) -> PackedLayer:
+        family = TARGET.family(op, constants.shapes, self.device.machine.arch, strided)
         return packed_layer(self.machine, family, constants, family.pack(op, constants))
 
     def load(self, op: Op, packed: PackedLayer) -> GpuLayer:
-        if packed.is_dense:
-            check_supported(op, self.device.machine)
+        if not TARGET.family_of(packed).supports(op, packed.shapes, self.device.machine.arch):
+            raise Unusable(f"{self.target} lacks the kernels that it was packed for")
         resident = Resident(self.device, packed.arrays)
         return GpuLayer(op, replace(packed, arrays={}), resident.allocation.size, resident)
 
     def unload(self, layer: GpuLayer) -> PackedLayer:
         return replace(layer.packed, arrays=layer.resident.read())
 
-    def family(self, layer: GpuLayer) -> CudaFamily:
-        return TARGET.family_of(layer.packed)
+    def family(self, layer: GpuLayer, problem: Problem) -> CudaFamily:
+        return family_for(TARGET.family_of(layer.packed), layer.packed.shapes, problem)
 
-    def call(self, layer: GpuLayer, op: Op, shape: Any) -> Any:
-        return self.family(layer).call(op, layer.packed.facts, shape, self.device.machine)
+    def call(self, layer: GpuLayer, problem: Problem) -> Any:
+        return self.family(layer, problem).call(layer.packed.facts, problem, self.device.machine)
 
     def tuning_key(self, layer: GpuLayer, op: Op) -> str:
         facts = [layer.packed.facts.get(name) for name in ("folding", "is_packed")]
@@ -76,25 +86,27 @@ class CudaBackend(Backend[GpuLayer]):
         return f"{self.identity} {nvrtc.compiler_version()}{library} {op.name} {checksum(what.encode())[:32]}"
 
     def tolerance(self, layer: GpuLayer, op: Op) -> float:
-        return self.family(layer).tolerance(op, self.device.machine)
+        return TARGET.family_of(layer.packed).tolerance(op, self.device.machine)
 
     def error_bound(self, op: Op, k: int) -> float:
         return error_bound(op, k)
 
-    def candidates(self, layer: GpuLayer, op: Op, shape: Any) -> list[Choice]:
-        call = self.call(layer, op, shape)
+    def candidates(self, layer: GpuLayer, problem: Problem) -> list[Choice]:
+        call = self.call(layer, problem)
         gemm = call.gemm if isinstance(call, DenseCall) else None
-        return self.family(layer).candidates(call, len(cublaslt.algorithms(self.device, gemm)) if gemm else 0)
+        return self.family(layer, problem).candidates(call, len(cublaslt.algorithms(self.device, gemm)) if gemm else 0)
 
-    def launcher(self, layer: GpuLayer, op: Op, shape: Any, choice: Choice) -> CudaPlan:
-        family, call, resident = self.family(layer), self.call(layer, op, shape), layer.resident
-        steps = family.launches(op, layer.packed.facts, shape, self.device.machine, choice)
+    def launcher(self, layer: GpuLayer, problem: Problem, choice: Choice) -> CudaPlan:
+        family, call = self.family(layer, problem), self.call(layer, problem)
+        steps = family.launches(layer.packed.facts, problem, self.device.machine, choice)
         if isinstance(call, DenseCall):
-            constants = [*resident.pointers, *resident.scalars, *[op.w.name] * op.is_gemm]
-            check_once(self.device, steps, partial(dense_fault, self.device, call, constants, choice))
-        elif shape.n and shape.k:  # a sum of nothing would vouch for nothing
+            check_once(self.device, steps, partial(dense_fault, self.device, call, layer.packed.shapes, choice))
+        elif problem.n and problem.k:  # a sum of nothing would vouch for nothing
             check_once(self.device, steps, partial(strided_fault, self.device, call, choice))
-        return CudaPlan(self.device, op, resident, steps, family.by_value)
+        return CudaPlan(self.device, problem.op, layer.resident, steps, family.by_value)
+
+    def executable(self, plan: ExecutionPlan, layers: Sequence[GpuLayer], pinned: Mapping[int, Choice]) -> Stepwise:
+        return Stepwise(self, plan, layers, pinned)
 
 
 def open_backend(machine: str, gpu: int | None, op_name: str) -> CudaBackend:

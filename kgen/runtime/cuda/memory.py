@@ -11,7 +11,7 @@ from kgen.runtime.cuda.device import Device, open_device
 from kgen.runtime.cuda.libraries import library_of, stream_of
 from kgen.runtime.cuda.streams import LEGACY_STREAM
 from kgen.runtime.cuda.strided import copy_view
-from kgen.runtime.memory import check_distinct_elements, check_host_output, check_workspace
+from kgen.runtime.memory import check_workspace
 from kgen.runtime.tensors import Array, DeviceArray
 
 _VECTOR = 16  # bytes
@@ -50,16 +50,14 @@ def _overlap(a: DeviceArray, b: Any) -> bool:
 
 
 class DeviceMemory:
-    """Arrays keep the caller's shape: a plan reads only their addresses."""
-
     def __init__(self, device: Device, like: Any) -> None:
         self._device = device
         self._library = library_of(device, like)
         device.check_indices(self._library.stream)
 
-    def readable(self, name: str, array: Array, shape: tuple[int, ...]) -> Array:
+    def readable(self, name: str, array: Array, is_scalar: bool) -> Array:
         if isinstance(array, np.ndarray):
-            if not shape:
+            if is_scalar:
                 return array  # a launch takes it by value
             self._library.use_host(name)
             copy = self._scratch_like(array)
@@ -68,25 +66,26 @@ class DeviceMemory:
         self._admit(name, array)
         return array if array.strides is None and not array.pointer % array.dtype.itemsize else self._dense(array)
 
-    def writable(self, name: str, array: Array, shape: tuple[int, ...], inputs: Mapping[str, Any]) -> Array | None:
+    def writable(self, name: str, array: Array, inputs: Mapping[str, Any]) -> Array | None:
         if isinstance(array, np.ndarray):
-            check_host_output(name, array)
             self._library.use_host(name)
             return None
         self._admit(name, array)
         if array.strides is not None:
-            check_distinct_elements(name, array.shape, array.strides)
             return None
         for other in inputs.values():
             if _overlap(array, other):
                 return None
         return None if array.pointer % array.dtype.itemsize else array
 
+    def scratch(self, size: int) -> DeviceArray:
+        return self._library.scratch(size)
+
     def empty(self, shape: tuple[int, ...], dtype: np.dtype) -> DeviceArray:
         return self._library.empty(shape, dtype)
 
     def copy(self, source: Array, destination: Array) -> None:
-        dense = self.readable("the result", source, (source.size,))
+        dense = self.readable("the result", source, False)
         assert isinstance(dense, DeviceArray)
         view = DeviceArray(dense.pointer, dense.dtype, destination.shape, None, dense.device, dense.owner)
         if isinstance(destination, np.ndarray):
@@ -105,7 +104,7 @@ class DeviceMemory:
             if needed and not self._library.on_host:
                 raise TensorError("workspace is on the host; expected it on the GPU, with the other tensors")
             check_workspace(array.nbytes, needed, array.flags.c_contiguous and array.flags.writeable, None)
-            return None  # a call that copies its tensors to the GPU and back finds room there too
+            return None  # a call that copies its tensors to the GPU and back finds its workspace there too
         self._admit("workspace", array)
         overlapped = next((name for name, other in tensors.items() if _overlap(array, other)), None)
         check_workspace(array.nbytes, needed, array.strides is None and not array.read_only, overlapped)
@@ -131,8 +130,8 @@ class DeviceMemory:
         self._library.follow(name, array)
 
     def _scratch_like(self, array: Array) -> DeviceArray:
-        room = self._library.scratch(array.nbytes)
-        return DeviceArray(room.pointer, array.dtype, array.shape, None, room.device, room.owner)
+        scratch = self.scratch(array.nbytes)
+        return DeviceArray(scratch.pointer, array.dtype, array.shape, None, scratch.device, scratch.owner)
 
     def _dense(self, array: DeviceArray) -> DeviceArray:
         copy = self._scratch_like(array)

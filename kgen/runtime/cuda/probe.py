@@ -6,7 +6,8 @@ from functools import partial
 
 import numpy as np
 
-from kgen.emitters.cuda.families import DENSE
+from kgen.emitters.cuda.constants import pack_dense
+from kgen.emitters.cuda.families import DENSE, dense_call
 from kgen.emitters.cuda.render import kernel_source
 from kgen.emitters.target import Constants
 from kgen.ir.epilogue import epilogue
@@ -71,8 +72,8 @@ def dense_fault(device: Device, problem: DenseCall, constants: Collection[str], 
     given = set(constants) & set(arrays)
     if problem.folding.wide_bias and (bias := epilogue(op).bias):
         given -= {bias.name}
-    packed, facts = DENSE.pack(op, Constants(shape.n, shape.k, {name: arrays[name] for name in given}, blocks))
-    small = DENSE.call(op, facts | {"fit_f16": True}, shape, problem.machine)
+    packed, facts = pack_dense(op, Constants(shape.n, shape.k, {name: arrays[name] for name in given}, blocks))
+    small = dense_call(op, facts | {"fit_f16": True}, shape, problem.machine)
     if choice.kernel == "cublaslt":
         assert small.gemm
         if not cublaslt.algorithms(device, small.gemm):

@@ -1,53 +1,70 @@
 """Runs an op's definition in NumPy."""
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
 from kgen.emitters.target import Constants, PackedLayer
+from kgen.ir.axes import matrix_form
 from kgen.ir.op import Op
+from kgen.ir.plan import ExecutionPlan
 from kgen.ir.problem import Choice, MatrixShape, Problem
 from kgen.reference.cases import run_reference
 from kgen.reference.evaluate import Evaluation
 from kgen.runtime.backend import Backend, LoadedLayer
 from kgen.runtime.host_columns import GatheringPlan
 from kgen.runtime.memory import Launcher
+from kgen.runtime.stepwise import Stepwise
 
 
 class ReferenceBackend(Backend[LoadedLayer]):
     target = machine = "reference"
 
-    def pack(self, op: Op, constants: Constants) -> PackedLayer:
+    def takes_dense(self, op: Op, constants: Collection[str], strided: bool = False) -> bool:
+        return op.format is not None
+
+    def pack(self, op: Op, constants: Constants, strided: bool = False) -> PackedLayer:
+        if op.format:
+            constants = constants.as_matrices(matrix_form(op) or op)
         constants, columns = constants.in_whole_blocks(op)
         arrays = {name: array.copy() for name, array in constants.arrays.items()}
         arrays |= {f"{op.w.name}.{key}": array.copy() for key, array in constants.blocks.items()}
-        return PackedLayer(self.machine, "numpy", arrays | columns, {}, constants.shapes, False)
+        return PackedLayer(self.machine, "numpy", arrays | columns, {}, constants.shapes, op.format is not None)
 
-    def candidates(self, layer: LoadedLayer, op: Op, shape: MatrixShape | Problem) -> Sequence[Choice]:
+    def candidates(self, layer: LoadedLayer, problem: Problem) -> Sequence[Choice]:
         return [Choice("numpy")]
 
-    def launcher(self, layer: LoadedLayer, op: Op, shape: MatrixShape | Problem, choice: Choice) -> Launcher:
-        if (columns := layer.packed.columns) and isinstance(shape, MatrixShape):
-            return GatheringPlan(lambda whole: _ReferenceLauncher(op, layer.packed, whole), op, shape, columns)
-        return _ReferenceLauncher(op, layer.packed, shape)
+    def launcher(self, layer: LoadedLayer, problem: Problem, choice: Choice) -> Launcher:
+        def launcher_for(shape: MatrixShape | None) -> Launcher:
+            return _ReferenceLauncher(replace(problem, matrix=shape), layer.packed)
+
+        if (columns := layer.packed.columns) and problem.matrix:
+            return GatheringPlan(launcher_for, problem.op, problem.matrix, columns)
+        return launcher_for(problem.matrix)
+
+    def executable(self, plan: ExecutionPlan, layers: Sequence[LoadedLayer], pinned: Mapping[int, Choice]) -> Stepwise:
+        return Stepwise(self, plan, layers, pinned)
 
 
 @dataclass
 class _ReferenceLauncher:
-    op: Op
+    problem: Problem
     packed: PackedLayer
-    shape: MatrixShape | Problem
     workspace_bytes: int = 0
 
     def run(self, tensors: Mapping[str, Any], workspace: Any) -> None:
-        op, arrays = self.op, {**self.packed.arrays, **tensors}
-        if isinstance(self.shape, Problem):
-            Evaluation(self.shape, arrays).run()
+        op, arrays = self.problem.op, dict[str, Any](self.packed.arrays, **tensors)
+        form, shape = matrix_form(op), self.problem.matrix
+        if not (op.format and form and shape):
+            Evaluation(self.problem, arrays).run()
             return
-        if op.format:
-            arrays[op.w.name] = {part.key: arrays[f"{op.w.name}.{part.key}"] for part in op.format.parts}
-        for name, result in run_reference(op, arrays).items():
-            tensors[name][...] = result
+        sizes = dict(zip("MNK", shape, strict=True))
+        inputs = {s.name: arrays[s.name].reshape([sizes[axis] for axis in s.layout]) for s in form.input_slots}
+        inputs[op.w.name] = {
+            part.key: arrays[f"{op.w.name}.{part.key}"].reshape(shape.n, -1) for part in op.format.parts
+        }
+        for name, result in run_reference(form, inputs).items():
+            tensors[name][...] = result.reshape(tensors[name].shape)
 
 
 def open_backend(machine: str, gpu: int | None, op_name: str) -> ReferenceBackend:

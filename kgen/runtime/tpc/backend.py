@@ -1,6 +1,6 @@
 """The target "tpc:model"."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -8,12 +8,15 @@ import numpy as np
 
 from kgen.emitters.target import Constants, PackedLayer, packed_layer
 from kgen.emitters.tpc.schedule.routes import engine_dtype, routes, tensors
-from kgen.emitters.tpc.target import GAUDI
+from kgen.emitters.tpc.target import GAUDI, has_weights
 from kgen.errors import TargetError
+from kgen.ir.axes import matrix_form
 from kgen.ir.op import Op
-from kgen.ir.problem import Choice, MatrixShape
+from kgen.ir.plan import ExecutionPlan
+from kgen.ir.problem import Choice, Problem
 from kgen.runtime.backend import Backend, LoadedLayer
 from kgen.runtime.memory import Launcher
+from kgen.runtime.stepwise import Stepwise
 from kgen.runtime.tpc import libraries
 from kgen.runtime.tpc.device import TpcLayer
 from kgen.spec.dtypes import BF16
@@ -29,7 +32,10 @@ class _ModelLayer(LoadedLayer):
 class ModelBackend(Backend[_ModelLayer]):
     target = machine = "tpc:model"
 
-    def pack(self, op: Op, constants: Constants) -> PackedLayer:
+    def takes_dense(self, op: Op, constants: Collection[str], strided: bool = False) -> bool:
+        return True
+
+    def pack(self, op: Op, constants: Constants, strided: bool = False) -> PackedLayer:
         try:
             return packed_layer(self.machine, GAUDI, constants, GAUDI.pack(op, constants))
         except TargetError as reason:
@@ -38,18 +44,27 @@ class ModelBackend(Backend[_ModelLayer]):
     def load(self, op: Op, packed: PackedLayer) -> _ModelLayer:
         return _ModelLayer(op, packed, super().load(op, packed).bytes)
 
-    def candidates(self, layer: _ModelLayer, op: Op, shape: MatrixShape) -> Sequence[Choice]:
-        return [Choice(route.name) for route in sorted(routes(op), key=lambda route: shape.m > route.most_rows)]
+    def candidates(self, layer: _ModelLayer, problem: Problem) -> Sequence[Choice]:
+        ranked = sorted(routes(problem.op), key=lambda route: problem.m > route.most_rows)
+        return [Choice(route.name) for route in ranked]
 
     def tolerance(self, layer: _ModelLayer, op: Op) -> float:
         """For bf16 activations, the matrix engine is given the weights rounded to bf16."""
         return _BF16_ROUNDING if op.is_gemm and op.format and engine_dtype(op) == BF16 else 0.0
 
-    def launcher(self, layer: _ModelLayer, op: Op, shape: MatrixShape, choice: Choice) -> Launcher:
-        k = layer.packed.facts["k"]
+    def executable(self, plan: ExecutionPlan, layers: Sequence[_ModelLayer], pinned: Mapping[int, Choice]) -> Stepwise:
+        return Stepwise(self, plan, layers, pinned)
+
+    def launcher(self, layer: _ModelLayer, problem: Problem, choice: Choice) -> Launcher:
+        op, shape, k = matrix_form(problem.op), problem.matrix, layer.packed.facts["k"]
+        if op is None or shape is None:
+            raise TargetError(f"{problem.op.name} cannot run on Gaudi2, whose kernels take only contiguous matrices")
         if (on_card := layer.on_card.get((op, shape.n))) is None:
-            on_card = TpcLayer(libraries.op_library(op), shape.n, k, layer.packed.arrays)
-            if op.yaml_kind != "elementwise":  # whose N may change from call to call, and which has little to upload
+            vectors = (slot.name for slot in op.input_slots if slot.layout == ("N",))
+            arrays = dict(layer.packed.arrays)  # one value may stand for a vector whose length only a call gives
+            arrays |= {name: np.resize(arrays[name], shape.n) for name in vectors if name in arrays}
+            on_card = TpcLayer(libraries.op_library(op), shape.n, k, arrays)
+            if has_weights(op):  # any other's N may change from call to call, and it has little to upload
                 layer.on_card[op, shape.n] = on_card
         zeros = {}
         if op.is_gemm and not shape.k:

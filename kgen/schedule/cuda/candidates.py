@@ -13,7 +13,7 @@ from kgen.schedule.cuda.cost import microseconds
 from kgen.schedule.cuda.format_tiles import SLAB_SHAPES, SLAB_SPLITS, STREAM_K_SPLITS, WGMMA_SLAB_SHAPES, WgmmaSlabTiles
 from kgen.schedule.cuda.launches import CudaKernel, ceil_div
 from kgen.schedule.cuda.machine import usual_machine
-from kgen.schedule.cuda.problem import DenseCall, check_supported
+from kgen.schedule.cuda.problem import DenseCall
 from kgen.schedule.cuda.steps import steps_for
 from kgen.schedule.cuda.stream_k import stream_k
 from kgen.schedule.cuda.tiles import K_BYTES, MMA_SHAPES, WGMMA_SHAPES
@@ -132,7 +132,6 @@ def _dense_choices(problem: DenseCall, kernel: str, shapes: tuple[tuple[int, int
 def usual_kernels(op: Op, arch: str) -> list[CudaKernel]:
     """The kernels that a layer of 4096 by 4096 runs: on one row, and for plain weights on many too."""
     machine = usual_machine(arch)
-    check_supported(op, machine)
     if BF16 in op.x.choices:
         op = op.with_x_dtype(BF16)
     block = op.format.weights if op.format else 1

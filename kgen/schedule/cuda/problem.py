@@ -3,7 +3,6 @@
 from dataclasses import dataclass, replace
 from functools import cached_property
 
-from kgen.errors import TargetError
 from kgen.formats.normal import normal_form
 from kgen.ir.epilogue import ACC
 from kgen.ir.op import Op
@@ -24,11 +23,6 @@ _DECODES_FIRST_FROM = 33  # rows. Under this, writing all weights out costs more
 def weight_layout(op: Op) -> SlabLayout:
     assert op.w.format
     return slab_layout(normal_form(op.w.format), op.x.compute_block)
-
-
-def check_supported(op: Op, machine: GpuMachine) -> None:
-    if machine.capability < 89 and op.is_gemm and op.x.dtype.is_fp8:
-        raise TargetError(f"{op.name} multiplies FP8, which {machine.arch} cannot do. It needs sm_89 or later")
 
 
 @dataclass(frozen=True)

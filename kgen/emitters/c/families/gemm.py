@@ -20,6 +20,7 @@ from kgen.emitters.c.records import ColumnOrder
 from kgen.emitters.source import Source
 from kgen.emitters.target import Constants, PackedLayer, Packing
 from kgen.errors import TensorError
+from kgen.ir.axes import matrix_form
 from kgen.ir.epilogue import epilogue
 from kgen.ir.op import Op, Slot
 from kgen.ir.problem import MatrixShape
@@ -36,10 +37,10 @@ class GemmFamily:
     is_dense = True
 
     def supports(self, op: Op, constants: Collection[str], machine: str) -> bool:
-        return op.yaml_kind == "matmul"
+        return op.is_gemm and op.w.name in constants and matrix_form(op) is not None
 
     def sources(self, op: Op, machine: str, complete: bool) -> list[Source]:
-        isa, sources = ISAS[machine], [runtime_source()]
+        op, isa, sources = matrix_form(op) or op, ISAS[machine], [runtime_source()]
         sources += packer_kernels(op, isa).variants[0]().values() if op.format else ()
         sets = [gemm_kernels(op, isa, next(foldings(op, isa)))]
         for typed in map(op.with_x_dtype, op.x.choices or [op.x.dtype]) if complete else ():
@@ -63,7 +64,7 @@ class GemmFamily:
 
     def kernels(self, op: Op, packed: PackedLayer) -> LayerKernels:
         folding = Folding(*packed.facts["folding"]) if "folding" in packed.facts else None
-        return gemm_kernels(op, isa_of(packed), folding, sorted_columns(packed))
+        return gemm_kernels(matrix_form(op) or op, isa_of(packed), folding, sorted_columns(packed))
 
 
 @lru_cache(maxsize=1024)

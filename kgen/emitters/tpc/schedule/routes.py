@@ -50,7 +50,7 @@ class Route:
 @lru_cache(maxsize=1024)
 def routes(op: Op) -> tuple[Route, ...]:
     """For one type of x. Raises TargetError, with the reason, if Gaudi2 has no kernel for the op."""
-    if not (op.yaml_kind and (form := matrix_form(op))):
+    if not (form := matrix_form(op)):
         raise TargetError(f"kgen has no Gaudi kernel for this {op.kind}: it runs only ops of dense matrices")
     op = form
     if unknown := sorted({tensor.dtype.name for tensor in (*op.inputs, op.output)} - _DTYPES):

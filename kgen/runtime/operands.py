@@ -1,0 +1,83 @@
+"""A call's tensors as kernels take them. Only what they cannot reach where it lies is copied."""
+
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from kgen.errors import TensorError
+from kgen.ir.binding import summed_last
+from kgen.ir.problem import Strided
+from kgen.runtime import checks
+from kgen.runtime.memory import Memory, check_distinct_elements
+from kgen.runtime.signature import Output, Signature
+from kgen.runtime.tensors import Array, DeviceArray, adopt, is_lazy
+from kgen.runtime.views import is_dense, spanned, spread, transposed
+
+
+def readable_inputs(memory: Memory, signature: Signature, arrays: Mapping[str, Any]) -> dict[str, Any]:
+    pattern, inputs = signature.pattern, {}
+    for slot, is_converted, order, place, spread_over in pattern.inputs:
+        array = arrays[slot.name]
+        if is_converted:
+            array = checks.fit_values(signature.op, slot, array)
+        if spread_over:
+            array = spread(array, tuple(pattern.value(size, signature.sizes) for size in spread_over))
+        elif order:
+            array = transposed(array, order)
+        elif place and (found := spanned(array)):
+            array = found[0]
+        inputs[slot.name] = memory.readable(slot.name, array, not slot.layout)
+    return inputs
+
+
+class PlacedOutputs(NamedTuple):
+    arrays: dict[str, Any]  # that kernels write, by slot
+    results: list[Array]  # the same, in the caller's shapes
+    strided: dict[str, Strided]  # the places of those that are not dense
+    copies: list[tuple[Array, Array]]  # that must follow the run
+
+
+def placed_outputs(memory: Memory, signature: Signature, inputs: Mapping[str, Any], out: Any) -> PlacedOutputs:
+    placed = PlacedOutputs({}, [], {}, [])
+    given = [None] * len(signature.outputs) if out is None else _checked(signature.outputs, out)
+    for (slot, shape, caller_shape), array in zip(signature.outputs, given, strict=True):
+        written = None
+        if array is not None:
+            is_reachable = signature.pattern.writes_strided and shape == caller_shape and not is_dense(array)
+            found = spanned(array) if is_reachable else None
+            if found and summed_last(signature.op, slot, found[1]):
+                found = None
+            written = memory.writable("out", found[0] if found else array, {**inputs, **placed.arrays})
+            if found and written is not None:
+                placed.strided[slot.name] = found[1]
+        if written is None:
+            fresh = memory.empty(caller_shape, slot.dtype.numpy)
+            written = memory.readable(slot.name, fresh, False)
+            placed.copies.extend([] if array is None else [(fresh, array)])
+            array = fresh
+        assert array is not None
+        placed.arrays[slot.name] = written
+        placed.results.append(array)
+    return placed
+
+
+def _checked(outputs: list[Output], out: Any) -> list[Array | None]:
+    given = out if type(out) is tuple else (out,)
+    if len(given) != len(outputs):
+        raise TensorError(f"out must be ({', '.join(output.slot.name for output in outputs)})")
+    arrays: list[Array | None] = []
+    for (slot, _, caller_shape), value in zip(outputs, given, strict=True):
+        if isinstance(value, list | np.generic | float | int):
+            raise TensorError(f"out is a {type(value).__name__}; expected an array")
+        if is_lazy(value):
+            raise TensorError("out is a lazily negated or conjugated view, which a kernel cannot write")
+        array = adopt("out", value)
+        if array.dtype != slot.dtype.numpy or array.shape != caller_shape:
+            raise TensorError(f"out is {checks.described(array)}; {slot.name} is {slot.dtype}{list(caller_shape)}")
+        if array.read_only if type(array) is DeviceArray else not array.flags.writeable:  # type: ignore[union-attr]
+            raise TensorError("out is read-only")
+        if array.strides and not is_dense(array):
+            check_distinct_elements("out", array.shape, array.strides)
+        arrays.append(array)
+    return arrays
