@@ -19,9 +19,9 @@ class Source:
 
 @cache
 def templates(package: str) -> jinja2.Environment:
-    """The templates in `package`/templates."""
+    """The templates in `package`/templates, and those that all targets share."""
     return jinja2.Environment(
-        loader=jinja2.PackageLoader(package),
+        loader=jinja2.ChoiceLoader([jinja2.PackageLoader(package), jinja2.PackageLoader("kgen.emitters")]),
         undefined=jinja2.StrictUndefined,
         trim_blocks=True,
         lstrip_blocks=True,

@@ -36,6 +36,11 @@ class Term:
     constant: float
     factors: tuple[Factor, ...]
 
+    @property
+    def constant_for_halves(self) -> float:
+        """For kernels, which read half of each ue8m0, since the largest is no float."""
+        return float(self.constant * 2 ** sum(factor.float_type == "ue8m0" for factor in self.factors))
+
 
 @dataclass(frozen=True)
 class NormalForm:

@@ -7,8 +7,10 @@ from gpu_bench import ARCHS, Case, on
 from op_specs import matmul
 from random_formats import draw_format
 
+from kgen.formats.definition import dequantize, random_blocks
 from kgen.formats.normal import normal_form
 from kgen.ops.library import load_op, op_for_format, op_names
+from kgen.ops.reader import make_op
 from kgen.packing.slabs import slab_layout
 from kgen.runtime import dispatch, prepare
 from kgen.runtime.cuda.timing import to_device, to_host
@@ -38,6 +40,36 @@ def test_random_format(seed, tmp_path):
     k = whole_blocks(linear, 300 + 17 * seed)
     Case(op_for_format("dequantize_{format}", fmt), (1, 19, k), seed=seed).check()
     Case(linear, (40 if seed % 6 == 4 else 1 + seed % 11, 19 + seed, k), TYPES[seed % 3], seed=seed).check_each_kernel()
+
+
+def gathered(fmt, dtype):
+    """Rows of a table are decoded as they are stored, with no packing."""
+    inputs = {"w": {"format": fmt, "layout": ["V", "D"]}, "ids": {"dtype": "i32", "layout": ["T"], "indexes": "V"}}
+    op = make_op(
+        {"op": "rows", "kind": "map", "inputs": inputs, "output": {"y": {"dtype": dtype, "layout": ["T", "D"]}}}
+    )
+    blocks = random_blocks(op.format, 9, whole_blocks(op, 300), np.random.default_rng(0))
+    ids = np.int32([8, 0, 3, 3] * 20)
+    y = dispatch(prepare(op, {"w": blocks}, target="cuda"), {"ids": ids})
+    with np.errstate(over="ignore"):
+        np.testing.assert_array_equal(y, dequantize(op.format, blocks)[ids].astype(y.dtype))
+
+
+@pytest.mark.parametrize(("name", "dtype"), [("q4_k", "f32"), ("mxfp4", "bf16"), ("tq1_0", "f16"), ("gptq", "f32")])
+def test_stored_blocks_of_a_shipped_format(name, dtype):
+    gathered(name, dtype)
+
+
+@pytest.mark.parametrize("seed", [on("sm_80", 3), on("sm_120", 4)])
+def test_stored_blocks_of_a_random_format(seed, tmp_path):
+    gathered(str(draw_format(seed, tmp_path)), "f32")
+
+
+def test_a_stored_code_may_be_nan(tmp_path):
+    (path := tmp_path / "nans.yaml").write_text(
+        "format: nans\nweights: 4\nlayout: [d: bf16, q: 'e4m3[4]']\nvalue: d * q"
+    )
+    gathered(str(path), "f32")
 
 
 @pytest.mark.parametrize("name", ["q4_0", "q8_0", "q4_k", "q6_k", "mxfp4", "int4_g128"])

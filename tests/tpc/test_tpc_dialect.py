@@ -95,8 +95,8 @@ def test_local_memory(sources):
                 scalars += count
             else:
                 vectors += count * VECTORS[kind]
-        room = 16 if "_reduce_" in text else 80  # KiB, as a reduction uses the lookup table's memory
-        assert (vectors + 40) * 256 <= room * 1024 and scalars * 4 <= 1024, name
+        budget = 16 if "_reduce_" in text else 80  # KiB, as a reduction uses the lookup table's memory
+        assert (vectors + 40) * 256 <= budget * 1024 and scalars * 4 <= 1024, name
 
 
 def test_it_is_c99_with_no_warnings(sources, tmp_path):

@@ -8,7 +8,7 @@ from kgen.emitters.c.isa import Isa
 from kgen.emitters.c.method import Floats
 from kgen.emitters.c.packing.formats import Fragment, PanelLayout, Slice, word_size
 from kgen.emitters.c.strategy import Strategy, varying
-from kgen.emitters.c.unit import literal, table
+from kgen.emitters.literals import float_table, literal, table
 from kgen.formats.form import Factor, Term
 
 _LOADS = {1: "widen8", 2: "widen16", 4: "load"}
@@ -29,11 +29,6 @@ class CDecoder:
 
 def shifted(expression: str, left: int) -> str:
     return f"{expression} << {left}" if left > 0 else f"{expression} >> {-left}" if left else expression
-
-
-def float_table(name: str, values: Sequence[float]) -> str:
-    """Repeated to the length that `look_up_floats` reads."""
-    return table("float", name, map(literal, list(values) * max(1, 16 // len(values))))
 
 
 def far_offset(layout: PanelLayout, factor: Factor, depth: str) -> str:
@@ -124,7 +119,7 @@ class _Factors:
         return self._define("vf", factor, column, expression)
 
     def term(self, term: Term, column: int) -> str:
-        constant = term.constant * 2 ** sum(factor.float_type == "ue8m0" for factor in term.factors)
+        constant = term.constant_for_halves
         parts = [self.value(factor, column) for factor in term.factors]
         return " * ".join(parts if parts and constant == 1 else [f"splat({literal(constant)})", *parts])
 

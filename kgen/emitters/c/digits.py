@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from kgen.emitters.c.isa import Isa
 from kgen.emitters.c.packing.formats import Digits
-from kgen.emitters.c.unit import table
+from kgen.emitters.literals import table
 
 _TABLE_BYTES = 16  # that `look_up_bytes` reads
 

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterable
 
-from kgen.emitters.c.unit import literal
+from kgen.emitters.literals import literal
 from kgen.ir.printer import Dialect
 from kgen.ir.program import Program
 from kgen.ir.quantize import expanded

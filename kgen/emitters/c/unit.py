@@ -2,11 +2,9 @@
 
 import re
 import textwrap
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from functools import cache
 from typing import Any
-
-import numpy as np
 
 from kgen.emitters.c import planner_records, records, vectors
 from kgen.emitters.c.isa import Isa
@@ -69,20 +67,3 @@ def _declarations() -> dict[str, str]:
     texts = [*render("arguments").strip().split("\n\n"), *map(records.declaration, shared)]
     declared = re.compile(r"^} (\w+);|^enum { (.*) };", re.MULTILINE)
     return {name: text for text in texts for name in "".join(declared.findall(text)[0]).split(", ")}
-
-
-def literal(value: float) -> str:
-    """The float32 nearest to a number, in C."""
-    if np.isnan(value):
-        return '__builtin_nanf("")'
-    if np.isinf(value):
-        return "-" * (value < 0) + "__builtin_inff()"
-    return f"{float(np.float32(value))!r}f"
-
-
-def table(kind: str, name: str, entries: Iterable[object]) -> str:
-    """A constant array."""
-    items = list(map(str, entries))
-    width = max(1, 112 // (max(map(len, items)) + 2))
-    rows = (", ".join(items[start : start + width]) for start in range(0, len(items), width))
-    return f"static const {kind} {name}[{len(items)}] = {{\n    " + ",\n    ".join(rows) + "\n};"

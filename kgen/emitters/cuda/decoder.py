@@ -116,7 +116,7 @@ def _piece_lines(layout: SlabLayout, scale: Term, real: str) -> list[str]:
         return _variable(factor, piece * counts[factor] // layout.pieces, half)
 
     def product(term: Term, piece: int, half: int) -> str:
-        constant = _constant(term)
+        constant = term.constant_for_halves
         first = [repr(constant)] if real == "double" else [c_float(constant)] if constant != 1 else []
         return " * ".join([*first, *(value(factor, piece, half) for factor in term.factors)]) or "1.0f"
 
@@ -132,10 +132,6 @@ def _piece_lines(layout: SlabLayout, scale: Term, real: str) -> list[str]:
     return lines
 
 
-def _constant(term: Term) -> float:
-    return float(term.constant) * 2 ** sum(factor.float_type == "ue8m0" for factor in term.factors)
-
-
 def _range_of(values: tuple[float, ...]) -> _Range:
     ratios = [abs(value).as_integer_ratio() for value in values if value] or [(1, 1)]
     return _Range(
@@ -147,7 +143,7 @@ def _range_of(values: tuple[float, ...]) -> _Range:
 
 def _is_exact_in_float32(term: Term) -> bool:
     """Whether every partial product is, from the constant on."""
-    ranges = [_range_of((_constant(term),))]
+    ranges = [_range_of((term.constant_for_halves,))]
     for factor in term.factors:
         if factor.float_type:
             ranges.append(_FLOAT_RANGES[factor.float_type])

@@ -8,6 +8,7 @@ import numpy as np
 
 from kgen.emitters.cuda.constants import pack_dense, pack_strided
 from kgen.emitters.cuda.render import kernel_source
+from kgen.emitters.cuda.unpack import UnpackCall, unpack_steps
 from kgen.emitters.source import Source
 from kgen.emitters.target import Constants, Facts, Family, Packing
 from kgen.ir.axes import matrix_form
@@ -127,7 +128,39 @@ class StridedFamily:
         return nest_tolerance(op, machine)
 
 
-DENSE, STRIDED = DenseFamily(), StridedFamily()
+class UnpackFamily:
+    """Decodes blocks that were not packed: those of a call, of a batch, or the rows that a gather took."""
+
+    name = "unpack"
+    is_dense = True
+
+    def supports(self, op: Op, constants: Collection[str], machine: str) -> bool:
+        return op.is_decode
+
+    def sources(self, op: Op, machine: str, complete: bool) -> list[Source]:
+        return list(map(kernel_source, unpack_steps(UnpackCall(op, 0, 0, machine)).kernels))
+
+    def pack(self, op: Op, constants: Constants) -> Packing:
+        return dict(constants.arrays), {}
+
+    def call(self, facts: Facts, problem: Problem, machine: GpuMachine) -> UnpackCall:
+        assert problem.matrix is not None
+        return UnpackCall(problem.op, problem.matrix.n, problem.matrix.k, machine.arch)
+
+    def candidates(self, call: UnpackCall, algorithms: int = 0) -> list[Choice]:
+        return [Choice("unpack")]
+
+    def launches(self, facts: Facts, problem: Problem, machine: GpuMachine, choice: Choice) -> LaunchSequence:
+        return unpack_steps(self.call(facts, problem, machine))
+
+    def by_value(self, scalar: np.ndarray) -> float:
+        raise AssertionError("a decode reads no scalar")
+
+    def tolerance(self, op: Op, machine: GpuMachine) -> float:
+        return 0.0
+
+
+DENSE, STRIDED, UNPACK = DenseFamily(), StridedFamily(), UnpackFamily()
 
 
 def family_for(packer: CudaFamily, shapes: Mapping[str, Dims], problem: Problem) -> CudaFamily:

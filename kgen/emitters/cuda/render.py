@@ -12,6 +12,7 @@ from kgen.emitters.cuda.fragments import fragment_code
 from kgen.emitters.cuda.literals import c_float, ptx_type
 from kgen.emitters.cuda.nests import nest_code
 from kgen.emitters.cuda.small_floats import small_float
+from kgen.emitters.cuda.unpack import UnpackTiles
 from kgen.emitters.source import Source, templates
 from kgen.ir.op import Op
 from kgen.ir.reductions import PARTIAL_SUMS
@@ -58,6 +59,8 @@ def kernel_source(kernel: CudaKernel) -> Source:
         context["d"] = decoder_code(tiles.layout, exact=False, level_unit=fragments.unit)
     elif isinstance(tiles, format_tiles.DecodeTiles):
         context["d"] = decoder_code(tiles.layout, tiles.exact)
+    elif isinstance(tiles, UnpackTiles):
+        context["decoder"] = tiles.decoder
     if isinstance(tiles, format_tiles.FormatTiles | format_tiles.DecodeTiles):
         heading += _layout_lines(tiles.layout)
     text = _environment().get_template(f"{kernel.skeleton}.cu.j2").render(context, heading=heading)
@@ -80,6 +83,8 @@ def _name(kernel: CudaKernel) -> str:
             words += [f"{tiles.tile_m}x{tiles.tile_n}", f"{tiles.warps}warps"]
         case format_tiles.DecodeTiles():
             words += [f"{tiles.layout.form.bits}bit", "to", tiles.dtype]
+        case UnpackTiles():
+            words += [tiles.format.name, "to", tiles.dtype]
         case format_tiles.SplitTiles():
             words += [tiles.x_type, *(["a8"] if tiles.block else [])]
     return "_".join(map(str, words))

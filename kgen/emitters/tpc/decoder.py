@@ -1,4 +1,4 @@
-"""Spells the decoding of a packing in TPC-C: factors from their stream, levels from codes, and weights from both."""
+"""Renders the decoding of a packing in TPC-C: factors from their stream, levels from codes, and weights from both."""
 
 import math
 from collections import defaultdict
@@ -6,7 +6,7 @@ from functools import reduce
 
 import numpy as np
 
-from kgen.emitters.tpc.packing import LEVELS, SLAB, TpcPacking
+from kgen.emitters.tpc.packing import CHUNK, LEVELS, TpcPacking
 from kgen.emitters.tpc.program import literal
 from kgen.emitters.tpc.schedule.arithmetic import arithmetic
 from kgen.formats.form import Factor, Term
@@ -23,8 +23,8 @@ class TpcDecoder:
         self.arithmetic = arithmetic(self.form)
         self.terms = list(self.arithmetic.terms)
         self.bits, self.group, self.first_code = self.form.bits, self.form.group, packing.fixed_vectors
-        self.granule = math.gcd(self.group, SLAB)  # a group starts in a slab only at a multiple of this
-        self.tail = math.gcd(self.form.weights, SLAB)  # and K ends likewise
+        self.granule = math.gcd(self.group, CHUNK)  # a group starts in a chunk only at a multiple of this
+        self.tail = math.gcd(self.form.weights, CHUNK)  # and K ends likewise
         self.factor_fields = [name for factor in self.form.factors for name in _fields(factor)]
         self._level_vectors = packing.table_vectors(LEVELS) if LEVELS in packing.tables else range(0)
         self.tables = [f"table{part}" for part in range(len(self._level_vectors))]
@@ -34,17 +34,17 @@ class TpcDecoder:
         """The most groups that an aligned run of 16 weights meets."""
         return (self.group - math.gcd(self.group, _RUN) + _RUN - 1) // self.group + 1 if self.group else 1
 
-    def quad(self, codes: str, quad: int) -> str:
-        """Four codes in each word's bytes, from a slab whose vectors' names start with `codes`."""
-        pieces = []
+    def k_group(self, codes: str, k_group: int) -> str:
+        """Four codes in each word's bytes, from a chunk whose vectors' names start with `codes`."""
+        terms = []
         for plane in self.packing.planes:
-            vector, position = divmod(quad * plane.bits, 8)
-            piece, down = f"{codes}{plane.first + vector}", position - plane.shift
+            vector, position = divmod(k_group * plane.bits, 8)
+            term, down = f"{codes}{plane.first + vector}", position - plane.shift
             if down:
-                piece = f"({piece} {'>>' if down > 0 else '<<'} {abs(down)})"
+                term = f"({term} {'>>' if down > 0 else '<<'} {abs(down)})"
             mask = ((1 << plane.bits) - 1 << plane.shift) * _EACH_BYTE
-            pieces.append(piece if plane.bits == 8 else f"{piece} & {mask:#010x}u")
-        return pieces[0] if len(pieces) == 1 else " | ".join(f"({piece})" for piece in pieces)
+            terms.append(term if plane.bits == 8 else f"{term} & {mask:#010x}u")
+        return terms[0] if len(terms) == 1 else " | ".join(f"({term})" for term in terms)
 
     @property
     def reloads(self) -> list[tuple[str, list[str]]]:
@@ -122,8 +122,8 @@ class TpcDecoder:
 
     def _float_level(self, byte: int) -> list[str]:
         level, code = f"level.v{byte + 1}", f"codes >> {8 * byte}" if byte else "codes"
-        if self.packing.spelled:
-            return [f"{level} = from_{self.packing.spelled}({code});"]
+        if self.packing.code_type:
+            return [f"{level} = from_{self.packing.code_type}({code});"]
         lines = [f"{level} = shuffled(g.table0, word_control(({code}) & 15u), 0.0f);"]
         for part, table in list(enumerate(self.tables))[1:]:
             lines.append(f"{level} = entry(g.{table}, {part}u, ({code}) & 255u, {level});")

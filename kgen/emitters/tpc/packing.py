@@ -2,14 +2,14 @@
 
     panel = fixed vectors | code vectors, a step of K at a time | factor stream
 
-A vector is seen as 64 words. A *slab* holds 32 codes for each word, as planes of 8, 4, 2 and 1 bits in `bits`
+A vector is seen as 64 words. A *chunk* holds 32 codes for each word, as planes of 8, 4, 2 and 1 bits in `bits`
 vectors. One shift and mask a plane brings four codes of each word into its four bytes, and the card's interleaved
 widening then makes four float vectors of them.
 
-| order    | channels | the words of a slab | its 32 codes   | for                              |
+| order    | channels | the words of a chunk | its 32 codes   | for                              |
 | channels | 64       | channels            | a run of K     | matmuls                          |
 | depth    | 64       | a run of K          | channels       | dequantizing to [N, K]           |
-| integer  | 256      | no slabs: one vector for each k      | integer matmuls                  |
+| integer  | 256      | no chunks: one vector for each k      | integer matmuls                  |
 
 Word i of the factor stream belongs to channel i, and holds its factors end to end with no padding: first those of the
 whole row, then block by block. The fixed vectors are lookup tables, or an integer matmul's per-channel terms.
@@ -34,7 +34,7 @@ from kgen.spec.format_columns import GROUPS, is_act_order
 
 VECTOR_BYTES = 256
 WORDS = 64  # in a vector
-SLAB = 32  # codes for each word
+CHUNK = 32  # codes for each word
 TABLE_BYTES = 64  # a shuffle reaches no further, so a table's vector holds the same 64 bytes four times
 LEVELS = ""  # the key of the levels' table, which is no factor's name
 
@@ -48,14 +48,14 @@ _WEIGHTS_AT_ONCE = 1 << 22
 class TpcPlane:
     bits: int
     shift: int  # of these bits in the code
-    first: int  # of its `bits` vectors in a slab
+    first: int  # of its `bits` vectors in a chunk
 
 
 @dataclass(frozen=True)
 class TpcPacking:
     order: Literal["channels", "depth", "integer"]
     form: NormalForm
-    spelled: DType | None = None  # the FP8 type of codes that are numbers themselves
+    code_type: DType | None = None  # the FP8 type of codes that are numbers themselves
 
     @property
     def channels(self) -> int:
@@ -64,7 +64,7 @@ class TpcPacking:
     @property
     def step(self) -> int:
         """How much of K the codes are padded to."""
-        return {"channels": SLAB, "depth": WORDS, "integer": 1}[self.order]
+        return {"channels": CHUNK, "depth": WORDS, "integer": 1}[self.order]
 
     @property
     def step_vectors(self) -> int:
@@ -79,7 +79,7 @@ class TpcPacking:
     def tables(self) -> dict[str, np.ndarray]:
         """The vectors of each lookup table."""
         entries = {factor.name: np.array(factor.table, "<f4") for factor in self.form.factors if factor.table}
-        if self.form.kind != "affine" and not self.spelled:
+        if self.form.kind != "affine" and not self.code_type:
             entries[LEVELS] = np.array(self.form.levels, "i1" if self.form.kind == "int8_table" else "<f4")
         rows = {name: _padded(table.view(np.uint8), TABLE_BYTES) for name, table in entries.items()}
         return {name: np.tile(row.reshape(-1, TABLE_BYTES), VECTOR_BYTES // TABLE_BYTES) for name, row in rows.items()}
@@ -123,7 +123,7 @@ class TpcPacking:
         ]
         lowest = [float(level) for level in form.levels[:1]]
         return zlib.crc32(
-            repr((self.order, str(self.spelled), form.weights, form.bits, form.kind, lowest, terms)).encode()
+            repr((self.order, str(self.code_type), form.weights, form.bits, form.kind, lowest, terms)).encode()
         )
 
 
@@ -149,16 +149,16 @@ def pack(op: Op, arrays: Mapping[str, np.ndarray], blocks: Mapping[str, np.ndarr
             f"act-order ({op.format.group_index})" if is_act_order(op.format, blocks[GROUPS]) else "a short last block"
         )
         raise TargetError(f"{op.name} cannot run on Gaudi2 with these weights: kgen has no Gaudi kernel for {what}")
-    pieces = [_HEADER.pack(_MAGIC, VERSION, packing.identity, n, k)]
+    sections = [_HEADER.pack(_MAGIC, VERSION, packing.identity, n, k)]
     if packing.order == "integer":
-        return pieces[0] + _integer_panels(op, arrays).tobytes()
+        return sections[0] + _integer_panels(op, arrays).tobytes()
     for rows in _panel_runs(n, k):
         if op.format:
             weights = unpack(op.format, dict(blocks), rows)
         else:
             weights = Unpacked(arrays[op.w.name][rows].view(np.uint8), {})
-        pieces.append(_panels(packing, weights).tobytes())
-    return b"".join(pieces)
+        sections.append(_panels(packing, weights).tobytes())
+    return b"".join(sections)
 
 
 def _panel_runs(n: int, k: int) -> Iterator[slice]:
@@ -175,11 +175,11 @@ def _panels(packing: TpcPacking, weights: Unpacked) -> np.ndarray:
     codes = _padded(weights.codes, WORDS, packing.step)
     count = len(codes) // WORDS
     if packing.order == "channels":
-        slabs = codes.reshape(count, WORDS, -1, SLAB).transpose(0, 2, 1, 3)
+        chunks = codes.reshape(count, WORDS, -1, CHUNK).transpose(0, 2, 1, 3)
     else:
-        slabs = codes.reshape(count, WORDS // SLAB, SLAB, -1, WORDS).transpose(0, 3, 1, 4, 2)
-    slabs = slabs.reshape(count, -1, WORDS, SLAB)
-    planes = np.concatenate([_plane(slabs, plane) for plane in packing.planes], axis=2)
+        chunks = codes.reshape(count, WORDS // CHUNK, CHUNK, -1, WORDS).transpose(0, 3, 1, 4, 2)
+    chunks = chunks.reshape(count, -1, WORDS, CHUNK)
+    planes = np.concatenate([_plane(chunks, plane) for plane in packing.planes], axis=2)
     parts = [np.broadcast_to(table, (count, *table.shape)) for table in packing.tables.values()]
     parts.append(planes.reshape(count, -1, VECTOR_BYTES))
     if packing.form.factors:
@@ -188,9 +188,9 @@ def _panels(packing: TpcPacking, weights: Unpacked) -> np.ndarray:
     return np.concatenate(parts, axis=1)
 
 
-def _plane(slabs: np.ndarray, plane: TpcPlane) -> np.ndarray:
-    """[panels, slabs, vectors, words, bytes]. Quad q of a word's codes is field q % (8 / bits) of its vector."""
-    fields = (slabs >> plane.shift & (1 << plane.bits) - 1).reshape(*slabs.shape[:3], plane.bits, -1, 4)
+def _plane(chunks: np.ndarray, plane: TpcPlane) -> np.ndarray:
+    """[panels, chunks, vectors, words, bytes]. K group q of a word's codes is field q % (8 / bits) of its vector."""
+    fields = (chunks >> plane.shift & (1 << plane.bits) - 1).reshape(*chunks.shape[:3], plane.bits, -1, 4)
     merged = fields[..., 0, :].copy()
     for field in range(1, 8 // plane.bits):
         merged |= fields[..., field, :] << field * plane.bits

@@ -6,10 +6,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from kgen.emitters.c.unit import literal
 from kgen.emitters.cuda.families import family_for
 from kgen.emitters.cuda.render import kernel_source
 from kgen.emitters.cuda.target import TARGET
+from kgen.emitters.literals import literal
 from kgen.graph.cuda_runner import bytes_of, misaligned
 from kgen.graph.execution import BufferSlice, ExecutionPlan, PlannedCall
 from kgen.graph.headers.interface import HeaderInterface, described

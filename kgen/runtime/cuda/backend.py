@@ -8,6 +8,7 @@ from typing import Any
 import kgen.emitters.cuda
 from kgen.emitters.cuda.families import CudaFamily, family_for
 from kgen.emitters.cuda.target import TARGET
+from kgen.emitters.cuda.unpack import UnpackCall
 from kgen.emitters.target import Constants, PackedLayer, packed_layer
 from kgen.ir.op import Op
 from kgen.ir.plan import ExecutionPlan
@@ -19,7 +20,7 @@ from kgen.runtime.cuda.device import open_device
 from kgen.runtime.cuda.libraries import library_of
 from kgen.runtime.cuda.memory import DeviceMemory
 from kgen.runtime.cuda.plan import CudaPlan
-from kgen.runtime.cuda.probe import check_once, dense_fault
+from kgen.runtime.cuda.probe import check_once, dense_fault, unpack_fault
 from kgen.runtime.cuda.resident import Resident
 from kgen.runtime.cuda.strided_probe import strided_fault
 from kgen.runtime.stepwise import Stepwise
@@ -101,6 +102,8 @@ class CudaBackend(Backend[GpuLayer]):
         steps = family.launches(layer.packed.facts, problem, self.device.machine, choice)
         if isinstance(call, DenseCall):
             check_once(self.device, steps, partial(dense_fault, self.device, call, layer.packed.shapes, choice))
+        elif isinstance(call, UnpackCall):
+            check_once(self.device, steps, partial(unpack_fault, self.device, call))
         elif problem.n and problem.k:  # a sum of nothing would vouch for nothing
             check_once(self.device, steps, partial(strided_fault, self.device, call, choice))
         return CudaPlan(self.device, problem.op, layer.resident, steps, family.by_value)

@@ -7,9 +7,12 @@ from functools import partial
 import numpy as np
 
 from kgen.emitters.cuda.constants import pack_dense
-from kgen.emitters.cuda.families import DENSE, dense_call
+from kgen.emitters.cuda.families import DENSE, UNPACK, dense_call
 from kgen.emitters.cuda.render import kernel_source
+from kgen.emitters.cuda.unpack import UnpackCall, unpack_steps
 from kgen.emitters.target import Constants
+from kgen.ir.axes import matrix_form
+from kgen.ir.blocks import stored_parts
 from kgen.ir.epilogue import epilogue
 from kgen.ir.problem import Choice, MatrixShape
 from kgen.packing.slabs import DEPTH
@@ -90,3 +93,15 @@ def dense_fault(device: Device, problem: DenseCall, constants: Collection[str], 
     plan.run(tensors, workspace)
     got = {name: buffers.read(device, tensors[name], device.own_stream) for name in outputs}
     return mismatch(op, sampled, got, tolerance=rounding_tolerance(op))
+
+
+def unpack_fault(device: Device, call: UnpackCall) -> str | None:
+    op = matrix_form(call.op)
+    assert op is not None and op.format is not None
+    n, k = 3, 2 * op.format.weights
+    arrays = sample_inputs(op, MatrixShape(1, n, k))
+    given = stored_parts(op.w, (n, k), arrays[op.w.name]) | {op.output.name: poisoned((n, k), op.output.dtype.numpy)}
+    tensors = {name: buffers.upload(device, array) for name, array in given.items()}
+    steps = unpack_steps(UnpackCall(op, n, k, call.arch))
+    CudaPlan(device, op, Resident(device, {}), steps, UNPACK.by_value).run(tensors, None)
+    return mismatch(op, arrays, {op.output.name: buffers.read(device, tensors[op.output.name], device.own_stream)})

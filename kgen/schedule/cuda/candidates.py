@@ -138,7 +138,7 @@ def usual_kernels(op: Op, arch: str) -> list[CudaKernel]:
     is_integer = op.is_gemm and op.x.dtype.is_integer
     kernels: list[CudaKernel] = []
     for m in (1, 4096) if op.is_gemm and not op.format else (1,):
-        shape = MatrixShape(m, 4096, 1 if op.yaml_kind == "elementwise" else ceil_div(4096, block) * block)
+        shape = MatrixShape(m, 4096, ceil_div(4096, block) * block if op.is_gemm or op.is_decode else 1)
         problem = DenseCall(op, shape, machine, usual_folding(op) if is_integer else Folding())
         kernels += steps_for(problem, candidates(problem)[0]).kernels
     return list(dict.fromkeys(kernels))

@@ -54,14 +54,14 @@ def epilogue_slots(op: Op, folding: Folding) -> tuple[Slot, ...]:
 
 def steps_for(problem: DenseCall, choice: Choice) -> LaunchSequence:
     writer = _LaunchWriter(problem)
-    match problem.op.yaml_kind:
-        case "elementwise":
+    match choice.kernel:
+        case "stream" | "dynamic":
             writer.elementwise()
-        case "dequantize":
+        case "decode":
             writer.decode(BufferArgument(problem.op.output.name), problem.shape.k, problem.shape.n, exact=True)
-        case _ if choice.kernel == "slabs":
+        case "slabs":
             writer.slabs(choice)
-        case _ if choice.kernel == "wgmma_slabs":
+        case "wgmma_slabs":
             writer.wgmma_slabs(choice)
         case _:
             writer.dense(choice)

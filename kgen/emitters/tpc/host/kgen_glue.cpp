@@ -72,7 +72,7 @@ void describe(const Kernel& kernel, const Sizes& sizes, api::HabanaKernelInstant
 {
     instance.indexSpaceRank = 3;
     for (uint32_t dim = 0; dim < 2; dim++)
-        instance.indexSpaceGeometry[dim] = pieces(length(kernel.space[dim], sizes, kernel.packing), kernel.tile[dim]);
+        instance.indexSpaceGeometry[dim] = ceil_div(length(kernel.space[dim], sizes, kernel.packing), kernel.tile[dim]);
     instance.indexSpaceGeometry[2] = sizes.batch;
     for (uint32_t i = 0; i < kernel.inputs + kernel.outputs; i++) {
         api::TensorAccessPattern& pattern = i < kernel.inputs ? instance.inputTensorAccessPattern[i]
@@ -102,9 +102,9 @@ extern "C" api::GlueCodeReturn GetKernelGuids(api::DeviceId device, uint32_t* co
 {
     if (!count)
         return api::GLUE_FAILED;
-    const uint32_t room = guids ? *count : 0;
+    const uint32_t capacity = guids ? *count : 0;
     *count = device == api::DEVICE_ID_GAUDI2 ? kgen::kernel_count : 0;
-    for (uint32_t i = 0; i < room && i < *count; i++)
+    for (uint32_t i = 0; i < capacity && i < *count; i++)
         memcpy(guids[i].name, kgen::kernels[i].guid, strlen(kgen::kernels[i].guid) + 1);
     return api::GLUE_SUCCESS;
 }
@@ -133,9 +133,9 @@ extern "C" api::GlueCodeReturn InstantiateTpcKernel(const api::HabanaKernelParam
     }
     kgen::describe(*kernel, sizes, *instance);
 
-    const uint32_t room = instance->kernel.elfSize;
+    const uint32_t capacity = instance->kernel.elfSize;
     instance->kernel.elfSize = kernel->elf_size;
-    if (room < kernel->elf_size)
+    if (capacity < kernel->elf_size)
         return api::GLUE_INSUFFICIENT_ELF_BUFFER;
     memcpy(instance->kernel.kernelElf, kernel->elf, kernel->elf_size);
     return api::GLUE_SUCCESS;

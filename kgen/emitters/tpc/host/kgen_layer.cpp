@@ -49,7 +49,7 @@ uint64_t size_in_bytes(const kgen_gaudi_op& op, uint32_t index, const Sizes& siz
            bytes_of(value.type);
 }
 
-uint64_t aligned(uint64_t bytes) { return pieces(bytes, 256) * 256; }
+uint64_t aligned(uint64_t bytes) { return ceil_div(bytes, 256) * 256; }
 
 bool match(Status& status, const kgen_gaudi_op& op, const Sizes& sizes, const kgen_gaudi_buffer* given, uint32_t count,
            Buffers& buffers)

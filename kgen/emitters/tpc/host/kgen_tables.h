@@ -22,22 +22,22 @@ struct Packing {
     uint32_t identity, channels, block, step, step_vectors, fixed_vectors, row_bits, block_bits;
 };
 
-inline uint64_t pieces(uint64_t total, uint64_t size) { return (total + size - 1) / size; }
+inline uint64_t ceil_div(uint64_t total, uint64_t size) { return (total + size - 1) / size; }
 
 inline uint64_t bytes_of(Type type) { return type <= I8 ? 1 : type == I32 || type == F32 ? 4 : 2; }
 
 inline uint64_t stream_vector(const Packing& packing, uint64_t k)
 {
-    return packing.fixed_vectors + pieces(k, packing.step) * packing.step_vectors;
+    return packing.fixed_vectors + ceil_div(k, packing.step) * packing.step_vectors;
 }
 
 inline uint64_t length(Extent extent, const Sizes& sizes, const Packing* packing)
 {
     if (extent == PANELS)
-        return pieces(sizes.n, packing->channels);
+        return ceil_div(sizes.n, packing->channels);
     if (extent == PANEL_BYTES) {
         const uint64_t bits = packing->row_bits + sizes.k / packing->block * packing->block_bits;
-        return 256 * (stream_vector(*packing, sizes.k) + pieces(bits, 32));
+        return 256 * (stream_vector(*packing, sizes.k) + ceil_div(bits, 32));
     }
     return extent == M ? sizes.m : extent == N ? sizes.n : extent == K ? sizes.k : 1;
 }

@@ -57,7 +57,7 @@ def routes(op: Op) -> tuple[Route, ...]:
         raise TargetError(f"kgen has no Gaudi kernel for {' or '.join(unknown)}")
     if op.is_decode:
         found: tuple[Route, ...] = (Route("dequantize", ANY_ROWS, (_dequantize(op),)),)
-    elif op.yaml_kind == "elementwise":
+    elif not op.is_gemm:
         found = (Route("elementwise", ANY_ROWS, (_elementwise(op),)),)
     else:
         fused = _integer if op.x.dtype.is_integer else _fused

@@ -194,7 +194,6 @@ DEVICE float scale_from_f16(u32 bits) {
     asm("cvt.f32.f16 %0, %1;" : "=f"(value) : "h"((u16)bits));
     return value;
 }
-
 // For the pieces that this lane stores, in rows g and g + 8.
 typedef float Real;
 struct Scales {

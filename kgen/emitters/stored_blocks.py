@@ -1,4 +1,4 @@
-"""C that unpacks one stored block into normal form, from the format's recipe.
+"""Scalar C, for any target, that unpacks one stored block into normal form, from the format's recipe.
 
 Every loop has a constant length and a constant shift, so that the compiler makes vector code of it.
 """
@@ -7,7 +7,7 @@ import itertools
 import math
 from collections.abc import Iterator
 
-from kgen.emitters.c.unit import table
+from kgen.emitters.literals import table
 from kgen.formats.normal import reduction
 from kgen.formats.recipe import Assemble, Concat, Join, Read, Remap, Step, sources, step_dtype
 from kgen.spec.format import Format
@@ -65,8 +65,8 @@ class BlockReader:
             case Read(field):
                 self._read(field, to)
             case Join(low, high):
-                shares = [count // max(source.entries, 1) for source in (low, high)]
-                first, second = (f"{a}[i / {s}]" if s > 1 else f"{a}[i]" for a, s in zip(inputs, shares, strict=True))
+                ratios = [count // max(source.entries, 1) for source in (low, high)]
+                first, second = (f"{a}[i / {s}]" if s > 1 else f"{a}[i]" for a, s in zip(inputs, ratios, strict=True))
                 self._loop(count, f"{to}[i] = {first} + {low.size}u * {second};")
             case Remap():
                 self._remap(step, inputs[0], to)
@@ -74,13 +74,13 @@ class BlockReader:
                 starts = itertools.accumulate((source.entries for source in steps), initial=0)
                 for source, array, start in zip(steps, inputs, starts, strict=False):
                     self._loop(source.entries, f"{to}[{start} + i] = {array}[i];")
-            case Assemble(pieces):
+            case Assemble(fragments):
                 terms, shift = [], 0
-                for piece, array in zip(pieces, inputs, strict=True):
-                    share = piece.count // count
-                    for entry in range(share):
-                        terms.append(f"(uint32_t){array}[{share} * i + {entry}] << {shift}")
-                        shift += piece.bits
+                for fragment, array in zip(fragments, inputs, strict=True):
+                    ratio = fragment.count // count
+                    for entry in range(ratio):
+                        terms.append(f"(uint32_t){array}[{ratio} * i + {entry}] << {shift}")
+                        shift += fragment.bits
                 self._loop(count, f"{to}[i] = {' | '.join(terms)};")
 
     def _loop(self, count: int, statement: str) -> None:
