@@ -8,6 +8,7 @@ import textwrap
 import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
 
+import checkpoints
 import numpy as np
 import pytest
 from cpu_targets import run_guarded
@@ -72,6 +73,18 @@ def test_many_rows_are_loaded_in_mc_blocks(monkeypatch):
     for name in ("linear_q4_0_a8", "linear_w8a8", "linear_w8a8_dynamic"):
         make, tensors, fault = problem(name, (1999, 64, 64))
         assert fault(run_guarded(make(), tensors)) is None
+
+
+@pytest.mark.parametrize(("k", "order"), [(1024, "act"), (1024, "uneven"), (1000, "plain")])
+def test_threads_gather_sorted_columns_within_the_workspace(monkeypatch, k, order):
+    monkeypatch.setenv("KGEN_NUM_THREADS", "3")
+    arrays, weights = checkpoints.gptq(64, k, order=order)
+    assert np.array_equal(run_guarded(prepare("dequantize_gptq", arrays), {})["y"], weights.astype(np.float32))
+    layer = prepare("linear_gptq", arrays)
+    for rows, dtype in [(1, np.float32), (301, np.float32), (301, np.float16)]:
+        x = np.random.default_rng(0).normal(size=(rows, k)).astype(dtype)
+        y, expected = run_guarded(layer, {"x": x})["y"], x.astype(np.float64) @ weights.T
+        assert np.abs(y - expected).max() < 1e-3 * np.abs(expected).max()
 
 
 def test_a_spec_narrows_the_launch():

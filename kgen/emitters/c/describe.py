@@ -13,7 +13,7 @@ def describe(form: NormalForm) -> list[str]:
     layout = panel_layout(form, 1)
     bits = 8 * layout.record_bytes / layout.super_block
     lines = [
-        f"packed in records of {layout.super_block} columns, one channel to a lane, at {bits:g} bits a weight"
+        f"packed in super-blocks of {layout.super_block} columns, one channel to a lane, at {bits:g} bits a weight"
         + (f", as {layout.digits.places} base-{layout.digits.base} digits to a byte" if layout.digits else "")
         + "".join(f", and {factor.name} apart" for factor in layout.far_factors),
         "float activations: weights are decoded to float32, and multiplied in float32",

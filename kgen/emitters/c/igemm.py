@@ -39,7 +39,7 @@ def _operand(arithmetic: IgemmArithmetic, dtype: DType, element: DType, shift: i
     stored, wanted, kind = _c_type(dtype), _c_type(element), arithmetic.kind
     if not dtype.is_integer:
         return _IgemmOperand(stored, wanted, "vf", f"read_{dtype}(p, 0, LANES)", "%s" * (dtype == F32))
-    if kind == "k_groups":
+    if kind == "bytes":
         return _IgemmOperand(
             stored, "uint8_t", "vu", "widen8(p)" + " ^ 0x80" * bool(shift), "%s" + " ^ 0x80" * bool(shift)
         )
@@ -69,7 +69,7 @@ def _loops(isa: Isa, k_group_bytes: int, kr: int, summed: DType | None, transpos
 @_kept
 def _microkernel(arithmetic: IgemmArithmetic) -> Source:
     isa, types = arithmetic.isa, "".join(dict.fromkeys(map(str, (arithmetic.x_element, arithmetic.w_element))))
-    nr, kr = arithmetic.most_panels * isa.lanes, arithmetic.word_elements
+    nr, kr = arithmetic.most_panels * isa.lanes, arithmetic.kr
     layout = f"w: {arithmetic.w_element}[K group][at most {nr} columns][{kr}]"
     if slide := arithmetic.slide:
         words = ["dwconv", types, f"taps{slide.taps}", f"stride{slide.stride}", f"1x{nr}"]
@@ -79,7 +79,7 @@ def _microkernel(arithmetic: IgemmArithmetic) -> Source:
         "loader": "indirect",
         "arithmetic": arithmetic,
         "products": {4: "bytes", 2: "words"}.get(kr, arithmetic.kind),
-        "tile": RegisterTile(TILE_ROWS[0], arithmetic.most_panels * arithmetic.word_bytes // 4),
+        "tile": RegisterTile(TILE_ROWS[0], arithmetic.most_panels * arithmetic.k_group_bytes // 4),
         "tile_rows": TILE_ROWS,
         "order": arithmetic.channel_lanes if arithmetic.is_depthwise and not arithmetic.is_centred else None,
     }
@@ -107,7 +107,7 @@ def product_sources(
     x_shift = None if arithmetic.is_centred else arithmetic.x_shift(op.x.dtype)
     summed = arithmetic.x_element if folding.row_sums else None
     sources = {
-        "run": _loops(isa, arithmetic.word_bytes, arithmetic.word_elements, summed, transposes),
+        "run": _loops(isa, arithmetic.k_group_bytes, arithmetic.kr, summed, transposes),
         "microkernel": _microkernel(arithmetic),
         "epilogue": strided_epilogue(epilogue_form(op), isa, folding, is_folded, x_shift, arithmetic.kind == "longs"),
     }

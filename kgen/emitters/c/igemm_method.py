@@ -1,14 +1,14 @@
 """Which arithmetic runs a contraction or a convolution.
 
-Every arithmetic counts K in *words*: what one lane multiplies at a step. K is cut into *runs*, whose elements are
-neighbours in x, and a run's last word is filled up with weights of 0.
+A *K group* is the `kr` elements of K that one lane multiplies at a step. K is cut into *runs*, whose elements are
+neighbours in x, and a run's last K group is filled up with weights of 0.
 
-| kind   | a word       | zero points                        |
-| K groups  | 4 bytes      | are corrected for after the sum    |
-| pairs  | 2 of int16   | likewise                           |
-| ints   | 1 int32      | are taken off before the products  |
-| longs  | 1 int64      | likewise                           |
-| floats | 1 float32    | likewise                           |
+| kind   | a K group  | zero points                       |
+| bytes  | 4 bytes    | are corrected for after the sum   |
+| pairs  | 2 of int16 | likewise                          |
+| ints   | 1 int32    | are taken off before the products |
+| longs  | 1 int64    | likewise                          |
+| floats | 1 float32  | likewise                          |
 """
 
 import math
@@ -22,11 +22,11 @@ from kgen.ir.op import Op
 from kgen.spec.dtypes import BF16, F32, I8, I16, I32, I64, U8, DType
 
 TILE_ROWS = (6, 5, 2)  # most counts of rows are a sum of the first two, so no tile works in vain
-_SLIDING_LINES = range(2, 33)  # of taps. One fills no word, and more would need several passes along K
+_SLIDING_LINES = range(2, 33)  # of taps. One fills no K group, and more would need several passes along K
 
 
 class SlidingWindow(NamedTuple):
-    """A depthwise window along the width. Its words hold taps that lie above one another, and neighbours share them."""
+    """A depthwise window along the width. A K group holds taps that lie above one another, and neighbours share it."""
 
     taps: int
     stride: int
@@ -38,65 +38,65 @@ SLIDES = tuple(SlidingWindow(taps, stride) for taps in (3, 5, 7) for stride in (
 @dataclass(frozen=True)
 class IgemmArithmetic:
     isa: Isa
-    kind: Literal["k_groups", "pairs", "ints", "longs", "floats"]
-    is_depthwise: bool = False  # the lanes are groups, so each has its own word of x
+    kind: Literal["bytes", "pairs", "ints", "longs", "floats"]
+    is_depthwise: bool = False  # the lanes are groups, so each has its own K group of x
     has_half_weights: bool = False  # packed floats are bf16, which holds any byte or FP8 exactly
     slide: SlidingWindow | None = None
 
     @property
     def x_element(self) -> DType:
         byte = I8 if self.isa.signed_dot else U8
-        return {"k_groups": byte, "pairs": I16, "ints": I32, "longs": I64, "floats": F32}[self.kind]
+        return {"bytes": byte, "pairs": I16, "ints": I32, "longs": I64, "floats": F32}[self.kind]
 
     @property
     def w_element(self) -> DType:
-        return BF16 if self.has_half_weights else I8 if self.kind == "k_groups" else self.x_element
+        return BF16 if self.has_half_weights else I8 if self.kind == "bytes" else self.x_element
 
     @property
-    def word_bytes(self) -> int:
+    def k_group_bytes(self) -> int:
         return max(4, self.x_element.size)
 
     @property
-    def word_elements(self) -> int:
-        return self.word_bytes // self.x_element.size
+    def kr(self) -> int:
+        return self.k_group_bytes // self.x_element.size
 
     @property
     def interleaved_lines(self) -> int:
-        """The lines of taps that share a word of a window that slides. A fourth would cost more than it saves."""
-        return min(3, self.word_elements)
+        """The lines of taps that share a K group of a window that slides. A fourth would cost more than it saves."""
+        return min(3, self.kr)
 
     @property
     def is_centred(self) -> bool:
-        return self.word_elements == 1
+        return self.kr == 1
 
     @property
     def panel_bytes(self) -> int:
-        """Of one word of weights for each lane."""
-        return self.isa.lanes * self.word_elements * self.w_element.size
+        """Of one K group of weights for each lane."""
+        return self.isa.lanes * self.kr * self.w_element.size
 
     @property
     def most_panels(self) -> int:
-        return max(1, (4 if self.isa.registers == 32 else 2) * 4 // self.word_bytes)
+        return max(1, (4 if self.isa.registers == 32 else 2) * 4 // self.k_group_bytes)
 
     @property
-    def words_a_nanosecond(self) -> float:
+    def steps_a_nanosecond(self) -> float:
         """Vectors of them that a core multiplies, roughly."""
-        if self.kind in ("k_groups", "pairs"):
-            return self.isa.products / self.isa.lanes / self.word_elements
+        if self.kind in ("bytes", "pairs"):
+            return self.isa.products / self.isa.lanes / self.kr
         return {"floats": 5.0, "ints": 2.0, "longs": 0.5}[self.kind]
 
     @property
     def channel_lanes(self) -> tuple[int, ...]:
         """The lane in which a depthwise tile sums each channel of a panel."""
-        parts, lanes = self.word_elements, self.isa.lanes
+        parts, lanes = self.kr, self.isa.lanes
         return tuple(channel % parts * (lanes // parts) + channel // parts for channel in range(lanes))
 
     def x_shift(self, dtype: DType) -> int:
         """What brings x to the signedness that the products want."""
-        return int(self.x_element.low - dtype.low) if self.kind == "k_groups" else 0
+        return int(self.x_element.low - dtype.low) if self.kind == "bytes" else 0
 
     def w_shift(self, dtype: DType) -> int:
-        return int(I8.low - dtype.low) if self.kind == "k_groups" else 0
+        return int(I8.low - dtype.low) if self.kind == "bytes" else 0
 
     def rhs_block_panels(self, columns: int) -> int:
         """Of each RHS block but the last, so that the RHS blocks are few and about equal."""
@@ -121,7 +121,7 @@ def groups_together(op: Op, isa: Isa, groups: int, n: int, channels: int) -> int
 
 def run_taps(arithmetic: IgemmArithmetic, channels: int, taps: int, dilation: int) -> int:
     """The taps along the width that share a run of packed weights: all, if one would leave a K group part empty."""
-    return taps if dilation == 1 and channels % arithmetic.word_elements and not arithmetic.is_depthwise else 1
+    return taps if dilation == 1 and channels % arithmetic.kr and not arithmetic.is_depthwise else 1
 
 
 def phases_of(op: Op, attributes: Attributes, taps: Sequence[int]) -> tuple[int, ...]:
@@ -155,7 +155,7 @@ def arithmetic_for(op: Op, isa: Isa, is_packed: bool, is_depthwise: bool) -> Ige
         return IgemmArithmetic(isa, "floats", is_depthwise, is_packed and (op.w.dtype.size == 1 or op.w.dtype == BF16))
     if op.sum_type == I64:
         return IgemmArithmetic(isa, "longs", is_depthwise)
-    arithmetic = IgemmArithmetic(isa, "k_groups" if isa.has_dot else "pairs", is_depthwise)
+    arithmetic = IgemmArithmetic(isa, "bytes" if isa.has_dot else "pairs", is_depthwise)
     # Depthwise bytes need weights that are spread out beforehand, and have no sums of x for a zero point to meet.
     if is_depthwise and (op.w.zero_point or arithmetic.w_shift(op.w.dtype) or not is_packed):
         return IgemmArithmetic(isa, "ints", is_depthwise)

@@ -7,7 +7,7 @@ import numpy as np
 
 from kgen.emitters.c.isa import Isa, RegisterTile
 from kgen.emitters.c.packing.formats import CHUNK, KR, PanelLayout, panel_layout
-from kgen.emitters.c.strategy import ByteProducts, Strategy, integer_strategy
+from kgen.emitters.c.strategy import Strategy, integer_strategy
 from kgen.formats.form import NormalForm, Term
 from kgen.formats.normal import normal_form
 from kgen.ir.op import Op
@@ -22,10 +22,6 @@ class Integers:
     x_dtype: DType
     w_dtype: DType
     super_block = KR
-
-    @property
-    def products(self) -> ByteProducts:
-        return ByteProducts("dot" if self.isa.has_dot else "words")
 
     @property
     def x_shift(self) -> int:
@@ -93,7 +89,7 @@ class Blocks(_Decoded):
 class Floats(_Decoded):
     """Both sides decoded to float32."""
 
-    code_type: DType | None = None  # the FP8 type that the codes spell, if they do
+    code_type: DType | None = None  # the FP8 type that the codes are, if any
 
     @property
     def tiles(self) -> tuple[RegisterTile, ...]:

@@ -31,8 +31,8 @@ class ByteProducts:
 class BlockSums:
     """All that a tile kernel knows of a format. Formats that agree in this share the kernel.
 
-    A record of `super_block` columns has blocks with one scale of activations, and a block has sub-blocks that are each
-    summed in integers and then multiplied by one scale of weights.
+    A super-block has blocks with one scale of activations, and a block has sub-blocks that are each summed in integers
+    and then multiplied by one scale of weights.
     """
 
     super_block: int
@@ -53,7 +53,7 @@ class BlockSums:
 
     @property
     def rhs_block_vectors(self) -> int:
-        """Of one decoded record of one panel."""
+        """Of one decoded super-block of one panel."""
         offsets = self.super_block // self.offset_span if self.offset_span else 0
         if self.integer_offsets:
             offsets = offsets // 2 + self.super_block // self.block

@@ -88,7 +88,7 @@ class IgemmFamily:
         if arithmetic.is_depthwise:
             w = w.reshape(len(w) // groups, groups * n, -1)
         if arithmetic.is_depthwise and not arithmetic.is_centred:
-            channels = arithmetic.word_elements
+            channels = arithmetic.kr
             if arithmetic.slide:
                 w = interleaved_taps(w, taps[2], arithmetic.interleaved_lines, channels)
             else:
@@ -109,7 +109,7 @@ class IgemmFamily:
             minus.reshape(w.shape[:2]),
             arithmetic.w_element.numpy,
             run=channels * facts.run_taps,
-            word=arithmetic.word_elements,
+            kr=arithmetic.kr,
             lanes=isa.lanes,
             panels=facts.rhs_block_panels,
         )
@@ -148,13 +148,13 @@ def _variant(op: Op, arithmetic: IgemmArithmetic, folding: Folding, is_packed: b
         is_depthwise=arithmetic.is_depthwise,
         transposes=transposes,
         is_x_ready=op.x.dtype == arithmetic.x_element and not (arithmetic.is_centred and op.x.zero_point),
-        kr=arithmetic.word_elements,
-        k_group_bytes=arithmetic.word_bytes,
+        kr=arithmetic.kr,
+        k_group_bytes=arithmetic.k_group_bytes,
         panel_bytes=arithmetic.panel_bytes,
         most_panels=arithmetic.most_panels,
         sliding_taps=arithmetic.slide.taps if arithmetic.slide else 0,
         interleaved_lines=arithmetic.interleaved_lines,
-        steps_a_nanosecond=arithmetic.words_a_nanosecond,
+        steps_a_nanosecond=arithmetic.steps_a_nanosecond,
     )
     return record, partial(product_sources, op, arithmetic, folding, is_packed, transposes)
 

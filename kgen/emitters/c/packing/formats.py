@@ -3,12 +3,12 @@
 Rows of weights are cut into *panels* of one row for each 32-bit lane of a vector. A lane holds a *K group*: four codes
 that are neighbours along K, one to a byte. So a dot-product instruction never sums across lanes.
 
-A panel is a run of *records*, each of `super_block` columns. A record has its factors and then its codes, in *chunks*
-of 32 columns. A chunk has one vector for each bit of the code. Each byte holds as many whole codes as fit, which a
-shift and a mask give, and the remaining codes fill the bits that are left at the top. Factors whose span does not
-divide the super-block, such as a row's scale, follow the last record.
+A panel is a run of *super-blocks*, each of `super_block` columns. A super-block has its factors and then its codes, in
+*chunks* of 32 columns. A chunk has one vector for each bit of the code. Each byte holds as many whole codes as fit,
+which a shift and a mask give, and the remaining codes fill the bits that are left at the top. Factors whose span does
+not divide the super-block, such as a row's scale, follow the last one.
 
-Codes that a format stores as digits stay digits, where a byte then holds more of them. A record has no chunks then.
+Codes that a format stores as digits stay digits, where a byte then holds more of them. There are no chunks then.
 """
 
 import math
@@ -41,7 +41,7 @@ class Slice:
 class Fragment:
     """Some bits of a stored factor. They lie in a word of `size` bytes, of which each lane has one."""
 
-    offset: int  # of the first lane's word, in bytes from the start of the record
+    offset: int  # of the first lane's word, in bytes from the start of the super-block
     size: int
     shift: int  # in the word
     bits: int
@@ -50,7 +50,7 @@ class Fragment:
 
 @dataclass(frozen=True)
 class Digits:
-    """A record's codes as the leading digits of bytes, each byte being a fraction of 256.
+    """A super-block's codes as the leading digits of bytes, each byte being a fraction of 256.
 
     K group q is digit q % places of the bytes of vector q // places. Multiplying a byte by the base carries its first
     digit out and leaves the others, so no division is needed.
@@ -58,7 +58,7 @@ class Digits:
 
     codes: tuple[int, ...]  # that each digit stands for
     places: int  # in a byte
-    vectors: int  # in a record
+    vectors: int  # in a super-block
 
     @property
     def base(self) -> int:
@@ -74,7 +74,7 @@ class PanelLayout:
 
     @property
     def group(self) -> int:
-        """The columns of a record that share all their factors."""
+        """The columns of a super-block that share all their factors."""
         return math.gcd(self.form.group, self.super_block)
 
     @cached_property
@@ -103,7 +103,7 @@ class PanelLayout:
 
     @cached_property
     def fragments(self) -> dict[Factor, tuple[tuple[Fragment, ...], ...]]:
-        """For each factor in a record, the fragments of each of its entries."""
+        """For each factor in a super-block, the fragments of each of its entries."""
         near = sorted((f for f in self.form.factors if f not in self.far_factors), key=lambda f: -f.bits)
         found: dict[Factor, tuple[tuple[Fragment, ...], ...]] = {}
         used = 0
@@ -171,9 +171,9 @@ def _words(bits: int) -> list[tuple[int, int]]:
 
 @lru_cache(maxsize=512)
 def panel_layout(form: NormalForm, lanes: int, activation_block: int = 0) -> PanelLayout:
-    """The layout whose records cut the fewest groups and blocks of activations, and then waste the least."""
+    """The layout whose super-blocks cut the fewest groups and blocks of activations, and then waste the least."""
     recode = None
-    if form.kind == "int8_table" and form.bits == 8:  # a level takes no more room than its code
+    if form.kind == "int8_table" and form.bits == 8:  # a level takes no more bits than its code
         recode = tuple(int(level) + 128 for level in form.levels)
         form = replace(form, kind="affine", levels=tuple(map(float, range(-128, 128))))
     block, probe = activation_block or form.weights, math.lcm(*_SUPER_BLOCKS, form.weights)
@@ -181,7 +181,7 @@ def panel_layout(form: NormalForm, lanes: int, activation_block: int = 0) -> Pan
     def merit(layout: PanelLayout) -> tuple[int, ...]:
         super_block = layout.super_block
         waste = 64 * layout.panel_bytes(probe) // smallest(probe)
-        # Digits need long records, which had better not pad a round K.
+        # Digits need long super-blocks, which had better not pad a round K.
         pads = bool(layout.digits and math.lcm(_SUPER_BLOCKS[-1], form.weights) % super_block)
         return (
             math.gcd(layout.group, block),
@@ -196,7 +196,7 @@ def panel_layout(form: NormalForm, lanes: int, activation_block: int = 0) -> Pan
         return lanes * (k * form.bits + sum(f.bits * k // f.span for f in form.factors if f.span)) // 8
 
     layouts = [PanelLayout(form, lanes, super_block, recode) for super_block in _SUPER_BLOCKS]
-    if layouts[0].digits:  # which leave much of the last vector empty in records of some lengths
+    if layouts[0].digits:  # which leave much of the last vector empty in super-blocks of some lengths
         least = min(layout.panel_bytes(probe) for layout in layouts)
         layouts = [layout for layout in layouts if layout.panel_bytes(probe) <= _MOST_SLACK * least]
     return max(layouts, key=merit)

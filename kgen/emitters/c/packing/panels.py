@@ -32,40 +32,40 @@ def by_phase(w: np.ndarray, zero: np.ndarray, taps: Sequence[int], phases: Seque
     return split.transpose(3, 5, 7, 0, 1, 2, 4, 6, 8).reshape(math.prod(phases) * groups, n, math.prod(kept) * channels)
 
 
-def spread_channels(w: np.ndarray, lanes: Sequence[int], word: int) -> np.ndarray:
-    """Depthwise weights [G, N, taps] with a word for each tap, which is 0 but for the place of the channel in x's word.
+def spread_channels(w: np.ndarray, lanes: Sequence[int], kr: int) -> np.ndarray:
+    """Depthwise weights [G, N, taps] with a K group for each tap, which is 0 but at the channel's place in x's.
 
     The channels of each panel go to these `lanes`.
     """
     groups, n, taps = w.shape
     channel = np.arange(n)
-    spread = np.zeros((groups, n + -n % len(lanes), word, taps), w.dtype)
-    spread[:, channel - channel % len(lanes) + np.take(lanes, channel, mode="wrap"), channel % word] = w
-    return spread.swapaxes(2, 3).reshape(groups, -1, taps * word)
+    spread = np.zeros((groups, n + -n % len(lanes), kr, taps), w.dtype)
+    spread[:, channel - channel % len(lanes) + np.take(lanes, channel, mode="wrap"), channel % kr] = w
+    return spread.swapaxes(2, 3).reshape(groups, -1, taps * kr)
 
 
-def interleaved_taps(w: np.ndarray, width: int, lines: int, word: int) -> np.ndarray:
-    """Depthwise weights [G, N, taps], in lines of `width`, with a word for each column of so many `lines`."""
+def interleaved_taps(w: np.ndarray, width: int, lines: int, kr: int) -> np.ndarray:
+    """Depthwise weights [G, N, taps], in lines of `width`, with a K group for each column of so many `lines`."""
     groups, n, taps = w.shape
     line = np.arange(taps // width)
-    interleaved = np.zeros((groups, n, -(-len(line) // lines), word, width), w.dtype)
+    interleaved = np.zeros((groups, n, -(-len(line) // lines), kr, width), w.dtype)
     interleaved[:, :, line // lines, line % lines] = w.reshape(groups, n, -1, width)
     return interleaved.swapaxes(3, 4).reshape(groups, n, -1)
 
 
 def pack_panels(
-    w: np.ndarray, minus: np.ndarray, element: np.dtype, *, run: int, word: int, lanes: int, panels: int
+    w: np.ndarray, minus: np.ndarray, element: np.dtype, *, run: int, kr: int, lanes: int, panels: int
 ) -> np.ndarray:
-    """The bytes of [G][RHS block][word of K][column][element of the word], for w [G, N, K] less `minus` [G, N].
+    """The bytes of [G][RHS block][K group][column][kr], for w [G, N, K] less `minus` [G, N].
 
-    Each `run` of K is filled up to whole words with zeros, and the last RHS block to whole panels of `lanes` columns.
+    Each `run` of K is filled up to whole K groups with zeros, and the last RHS block to whole panels.
     """
     groups, n, k = w.shape
-    runs, run_words = k // max(run, 1), -(-run // word)
-    words, columns = runs * run_words, n + -n % lanes
-    packed = aligned_bytes(groups * columns * words * word * element.itemsize)
-    matrices = packed.view(element).reshape(groups, columns * words * word)
-    lane = np.dtype(f"u{word * element.itemsize}")
+    runs, run_groups = k // max(run, 1), -(-run // kr)
+    k_groups, columns = runs * run_groups, n + -n % lanes
+    packed = aligned_bytes(groups * columns * k_groups * kr * element.itemsize)
+    matrices = packed.view(element).reshape(groups, columns * k_groups * kr)
+    lane = np.dtype(f"u{kr * element.itemsize}")
     for first in range(0, n, panels * lanes):
         width, kept = min(panels * lanes, columns - first), slice(first, first + panels * lanes)
         step = max(1, _ELEMENTS_AT_ONCE // max(1, width * k))
@@ -74,8 +74,10 @@ def pack_panels(
             if minus.any():
                 values = values - minus[some, kept, None].astype(np.int16 if w.itemsize == 1 else np.int64)
             count, rows, _ = values.shape
-            whole = np.zeros((count, width, runs, run_words * word), element)
+            whole = np.zeros((count, width, runs, run_groups * kr), element)
             whole[:, :rows, :, :run] = values.reshape(count, rows, runs, run)
-            rhs_block = whole.view(lane).reshape(count, width, words).transpose(0, 2, 1)
-            matrices.view(lane)[some, first * words : (first + width) * words] = rhs_block.reshape(count, width * words)
+            rhs_block = whole.view(lane).reshape(count, width, k_groups).transpose(0, 2, 1)
+            matrices.view(lane)[some, first * k_groups : (first + width) * k_groups] = rhs_block.reshape(
+                count, width * k_groups
+            )
     return packed
