@@ -31,6 +31,9 @@ class ReferenceBackend(Backend[LoadedLayer]):
         arrays |= {f"{op.w.name}.{key}": array.copy() for key, array in constants.blocks.items()}
         return PackedLayer(self.machine, "numpy", arrays | columns, {}, constants.shapes, op.format is not None)
 
+    def tuning_key(self, layer: LoadedLayer, op: Op) -> str:
+        return self.target
+
     def candidates(self, layer: LoadedLayer, problem: Problem) -> Sequence[Choice]:
         return [Choice("numpy")]
 
