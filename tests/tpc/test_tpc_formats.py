@@ -125,7 +125,7 @@ def test_packing_adds_no_bytes_but_its_header():
 def instructions(op, shape, route):
     arrays = sample_inputs(op, shape)
     m, n, k = shape
-    layer = TpcLayer(libraries.op_library(op), n, k, {"w": np.frombuffer(pack(op, {"w": arrays["w"]}), np.uint8)})
+    layer = TpcLayer(libraries.op_library(op), n, k, {"w": np.frombuffer(pack(op, {"w": arrays.pop("w")}), np.uint8)})
     return layer.run(
         m, route, {**arrays, "y": np.empty((n, k) if route == "dequantize" else (m, n), op.output.dtype.numpy)}
     )
