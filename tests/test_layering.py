@@ -16,8 +16,6 @@ LAYERS = [
     "ops",
     "formats",
     "reference",
-    "packing",
-    "schedule",
     "emitters",
     "toolchain",
     "runtime",

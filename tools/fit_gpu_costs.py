@@ -1,4 +1,4 @@
-"""Times the kernels for weight formats on this GPU, and fits the constants of kgen/schedule/cuda/cost.py to them.
+"""Times the kernels for weight formats on this GPU, and fits the constants of the CUDA cost model to them.
 
 Each layer has a process, all compile at once, and then they time in turn.
 """
@@ -18,20 +18,20 @@ import numpy as np
 from bench_gpu import LAYERS
 from scipy.optimize import least_squares
 
+from kgen.emitters.cuda.schedule import cost
+from kgen.emitters.cuda.schedule.candidates import generated_choices
+from kgen.emitters.cuda.schedule.machine import GpuMachine
+from kgen.emitters.cuda.schedule.problem import DenseCall
 from kgen.ir.problem import Choice, MatrixShape
 from kgen.ops.library import load_op
 from kgen.runtime.backend import Unusable
 from kgen.runtime.cuda.timing import time_calls, to_device
-from kgen.schedule.cuda import cost
-from kgen.schedule.cuda.candidates import generated_choices
-from kgen.schedule.cuda.machine import GpuMachine
-from kgen.schedule.cuda.problem import DenseCall
 from kgen.spec.dtypes import BF16
 from kgen.tuning.workbench import Workbench
 
 OPS = ("linear_int4_g128", "linear_q4_k", "linear_int4_g128_a8")
 ROWS = (1, 16, 32, 64, 128, 256, 1024)
-FITTED = re.compile(r"_(SLAB|STREAM)_.*|_(ISSUE|MMA|GATHER)_CYCLES|_IDLE_WARPS|_(BLOCK|CLUSTER)_US")
+FITTED = re.compile(r"_(WEIGHT_TILE|STREAM)_.*|_(ISSUE|MMA|GATHER)_CYCLES|_IDLE_WARPS|_(BLOCK|CLUSTER)_US")
 OF_A_KIND = 24
 PULL = 0.3  # of each constant toward its present value, which holds those that the times leave open
 STEP = 1e-3
@@ -47,7 +47,7 @@ class Timing(NamedTuple):
 def promising(problem: DenseCall, most: int) -> list[Choice]:
     """The best of each kernel in turn, so that a sweep that is cut short has some of each."""
     ranked = sorted(generated_choices(problem), key=partial(cost.microseconds, problem))
-    kinds = [[choice for choice in ranked if choice.kernel == kind][:most] for kind in ("slabs", "wgmma_slabs")]
+    kinds = [[choice for choice in ranked if choice.kernel == kind][:most] for kind in ("mma_weights", "wgmma_weights")]
     return [kind[rank] for rank in range(most) for kind in kinds if rank < len(kind)]
 
 

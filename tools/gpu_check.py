@@ -24,7 +24,7 @@ CHECKOUT = Path(__file__).resolve().parents[1]
 PYTEST = (sys.executable, "-m", "pytest", "-q", "--tb=short", "-p", "no:cacheprovider")
 SANITIZED = (
     *("tests/cuda/test_cuda_tiles.py", "tests/cuda/test_cuda_stream_k.py"),
-    *("-k", "each_kind and sm_90a or slab_tiles or narrow or stream_k"),
+    *("-k", "each_kind and sm_90a or mma_weights_tiles or narrow or stream_k"),
 )
 PARTS = ("tests", "sanitizers", "matmuls", "peers", "ops", "tuning")
 PART_SECONDS = 470

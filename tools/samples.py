@@ -13,7 +13,7 @@ SAMPLES = (  # an op, a target and machine, a word in the name of one of its ker
     ("linear_w8a8", "c", "avx2", "epilogue", "epilogue"),
     ("linear_q4_k_a8", "c", "neon", "gemv", "gemv"),
     ("conv2d_w8a8", "c", "avx512vnni", "igemm_u8i8", "microkernel"),
-    ("linear_q4_k", "cuda", "sm_80", "slabs", "mma"),
+    ("linear_q4_k", "cuda", "sm_80", "mma_weights", "mma"),
     ("linear_fp8", "cuda", "sm_90a", "wgmma", "wgmma"),
     ("quantize_i8_dynamic", "tpc", "gaudi2", "", "tpc"),
 )

@@ -12,9 +12,9 @@ import typer
 from kgen.cli.options import named_ops
 from kgen.cli.terminal import counted, progress
 from kgen.emitters.c.isa import ISAS
+from kgen.emitters.cuda.schedule.machine import capability, usual_machine
 from kgen.errors import TargetError
 from kgen.ops.library import load_ops
-from kgen.schedule.cuda.machine import capability, usual_machine
 from kgen.spec.search import is_path
 from kgen.toolchain import build as builder
 from kgen.toolchain import cc, nvrtc

@@ -8,6 +8,7 @@ from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from typing import Any
 
+from kgen.emitters.cuda.schedule.launches import CudaKernel, LaunchSequence
 from kgen.errors import TensorError
 from kgen.graph.execution import ExecutionPlan, call_shapes
 from kgen.graph.lowering.placement import PlacedLayer
@@ -18,7 +19,6 @@ from kgen.runtime import records
 from kgen.runtime.cuda.backend import CudaBackend
 from kgen.runtime.cuda.plan import CudaPlan
 from kgen.runtime.selection import select
-from kgen.schedule.cuda.launches import CudaKernel, LaunchSequence
 
 _FAR = 64
 

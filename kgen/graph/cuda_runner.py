@@ -1,7 +1,7 @@
 """Runs a table on a GPU as one CUDA graph.
 
 A graph has its addresses built in, so the inputs and outputs have places beside the arena and are copied to and from
-them. Rooms are shared by all the tables of a program.
+them. Workspaces are shared by all the tables of a program.
 """
 
 import math
@@ -11,6 +11,7 @@ from typing import Any
 
 import numpy as np
 
+from kgen.emitters.cuda.schedule.launches import WORKSPACE_ALIGNMENT, round_up
 from kgen.errors import TensorError
 from kgen.graph.cuda_choices import Chooser
 from kgen.graph.execution import BufferSlice, ExecutionPlan, PlannedCall
@@ -20,12 +21,11 @@ from kgen.ir.dims import shape_of
 from kgen.runtime.cuda.device import open_device
 from kgen.runtime.cuda.driver import call, cu
 from kgen.runtime.cuda.libraries import library_of
-from kgen.runtime.cuda.replay import Recording, Room, Rooms
+from kgen.runtime.cuda.replay import GraphWorkspace, GraphWorkspaces, Recording
 from kgen.runtime.cuda.resident import Resident
 from kgen.runtime.cuda.streams import is_capturing
 from kgen.runtime.cuda.strided import copy_view
 from kgen.runtime.tensors import Array, DeviceArray
-from kgen.schedule.cuda.launches import WORKSPACE_ALIGNMENT, round_up
 
 _VECTOR = 16  # bytes
 
@@ -35,7 +35,7 @@ class CudaRunner:
         self.program, self.device = program, open_device(None)
         self.chooser = Chooser(program)
         self.layers = self.chooser.layers
-        self.rooms = Rooms(self.device)
+        self.workspaces = GraphWorkspaces(self.device)
 
     def bind(self, table: ExecutionPlan) -> "CudaRun":
         self.device.wait_for(self.device.own_stream)  # or an earlier run's error would come out of a kernel's check
@@ -44,7 +44,7 @@ class CudaRunner:
 
 class CudaRun:
     def __init__(self, runner: CudaRunner, table: ExecutionPlan) -> None:
-        self._device, self._rooms, self._table = runner.device, runner.rooms, table
+        self._device, self._workspaces, self._table = runner.device, runner.workspaces, table
         self._graph, chosen = runner.program.graph, runner.chooser.choose(table)
         self.choices, self._plans = [choice for choice, _ in chosen], [plan for _, plan in chosen]
         contents = {str(index): array.reshape(-1) for index, array in enumerate(table.constants)}
@@ -53,7 +53,7 @@ class CudaRun:
         self._offsets: dict[tuple[str, str | int], int] = {}
         self._bytes = 0
         self._gathers = any(plan.gathers for plan in self._plans)
-        self._reserve("index_flag", 0, 8)  # first, so that it has one place in all the tables that share a room
+        self._reserve("index_flag", 0, 8)  # first, so that it has one place in all the tables that share a workspace
         self._reserve("arena", 0, table.arena_bytes)
         self._reserve("workspace", 0, max((plan.workspace_bytes for plan in self._plans), default=0))
         for name, node in self._graph.inputs.items():
@@ -94,10 +94,10 @@ class CudaRun:
         with self._device.current():
             if is_capturing(library.stream):
                 # The caller's graph outlives this call, so its memory must be the caller's too.
-                room = library.scratch(self._bytes)
-                self._move("input", inputs, room.pointer, library.stream)
-                self._launch(room.pointer, None, library.stream)
-                self._move("output", outputs, room.pointer, library.stream)
+                workspace = library.scratch(self._bytes)
+                self._move("input", inputs, workspace.pointer, library.stream)
+                self._launch(workspace.pointer, None, library.stream)
+                self._move("output", outputs, workspace.pointer, library.stream)
             else:
                 self._run(inputs, outputs, library.stream)
         library.finish()
@@ -118,22 +118,22 @@ class CudaRun:
     def _run(self, inputs: Mapping[str, Array], outputs: Mapping[str, Array], stream: int) -> None:
         if not self._plans:
             return
-        with self._device.current(), self._rooms.borrowed(self._bytes, stream) as room:
-            base = room.memory.pointer
-            if (recording := room.recordings.get(self)) is None:
-                recording = room.recordings[self] = Recording(self._device, partial(self._launch, base, base))
+        with self._device.current(), self._workspaces.borrowed(self._bytes, stream) as workspace:
+            base = workspace.memory.pointer
+            if (recording := workspace.recordings.get(self)) is None:
+                recording = workspace.recordings[self] = Recording(self._device, partial(self._launch, base, base))
             if self._gathers:
-                self._name_index_flag(room, stream)
+                self._name_index_flag(workspace, stream)
             self._move("input", inputs, base, stream)
             recording.replay(stream)
             self._move("output", outputs, base, stream)
 
-    def _name_index_flag(self, room: Room, stream: int) -> None:
-        """Has the room's graphs report to the stream's flag. Fills, unlike a copy from the host, never wait."""
-        if (address := self._device.index_flag(stream).address) != room.index_flag:
-            call(cu.cuMemsetD32Async, room.memory.pointer, address % 2**32, 1, stream)
-            call(cu.cuMemsetD32Async, room.memory.pointer + 4, address >> 32, 1, stream)
-            room.index_flag = address
+    def _name_index_flag(self, workspace: GraphWorkspace, stream: int) -> None:
+        """Has the workspace's graphs report to the stream's flag. Fills, unlike a copy from the host, never wait."""
+        if (address := self._device.index_flag(stream).address) != workspace.index_flag:
+            call(cu.cuMemsetD32Async, workspace.memory.pointer, address % 2**32, 1, stream)
+            call(cu.cuMemsetD32Async, workspace.memory.pointer + 4, address >> 32, 1, stream)
+            workspace.index_flag = address
 
     def _move(self, space: str, arrays: Mapping[str, Array], base: int, stream: int) -> None:
         """Inputs into their places, or outputs out of theirs. Host arrays and all outputs are dense."""

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from kgen.emitters.matrices import check_sum_length
 from kgen.errors import TensorError
 from kgen.graph.evaluate import values_of
 from kgen.graph.lowering.placement import PlacedLayer
@@ -18,7 +19,6 @@ from kgen.ir.dims import shape_of, size_of
 from kgen.ir.plan import bind_within_limits
 from kgen.ir.problem import Problem, Strided
 from kgen.ir.size_program import SizeProgram
-from kgen.packing.products import check_sum_length
 
 
 class BufferSlice(NamedTuple):

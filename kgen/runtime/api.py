@@ -8,13 +8,13 @@ from typing import Any
 
 import numpy as np
 
+from kgen.emitters.matrices import SumTooLong
 from kgen.emitters.target import GPU_TARGET, usual_constants
 from kgen.errors import KgenError, TargetError, out_of_memory
 from kgen.ir.attributes import Attributes, read_attributes
 from kgen.ir.op import Op
 from kgen.ir.split import split
 from kgen.ops.library import load_op
-from kgen.packing.products import SumTooLong
 from kgen.runtime import checks
 from kgen.runtime.backend import Backend, open_backend
 from kgen.runtime.layers import pack_op, takes_dense

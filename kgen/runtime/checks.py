@@ -7,13 +7,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from kgen.emitters.matrices import check_offset, fold_igemm, longest_sum, weight_matrices
 from kgen.emitters.target import Constants
 from kgen.errors import TensorError
 from kgen.ir.attributes import Attributes
 from kgen.ir.blocks import check_blocks, stored_parts
 from kgen.ir.op import Op, Slot, Tensor
 from kgen.ir.shapes import Dims, Sizes
-from kgen.packing.products import check_offset, fold_product, longest_sum, weight_matrices
 from kgen.runtime.tensors import Array, adopt, to_host
 from kgen.spec.dtypes import BY_NUMPY, F32, I32, U8
 from kgen.spec.format import Blocks
@@ -165,7 +165,7 @@ def kernel_constants(op: Op, names: Mapping[str, str], given: GivenConstants, at
     arrays[op.w.name] = weight_matrices(op, arrays[op.w.name], attributes)
     _, n, k = arrays[op.w.name].shape
     if op.sum_type == I32 and k > longest_sum(op, zero_points):
-        fold_product(op, arrays, shapes[op.w.name])  # refuses weights whose sums could wrap
+        fold_igemm(op, arrays, shapes[op.w.name])  # refuses weights whose sums could wrap
     return Constants(n, k, arrays, {}, shapes, attributes)
 
 

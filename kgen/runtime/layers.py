@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from kgen.emitters.matrices import is_wide
 from kgen.emitters.target import PackedLayer
 from kgen.ir.attributes import Attributes
 from kgen.ir.axes import matrix_form, matrix_order
@@ -18,7 +19,6 @@ from kgen.ir.plan import OpStage
 from kgen.ir.problem import Strided
 from kgen.ir.shapes import Dims
 from kgen.ir.split import TEMPORARY, split
-from kgen.packing.products import is_wide
 from kgen.runtime import checks
 from kgen.runtime.backend import Backend, LoadedLayer
 

@@ -10,12 +10,12 @@ import numpy as np
 
 import kgen
 from kgen.emitters.c.packing.formats import aligned_bytes
+from kgen.emitters.matrices import longest_sum
 from kgen.errors import KgenError, TargetError, TensorError
 from kgen.ir.epilogue import ACC
 from kgen.ir.op import Op, Tensor
 from kgen.ir.plan import OpStage
 from kgen.ir.problem import Choice
-from kgen.packing.products import longest_sum
 from kgen.reference.evaluate import of_nothing
 from kgen.runtime import checks, records
 from kgen.runtime.backend import Backend, LoadedLayer, Run, Unusable, open_backend

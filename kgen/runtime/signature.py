@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from kgen.emitters.matrices import check_sum_length, is_wide, longest_sum
 from kgen.ir.attributes import Attributes
 from kgen.ir.axes import matrix_form, matrix_order
 from kgen.ir.binding import summed_last
@@ -20,7 +21,6 @@ from kgen.ir.plan import ExecutionPlan, op_plan
 from kgen.ir.problem import Choice, Problem, Strided
 from kgen.ir.shapes import Dims, ShapePattern, Sizes, pattern_of
 from kgen.ir.split import split
-from kgen.packing.products import check_sum_length, is_wide, longest_sum
 from kgen.runtime import checks
 from kgen.runtime.backend import Run
 from kgen.runtime.fast_call import FastCall

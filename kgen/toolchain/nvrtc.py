@@ -10,9 +10,9 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
+from kgen.emitters.cuda.schedule.machine import arch_name, capability
 from kgen.emitters.source import Source
 from kgen.errors import TargetError
-from kgen.schedule.cuda.machine import arch_name, capability
 
 SOURCE_SUFFIX = ".cu"
 BINARY_SUFFIX = ".cubin"

@@ -8,13 +8,13 @@ from unittest import mock
 import numpy as np
 import pytest
 
+from kgen.emitters.cuda.schedule.candidates import generated_choices
 from kgen.ir.op import Op
 from kgen.ops.library import load_op
 from kgen.reference.compare import mismatch, poisoned
 from kgen.reference.samples import sample_inputs
 from kgen.runtime import dispatch, prepare
 from kgen.runtime.cuda.timing import to_device, to_host
-from kgen.schedule.cuda.candidates import generated_choices
 from kgen.spec.dtypes import DTYPES
 from kgen.tuning.workbench import as_given
 

@@ -11,8 +11,8 @@ from op_cases import nest
 from op_specs import matmul
 
 import kgen
+from kgen.emitters.cuda.schedule.accuracy import error_bound
 from kgen.runtime import dispatch, prepare
-from kgen.schedule.cuda.accuracy import error_bound
 
 
 @pytest.fixture(autouse=True)

@@ -7,11 +7,11 @@ from gpu_bench import ARCHS, Case, on
 from op_specs import matmul
 from random_formats import draw_format
 
+from kgen.emitters.cuda.packing.weight_tiles import weight_tile_layout
 from kgen.formats.definition import dequantize, random_blocks
 from kgen.formats.normal import normal_form
 from kgen.ops.library import load_op, op_for_format, op_names
 from kgen.ops.reader import make_op
-from kgen.packing.slabs import slab_layout
 from kgen.runtime import dispatch, prepare
 from kgen.runtime.cuda.timing import to_device, to_host
 from kgen.spec.format import read_format
@@ -76,7 +76,7 @@ def test_a_stored_code_may_be_nan(tmp_path):
 def test_weights_stay_packed(name):
     case = Case(f"dequantize_{name}", (1, 64, 2048))
     assert case.layer.packed_bytes <= 1.03 * sum(array.nbytes for array in case.arrays["w"].values())
-    assert case.layer.packed_bytes >= slab_layout(normal_form(case.op.format)).packed_bytes(64, 2048)
+    assert case.layer.packed_bytes >= weight_tile_layout(normal_form(case.op.format)).packed_bytes(64, 2048)
 
 
 def test_f32_activations_keep_their_precision():
@@ -129,7 +129,7 @@ def test_a_row_of_nan_stays_in_its_row():
 def test_a_finer_output_never_sees_rounded_weights():
     op = matmul("dtype: bf16", "format: nf4", "dtype: f32", "silu(acc + b)", b="dtype: f32, layout: [N]")
     case = Case(op, (40, 33, 512))
-    assert {choice.kernel for choice in case.layer.candidates(case.tensors)} == {"slabs"}
+    assert {choice.kernel for choice in case.layer.candidates(case.tensors)} == {"mma_weights"}
     case.check(tolerance=0)
 
 

@@ -19,7 +19,7 @@ from kgen.toolchain.binaries import binary
 pytestmark = pytest.mark.model_only
 
 ON_ALL = ("linear_q4_k", "linear_q4_k_a8", "linear_int4_g128", "dequantize_q6_k", "quantize_e4m3", "conv2d_w8a8")
-NEST_INSTRUCTIONS = {"matmul_f32": "FFMA", "broadcast_add_u8": "STG.E.128"}
+STRIDED_INSTRUCTIONS = {"matmul_f32": "FFMA", "broadcast_add_u8": "STG.E.128"}
 
 
 def builds():
@@ -37,7 +37,7 @@ def machine_code(cubin):
 
 def intended(op, arch):
     if op.yaml_kind != "matmul" and op.name != "conv2d_w8a8":
-        return NEST_INSTRUCTIONS.get(op.name)
+        return STRIDED_INSTRUCTIONS.get(op.name)
     if op.format:
         return " HMMA."
     if op.x.dtype.is_integer:

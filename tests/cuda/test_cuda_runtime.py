@@ -57,18 +57,18 @@ def test_misaligned_tensors_on_each_kernel():
         shifted[name] = view(to_device(np.concatenate([array.ravel()[:1], array.ravel()])), array.itemsize, array.shape)
     for choice in case.one_of_each_kernel():
         expected = case.check(choice)
-        room = to_device(np.ones(m * n + 2, expected.dtype))
-        dispatch(case.layer.pinned(choice), shifted, out=view(room, 2, (m, n)))
-        np.testing.assert_array_equal(to_host(room), np.pad(expected.ravel(), 1, constant_values=1))
+        buffer = to_device(np.ones(m * n + 2, expected.dtype))
+        dispatch(case.layer.pinned(choice), shifted, out=view(buffer, 2, (m, n)))
+        np.testing.assert_array_equal(to_host(buffer), np.pad(expected.ravel(), 1, constant_values=1))
 
 
 def test_strided_views_of_input_and_output(case):
     m, n, k = SHAPE
-    room = to_device(np.zeros((n, 2 * m), np.uint8))
+    buffer = to_device(np.zeros((n, 2 * m), np.uint8))
     backwards = view(case.tensors["x"], (m - 1) * k, (m, k), (-k, 1))
-    dispatch(case.layer, {"x": backwards}, out=view(room, 0, (m, n), (2, 2 * m)))
-    np.testing.assert_array_equal(to_host(room)[:, ::2].T, case.check()[::-1])
-    assert not to_host(room)[:, 1::2].any()
+    dispatch(case.layer, {"x": backwards}, out=view(buffer, 0, (m, n), (2, 2 * m)))
+    np.testing.assert_array_equal(to_host(buffer)[:, ::2].T, case.check()[::-1])
+    assert not to_host(buffer)[:, 1::2].any()
 
 
 def test_the_output_may_be_the_input():
@@ -253,7 +253,7 @@ def test_a_launch_that_leaves_nothing_says_so():
         Case(narrowed("{tile_m: [48]}"), SHAPE).run()
 
 
-@pytest.mark.parametrize("kernel", ["slabs", "wgmma_slabs", "wgmma", "mma", "cublaslt"])
+@pytest.mark.parametrize("kernel", ["weight_tiles", "wgmma_weights", "wgmma", "mma", "cublaslt"])
 def test_a_launch_waits_for_the_one_that_makes_its_input(kernel):
     case = Case("linear_q4_0", (40, 256, 256), "bf16")
     choices = case.choices(kernel)

@@ -9,13 +9,13 @@ from random_formats import draw_format
 from test_cuda_machine_code import machine_code
 
 from kgen.emitters.cuda.render import kernel_source
+from kgen.emitters.cuda.schedule.format_tiles import WGMMA_WEIGHTS_SHAPES
+from kgen.emitters.cuda.schedule.problem import weight_layout
+from kgen.emitters.cuda.schedule.steps import steps_for
 from kgen.formats.definition import dequantize
 from kgen.ops.library import load_op, op_for_format
 from kgen.runtime import dispatch
 from kgen.runtime.cuda.timing import to_device, to_host
-from kgen.schedule.cuda.format_tiles import WGMMA_SLAB_SHAPES
-from kgen.schedule.cuda.problem import weight_layout
-from kgen.schedule.cuda.steps import steps_for
 from kgen.spec.format import read_format
 from kgen.toolchain import nvrtc
 from kgen.toolchain.binaries import binary
@@ -28,7 +28,7 @@ SETTINGS = ("tile_m", "tile_n", "warp_tiles", "cluster")
 
 def choices(case, shape):
     """With whole tiles, and with the most blocks to a tile."""
-    found = case.choices("wgmma_slabs", **dict(zip(SETTINGS, shape, strict=False)))
+    found = case.choices("wgmma_weights", **dict(zip(SETTINGS, shape, strict=False)))
     return dict.fromkeys((found[0], found[-1]))
 
 
@@ -40,7 +40,7 @@ def assert_compiles_cleanly(case, choice, instruction):
     assert choice["tile_m"] != 16 or instruction in machine_code(cubin)
 
 
-@pytest.mark.parametrize(("index", "shape"), list(enumerate(WGMMA_SLAB_SHAPES)))
+@pytest.mark.parametrize(("index", "shape"), list(enumerate(WGMMA_WEIGHTS_SHAPES)))
 def test_tiles_lose_little_more_than_the_outputs_rounding(model, index, shape):
     model(sm_count=14)
     name, dtype = (("q4_1", "bf16"), ("int4_g128", "f16"), ("q4_k", "bf16"), ("nf4", "f16"))[index % 4]
@@ -78,23 +78,23 @@ def test_random_formats_as_int8(tmp_path):
     for seed in range(200):
         op = op_for_format("linear_{format}_a8", fmt := read_format(draw_format(seed, tmp_path)))
         layout = weight_layout(op)
-        if layout.fits_bytes and layout.piece >= 32 and (kind := (layout.cell, bool(layout.zero))) not in cells:
+        if layout.fits_bytes and layout.sub_block >= 32 and (kind := (layout.cell, bool(layout.zero))) not in cells:
             cells.add(kind)
             case = Case(op, (35, 70, -(-300 // fmt.weights) * fmt.weights), "f32", seed=seed)
-            case.check(case.choices("wgmma_slabs", tile_m=64, tile_n=64)[-1], tolerance=0)
+            case.check(case.choices("wgmma_weights", tile_m=64, tile_n=64)[-1], tolerance=0)
         if len(cells) == 4:
             return
     pytest.fail(f"only {cells} were drawn")
 
 
 @pytest.mark.parametrize("blocks", [1, 7, 40])
-def test_every_slab_of_every_tile_is_summed_once(model, blocks):
+def test_every_weight_tile_of_every_tile_is_summed_once(model, blocks):
     """One workspace serves all the calls, which do not wait for each other."""
     model(sm_count=blocks)
     for shape in ((1, 1, 128), (5, 60, 256 * 41), (20, 600, 640), (40, 200, 1024)):
         case = Case(load_op("linear_int4_g128"), shape, "f16")
         zeros = {"x": to_device(np.zeros_like(case.arrays["x"]))}
-        for choice in case.choices("wgmma_slabs", tile_m=16, tile_n=128)[::2]:
+        for choice in case.choices("wgmma_weights", tile_m=16, tile_n=128)[::2]:
             first = case.check(choice)
             with case.only(choice) as layer:
                 workspace = to_device(np.zeros(layer.workspace_bytes(case.tensors) + 1, np.uint8))

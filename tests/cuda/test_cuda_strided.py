@@ -14,6 +14,10 @@ from op_pitfalls import PITFALLS
 from test_cuda_machine_code import check_machine_code
 
 from kgen.emitters.cuda.render import kernel_source
+from kgen.emitters.cuda.schedule.machine import usual_machine
+from kgen.emitters.cuda.schedule.strided import StridedCall, streams, strided_candidates, strided_steps
+from kgen.emitters.cuda.schedule.strided.arguments import MOST_ITEMS, divisor
+from kgen.emitters.cuda.schedule.strided.tiles import SCALAR_SHAPES, TENSOR_SHAPES, WGMMA_SHAPES
 from kgen.errors import KgenWarning, TargetError, TensorError
 from kgen.ir.attributes import read_attributes
 from kgen.ir.binding import bind
@@ -25,10 +29,6 @@ from kgen.runtime import dispatch, prepare
 from kgen.runtime.cuda import probe, strided_probe
 from kgen.runtime.cuda.timing import to_device, to_host
 from kgen.runtime.tensors import DeviceArray
-from kgen.schedule.cuda.machine import usual_machine
-from kgen.schedule.cuda.nests import StridedCall, nest_candidates, nest_steps, streams
-from kgen.schedule.cuda.nests.arguments import MOST_ITEMS, divisor
-from kgen.schedule.cuda.nests.tiles import SCALAR_SHAPES, TENSOR_SHAPES, WGMMA_SHAPES
 
 pytestmark = pytest.mark.filterwarnings("error::kgen.errors.KgenWarning")
 
@@ -46,7 +46,7 @@ def convolution(x, w, y, x_grid="", w_grid=""):
 
 
 def under_every_schedule(model, case, choices, **how):
-    with mock.patch("kgen.emitters.cuda.families.nest_candidates", return_value=choices):
+    with mock.patch("kgen.emitters.cuda.families.strided_candidates", return_value=choices):
         for order, delivery in SCHEDULES:
             model(order=order, delivery=delivery)
             check(case, "cuda", every_choice=True, **how)
@@ -63,7 +63,7 @@ def dense_calls(case):
 def check_kernel(model, case, choice, instruction, **how):
     under_every_schedule(model, case, [choice], **how)
     [call] = dense_calls(case)
-    check_machine_code(map(kernel_source, nest_steps(call, choice).kernels), instruction)
+    check_machine_code(map(kernel_source, strided_steps(call, choice).kernels), instruction)
 
 
 @pytest.mark.parametrize("case", CASES, ids=str)
@@ -154,17 +154,17 @@ def test_float_convolutions_on_other_architectures(dtype):
 
 
 @pytest.mark.parametrize("name", ["layer_norm_u8", "rms_norm_i8_dynamic", "quantize_u8_dynamic", "strided"])
-def test_every_team_sums_in_the_same_order(name, model):
+def test_every_scope_sums_in_the_same_order(name, model):
     op = load_op(name) if name != "strided" else nest("reduce", "f32 [N, C]", "softmax(x)", "N", x="f32 [N, C]")
-    teams = [Choice(team) for team in ("lanes", "warps", "block")]
+    scopes = [Choice(scope) for scope in ("lanes", "warps", "block")]
     for n in (131, 20001):
-        under_every_schedule(model, Case(name, op, sizes((1, n) if name[0] == "q" else (3,), N=n, C=3)), teams)
+        under_every_schedule(model, Case(name, op, sizes((1, n) if name[0] == "q" else (3,), N=n, C=3)), scopes)
 
 
-@pytest.mark.parametrize(("team", "turns", "n"), [("lanes", 8, 899), ("block", 4, 4099)])
-def test_a_row_that_stays_in_registers(team, turns, n, model):
+@pytest.mark.parametrize(("scope", "turns", "n"), [("lanes", 8, 899), ("block", 4, 4099)])
+def test_a_row_that_stays_in_registers(scope, turns, n, model):
     case = Case("held", load_op("softmax_u8"), sizes((11,), N=n))
-    check_kernel(model, case, Choice.of(team, turns=turns), " F2IP.")
+    check_kernel(model, case, Choice.of(scope, turns=turns), " F2IP.")
 
 
 @pytest.mark.parametrize("fusion", [None, "argmax(x)"])
@@ -202,8 +202,8 @@ def test_depthwise_lines(taps, attributes, model):
 def test_the_probe_runs_the_kernels_that_the_call_will(case):
     for call in dense_calls(case):
         small = replace(call, problem=strided_probe._small(call)[0])
-        for choice in nest_candidates(call):
-            assert nest_steps(small, choice).kernels == nest_steps(call, choice).kernels, choice
+        for choice in strided_candidates(call):
+            assert strided_steps(small, choice).kernels == strided_steps(call, choice).kernels, choice
 
 
 def test_a_pool_of_codes_takes_either_extreme():
@@ -248,7 +248,7 @@ def test_launches_count_in_32_bits():
     op, length = nest("map", "u8 [...]", x="i8 [...]"), 5 * (2**30 + 7)
     [problem] = bind(op, {"x": Strided.dense([5, length // 5])}, read_attributes(op, {}))
     call = StridedCall(op, problem, usual_machine("sm_80"))
-    launches = nest_steps(call, nest_candidates(call)[0]).steps
+    launches = strided_steps(call, strided_candidates(call)[0]).steps
     counts = [launch.arguments["n"] for launch in launches]
     assert max(counts) <= MOST_ITEMS
     assert [launch.arguments["y_data"].offset for launch in launches] + [length] == [0, *itertools.accumulate(counts)]
@@ -269,8 +269,8 @@ def conv_layer(batch):
 
 def test_an_image_may_start_anywhere():
     layer, reference, x = conv_layer(1)
-    room = to_device(np.concatenate([np.zeros(3, np.uint8), x.reshape(-1)]))
-    shifted = DeviceArray(room.pointer + 3, x.dtype, x.shape, None, room.device, room)
+    buffer = to_device(np.concatenate([np.zeros(3, np.uint8), x.reshape(-1)]))
+    shifted = DeviceArray(buffer.pointer + 3, x.dtype, x.shape, None, buffer.device, buffer)
     np.testing.assert_array_equal(to_host(dispatch(layer, {"x": shifted})), dispatch(reference, {"x": x}))
 
 

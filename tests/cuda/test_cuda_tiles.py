@@ -5,10 +5,10 @@ import pytest
 from gpu_bench import ARCHS, Case, on
 
 from kgen.emitters.cuda.render import kernel_source
+from kgen.emitters.cuda.schedule.format_tiles import MMA_WEIGHTS_SHAPES
+from kgen.emitters.cuda.schedule.steps import steps_for
+from kgen.emitters.cuda.schedule.tiles import MMA_SHAPES, WGMMA_SHAPES
 from kgen.ir.problem import Choice
-from kgen.schedule.cuda.format_tiles import SLAB_SHAPES
-from kgen.schedule.cuda.steps import steps_for
-from kgen.schedule.cuda.tiles import MMA_SHAPES, WGMMA_SHAPES
 from kgen.toolchain import nvrtc
 
 DENSE = [on("sm_80", "mma", *shape) for shape in MMA_SHAPES] + [on("sm_90a", "wgmma", *s) for s in WGMMA_SHAPES]
@@ -46,12 +46,14 @@ def test_fp8_tiles(kernel, tile_m, tile_n):
 
 @pytest.mark.parametrize(
     ("tile_m", "tile_n", "warp_tiles", "warps_k"),
-    [on(("sm_90a", "sm_80")[index % 2], *shape) for index, shape in enumerate(SLAB_SHAPES)],
+    [on(("sm_90a", "sm_80")[index % 2], *shape) for index, shape in enumerate(MMA_WEIGHTS_SHAPES)],
 )
-def test_slab_tiles(model, tile_m, tile_n, warp_tiles, warps_k):
+def test_mma_weights_tiles(model, tile_m, tile_n, warp_tiles, warps_k):
     model(sm_count=16)
     case = Case("linear_q4_1", (tile_m + 3, tile_n + 21, 256 * (3 * warps_k + 1) + 32), "f16")
-    for choice in ends(case.choices("slabs", tile_m=tile_m, tile_n=tile_n, warp_tiles=warp_tiles, warps_k=warps_k)):
+    for choice in ends(
+        case.choices("mma_weights", tile_m=tile_m, tile_n=tile_n, warp_tiles=warp_tiles, warps_k=warps_k)
+    ):
         first = case.check(choice, tolerance=0)
         model(order="reverse", delivery="immediate")
         np.testing.assert_array_equal(case.check(choice, tolerance=0), first)
@@ -62,8 +64,8 @@ def test_slab_tiles(model, tile_m, tile_n, warp_tiles, warps_k):
 def test_a_kernel_that_needs_more_registers_can_still_be_launched():
     case = Case("linear_q4_k", (20, 140, 2048), "f32")
     problem = case.layer.backend.call(case.layer.layers[0], case.signature.problems[0][1])
-    crowded = Choice.of("slabs", tile_m=8, tile_n=64, warp_tiles=1, warps_k=4, stages=2, split=1)
-    assert problem.slab_tiles(crowded).most_registers == 128
+    crowded = Choice.of("mma_weights", tile_m=8, tile_n=64, warp_tiles=1, warps_k=4, stages=2, split=1)
+    assert problem.mma_weights_tiles(crowded).most_registers == 128
     case.check(crowded)
     source = kernel_source(steps_for(problem, crowded).kernels[-1])
     assert b".maxnreg 128" in nvrtc._compile(source, "-DMOST_REGISTERS=255")[".ptx"]

@@ -5,10 +5,10 @@ import pytest
 from commands import kgen
 from op_cases import PT, nest
 
+from kgen.emitters.matrices import fold_igemm
 from kgen.errors import KgenError, SpecError, TensorError
 from kgen.ir.attributes import read_attributes
 from kgen.ops.library import load_op
-from kgen.packing.products import fold_product
 from kgen.reference.cases import run_reference
 from kgen.reference.compare import mismatch
 from kgen.reference.samples import sample_inputs
@@ -92,7 +92,7 @@ def test_an_offset_changes_nothing_and_is_what_is_folded():
     given = dispatch(op, {"x": x, "offset": offset, **constants}, target="reference", padding=1, groups=2)
     np.testing.assert_array_equal(plain, given)
     checked = check_constants(op, constants, read_attributes(op, {"groups": 2}))
-    folded = fold_product(op, checked.arrays, checked.shapes["w"])
+    folded = fold_igemm(op, checked.arrays, checked.shapes["w"])
     np.testing.assert_array_equal(folded.offset, offset + constants["bias"])
 
 

@@ -8,11 +8,11 @@ import numpy as np
 import pytest
 from op_specs import elementwise, matmul
 
+from kgen.emitters.offsets import fold_offsets
 from kgen.errors import TensorError
 from kgen.formats.definition import dequantize
 from kgen.ir.epilogue import epilogue
 from kgen.ops.library import load_op
-from kgen.packing.offsets import fold_offsets
 from kgen.reference import cases
 from kgen.reference.activations import quantize_activations
 from kgen.reference.cases import run_reference

@@ -9,13 +9,13 @@ from collections.abc import Sequence
 from kgen.emitters.c import printing
 from kgen.emitters.c.isa import Isa
 from kgen.emitters.c.unit import kernel_unit, shared_name
+from kgen.emitters.offsets import Folding
 from kgen.emitters.source import Source
 from kgen.ir.epilogue import epilogue
 from kgen.ir.op import Op, Slot
 from kgen.ir.printer import render_program
 from kgen.ir.program import ROUNDER, Step, Value, rewritten
 from kgen.ir.quantize import Quantize
-from kgen.packing.offsets import Folding
 from kgen.spec.dtypes import F32, I32, DType
 
 # Arrays that `prepare` folds. No slot of a spec can have such a name.

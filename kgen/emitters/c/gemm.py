@@ -12,10 +12,10 @@ from kgen.emitters.c.method import Blocks, Floats, Integers, Method, method_for
 from kgen.emitters.c.packing.formats import CHUNK, KR
 from kgen.emitters.c.strategy import BlockSums
 from kgen.emitters.c.unit import kernel_unit, unit
+from kgen.emitters.offsets import Folding
 from kgen.emitters.source import Source
 from kgen.ir.op import Op
 from kgen.ir.reductions import PARTIAL_SUMS
-from kgen.packing.offsets import Folding
 from kgen.spec.dtypes import I8, U8, DType
 
 _kept = lru_cache(maxsize=1024)

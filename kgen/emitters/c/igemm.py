@@ -11,11 +11,11 @@ from kgen.emitters.c.igemm_method import SLIDES, TILE_ROWS, IgemmArithmetic, ari
 from kgen.emitters.c.isa import Isa, RegisterTile
 from kgen.emitters.c.records import OUTER_AXES
 from kgen.emitters.c.unit import kernel_unit
+from kgen.emitters.offsets import Folding, usual_folding
 from kgen.emitters.source import Source
 from kgen.ir.axes import epilogue_form
 from kgen.ir.epilogue import epilogue
 from kgen.ir.op import Op, Slot
-from kgen.packing.offsets import Folding, usual_folding
 from kgen.spec.dtypes import F32, DType
 
 _kept = lru_cache(maxsize=1024)

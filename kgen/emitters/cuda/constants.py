@@ -7,17 +7,17 @@ from dataclasses import astuple
 import numpy as np
 
 from kgen.emitters import target
+from kgen.emitters.cuda.packing.dense import pack_rows, pack_weight_tiles, padded
+from kgen.emitters.cuda.packing.igemm import column_sums, is_depthwise, pack_igemm
+from kgen.emitters.cuda.schedule import launches as names
+from kgen.emitters.cuda.schedule.columns import COLUMNS
+from kgen.emitters.cuda.schedule.problem import weight_layout
+from kgen.emitters.matrices import fold_igemm
+from kgen.emitters.offsets import Folding, fold_offsets
 from kgen.emitters.target import Constants, Packing
 from kgen.ir.axes import roles
 from kgen.ir.epilogue import epilogue
 from kgen.ir.op import Op
-from kgen.packing.cuda import pack_rows, pack_slabs, padded
-from kgen.packing.cuda_products import column_sums, is_depthwise, pack_product
-from kgen.packing.offsets import Folding, fold_offsets
-from kgen.packing.products import fold_product
-from kgen.schedule.cuda import launches as names
-from kgen.schedule.cuda.columns import COLUMNS
-from kgen.schedule.cuda.problem import weight_layout
 from kgen.spec.dtypes import F16, I32, U8
 
 _LEAST_F16 = 2.0**-14
@@ -59,7 +59,7 @@ def _pack_format(op: Op, constants: Constants) -> tuple[np.ndarray, bool]:
 
     def chunks() -> Iterator[np.ndarray]:
         assert op.format and constants.n is not None
-        for chunk, bounds in pack_slabs(op.format, constants.blocks, constants.n, constants.k, layout):
+        for chunk, bounds in pack_weight_tiles(op.format, constants.blocks, constants.n, constants.k, layout):
             fits.append(((bounds == 0) | ((bounds >= least) & (bounds <= F16.high))).all())
             yield chunk
 
@@ -83,7 +83,7 @@ def _fold(op: Op, constants: Mapping[str, np.ndarray]) -> tuple[Folding, dict[st
 def pack_strided(op: Op, constants: Constants) -> Packing:
     is_packed, wide_bias = op.is_gemm and op.w.name in constants.arrays, epilogue(op).bias is not None
     if wide_bias and is_packed and op.sum_type == I32:
-        wide_bias = fold_product(op, constants.arrays, constants.shapes[op.w.name]).left.wide_bias
+        wide_bias = fold_igemm(op, constants.arrays, constants.shapes[op.w.name]).left.wide_bias
     taps = [constants.shapes[op.w.name][op.w.layout.index(axis)] for axis in roles(op).taps if is_packed]
     return strided_arrays(op, constants.arrays, taps), {"is_packed": is_packed, "wide_bias": wide_bias}
 
@@ -95,7 +95,7 @@ def strided_arrays(op: Op, constants: Mapping[str, np.ndarray], taps: Sequence[i
     if op.is_gemm and (w := constants.get(op.w.name)) is not None:
         groups, n, k = w.shape
         depthwise = op.kind == "convolution" and is_depthwise(groups, n, k // max(math.prod(taps), 1))
-        arrays[op.w.name] = pack_product(w, depthwise)
+        arrays[op.w.name] = pack_igemm(w, depthwise)
         if op.sum_type == I32:
             arrays[names.COLUMN_SUMS] = column_sums(w, depthwise)
     return arrays

@@ -1,12 +1,12 @@
-"""From the stored factors of a slab to each piece's scale and offset, as lines of CUDA."""
+"""From the stored factors of a weight tile to each sub-block's scale and offset, as lines of CUDA."""
 
 import math
 from dataclasses import dataclass
 from typing import NamedTuple
 
 from kgen.emitters.cuda.literals import c_float, c_word
+from kgen.emitters.cuda.packing.weight_tiles import FactorEntry, FactorGroup, WeightTileLayout
 from kgen.formats.form import Factor, Term
-from kgen.packing.slabs import FactorEntry, FactorGroup, SlabLayout
 from kgen.spec.dtypes import F32
 
 
@@ -32,7 +32,7 @@ _READERS = {"f32": "__uint_as_float({})", "bf16": "__uint_as_float(({}) << 16)"}
 
 @dataclass(frozen=True)
 class PartCode:
-    member: str  # of Slab
+    member: str  # of Weight tile
     size: int
     offset: int
     record: str  # the index of this lane's
@@ -48,7 +48,7 @@ class DecoderCode:
     lines: tuple[str, ...]
 
 
-def decoder_code(layout: SlabLayout, exact: bool, level_unit: float = 1.0) -> DecoderCode:
+def decoder_code(layout: WeightTileLayout, exact: bool, level_unit: float = 1.0) -> DecoderCode:
     """With `exact`, a weight is rounded only once. `level_unit` is what the levels were divided by."""
     form = layout.form
     scale = Term(form.scale.constant * level_unit, form.scale.factors)
@@ -65,7 +65,7 @@ def decoder_code(layout: SlabLayout, exact: bool, level_unit: float = 1.0) -> De
         tables=tuple(factor for factor in form.factors if factor.table),
         float_types=tuple(factor.float_type for factor in form.factors if factor.float_type),
         real=real,
-        lines=(*_factor_lines(layout), "Scales scales;", *_piece_lines(layout, scale, real)),
+        lines=(*_factor_lines(layout), "Scales scales;", *_sub_block_lines(layout, scale, real)),
     )
 
 
@@ -84,14 +84,14 @@ def _variable(factor: Factor, index: int, half: int) -> str:
 def _stored_bits(record: FactorGroup, entry: FactorEntry) -> str:
     end = entry.bit + entry.factor.bits
     parts = [part for part in record.parts if entry.bit < 8 * (part.first + part.size) and 8 * part.first < end]
-    shifts = ((f"slab.{_member(record, part.first)}", entry.bit - 8 * part.first) for part in parts)
+    shifts = ((f"weight_tile.{_member(record, part.first)}", entry.bit - 8 * part.first) for part in parts)
     joined = " | ".join(word if not by else f"{word} >> {by}" if by > 0 else f"{word} << {-by}" for word, by in shifts)
     if end == 8 * (parts[-1].first + parts[-1].size):
         return joined
     return f"{joined if len(parts) == 1 else f'({joined})'} & {2**entry.factor.bits - 1:#x}"
 
 
-def _factor_lines(layout: SlabLayout) -> list[str]:
+def _factor_lines(layout: WeightTileLayout) -> list[str]:
     lines = []
     for record in layout.records:
         for entry in record.entries:
@@ -109,26 +109,26 @@ def _factor_lines(layout: SlabLayout) -> list[str]:
     return lines
 
 
-def _piece_lines(layout: SlabLayout, scale: Term, real: str) -> list[str]:
+def _sub_block_lines(layout: WeightTileLayout, scale: Term, real: str) -> list[str]:
     counts = dict(layout.counts)
 
-    def value(factor: Factor, piece: int, half: int) -> str:
-        return _variable(factor, piece * counts[factor] // layout.pieces, half)
+    def value(factor: Factor, sub_block: int, half: int) -> str:
+        return _variable(factor, sub_block * counts[factor] // layout.sub_blocks, half)
 
-    def product(term: Term, piece: int, half: int) -> str:
+    def product(term: Term, sub_block: int, half: int) -> str:
         constant = term.constant_for_halves
         first = [repr(constant)] if real == "double" else [c_float(constant)] if constant != 1 else []
-        return " * ".join([*first, *(value(factor, piece, half) for factor in term.factors)]) or "1.0f"
+        return " * ".join([*first, *(value(factor, sub_block, half) for factor in term.factors)]) or "1.0f"
 
     lines = []
-    for piece in range(layout.lane_pieces):
+    for sub_block in range(layout.lane_sub_blocks):
         for half in range(2):
-            at = f"[{piece}][{half}]"
-            lines.append(f"scales.scale{at} = {product(scale, piece, half)};")
+            at = f"[{sub_block}][{half}]"
+            lines.append(f"scales.scale{at} = {product(scale, sub_block, half)};")
             if layout.offsets:
-                lines.append(f"scales.offset{at} = {' + '.join(product(t, piece, half) for t in layout.offsets)};")
+                lines.append(f"scales.offset{at} = {' + '.join(product(t, sub_block, half) for t in layout.offsets)};")
             if layout.zero:
-                lines.append(f"scales.zero{at} = {value(layout.zero, piece, half)};")
+                lines.append(f"scales.zero{at} = {value(layout.zero, sub_block, half)};")
     return lines
 
 

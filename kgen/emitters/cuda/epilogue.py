@@ -3,11 +3,11 @@
 from dataclasses import dataclass
 
 from kgen.emitters.cuda.printing import Statements, statements
+from kgen.emitters.cuda.schedule.steps import epilogue_slots
+from kgen.emitters.offsets import Folding
 from kgen.ir.epilogue import epilogue
 from kgen.ir.op import Op, Slot
 from kgen.ir.program import Program, Step
-from kgen.packing.offsets import Folding
-from kgen.schedule.cuda.steps import epilogue_slots
 from kgen.spec.dtypes import DType
 
 

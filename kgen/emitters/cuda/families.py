@@ -8,22 +8,28 @@ import numpy as np
 
 from kgen.emitters.cuda.constants import pack_dense, pack_strided
 from kgen.emitters.cuda.render import kernel_source
+from kgen.emitters.cuda.schedule.accuracy import rounding_tolerance
+from kgen.emitters.cuda.schedule.candidates import candidates, usual_kernels
+from kgen.emitters.cuda.schedule.columns import with_gather
+from kgen.emitters.cuda.schedule.launches import LaunchSequence
+from kgen.emitters.cuda.schedule.machine import GpuMachine, capability
+from kgen.emitters.cuda.schedule.problem import DenseCall
+from kgen.emitters.cuda.schedule.steps import steps_for
+from kgen.emitters.cuda.schedule.strided import (
+    StridedCall,
+    strided_candidates,
+    strided_steps,
+    strided_tolerance,
+    usual_strided_kernels,
+)
 from kgen.emitters.cuda.unpack import UnpackCall, unpack_steps
+from kgen.emitters.offsets import Folding
 from kgen.emitters.source import Source
 from kgen.emitters.target import Constants, Facts, Family, Packing
 from kgen.ir.axes import matrix_form
 from kgen.ir.op import Op
 from kgen.ir.problem import Choice, MatrixShape, Problem
 from kgen.ir.shapes import Dims
-from kgen.packing.offsets import Folding
-from kgen.schedule.cuda.accuracy import rounding_tolerance
-from kgen.schedule.cuda.candidates import candidates, usual_kernels
-from kgen.schedule.cuda.columns import with_gather
-from kgen.schedule.cuda.launches import LaunchSequence
-from kgen.schedule.cuda.machine import GpuMachine, capability
-from kgen.schedule.cuda.nests import StridedCall, nest_candidates, nest_steps, nest_tolerance, usual_nest_kernels
-from kgen.schedule.cuda.problem import DenseCall
-from kgen.schedule.cuda.steps import steps_for
 
 ScalarArgument = Callable[[np.ndarray], float]
 
@@ -106,7 +112,7 @@ class StridedFamily:
     def sources(self, op: Op, machine: str, complete: bool) -> list[Source]:
         if not op.is_gemm and matrix_form(op):
             return DENSE.sources(op, machine, complete)
-        return list(map(kernel_source, usual_nest_kernels(op, machine)))
+        return list(map(kernel_source, usual_strided_kernels(op, machine)))
 
     def pack(self, op: Op, constants: Constants) -> Packing:
         return pack_strided(op, constants)
@@ -115,17 +121,17 @@ class StridedFamily:
         return StridedCall(problem.op, problem, machine, facts["is_packed"], facts["wide_bias"])
 
     def candidates(self, call: StridedCall, algorithms: int = 0) -> list[Choice]:
-        return nest_candidates(call)
+        return strided_candidates(call)
 
     def launches(self, facts: Facts, problem: Problem, machine: GpuMachine, choice: Choice) -> LaunchSequence:
-        return nest_steps(self.call(facts, problem, machine), choice)
+        return strided_steps(self.call(facts, problem, machine), choice)
 
     def by_value(self, scalar: np.ndarray) -> float:
         """Its bits."""
         return int(scalar.view(f"i{scalar.itemsize}" if scalar.itemsize == 8 else f"u{scalar.itemsize}").item())
 
     def tolerance(self, op: Op, machine: GpuMachine) -> float:
-        return nest_tolerance(op, machine)
+        return strided_tolerance(op, machine)
 
 
 class UnpackFamily:

@@ -1,4 +1,4 @@
-"""The constants with which a slab's codes become 16-bit floats in registers."""
+"""The constants with which a weight tile's codes become 16-bit floats in registers."""
 
 import math
 from dataclasses import dataclass
@@ -6,8 +6,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from kgen.emitters.cuda.literals import c_word
-from kgen.packing.slabs import SlabLayout
-from kgen.schedule.cuda.format_tiles import FormatTiles, MmaOperand, WgmmaSlabTiles
+from kgen.emitters.cuda.packing.weight_tiles import WeightTileLayout
+from kgen.emitters.cuda.schedule.format_tiles import FormatTiles, MmaOperand, WgmmaWeightsTiles
 from kgen.spec.dtypes import BF16, F16, DType
 
 _MANTISSA_BITS = {F16: 10, BF16: 7}
@@ -19,7 +19,7 @@ class FragmentCode:
     ones: str
     # Evenly spaced levels.
     splits_top_bit: bool = False
-    shifts_rows: bool = False  # each piece of each row has an addend of its own
+    shifts_rows: bool = False  # each sub-block of each row has an addend of its own
     addend: float = 0.0  # from a decoded code to its level, at the first of `powers`
     powers: tuple[str, ...] = ()
     addends: tuple[str, ...] = ()
@@ -30,7 +30,7 @@ class FragmentCode:
 
 
 def fragment_code(tiles: FormatTiles) -> FragmentCode:
-    layout, is_scaled = tiles.layout, isinstance(tiles, WgmmaSlabTiles)
+    layout, is_scaled = tiles.layout, isinstance(tiles, WgmmaWeightsTiles)
     if tiles.operand.dtype.is_integer:
         return _as_bytes(layout)
     if layout.cell == 16:
@@ -43,13 +43,13 @@ def _pair(value: float, dtype: DType) -> str:
     return c_word(int(np.array(value, dtype.numpy).view(np.uint16)) * 0x10001)
 
 
-def _as_bytes(layout: SlabLayout) -> FragmentCode:
+def _as_bytes(layout: WeightTileLayout) -> FragmentCode:
     levels = np.array(layout.form.levels).astype(np.int64).astype(np.uint8)
     words = np.resize(levels, 16).view(np.uint32).tolist()
     return FragmentCode("", parts=(tuple(levels.tolist()),), byte_tables=((tuple(map(c_word, words)),),))
 
 
-def _by_addition(layout: SlabLayout, dtype: DType, shifts_rows: bool) -> FragmentCode:
+def _by_addition(layout: WeightTileLayout, dtype: DType, shifts_rows: bool) -> FragmentCode:
     bits, lowest, mantissa = layout.form.bits, layout.form.levels[0], _MANTISSA_BITS[dtype]
     if bits > mantissa:
         return FragmentCode(_pair(1, dtype), True, shifts_rows, lowest + 128, addends=(_pair(lowest + 128, dtype),))
@@ -64,7 +64,7 @@ def _by_addition(layout: SlabLayout, dtype: DType, shifts_rows: bool) -> Fragmen
     )
 
 
-def _by_table(layout: SlabLayout, operand: MmaOperand, top_exponent: int) -> FragmentCode:
+def _by_table(layout: WeightTileLayout, operand: MmaOperand, top_exponent: int) -> FragmentCode:
     dtype, rest = operand.dtype, np.array(layout.form.levels, np.float64)
     unit = 1.0
     if dtype == F16 and layout.form.kind != "int8_table":

@@ -10,18 +10,18 @@ from kgen.emitters.cuda.decoder import decoder_code
 from kgen.emitters.cuda.epilogue import epilogue_code
 from kgen.emitters.cuda.fragments import fragment_code
 from kgen.emitters.cuda.literals import c_float, ptx_type
-from kgen.emitters.cuda.nests import nest_code
+from kgen.emitters.cuda.packing.weight_tiles import DEPTH, ROWS, WeightTileLayout
+from kgen.emitters.cuda.schedule import format_tiles
+from kgen.emitters.cuda.schedule import tiles as records
+from kgen.emitters.cuda.schedule.launches import CudaKernel
+from kgen.emitters.cuda.schedule.machine import usual_machine
+from kgen.emitters.cuda.schedule.strided import tiles as strided_tiles
 from kgen.emitters.cuda.small_floats import small_float
+from kgen.emitters.cuda.strided import strided_code
 from kgen.emitters.cuda.unpack import UnpackTiles
 from kgen.emitters.source import Source, templates
 from kgen.ir.op import Op
 from kgen.ir.reductions import PARTIAL_SUMS
-from kgen.packing.slabs import DEPTH, ROWS, SlabLayout
-from kgen.schedule.cuda import format_tiles
-from kgen.schedule.cuda import tiles as records
-from kgen.schedule.cuda.launches import CudaKernel
-from kgen.schedule.cuda.machine import usual_machine
-from kgen.schedule.cuda.nests import tiles as nests
 
 
 @cache
@@ -40,7 +40,7 @@ def kernel_source(kernel: CudaKernel) -> Source:
         "kernel": kernel,
         "t": tiles,
         "op": op,
-        "walk": None,
+        "iterator": None,
         "folding": kernel.folding,
         "overlaps": usual_machine(kernel.arch).has_clusters,
         "has_fp8": usual_machine(kernel.arch).capability >= 89,
@@ -48,8 +48,8 @@ def kernel_source(kernel: CudaKernel) -> Source:
         "k_bytes": records.K_BYTES,
         "swizzle_alignment": records.SWIZZLE_ALIGNMENT,
     }
-    if op and isinstance(tiles, nests.NestTiles):
-        context |= {"e": nest_code(op), "walk": tiles.walk}
+    if op and isinstance(tiles, strided_tiles.StridedTiles):
+        context |= {"e": strided_code(op), "iterator": tiles.iterator}
         context |= {"partial_sums": PARTIAL_SUMS}
     elif op:
         run = tiles.run if isinstance(tiles, records.RowTiles) else records.RUN
@@ -69,17 +69,17 @@ def kernel_source(kernel: CudaKernel) -> Source:
 
 def _name(kernel: CudaKernel) -> str:
     tiles, op = kernel.tiles, kernel.op
-    words: list[object] = [op.name, op.x.dtype, kernel.skeleton.removeprefix("nests/")] if op else [kernel.skeleton]
+    words: list[object] = [op.name, op.x.dtype, kernel.skeleton.removeprefix("strided/")] if op else [kernel.skeleton]
     match tiles:
-        case nests.ProductTiles():
+        case strided_tiles.IgemmTiles():
             words += [f"{tiles.tile_m}x{tiles.tile_n}"]
-        case nests.ReduceTiles():
-            words += [tiles.team]
+        case strided_tiles.ReduceTiles():
+            words += [tiles.scope]
         case records.DenseTiles():
             words += [f"{tiles.tile_m}x{tiles.tile_n}", f"{tiles.stages}stages"]
-        case format_tiles.SlabTiles():
+        case format_tiles.MmaWeightsTiles():
             words += [f"{tiles.tile_m}x{tiles.tile_n}", f"{tiles.warps_n}x{tiles.warps_k}warps"]
-        case format_tiles.WgmmaSlabTiles():
+        case format_tiles.WgmmaWeightsTiles():
             words += [f"{tiles.tile_m}x{tiles.tile_n}", f"{tiles.warps}warps"]
         case format_tiles.DecodeTiles():
             words += [f"{tiles.layout.form.bits}bit", "to", tiles.dtype]
@@ -87,7 +87,7 @@ def _name(kernel: CudaKernel) -> str:
             words += [tiles.format.name, "to", tiles.dtype]
         case format_tiles.SplitTiles():
             words += [tiles.x_type, *(["a8"] if tiles.block else [])]
-    return "_".join(map(str, words))
+    return "_".join(map(str, [*words, kernel.arch]))
 
 
 def _tensor_lines(op: Op) -> list[str]:
@@ -98,10 +98,10 @@ def _tensor_lines(op: Op) -> list[str]:
     ]
 
 
-def _layout_lines(layout: SlabLayout) -> list[str]:
+def _layout_lines(layout: WeightTileLayout) -> list[str]:
     planes = " + ".join(str(plane.width) for plane in layout.planes)
     factors = ", ".join(f"{count} x {factor.name} ({factor.bits} bits)" for factor, count in layout.counts)
     return [
-        f"A slab is {ROWS}x{DEPTH} weights in {layout.size} bytes: codes of {planes} bits, in fragment order.",
+        f"A weight tile is {ROWS}x{DEPTH} weights in {layout.size} bytes: codes of {planes} bits, in fragment order.",
         *([f"Then, for each of its rows: {factors}."] if factors else []),
     ]

@@ -4,9 +4,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from kgen.emitters.block_decoder import BlockDecoder
-from kgen.ir.op import Op
-from kgen.packing.offsets import Folding
-from kgen.schedule.cuda.launches import (
+from kgen.emitters.cuda.schedule.launches import (
     Argument,
     BufferArgument,
     CudaKernel,
@@ -15,6 +13,8 @@ from kgen.schedule.cuda.launches import (
     LaunchSequence,
     ceil_div,
 )
+from kgen.emitters.offsets import Folding
+from kgen.ir.op import Op
 from kgen.spec.dtypes import DType
 from kgen.spec.format import Format
 

@@ -24,11 +24,11 @@ from typing import Literal
 
 import numpy as np
 
+from kgen.emitters.offsets import fold_offsets
 from kgen.errors import TargetError
 from kgen.formats.form import Factor, NormalForm, Term, Unpacked
 from kgen.formats.normal import normal_form, unpack
 from kgen.ir.op import Op
-from kgen.packing.offsets import fold_offsets
 from kgen.spec.dtypes import U8, DType
 from kgen.spec.format_columns import GROUPS, is_act_order
 

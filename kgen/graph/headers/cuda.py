@@ -8,14 +8,7 @@ import numpy as np
 
 from kgen.emitters.cuda.families import family_for
 from kgen.emitters.cuda.render import kernel_source
-from kgen.emitters.cuda.target import TARGET
-from kgen.emitters.literals import literal
-from kgen.graph.cuda_runner import bytes_of, misaligned
-from kgen.graph.execution import BufferSlice, ExecutionPlan, PlannedCall
-from kgen.graph.headers.interface import HeaderInterface, described
-from kgen.graph.headers.weights import HeaderConstants, literals
-from kgen.graph.runners import checked_constants
-from kgen.schedule.cuda.launches import (
+from kgen.emitters.cuda.schedule.launches import (
     WORKSPACE,
     WORKSPACE_ALIGNMENT,
     Argument,
@@ -25,8 +18,15 @@ from kgen.schedule.cuda.launches import (
     TensorMap,
     round_up,
 )
-from kgen.schedule.cuda.machine import GpuMachine, usual_machine
-from kgen.schedule.cuda.tiles import K_BYTES
+from kgen.emitters.cuda.schedule.machine import GpuMachine, usual_machine
+from kgen.emitters.cuda.schedule.tiles import K_BYTES
+from kgen.emitters.cuda.target import TARGET
+from kgen.emitters.literals import literal
+from kgen.graph.cuda_runner import bytes_of, misaligned
+from kgen.graph.execution import BufferSlice, ExecutionPlan, PlannedCall
+from kgen.graph.headers.interface import HeaderInterface, described
+from kgen.graph.headers.weights import HeaderConstants, literals
+from kgen.graph.runners import checked_constants
 
 _LEAST_SHARED_BYTES = usual_machine("sm_86").shared_bytes
 
@@ -97,15 +97,15 @@ class _CudaHeaderWriter:
         starts |= {name: self._start(place) for name, place in call.places.items()} | {WORKSPACE: ("at.scratch", 0)}
         before: list[str] = []
         after: list[str] = []
-        room = round_up(steps.workspace_bytes, WORKSPACE_ALIGNMENT)
+        used = round_up(steps.workspace_bytes, WORKSPACE_ALIGNMENT)
         for name, place in misaligned(steps.aligned_slots, call).items():
-            own, starts[name], size = _sum(*starts[name]), ("at.scratch", room), bytes_of(place)
+            own, starts[name], size = _sum(*starts[name]), ("at.scratch", used), bytes_of(place)
             if name == call.step.op.output.name:
                 after.append(f"{own}, {_sum(*starts[name])}, {size}")
             else:
                 before.append(f"{_sum(*starts[name])}, {own}, {size}")
-            room += round_up(size, WORKSPACE_ALIGNMENT)
-        self.scratch_bytes = max(self.scratch_bytes, room)
+            used += round_up(size, WORKSPACE_ALIGNMENT)
+        self.scratch_bytes = max(self.scratch_bytes, used)
 
         def address(buffer: BufferArgument) -> str:
             if buffer.name not in starts:

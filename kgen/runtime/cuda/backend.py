@@ -7,6 +7,8 @@ from typing import Any
 
 import kgen.emitters.cuda
 from kgen.emitters.cuda.families import CudaFamily, family_for
+from kgen.emitters.cuda.schedule.accuracy import error_bound
+from kgen.emitters.cuda.schedule.problem import DenseCall
 from kgen.emitters.cuda.target import TARGET
 from kgen.emitters.cuda.unpack import UnpackCall
 from kgen.emitters.target import Constants, PackedLayer, packed_layer
@@ -25,8 +27,6 @@ from kgen.runtime.cuda.resident import Resident
 from kgen.runtime.cuda.strided_probe import strided_fault
 from kgen.runtime.stepwise import Stepwise
 from kgen.runtime.timer import Timer
-from kgen.schedule.cuda.accuracy import error_bound
-from kgen.schedule.cuda.problem import DenseCall
 from kgen.toolchain import nvrtc
 from kgen.toolchain.cache import checksum, code_checksum
 

@@ -14,10 +14,10 @@ from typing import Any
 
 import numpy as np
 
+from kgen.emitters.cuda.schedule.launches import LIBRARY_WORKSPACE, GemmProblem
 from kgen.errors import KgenWarning, TargetError
 from kgen.runtime.cuda.device import Device
 from kgen.runtime.cuda.driver import Refused
-from kgen.schedule.cuda.launches import LIBRARY_WORKSPACE, GemmProblem
 from kgen.toolchain import cache as files
 
 CACHE_VERSION = 1

@@ -7,11 +7,11 @@ from contextlib import contextmanager
 from dataclasses import replace
 from functools import cache
 
+from kgen.emitters.cuda.schedule.machine import arch_name, usual_machine
 from kgen.errors import TargetError
 from kgen.runtime.cuda.driver import call, cu
 from kgen.runtime.cuda.index_flags import IndexFlag, flag_key
 from kgen.runtime.cuda.streams import Streams, is_capturing, order, relaxed_capture
-from kgen.schedule.cuda.machine import arch_name, usual_machine
 from kgen.toolchain import nvrtc
 
 _OLDEST_DRIVER = 12000

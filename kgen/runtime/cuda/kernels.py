@@ -8,10 +8,10 @@ from functools import cache
 from typing import Any
 
 from kgen.emitters.cuda.render import kernel_source
+from kgen.emitters.cuda.schedule.launches import CudaKernel
 from kgen.emitters.source import Source
 from kgen.runtime.cuda.device import Device
 from kgen.runtime.cuda.driver import Refused, call, cu, failure, launch_failure
-from kgen.schedule.cuda.launches import CudaKernel
 from kgen.toolchain.binaries import binary
 
 _FIELD_CODES = {"map": "128s", "pointer": "Q", "long": "q", "float": "f", "int": "i"}

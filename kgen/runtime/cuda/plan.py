@@ -4,15 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from kgen.emitters.cuda.families import ScalarArgument
-from kgen.ir.op import Op
-from kgen.runtime.backend import Unusable
-from kgen.runtime.cuda import cublaslt
-from kgen.runtime.cuda.device import Device, is_capturing
-from kgen.runtime.cuda.kernels import KernelLauncher
-from kgen.runtime.cuda.resident import Resident
-from kgen.runtime.cuda.tensor_maps import tensor_map
-from kgen.runtime.tensors import DeviceArray
-from kgen.schedule.cuda.launches import (
+from kgen.emitters.cuda.schedule.launches import (
     INDEX_FLAG,
     WORKSPACE,
     WORKSPACE_ALIGNMENT,
@@ -23,6 +15,14 @@ from kgen.schedule.cuda.launches import (
     Scalar,
     TensorMap,
 )
+from kgen.ir.op import Op
+from kgen.runtime.backend import Unusable
+from kgen.runtime.cuda import cublaslt
+from kgen.runtime.cuda.device import Device, is_capturing
+from kgen.runtime.cuda.kernels import KernelLauncher
+from kgen.runtime.cuda.resident import Resident
+from kgen.runtime.cuda.tensor_maps import tensor_map
+from kgen.runtime.tensors import DeviceArray
 
 
 class _Addresses:

@@ -8,14 +8,18 @@ import numpy as np
 
 from kgen.emitters.cuda.constants import pack_dense
 from kgen.emitters.cuda.families import DENSE, UNPACK, dense_call
+from kgen.emitters.cuda.packing.weight_tiles import DEPTH
 from kgen.emitters.cuda.render import kernel_source
+from kgen.emitters.cuda.schedule.accuracy import rounding_tolerance
+from kgen.emitters.cuda.schedule.launches import Gemm, LaunchSequence
+from kgen.emitters.cuda.schedule.problem import DenseCall
+from kgen.emitters.cuda.schedule.steps import steps_for
 from kgen.emitters.cuda.unpack import UnpackCall, unpack_steps
 from kgen.emitters.target import Constants
 from kgen.ir.axes import matrix_form
 from kgen.ir.blocks import stored_parts
 from kgen.ir.epilogue import epilogue
 from kgen.ir.problem import Choice, MatrixShape
-from kgen.packing.slabs import DEPTH
 from kgen.reference.compare import mismatch, poisoned
 from kgen.reference.samples import sample_inputs
 from kgen.runtime.backend import Unusable
@@ -23,10 +27,6 @@ from kgen.runtime.cuda import buffers, cublaslt
 from kgen.runtime.cuda.device import Device
 from kgen.runtime.cuda.plan import CudaPlan
 from kgen.runtime.cuda.resident import Resident
-from kgen.schedule.cuda.accuracy import rounding_tolerance
-from kgen.schedule.cuda.launches import Gemm, LaunchSequence
-from kgen.schedule.cuda.problem import DenseCall
-from kgen.schedule.cuda.steps import steps_for
 from kgen.toolchain import cache
 from kgen.toolchain.binaries import digest
 

@@ -39,7 +39,7 @@ def _destroy(device: Device, graph: Any) -> None:
         call(cu.cuGraphExecDestroy, graph)
 
 
-class Room:
+class GraphWorkspace:
     """An allocation, with the graphs that have its addresses built in."""
 
     def __init__(self, device: Device, size: int) -> None:
@@ -50,28 +50,31 @@ class Room:
             self.vacated = Event()
 
 
-class Rooms:
+class GraphWorkspaces:
     """As many as threads have held at once, each as large as the most that was asked of it."""
 
     def __init__(self, device: Device) -> None:
         self._device = device
         self._lock = threading.Lock()
-        self._idle: list[Room] = []
+        self._idle: list[GraphWorkspace] = []
 
     @contextmanager
-    def borrowed(self, size: int, stream: int) -> Iterator[Room]:
-        """For work in `stream`, which may still be running when the room is given back. The device must be current."""
+    def borrowed(self, size: int, stream: int) -> Iterator[GraphWorkspace]:
+        """For work in `stream`, which may still run when the workspace is returned. The device must be current."""
         with self._lock:
-            room = self._idle.pop() if self._idle else None
-        if room is None or room.memory.size < size:
-            size, room = max(size, int(room.memory.size * _GROWTH)) if room else size, None  # the old one goes first
-            room = Room(self._device, size)
+            workspace = self._idle.pop() if self._idle else None
+        if workspace is None or workspace.memory.size < size:
+            size, workspace = (
+                max(size, int(workspace.memory.size * _GROWTH)) if workspace else size,
+                None,
+            )  # the old one goes first
+            workspace = GraphWorkspace(self._device, size)
         else:
-            call(cu.cuStreamWaitEvent, stream, room.vacated.handle, 0)
+            call(cu.cuStreamWaitEvent, stream, workspace.vacated.handle, 0)
         try:
-            yield room
+            yield workspace
         finally:
-            call(cu.cuEventRecord, room.vacated.handle, stream)
+            call(cu.cuEventRecord, workspace.vacated.handle, stream)
             self._device.streams.note_work(stream)
             with self._lock:
-                self._idle.append(room)
+                self._idle.append(workspace)

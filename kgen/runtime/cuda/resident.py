@@ -4,10 +4,10 @@ from collections.abc import Mapping
 
 import numpy as np
 
+from kgen.emitters.cuda.schedule.launches import round_up
 from kgen.runtime.cuda import buffers
 from kgen.runtime.cuda.device import Device
 from kgen.runtime.tensors import DeviceArray
-from kgen.schedule.cuda.launches import round_up
 
 _ALIGNMENT = 256
 

@@ -1,12 +1,12 @@
 """Copies between views on one GPU."""
 
+from kgen.emitters.cuda.schedule.launches import CudaKernel, FieldKind, ceil_div
+from kgen.emitters.cuda.schedule.tiles import CopyTiles
+from kgen.emitters.offsets import Folding
 from kgen.errors import TensorError
-from kgen.packing.offsets import Folding
 from kgen.runtime.cuda.device import Device
 from kgen.runtime.cuda.kernels import KernelLauncher
 from kgen.runtime.tensors import DeviceArray
-from kgen.schedule.cuda.launches import CudaKernel, FieldKind, ceil_div
-from kgen.schedule.cuda.tiles import CopyTiles
 
 _TILES = CopyTiles()
 _FIELDS: list[tuple[str, FieldKind]] = [("from", "pointer"), ("to", "pointer"), ("count", "long")]

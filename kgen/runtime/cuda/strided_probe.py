@@ -1,4 +1,4 @@
-"""Checks a nest's kernels against the reference, on a small problem that is laid out like the caller's."""
+"""Checks the strided kernels against the reference, on a small problem that is laid out like the caller's."""
 
 import math
 from dataclasses import replace
@@ -8,6 +8,8 @@ import numpy as np
 
 from kgen.emitters.cuda.constants import strided_arrays
 from kgen.emitters.cuda.families import STRIDED
+from kgen.emitters.cuda.schedule.launches import round_up
+from kgen.emitters.cuda.schedule.strided import StridedCall, strided_steps, strided_tolerance
 from kgen.ir.op import Op, Slot
 from kgen.ir.problem import Choice, Problem, View
 from kgen.reference.compare import poisoned, problem_mismatch
@@ -15,8 +17,6 @@ from kgen.runtime.cuda import buffers
 from kgen.runtime.cuda.device import Device
 from kgen.runtime.cuda.plan import CudaPlan
 from kgen.runtime.cuda.resident import Resident
-from kgen.schedule.cuda.launches import round_up
-from kgen.schedule.cuda.nests import StridedCall, nest_steps, nest_tolerance
 from kgen.spec.dtypes import BOOL
 
 _UNIT = 16  # what is ragged or misaligned by this many elements stays so
@@ -33,7 +33,7 @@ def strided_fault(device: Device, call: StridedCall, choice: Choice) -> str | No
     if call.is_packed:
         constants[op.w.name] = arrays[op.w.name].reshape(-1, problem.n, problem.k)
     weights = Resident(device, strided_arrays(op, constants, [window.taps for window in problem.windows]))
-    plan = CudaPlan(device, op, weights, nest_steps(replace(call, problem=problem), choice), STRIDED.by_value)
+    plan = CudaPlan(device, op, weights, strided_steps(replace(call, problem=problem), choice), STRIDED.by_value)
 
     expected = {slot.name: poisoned((lengths[slot.name],), slot.dtype.numpy) for slot in op.output_slots}
     if op.output.dtype == BOOL:  # gaps are compared too, and poison is no bool
@@ -42,7 +42,7 @@ def strided_fault(device: Device, call: StridedCall, choice: Choice) -> str | No
     tensors = {name: put(array) for name, array in (arrays | expected).items() if name not in constants}
     plan.run(tensors, put(poisoned((plan.workspace_bytes,), np.dtype(np.uint8))))
     got = {name: buffers.read(device, tensors[name], device.own_stream) for name in expected}
-    return problem_mismatch(problem, arrays | expected, got, tolerance=nest_tolerance(op, call.machine))
+    return problem_mismatch(problem, arrays | expected, got, tolerance=strided_tolerance(op, call.machine))
 
 
 def _cut(size: int, most: int) -> int:

@@ -5,8 +5,8 @@ from ctypes import c_int, c_uint32, c_uint64, c_void_p
 from functools import cache, lru_cache
 from typing import Any
 
+from kgen.emitters.cuda.schedule.tiles import K_BYTES
 from kgen.runtime.cuda.driver import call, cu, failure
-from kgen.schedule.cuda.tiles import K_BYTES
 
 _SIZE = 128
 _SINCE_VERSION = 12000
@@ -20,8 +20,8 @@ def _encoder() -> Any:
 
 @lru_cache(maxsize=4096)
 def tensor_map(pointer: int, rows: int, row_bytes: int, box_rows: int) -> bytes:
-    room = ctypes.create_string_buffer(2 * _SIZE)
-    aligned = ctypes.addressof(room) + -ctypes.addressof(room) % _SIZE
+    buffer = ctypes.create_string_buffer(2 * _SIZE)
+    aligned = ctypes.addressof(buffer) + -ctypes.addressof(buffer) % _SIZE
     status = _encoder()(
         aligned,
         int(cu.CUtensorMapDataType.CU_TENSOR_MAP_DATA_TYPE_UINT8),

@@ -17,6 +17,7 @@ from kgen.emitters.c.method import Integers, method_for
 from kgen.emitters.c.packing.formats import PanelLayout, aligned_bytes, pack_bytes
 from kgen.emitters.c.planner_records import GemmMethod, GemmSet, GemmVariant, RowsSet, RowsVariant
 from kgen.emitters.c.records import ColumnOrder
+from kgen.emitters.offsets import Folding, fold_offsets, usual_folding
 from kgen.emitters.source import Source
 from kgen.emitters.target import Constants, PackedLayer, Packing
 from kgen.errors import TensorError
@@ -24,7 +25,6 @@ from kgen.ir.axes import matrix_form
 from kgen.ir.epilogue import epilogue
 from kgen.ir.op import Op, Slot
 from kgen.ir.problem import MatrixShape
-from kgen.packing.offsets import Folding, fold_offsets, usual_folding
 from kgen.spec.dtypes import U8
 
 PACKED_A_NANOSECOND = 16  # weights, by one core

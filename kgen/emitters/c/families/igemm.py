@@ -27,14 +27,14 @@ from kgen.emitters.c.isa import ISAS, Isa
 from kgen.emitters.c.layer_kernels import LayerKernels, Variant
 from kgen.emitters.c.packing.panels import block_diagonal, by_phase, interleaved_taps, pack_panels, spread_channels
 from kgen.emitters.c.planner_records import IgemmSet, IgemmVariant
+from kgen.emitters.matrices import Arrays, by_weight_row, fold_igemm
+from kgen.emitters.offsets import Folding
 from kgen.emitters.source import Source
 from kgen.emitters.target import Constants, PackedLayer, Packing
 from kgen.ir.axes import roles
 from kgen.ir.epilogue import epilogue
 from kgen.ir.op import Op
 from kgen.ir.shapes import Dims
-from kgen.packing.offsets import Folding
-from kgen.packing.products import Arrays, by_weight_row, fold_product
 
 
 class _PackedWeights(NamedTuple):
@@ -160,7 +160,7 @@ def _variant(op: Op, arithmetic: IgemmArithmetic, folding: Folding, is_packed: b
 
 
 def _fold(op: Op, arithmetic: IgemmArithmetic, arrays: Arrays, w_shape: Dims) -> tuple[Folding, dict[str, np.ndarray]]:
-    offsets = fold_product(op, arrays, w_shape, arithmetic.x_shift(op.x.dtype), arithmetic.w_shift(op.w.dtype))
+    offsets = fold_igemm(op, arrays, w_shape, arithmetic.x_shift(op.x.dtype), arithmetic.w_shift(op.w.dtype))
     folding = replace(offsets.left, row_sums=bool(offsets.w_zero_point.any()))
     folded = {OFFSET: offsets.offset, COLUMN_SUMS: offsets.column_sums, W_ZERO_POINT: offsets.w_zero_point}
     return folding, {slot.name: folded[slot] for slot in finish_slots(op, folding, True) if slot in folded}

@@ -14,10 +14,10 @@ from kgen.emitters.c.layer_kernels import LayerKernels, size_terms
 from kgen.emitters.c.library.interface import X_TYPES, Member, built_types, members
 from kgen.emitters.c.method import Integers, method_for
 from kgen.emitters.c.planner_records import RowsSet, RowsVariant
+from kgen.emitters.offsets import Folding
 from kgen.emitters.source import Source
 from kgen.ir.epilogue import epilogue
 from kgen.ir.op import Op, Slot
-from kgen.packing.offsets import Folding
 from kgen.spec.format_bits import FLOAT_DTYPES
 from kgen.spec.format_layout import BLOCKS, TYPE_BITS, Part
 

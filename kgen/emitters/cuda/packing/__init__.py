@@ -1,0 +1,1 @@
+"""Weights as the CUDA kernels read them."""

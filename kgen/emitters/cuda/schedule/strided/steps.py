@@ -1,0 +1,22 @@
+"""Turns a choice for a strided op into launches."""
+
+from kgen.emitters.cuda.schedule.launches import LaunchSequence
+from kgen.emitters.cuda.schedule.strided import streams
+from kgen.emitters.cuda.schedule.strided.depthwise import depthwise_steps
+from kgen.emitters.cuda.schedule.strided.igemm import IgemmWriter
+from kgen.emitters.cuda.schedule.strided.problem import StridedCall
+from kgen.ir.problem import Choice
+
+
+def strided_steps(call: StridedCall, choice: Choice) -> LaunchSequence:
+    """Buffers are named after slots, and a constant's holds it as it is packed."""
+    match choice.kernel:
+        case "wgmma" | "tensor" | "scalar":
+            return IgemmWriter(call, choice).steps()
+        case "map":
+            return LaunchSequence(tuple(streams.map_launches(call)), 0, ())
+        case "pool":
+            return streams.pool_steps(call)
+        case "depthwise":
+            return depthwise_steps(call, choice)
+    return streams.reduce_steps(call, choice)

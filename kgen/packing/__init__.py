@@ -1,1 +1,0 @@
-"""Weights as kernels read them: normal form, bit planes, tile order and folded offsets."""

@@ -1,1 +1,0 @@
-"""Legal candidates, cost models, launch grids and workspace sizes."""
