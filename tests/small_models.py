@@ -1,4 +1,4 @@
-"""Small models with a symbolic batch, for the tests of runners, headers and commands."""
+"""Small models with a symbolic batch, for the tests of targets, headers and commands."""
 
 from collections.abc import Callable
 from typing import NamedTuple

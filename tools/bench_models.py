@@ -16,7 +16,7 @@ import onnxruntime
 
 import kgen
 from kgen.graph.model import Model
-from kgen.graph.native_runner import NativeRun
+from kgen.runtime.c.executable import NativeRun
 from kgen.runtime.c.processor import thread_count
 
 
@@ -53,15 +53,17 @@ def race(runners: Mapping[str, Callable[[], object]], rounds: int) -> dict[str, 
 
 
 def print_calls(model: Model, feed: Mapping[str, np.ndarray]) -> None:
-    _, table, run = model.plan({name: array.shape for name, array in feed.items()})
+    plan = model.plan({name: array.shape for name, array in feed.items()})
+    table, run = plan.sized, plan.run
     assert isinstance(run, NativeRun)
     outputs = {name: np.empty(shape, dtype) for name, (dtype, shape) in table.outputs.items()}
     totals: Counter[str] = Counter()
-    for call, seconds in zip(table.calls, np.median([run.timed(feed, outputs) for _ in range(50)], 0), strict=True):
-        op, layer = call.step.op, call.step.layer
+    workspace = np.empty(run.workspace_bytes, np.uint8)
+    times = np.median([run.timed(feed, outputs, workspace) for _ in range(50)], 0)
+    for call, seconds in zip(table.calls, times, strict=True):
+        op, layer = call.problem.op, plan.program.steps[call.layer].layer
         totals[f"{op.name} ({layer.precision})"] += seconds
-        sizes = getattr(call.shape, "sizes", None) or tuple(call.shape)  # type: ignore[arg-type]
-        print(f"  {seconds * 1e6:8.1f} us  {op.name} ({layer.precision}) {sizes} {str(op.fusion)[:70]}")
+        print(f"  {seconds * 1e6:8.1f} us  {op.name} ({layer.precision}) {call.problem.sizes} {str(op.fusion)[:70]}")
     print("  " + ", ".join(f"{kind} {seconds * 1e6:,.0f} us" for kind, seconds in totals.most_common()))
 
 
@@ -71,7 +73,7 @@ def bench(path: Path, options: argparse.Namespace) -> float:
     feed = feed_for(model, path, options.batch, options.length)
     ours = model.run(feed)
     ready = time.perf_counter() - start
-    table = model.plan({name: array.shape for name, array in feed.items()}).table
+    table = model.plan({name: array.shape for name, array in feed.items()}).sized
 
     settings = onnxruntime.SessionOptions()
     settings.intra_op_num_threads, settings.log_severity_level = thread_count(), 4

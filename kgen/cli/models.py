@@ -25,14 +25,18 @@ def explain_model(
     if drawing:
         check_drawing(drawing)
     run = ModelRun(path, target, shapes, data)
-    table = run.plan.table
-    entries = outline(table, {name: f"{BY_NUMPY.get(x.dtype, x.dtype)}{list(x.shape)}" for name, x in run.feed.items()})
+    plan = run.plan.sized
+    entries = outline(
+        run.steps,
+        plan.sizes,
+        {name: f"{BY_NUMPY.get(x.dtype, x.dtype)}{list(x.shape)}" for name, x in run.feed.items()},
+    )
     layers = {entry.step: entry for entry in entries if entry.step}
     seconds: dict[OutlineEntry, float] = defaultdict(float)
     kernels: dict[OutlineEntry, str] = {}
-    for call, choice, time in zip(table.calls, run.choices, call_seconds(run), strict=True):
-        seconds[layers[call.step]] += time
-        kernels.setdefault(layers[call.step], str(choice or call.step.op.yaml_kind or call.step.op.kind))
+    for step, choice, time in zip(run.steps, run.plan.run.choices, call_seconds(run), strict=True):
+        seconds[layers[step]] += time
+        kernels.setdefault(layers[step], str(choice or step.op.yaml_kind or step.op.kind))
     total = sum(seconds.values()) or 1
 
     print(f"{heading(run)}\n")
@@ -63,7 +67,7 @@ def explain_model(
     parts = [f"{counts[kind]} {kind} ({shares[kind]:.0%})" for kind in sorted(shares, key=lambda kind: -shares[kind])]
     print(f"\n{counted(len(layers), 'layer')} in {duration(sum(seconds.values()))}: {', '.join(parts) or 'no work'}")
     regions = counted(max((entry.region for entry in entries), default=0), "region")
-    print(f"{regions} on codes. The arena is {size(table.arena_bytes)}, for {size(table.live_bytes)} of live tensors")
+    print(f"{regions} on codes. The arena is {size(plan.arena_bytes)}, for {size(plan.live_bytes)} of live tensors")
     if drawing:
         draw(entries, seconds, heading(run), drawing)
     print(f"The drawing is in {plain(str(drawing))}" if drawing else "For a drawing, add --draw FILE.svg")
@@ -79,11 +83,11 @@ def bench_models(paths: list[str], target: str, shapes: list[str], data: Path | 
     rows = []
     for path in paths:
         run = ModelRun(path, target, shapes, data)
-        seconds, table = run.seconds(), run.plan.table
+        seconds, plan = run.seconds(), run.plan.sized
         error = max((found.relative for found in output_errors(run).values()), default=0)
         inputs = " ".join(str(list(shape)) for shape in run.shapes.values())
-        figures = duration(run.load_seconds), duration(seconds), size(table.arena_bytes), f"{error:.1e}" if error else 0
-        rows.append((plain(path), inputs, len(table.calls), *figures))
+        figures = duration(run.load_seconds), duration(seconds), size(plan.arena_bytes), f"{error:.1e}" if error else 0
+        rows.append((plain(path), inputs, len(plan.calls), *figures))
     headings = ("model", "inputs", "calls", "load", "time", "arena", "error")
     print_table(headings, rows, headings[2:])
     print(

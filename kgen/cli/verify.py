@@ -25,7 +25,7 @@ def verify(
     if not tolerance >= 0:
         raise KgenError(f"--tolerance is a relative error, such as 0.01, not {tolerance}")
     run, layers = ModelRun(model, target, shape or [], inputs), []
-    count = len({call.step for call in run.plan.table.calls})
+    count = len(set(run.steps))
     with progress(logged=False) as show:
         for layer in layer_errors(run):
             layers.append(layer)

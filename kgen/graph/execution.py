@@ -1,127 +1,122 @@
-"""A program for one set of input shapes: a table of op calls and arena offsets, the same for every target."""
+"""A lowered graph as one execution plan, the same for every target."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
-from typing import NamedTuple
+from dataclasses import replace
 
 import numpy as np
 
-from kgen.emitters.matrices import check_sum_length
-from kgen.errors import TensorError
+from kgen.emitters.matrices import check_sum_length, longest_sum
+from kgen.emitters.target import Constants, PackedLayer
+from kgen.errors import KgenError, ModelError, TensorError
 from kgen.graph.evaluate import values_of
+from kgen.graph.ir import Node
 from kgen.graph.lowering.placement import PlacedLayer
+from kgen.graph.lowering.statics import Statics
 from kgen.graph.lowering.views import Buffer
 from kgen.graph.program import LoweredGraph
-from kgen.ir.arena import Lifetime, live_bytes, plan_arena
 from kgen.ir.attributes import read_attributes
-from kgen.ir.dims import shape_of, size_of
-from kgen.ir.plan import bind_within_limits
+from kgen.ir.dims import Dim, assume, assuming
+from kgen.ir.plan import BufferSlice, ExecutionPlan, PlannedCall, bind_within_limits, span
 from kgen.ir.problem import Problem, Strided
-from kgen.ir.size_program import SizeProgram
+from kgen.ir.shapes import ShapePattern
+from kgen.runtime.backend import Backend
+from kgen.runtime.checks import check_constants
+from kgen.spec.dtypes import I32
 
 
-class BufferSlice(NamedTuple):
-    """The dense array that a kernel gets for one slot. A nest's is flat, and its problem has the strides."""
+class EvaluatedConstants:
+    """Nodes that need no input's values, as a function of the sizes. Those that need no sizes are computed once."""
 
-    space: str  # "input", "output", "constant" or "arena"
-    key: str | int  # the input's or the output's name, or the index in `ExecutionPlan.constants`; 0 in the arena
-    offset: int  # in bytes
-    dtype: np.dtype
-    shape: tuple[int, ...]
+    def __init__(self, nodes: list[Node], inputs: ShapePattern) -> None:
+        self.nodes, self.symbols, self.statics = nodes, inputs.symbols, Statics()
+        fixed = [node for node in nodes if self.statics.is_fixed(node)]
+        self._fixed = dict(zip(fixed, _dense_values(fixed, {}), strict=True))
+        self.following = [node for node in nodes if node not in self._fixed]
 
+    def __call__(self, sizes: Sequence[int]) -> tuple[np.ndarray, ...]:
+        following = iter(self.following and self.following_at(sizes, dict(zip(self.symbols, sizes, strict=True))))
+        return tuple([self._fixed[node] if node in self._fixed else next(following) for node in self.nodes])
 
-class PlannedCall(NamedTuple):
-    step: PlacedLayer
-    shape: Problem  # what the step's backend plans for
-    places: Mapping[str, BufferSlice]  # for every slot but the step's constants
-
-
-@dataclass(frozen=True, eq=False)
-class ExecutionPlan:
-    """A step with nothing to write has no call. No call writes to memory that it reads."""
-
-    sizes: Mapping[str, int]
-    calls: tuple[PlannedCall, ...]
-    constants: tuple[np.ndarray, ...]  # dense; what depends on the sizes alone, such as positions and causal masks
-    outputs: Mapping[str, tuple[np.dtype, tuple[int, ...]]]
-    arena_bytes: int  # offsets are multiples of `arena.ALIGNMENT`; the kernels' own workspace is not counted
-    live_bytes: int  # of the largest set of tensors that are alive at once
+    def following_at(self, sizes: Sequence[int], values: Mapping[str, int]) -> list[np.ndarray]:
+        return _dense_values(self.following, values)
 
 
-def make_table(program: LoweredGraph, sizes: Mapping[str, int]) -> ExecutionPlan:
-    firsts = dict.fromkeys(program.alike.values())
-    shapes = {step: call_shapes(step, sizes) for step in firsts}
-    reaches = {step: _reaches(step, sizes) for step in firsts}
-    work = [(step, shape) for step, first in program.alike.items() for shape in shapes[first]]
-    for step, shape in work:
-        if step.op.is_gemm and step.op.w.name not in step.constants:
-            with _in(step):
-                check_sum_length(step.op, step.constants, shape.k)
-    spans: dict[Buffer, tuple[int, int]] = {}
-    for index, (step, _) in enumerate(work):
-        for view in step.views.values():
-            spans[view.buffer] = spans.get(view.buffer, (index,))[0], index
-    scratch = [buffer for buffer in spans if buffer.space == "arena"]
-    lifetimes = [Lifetime(size_of(buffer.bytes, sizes), *spans[buffer]) for buffer in scratch]
-    arena = plan_arena(lifetimes, size_program := SizeProgram(()))
-    registers = size_program.evaluate(()) or []
-    offsets = {buffer: registers[offset] for buffer, offset in zip(scratch, arena.offsets, strict=True)}
-    contents = {buffer: buffer.content for buffer in spans if buffer.content}
-    indices = {buffer: index for index, buffer in enumerate(contents)}
+def _dense_values(nodes: list[Node], values: Mapping[str, int]) -> list[np.ndarray]:
+    return [np.require(array, requirements=["C", "A"]) for array in values_of(nodes, {}, values)]
 
-    def places(step: PlacedLayer) -> dict[str, BufferSlice]:
-        found = {}
-        for name, view in step.views.items():
-            buffer, (start, shape) = view.buffer, reaches[program.alike[step]][name]
-            key = 0 if buffer in offsets else indices.get(buffer, buffer.name)
-            first = 0 if 0 in shape else start + size_of(view.offset, sizes)
-            offset = offsets.get(buffer, 0) + first * view.dtype.itemsize
-            found[name] = BufferSlice(buffer.space, key, offset, view.dtype, shape)
-        return found
 
-    calls = tuple(PlannedCall(step, shape, places(step)) for step, shape in work)
-    constants = tuple(
-        np.require(array, requirements=["C", "A"]) for array in values_of(list(contents.values()), {}, sizes)
+def execution_plan(
+    program: LoweredGraph,
+    inputs: ShapePattern,
+    constants_of: Callable[[list[Node], ShapePattern], EvaluatedConstants] = EvaluatedConstants,
+) -> ExecutionPlan:
+    """A call's layer is the number of its step."""
+    buffers: dict[str, dict[Buffer, int]] = {"arena": {}, "constant": {}}
+    bound: dict[PlacedLayer, tuple[tuple[Problem, ...], dict[str, tuple[Dim, Dim]]]] = {}
+    calls = []
+    with assuming() as assumptions:
+        for layer, (step, first) in enumerate(program.alike.items()):
+            with _in(step, TensorError):
+                problems, spans = bound[first] = bound.get(first) or _bind(step)
+                for problem in problems:
+                    _check_sum_length(step, problem)
+            slices = {}
+            for slot, view in step.views.items() if problems else ():
+                buffer, (start, count), size = view.buffer, spans[slot], view.dtype.itemsize
+                numbers = buffers.get(buffer.space)
+                key = buffer.name if numbers is None else numbers.setdefault(buffer, len(numbers))
+                slices[slot] = BufferSlice(buffer.space, key, (view.offset + start) * size, count * size, view.dtype)
+            calls += [PlannedCall(f"node {step.layer.name!r}", layer, problem, slices) for problem in problems]
+    return ExecutionPlan(
+        inputs,
+        tuple(calls),
+        {name: (node.dtype, node.shape) for name, node in program.graph.outputs.items()},
+        tuple(buffer.bytes for buffer in buffers["arena"]),
+        program.assumptions | assumptions,
+        constants_of([buffer.content for buffer in buffers["constant"] if buffer.content], inputs),
     )
-    outputs = {name: (node.dtype, shape_of(node.shape, sizes)) for name, node in program.graph.outputs.items()}
-    return ExecutionPlan(sizes, calls, constants, outputs, registers[arena.bytes], live_bytes(lifetimes))
 
 
-def _span(tensor: Strided) -> tuple[int, int]:
-    """The first element that a view touches, and how many there are up to the last."""
-    if 0 in tensor.shape:
-        return 0, 0
-    reaches = [(size - 1) * stride for size, stride in zip(tensor.shape, tensor.strides, strict=True)]
-    return tensor.offset + sum(min(reach, 0) for reach in reaches), sum(map(abs, reaches)) + 1
+def _bind(step: PlacedLayer) -> tuple[tuple[Problem, ...], dict[str, tuple[Dim, Dim]]]:
+    """With the span of each view, from its own offset."""
+    spans = {slot: span(Strided(view.shape, view.strides)) for slot, view in step.views.items()}
+    tensors = {slot: Strided(view.shape, view.strides, -spans[slot][0]) for slot, view in step.views.items()}
+    shapes = step.constant_shapes
+    tensors |= {slot: Strided.dense(shape) for slot, shape in shapes.items()}
+    attributes = read_attributes(step.op, step.attributes())
+    if padding := step.layer.attributes.get("padding"):
+        attributes = replace(attributes, padding=padding)
+    return bind_within_limits(step.op, tensors, attributes, frozenset(shapes)), spans
 
 
-def _reaches(step: PlacedLayer, sizes: Mapping[str, int]) -> dict[str, tuple[int, tuple[int, ...]]]:
-    """For each view, where its `BufferSlice` starts from its own offset, and the shape of that."""
-    found = {}
-    for name, view in step.views.items():
-        tensor = view.at(sizes)
-        start, count = _span(tensor._replace(offset=0))
-        found[name] = start, (count,) if tensor.shape else tensor.shape
-    return found
-
-
-def call_shapes(step: PlacedLayer, sizes: Mapping[str, int]) -> Sequence[Problem]:
-    """One for each call that the step makes."""
+def _check_sum_length(step: PlacedLayer, problem: Problem) -> None:
     op = step.op
-    tensors = {name: view.at(sizes) for name, view in step.views.items()}
-    with _in(step):
-        tensors = {name: t._replace(offset=t.offset - _span(t)[0]) for name, t in tensors.items()}
-        shapes = {name: array.shape for name, array in step.constants.items() if not (op.format and name == op.w.name)}
-        if op.format:
-            shapes[op.w.name] = tensors[op.output.name].shape[1], tensors[op.x.name].shape[1]
-        tensors |= {name: Strided.dense(shape) for name, shape in shapes.items()}
-        return bind_within_limits(op, tensors, read_attributes(op, step.attributes(sizes)), frozenset(shapes))
+    is_unproved = op.is_gemm and op.sum_type == I32 and op.w.name not in problem.packed
+    if is_unproved and not assume(longest_sum(op, step.constants) - problem.k, ">="):
+        check_sum_length(op, step.constants, problem.k)
+
+
+def checked_constants(step: PlacedLayer) -> Constants:
+    """As a backend or the reference takes them."""
+    with _in(step, ModelError):
+        return check_constants(step.op, step.constants, read_attributes(step.op, step.attributes()))
+
+
+def packed_step(step: PlacedLayer, backend: Backend) -> PackedLayer:
+    constants = checked_constants(step)
+    with _in(step, ModelError):
+        packed = backend.pack(step.op, constants, strided=not step.layer.is_dense)
+    table = step.constants.get(step.op.x.name) if step.op.index else None
+    if table is not None and table.flags.c_contiguous and table.flags.aligned and backend.plans_natively:
+        # Nothing changes a model's table, so it needs no copy.
+        return replace(packed, arrays={**packed.arrays, step.op.x.name: table})
+    return packed
 
 
 @contextmanager
-def _in(step: PlacedLayer) -> Iterator[None]:
+def _in(step: PlacedLayer, kind: type[KgenError]) -> Iterator[None]:
     try:
         yield
     except TensorError as error:
-        raise TensorError(f"node {step.layer.name!r}: {error}") from None
+        raise kind(f"node {step.layer.name!r}: {error}") from None

@@ -40,13 +40,3 @@ def fits(port: Port, shape: tuple[int, ...]) -> bool:
         return True
     pairs = zip(port.shape, shape, strict=False)
     return len(port.shape) == len(shape) and all(size == given for size, given in pairs if isinstance(size, int))
-
-
-def sizes_of(ports: Mapping[str, Port], shapes: Mapping[str, tuple[int, ...]]) -> dict[str, int] | None:
-    """The symbolic dimensions. None if one name has two values, which ONNX Runtime lets pass and so models rely on."""
-    sizes: dict[str, int] = {}
-    for name, port in ports.items():
-        for size, given in zip(port.shape or (), shapes[name], strict=False):
-            if not isinstance(size, int) and sizes.setdefault(str(size), given) != given:
-                return None
-    return sizes

@@ -7,32 +7,33 @@ import sys
 import threading
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
-from functools import lru_cache
+from functools import cached_property, lru_cache
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, cast
 
 import numpy as np
 
 import kgen
-from kgen.emitters.target import check_target
+from kgen.emitters.target import HOST_TARGET, check_target
 from kgen.errors import KgenError, ModelError, TensorError, out_of_memory
-from kgen.graph.execution import ExecutionPlan, make_table
-from kgen.graph.feeds import fits, read_feeds, sizes_of
+from kgen.graph.feeds import fits, read_feeds
+from kgen.graph.loading import LoadedGraph
 from kgen.graph.ports import ModelSource, Port
-from kgen.graph.program import LoweredGraph, lower
-from kgen.graph.runners import Run, Runner, open_runner
 from kgen.ir.dims import NeedsSizes, Shape, size_of
-from kgen.runtime.memory import host_empty
+from kgen.ir.plan import SizedPlan
+from kgen.ir.shapes import ShapePattern
+from kgen.runtime.backend import Run, open_backend
 from kgen.runtime.tensors import DeviceArray
 
-PLANS_KEPT = 512
-PLAN_BYTES_KEPT = 256 << 20  # of constants that follow the sizes, such as causal masks
+Shapes = Mapping[str, tuple[int, ...]]
+
+_DENSE = 0x101  # NumPy's flags for an array that is C-contiguous and aligned
 PROGRAMS_KEPT = 8  # of those that are built for one set of shapes, each with its own packed weights
 
 
 def compile(model: Any, *, target: str | None = None) -> Model:
     """Compiles a model: the path of an ONNX or StableHLO file, an `onnx.ModelProto`, or what `decompose` gives."""
-    target = "c" if target is None else target
+    target = HOST_TARGET if target is None else target
     check_target(target)
     subject = os.fspath(model) if isinstance(model, str | os.PathLike) else getattr(model, "subject", "the model")
     with _about(subject):
@@ -80,12 +81,32 @@ def _about(subject: str) -> Iterator[None]:
         raise ModelError(f"{subject}: is too large for this machine's memory ({error})") from None
 
 
-class ModelPlan(NamedTuple):
+class ModelPlan:
     """All that a run needs for one set of input shapes."""
 
-    program: LoweredGraph
-    table: ExecutionPlan
-    run: Run
+    def __init__(self, graph: LoadedGraph, shapes: Shapes, sizes: tuple[int, ...], run: Run) -> None:
+        self.graph, self.program, self.shapes, self.sizes, self.run = graph, graph.program, shapes, sizes, run
+        self._output_shapes = run.output_shapes
+        values = dict(zip(graph.plan.inputs.symbols, sizes, strict=True))
+        self.tables = [(name, size_of(length, values)) for name, length in self.program.tables]
+
+    @cached_property
+    def sized(self) -> SizedPlan:
+        """The calls in numbers, for looking into. A run does not need them."""
+        return cast(SizedPlan, self.graph.plan.at(self.sizes))
+
+    def held(self, arrays: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
+        """The inputs as kernels take them."""
+        nodes = self.program.graph.inputs
+        return {name: np.require(arrays[name], node.dtype, ["C", "A"]) for name, node in nodes.items()}
+
+    def outputs(self, held: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
+        for name, length in self.tables:
+            _check_indices(name, held[name], length)
+        outputs = self.graph.outputs(self.run, self._output_shapes, held)
+        for name, dtype in self.program.graph.outer_dtypes.items():
+            outputs[name] = outputs[name].astype(dtype)
+        return outputs
 
 
 class Model:
@@ -94,17 +115,15 @@ class Model:
     def __init__(self, source: ModelSource, target: str, subject: str = "the model") -> None:
         self.target = target
         self.inputs: Mapping[str, Port] = source.inputs
-        self._source, self._subject = source, subject
+        self._source, self._subject, self._backend = source, subject, open_backend(target)
         self._lock = threading.Lock()
-        self._plans: dict[tuple, ModelPlan] = {}
-        self._repeats: dict[
-            tuple | None, ModelPlan
-        ] = {}  # for inputs that passed every check, and needed no conversion
         self._for_shapes = lru_cache(PROGRAMS_KEPT)(self._load)
-        self._general: tuple[LoweredGraph, Runner] | None = None
+        self._general: LoadedGraph | None = None
+        self._last: ModelPlan | None = None
+        self._plain_dtypes: dict[str, np.dtype] | None = None  # if inputs of the declared types need no conversion
         shapes = [port.shape for port in self.inputs.values() if port.shape is not None]
         if len(shapes) == len(self.inputs):
-            with suppress(NeedsSizes):
+            with suppress(NeedsSizes, TensorError):  # loops that are too many for all sizes may merge at some
                 self._general = self._load(tuple(shapes))
 
     def __getstate__(self) -> tuple[str, ModelSource, str, str]:
@@ -122,80 +141,69 @@ class Model:
     def run(self, inputs: Mapping[str, Any]) -> dict[str, Any]:
         """The outputs by name, as new arrays. On the target cuda, inputs on the GPU give tensors of their kind."""
         try:
-            return self._run(inputs)
+            if (shapes := self._plain_shapes(inputs)) is not None and (plan := self._quick_plan(shapes)):
+                return plan.outputs(inputs)
+            return self._run_any(inputs)
         except MemoryError as error:
             raise out_of_memory(self._subject, error) from None
 
-    def _run(self, inputs: Mapping[str, Any]) -> dict[str, Any]:
-        signature = _signature(inputs)
-        if plan := self._repeats.get(signature):
-            return _run(plan, inputs)
-        arrays = read_feeds(self.inputs, inputs, keep_on_gpu=self.target == "cuda")
+    def _plain_shapes(self, inputs: Any) -> Shapes | None:
+        """If the inputs are NumPy arrays that kernels can read as they are."""
+        dtypes = self._plain_dtypes
+        if dtypes is None or type(inputs) is not dict or len(inputs) != len(dtypes):
+            return None
+        shapes = {}
+        for name, dtype in dtypes.items():
+            array = inputs.get(name)
+            if type(array) is not np.ndarray or array.dtype != dtype or array.flags.num & _DENSE != _DENSE:
+                return None
+            shapes[name] = array.shape
+        return shapes
+
+    def _run_any(self, inputs: Mapping[str, Any]) -> dict[str, Any]:
+        arrays = read_feeds(self.inputs, inputs, keep_on_gpu=self._backend.gpu is not None)
         plan = self.plan({name: array.shape for name, array in arrays.items()})
-        if self.target == "cuda" and any(type(array) is DeviceArray for array in arrays.values()):
-            return plan.run.on_device(arrays, inputs)  # type: ignore[attr-defined]
-        nodes = plan.program.graph.inputs
-        held = {name: np.require(arrays[name], node.dtype, ["C", "A"]) for name, node in nodes.items()}
-        if signature and all(held[name] is array for name, array in inputs.items()):
-            self._repeats[signature] = plan
-        return _run(plan, held)
+        if not any(type(array) is DeviceArray for array in arrays.values()):
+            return plan.outputs(plan.held(arrays))
+        graph = plan.program.graph
+        for name, dtype in graph.outer_dtypes.items():
+            raise TensorError(f"the output {name!r} is {dtype.name}, which needs the inputs to be on the host")
+        dtypes = {name: node.dtype for name, node in graph.inputs.items()}
+        return plan.run.on_device(arrays, dtypes, inputs)  # type: ignore[attr-defined]
 
-    def plan(self, shapes: Mapping[str, tuple[int, ...]]) -> ModelPlan:
-        """For these input shapes. It is made on first use, and kept."""
-        key = tuple([shapes.get(name) for name in self.inputs])
-        if (plan := self._plans.get(key)) is None:
-            with self._lock:
-                plan = self._plans.get(key) or self._new_plan(shapes)
-                held = sum(array.nbytes for kept in self._plans.values() for array in kept.table.constants)
-                most = PLANS_KEPT if self._is_general(plan) else PROGRAMS_KEPT
-                if len(self._plans) >= most or held > PLAN_BYTES_KEPT:
-                    self._plans, self._repeats = {}, {}
-                self._plans[key] = plan
-        return plan
-
-    def _is_general(self, plan: ModelPlan) -> bool:
-        return self._general is not None and plan.program is self._general[0]
-
-    def _new_plan(self, shapes: Mapping[str, tuple[int, ...]]) -> ModelPlan:
+    def plan(self, shapes: Shapes) -> ModelPlan:
+        """For these input shapes. Only the last is kept."""
         for name, port in self.inputs.items():
             if name not in shapes or not fits(port, shapes[name]):
                 raise TensorError(f"{name!r} needs a shape that fits {port}")
-        sizes = sizes_of(self.inputs, shapes)
-        if self._general and sizes is not None and self._general[0].fits(sizes):
-            program, runner = self._general
-        else:
-            given = ", ".join(f"{name!r} of shape {list(shapes[name])}" for name in self.inputs)
-            with _about(f"{self._subject}, for {given}"):
-                program, runner = self._for_shapes(tuple(shapes[name] for name in self.inputs))
-        table = make_table(program, sizes or {})
-        return ModelPlan(program, table, runner.bind(table))
+        if plan := self._quick_plan(shapes := {name: tuple(shapes[name]) for name in self.inputs}):
+            return plan
+        given = ", ".join(f"{name!r} of shape {list(shape)}" for name, shape in shapes.items())
+        with self._lock, _about(f"{self._subject}, for {given}"):
+            graph = self._for_shapes(tuple(shapes.values()))
+        if plan := self._plan_in(graph, shapes):
+            return plan
+        raise TensorError(f"{self._subject} cannot run for {given}: its tensors would be too large")
 
-    def _load(self, shapes: tuple[Shape, ...]) -> tuple[LoweredGraph, Runner]:
-        program = lower(self._source.graph(dict(zip(self.inputs, shapes, strict=True))), self.target)
-        return program, open_runner(program, self.target)
+    def _quick_plan(self, shapes: Shapes) -> ModelPlan | None:
+        """None if these shapes need a graph of their own, or fit no graph."""
+        if (last := self._last) and last.shapes == shapes:
+            return last
+        return self._plan_in(self._general, shapes) if self._general else None
 
-
-def _signature(inputs: Any) -> tuple | None:
-    """All that the checks look at, for a dict of plain arrays."""
-    if type(inputs) is not dict:
-        return None
-    signature: tuple = ()
-    for name, array in inputs.items():
-        if type(array) is not np.ndarray:
+    def _plan_in(self, graph: LoadedGraph, shapes: Shapes) -> ModelPlan | None:
+        if (sizes := graph.plan.inputs.match(shapes)) is None or (run := graph.executable.at(sizes)) is None:
             return None
-        signature += name, array.dtype, array.shape, array.flags.num
-    return signature
+        plan = self._last = ModelPlan(graph, shapes, sizes, run)
+        return plan
 
-
-def _run(plan: ModelPlan, inputs: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
-    program, table, run = plan
-    for name, length in program.tables:
-        _check_indices(name, inputs[name], size_of(length, table.sizes))
-    outputs = {name: host_empty(shape, dtype) for name, (dtype, shape) in table.outputs.items()}
-    run(inputs, outputs)
-    for name, dtype in program.graph.outer_dtypes.items():
-        outputs[name] = outputs[name].astype(dtype)
-    return outputs
+    def _load(self, shapes: tuple[Shape, ...]) -> LoadedGraph:
+        named = dict(zip(self.inputs, shapes, strict=True))
+        graph = LoadedGraph(self._source.graph(named), ShapePattern(named), self._backend)
+        dtypes = {name: node.dtype for name, node in graph.program.graph.inputs.items()}
+        if dtypes == {name: port.dtype for name, port in self.inputs.items()}:
+            self._plain_dtypes = dtypes
+        return graph
 
 
 def _check_indices(name: str, indices: np.ndarray, length: int) -> None:

@@ -1,9 +1,9 @@
-"""A table as its layers: what each reads from, and the regions within which tensors stay codes."""
+"""A model as its layers: what each reads from, and the regions within which tensors stay codes."""
 
 from collections import defaultdict
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-from kgen.graph.execution import ExecutionPlan
 from kgen.graph.ir import Node
 from kgen.graph.lowering.placement import PlacedLayer
 from kgen.graph.lowering.views import Buffer
@@ -48,16 +48,16 @@ def _is_code(step: PlacedLayer, slot: str) -> bool:
     return dtype.is_fp8 or (dtype.is_integer and dtype.size <= 2 and dtype.high > 1)
 
 
-def outline(table: ExecutionPlan, inputs: dict[str, str]) -> list[OutlineEntry]:
+def outline(steps: Sequence[PlacedLayer], sizes: Mapping[str, int], inputs: dict[str, str]) -> list[OutlineEntry]:
     """The inputs, whose types `inputs` has, and then the layers in the order in which they run."""
     given = {name: OutlineEntry(0, name, kind) for name, kind in inputs.items()}
     writers: dict[Buffer, list[OutlineEntry]] = defaultdict(list)
     layers: list[OutlineEntry] = []
     links: dict[OutlineEntry, list[OutlineEntry]] = defaultdict(list)  # between layers that pass codes
-    for number, step in enumerate(dict.fromkeys(call.step for call in table.calls), 1):
+    for number, step in enumerate(dict.fromkeys(steps), 1):
         written, view = {slot.name for slot in step.op.output_slots}, step.views[step.op.output.name]
         result = step.layer.results.get(step.op.output.name)
-        shape = shape_of(result.node.shape if result else view.shape, table.sizes)
+        shape = shape_of(result.node.shape if result else view.shape, sizes)
         entry = OutlineEntry(number, step.layer.name, f"{step.op.output.dtype}{list(shape)}", step)
         entry.output = view.buffer.name if view.buffer.space == "output" else None
         for slot, read in step.views.items():

@@ -37,15 +37,12 @@ class LoweredGraph:
 
         return {step: firsts.setdefault(key(step), step) for step in self.steps}
 
-    def fits(self, sizes: Mapping[str, int]) -> bool:
-        return all(assumption.holds(sizes) for assumption in self.assumptions)
 
-
-def lower(graph: Graph, target: str = "c") -> LoweredGraph:
+def lower(graph: Graph, on_host: bool = True) -> LoweredGraph:
     """Runs the passes and makes the steps. Raises ModelError with all the nodes that have no kernel."""
     graph, statics = optimize(graph), Statics()
     with dims.assuming() as assumptions:
-        steps, views = place(graph, partition(graph, statics, has_tables=target != "cuda"), statics)
+        steps, views = place(graph, partition(graph, statics, has_tables=on_host), statics)
     return LoweredGraph(graph, tuple(steps), views, graph.assumptions | assumptions, _tables(graph))
 
 

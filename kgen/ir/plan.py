@@ -83,6 +83,16 @@ class ExecutionPlan:
             program.require(assumption)
         return program, plan_arena(self.lifetimes, program)
 
+    def holds(self, sizes: Sequence[int]) -> bool:
+        return self.compiled[0].evaluate(sizes) is not None
+
+    def problems_at(self, sizes: Sequence[int]) -> dict[int, Problem]:
+        """Of the calls that have something to write, by their numbers. The plan must hold for the sizes."""
+        values = dict(zip(self.inputs.symbols, sizes, strict=True))
+        problem_at = cache(partial(Problem.at, values=values))  # models repeat their blocks
+        problems = (problem_at(call.problem) for call in self.calls)
+        return {number: problem for number, problem in enumerate(problems) if not problem.is_empty}
+
     def at(self, sizes: Sequence[int]) -> SizedPlan | None:
         """None if the plan does not hold for these sizes."""
         program, arena = self.compiled
@@ -90,7 +100,6 @@ class ExecutionPlan:
             return None
         values = dict(zip(self.inputs.symbols, sizes, strict=True))
         number = cache(partial(size_of, sizes=values))
-        problem_at = cache(partial(Problem.at, values=values))  # models repeat their blocks
 
         def slice_at(found: BufferSlice) -> BufferSlice:
             length = number(found.bytes)
@@ -99,14 +108,13 @@ class ExecutionPlan:
                 return found
             return found._replace(key=0, offset=found.offset + registers[arena.offsets[int(found.key)]])
 
-        calls = tuple(
-            call._replace(problem=problem, slices={name: slice_at(found) for name, found in call.slices.items()})
-            for call in self.calls
-            if not (problem := problem_at(call.problem)).is_empty
-        )
+        calls = []
+        for index, problem in self.problems_at(sizes).items():
+            name, layer, _, slices = self.calls[index]
+            calls.append(PlannedCall(name, layer, problem, {slot: slice_at(found) for slot, found in slices.items()}))
         outputs = {name: (dtype, tuple(map(number, shape))) for name, (dtype, shape) in self.outputs.items()}
         live = live_bytes([buffer._replace(bytes=number(buffer.bytes)) for buffer in self.lifetimes])
-        return SizedPlan(values, calls, self.constants(sizes), outputs, registers[arena.bytes], live)
+        return SizedPlan(values, tuple(calls), self.constants(sizes), outputs, registers[arena.bytes], live)
 
 
 class SizedPlan(NamedTuple):

@@ -29,6 +29,9 @@ class Run(Protocol):
     workspace_bytes: int  # with the arena, and enough to align a buffer that starts anywhere
 
     @property
+    def output_shapes(self) -> Mapping[str, tuple[int, ...]]: ...
+
+    @property
     def choices(self) -> Sequence[Choice]:
         """One for each call that has something to write."""
 
@@ -55,6 +58,7 @@ class Backend(ABC, Generic[LayerT]):
     target: str  # in full, such as "c:avx2" or "cuda:sm_90a"
     machine: str  # what its packed layers are for
     gpu: int | None = None
+    plans_natively = False  # whether new sizes cost only microseconds
 
     @property
     def identity(self) -> str:
@@ -109,6 +113,10 @@ class Backend(ABC, Generic[LayerT]):
     @abstractmethod
     def executable(self, plan: ExecutionPlan, layers: Sequence[LayerT], pinned: Mapping[int, Choice]) -> Executable:
         """`pinned` has the only choice for some of the layers, by their number."""
+
+    def model_executable(self, plan: ExecutionPlan, layers: Sequence[LayerT]) -> Executable:
+        """For a plan of many calls, which may compute its own indices, and will be run at many sizes."""
+        return self.executable(plan, layers, {})
 
 
 class Unusable(Exception):

@@ -61,6 +61,11 @@ def generation() -> int:
     return _generation
 
 
+def has_any() -> bool:
+    """If not, nobody needs a key, which takes the source of every kernel."""
+    return any(_shipped_files()) or any(folder().glob("*/*.json"))
+
+
 def folder() -> Path:
     return cache.cache_folder() / upkeep.RECORDS
 

@@ -36,7 +36,7 @@ class StepwiseRun:
             select(owner.backend, owner.layers[c.layer], c.problem, owner.pinned.get(c.layer)) for c in plan.calls
         ]
         self.choices, self.launchers = [choice for choice, _ in chosen], [launcher for _, launcher in chosen]
-        self._plan = plan
+        self._plan, self.output_shapes = plan, {name: shape for name, (_, shape) in plan.outputs.items()}
         self._arena_bytes = plan.arena_bytes and plan.arena_bytes + ALIGNMENT
         self.workspace_bytes = self._arena_bytes + max((each.workspace_bytes for each in self.launchers), default=0)
         slices = [pair for call in plan.calls for pair in call.slices.items()]

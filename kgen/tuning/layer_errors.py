@@ -1,6 +1,7 @@
 """Holds each layer of a run against the reference, to show where error enters."""
 
 from collections.abc import Iterator, Mapping
+from itertools import pairwise
 from typing import NamedTuple
 
 import numpy as np
@@ -49,15 +50,14 @@ def output_errors(run: ModelRun) -> dict[str, Difference]:
 
 
 def layer_errors(run: ModelRun) -> Iterator[LayerError]:
-    program, table, _ = run.plan
+    program, sizes = run.plan.program, run.plan.sized.sizes
     actual: dict[Node, np.ndarray] = {program.graph.inputs[name]: array for name, array in run.held.items()}
     results = [result.node for step in program.steps for result in step.layer.results.values()]
     with clock.quiet_blas():
-        ideal = dict(zip(results, values_of(results, actual, table.sizes), strict=True))
+        ideal = dict(zip(results, values_of(results, actual, sizes), strict=True))
     trace, fault = Trace(run), None
-    following = [*(call.step for call in table.calls[1:]), None]
-    for (call, bench, choice), then in zip(trace, following, strict=False):
-        step, fault = call.step, fault or bench.mismatch(choice)
+    for (call, bench, choice), (step, then) in zip(trace, pairwise([*run.steps, None]), strict=True):
+        fault = fault or bench.mismatch(choice)
         if then is step:
             continue
         own = total = None
@@ -65,10 +65,10 @@ def layer_errors(run: ModelRun) -> Iterator[LayerError]:
             nodes = {slot: result.node for slot, result in step.layer.results.items()}
             node, arrays = nodes[step.op.output.name], trace.arrays(call)
             with clock.quiet_blas():
-                [local] = values_of([node], actual, table.sizes)
+                [local] = values_of([node], actual, sizes)
             for slot, stored in nodes.items():
-                values = _values(arrays[slot], step.views[slot], table.sizes)
-                actual[stored] = values.reshape(shape_of(stored.shape, table.sizes))
+                values = _values(arrays[slot], step.views[slot], sizes)
+                actual[stored] = values.reshape(shape_of(stored.shape, sizes))
             own, total = difference(actual[node], local), difference(actual[node], ideal.pop(node))
         yield LayerError(step, fault, own, total)
         fault = None

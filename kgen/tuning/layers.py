@@ -13,10 +13,10 @@ import numpy as np
 
 from kgen.emitters.c.packing.formats import aligned_bytes
 from kgen.emitters.target import Constants
-from kgen.graph.execution import PlannedCall
-from kgen.graph.runners import array_at, checked_constants
+from kgen.graph.execution import checked_constants
 from kgen.ir.op import Op
-from kgen.ir.problem import Choice
+from kgen.ir.plan import PlannedCall
+from kgen.ir.problem import Choice, Problem
 from kgen.reference.compare import mismatch, poisoned, problem_mismatch
 from kgen.runtime import Prepared, records
 from kgen.runtime.backend import open_backend
@@ -36,10 +36,9 @@ class LayerCase:
 
     name: str
     op: Op
-    constants: Mapping[str, np.ndarray]
     checked: Constants
-    attributes: Mapping[str, Any]
-    shape: Any
+    is_dense: bool
+    shape: Problem
     tensors: Mapping[str, np.ndarray]  # the outputs hold what was there before
 
     def workbenches(self, target: str | None, dtype: str | None) -> Iterator[LayerBench]:
@@ -52,7 +51,7 @@ class LayerBench:
     def __init__(self, case: LayerCase, target: str | None) -> None:
         self.case, self.op, self.planned = case, case.op, case.shape
         backend, op, constants = open_backend(target), case.op, case.checked
-        layer = backend.load(op, backend.pack(op, constants, strided=not op.yaml_kind))
+        layer = backend.load(op, backend.pack(op, constants, strided=not case.is_dense))
         self.layer = Prepared(op, PackedOp(backend, constants.attributes, (layer,), constants.shapes, {}, {}))
         self.device = self.layer.backend.timer
         self._written = [slot.name for slot in case.op.output_slots]
@@ -112,37 +111,36 @@ class Trace:
     """Makes a run's calls with the target's kernels, while the tensors between them are kept on the host."""
 
     def __init__(self, run: ModelRun) -> None:
-        self.run, self.table = run, run.plan.table
-        outputs = {name: np.zeros(shape, dtype) for name, (dtype, shape) in self.table.outputs.items()}
-        arena = np.zeros(self.table.arena_bytes, np.uint8)
-        self._spaces: dict = {"input": run.held, "output": outputs, "constant": self.table.constants, "arena": [arena]}
+        self.run, plan = run, run.plan.sized
+        outputs = {name: np.zeros(shape, dtype) for name, (dtype, shape) in plan.outputs.items()}
+        arena = np.zeros(plan.arena_bytes, np.uint8)
+        self._spaces: dict = {"input": run.held, "output": outputs, "constant": plan.constants, "arena": [arena]}
 
-    def __iter__(self) -> Iterator[tuple[PlannedCall, LayerBench, Choice | None]]:
+    def __iter__(self) -> Iterator[tuple[PlannedCall, LayerBench, Choice]]:
         """Each call, once it has been made."""
-        for call, choice in zip(self.table.calls, self.run.choices, strict=True):
-            step, arrays = call.step, self.arrays(call)
+        plan = self.run.plan
+        for call, step, choice in zip(plan.sized.calls, self.run.steps, plan.run.choices, strict=True):
+            arrays = self.arrays(call)
             before = {name: array.copy() for name, array in arrays.items()}
-            given = step.constants, checked_constants(step), step.attributes()
-            bench = LayerBench(LayerCase(step.layer.name, step.op, *given, call.shape, before), self.run.target)
+            case = LayerCase(
+                step.layer.name, step.op, checked_constants(step), step.layer.is_dense, call.problem, before
+            )
+            bench = LayerBench(case, self.run.target)
             for name, array in bench.run(choice).items():
                 arrays[name][...] = array
             yield call, bench, choice
 
     def arrays(self, call: PlannedCall) -> dict[str, np.ndarray]:
-        return {name: array_at(place, self._spaces[place.space][place.key]) for name, place in call.places.items()}
+        return {name: found.within(self._spaces[found.space][found.key]) for name, found in call.slices.items()}
 
 
 def call_seconds(run: ModelRun) -> list[float]:
     """On the C target as they follow one another in a run. Elsewhere each call is repeated alone."""
     if not hasattr(run.plan.run, "timed"):
         return [bench.seconds(choice) for _, bench, choice in Trace(run)]
-    inputs, outputs = (
-        run.held,
-        {name: np.empty(shape, dtype) for name, (dtype, shape) in run.plan.table.outputs.items()},
-    )
-    first = run.plan.run.timed(inputs, outputs)
-    repeats = min(_TIMED_RUNS, math.ceil(1 / max(first.sum(), 1e-6)))
-    runs = [run.plan.run.timed(inputs, outputs) for _ in range(repeats)]
+    outputs = {name: np.empty(shape, dtype) for name, (dtype, shape) in run.plan.sized.outputs.items()}
+    timed = partial(run.plan.run.timed, run.held, outputs, np.empty(run.plan.run.workspace_bytes, np.uint8))
+    runs = [timed() for _ in range(min(_TIMED_RUNS, math.ceil(1 / max(timed().sum(), 1e-6))))]
     return [statistics.median(times) for times in zip(*runs, strict=True)]
 
 
@@ -161,7 +159,7 @@ def layer_tasks(runs: Iterable[ModelRun]) -> list[Task]:
     for run in runs:
         for call, bench, _ in Trace(run):
             if len(bench.candidates) > 1:
-                place = records.record_path(bench.tuning_key, call.shape)
+                place = records.record_path(bench.tuning_key, call.problem)
                 tasks.setdefault(place, LayerTask(bench.case, run.target, None))
     finished = {record.label for record in records.every_record() if record.finished}
 

@@ -11,11 +11,10 @@ import numpy as np
 
 from kgen.errors import KgenError
 from kgen.graph.feeds import read_feeds
+from kgen.graph.lowering.placement import PlacedLayer
 from kgen.graph.model import Model, ModelPlan, _about, compile, open_source
 from kgen.graph.ports import Port
 from kgen.graph.shapes import input_shapes
-from kgen.ir.dims import size_of
-from kgen.ir.problem import Choice
 from kgen.runtime import timer
 
 
@@ -40,9 +39,7 @@ class ModelRun:
         rng, feed = np.random.default_rng(0), {}
         for name, port in self.source.inputs.items():
             shape, kind = self.shapes[name], self.plan.program.graph.inputs[name].dtype.kind
-            lengths = [
-                size_of(size, self.plan.table.sizes) for index, size in self.plan.program.tables if index == name
-            ]
+            lengths = [length for index, length in self.plan.tables if index == name]
             values: Any
             if lengths:
                 values = rng.integers(0, max(min(lengths), 1), shape)
@@ -55,17 +52,12 @@ class ModelRun:
 
     @property
     def held(self) -> dict[str, np.ndarray]:
-        """The inputs as a runner takes them."""
-        nodes = self.plan.program.graph.inputs
-        return {name: np.require(self.feed[name], node.dtype, ["C", "A"]) for name, node in nodes.items()}
+        return self.plan.held(self.feed)
 
     @property
-    def choices(self) -> list[Choice | None]:
-        """For each call; None on a target that picks as `dispatch` does."""
-        run: Any = self.plan.run
-        if hasattr(run, "calls"):
-            return [call.choice for call in run.calls]
-        return getattr(run, "choices", [None] * len(self.plan.table.calls))
+    def steps(self) -> list[PlacedLayer]:
+        """For each call."""
+        return [self.plan.program.steps[call.layer] for call in self.plan.sized.calls]
 
     def seconds(self) -> float:
         """Of `model.run`, from host arrays to host arrays."""

@@ -18,6 +18,7 @@ from kgen.reference.compare import mismatch, poisoned
 from kgen.reference.samples import sample_inputs
 from kgen.runtime import dispatch, prepare
 from kgen.runtime.c.backend import CBackend
+from kgen.runtime.stepwise import Stepwise
 from kgen.toolchain import cc
 from kgen.tuning.workbench import as_given
 
@@ -69,10 +70,15 @@ def _bind_in_emulator(job, sources, slots):
     return run
 
 
+class _Emulated(CBackend):
+    def executable(self, plan, layers, pinned):
+        return Stepwise(self, plan, layers, pinned)
+
+
 def prepared(op, constants, isa):
     if not _is_emulated(isa):
         return prepare(op, constants, target=f"c:{isa}")
-    with mock.patch("kgen.runtime.c.backend.open_backend", return_value=CBackend(ISAS[isa], _bind_in_emulator)):
+    with mock.patch("kgen.runtime.c.backend.open_backend", return_value=_Emulated(ISAS[isa], _bind_in_emulator)):
         return prepare(op, constants, target=f"c:{isa}")
 
 

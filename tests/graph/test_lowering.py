@@ -7,10 +7,11 @@ from graph_kit import graph_of, grid, lowered, qdq, weights
 
 from kgen.errors import ModelError
 from kgen.graph import ops
-from kgen.graph.execution import make_table
+from kgen.graph.execution import execution_plan
 from kgen.graph.ops import apply
 from kgen.graph.program import lower
 from kgen.ir import dims
+from kgen.ir.shapes import ShapePattern
 from kgen.ops.library import load_op
 from kgen.ops.writer import op_text
 
@@ -57,7 +58,7 @@ def test_a_costly_function_of_codes_is_one_map_but_stays_fused_on_a_gpu(rounds):
     steps = lowered(graph)
     assert kinds(steps)[1:] == [("convolution", "int8"), ("map", "codes")]
     assert str(steps[1].op.fusion) == "acc + bias"
-    assert len(lower(graph, "cuda").steps[1].layer.nodes) > len(steps[1].layer.nodes) or rounds
+    assert len(lower(graph, on_host=False).steps[1].layer.nodes) > len(steps[1].layer.nodes) or rounds
 
 
 def test_layers_that_differ_in_a_number_share_their_kernel():
@@ -167,5 +168,5 @@ def test_a_deep_graph_lowers_into_a_small_arena():
     y = ROWS
     for _ in range(1000):
         y = ops.softmax(qdq(apply("add", y, 1), 0.5, 3), 2)
-    table = make_table(lower(graph_of(y, x=ROWS)), {"batch": 1})
+    table = execution_plan(lower(graph_of(y, x=ROWS)), ShapePattern({"x": ROWS.shape})).at([1])
     assert len(table.calls) == 1001 and table.arena_bytes == table.live_bytes == 2 * 5 * 64

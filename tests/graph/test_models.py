@@ -13,7 +13,7 @@ from graph_kit import Net
 from onnx import helper
 
 import kgen
-from kgen.graph import runners
+from kgen.graph import loading
 
 SHARED = Path(__file__).parents[3] / "shared"
 RNG = np.random.default_rng(0)
@@ -44,7 +44,7 @@ def assert_as_onnx_runtime(model, proto, feed):
 
 def test_new_sizes_prepare_nothing_again(monkeypatch):
     model = compiled(proto := encoder())
-    monkeypatch.delattr(runners, "loaded")
+    monkeypatch.delattr(loading, "packed_step")
     for shape in [(1, 1), (3, 16), (2, 5), (1, 1)]:
         assert_as_onnx_runtime(model, proto, {"ids": RNG.integers(0, 30, shape)})
     assert next(iter(model.run({"ids": np.zeros((0, 3), np.int64)}).values())).shape == (0, 2, 3, 3)

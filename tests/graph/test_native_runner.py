@@ -72,11 +72,11 @@ def test_a_repeated_shape_is_still_checked(model):
 
 
 def test_a_timed_run_gives_the_outputs_and_a_time_for_each_call(model):
-    _, table, run = model.plan({"ids": (2, 9)})
-    outputs = {name: np.empty(shape, dtype) for name, (dtype, shape) in table.outputs.items()}
-    seconds = run.timed(ids(2, 9), outputs)
+    planned = model.plan({"ids": (2, 9)})
+    outputs = {name: np.empty(shape, dtype) for name, (dtype, shape) in planned.sized.outputs.items()}
+    seconds = planned.run.timed(ids(2, 9), outputs, np.empty(planned.run.workspace_bytes, np.uint8))
     np.testing.assert_equal(outputs, model.run(ids(2, 9)))
-    assert seconds.shape == (len(table.calls),) and (seconds > 0).all()
+    assert seconds.shape == (len(planned.sized.calls),) and (seconds > 0).all()
 
 
 @pytest.mark.parametrize("target", ["c", "c:portable"])

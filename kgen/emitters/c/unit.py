@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from functools import cache
 from typing import Any
 
-from kgen.emitters.c import planner_records, records, vectors
+from kgen.emitters.c import plan_records, planner_records, records, vectors
 from kgen.emitters.c.isa import Isa
 from kgen.emitters.source import Source, templates
 from kgen.ir.op import Op
@@ -63,7 +63,7 @@ def _library(isa: Isa) -> dict[str, str]:
 @cache
 def _declarations() -> dict[str, str]:
     """Each type and enum, under every name that it declares."""
-    shared = (*records.RECORDS, *records.ENUMS, *planner_records.RECORDS, *planner_records.ENUMS)
+    shared = [kind for module in (records, planner_records, plan_records) for kind in (*module.RECORDS, *module.ENUMS)]
     texts = [*render("arguments").strip().split("\n\n"), *map(records.declaration, shared)]
     declared = re.compile(r"^} (\w+);|^enum { (.*) };", re.MULTILINE)
     return {name: text for text in texts for name in "".join(declared.findall(text)[0]).split(", ")}

@@ -1,8 +1,8 @@
-"""A table as a C header: for each instruction set, the same kernels and jobs that `kgen.compile` runs."""
+"""A model as a C header: for each instruction set, the same kernels and jobs that `kgen.compile` runs."""
 
 import itertools
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -14,14 +14,16 @@ from kgen.emitters.c.planner_records import Processor
 from kgen.emitters.c.records import ALIGNMENT, Job, aligned, settings
 from kgen.emitters.c.unit import unit
 from kgen.emitters.source import Source
-from kgen.graph.execution import BufferSlice, ExecutionPlan
+from kgen.graph.execution import packed_step
 from kgen.graph.headers.interface import HeaderInterface, described
 from kgen.graph.headers.weights import MARK_BYTES, HeaderConstants, literals
-from kgen.graph.native_calls import NativeCall, native_call
-from kgen.graph.runners import loaded
+from kgen.ir.plan import BufferSlice, PlannedCall
+from kgen.ir.problem import Choice
 from kgen.runtime.c import native
 from kgen.runtime.c.backend import CBackend
+from kgen.runtime.c.plan import JobCall
 
+ON_HOST = True
 _PROCESSOR = Processor(1, 32 << 10, 512 << 10)  # not this machine's, so that a header is the same wherever it is made
 _OWN_NAMES = ("run", "run_layers", "root", "memory", "mark", "H", "API", "OK", "PATH", "WORKSPACE_BYTES", "APART")
 
@@ -30,7 +32,7 @@ class _CLayer(NamedTuple):
     summary: str
     members: list[str]  # of its job, as assignments
     slots: list[str]
-    index_check: str | None  # of a gather: the call that finds an index out of range
+    index_check: str | None  # of a gather: the function that finds an index out of range
 
 
 class _Path(NamedTuple):
@@ -43,12 +45,12 @@ class _Path(NamedTuple):
     scratch_bytes: int
 
 
-def c_files(interface: HeaderInterface, table: ExecutionPlan, isa: str) -> dict[str, bytes]:
+def header_files(interface: HeaderInterface, isa: str) -> dict[str, bytes]:
     """By suffix. With no `isa`, for all the usual ones."""
     constants = HeaderConstants()
     names = dict.fromkeys([isa, PORTABLE.name] if isa else [name for name in ISAS if ISAS[name].in_headers])
-    paths = [_path(interface, table, name, constants) for name in names]
-    arena_bytes = aligned(table.arena_bytes)
+    paths = [_path(interface, name, constants) for name in names]
+    arena_bytes = aligned(interface.plan.arena_bytes)
     files = {".weights": constants.file()} if interface.weights_apart else {}
     header = interface.render(
         "net.h.j2",
@@ -64,18 +66,18 @@ def c_files(interface: HeaderInterface, table: ExecutionPlan, isa: str) -> dict[
     return {".h": header} | files
 
 
-def _path(interface: HeaderInterface, table: ExecutionPlan, isa: str, constants: HeaderConstants) -> _Path:
+def _path(interface: HeaderInterface, isa: str, constants: HeaderConstants) -> _Path:
     name = interface.name
-    calls, driver = _calls(table, isa), unit("serial", "", ISAS[isa], "serial").text
+    calls, driver = list(_calls(interface, isa)), unit("serial", "", ISAS[isa], "serial").text
     taken = {f"{name.upper() if word.isupper() else name}_{word}" for word in _OWN_NAMES}
-    for text in {driver, *(source.text for call in calls for source in call.sources.values())}:
+    for text in {driver, *(source.text for *_, job_call in calls for source in job_call.sources.values())}:
         taken.update(re.findall(r"\w+", text))  # or a local could hide what is given its name
     linker = Linker(name, {"__builtin_sqrtf": f"{name}_root", "restrict": "__restrict"}, taken)
     run_job = linker.entry(driver, "run_job")
 
-    def address(slot: np.ndarray | BufferSlice | None) -> str:
-        if slot is None:
-            return "NULL"
+    def address(slot: np.ndarray | BufferSlice) -> str:
+        if isinstance(slot, BufferSlice) and slot.space == "constant":
+            slot = interface.plan.constants[int(slot.key)].reshape(-1).view(np.uint8)[slot.offset :]
         if isinstance(slot, np.ndarray):
             constant = constants.add(slot, isa)
             if interface.weights_apart:
@@ -85,25 +87,25 @@ def _path(interface: HeaderInterface, table: ExecutionPlan, isa: str, constants:
         return f"{start} + {slot.offset}" if slot.offset else start
 
     layers = []
-    for step, choice, job, sources, slots, indices in calls:
+    for call, choice, (job, sources, slots) in calls:
         members = [f"job.{job.member}.{role} = {linker.entry(s.text, s.name)};" for role, s in sources.items()]
         numbers = [f"job{path} = {value}" for path, value in settings(job)]
         members += [", ".join(numbers[at : at + 3]) + ";" for at in range(0, len(numbers), 3)]
-        check = (
-            None if indices is None else f"{linker.entry(driver, 'has_bad_index')}({address(indices)}, slots, &index)"
-        )
-        layers.append(_CLayer(f"{described(step.layer)}; {choice}", members, list(map(address, slots)), check))
-    scratch_bytes = max((call.job.workspace_bytes for call in calls), default=0)
+        check = linker.entry(driver, "has_bad_index") if call.problem.op.index else None
+        addresses = [address(call.slices[slot] if isinstance(slot, str) else slot) for slot in slots]
+        layers.append(_CLayer(f"{described(interface.steps[call.layer].layer)}; {choice}", members, addresses, check))
+    scratch_bytes = max((job_call.job.workspace_bytes for *_, job_call in calls), default=0)
     return _Path(isa, ISAS[isa].macros, linker.text(), linker.entry(driver, "kgen_job"), run_job, layers, scratch_bytes)
 
 
-def _calls(table: ExecutionPlan, isa: str) -> list[NativeCall]:
-    found, backend = [], CBackend(ISAS[isa], _bind_here, _PROCESSOR)
-    for step, calls in itertools.groupby(table.calls, lambda call: call.step):
-        layer = loaded(step, backend)
+def _calls(interface: HeaderInterface, isa: str) -> Iterator[tuple[PlannedCall, Choice, JobCall]]:
+    backend = CBackend(ISAS[isa], _bind_here, _PROCESSOR)
+    for number, calls in itertools.groupby(interface.plan.calls, lambda call: call.layer):
+        step = interface.steps[number]
+        layer = backend.load(step.op, packed_step(step, backend))
         for call in calls:
-            found.append(native_call(call, table, backend, layer, backend.candidates(layer, call.shape)[0]))
-    return found
+            choice = backend.candidates(layer, call.problem)[0]
+            yield call, choice, backend.job_call(layer, call.problem, choice)
 
 
 def _bind_here(job: Job, sources: Mapping[str, Source], slots: Sequence[native.Binding]) -> native.Run:

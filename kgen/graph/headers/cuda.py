@@ -1,4 +1,4 @@
-"""A table as a CUDA header: kgen's own kernels, launched through the CUDA runtime. Making one needs no GPU."""
+"""A model as a CUDA header: kgen's own kernels, launched through the CUDA runtime. Making one needs no GPU."""
 
 import re
 from dataclasses import replace
@@ -22,12 +22,13 @@ from kgen.emitters.cuda.schedule.machine import GpuMachine, usual_machine
 from kgen.emitters.cuda.schedule.tiles import K_BYTES
 from kgen.emitters.cuda.target import TARGET
 from kgen.emitters.literals import literal
-from kgen.graph.cuda_runner import bytes_of, misaligned
-from kgen.graph.execution import BufferSlice, ExecutionPlan, PlannedCall
+from kgen.graph.execution import checked_constants
 from kgen.graph.headers.interface import HeaderInterface, described
 from kgen.graph.headers.weights import HeaderConstants, literals
-from kgen.graph.runners import checked_constants
+from kgen.ir.plan import BufferSlice, PlannedCall
+from kgen.runtime.cuda.model import misaligned
 
+ON_HOST = False
 _LEAST_SHARED_BYTES = usual_machine("sm_86").shared_bytes
 
 
@@ -51,14 +52,14 @@ class _CudaLayer(NamedTuple):
     after: list[str]
 
 
-def cuda_files(interface: HeaderInterface, table: ExecutionPlan, arch: str) -> dict[str, bytes]:
+def header_files(interface: HeaderInterface, arch: str) -> dict[str, bytes]:
     """By suffix."""
-    machine = usual_machine(arch)
+    machine = usual_machine(arch := arch or "sm_80")
     if not arch.endswith("a"):  # later GPUs run it too, and some of those have less
         machine = replace(machine, shared_bytes=min(machine.shared_bytes, _LEAST_SHARED_BYTES))
-    writer = _CudaHeaderWriter(interface, table, machine)
-    layers = [writer.layer(call) for call in table.calls]
-    weights, arena_bytes = writer.constants.file(), round_up(table.arena_bytes, WORKSPACE_ALIGNMENT)
+    writer = _CudaHeaderWriter(interface, machine)
+    layers = [writer.layer(call) for call in interface.plan.calls]
+    weights, arena_bytes = writer.constants.file(), round_up(interface.plan.arena_bytes, WORKSPACE_ALIGNMENT)
     arguments = [value for layer in layers for each in layer.launches for value in each.launch.arguments.values()]
     header = interface.render(
         "net.cuh.j2",
@@ -78,29 +79,30 @@ def cuda_files(interface: HeaderInterface, table: ExecutionPlan, arch: str) -> d
 
 
 class _CudaHeaderWriter:
-    def __init__(self, interface: HeaderInterface, table: ExecutionPlan, machine: GpuMachine) -> None:
-        self.interface, self.table, self.machine = interface, table, machine
+    def __init__(self, interface: HeaderInterface, machine: GpuMachine) -> None:
+        self.interface, self.machine = interface, machine
         self.constants, self.scratch_bytes = HeaderConstants(), 0
         self.kernels: dict[str, _Kernel] = {}  # by their source
         self.most_shared: dict[str, int] = {}  # by namespace
 
     def layer(self, call: PlannedCall) -> _CudaLayer:
-        op, constants = call.step.op, checked_constants(call.step)
-        family = TARGET.family(op, constants.shapes, self.machine.arch, strided=not op.yaml_kind)
+        step = self.interface.steps[call.layer]
+        op, constants = step.op, checked_constants(step)
+        family = TARGET.family(op, constants.shapes, self.machine.arch, strided=not step.layer.is_dense)
         arrays, facts = family.pack(op, constants)
-        family = family_for(family, constants.shapes, call.shape)
+        family = family_for(family, constants.shapes, call.problem)
         # cuBLASLt is left out, so that the header needs no library.
-        choice = family.candidates(family.call(facts, call.shape, self.machine))[0]
-        steps = family.launches(facts, call.shape, self.machine, choice)
+        choice = family.candidates(family.call(facts, call.problem, self.machine))[0]
+        steps = family.launches(facts, call.problem, self.machine, choice)
         scalars = {name: family.by_value(array) for name, array in arrays.items() if not array.ndim}
         starts = {name: self._constant(np.frombuffer(a.tobytes(), np.uint8)) for name, a in arrays.items() if a.ndim}
-        starts |= {name: self._start(place) for name, place in call.places.items()} | {WORKSPACE: ("at.scratch", 0)}
+        starts |= {name: self._start(place) for name, place in call.slices.items()} | {WORKSPACE: ("at.scratch", 0)}
         before: list[str] = []
         after: list[str] = []
         used = round_up(steps.workspace_bytes, WORKSPACE_ALIGNMENT)
         for name, place in misaligned(steps.aligned_slots, call).items():
-            own, starts[name], size = _sum(*starts[name]), ("at.scratch", used), bytes_of(place)
-            if name == call.step.op.output.name:
+            own, starts[name], size = _sum(*starts[name]), ("at.scratch", used), place.bytes
+            if name == op.output.name:
                 after.append(f"{own}, {_sum(*starts[name])}, {size}")
             else:
                 before.append(f"{_sum(*starts[name])}, {own}, {size}")
@@ -122,18 +124,18 @@ class _CudaHeaderWriter:
             return f"args.{field} = {_number(number)};"
 
         launches = [
-            _Launch(self._kernel(step), step, [member(*pair) for pair in step.arguments.items() if pair[1] != 0])
-            for step in steps.steps
-            if isinstance(step, Launch)
+            _Launch(self._kernel(each), each, [member(*pair) for pair in each.arguments.items() if pair[1] != 0])
+            for each in steps.steps
+            if isinstance(each, Launch)
         ]
-        return _CudaLayer(f"{described(call.step.layer)}; {choice}", before, launches, after)
+        return _CudaLayer(f"{described(step.layer)}; {choice}", before, launches, after)
 
     def _constant(self, array: np.ndarray) -> tuple[str, int]:
         return "at.weights", self.constants.add(array).offset
 
     def _start(self, place: BufferSlice) -> tuple[str, int]:
         if place.space == "constant":
-            base, offset = self._constant(self.table.constants[int(place.key)])
+            base, offset = self._constant(self.interface.plan.constants[int(place.key)])
             return base, offset + place.offset
         if place.space == "arena":
             return "at.arena", place.offset

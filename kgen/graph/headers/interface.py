@@ -13,11 +13,12 @@ import numpy as np
 import kgen
 from kgen.emitters.source import templates
 from kgen.errors import KgenError
-from kgen.graph.execution import ExecutionPlan
 from kgen.graph.lowering.layer import FusedLayer
+from kgen.graph.lowering.placement import PlacedLayer
 from kgen.graph.ports import ModelSource
 from kgen.graph.program import LoweredGraph
 from kgen.ir.dims import shape_of, size_of
+from kgen.ir.plan import SizedPlan
 
 _LONGEST_NAME = 60
 _NAME = re.compile(r"[A-Za-z][A-Za-z0-9]*(_[A-Za-z0-9]+)*")
@@ -51,7 +52,7 @@ def quoted(text: str) -> str:
 
 
 def described(layer: FusedLayer) -> str:
-    return f"{quoted(layer.name)}: {layer.op.yaml_kind or layer.op.kind}, {layer.precision}"
+    return f"{quoted(layer.name)}: {'matmul' if layer.is_dense else layer.op.kind}, {layer.precision}"
 
 
 class Parameter(NamedTuple):
@@ -89,10 +90,12 @@ class HeaderInterface:
     name: str
     parameters: tuple[Parameter, ...]  # inputs, then outputs
     weights_apart: bool
+    steps: tuple[PlacedLayer, ...]  # by the number of a call's layer
+    plan: SizedPlan
 
     @staticmethod
     def of(
-        name: str, source: ModelSource, program: LoweredGraph, table: ExecutionPlan, weights_apart: bool
+        name: str, source: ModelSource, program: LoweredGraph, plan: SizedPlan, weights_apart: bool
     ) -> HeaderInterface:
         parameters: list[Parameter] = []
         taken = set(_RESERVED)
@@ -110,9 +113,9 @@ class HeaderInterface:
         for key, port in source.inputs.items():
             node = program.graph.inputs[key]
             add("input", key, node.dtype, shape_of(node.shape, {}), port.dtype)
-        for key, (dtype, shape) in table.outputs.items():
+        for key, (dtype, shape) in plan.outputs.items():
             add("output", key, dtype, shape, program.graph.outer_dtypes.get(key, dtype))
-        return HeaderInterface(name, tuple(parameters), weights_apart)
+        return HeaderInterface(name, tuple(parameters), weights_apart, program.steps, plan)
 
     def number(self, space: str, key: str | int) -> int:
         return next(number for number, found in enumerate(self.parameters) if found[:2] == (space, key))

@@ -14,7 +14,7 @@ from kgen.graph.lowering.fusion import Fusion, dtype_of, is_usable
 from kgen.graph.lowering.layer import Frame, FusedLayer, decline
 from kgen.graph.lowering.statics import Coded, Statics
 from kgen.graph.lowering.weights import FormatWeights, packed
-from kgen.ir.axes import epilogue_form, matrix_form
+from kgen.ir.axes import matrix_form
 from kgen.ir.epilogue import ACC
 from kgen.ir.op import Grid, Tensor
 from kgen.spec import dtypes
@@ -141,7 +141,7 @@ class GemmLowering:
         if self.anchor.op == "conv":
             return fusion.layer("convolution", attributes=self.anchor.attrs, **details)
         layer = fusion.layer("contraction", **details)
-        return self._as_matmul(layer) if self.is_matrix else layer
+        return self._dense(layer) if self.is_matrix else layer
 
     def _precision(self, tensors: Sequence[Tensor]) -> str:
         x, w = (tensor.dtype for tensor in tensors[:2])
@@ -172,19 +172,15 @@ class GemmLowering:
             tensor = Tensor("bias", dtypes.I32, (self.n,), Grid(dtypes.I32.low, dtypes.I32.high, accumulator=True))
             fusion.terms[bias] = fusion.add(tensor, self.frame.fit(coded.codes, (self.n,)))
 
-    def _as_matmul(self, layer: FusedLayer) -> FusedLayer:
+    def _dense(self, layer: FusedLayer) -> FusedLayer:
         """The layer on the kernels for dense matrices, if they can run it."""
-        op = replace(epilogue_form(layer.op), name="matmul")
-        if self.packed:
-            block = min(self.packed.format.weights, 128) if self.anchor.attrs.get("compute") else 0
-            sides = (
-                replace(op.x, compute_block=max(block, 32) if block else 0),
-                Tensor("w", dtypes.U8, op.w.layout, self.packed.format),
-            )
-            op = replace(op, inputs=(*sides, *op.extras))
+        op, operands = replace(layer.op, name="matmul"), dict(layer.operands)
+        if not self.packed:
+            return replace(layer, op=op, is_dense=True) if matrix_form(op) else layer
+        block = max(min(self.packed.format.weights, 128), 32) if self.anchor.attrs.get("compute") else 0
+        w = Tensor("w", dtypes.U8, op.w.layout, self.packed.format)
+        op = replace(op, inputs=(replace(op.x, compute_block=block), w, *op.extras))
         if not matrix_form(op):
-            if self.packed:
-                raise decline("the GEMM for formats has no such epilogue")
-            return layer
-        operands = {name: node for name, node in layer.operands.items() if not (self.packed and name == "w")}
-        return replace(layer, op=op, operands=operands, blocks=self.packed.arrays if self.packed else {})
+            raise decline("the GEMM for formats has no such epilogue")
+        del operands["w"]
+        return replace(layer, op=op, operands=operands, blocks=self.packed.arrays, is_dense=True)

@@ -27,6 +27,7 @@ class FusedLayer:
     results: Mapping[str, Result]  # by output slot
     attributes: Mapping[str, Any] = field(default_factory=dict)  # as `prepare` takes them; a padding may be symbolic
     blocks: Mapping[str, np.ndarray] = field(default_factory=dict)  # weights in a format, as `prepare` takes them
+    is_dense: bool = False  # whether it is for the kernels of dense rows by one constant matrix
     precision: str = "float"  # of its main work: "int8", "int16", "fp8", "integer", "codes", "int4 weights", ...
     reason: str = ""  # why that is in float
 

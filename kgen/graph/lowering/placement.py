@@ -5,20 +5,19 @@ is pointed there if nothing else reads it. Only otherwise is there a copy.
 """
 
 from collections import Counter
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
 
 from kgen.graph import ops
-from kgen.graph.evaluate import bound
 from kgen.graph.ir import Graph, Node, ordered
 from kgen.graph.lowering.fusion import dtype_of
 from kgen.graph.lowering.layer import FusedLayer
 from kgen.graph.lowering.statics import VIEWS, Statics
 from kgen.graph.lowering.views import BufferView
-from kgen.ir.dims import Dim, volume
+from kgen.ir.dims import Dim, Shape, volume
 from kgen.ir.op import REST, Op, Slot, Tensor
 from kgen.spec.expr import Name
 
@@ -35,12 +34,22 @@ class PlacedLayer:
     def op(self) -> Op:
         return self.layer.op
 
-    def attributes(self, sizes: Mapping[str, int] | None = None) -> dict[str, Any]:
-        """Without `sizes`, as `prepare` takes them: a symbolic padding, on which no packing depends, is left out."""
+    @property
+    def constant_shapes(self) -> dict[str, Shape]:
+        """Weights in a format have their shape in values."""
+        shapes = {
+            slot.name: self.constants[slot.name].shape for slot in self.op.input_slots if slot.name not in self.views
+        }
+        if self.op.format:
+            shapes[self.op.w.name] = self.views[self.op.output.name].shape[1], self.views[self.op.x.name].shape[1]
+        return shapes
+
+    def attributes(self) -> dict[str, Any]:
+        """As `prepare` takes them: a symbolic padding, on which no packing depends, is left out."""
         settings = dict(self.layer.attributes)
-        if sizes is None and not all(isinstance(side, int) for pair in settings.get("padding", ()) for side in pair):
+        if not all(isinstance(side, int) for pair in settings.get("padding", ()) for side in pair):
             del settings["padding"]
-        return {key: bound(setting, sizes or {}) for key, setting in settings.items()}
+        return settings
 
 
 def place(graph: Graph, layers: list[FusedLayer], statics: Statics) -> tuple[list[PlacedLayer], dict[Node, BufferView]]:
@@ -64,18 +73,20 @@ def _needed(steps: list[PlacedLayer]) -> list[PlacedLayer]:
     return kept[::-1]
 
 
-def _is_prepared(op: Op, slot: Slot, is_fixed: Callable[[str], bool]) -> bool:
+def _is_prepared(layer: FusedLayer, slot: Slot, is_fixed: Callable[[str], bool]) -> bool:
     """Whether `prepare` takes this slot, if it is known by then."""
-    if op.yaml_kind:
+    if layer.is_dense:
         return "M" not in slot.layout
+    op = layer.op
     weights = [part.name for part in (op.w.slot, *op.w.grid_slots)] if op.is_gemm else []
     return all(map(is_fixed, weights)) if slot.name in weights else slot.name != op.x.name or op.kind == "map"
 
 
-def _suits(op: Op, slot: str, view: BufferView) -> bool:
-    """Whether the kernel can reach a tensor there at full speed. The channels of a product or pool must be dense."""
-    if op.yaml_kind:
+def _suits(layer: FusedLayer, slot: str, view: BufferView) -> bool:
+    """Whether the kernel can reach a tensor there at full speed. The channels of a GEMM or pool must be dense."""
+    if layer.is_dense:
         return view.is_dense
+    op = layer.op
     if slot == op.output.name:
         return view.has_dense_rows or (op.kind == "map" and not op.index)
     return view.has_dense_rows or slot != op.x.name or op.kind not in ("convolution", "pool")
@@ -100,12 +111,12 @@ class _Placer:
 
         for slot in op.input_slots:
             node = layer.operands[slot.name]
-            if is_fixed(slot.name) and _is_prepared(op, slot, is_fixed):
+            if is_fixed(slot.name) and _is_prepared(layer, slot, is_fixed):
                 step.constants[slot.name] = self.statics.value(node)
             else:
                 view = self.view(node)
                 step.views[slot.name] = (
-                    view if _suits(op, slot.name, view) else self.moved(node, BufferView.fresh(node))
+                    view if _suits(layer, slot.name, view) else self.moved(node, BufferView.fresh(node))
                 )
         for name, (node, shape) in layer.results.items():
             self.views[node] = BufferView.fresh(node)
@@ -139,7 +150,12 @@ class _Placer:
         return self.views[result]
 
     def is_best_stored(self, node: Node) -> bool:
-        """Of a view of a tensor that needs no input. Stored as it is read, it never needs a copy."""
+        """Of a view of a tensor that needs no input. Stored as it is read, it never needs a copy.
+
+        A reshape needs none anyway, so all layers share the one mask that each of them reshapes.
+        """
+        if node.op == "reshape":
+            return False
         while node.op in VIEWS and node.op != "broadcast":
             node = node.inputs[0]
         return node.op != "broadcast"
@@ -203,7 +219,7 @@ class _Placer:
             if node in self.writers:
                 step, slot = self.writers[node]
                 written = target.reshaped(step.views[slot].shape)
-                if not (written and _suits(step.op, slot, written)):
+                if not (written and _suits(step.layer, slot, written)):
                     break
                 step.views[slot] = written
                 self.views |= changed

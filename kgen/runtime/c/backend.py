@@ -17,15 +17,17 @@ from kgen.ir.plan import ExecutionPlan
 from kgen.ir.problem import Choice, MatrixShape, Problem
 from kgen.runtime.backend import Backend, LoadedLayer
 from kgen.runtime.c import native, planner, processor
+from kgen.runtime.c.executable import NativeExecutable
 from kgen.runtime.c.plan import CpuPlan, JobCall
 from kgen.runtime.memory import Launcher
-from kgen.runtime.stepwise import Stepwise
 from kgen.toolchain import binaries, cache, cc
 
 _ZEROS = np.zeros(1, np.int64)  # for a zero point that an op lacks
 
 
 class CBackend(Backend[LoadedLayer]):
+    plans_natively = True
+
     def __init__(self, isa: Isa, bind: native.Binder, runs_on: Processor | None = None) -> None:
         self.isa, self.bind = isa, bind
         self.target = self.machine = f"c:{isa.name}"
@@ -79,8 +81,16 @@ class CBackend(Backend[LoadedLayer]):
     def launcher(self, layer: LoadedLayer, problem: Problem, choice: Choice) -> Launcher:
         return CpuPlan(self.bind, self.job_call(layer, problem, choice))
 
-    def executable(self, plan: ExecutionPlan, layers: Sequence[LoadedLayer], pinned: Mapping[int, Choice]) -> Stepwise:
-        return Stepwise(self, plan, layers, pinned)
+    def executable(
+        self, plan: ExecutionPlan, layers: Sequence[LoadedLayer], pinned: Mapping[int, Choice], is_model: bool = False
+    ) -> NativeExecutable:
+        kernels = [self.kernels(layers[call.layer], call.problem.op) for call in plan.calls]
+        return NativeExecutable(self, self.processor, plan, layers, kernels, pinned, checks_indices=is_model)
+
+    def model_executable(self, plan: ExecutionPlan, layers: Sequence[LoadedLayer]) -> NativeExecutable:
+        executable = self.executable(plan, layers, {}, is_model=True)
+        executable.load_for_all_sizes()
+        return executable
 
 
 @lru_cache(maxsize=1024)

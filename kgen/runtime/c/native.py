@@ -19,7 +19,7 @@ from kgen.toolchain.binaries import binary
 
 # A constant, nothing, or an array that each call gives.
 Binding = np.ndarray | None | Literal["argument"]
-Run = Callable[..., object]
+Run = Callable[..., Any]
 Binder = Callable[[Job, Mapping[str, Source], Sequence[Binding]], Run]
 
 _PYTHON_FUNCTIONS = (

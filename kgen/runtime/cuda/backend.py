@@ -8,6 +8,7 @@ from typing import Any
 import kgen.emitters.cuda
 from kgen.emitters.cuda.families import CudaFamily, family_for
 from kgen.emitters.cuda.schedule.accuracy import error_bound
+from kgen.emitters.cuda.schedule.launches import LaunchSequence
 from kgen.emitters.cuda.schedule.problem import DenseCall
 from kgen.emitters.cuda.target import TARGET
 from kgen.emitters.cuda.unpack import UnpackCall
@@ -21,6 +22,8 @@ from kgen.runtime.cuda import cublaslt, timing
 from kgen.runtime.cuda.device import open_device
 from kgen.runtime.cuda.libraries import library_of
 from kgen.runtime.cuda.memory import DeviceMemory
+from kgen.runtime.cuda.model import CudaModel
+from kgen.runtime.cuda.model_choices import Chooser
 from kgen.runtime.cuda.plan import CudaPlan
 from kgen.runtime.cuda.probe import check_once, dense_fault, unpack_fault
 from kgen.runtime.cuda.resident import Resident
@@ -97,9 +100,12 @@ class CudaBackend(Backend[GpuLayer]):
         gemm = call.gemm if isinstance(call, DenseCall) else None
         return self.family(layer, problem).candidates(call, len(cublaslt.algorithms(self.device, gemm)) if gemm else 0)
 
+    def launches(self, layer: GpuLayer, problem: Problem, choice: Choice) -> LaunchSequence:
+        return self.family(layer, problem).launches(layer.packed.facts, problem, self.device.machine, choice)
+
     def launcher(self, layer: GpuLayer, problem: Problem, choice: Choice) -> CudaPlan:
         family, call = self.family(layer, problem), self.call(layer, problem)
-        steps = family.launches(layer.packed.facts, problem, self.device.machine, choice)
+        steps = self.launches(layer, problem, choice)
         if isinstance(call, DenseCall):
             check_once(self.device, steps, partial(dense_fault, self.device, call, layer.packed.shapes, choice))
         elif isinstance(call, UnpackCall):
@@ -110,6 +116,9 @@ class CudaBackend(Backend[GpuLayer]):
 
     def executable(self, plan: ExecutionPlan, layers: Sequence[GpuLayer], pinned: Mapping[int, Choice]) -> Stepwise:
         return Stepwise(self, plan, layers, pinned)
+
+    def model_executable(self, plan: ExecutionPlan, layers: Sequence[GpuLayer]) -> CudaModel:
+        return CudaModel(self.device, plan, Chooser(self, self.launches, plan, layers))
 
 
 def open_backend(machine: str, gpu: int | None, op_name: str) -> CudaBackend:

@@ -1,11 +1,12 @@
-"""Runs a table on a GPU as one CUDA graph.
+"""Runs an execution plan on a GPU as one CUDA graph for each set of sizes.
 
 A graph has its addresses built in, so the inputs and outputs have places beside the arena and are copied to and from
-them. Workspaces are shared by all the tables of a program.
+them. The graphs of all sizes share that memory.
 """
 
 import math
-from collections.abc import Container, Mapping
+import threading
+from collections.abc import Container, Mapping, Sequence
 from functools import partial
 from typing import Any
 
@@ -13,57 +14,77 @@ import numpy as np
 
 from kgen.emitters.cuda.schedule.launches import WORKSPACE_ALIGNMENT, round_up
 from kgen.errors import TensorError
-from kgen.graph.cuda_choices import Chooser
-from kgen.graph.execution import BufferSlice, ExecutionPlan, PlannedCall
-from kgen.graph.program import LoweredGraph
-from kgen.graph.runners import Arrays
 from kgen.ir.dims import shape_of
-from kgen.runtime.cuda.device import open_device
+from kgen.ir.plan import BufferSlice, ExecutionPlan, PlannedCall, SizedPlan
+from kgen.ir.problem import Choice
+from kgen.runtime.cuda.device import Device
 from kgen.runtime.cuda.driver import call, cu
 from kgen.runtime.cuda.libraries import library_of
+from kgen.runtime.cuda.model_choices import Chooser
+from kgen.runtime.cuda.plan import CudaPlan
 from kgen.runtime.cuda.replay import GraphWorkspace, GraphWorkspaces, Recording
 from kgen.runtime.cuda.resident import Resident
 from kgen.runtime.cuda.streams import is_capturing
 from kgen.runtime.cuda.strided import copy_view
 from kgen.runtime.tensors import Array, DeviceArray
 
+Arrays = Mapping[str, np.ndarray]
+
+RUNS_KEPT = 64
+CONSTANT_BYTES_KEPT = 64 << 20  # of tensors that follow the sizes, such as causal masks
 _VECTOR = 16  # bytes
 
 
-class CudaRunner:
-    def __init__(self, program: LoweredGraph) -> None:
-        self.program, self.device = program, open_device(None)
-        self.chooser = Chooser(program)
-        self.layers = self.chooser.layers
-        self.workspaces = GraphWorkspaces(self.device)
+class CudaModel:
+    """It keeps the runs of the sizes that were used last."""
 
-    def bind(self, table: ExecutionPlan) -> "CudaRun":
-        self.device.wait_for(self.device.own_stream)  # or an earlier run's error would come out of a kernel's check
-        return CudaRun(self, table)
+    def __init__(self, device: Device, plan: ExecutionPlan, chooser: Chooser) -> None:
+        self.device, self.plan, self.chooser, self.workspaces = device, plan, chooser, GraphWorkspaces(device)
+        self._runs: dict[tuple[int, ...], CudaRun] = {}
+        self._lock = threading.Lock()
+
+    def at(self, sizes: Sequence[int]) -> "CudaRun | None":
+        with self._lock:
+            runs = self._runs
+            if (run := runs.pop(sizes := tuple(sizes), None)) is None:
+                if (sized := self.plan.at(sizes)) is None:
+                    return None
+                # Or an earlier run's error would come out of a kernel's check.
+                self.device.wait_for(self.device.own_stream)
+                run = CudaRun(self, sized, self.chooser.choose(sizes))
+                while len(runs) >= RUNS_KEPT or sum(old.constant_bytes for old in runs.values()) > CONSTANT_BYTES_KEPT:
+                    del runs[next(iter(runs))]
+            runs[sizes] = run
+        return run
 
 
 class CudaRun:
-    def __init__(self, runner: CudaRunner, table: ExecutionPlan) -> None:
-        self._device, self._workspaces, self._table = runner.device, runner.workspaces, table
-        self._graph, chosen = runner.program.graph, runner.chooser.choose(table)
+    workspace_bytes = 0  # it borrows memory that the model keeps
+
+    def __init__(self, model: CudaModel, sized: SizedPlan, chosen: Sequence[tuple[Choice, CudaPlan]]) -> None:
+        self._device, self._workspaces = model.device, model.workspaces
+        self._calls, self._outputs = sized.calls, sized.outputs
+        self.output_shapes = {name: shape for name, (_, shape) in sized.outputs.items()}
         self.choices, self._plans = [choice for choice, _ in chosen], [plan for _, plan in chosen]
-        contents = {str(index): array.reshape(-1) for index, array in enumerate(table.constants)}
-        self._constants = Resident(self._device, contents)
+        self._constants = Resident(self._device, {str(key): a.reshape(-1) for key, a in enumerate(sized.constants)})
+        self.constant_bytes = self._constants.allocation.size
 
         self._offsets: dict[tuple[str, str | int], int] = {}
         self._bytes = 0
         self._gathers = any(plan.gathers for plan in self._plans)
-        self._reserve("index_flag", 0, 8)  # first, so that it has one place in all the tables that share a workspace
-        self._reserve("arena", 0, table.arena_bytes)
+        self._reserve("index_flag", 0, 8)  # first, so that it has one place at all sizes
+        self._reserve("arena", 0, sized.arena_bytes)
         self._reserve("workspace", 0, max((plan.workspace_bytes for plan in self._plans), default=0))
-        for name, node in self._graph.inputs.items():
-            self._reserve("input", name, math.prod(shape_of(node.shape, table.sizes)) * node.dtype.itemsize)
-        for name, (dtype, shape) in table.outputs.items():
+        read = {s.key: s.dtype for each in sized.calls for s in each.slices.values() if s.space == "input"}
+        for name, own in model.plan.inputs.shapes.items():
+            if name in read:
+                self._reserve("input", name, math.prod(shape_of(own, sized.sizes)) * read[name].itemsize)
+        for name, (dtype, shape) in sized.outputs.items():
             self._reserve("output", name, math.prod(shape) * dtype.itemsize)
         staged: dict[str, int] = {}
-        for plan, each in zip(self._plans, table.calls, strict=True):
+        for plan, each in zip(self._plans, sized.calls, strict=True):
             for name, place in misaligned(plan.aligned_slots, each).items():
-                staged[name] = max(staged.get(name, 0), bytes_of(place))
+                staged[name] = max(staged.get(name, 0), place.bytes)
         for name, size in staged.items():
             self._reserve("staged", name, size)
 
@@ -71,17 +92,16 @@ class CudaRun:
         self._offsets[space, key] = self._bytes
         self._bytes += round_up(size, WORKSPACE_ALIGNMENT)
 
-    def __call__(self, inputs: Arrays, outputs: Arrays) -> None:
+    def __call__(self, inputs: Arrays, outputs: Arrays, workspace: None, memory: object) -> None:
         stream = self._device.own_stream
         self._run(inputs, outputs, stream)
         self._device.wait_for(stream)
 
-    def on_device(self, arrays: Mapping[str, Array], given: Mapping[str, Any]) -> dict[str, Any]:
+    def on_device(
+        self, arrays: Mapping[str, Array], dtypes: Mapping[str, np.dtype], given: Mapping[str, Any]
+    ) -> dict[str, Any]:
         """The first input on the GPU decides the outputs' kind, and the stream. `arrays` are views of `given`."""
-        if unusual := self._graph.outer_dtypes:
-            name, dtype = next(iter(unusual.items()))
-            raise TensorError(f"the output {name!r} is {dtype.name}, which needs the inputs to be on the host")
-        inputs = {name: self._held(name, arrays[name], node.dtype) for name, node in self._graph.inputs.items()}
+        inputs = {name: self._held(name, arrays[name], dtype) for name, dtype in dtypes.items()}
         like = next(given[name] for name, array in arrays.items() if isinstance(array, DeviceArray))
         library = library_of(self._device, like)
         self._device.check_indices(library.stream)
@@ -90,7 +110,7 @@ class CudaRun:
                 library.use_host(repr(name))
             else:
                 library.follow(repr(name), array)
-        outputs = {name: library.empty(shape, dtype) for name, (dtype, shape) in self._table.outputs.items()}
+        outputs = {name: library.empty(shape, dtype) for name, (dtype, shape) in self._outputs.items()}
         with self._device.current():
             if is_capturing(library.stream):
                 # The caller's graph outlives this call, so its memory must be the caller's too.
@@ -138,9 +158,9 @@ class CudaRun:
     def _move(self, space: str, arrays: Mapping[str, Array], base: int, stream: int) -> None:
         """Inputs into their places, or outputs out of theirs. Host arrays and all outputs are dense."""
         for name, array in arrays.items():
-            place = base + self._offsets[space, name]
-            if not array.size:
+            if not array.size or (space, name) not in self._offsets:
                 continue
+            place = base + self._offsets[space, name]
             if isinstance(array, np.ndarray):
                 if space == "input":
                     call(cu.cuMemcpyHtoDAsync, place, array.ctypes.data, array.nbytes, stream)
@@ -155,18 +175,20 @@ class CudaRun:
 
     def _launch(self, base: int, index_flag: int | None, stream: int) -> None:
         def array(pointer: int, place: BufferSlice) -> DeviceArray:
-            return DeviceArray(pointer, place.dtype, place.shape, None, self._device.index, None)
+            return DeviceArray(
+                pointer, place.dtype, (place.bytes // place.dtype.itemsize,), None, self._device.index, None
+            )
 
         def address(place: BufferSlice) -> int:
             if place.space == "constant":
                 return self._constants.pointers[str(place.key)] + place.offset
             return base + self._offsets[place.space, place.key] + place.offset
 
-        for plan, each in zip(self._plans, self._table.calls, strict=True):
-            tensors = {name: array(address(place), place) for name, place in each.places.items()}
+        for plan, each in zip(self._plans, self._calls, strict=True):
+            tensors = {name: array(address(place), place) for name, place in each.slices.items()}
             moved = {name: tensors[name] for name in misaligned(plan.aligned_slots, each)}
             for name, own in moved.items():
-                tensors[name] = array(base + self._offsets["staged", name], each.places[name])
+                tensors[name] = array(base + self._offsets["staged", name], each.slices[name])
                 if name != plan.output_name:
                     call(cu.cuMemcpyDtoDAsync, tensors[name].pointer, own.pointer, own.nbytes, stream)
             plan.launch(tensors, base + self._offsets["workspace", 0], stream, index_flag)
@@ -176,8 +198,4 @@ class CudaRun:
 
 def misaligned(slots: Container[str], each: PlannedCall) -> dict[str, BufferSlice]:
     """The slots that the kernel cannot reach where they lie, such as the later rows of a concat."""
-    return {name: place for name, place in each.places.items() if name in slots and place.offset % _VECTOR}
-
-
-def bytes_of(place: BufferSlice) -> int:
-    return math.prod(place.shape) * place.dtype.itemsize
+    return {name: place for name, place in each.slices.items() if name in slots and place.offset % _VECTOR}

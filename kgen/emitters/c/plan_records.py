@@ -1,0 +1,134 @@
+"""An `ExecutionPlan` as C reads it. A class's docstring is its comment in C."""
+
+import ctypes
+from collections.abc import Callable, Sequence
+from enum import IntEnum
+from typing import Any
+
+from kgen.emitters.c.layer_kernels import LayerKernels
+from kgen.emitters.c.planner_records import KernelSet, Schedule, TunedSchedule
+from kgen.emitters.c.records import Job, numbers
+from kgen.ir.dims import Dim
+from kgen.ir.plan import ExecutionPlan, PlannedCall
+from kgen.ir.problem import Problem
+from kgen.ir.size_program import SizeOperation
+
+FIXED, ARENA, FIRST_BUFFER = range(3)  # what a slot's address is counted from
+
+
+class SizeStep(ctypes.Structure):
+    """Fills the next register of a size program."""
+
+    _fields_ = (*numbers("operation a b"),)
+
+
+class CallGroup(ctypes.Structure):
+    """Calls that one job serves. `loops` lists the register of each number of their kgen_iteration.
+
+    `pinned`, unless it is null, overrules the tuning records.
+    """
+
+    _fields_ = (
+        ("kernel_set", ctypes.POINTER(KernelSet)),
+        ("loops", ctypes.POINTER(ctypes.c_int64)),
+        *numbers("loop_words tuned_count"),
+        ("tuned", ctypes.POINTER(TunedSchedule)),
+        ("pinned", ctypes.POINTER(Schedule)),
+    )
+
+
+class SlotAddress(ctypes.Structure):
+    """`start` bytes and the register `offset` from one of a run's buffers. Buffer 0 is null, and 1 is the arena."""
+
+    _fields_ = (*numbers("buffer start offset"),)
+
+
+class GroupCall(ctypes.Structure):
+    """One call of a group, with an address for each slot of its job."""
+
+    _fields_ = (*numbers("group"), ("slots", ctypes.POINTER(SlotAddress)))
+
+
+class Plan(ctypes.Structure):
+    """Calls for all sizes. The first registers hold the sizes, and each step fills one more.
+
+    `arena_bytes` is a register. With `checks_indices`, a run stops before a gather that has an index out of range.
+    """
+
+    _fields_ = (
+        *numbers("size_count step_count group_count call_count arena_bytes checks_indices"),
+        ("steps", ctypes.POINTER(SizeStep)),
+        ("groups", ctypes.POINTER(CallGroup)),
+        ("calls", ctypes.POINTER(GroupCall)),
+    )
+
+
+class GroupJob(ctypes.Structure):
+    """A group's job at some sizes, and what kgen_plan_job said of it."""
+
+    _fields_ = (*numbers("status"), ("job", Job))
+
+
+class RunStatus(IntEnum):
+    """What came of planning for some sizes, or of a run."""
+
+    DONE = 0
+    REFUSED_SIZES = 1
+    NEEDS_VARIANTS = 2
+    SHORT_WORKSPACE = 3
+    BAD_INDEX = 4
+    NO_MEMORY = 5
+
+
+RECORDS = (SizeStep, CallGroup, SlotAddress, GroupCall, Plan, GroupJob)
+ENUMS = (SizeOperation, RunStatus)
+
+# For a slot that is no slice of the plan's: its buffer, and the bytes from there.
+Constant = Callable[[PlannedCall, str], tuple[int, Dim]]
+
+
+def array_of(kind: Any, items: Sequence[Any]) -> Any:
+    return (kind * len(items))(*items)
+
+
+class PlanWriter:
+    """Collects calls, and then makes the record. A run's `buffers`, each a space and a key, follow the arena."""
+
+    def __init__(self, plan: ExecutionPlan, buffers: Sequence[tuple[str, str | int]]) -> None:
+        program, self._arena = plan.compiled
+        self.program = program.copy()
+        self.groups: list[tuple[LayerKernels, PlannedCall]] = []  # each with its first call
+        self._numbers: dict[tuple[LayerKernels, Problem, object], int] = {}
+        self._buffers = {key: number for number, key in enumerate(buffers, FIRST_BUFFER)}
+        self._calls: list[GroupCall] = []
+
+    def add(self, call: PlannedCall, kernels: LayerKernels, constant: Constant, schedule: object = None) -> None:
+        """Calls share a job if they have the same kernels, problem and `schedule`."""
+        group = self._numbers.setdefault((kernels, call.problem, schedule), len(self.groups))
+        if group == len(self.groups):
+            self.groups.append((kernels, call))
+        slots = [self._address(call, name, constant) for name in kernels.slots]
+        self._calls.append(GroupCall(group, array_of(SlotAddress, slots)))
+
+    def _address(self, call: PlannedCall, name: str | None, constant: Constant) -> SlotAddress:
+        register = self.program.register
+        if found := call.slices.get(name or ""):
+            if found.space == "arena":
+                start = self._arena.offsets[int(found.key)]
+                return SlotAddress(ARENA, 0, self.program.apply(SizeOperation.ADD, start, register(found.offset)))
+            buffer, offset = self._buffers[found.space, found.key], found.offset
+        else:
+            buffer, offset = constant(call, name) if name else (FIXED, 0)
+        start, offset = (offset, 0) if isinstance(offset, int) else (0, offset)
+        return SlotAddress(buffer, start, register(offset))
+
+    def record(self, *, checks_indices: bool) -> Plan:
+        """Whoever reads other sizes from the registers must have asked `program` for them before."""
+        groups, register = [], self.program.register
+        for kernels, call in self.groups:
+            loops = array_of(ctypes.c_int64, list(map(register, kernels.iteration(call.problem))))
+            groups.append(CallGroup(ctypes.pointer(kernels.kernel_set), loops, len(loops)))
+        steps = [SizeStep(*step) for step in self.program.steps]
+        counts = map(len, (self.program.symbols, steps, groups, self._calls))
+        lists = array_of(SizeStep, steps), array_of(CallGroup, groups), array_of(GroupCall, self._calls)
+        return Plan(*counts, self._arena.bytes, checks_indices, *lists)

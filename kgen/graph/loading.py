@@ -1,0 +1,71 @@
+"""A lowered graph with its constants packed for one target, ready for any sizes that it was lowered for."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+
+import numpy as np
+
+from kgen.errors import ModelError, TensorError
+from kgen.graph.execution import EvaluatedConstants, execution_plan, packed_step
+from kgen.graph.ir import Graph, Node
+from kgen.graph.lowering.statics import Statics
+from kgen.graph.program import lower
+from kgen.graph.size_graph import size_graph
+from kgen.ir.shapes import ShapePattern
+from kgen.runtime.backend import Backend, Run, open_backend
+from kgen.runtime.memory import HostMemory, host_empty
+
+_GROWTH = 1.5  # of a workspace, so that sizes which creep up do not get fresh pages at each step
+
+
+class LoadedGraph:
+    def __init__(self, graph: Graph, inputs: ShapePattern, backend: Backend) -> None:
+        self.backend, self.program = backend, lower(graph, on_host=backend.gpu is None)
+        self.plan = execution_plan(self.program, inputs, self._constants_of)
+        self.layers = [backend.load(step.op, packed_step(step, backend)) for step in self.program.steps]
+        self.executable = backend.model_executable(self.plan, self.layers)
+        self._dtypes = [(name, dtype) for name, (dtype, _) in self.plan.outputs.items()]
+        self._memory = HostMemory(None)
+        self._spare: list[np.ndarray] = []  # workspaces that runs gave back: fresh pages cost more than small layers
+
+    def _constants_of(self, nodes: list[Node], inputs: ShapePattern) -> EvaluatedConstants:
+        """Kernels and the reference compute the same bits, so no target needs a C compiler for these."""
+        if not all(map(Statics().is_fixed, nodes)):
+            with suppress(ModelError, TensorError):
+                host = self.backend if self.backend.plans_natively else open_backend("reference")
+                return _ComputedConstants(nodes, inputs, host)
+        return EvaluatedConstants(nodes, inputs)
+
+    def outputs(self, run: Run, shapes: Mapping[str, tuple[int, ...]], inputs: Mapping) -> dict[str, np.ndarray]:
+        """Of a run whose outputs have these shapes, from dense inputs on the host."""
+        outputs = {name: host_empty(shapes[name], dtype) for name, dtype in self._dtypes}
+        if self.backend.gpu is not None:  # its workspace is on the GPU
+            run(inputs, outputs, None, self._memory)
+            return outputs
+        try:
+            workspace = self._spare.pop()
+        except IndexError:
+            workspace = np.empty(0, np.uint8)
+        if (held := len(workspace)) < run.workspace_bytes:
+            del workspace  # before the next is made
+            workspace = host_empty((max(run.workspace_bytes, int(held * _GROWTH)),), np.dtype(np.uint8))
+        run(inputs, outputs, workspace, self._memory)
+        self._spare.append(workspace)
+        return outputs
+
+
+class _ComputedConstants(EvaluatedConstants):
+    """By kernels. NumPy is left with the sizes that those were not lowered for."""
+
+    def __init__(self, nodes: list[Node], inputs: ShapePattern, backend: Backend) -> None:
+        super().__init__(nodes, inputs)
+        graph, self._feeds = size_graph(self.following, self.statics)
+        self._graph = LoadedGraph(graph, inputs, backend)
+
+    def following_at(self, sizes: Sequence[int], values: Mapping[str, int]) -> list[np.ndarray]:
+        if (run := self._graph.executable.at(sizes)) is None:
+            return super().following_at(sizes, values)
+        inputs = {name: feed(values) for name, feed in self._feeds.items()}
+        return list(self._graph.outputs(run, run.output_shapes, inputs).values())
