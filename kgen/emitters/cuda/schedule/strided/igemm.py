@@ -112,8 +112,8 @@ class IgemmWriter:
         source, target = (tuple(steps[axis] for axis in axes) for steps in (view.strides, strides))
         views = (("x", View(view.offset, (0, *source)[-len(sizes) :])), ("y", View(0, (0, *target)[-len(sizes) :])))
         copy = Problem(_copy_of(operand), (1, *(sizes[axis] for axis in axes))[-len(sizes) :], views)
-        copy = self.staged[operand.name] = self._reserve(count * size)
-        places = {"x": BufferArgument(operand.name), "y": copy}
+        buffer = self.staged[operand.name] = self._reserve(count * size)
+        places = {"x": BufferArgument(operand.name), "y": buffer}
         for launch in map_launches(StridedCall(copy.op, copy, self.call.machine)):
             moved: dict[str, BufferArgument | Scalar] = {
                 field: BufferArgument(places[value.name].name, places[value.name].offset + value.offset)
@@ -128,7 +128,7 @@ class IgemmWriter:
     def _multiply(self) -> None:
         call, op, problem, kernel = self.call, self.op, self.problem, self.choice.kernel
         arguments = Arguments(call, problem, problem.n_axis)
-        arguments.pointers |= {f"{name}_data": copy for name, copy in self.staged.items()}
+        arguments.pointers |= {f"{name}_data": buffer for name, buffer in self.staged.items()}
         if call.is_folded:
             arguments.pointers["column_sums"] = BufferArgument(names.COLUMN_SUMS)
         rows = [arguments.loop(axis) for axis in reversed([len(call.batch_axes), *arguments.spatial_axes])]
