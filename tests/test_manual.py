@@ -4,6 +4,7 @@ import re
 
 import numpy as np
 from commands import ROOT
+from op_specs import op_from
 
 from kgen.ops.library import load_op, load_ops
 
@@ -13,11 +14,13 @@ def blocks(page, language):
 
 
 def test_the_specs(tmp_path):
-    whole, launch, family = blocks("specs.md", "yaml")
+    whole, several, launch, family = blocks("specs.md", "yaml")
     for name, text in {"whole": whole, "launch": whole + launch, "family": family}.items():
         (tmp_path / f"{name}.yaml").write_text(text)
     assert load_op(tmp_path / "whole.yaml") == load_op("linear_w8a8")
     assert load_op(tmp_path / "launch.yaml").allowed("cuda", "stages") == (3, 4)
+    assert [slot.name for slot in op_from(several).output_slots] == ["h", "y", "y_scale"]
+    assert [op_from(text).name for text in blocks("ops.md", "yaml")] == ["scores", "embedding_q4"]
     assert [op.name for op in load_ops(tmp_path / "family.yaml")] == ["gate_q4_k", "gate_q6_k"]
 
 

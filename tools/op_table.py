@@ -26,7 +26,7 @@ _HEAD = """\
 
 Every op that ships with kgen. A target's column has the types of the first input for which it has kernels, and a dash
 if it has none. C means every instruction set. `F` stands for the name of any [format](formats.md). Your own
-[specs](specs.md) may combine the types and grids of their kind freely.
+[specs](specs.md) may combine kinds, types and encodings freely.
 
 `make samples` writes this page from `specs/ops/`.
 

@@ -21,19 +21,33 @@ def check_blocks(tensor: Tensor, given: Mapping[str, Any]) -> tuple[tuple[int, .
     """
     fmt, name = tensor.format, tensor.name
     assert fmt is not None
-    arrays = _leaves({key: given[key] for key in fmt.array_names(name, given)})
-    lead = max(arrays, key=np.ndim, default=())
-    rank = max(np.ndim(lead), len(tensor.layout) - 1) if REST in tensor.layout else len(tensor.layout)
-    if rank <= 2 or not arrays:
-        if rank == 1 and np.ndim(lead) == 1 and len(fmt.parts) == 1:
-            given = _mapped(given, lambda array: array[None] if array is lead else array)
-        n, k, blocks = fmt.check_arrays(name, given)
-        if rank == 1 and n != 1:
-            raise TensorError(f"{name} has {n} rows of {fmt.name}; expected one, for [{', '.join(tensor.layout)}]")
-        return (n, k)[-rank:], blocks
-    if np.ndim(lead) < rank:
-        raise TensorError(f"{name} has the shape {list(np.shape(lead))}; expected [{', '.join(tensor.layout)}]")
-    return _check_batch(fmt, name, given, lead.shape[: rank - 2])
+    given = {key: given[key] for key in fmt.array_names(name, given)}
+    lead = largest_array(given).shape
+    rank = max(len(lead), len(tensor.layout) - 1) if REST in tensor.layout else len(tensor.layout)
+    if rank > 2 and given:
+        if len(lead) < rank:
+            raise TensorError(f"{name} has the shape {list(lead)}; expected [{', '.join(tensor.layout)}]")
+        return _check_batch(fmt, name, given, lead[: rank - 2])
+    n, k, blocks = fmt.check_arrays(name, _as_one_row(fmt, given) if rank == len(lead) == 1 else given)
+    if rank == 1 and n != 1:
+        raise TensorError(f"{name} has {n} rows of {fmt.name}; expected one, for [{', '.join(tensor.layout)}]")
+    return (n, k)[-rank:], blocks
+
+
+def largest_array(value: Any) -> np.ndarray:
+    """Among the arrays of a tensor in a format, one that has all its leading axes."""
+    parts = value.values() if isinstance(value, Mapping) else value if isinstance(value, tuple) else None
+    if parts is None:
+        return value if isinstance(value, np.ndarray) else np.empty(())
+    return max(map(largest_array, parts), key=lambda array: (array.ndim, array.nbytes), default=np.empty(()))
+
+
+def _as_one_row(fmt: Format, value: Any) -> Any:
+    if isinstance(value, Mapping):
+        return {
+            key: part if key in (GROUPS, fmt.group_index) else _as_one_row(fmt, part) for key, part in value.items()
+        }
+    return value[None] if isinstance(value, np.ndarray) and value.ndim else value
 
 
 def _check_batch(
@@ -52,8 +66,8 @@ def _check_batch(
             raise TensorError(f"{name}: {key} has the shape {list(value.shape)}; expected it to start with {[*batch]}")
         return np.zeros(value.shape[len(batch) :], value.dtype) if index is None else value[index]
 
-    keys, indices = fmt.array_names(name, given), list(np.ndindex(*batch)) or [None]
-    checked = [fmt.check_arrays(name, {key: matrix(index, key, given[key]) for key in keys}) for index in indices]
+    indices: list[Any] = list(np.ndindex(*batch)) or [None]  # with no matrix, one of zeros gives N and K
+    checked = [fmt.check_arrays(name, {key: matrix(index, key, given[key]) for key in given}) for index in indices]
     n, k, first = checked[0]
     if not all(np.array_equal(first.get(GROUPS, ()), blocks.get(GROUPS, ())) for _, _, blocks in checked):
         raise TensorError(
@@ -61,15 +75,6 @@ def _check_batch(
         )
     rows = {part.key: np.concatenate([blocks[part.key] for _, _, blocks in checked]) for part in fmt.parts}
     return (*batch, n, k), first | {key: array[: math.prod(batch) * n] for key, array in rows.items()}
-
-
-def _leaves(value: Any) -> list[Any]:
-    parts = value.values() if isinstance(value, Mapping) else value if isinstance(value, tuple) else None
-    return [value] if parts is None else [leaf for part in parts for leaf in _leaves(part)]
-
-
-def _mapped(value: Any, change: Any) -> Any:
-    return {key: _mapped(part, change) for key, part in value.items()} if isinstance(value, Mapping) else change(value)
 
 
 def with_leading_axes(blocks: Blocks, leading: tuple[int, ...]) -> Blocks:

@@ -124,7 +124,7 @@ class Problem:
     def at(self, values: Mapping[str, int]) -> Problem:
         """With these values for its symbols."""
         sizes = shape_of(self.sizes, values)
-        windows = tuple(Window(*shape_of(window[:-1], values), window[-1]) for window in self.windows)  # type: ignore[call-arg]
+        windows = tuple(Window._make((*shape_of(window[:-1], values), window[-1])) for window in self.windows)
 
         def view_at(name: str, view: View) -> View:
             lengths: list[Size] = list(sizes)

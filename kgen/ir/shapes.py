@@ -167,6 +167,7 @@ class Sizes:
             return
         sizes, knows_rest = self._scaled_sizes(tensor)
         for axis, size in named.items():
+            expected: Dim | None
             if REST not in axis:
                 expected = ceil_div(sizes[axis], tensor.blocks.get(axis, 1)) if axis in sizes else size
             else:
@@ -242,8 +243,8 @@ def pattern_of(op: Op, shapes: Mapping[str, Dims], constant_shapes: Mapping[str,
         fixed.update(long_axes(name, shape))
     for tensor in op.formatted:
         if tensor.name not in shapes:  # its parts stand for it, or it is a constant
-            shape = shape_in_values(tensor, {**constant_shapes, **shapes})
-            fixed.update(expanded(tensor.layout, len(shape or ())))
+            rank = len(shape_in_values(tensor, {**constant_shapes, **shapes}) or ())
+            fixed.update(expanded(tensor.layout, rank))
     for name, shape in shapes.items():
         if axes := long_axes(name, shape):
             tensor, remaining = op.owner(slots[name]), iter(axes)

@@ -170,7 +170,7 @@ _LAYOUT_RULES = {
 
 def _check_encoding(op: Op, tensor: Tensor) -> None:
     if tensor.compute_block:
-        fits = op.is_gemm and tensor is op.x and tensor.dtype in FLOATS and roles(op).summed
+        fits = op.is_gemm and tensor is op.x and tensor.dtype in FLOATS and bool(roles(op).summed)
         _refuse_if(not fits, op, tensor, "compute", "`compute` is for float activations that are summed with weights")
     if not (grid := tensor.grid):
         return

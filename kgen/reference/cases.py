@@ -37,7 +37,7 @@ TILE_ELEMENTS = 1 << 22
 
 def run_reference(op: Op, arrays: Inputs, attributes: Attributes = NO_ATTRIBUTES) -> Outputs:
     """The outputs by slot name. Integer sums are exact. Float sums are taken in float64 and rounded once to float32."""
-    outputs = {}
+    outputs: Outputs = {}
     for case in (ReferenceCase(single, arrays, attributes) for single in single_outputs(op)):
         outputs |= {slot.name: np.empty(case.shapes[slot.name], slot.dtype.numpy) for slot in case.op.output_slots}
         for picks, tile in case.tiles({}):
@@ -160,11 +160,8 @@ class ReferenceCase:
         op, array, shape = self.op, self.arrays[tensor.name], self.shapes[tensor.name]
         plain = replace(tensor, dtype=I64 if op.is_integer else F32, encoding=None, compute_block=0)
         is_summed = op.is_gemm and tensor not in op.extras and not op.decodes_first(tensor)
-        if tensor.format:
-            tensor, array = (
-                plain,
-                dequantize(tensor.format, check_blocks(tensor, {tensor.name: array})[1]).reshape(shape),
-            )
+        if fmt := tensor.format:
+            tensor, array = plain, dequantize(fmt, check_blocks(tensor, {tensor.name: array})[1]).reshape(shape)
         elif tensor.compute_block:
             axis = list(self.sizes(tensor.slot)).index(roles(op).summed[-1])
             rows = np.moveaxis(array, axis, -1)

@@ -1,5 +1,6 @@
 """`load_format`: a weight format as users hold it."""
 
+import math
 import os
 from typing import Any
 
@@ -8,13 +9,16 @@ import numpy as np
 from kgen.errors import TensorError
 from kgen.formats.definition import dequantize
 from kgen.formats.normal import normal_form
-from kgen.ir.op import Op
+from kgen.ir.blocks import check_blocks, largest_array
+from kgen.ir.op import Op, Tensor
 from kgen.ops.library import op_for_format
 from kgen.runtime.checks import described, host_parts
 from kgen.runtime.tensor_files import holds_floats
 from kgen.runtime.tensors import to_host
+from kgen.spec.dtypes import U8
 from kgen.spec.format import Format, read_format
 from kgen.spec.format_arrays import stored_arrays
+from kgen.spec.format_layout import BLOCKS
 
 
 class WeightFormat:
@@ -46,17 +50,36 @@ class WeightFormat:
         return op_for_format(family, self._spec)
 
     def quantize(self, values: Any) -> Any:
-        """Floats [N, K] as uint8 [N, bytes a row]; a split format gives a dict with an array for each layout line."""
+        """Floats [N, K] as uint8 [N, bytes a row]; a split format gives a dict with an array for each layout line.
+
+        Of floats [..., N, K], each matrix is quantized alone, and each array has those leading axes too.
+        """
         from kgen.runtime.quantizer.rows import quantize
 
         array = to_host("values", values)
-        if array.ndim != 2 or not holds_floats(array):
-            raise TensorError(f"values is {described(array)}; expected floats [N, K]")
-        return stored_arrays(self._spec, quantize(self._spec, array))
+        if array.ndim < 2 or not holds_floats(array):
+            raise TensorError(f"values is {described(array)}; expected floats [N, K] or [..., N, K]")
+        batch = array.shape[:-2]
+        matrices = [array[index] for index in np.ndindex(batch)] or [np.zeros(array.shape[-2:], np.float32)]
+        stored: list[Any] = [stored_arrays(self._spec, quantize(self._spec, matrix)) for matrix in matrices]
+
+        def stacked(parts: list[np.ndarray]) -> np.ndarray:
+            return np.stack(parts)[: math.prod(batch)].reshape(batch + parts[0].shape) if batch else parts[0]
+
+        if isinstance(stored[0], dict):
+            return {name: stacked([arrays[name] for arrays in stored]) for name in stored[0]}
+        return stacked(stored)
 
     def dequantize(self, blocks: Any) -> np.ndarray:
-        """float32 [N, K], from what `quantize` gives or a checkpoint holds."""
-        return dequantize(self._spec, self._spec.check_arrays("blocks", {"blocks": host_parts("blocks", blocks)})[2])
+        """float32 [..., N, K], from what `quantize` gives or a checkpoint holds."""
+        blocks = host_parts("blocks", blocks)
+        lead, codes = self._spec.parts[0], largest_array(blocks)
+        # Some checkpoints give the bytes of a block an axis of their own, which is no leading axis.
+        has_block_axis = lead.name != BLOCKS and not lead.transposed and codes.ndim > 2
+        has_block_axis = has_block_axis and codes.shape[-1] * codes.itemsize == lead.block_bytes
+        layout = tuple(map(str, range(max(codes.ndim - has_block_axis, 2))))
+        shape, rows = check_blocks(Tensor("blocks", U8, layout, self._spec), {"blocks": blocks})
+        return dequantize(self._spec, rows).reshape(shape)
 
 
 def load_format(name_or_path: str | os.PathLike[str], /, **parameters: int | str) -> WeightFormat:
