@@ -142,7 +142,7 @@ def check_drawn(seed, target):
     layer = prepare(op, {name: arrays[name] for name in names}, target=target, **settings)
     results = dispatch(layer, {name: array for name, array in arrays.items() if name not in names})
     results = results if isinstance(results, tuple) else (results,)
-    got = {slot.name: np.asarray(layer.backend.timer.get(y)) for slot, y in zip(op.output_slots, results, strict=True)}
+    got = {slot.name: np.asarray(y) for slot, y in zip(op.output_slots, results, strict=True)}
     tolerance = max(layer.backend.tolerance(loaded, loaded.op) for loaded in layer.layers)
     fault = mismatch(op, arrays, got, attributes, tolerance=tolerance)
     assert fault is None, f"{fault}\n{spec}\n{sizes}"

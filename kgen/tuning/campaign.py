@@ -60,23 +60,27 @@ def tune(
     `shape` is (M, N, K), or a text as `--shape` takes it. `dtype` is the type of x, for an op that takes several.
     `budget` is in seconds. What an earlier search measured is not measured anew, unless `again`. With `isolate`,
     candidates run in a child process. `progress` is told how many candidates are done, and how many there are.
+    An op that runs in stages has each of them tuned, and the result is that of the one that gained most.
     """
     record = op if isinstance(op, Op) else load_op(op)
-    tasks = [Task(Case(record, [shape_for(record, shape)]), target, dtype)]
+    tasks = Task(Case(record, [shape_for(record, shape)]), target, dtype).each_stage()
     show = (lambda _, done, total: progress(done, total)) if progress else None
-    [(task, outcome)] = tune_tasks(tasks, Settings(budget, None, again, isolate), show)
-    if not isinstance(outcome, Tuned):
-        raise outcome or TargetError(f"the budget of {budget} s ended before a candidate for {task} had been timed")
-    return outcome
+    results = []
+    for task, outcome in tune_tasks(tasks, Settings(budget, None, again, isolate), show):
+        if not isinstance(outcome, Tuned):
+            raise outcome or TargetError(f"the budget of {budget} s ended before a candidate for {task} had been timed")
+        results.append(outcome)
+    return max(results, key=lambda tuned: tuned.gain)
 
 
 def tasks_for(cases: Iterable[Case], target: str | None, dtype: str | None) -> list[Task]:
-    """One for each op and bucket. What seems to be tuned comes last, so that a budget goes to the rest."""
+    """One for each op, bucket and stage. What seems to be tuned comes last, so that a budget goes to the rest."""
     tasks: dict[tuple, Task] = {}
     for case in cases:
         for shape in case.shapes:
             place = shape.with_rows(records.bucket(shape.m))
-            tasks.setdefault((case.op, place), Task.of(case, shape, target, dtype))
+            for task in Task.of(case, shape, target, dtype).each_stage():
+                tasks.setdefault((case.op, place, task.stage), task)
     finished = {record.label: record.finished for record in records.every_record()}
     return sorted(tasks.values(), key=lambda task: (task.label in finished, finished.get(task.label, False)))
 

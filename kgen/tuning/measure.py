@@ -12,7 +12,7 @@ class Measurement(NamedTuple):
     choice: Choice
     error: float
     seconds: float
-    operations: int  # multiplications and additions; 0 unless the op is a product
+    operations: int  # multiplications and additions; 0 unless the op is a GEMM
     traffic: int  # the bytes that a call must read or write
 
 
@@ -30,7 +30,8 @@ def measure(bench: Workbench) -> Measurement:
     choice, error = _choice(bench), checked_error(bench)
     outputs = bench.layer.signature(bench.tensors).outputs
     written = sum(math.prod(output.shape) * output.slot.dtype.size for output in outputs)
-    traffic = bench.layer.packed_bytes + sum(tensor.nbytes for tensor in bench.tensors.values()) + written
+    given = [a for t in bench.tensors.values() for a in (t.values() if isinstance(t, dict) else [t])]
+    traffic = bench.layer.packed_bytes + sum(array.nbytes for array in given) + written
     shape = bench.planned
     operations = 2 * shape.m * shape.n * shape.k if bench.op.is_gemm else 0
     return Measurement(choice, error, bench.seconds(choice), operations, traffic)

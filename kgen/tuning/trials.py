@@ -12,10 +12,11 @@ from multiprocessing.connection import Connection, Pipe
 from typing import Any, NamedTuple, Self
 
 from kgen.errors import KgenError, TargetError
-from kgen.ir.problem import Choice, MatrixShape, Problem
+from kgen.ir.problem import Choice, Problem
+from kgen.ir.split import split
 from kgen.tuning.cases import Case
 from kgen.tuning.shapes import OpShape
-from kgen.tuning.workbench import Workbench
+from kgen.tuning.workbench import Workbench, constant_names
 
 _PATIENCE = 120.0  # seconds for a compile, and for a run while none has shown how long one takes
 _LEAST_PATIENCE = 10.0
@@ -31,14 +32,19 @@ class Task:
     case: Case
     target: str | None
     dtype: str | None
+    stage: int | None = None  # of an op that runs in several
 
     @staticmethod
     def of(case: Case, shape: OpShape, target: str | None, dtype: str | None) -> "Task":
         first = dict(list(case.matrices.items())[:1])
         return Task(replace(case, shapes=[shape], matrices=first), target, dtype)
 
+    def each_stage(self) -> list["Task"]:
+        count = len(split(self.case.op, frozenset(constant_names(self.case.op))))
+        return [replace(self, stage=stage) for stage in range(count)] if count > 1 else [self]
+
     def __str__(self) -> str:
-        return f"{self.case.op.name} {self.case.shapes[0]}"
+        return f"{self.case.op.name} {self.case.shapes[0]}" + ("" if self.stage is None else f" stage {self.stage + 1}")
 
     @property
     def label(self) -> str:
@@ -49,7 +55,7 @@ class Opened(NamedTuple):
     target: str
     device: str
     key: str
-    shape: MatrixShape | Problem
+    shape: Problem
     candidates: list[Choice]
 
 
@@ -74,6 +80,8 @@ class Trials:
     def open(self, task: Task) -> Opened:
         vars(self).pop("_bench", None)  # its memory is needed for the next
         self._bench = bench = next(task.case.workbenches(task.target, task.dtype))
+        if task.stage is not None:
+            bench.stage = task.stage
         return Opened(
             bench.layer.target, bench.layer.backend.identity, bench.tuning_key, bench.planned, bench.candidates
         )

@@ -15,7 +15,7 @@ from kgen.ir.attributes import Attributes, read_attributes
 from kgen.ir.axes import matrix_form
 from kgen.ir.binding import output_shapes
 from kgen.ir.op import REST, Op
-from kgen.ir.problem import Choice
+from kgen.ir.problem import Choice, Problem
 from kgen.ops.schema import dtype_named
 from kgen.reference.cases import Inputs
 from kgen.reference.compare import mismatch, poisoned, relative_error
@@ -62,7 +62,10 @@ def bound_call(layer: Prepared, tensors: Mapping[str, Any], device: Timer) -> Ca
 
 
 class Workbench:
-    """`blocks` are weights in the op's format, to use in place of random ones."""
+    """`blocks` are weights in the op's format, to use in place of random ones.
+
+    Candidates and choices are those of `stage`. What is checked and timed is always the whole op.
+    """
 
     def __init__(
         self,
@@ -81,6 +84,7 @@ class Workbench:
         constants = as_given(self.op, self.arrays)[0]
         self._prepare = partial(prepare, op, constants, target=target, **dict(shape.attributes))
         self.layer = self._prepare()
+        self.stage = self.layer.main_stage
         self._layers = [self.layer]
         self.device = self.layer.backend.timer
         self.tensors = self._tensors()
@@ -106,20 +110,22 @@ class Workbench:
 
     @property
     def candidates(self) -> list[Choice]:
-        return self.layer.candidates(self.tensors)
+        return self.layer.candidates(self.tensors, self.stage)
 
     @property
-    def planned(self) -> Any:
-        """The MatrixShape or Problem that the backend sees, and that tuning records are kept by."""
-        return self.layer.signature(self.tensors).problems[0][1]
+    def planned(self) -> Problem:
+        """What the backend sees, and what tuning records are kept by."""
+        return next(problem for stage, problem in self.layer.signature(self.tensors).problems if stage == self.stage)
 
     @property
     def tolerance(self) -> float:
-        return self.layer.backend.tolerance(self.layer.layers[0], self.op)
+        """Only a GEMM has one, and it is the main stage."""
+        stage = self.layer.main_stage
+        return self.layer.backend.tolerance(self.layer.layers[stage], self.layer.packed.stages(self.op)[stage].op)
 
     @property
     def tuning_key(self) -> str:
-        return self.layer.backend.tuning_key(self.layer.layers[0], self.layer.signature(self.tensors).op)
+        return self.layer.backend.tuning_key(self.layer.layers[self.stage], self.planned.op)
 
     @property
     def copies(self) -> list[Prepared]:
@@ -131,10 +137,10 @@ class Workbench:
         return self._layers[:count]
 
     def load(self, choice: Choice) -> None:
-        self.layer.pinned(choice).workspace_bytes(self.tensors)
+        self.layer.pinned(choice, self.stage).workspace_bytes(self.tensors)
 
     def run(self, choice: Choice) -> dict[str, np.ndarray]:
-        layer = self.layer.pinned(choice)
+        layer = self.layer.pinned(choice, self.stage)
         result = bound_call(layer, self.tensors, self.device)(layer)
         results = result if isinstance(result, tuple) else (result,)
         return {slot.name: self.device.get(value) for slot, value in zip(self.op.output_slots, results, strict=True)}
@@ -152,7 +158,7 @@ class Workbench:
             return relative_error(self.op, self.arrays, outputs, self.attributes)
 
     def seconds(self, choice: Choice) -> float:
-        layers = [layer.pinned(choice) for layer in self.copies]
+        layers = [layer.pinned(choice, self.stage) for layer in self.copies]
         call = bound_call(layers[0], self.tensors, self.device)
         for layer in layers:
             layer.workspace_bytes(self.tensors)  # plans it, so that no timed call does

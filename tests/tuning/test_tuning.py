@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 from commands import kgen
 from layers import Sample
+from op_specs import spec_text
 
 import kgen.runtime.reference.backend as reference
 from kgen import KgenWarning
@@ -166,3 +167,15 @@ def test_every_real_candidate_is_right_and_the_winner_is_used(monkeypatch):
 )
 def test_shapes_as_people_type_them(text):
     assert str(shape_for(load_op("linear_w8a8"), text)) == "M=1,N=20,K=64"
+
+
+def test_each_stage_of_a_general_op_is_tuned_and_its_record_is_used(tmp_path):
+    layouts = {"x": "dtype: i8, layout: [M, K], grid: per_tensor", "w": "format: q8_0, layout: [N, K]"}
+    (path := tmp_path / "op.yaml").write_text(spec_text("matmul", "dtype: f32, layout: [M, N]", **layouts))
+    shape = ("--shape", "M=3,N=7,K=96")
+    out = kgen("autotune", path, *shape, "--no-isolate", "--again").out
+    assert "K=96 stage 1 on c" in out and "K=96 stage 2 on c" in out and "Stored 2 records" in out
+    bench = Workbench(load_op(path), (3, 7, 96))
+    for bench.stage in (0, 1):
+        assert records.lookup(bench.tuning_key, bench.planned) == str(bench.layer.choice(bench.tensors, bench.stage))
+    assert "M=3,N=7,K=96" in kgen("bench", path, *shape).out
