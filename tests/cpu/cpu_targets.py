@@ -11,9 +11,9 @@ from unittest import mock
 import numpy as np
 import pytest
 
-from kgen.emitters.c.gemm import runtime_source
 from kgen.emitters.c.isa import ISAS
 from kgen.emitters.c.records import Job
+from kgen.emitters.c.unit import runtime_source
 from kgen.reference.compare import mismatch, poisoned
 from kgen.reference.samples import sample_inputs
 from kgen.runtime import dispatch, prepare

@@ -11,7 +11,7 @@ import pytest
 from cpu_targets import EVERY_ISA
 from op_cases import CASES, PT, Case, check, nest, sizes
 
-from kgen.emitters.c.igemm import every_product_source
+from kgen.emitters.c.igemm import every_source
 from kgen.emitters.c.igemm_method import SLIDES
 from kgen.emitters.c.isa import ISAS
 from kgen.ir.attributes import read_attributes
@@ -183,7 +183,7 @@ def test_the_sources_are_strict_c99_and_cpp(language, tmp_path):
     if not shutil.which(compiler):
         pytest.skip(f"no {compiler}")
     ops = load_op("conv2d_w8a8"), CONVOLUTIONS[-1], load_op("conv2d_fp8"), PRODUCTS["contraction-16-bit"].op
-    sources = list(dict.fromkeys(s for op in ops for s in every_product_source(op, ISAS[cc.host_isa()])))
+    sources = list(dict.fromkeys(s for op in ops for s in every_source(op, ISAS[cc.host_isa()])))
     for number, source in enumerate(sources):
         (tmp_path / f"{source.name}_{number}.c").write_text(source.text)
     machine = [flag for flag in cc.flags(sources[0]) if flag.startswith("-m")]

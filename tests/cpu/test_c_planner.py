@@ -8,10 +8,10 @@ import random
 import pytest
 from op_cases import CASES
 
-from kgen.emitters.c.families.gemm import foldings, gemm_kernels
-from kgen.emitters.c.families.igemm import igemm_kernels
-from kgen.emitters.c.families.iterator import iterator_kernels
+from kgen.emitters.c.gemm import foldings, gemm_kernels
+from kgen.emitters.c.igemm import igemm_kernels
 from kgen.emitters.c.isa import ISAS
+from kgen.emitters.c.iterator import iterator_kernels
 from kgen.emitters.c.planner_records import Iteration, Processor, Schedule
 from kgen.emitters.c.records import ALIGNMENT, Way, Work, settings
 from kgen.errors import TensorError

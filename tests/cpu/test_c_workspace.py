@@ -5,8 +5,8 @@ import ctypes
 import numpy as np
 import pytest
 
-from kgen.emitters.c.gemm import runtime_source
 from kgen.emitters.c.records import Job
+from kgen.emitters.c.unit import runtime_source
 from kgen.errors import TensorError
 from kgen.ir.attributes import read_attributes
 from kgen.ops.library import load_op

@@ -1,24 +1,98 @@
-"""The kernels of an implicit GEMM. None depends on a size, and only the epilogue depends on the fusion."""
+"""The implicit GEMM family: contractions and convolutions of plain tensors, with any strides.
+
+No kernel depends on a size, and only the epilogue depends on the fusion.
+"""
 
 import itertools
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from dataclasses import replace
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import NamedTuple
 
-from kgen.emitters.c.epilogue import extra_slots, strided_epilogue
-from kgen.emitters.c.igemm_method import SLIDES, TILE_ROWS, IgemmArithmetic, arithmetic_for
-from kgen.emitters.c.isa import Isa, RegisterTile
+from kgen.emitters.c.epilogue import COLUMN_SUMS, OFFSET, W_ZERO_POINT, strided_epilogue
+from kgen.emitters.c.igemm_method import (
+    SLIDES,
+    TILE_ROWS,
+    IgemmArithmetic,
+    SlidingWindow,
+    arithmetic_for,
+    epilogue_slots,
+    unfolded,
+)
+from kgen.emitters.c.isa import ISAS, Isa, RegisterTile
+from kgen.emitters.c.layer_kernels import LayerKernels, PackerRunner, Variant, isa_of
+from kgen.emitters.c.packing.panels import PackedWeights, pack_weights
+from kgen.emitters.c.planner_records import IgemmSet, IgemmVariant
 from kgen.emitters.c.records import OUTER_AXES
-from kgen.emitters.c.unit import kernel_unit
+from kgen.emitters.c.unit import kernel_unit, runtime_source
 from kgen.emitters.offsets import Folding, usual_folding
 from kgen.emitters.source import Source
+from kgen.emitters.target import Constants, PackedLayer, Packing
 from kgen.ir.axes import epilogue_form
-from kgen.ir.epilogue import epilogue
-from kgen.ir.op import Op, Slot
+from kgen.ir.op import Op
 from kgen.spec.dtypes import F32, DType
 
 _kept = lru_cache(maxsize=1024)
+
+
+class IgemmFamily:
+    name = "igemm"
+    is_dense = False
+
+    def supports(self, op: Op, constants: Collection[str], machine: str) -> bool:
+        return op.is_gemm
+
+    def sources(self, op: Op, machine: str, complete: bool) -> list[Source]:
+        sources = [runtime_source(), *_usual_sources(op, ISAS[machine])]
+        for dtype in (op.x.choices or [op.x.dtype]) if complete else ():
+            sources += every_source(op.with_x_dtype(dtype), ISAS[machine])
+        return sources
+
+    def pack(self, op: Op, constants: Constants, isa: Isa, run: PackerRunner) -> Packing:
+        return pack_weights(op, constants, isa) if op.w.name in constants.arrays else ({}, {})
+
+    def kernels(self, op: Op, packed: PackedLayer) -> LayerKernels:
+        return igemm_kernels(op, isa_of(packed), PackedWeights(**packed.facts) if packed.facts else None)
+
+
+@lru_cache(maxsize=1024)
+def igemm_kernels(op: Op, isa: Isa, weights: PackedWeights | None = None) -> LayerKernels:
+    """With no packed `weights`, they come with each call, and the planner decides whether it is depthwise."""
+    igemm = IgemmSet(*TILE_ROWS, groups_together=1, run_taps=1, phases=(1, 1, 1))
+    if weights:
+        slide = weights.slide and SlidingWindow(*weights.slide)
+        arithmetics = [replace(arithmetic_for(op, isa, True, weights.is_depthwise), slide=slide)]
+        foldings = [Folding(*weights.folding)]
+        igemm.is_packed, igemm.phases, igemm.groups_together = True, weights.phases, weights.groups_together
+        igemm.run_taps, igemm.rhs_block_panels = weights.run_taps, weights.rhs_block_panels
+    else:
+        arithmetics = [arithmetic_for(op, isa, False, kind) for kind in sorted({False, op.kind == "convolution"})]
+        foldings = [unfolded(op, arithmetic) for arithmetic in arithmetics]
+    extras = epilogue_slots(op, foldings[0], bool(weights) and not arithmetics[0].is_centred)
+    igemm.folded_slots = sum(slot in (OFFSET, COLUMN_SUMS, W_ZERO_POINT) for slot in extras)
+    slots = op.x.slot, op.w.slot, op.output.slot, op.x.zero_point, op.w.zero_point, *extras
+    variants = [
+        _variant(op, arithmetic, folding, bool(weights), transposes)
+        for arithmetic, folding in zip(arithmetics, foldings, strict=True)
+        for transposes in (False, True)
+    ]
+    return LayerKernels(op, isa, slots, variants, igemm=igemm)
+
+
+def _variant(op: Op, arithmetic: IgemmArithmetic, folding: Folding, is_packed: bool, transposes: bool) -> Variant:
+    record = IgemmVariant(
+        is_depthwise=arithmetic.is_depthwise,
+        transposes=transposes,
+        is_x_ready=op.x.dtype == arithmetic.x_element and not (arithmetic.is_centred and op.x.zero_point),
+        kr=arithmetic.kr,
+        k_group_bytes=arithmetic.k_group_bytes,
+        panel_bytes=arithmetic.panel_bytes,
+        most_panels=arithmetic.most_panels,
+        sliding_taps=arithmetic.slide.taps if arithmetic.slide else 0,
+        interleaved_lines=arithmetic.interleaved_lines,
+        steps_a_nanosecond=arithmetic.steps_a_nanosecond,
+    )
+    return record, partial(_sources, op, arithmetic, folding, is_packed, transposes)
 
 
 class _IgemmOperand(NamedTuple):
@@ -99,7 +173,7 @@ def _packer(role: str, arithmetic: IgemmArithmetic, dtype: DType) -> Source:
 
 
 @_kept
-def product_sources(
+def _sources(
     op: Op, arithmetic: IgemmArithmetic, folding: Folding, is_packed: bool, transposes: bool = False
 ) -> dict[str, Source]:
     """By the job's name for each function."""
@@ -118,17 +192,6 @@ def product_sources(
     return sources
 
 
-def finish_slots(op: Op, folding: Folding, is_folded: bool) -> tuple[Slot, ...]:
-    """What the epilogue reads, with layouts in M and N."""
-    return extra_slots(epilogue_form(op), folding, is_folded)
-
-
-def unfolded(op: Op, arithmetic: IgemmArithmetic) -> Folding:
-    """What is left for the kernel if `prepare` folds nothing. Every arithmetic of an op then has the same slots."""
-    row_sums = not arithmetic.is_centred and bool(op.w.zero_point or arithmetic.w_shift(op.w.dtype))
-    return Folding(bool(op.x.zero_point), row_sums, epilogue(op).bias is not None)
-
-
 def _foldings(op: Op, arithmetic: IgemmArithmetic, is_packed: bool) -> Iterator[Folding]:
     """The usual one first."""
     most = unfolded(op, arithmetic)
@@ -141,16 +204,16 @@ def _foldings(op: Op, arithmetic: IgemmArithmetic, is_packed: bool) -> Iterator[
     )
 
 
-def usual_product_sources(op: Op, isa: Isa) -> list[Source]:
+def _usual_sources(op: Op, isa: Isa) -> list[Source]:
     """For constant weights. Kernels for weights that come with a call, and depthwise ones, are left to first use."""
     arithmetic = arithmetic_for(op, isa, True, False)
-    return list(product_sources(op, arithmetic, next(_foldings(op, arithmetic, True)), True).values())
+    return list(_sources(op, arithmetic, next(_foldings(op, arithmetic, True)), True).values())
 
 
-def every_product_source(op: Op, isa: Isa) -> Iterator[Source]:
+def every_source(op: Op, isa: Isa) -> Iterator[Source]:
     for is_packed, is_depthwise in itertools.product((True, False), {False, op.kind == "convolution"}):
         arithmetic = arithmetic_for(op, isa, is_packed, is_depthwise)
         for folding, transposes in itertools.product(_foldings(op, arithmetic, is_packed), (False, True)):
-            yield from product_sources(op, arithmetic, folding, is_packed, transposes).values()
+            yield from _sources(op, arithmetic, folding, is_packed, transposes).values()
         if is_depthwise and not arithmetic.is_centred:
             yield from (_microkernel(replace(arithmetic, slide=slide)) for slide in SLIDES)

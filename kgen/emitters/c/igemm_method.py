@@ -16,9 +16,13 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Literal, NamedTuple
 
+from kgen.emitters.c.epilogue import extra_slots
 from kgen.emitters.c.isa import Isa
+from kgen.emitters.offsets import Folding
 from kgen.ir.attributes import Attributes
-from kgen.ir.op import Op
+from kgen.ir.axes import epilogue_form
+from kgen.ir.epilogue import epilogue
+from kgen.ir.op import Op, Slot
 from kgen.spec.dtypes import BF16, F32, I8, I16, I32, I64, U8, DType
 
 TILE_ROWS = (6, 5, 2)  # most counts of rows are a sum of the first two, so no tile works in vain
@@ -160,3 +164,14 @@ def arithmetic_for(op: Op, isa: Isa, is_packed: bool, is_depthwise: bool) -> Ige
     if is_depthwise and (op.w.zero_point or arithmetic.w_shift(op.w.dtype) or not is_packed):
         return IgemmArithmetic(isa, "ints", is_depthwise)
     return arithmetic
+
+
+def epilogue_slots(op: Op, folding: Folding, is_folded: bool) -> tuple[Slot, ...]:
+    """What the epilogue reads, with layouts in M and N."""
+    return extra_slots(epilogue_form(op), folding, is_folded)
+
+
+def unfolded(op: Op, arithmetic: IgemmArithmetic) -> Folding:
+    """What is left for the kernel if `prepare` folds nothing. Every arithmetic of an op then has the same slots."""
+    row_sums = not arithmetic.is_centred and bool(op.w.zero_point or arithmetic.w_shift(op.w.dtype))
+    return Folding(bool(op.x.zero_point), row_sums, epilogue(op).bias is not None)

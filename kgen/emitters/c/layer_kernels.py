@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from kgen.emitters.c.isa import Isa
+from kgen.emitters.c.isa import ISAS, Isa
 from kgen.emitters.c.planner_records import KernelSet, SizeTerm
 from kgen.emitters.c.records import Job, JobKind, settings
 from kgen.emitters.source import Source
@@ -17,6 +17,7 @@ from kgen.spec.dtypes import I32
 
 Sources = Mapping[str, Source]  # by the job's name for each function
 Variant = tuple[ctypes.Structure, Callable[[], Sources]]  # its record; and its sources, which are rendered on demand
+PackerRunner = Callable[["LayerKernels", MatrixShape, Mapping[str, np.ndarray]], None]  # runs one on the host
 
 SOURCES, PLACES = (Slot(name, I32, ("K",)) for name in COLUMNS)
 _LAUNCH_SETTINGS = ("threads", "block_m", "block_k")
@@ -79,6 +80,10 @@ class LayerKernels:
             for role, source in self.variants[number]().items()
         ]
         return "{" + ", ".join(f"{path} = {value}" for path, value in (*settings(kept), *functions)) + "}"
+
+
+def isa_of(packed: PackedLayer) -> Isa:
+    return ISAS[packed.machine.partition(":")[2]]
 
 
 def size_terms(terms: Iterable[tuple[int, int]]) -> Any:

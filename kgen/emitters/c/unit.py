@@ -7,9 +7,10 @@ from functools import cache
 from typing import Any
 
 from kgen.emitters.c import plan_records, planner_records, records, vectors
-from kgen.emitters.c.isa import Isa
+from kgen.emitters.c.isa import ISAS, Isa
 from kgen.emitters.source import Source, templates
 from kgen.ir.op import Op
+from kgen.ir.reductions import PARTIAL_SUMS
 
 _NAME = re.compile(r"(?<!->)\b\w+(?=\()|\bkgen_\w+|\b[A-Z]+_[A-Z_]+\b")  # of a function, a record or an enumerator
 _LIBRARIES = ("conversions", "longs", "lanes")
@@ -23,6 +24,12 @@ def kernel_unit(words: Sequence[object], heading: Sequence[str], isa: Isa, templ
     """A unit with one entry point. Its symbol is the unit's name: the words, and then the instruction set."""
     symbol = re.sub(r"\W", "_", "_".join(map(str, ["kgen", *words, isa.name])), flags=re.ASCII)
     return unit(symbol, "\n".join(heading), isa, template, symbol=symbol, **context)
+
+
+@cache
+def runtime_source() -> Source:
+    summary = "The thread pool, the planner, and the loops around the kernels."
+    return unit("runtime", summary, ISAS["portable"], "runtime", partial_sums=PARTIAL_SUMS)
 
 
 def shared_name(op: Op) -> str:

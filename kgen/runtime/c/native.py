@@ -10,8 +10,8 @@ from typing import Any, Literal
 
 import numpy as np
 
-from kgen.emitters.c.gemm import runtime_source
 from kgen.emitters.c.records import Job
+from kgen.emitters.c.unit import runtime_source
 from kgen.emitters.source import Source
 from kgen.errors import TargetError
 from kgen.runtime.c.processor import thread_count

@@ -6,10 +6,10 @@ from dataclasses import replace
 from typing import Any
 
 from kgen.emitters.c import epilogue as c_epilogue
-from kgen.emitters.c.families.decode import decode_kernels
-from kgen.emitters.c.families.gemm import PACKED_A_NANOSECOND, built_variants, foldings, gemm_kernels, packer_kernels
-from kgen.emitters.c.families.iterator import iterator_kernels
+from kgen.emitters.c.decode import decode_kernels
+from kgen.emitters.c.gemm import PACKED_A_NANOSECOND, built_variants, foldings, gemm_kernels, packer_kernels
 from kgen.emitters.c.isa import Isa
+from kgen.emitters.c.iterator import iterator_kernels
 from kgen.emitters.c.layer_kernels import LayerKernels, size_terms
 from kgen.emitters.c.library.interface import X_TYPES, Member, built_types, members
 from kgen.emitters.c.method import Integers, method_for

@@ -1,15 +1,18 @@
-"""The units of a map, a reduce or a pool: the iterator that all share, and the op's own kernel for a tile."""
+"""The iterator family: maps, gathers, reduces and pools. All share one iterator, and each has a kernel for a tile."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
-from functools import cache, lru_cache
+from functools import cache, lru_cache, partial
 
 from kgen.emitters.c import printing, records
-from kgen.emitters.c.isa import Isa
-from kgen.emitters.c.unit import kernel_unit
+from kgen.emitters.c.isa import ISAS, Isa
+from kgen.emitters.c.layer_kernels import LayerKernels, PackerRunner, Variant, isa_of
+from kgen.emitters.c.planner_records import IteratorKind, IteratorSet, IteratorVariant
+from kgen.emitters.c.unit import kernel_unit, runtime_source
 from kgen.emitters.source import Source
+from kgen.emitters.target import Constants, PackedLayer, Packing
 from kgen.ir.op import Op, Slot
-from kgen.ir.passes import Pass, operand_slots, passes_of
+from kgen.ir.passes import Pass, as_pool, operand_slots, passes_of
 from kgen.ir.printer import render_program
 from kgen.ir.problem import MAX_AXES
 from kgen.ir.program import Builder, Step, Value
@@ -17,11 +20,51 @@ from kgen.ir.quantize import Quantize
 from kgen.ir.reductions import PARTIAL_SUMS, Stage
 from kgen.spec.dtypes import I8, I64, U8
 
+_LOOKUP_STEPS = 4  # results that are wider than a byte are looked up one at a time, each as slowly as this many steps
 _AHEAD_BYTES = 2048  # a program fills the processor's window, which then sees too few loads to hide their wait
 _SUMMARIES = {"map": "A tile of a map.", "reduce": "Some rows of a reduce.", "pool": "Part of a line of a pool."}
 
 
-def iterated_sources(op: Op, isa: Isa, is_pooled: bool = False) -> dict[str, Source]:
+class IteratorFamily:
+    name = "iterator"
+    is_dense = False
+
+    def supports(self, op: Op, constants: Collection[str], machine: str) -> bool:
+        return not op.is_gemm
+
+    def sources(self, op: Op, machine: str, complete: bool) -> list[Source]:
+        """They serve every shape and all strides."""
+        sets = [iterator_kernels(op.with_x_dtype(dtype), ISAS[machine]) for dtype in op.x.choices or [op.x.dtype]]
+        variants = (variant for kernels in sets for variant in kernels.variants)
+        return [runtime_source(), *(source for variant in variants for source in variant().values())]
+
+    def pack(self, op: Op, constants: Constants, isa: Isa, run: PackerRunner) -> Packing:
+        return {}, {}
+
+    def kernels(self, op: Op, packed: PackedLayer) -> LayerKernels:
+        return iterator_kernels(op, isa_of(packed))
+
+
+@lru_cache(maxsize=1024)
+def iterator_kernels(op: Op, isa: Isa) -> LayerKernels:
+    slots, passes = operand_slots(op), passes_of(op)
+    variants = [_variant(op, isa, IteratorKind[op.kind.upper()] if passes.passes else IteratorKind.COPY)]
+    if pool := as_pool(op):
+        variants.append(_variant(pool, isa, IteratorKind.POOLED_REDUCE))
+    maps_bytes = op.kind == "map" and bool(passes.passes and op.x.layout) and op.x.dtype.size == 1
+    may_use_table = maps_bytes and (op.output.dtype.size == 1 or passes.steps > _LOOKUP_STEPS * isa.lanes)
+    iterator = IteratorSet(slots.index(op.index.slot) if op.index else 0, may_use_table)
+    return LayerKernels(op, isa, slots, variants, iterator=iterator)
+
+
+def _variant(op: Op, isa: Isa, kind: IteratorKind) -> Variant:
+    passes, value_bytes = passes_of(op), 8 if op.is_integer else 4
+    streamed = sum(1 << number for number, slot in enumerate(operand_slots(op)) if slot.name in passes.streamed)
+    record = IteratorVariant(kind, passes.steps, passes.tap_steps, passes.kept, value_bytes, passes.has_parts, streamed)
+    return record, partial(_sources, op, isa, kind == IteratorKind.POOLED_REDUCE)
+
+
+def _sources(op: Op, isa: Isa, is_pooled: bool = False) -> dict[str, Source]:
     """By the job's name for each function. With `is_pooled` the op is from `as_pool`, and sums in a reduce's order."""
     return {"run": _iterator(isa)} | ({"kernel": _kernel(op, isa, is_pooled)} if passes_of(op).passes else {})
 
