@@ -2,7 +2,7 @@
 
     python tools/bench_workspace.py [--target c:avx2] [--calls 5000]
 
-Prints the table of docs/cpu-ops.md. The ways take turns, so that a change in the machine's speed hits them alike.
+Prints the table of docs/cpu.md. The ways take turns, so that a change in the machine's speed hits them alike.
 """
 
 import argparse
