@@ -85,7 +85,7 @@ def _usual(op: Op) -> list[OpShape]:
     """For matrices, those of a language model. Otherwise that of a layer of a ResNet, or of a small transformer."""
     role, sizes = roles(op), dict.fromkeys(axis_names(op), 8)
     attributes: tuple[tuple[str, int], ...] = ()
-    is_matrix = set(sizes) <= set("MNK") and matrix_form(op) is not None
+    is_matrix = set(sizes) <= set("MNK") and (op.is_gemm or matrix_form(op) is not None)
     if is_matrix:
         sizes = {axis: USUAL_WIDTH for axis in "MNK" if axis in sizes}
     elif role.spatial:
