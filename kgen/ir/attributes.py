@@ -75,6 +75,17 @@ def read_attributes(op: Op, given: Mapping[str, Any]) -> Attributes:
     )
 
 
+def plain_attributes(given: Mapping[str, Any]) -> dict[str, Any]:
+    """As JSON holds them."""
+
+    def plain(value: Any) -> Any:
+        if isinstance(value, list | tuple):
+            return list(map(plain, value))
+        return value.tolist() if isinstance(value, np.ndarray | np.generic) else value
+
+    return {name: plain(value) for name, value in given.items()}
+
+
 def _spread(name: str, value: Any, count: int) -> list[Any]:
     items = value.tolist() if isinstance(value, np.ndarray) else value
     if not isinstance(items, list | tuple):

@@ -103,6 +103,18 @@ def check_range(name: str, array: np.ndarray, low: float, high: float) -> None:
         raise TensorError(f"{name} holds {stray}; expected {low:.10g} to {high:.10g}")
 
 
+def given_rows(op: Op, x_shape: Dims | None) -> Dims | None:
+    """The axes that a caller gave for the op's `rows`. None if it has none, or if x is a constant."""
+    if not (op.rows and x_shape):
+        return None
+    return x_shape[:-1] if op.x.layout[0] == op.rows else x_shape[-1:]
+
+
+def caller_shape(op: Op, slot: Slot, shape: Dims, rows: Dims | None) -> Dims:
+    """The inverse of `flat_shape`, for an output."""
+    return (*rows, *shape[1:]) if rows is not None and slot.layout[:1] == (op.rows,) else shape
+
+
 def flat_shape(op: Op, slot: Slot, shape: Dims, rows: Dims | None) -> Dims:
     """A shape as the slot's layout has it, for an op whose `rows` the caller gave as these axes.
 

@@ -10,12 +10,10 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-import numpy as np
-
 import kgen
 from kgen.emitters.target import target_named, targets
 from kgen.errors import KgenError, KgenWarning, TargetError
-from kgen.ir.attributes import read_attributes
+from kgen.ir.attributes import plain_attributes, read_attributes
 from kgen.ir.blocks import checkpoint_arrays
 from kgen.ir.op import Op
 from kgen.ops.serialized import op_from_specs, op_specs
@@ -60,7 +58,7 @@ def save(
         op=specs.op,
         format=specs.format,
         target=target or layer.target.partition(":")[0],
-        attributes={name: _listed(value) for name, value in attributes.items()},
+        attributes=plain_attributes(attributes),
         constants=entries,
         packing=packing,
         data_bytes=writer.data_bytes,
@@ -111,12 +109,6 @@ def _path(path: FilePath) -> Path:
     if not isinstance(path, str | os.PathLike) or "\0" in os.fspath(path):
         raise KgenError(f"expected the path of a file, not this {type(path).__name__}")
     return Path(path).expanduser()
-
-
-def _listed(value: Any) -> Any:
-    if isinstance(value, list | tuple):
-        return list(map(_listed, value))
-    return value.tolist() if isinstance(value, np.ndarray | np.generic) else value
 
 
 def _portable(op: Op, given: Mapping[str, Any]) -> dict[str, Any]:

@@ -53,9 +53,8 @@ class CallShapes(NamedTuple):
 
 
 def call_shapes(op: Op, slots: Mapping[str, Slot], arrays: Mapping[str, Array]) -> CallShapes:
-    x, rows = arrays.get(op.x.name), None
-    if op.rows and x is not None and (shape := x.shape):
-        rows = shape[:-1] if op.x.layout[0] == op.rows else shape[-1:]
+    x = arrays.get(op.x.name)
+    rows = checks.given_rows(op, None if x is None else x.shape)
     return CallShapes({name: checks.flat_shape(op, slots[name], a.shape, rows) for name, a in arrays.items()}, rows)
 
 
@@ -165,8 +164,7 @@ class Signature:
         self.outputs = []
         for slot, symbolic in pattern.outputs:
             shape = tuple([size if type(size) is int else pattern.value(size, sizes) for size in symbolic])
-            has_rows = rows is not None and slot.layout[:1] == (self.op.rows,)
-            self.outputs.append(Output(slot, shape, (*rows, *shape[1:]) if has_rows else shape))  # type: ignore[misc]
+            self.outputs.append(Output(slot, shape, checks.caller_shape(self.op, slot, shape, rows)))
         self.unproven_k = 0  # the length of a 64-bit sum that may wrap, for all that types and constants tell
         for problem in pattern.sums:
             if (k := pattern.value(problem.k, sizes)) > pattern.longest_sum:

@@ -121,7 +121,7 @@ def torch_dtypes() -> dict[np.dtype, Any]:
 
 
 @cache
-def _numpy_dtypes() -> dict[Any, np.dtype]:
+def numpy_dtypes() -> dict[Any, np.dtype]:
     return {theirs: ours for ours, theirs in torch_dtypes().items()}
 
 
@@ -149,11 +149,11 @@ def adopt(name: str, value: Any) -> Array:
             raise TensorError(f"{name} is a {type(value).__name__}, which has no memory that a kernel could read")
         value = value.clone() if is_lazy(value) else value
         # PyTorch's and CuPy's own attributes are several times quicker than DLPack, and touch no stream.
-        if value.is_cuda and not value.is_sparse and (dtype := _numpy_dtypes().get(value.dtype)) is not None:
+        if value.is_cuda and not value.is_sparse and (dtype := numpy_dtypes().get(value.dtype)) is not None:
             strides = None if value.is_contiguous() else tuple(step * dtype.itemsize for step in value.stride())
             return DeviceArray(value.data_ptr(), dtype, tuple(value.shape), strides, value.get_device(), value)
         value = value.detach()
-        if value.is_cpu and value.itemsize == 1 and (dtype := _numpy_dtypes().get(value.dtype)) is not None:
+        if value.is_cpu and value.itemsize == 1 and (dtype := numpy_dtypes().get(value.dtype)) is not None:
             bits = _adopt_dlpack(name, value.view(sys.modules["torch"].uint8))  # PyTorch 2.6 exports no FP8
             return cast(np.ndarray, bits).view(dtype)
     elif is_cupy(value):

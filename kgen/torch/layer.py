@@ -1,4 +1,4 @@
-"""Any matmul or elementwise op, with its constants, as a module."""
+"""Any op, with its constants, as a module."""
 
 from collections.abc import Callable, Collection, Mapping
 from typing import Any, Self
@@ -6,14 +6,15 @@ from typing import Any, Self
 import torch
 from torch import Tensor
 
-from kgen.errors import KgenError, SpecError, TensorError
-from kgen.ir.op import Op
-from kgen.ops.library import load_op
+from kgen.errors import KgenError, TensorError
+from kgen.ir.attributes import plain_attributes, read_attributes
+from kgen.ir.shapes import Dims
 from kgen.runtime import Prepared, checks
-from kgen.runtime.api import OpLike
-from kgen.runtime.tensors import to_host, torch_dtypes
+from kgen.runtime.api import OpLike, op_named
+from kgen.runtime.tensors import to_host
 from kgen.torch import state, version_1
 from kgen.torch.ops import can_bypass, uncompiled
+from kgen.torch.outputs import output_rule
 from kgen.torch.packed import PackedModule, known
 from kgen.torch.state import DESCRIPTION
 from kgen.torch.stored import Stored
@@ -21,7 +22,7 @@ from kgen.torch.watched import WatchedTensor
 
 
 class Layer(torch.nn.Module):
-    """Takes what `prepare` takes. It is called with x, and with any other input that is no constant by its name.
+    """Takes what `prepare` takes. It is called with the first of the other inputs, and with the rest by name.
 
     The constants stay on the host, as they were given, for `state_dict` and for packing again on another device.
     No cast of the module changes them. Each is an attribute under its key, which is how `torch.func` swaps them.
@@ -30,21 +31,31 @@ class Layer(torch.nn.Module):
     handle: Tensor
     _padding = 0  # columns of zeros that follow those of the input
 
-    def __init__(self, op: OpLike, constants: Mapping[str, Any], *, device: Any = None, dtype: Any = None) -> None:
+    def __init__(
+        self, op: OpLike, constants: Mapping[str, Any], *, device: Any = None, dtype: Any = None, **attributes: Any
+    ) -> None:
         super().__init__()
-        record = op if isinstance(op, Op) else load_op(op)
-        if record.yaml_kind not in ("matmul", "elementwise") or record.x.layout[0] != "M":
-            raise SpecError(
-                f"{record.name} cannot be a module: only a matmul or elementwise op with x's rows first can"
-            )
-        checked = checks.check_constants(record, constants)
-        tensors = state.stored_weights(record, dict(checked.blocks)) if record.format else {}
-        tensors |= {name: state.copied(to_host(name, constants[name])) for name in checked.arrays}
-        self._names = tuple(slot.name for slot in record.input_slots if slot.name not in tensors)
-        self._width = checked.n
-        self._is_dynamic = record.is_dynamic
-        self._dtype = None if record.output.follows_x else torch_dtypes()[record.output.dtype.numpy]
-        self._bind(Stored(record, tensors, checked.k - self._padding), torch.empty(0, device=device, dtype=dtype))
+        record = op_named(op)
+        given = checks.check_given(record, checks.by_name(constants), read_attributes(record, attributes))
+        tensors: dict[str, Tensor] = {}
+        for tensor in (tensor for tensor in record.formatted if tensor.name in given.blocks):
+            tensors |= state.stored_weights(tensor, given.blocks[tensor.name], given.shapes[tensor.name])
+        tensors |= {name: state.copied(to_host(name, constants[name])) for name in given.arrays}
+        in_features = given.shapes[next(iter(given.blocks))][-1] - self._padding if given.blocks else 0
+        stored = Stored(record, tensors, in_features, plain_attributes(attributes))
+        self._bind(stored, torch.empty(0, device=device, dtype=dtype))
+        self._describe(given.shapes)
+
+    def _describe(self, shapes: Mapping[str, Dims]) -> None:
+        """What `forward` reads, as plain members that a compiler can follow. `shapes` are those of the constants."""
+        stored = self._packed.stored
+        op = stored.op
+        self._rule = output_rule(op, read_attributes(op, stored.attributes), shapes)
+        self._shapes, self._key, self._count = shapes, self._rule.key, len(op.output_slots)
+        names = [name for tensor in op.tensors for name in (tensor.name, *(slot.name for slot in tensor.grid_slots))]
+        self._formats = tuple(tensor.name for tensor in op.formatted if tensor.name not in shapes)
+        taken = {*(slot.name for slot in op.input_slots), *self._formats} - set(shapes)
+        self._names = tuple(name for name in names if name in taken)
 
     @property
     def prepared(self) -> Prepared:
@@ -52,21 +63,19 @@ class Layer(torch.nn.Module):
         self._stored()
         return self._current().prepared
 
-    def forward(self, x: Tensor, **others: Tensor) -> Any:
-        inputs = [x]
-        if others or len(self._names) > 1:
-            if set(others) != set(self._names[1:]):
-                raise TensorError(
-                    f"this module takes {', '.join(self._names)}; it was given {', '.join(others) or 'x'}"
-                )
-            inputs += [others[name] for name in self._names[1:]]
-        if type(x) is Tensor and can_bypass(inputs):
+    def forward(self, x: Tensor | None = None, **others: Tensor) -> Any:
+        inputs = others if x is None else {self._names[0] if self._names else "x": x, **others}
+        if len(inputs) != len(others) + (x is not None) or not (self._formats or set(inputs) == set(self._names)):
+            given = ", ".join([*["x"] * (x is not None), *others]) or "nothing"
+            raise TensorError(f"this module takes {', '.join(self._names) or 'nothing'}; it was given {given}")
+        for name, tensor in inputs.items():
+            if not isinstance(tensor, Tensor | torch.fx.Proxy):
+                raise TensorError(f"{name} is a {type(tensor).__name__}; expected a torch.Tensor")
+        inputs = {name: inputs[name] for name in self._names if name in inputs} | inputs  # x first
+        if all(type(tensor) is Tensor for tensor in inputs.values()) and can_bypass(inputs.values() or [self.handle]):
             return self._current().run(inputs)
-        if not isinstance(x, (Tensor, torch.fx.Proxy)):
-            raise TensorError(f"{self._names[0]} is a {type(x).__name__}; expected a torch.Tensor")
-        operator = torch.ops.kgen.run_dynamic if self._is_dynamic else torch.ops.kgen.run
-        width = x.shape[-1] if self._width is None else self._width
-        return operator.default(self.handle, inputs, width, x.dtype if self._dtype is None else self._dtype)
+        results = torch.ops.kgen.run.default(self.handle, list(inputs.values()), " ".join(inputs), self._key)
+        return results[0] if self._count == 1 else tuple(results[number] for number in range(self._count))
 
     def _current(self) -> PackedModule:
         """Some libraries move a module by replacing its buffers, and `torch.func` swaps in another module's."""
@@ -152,7 +161,7 @@ class Layer(torch.nn.Module):
     def _missing(self, given: Collection[str], others: list[str]) -> list[str]:
         """`others` are the missing parameters and buffers."""
         stored = self._packed.stored
-        optional = (DESCRIPTION, state.group_index_key(stored.op))
+        optional = (DESCRIPTION, *map(state.group_index_key, stored.op.formatted))
         return [name for name in stored.tensors if name not in given and name not in optional] + others
 
     def _load(self, given: dict[str, Tensor], is_assigned: bool) -> None:
@@ -172,7 +181,7 @@ class Layer(torch.nn.Module):
 
     def __getstate__(self) -> dict[str, Any]:
         stored = self._stored()
-        members = {name: value for name, value in super().__getstate__().items() if name != "_packed"}
+        members = {name: value for name, value in super().__getstate__().items() if name not in ("_packed", "_rule")}
         return members | {"_stored": stored, "_kgen_version": state.VERSION}
 
     def __setstate__(self, members: dict[str, Any]) -> None:
@@ -182,6 +191,7 @@ class Layer(torch.nn.Module):
         super().__setstate__(members)
         self._buffers = dict(self._buffers)  # `copy.copy` would share them
         self._bind(stored, self.handle)
+        self._describe(members.get("_shapes") or stored.checked().shapes)
 
     def extra_repr(self) -> str:
         return self._packed.stored.op.name

@@ -133,7 +133,7 @@ class Linear(Layer):
         else:
             is_empty = weight.is_meta and weight.shape == (self.out_features, self.in_features)
             tensors = copy.deepcopy(own.tensors) if is_empty else own.quantized(weight, self.out_features)
-            stored = Stored(own.op, tensors, self.in_features)
+            stored = Stored(own.op, tensors, self.in_features, {})
             stored.stand_for(weight)
             self._parameters[SOURCE] = weight  # type: ignore[assignment]
         self._bind(stored, torch.empty(0, device=weight.device, dtype=weight.dtype))

@@ -16,16 +16,15 @@ from torch.autograd import forward_ad
 from torch.utils._pytree import tree_leaves, tree_map
 
 from kgen.errors import KgenError
+from kgen.torch.outputs import rule_behind
 from kgen.torch.packed import HALVES, packed_behind
 
 # `Library` adds a few microseconds to a call, where `torch.library.custom_op` adds tens.
 _LIBRARY = torch.library.Library("kgen", "DEF")
 _TAGS = (torch.Tag.pt2_compliant_tag,)
-_ARGUMENTS = "(Tensor handle, Tensor[] inputs, SymInt width, ScalarType dtype)"
 _NO_GRADIENT = "kgen's ops are for inference, and have no gradient. Detach their inputs, or use torch.no_grad()"
 
-_LIBRARY.define(f"run{_ARGUMENTS} -> Tensor", tags=_TAGS)
-_LIBRARY.define(f"run_dynamic{_ARGUMENTS} -> (Tensor, Tensor)", tags=_TAGS)
+_LIBRARY.define("run(Tensor handle, Tensor[] inputs, str names, str rule) -> Tensor[]", tags=_TAGS)
 _LIBRARY.define("run_linear(Tensor handle, Tensor x, Tensor? bias, Tensor? source, SymInt rows) -> Tensor", tags=_TAGS)
 _LIBRARY.define("weight(Tensor handle, SymInt rows, SymInt columns, Tensor? source=None) -> Tensor", tags=_TAGS)
 _LIBRARY.define("frozen_weight(Tensor handle, SymInt rows, SymInt columns) -> Tensor", tags=_TAGS)
@@ -33,7 +32,7 @@ _LIBRARY.define("no_gradient(Tensor gradient, Tensor like) -> Tensor", tags=_TAG
 
 
 def can_bypass(tensors: Iterable[Tensor | None]) -> bool:
-    """Whether a call may go around PyTorch's dispatcher, which would cost more than a small product does.
+    """Whether a call may go around PyTorch's dispatcher, which would cost more than a small GEMM does.
 
     It may not if a compiler, a tracer, autograd, a `torch.func` transform or a dispatch mode must see it.
     """
@@ -61,8 +60,10 @@ def autocast(x: Tensor) -> Tensor:
     return x
 
 
-def _run(handle: Tensor, inputs: list[Tensor], width: int, dtype: torch.dtype) -> Any:
-    return packed_behind(handle).run(inputs)
+def _run(handle: Tensor, inputs: list[Tensor], names: str, rule: str) -> list[Tensor]:
+    """`names` are those of the inputs, with spaces between them. `rule` is the key of an `OutputRule`."""
+    results = packed_behind(handle).run(dict(zip(names.split(), inputs, strict=True)))
+    return list(results) if isinstance(results, tuple) else [results]
 
 
 def _run_linear(handle: Tensor, x: Tensor, bias: Tensor | None, source: Tensor | None, rows: int) -> Tensor:
@@ -88,12 +89,8 @@ def _no_gradient(gradient: Tensor, like: Tensor) -> Tensor:
     raise KgenError(_NO_GRADIENT)
 
 
-def _output(handle: Tensor, inputs: list[Tensor], width: int, dtype: torch.dtype) -> Tensor:
-    return inputs[0].new_empty((*inputs[0].shape[:-1], width), dtype=dtype)
-
-
-def _codes_and_scales(handle: Tensor, inputs: list[Tensor], width: int, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
-    return _output(handle, inputs, width, dtype), inputs[0].new_empty(inputs[0].shape[:-1], dtype=torch.float32)
+def _outputs(handle: Tensor, inputs: list[Tensor], names: str, rule: str) -> list[Tensor]:
+    return rule_behind(rule).empty_outputs((inputs or [handle])[0], dict(zip(names.split(), inputs, strict=True)))
 
 
 class _WithoutGradient(torch.autograd.Function):
@@ -105,7 +102,8 @@ class _WithoutGradient(torch.autograd.Function):
     @staticmethod
     def forward(context: Any, run: Callable[[], Any], *tracked: Tensor) -> Any:
         context.save_for_backward(*tracked)
-        return run()
+        results = run()
+        return tuple(results) if isinstance(results, list) else results
 
     @staticmethod
     def backward(context: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
@@ -131,7 +129,8 @@ def _autograd(operator: Any, keys: Any, *arguments: Any) -> Any:
     tracked = list(filter(_is_tracked, tensors))
     if any(map(_has_tangent, tensors)) or any(map(torch._C._functorch.is_gradtrackingtensor, tracked)):
         raise KgenError(_NO_GRADIENT)
-    return _WithoutGradient.apply(run, *tracked) if tracked else run()
+    results = _WithoutGradient.apply(run, *tracked) if tracked else run()
+    return list(results) if isinstance(results, tuple) else results
 
 
 def _linear_autograd(keys: Any, handle: Tensor, x: Tensor, bias: Tensor | None, *rest: Any) -> Tensor:
@@ -149,9 +148,10 @@ def _linear_autocast(handle: Tensor, x: Tensor, *rest: Any) -> Tensor:
 
 
 def _vmap(operator: Any, info: Any, axes: tuple, *arguments: Any) -> tuple[Any, int]:
-    """A batch of x alone is one more leading axis. Any other is run one member at a time."""
-    _, x_axis, *others = tree_leaves(axes)
-    if x_axis is not None and axes[0] is None and others.count(None) == len(others) and axes[1] in (x_axis, [x_axis]):
+    """A batch of x alone is one more leading axis, if the op takes those. Any other is run one member at a time."""
+    handle_axis, x_axis, *others = tree_leaves(axes)
+    is_alone = x_axis is not None and handle_axis is None and others.count(None) == len(others)
+    if is_alone and (operator is not torch.ops.kgen.run.default or rule_behind(arguments[-1]).takes_batches):
         return operator(*tree_map(lambda a, axis: a if axis is None else a.movedim(axis, 0), arguments, axes)), 0
 
     def member(index: int) -> Any:
@@ -161,9 +161,8 @@ def _vmap(operator: Any, info: Any, axes: tuple, *arguments: Any) -> tuple[Any, 
 
 
 for _name, _real, _fake in (
-    ("run", _run, _output),
-    ("run_dynamic", _run, _codes_and_scales),
-    ("run_linear", _run_linear, lambda handle, x, bias, source, rows: _output(handle, [x], rows, x.dtype)),
+    ("run", _run, _outputs),
+    ("run_linear", _run_linear, lambda handle, x, bias, source, rows: x.new_empty((*x.shape[:-1], rows))),
     ("weight", _weight, lambda handle, rows, columns, source=None: handle.new_empty(rows, columns)),
     ("frozen_weight", _weight, lambda handle, rows, columns: handle.new_empty(rows, columns)),
     ("no_gradient", _no_gradient, lambda gradient, like: torch.empty_like(like)),

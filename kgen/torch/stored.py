@@ -3,6 +3,7 @@
 import threading
 import weakref
 from collections.abc import Mapping
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -10,12 +11,14 @@ import torch
 import xxhash
 from torch import Tensor
 
+from kgen.emitters.target import GPU_TARGET, HOST_TARGET
 from kgen.errors import TargetError, TensorError
 from kgen.formats.definition import dequantize
+from kgen.ir.attributes import read_attributes
 from kgen.ir.op import Op
 from kgen.ops.serialized import op_from_specs, op_specs
 from kgen.runtime import Prepared, prepare
-from kgen.runtime.checks import check_constants
+from kgen.runtime.checks import GivenConstants, check_given
 from kgen.runtime.quantizer.rows import quantize
 from kgen.runtime.tensors import to_host
 from kgen.torch import state
@@ -27,9 +30,10 @@ from kgen.torch.watched import WatchedTensor, stamp, watch
 class Stored:
     """`tensors` are the truth. Anyone may write to them, so what was packed is held against them before it runs."""
 
-    def __init__(self, op: Op, tensors: Mapping[str, Tensor], in_features: int) -> None:
-        self.op, self.in_features = op, in_features
-        described = {DESCRIPTION: state.description(op, in_features)} if op.format else {}
+    def __init__(self, op: Op, tensors: Mapping[str, Tensor], in_features: int, attributes: Mapping[str, Any]) -> None:
+        self.op, self.attributes, self._formats = op, attributes, state.held_formats(op, tensors)
+        self.in_features = in_features if self._formats else 0  # the columns of the first of those
+        described = {DESCRIPTION: state.description(self._formats, in_features)} if self._formats else {}
         self.tensors = {name: WatchedTensor.of(tensor) for name, tensor in {**tensors, **described}.items()}
         self.generation = 0  # counts the times that what was packed became stale
         self.captured: set[Prepared] = set()  # which CUDA graphs may still read
@@ -43,7 +47,7 @@ class Stored:
 
     def __reduce__(self) -> tuple[Any, ...]:
         self._check(self.tensors)
-        return unpickled, (*op_specs(self.op), self.tensors, self.in_features)
+        return unpickled, (*op_specs(self.op), self.tensors, self.in_features, self.attributes)
 
     def lend(self, name: str) -> Tensor:
         """NumPy and `torch.distributed` write past a tensor's version, so the next call compares checksums."""
@@ -56,7 +60,7 @@ class Stored:
         with self._lock:
             for name, tensor in given.items():
                 if name == DESCRIPTION:
-                    self.tensors[name] = WatchedTensor.of(state.description(self.op, self.in_features))
+                    self.tensors[name] = WatchedTensor.of(state.description(self._formats, self.in_features))
                 elif is_assigned:
                     self.tensors[name] = WatchedTensor.of(tensor)
                 else:
@@ -65,23 +69,26 @@ class Stored:
 
     def check_alike(self, other: "Stored") -> None:
         """Raises unless these could load the other's tensors."""
-        if (other.op, other.in_features, other._kinds) != (self.op, self.in_features, self._kinds):
+        if any(getattr(other, name) != getattr(self, name) for name in ("op", "attributes", "in_features", "_kinds")):
             raise TensorError(f"the weights given are of {other.op.name}, or of another shape than this {self.op.name}")
 
-    def _check(self, tensors: Mapping[str, Tensor]) -> dict[str, np.ndarray]:
-        """Returns the blocks of weights in a format."""
-        if self.op.format:
-            state.check_description(tensors[DESCRIPTION], self.op, self.in_features)
+    def checked(self) -> GivenConstants:
+        return self._check(self.tensors)
+
+    def _check(self, tensors: Mapping[str, Tensor]) -> GivenConstants:
+        if self._formats:
+            state.check_description(tensors[DESCRIPTION], self._formats, self.in_features)
         for name, (dtype, shape) in self._kinds.items():
             if not isinstance(tensor := tensors[name], Tensor) or tensor.is_meta:
                 raise TensorError(f"{name} is not a tensor with values")
             if (tensor.dtype, tensor.shape) != (dtype, shape):
                 raise TensorError(f"{name} is {tensor.dtype}{list(tensor.shape)}; expected {dtype}{list(shape)}")
-        return dict(check_constants(self.op, state.as_constants(self.op, tensors)).blocks)
+        return check_given(self.op, state.as_constants(self.op, tensors), read_attributes(self.op, self.attributes))
 
     def dequantized(self) -> Tensor:
         assert self.op.format is not None
-        return torch.from_numpy(dequantize(self.op.format, self._check(self.tensors))[:, : self.in_features])
+        values = dequantize(self.op.format, self.checked().blocks[self.op.w.name])
+        return torch.from_numpy(values[:, : self.in_features])
 
     def quantized(self, weight: Tensor, rows: int) -> dict[str, Tensor]:
         """What `load` takes, from floats."""
@@ -92,7 +99,7 @@ class Stored:
         assert self.op.format is not None
         values = to_host("weight", weight.detach().to("cpu", torch.float32))
         padded = np.pad(values, ((0, 0), (0, -self.in_features % self.op.format.weights)))
-        return state.stored_weights(self.op, quantize(self.op.format, padded))
+        return state.stored_weights(self.op.w, quantize(self.op.format, padded))
 
     def follow(self, source: Tensor, rows: int) -> None:
         """Quantizes a float weight again if it has changed."""
@@ -144,22 +151,24 @@ class Stored:
             if (layer := self._prepared.get(device)) is None:
                 self._check(self.tensors)
                 self._checksum = self._checksum or self.checksum()
-                layer = self._prepared[device] = _prepare(self.op, state.as_constants(self.op, self.tensors), device)
+                layer = self._prepared[device] = self._prepare(device)
             return layer
 
+    def _prepare(self, device: torch.device) -> Prepared:
+        packed = partial(prepare, self.op, state.as_constants(self.op, self.tensors), **self.attributes)
+        if device.type == "cuda":
+            with torch.cuda.device(device):
+                torch.cuda.init()
+                return packed(target=GPU_TARGET)
+        if device.type != "cpu":
+            raise TargetError(f"kgen's modules run on the CPU and on CUDA, and this one is on {device}")
+        layer = packed(target=HOST_TARGET)
+        share_threads()
+        return layer
 
-def _prepare(op: Op, constants: Mapping[str, Any], device: torch.device) -> Prepared:
-    if device.type == "cuda":
-        with torch.cuda.device(device):
-            torch.cuda.init()
-            return prepare(op, constants, target="cuda")
-    if device.type != "cpu":
-        raise TargetError(f"kgen's modules run on the CPU and on CUDA, and this one is on {device}")
-    layer = prepare(op, constants, target="c")
-    share_threads()
-    return layer
 
-
-def unpickled(op: str, format: str | None, tensors: Mapping[str, Tensor], in_features: int) -> Stored:
+def unpickled(
+    op: str, format: str | None, tensors: Mapping[str, Tensor], in_features: int, attributes: Any = ()
+) -> Stored:
     """Pickles name this function, so it keeps its place and its arguments."""
-    return Stored(op_from_specs(op, format), tensors, in_features)
+    return Stored(op_from_specs(op, format), tensors, in_features, dict(attributes))

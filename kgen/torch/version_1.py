@@ -2,6 +2,7 @@
 
 import json
 from contextlib import suppress
+from dataclasses import replace
 from typing import Any
 
 from torch import Tensor
@@ -9,7 +10,7 @@ from torch import Tensor
 from kgen.errors import SpecError
 from kgen.ir.op import Op
 from kgen.ops.serialized import op_from_specs
-from kgen.runtime.checks import check_constants
+from kgen.runtime.checks import check_constants, host_blocks
 from kgen.spec.format import Format, read_format
 from kgen.spec.search import BUILT_IN
 from kgen.torch import state
@@ -30,11 +31,12 @@ def _earlier_gptq(weights: Format | None) -> Format | None:
 
 def upgraded_state(op: Op, own: dict[str, Tensor], given: dict[str, Tensor]) -> dict[str, Tensor]:
     """Version 1 had no description and no group index. With an index, the arrays are a checkpoint's."""
-    index = state.group_index_key(op)
-    if state.DESCRIPTION in given or index in given or not (earlier := _earlier_gptq(op.format)):
+    index = state.group_index_key(op.w)
+    if state.DESCRIPTION in given or index in given or not (earlier := _earlier_gptq(op.w.format)):
         return given
-    arrays = state.weight_arrays(op, {name: t for name, t in (own | given).items() if name != index})
-    upgraded = state.stored_weights(op, earlier.check_arrays(op.w.name, arrays)[2])
+    constants = state.as_constants(op, {name: t for name, t in (own | given).items() if name != index})
+    shape, blocks = host_blocks(replace(op.w, encoding=earlier), constants)
+    upgraded = state.stored_weights(op.w, blocks, shape)
     return {name: upgraded.get(name, tensor).to(tensor.device) for name, tensor in given.items()}
 
 
@@ -44,4 +46,4 @@ def upgraded_pickle(members: dict[str, Any]) -> Stored:
     op = op_from_specs(op_text, next(iter(formats), None))
     tensors = upgraded_state(op, {}, members.pop("_stored"))
     k = members.get("in_features", check_constants(op, state.as_constants(op, tensors)).k)
-    return Stored(op, state.completed(op, tensors), k)
+    return Stored(op, state.completed(op, tensors), k, {})

@@ -118,8 +118,8 @@ def test_one_graph_serves_every_model_of_a_shape_and_every_row_count(device):
 
 def test_the_operators_pass_pytorchs_own_checks():
     layer, dynamic, x = network()[2], Layer("quantize_i8_dynamic", {}), torch.randn(2, 3, 64)
-    torch.library.opcheck(torch.ops.kgen.run, (layer.handle, [x], 24, x.dtype))
-    torch.library.opcheck(torch.ops.kgen.run_dynamic, (dynamic.handle, [x], 64, torch.int8))
+    for module in (layer, dynamic):
+        torch.library.opcheck(torch.ops.kgen.run, (module.handle, [x], "x", module._key))
     torch.library.opcheck(torch.ops.kgen.run_linear, (layer.handle, x, torch.randn(24), None, 24))
     torch.library.opcheck(torch.ops.kgen.weight, (layer.handle, 24, 64))
 
@@ -130,7 +130,7 @@ def test_tracers_see_the_operator_and_a_graph_needs_its_module():
     traced = [torch.jit.trace(model, x), torch.export.export(model, (x,)).module(), torch.fx.symbolic_trace(model)]
     assert all(torch.equal(graph(2 * x), model(2 * x)) for graph in traced)
     with pytest.raises(KgenError, match="trace it again"):
-        torch.ops.kgen.run(model[0].handle + 1, [x], 64, x.dtype)
+        torch.ops.kgen.run(model[0].handle + 1, [x], "x", model[0]._key)
 
 
 def test_any_op_is_a_module():
