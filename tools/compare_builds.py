@@ -17,7 +17,7 @@ import re
 import subprocess
 import sys
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -80,13 +80,21 @@ def _loops(code: Sequence[Instruction]) -> list[list[Instruction]]:
     return [[i for i in code if start <= i.address <= end] for start, end in spans]
 
 
+def _innermost(code: Sequence[Instruction], counts: Callable[[Instruction], bool]) -> list[list[Instruction]]:
+    """Of the loops that hold an instruction that counts."""
+    loops = [loop for loop in _loops(code) if any(map(counts, loop))]
+    return [a for a in loops if not any(b is not a and a[0] <= b[0] and b[-1] <= a[-1] for b in loops)]
+
+
+def _is_vector_arithmetic(instruction: Instruction) -> bool:
+    return instruction.opcode.startswith("v") and not _MOVES.match(instruction.opcode)
+
+
 def _vector_loops(binaries: Sequence[Path]) -> Iterator[VectorLoop]:
     for binary in binaries:
-        for loop in _loops(_x86_code(binary)):
-            is_innermost = not any(i.target is not None and i.target < i.address for i in loop[:-1])
-            is_whole = not any(i.opcode in ("ret", "jmp") for i in loop)  # and no jump back from code that is set aside
-            vectors = Counter(i.opcode for i in loop if i.opcode.startswith("v") and not _MOVES.match(i.opcode))
-            if is_innermost and is_whole and vectors:
+        for loop in _innermost(_x86_code(binary), _is_vector_arithmetic):
+            if not any(i.opcode in ("ret", "jmp") for i in loop):  # else it is a jump back from code that is set aside
+                vectors = Counter(i.opcode for i in filter(_is_vector_arithmetic, loop))
                 scalars = sum(not i.opcode.startswith("v") for i in loop)
                 stack = sum(bool(re.search(r"\(%rsp|-0x\w+\(%rbp\)", i.operands)) for i in loop)
                 yield VectorLoop(binary.stem, vectors, scalars, stack)
@@ -107,10 +115,7 @@ def c_differences(old: Sequence[Path], new: Sequence[Path]) -> Iterator[str]:
 
 
 def _main_loops(code: Sequence[Instruction]) -> list[list[str]]:
-    """The innermost of those that hold an MMA."""
-    loops = [loop for loop in _loops(code) if any("MMA" in i.opcode for i in loop)]
-    inner = [a for a in loops if not any(b is not a and a[0] <= b[0] and b[-1] <= a[-1] for b in loops)]
-    return [[i.opcode for i in loop] for loop in inner]
+    return [[i.opcode for i in loop] for loop in _innermost(code, lambda i: "MMA" in i.opcode)]
 
 
 def _resources(binary: Path) -> list[int]:
