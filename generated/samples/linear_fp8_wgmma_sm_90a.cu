@@ -206,7 +206,7 @@ DEVICE void write_pairs(u8 *slice, const Sum *sums) {
     }
 }
 
-// Registers need constant indices, so every case is spelled out and one is taken.
+// Registers need constant indices, so every case is written out and one is taken.
 DEVICE void write_slice(u8 *slice, const Sum (&sums)[BANDS][WARP_N / 2], int band, int number) {
     __syncwarp();
     if (band == 0 && number == 0) write_pairs(slice, &sums[0][0 * SLICE / 2]);

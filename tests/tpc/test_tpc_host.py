@@ -99,7 +99,7 @@ def test_any_failure_is_reported_and_nothing_leaks(recorded):
 def test_a_batch_is_that_many_problems(route):
     op = load_op("linear_q4_1")
     problems = [problem(op, 5, seed) for seed in range(3)]
-    layer = TpcLayer(libraries.op_library(op), N, K, {"w": np.concatenate([p[2] for p in problems])}, batch=3)
+    layer = TpcLayer(libraries.op_library(op), N, K, {"w": np.concatenate([p[1] for p in problems])}, batch=3)
     x, y = np.stack([p[0]["x"] for p in problems]), poisoned((3, 5, N), np.dtype(np.float32))
     libraries.base().kgen_model_take_calls()
     layer.run(5, route, {"x": x, "y": y})

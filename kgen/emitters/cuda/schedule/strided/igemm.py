@@ -145,7 +145,7 @@ class IgemmWriter:
         arguments.longs["tiles_n"] = divisor(ceil_div(problem.n, shape[1]))
         arguments.ints |= {"m": arguments.count(rows), "stages": call.stages(kernel)}
         if kernel == "scalar":
-            arguments.longs["per_tap"] = divisor(ceil_div(problem.sizes[-1], ScalarTiles.quad))
+            arguments.longs["per_tap"] = divisor(ceil_div(problem.sizes[-1], ScalarTiles.kr))
             self._launch_tiles(arguments, "strided/scalar", ScalarTiles(iterator, *shape, op.sum_type.size))
             return
         arguments.longs["per_tap"] = divisor(problem.sizes[-1])

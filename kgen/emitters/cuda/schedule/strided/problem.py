@@ -85,8 +85,8 @@ class StridedCall:
         """That a whole sum takes."""
         if kernel != "scalar":
             return ceil_div(self.problem.k * self.op.x.dtype.size, K_BYTES)
-        quads = ceil_div(self.problem.sizes[-1], ScalarTiles.quad) * math.prod(w.taps for w in self.problem.windows)
-        return ceil_div(quads * ScalarTiles.quad, ScalarTiles.depth)
+        k_groups = ceil_div(self.problem.sizes[-1], ScalarTiles.kr) * math.prod(w.taps for w in self.problem.windows)
+        return ceil_div(k_groups * ScalarTiles.kr, ScalarTiles.depth)
 
     @property
     def x_unit(self) -> int:

@@ -191,10 +191,10 @@ class ImplicitWgmmaTiles(ImplicitTiles, WgmmaTiles):
 @dataclass(frozen=True)
 class ScalarTiles(IgemmTiles):
     threads = 256
-    quad = 4  # channels that are read at once
+    kr = 4  # channels that are read at once
     depth = 16  # terms in a stage
     sums_codes = False
 
     @property
     def shared_bytes(self) -> int:
-        return max(2 * self.depth * (self.tile_m + self.tile_n + 2 * self.quad) * self.sum_size, self.sum_bytes)
+        return max(2 * self.depth * (self.tile_m + self.tile_n + 2 * self.kr) * self.sum_size, self.sum_bytes)
