@@ -146,8 +146,8 @@ def test_bad_arguments_are_named():
     for message, route, tensors in [
         ("x is missing", "one_row", {"y": y}),
         ("has no tensor 'z'", "one_row", {"z": y}),
-        ("has no route 'fast'", "fast", {**arrays, "y": y}),
-        ("w is a constant already", "one_row", {**arrays, "y": y, "w": packed}),
+        ("has no route 'fast'", "fast", {"x": arrays["x"], "y": y}),
+        ("w is a constant already", "one_row", {"x": arrays["x"], "y": y, "w": packed}),
     ]:
         with pytest.raises(kgen.KgenError, match=message):
             layer.run(2, route, tensors)

@@ -92,13 +92,13 @@ def test_every_code_of_a_type_both_ways(name):
     codes = np.arange(1 << 8 * dtype.size).astype(f"u{dtype.size}").view(dtype.numpy).reshape(4, -1)
     kind = f"dtype: {name}" + ("" if name in ("f16", "bf16") else ", grid: {symmetric: true}")
     widen, narrow = elementwise(x=kind), elementwise(y=kind)
-    assert faults(widen, {"x": codes, "x_scale": np.float32(1)}) == {}
+    assert faults(widen, {"x": codes} | {slot.name: np.float32(1) for slot in widen.x.grid_slots}) == {}
     with np.errstate(all="ignore"):
         values = codes.astype(np.float32)
         ties = values / 2 + np.roll(values, 1) / 2
         x = np.concatenate([values, ties, np.nextafter(ties, 0), np.nextafter(ties, np.inf), values * 1.07])
         x[np.abs(x) < 2.0**-120] = 0
-    assert faults(narrow, {"x": x, "y_scale": np.float32(1)}) == {}
+    assert faults(narrow, {"x": x} | {slot.name: np.float32(1) for slot in narrow.output.grid_slots}) == {}
 
 
 def test_e4m3_reaches_448_though_the_cards_own_ends_at_240():
