@@ -154,7 +154,7 @@ def test_a_code_that_is_nan(tmp_path):
 
 
 def growth(op, isa, k):
-    return method_for(op, ISAS[isa]).panel_bytes(k) / (ISAS[isa].lanes * k * op.format.bits_per_weight / 8)
+    return method_for(op, ISAS[isa]).layout.panel_bytes(k) / (ISAS[isa].lanes * k * op.format.bits_per_weight / 8)
 
 
 @pytest.mark.parametrize("name", SHIPPED)

@@ -28,7 +28,7 @@ from kgen.emitters.c.layer_kernels import (
     sorted_columns,
 )
 from kgen.emitters.c.method import Blocks, Floats, Integers, Method, method_for
-from kgen.emitters.c.packing.formats import CHUNK, KR, PanelLayout, aligned_bytes, pack_bytes
+from kgen.emitters.c.packing.formats import CHUNK, KR, aligned_bytes, size_for
 from kgen.emitters.c.planner_records import GemmMethod, GemmSet, GemmVariant, RowsSet, RowsVariant
 from kgen.emitters.c.records import ColumnOrder
 from kgen.emitters.c.strategy import BlockSums
@@ -43,7 +43,7 @@ from kgen.ir.op import Op, Slot
 from kgen.ir.problem import MatrixShape
 from kgen.spec.dtypes import I8, U8, DType
 
-PACKED_A_NANOSECOND = 16  # weights, by one core
+_PACKED_A_NANOSECOND = 16  # weights, by one core
 _GEMV_PANELS = 2  # two streams of weights keep more loads in flight than one
 _PANELS, _HAS_NAN = (Slot(name, U8, ()) for name in ("@panels", "@has_nan"))
 _kept = lru_cache(maxsize=1024)
@@ -58,7 +58,7 @@ class GemmFamily:
 
     def sources(self, op: Op, machine: str, complete: bool) -> list[Source]:
         op, isa, sources = matrix_form(op) or op, ISAS[machine], [runtime_source()]
-        sources += packer_kernels(op, isa).variants[0]().values() if op.format else ()
+        sources += packer_kernels(op, isa).variants[0]().values()
         sets = [gemm_kernels(op, isa, next(foldings(op, isa)))]
         for typed in map(op.with_x_dtype, op.x.choices or [op.x.dtype]) if complete else ():
             sets += (gemm_kernels(typed, isa, folding) for folding in foldings(typed, isa))
@@ -66,12 +66,7 @@ class GemmFamily:
         return sources + [source for variant in variants for source in variant().values()]
 
     def pack(self, op: Op, constants: Constants, isa: Isa, run: PackerRunner) -> Packing:
-        method = method_for(op, isa)
-        if op.format and not isinstance(method, Integers):
-            return {op.w.name: _pack_format(op, method.layout, constants, isa, run)}, {}
-        flip = isinstance(method, Integers) and bool(method.w_shift)
-        padded_k = constants.k + -constants.k % method.super_block
-        arrays = {op.w.name: pack_bytes(constants.arrays[op.w.name], isa.lanes, padded_k, flip)}
+        method, arrays = method_for(op, isa), {op.w.name: _panels(op, constants, isa, run)}
         if not isinstance(method, Integers):
             return arrays, {}
         offsets = fold_offsets(op, constants.arrays, method.x_shift, method.w_shift)
@@ -129,25 +124,36 @@ def foldings(op: Op, isa: Isa) -> Iterator[Folding | None]:
 
 @lru_cache(maxsize=1024)
 def packer_kernels(op: Op, isa: Isa) -> LayerKernels:
-    """For weights in a format. A row is unpacked to a byte for each code, and a word for each entry of each factor."""
-    fmt, method = op.format, method_for(op, isa)
-    assert fmt is not None and not isinstance(method, Integers)
-    layout = method.layout
-    unpacked = size_terms([(1, 1), *((factor.span, 4) for factor in layout.form.factors)])
-    rows = RowsSet(isa.lanes, PACKED_A_NANOSECOND, layout.super_block, size_terms(layout.panel_terms), unpacked)
-    variant = RowsVariant(), lambda: {"run": pack_source(fmt, layout, isa)}
-    return LayerKernels(None, isa, [_PANELS, _HAS_NAN, *op.w.parts], [variant], rows=rows)
+    """Its slots are the panels, a byte that a NaN sets, and the weights: [N, K] bytes, or the arrays of a format."""
+    method = method_for(op, isa)
+    rows = RowsSet(isa.lanes, _PACKED_A_NANOSECOND, method.super_block, size_terms(method.panel_terms))
+    if op.format and not isinstance(method, Integers):
+        # A row is first unpacked to a byte for each code, and a word for each entry of each factor.
+        rows.unpacked_bytes = size_terms([(1, 1), *((factor.span, 4) for factor in method.layout.form.factors)])
+        source = partial(pack_source, op.format, method.layout, isa)
+    else:
+        source = partial(_byte_packer, isa, isinstance(method, Integers) and bool(method.w_shift))
+    slots = _PANELS, _HAS_NAN, *(op.w.parts or [op.w.slot])
+    return LayerKernels(None, isa, slots, [(RowsVariant(), lambda: {"run": source()})], rows=rows)
 
 
-def _pack_format(op: Op, layout: PanelLayout, constants: Constants, isa: Isa, run: PackerRunner) -> np.ndarray:
-    assert op.format is not None and constants.n is not None
-    panels = aligned_bytes(-(-constants.n // isa.lanes) * layout.panel_bytes(constants.k))
-    parts = {name: np.ascontiguousarray(array) for name, array in part_arrays(op, constants.blocks).items()}
-    arrays = {_PANELS.name: panels, _HAS_NAN.name: np.zeros(1, np.uint8), **parts}
-    run(packer_kernels(op, isa), MatrixShape(1, constants.n, constants.k), arrays)
-    if arrays[_HAS_NAN.name][0]:
+def _panels(op: Op, constants: Constants, isa: Isa, run: PackerRunner) -> np.ndarray:
+    assert constants.n is not None
+    method, has_nan = method_for(op, isa), np.zeros(1, np.uint8)
+    panels = aligned_bytes(-(-constants.n // isa.lanes) * size_for(method.panel_terms, method.super_block, constants.k))
+    given = part_arrays(op, constants.blocks) or {op.w.name: constants.arrays[op.w.name].view(np.uint8)}
+    arrays = {name: np.ascontiguousarray(array) for name, array in given.items()}
+    shape = MatrixShape(1, constants.n, constants.k)
+    run(packer_kernels(op, isa), shape, arrays | {_PANELS.name: panels, _HAS_NAN.name: has_nan})
+    if op.format and has_nan[0]:
         raise TensorError(f"{op.w.name}: these {op.format.name} weights have a code that is NaN")
     return panels
+
+
+@_kept
+def _byte_packer(isa: Isa, flip: bool) -> Source:
+    heading = [f"Packs w: [N, K] of one byte each, into [panel][K group][{isa.lanes} columns][{KR}]."]
+    return kernel_unit(["pack_bytes", *["flipped"] * flip], heading, isa, "pack_bytes", flip=flip, kr=KR)
 
 
 @_kept

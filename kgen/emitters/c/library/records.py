@@ -7,7 +7,7 @@ from typing import Any
 
 from kgen.emitters.c import epilogue as c_epilogue
 from kgen.emitters.c.decode import decode_kernels
-from kgen.emitters.c.gemm import PACKED_A_NANOSECOND, built_variants, foldings, gemm_kernels, packer_kernels
+from kgen.emitters.c.gemm import built_variants, foldings, gemm_kernels, packer_kernels
 from kgen.emitters.c.isa import Isa
 from kgen.emitters.c.iterator import iterator_kernels
 from kgen.emitters.c.layer_kernels import LayerKernels, size_terms
@@ -154,17 +154,11 @@ class _RecordWriter:
         op, isa = self.op, self.isa
         method, usual = method_for(op, isa), next(foldings(op, isa))
         is_transposed = op.w.layout[0] == "K"
-        if op.format:
-            weights = self.kernel_set(packer_kernels(op, isa), [0])
-        else:
-            sizes = size_terms(method.panel_terms), size_terms([(1, int(is_transposed))])
-            rows = RowsSet(isa.lanes, PACKED_A_NANOSECOND, method.super_block, *sizes)
-            weights = self.kernel_set(LayerKernels(None, isa, [], [], rows=rows), [])
         fields: Fields = {
             "kind": f"KIND_{type(method).__name__.upper()}",
             "w": 0 if op.format else self.index(op.w.slot),
             "is_transposed": is_transposed,
-            "weights": weights,
+            "weights": self.kernel_set(packer_kernels(op, isa), [0]),
         }
         built = [usual]
         if isinstance(method, Integers) and usual:

@@ -12,6 +12,7 @@ Codes that a format stores as digits stay digits, where a byte then holds more o
 """
 
 import math
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache
 
@@ -150,8 +151,12 @@ class PanelLayout:
         return [(self.super_block, self.record_bytes), *far]
 
     def panel_bytes(self, k: int) -> int:
-        padded = k + -k % self.super_block
-        return sum(size * (-(-padded // span) if span else 1) for span, size in self.panel_terms)
+        return size_for(self.panel_terms, self.super_block, k)
+
+
+def size_for(terms: Iterable[tuple[int, int]], super_block: int, k: int) -> int:
+    padded = k + -k % super_block
+    return sum(size * (-(-padded // span) if span else 1) for span, size in terms)
 
 
 def word_size(factor: Factor) -> int:
@@ -208,18 +213,3 @@ def aligned_bytes(size: int) -> np.ndarray:
     raw = np.empty(size + boundary, np.uint8)
     start = -raw.ctypes.data % boundary
     return raw[start : start + size]
-
-
-def pack_bytes(w: np.ndarray, lanes: int, padded_k: int, flip: bool = False) -> np.ndarray:
-    """Panels of one-byte weights [N, K] that have no factors. `flip` turns the top bit of each; padding is 0."""
-    n, k = w.shape
-    panels = -(-n // lanes)
-    packed = aligned_bytes(panels * lanes * padded_k)
-    k_groups = packed.view(np.uint32).reshape(panels, padded_k // KR, lanes)
-    step = max(1, (1 << 18) // (lanes * max(padded_k, 1)))
-    for first in range(0, panels, step):
-        rows, target = w[first * lanes : (first + step) * lanes].view(np.uint8), k_groups[first : first + step]
-        whole = np.zeros((len(target) * lanes, padded_k), np.uint8)
-        np.bitwise_xor(rows, 0x80 * flip, out=whole[: len(rows), :k])
-        target[...] = whole.view(np.uint32).reshape(len(target), lanes, padded_k // KR).transpose(0, 2, 1)
-    return packed
