@@ -85,35 +85,35 @@ INLINE vf multiply_add(vf a, vf b, vf c) {
 
 enum { ROWS = 1, PANELS = 2 };
 
-/* A record has blocks with one scale of activations, and those have sub-blocks with one scale of weights. */
+/* A super-block has blocks with one scale of activations, and those have sub-blocks with one scale of weights. */
 enum { SUPER_BLOCK = 256, BLOCK = 256, SUB_BLOCK = 32, OFFSET_SPAN = 32 };
 
-/* One row of activations. The rows of a tile lie side by side, record after record. */
+/* One row of activations. The rows of a tile lie side by side, super-block after super-block. */
 typedef struct {
     int8_t codes[SUPER_BLOCK];
     float sums[SUPER_BLOCK / OFFSET_SPAN];
     float scales[SUPER_BLOCK / BLOCK];
-} x_record;
-typedef char x_record_is_as_planned[sizeof(x_record) == 292 ? 1 : -1];
+} x_super_block;
+typedef char x_super_block_is_as_planned[sizeof(x_super_block) == 292 ? 1 : -1];
 
 typedef struct {
     vf scales[SUPER_BLOCK / SUB_BLOCK];
     vf offsets[SUPER_BLOCK / OFFSET_SPAN];
 } w_factors;
 
-/* One record of each panel, decoded. */
+/* One super-block of each panel, decoded. */
 typedef struct {
     vu bytes[SUPER_BLOCK / 4][PANELS];
     w_factors factors[PANELS];
-} rhs_block_record;
-typedef char rhs_block_record_is_as_planned[sizeof(rhs_block_record) == 80 * PANELS * sizeof(vu) ? 1 : -1];
+} w_super_block;
+typedef char w_super_block_is_as_planned[sizeof(w_super_block) == 80 * PANELS * sizeof(vu) ? 1 : -1];
 
-/* A record is 256 columns of one panel: 64 bytes of factors, and then chunks of 32 codes for each lane. */
-enum { RECORD_BYTES = 576, CODES_OFFSET = 64, CHUNK_BYTES = 64, GROUP = 32 };
+/* A super-block is 256 columns of one panel: 64 bytes of factors, and then chunks of 32 codes for each lane. */
+enum { SUPER_BLOCK_BYTES = 576, CODES_OFFSET = 64, CHUNK_BYTES = 64, GROUP = 32 };
 
 /* Four codes in each lane, one to a byte. */
-INLINE vu codes_of(const uint8_t *record, size_t k_group) {
-    const uint8_t *chunk = record + CODES_OFFSET + k_group / 8 * CHUNK_BYTES;
+INLINE vu codes_of(const uint8_t *super_block, size_t k_group) {
+    const uint8_t *chunk = super_block + CODES_OFFSET + k_group / 8 * CHUNK_BYTES;
     switch (k_group % 8) {
     case 0: return (load(chunk + 0) & 0x0F0F0F0F);
     case 1: return (load(chunk + 0) >> 4 & 0x0F0F0F0F);
@@ -132,62 +132,62 @@ typedef struct {
 } w_folds;
 
 INLINE void read_factors(const kgen_gemm_args *args, const uint8_t *panel, uint64_t first, w_factors *to, w_folds *folds) {
-    const uint8_t *record = panel + first / SUPER_BLOCK * RECORD_BYTES;
-    (void)args, (void)record, (void)folds;
-    const vf value_d_0 = widen_half(record + 0);
-    const vu whole_sc_0 = ((load(record + 16) & 63));
+    const uint8_t *super_block = panel + first / SUPER_BLOCK * SUPER_BLOCK_BYTES;
+    (void)args, (void)super_block, (void)folds;
+    const vf value_d_0 = widen_half(super_block + 0);
+    const vu whole_sc_0 = ((load(super_block + 16) & 63));
     const vf value_sc_0 = to_float(whole_sc_0);
     to->scales[0] = value_d_0 * value_sc_0;
-    const vu whole_sc_1 = ((load(record + 16) >> 6 & 63));
+    const vu whole_sc_1 = ((load(super_block + 16) >> 6 & 63));
     const vf value_sc_1 = to_float(whole_sc_1);
     to->scales[1] = value_d_0 * value_sc_1;
-    const vu whole_sc_2 = ((load(record + 16) >> 12 & 63));
+    const vu whole_sc_2 = ((load(super_block + 16) >> 12 & 63));
     const vf value_sc_2 = to_float(whole_sc_2);
     to->scales[2] = value_d_0 * value_sc_2;
-    const vu whole_sc_3 = ((load(record + 16) >> 18 & 63));
+    const vu whole_sc_3 = ((load(super_block + 16) >> 18 & 63));
     const vf value_sc_3 = to_float(whole_sc_3);
     to->scales[3] = value_d_0 * value_sc_3;
-    const vu whole_sc_4 = ((load(record + 16) >> 24 & 63));
+    const vu whole_sc_4 = ((load(super_block + 16) >> 24 & 63));
     const vf value_sc_4 = to_float(whole_sc_4);
     to->scales[4] = value_d_0 * value_sc_4;
-    const vu whole_sc_5 = (load(record + 16) >> 30 | (load(record + 32) & 15) << 2);
+    const vu whole_sc_5 = (load(super_block + 16) >> 30 | (load(super_block + 32) & 15) << 2);
     const vf value_sc_5 = to_float(whole_sc_5);
     to->scales[5] = value_d_0 * value_sc_5;
-    const vu whole_sc_6 = ((load(record + 32) >> 4 & 63));
+    const vu whole_sc_6 = ((load(super_block + 32) >> 4 & 63));
     const vf value_sc_6 = to_float(whole_sc_6);
     to->scales[6] = value_d_0 * value_sc_6;
-    const vu whole_sc_7 = ((load(record + 32) >> 10 & 63));
+    const vu whole_sc_7 = ((load(super_block + 32) >> 10 & 63));
     const vf value_sc_7 = to_float(whole_sc_7);
     to->scales[7] = value_d_0 * value_sc_7;
-    const vf value_dmin_0 = widen_half(record + 8);
-    const vu whole_m_0 = ((load(record + 32) >> 16 & 63));
+    const vf value_dmin_0 = widen_half(super_block + 8);
+    const vu whole_m_0 = ((load(super_block + 32) >> 16 & 63));
     const vf value_m_0 = to_float(whole_m_0);
     to->offsets[0] = splat(-1.0f) * value_dmin_0 * value_m_0;
-    const vu whole_m_1 = ((load(record + 32) >> 22 & 63));
+    const vu whole_m_1 = ((load(super_block + 32) >> 22 & 63));
     const vf value_m_1 = to_float(whole_m_1);
     to->offsets[1] = splat(-1.0f) * value_dmin_0 * value_m_1;
-    const vu whole_m_2 = (load(record + 32) >> 28 | (load(record + 48) & 3) << 4);
+    const vu whole_m_2 = (load(super_block + 32) >> 28 | (load(super_block + 48) & 3) << 4);
     const vf value_m_2 = to_float(whole_m_2);
     to->offsets[2] = splat(-1.0f) * value_dmin_0 * value_m_2;
-    const vu whole_m_3 = ((load(record + 48) >> 2 & 63));
+    const vu whole_m_3 = ((load(super_block + 48) >> 2 & 63));
     const vf value_m_3 = to_float(whole_m_3);
     to->offsets[3] = splat(-1.0f) * value_dmin_0 * value_m_3;
-    const vu whole_m_4 = ((load(record + 48) >> 8 & 63));
+    const vu whole_m_4 = ((load(super_block + 48) >> 8 & 63));
     const vf value_m_4 = to_float(whole_m_4);
     to->offsets[4] = splat(-1.0f) * value_dmin_0 * value_m_4;
-    const vu whole_m_5 = ((load(record + 48) >> 14 & 63));
+    const vu whole_m_5 = ((load(super_block + 48) >> 14 & 63));
     const vf value_m_5 = to_float(whole_m_5);
     to->offsets[5] = splat(-1.0f) * value_dmin_0 * value_m_5;
-    const vu whole_m_6 = ((load(record + 48) >> 20 & 63));
+    const vu whole_m_6 = ((load(super_block + 48) >> 20 & 63));
     const vf value_m_6 = to_float(whole_m_6);
     to->offsets[6] = splat(-1.0f) * value_dmin_0 * value_m_6;
-    const vu whole_m_7 = (load(record + 48) >> 26);
+    const vu whole_m_7 = (load(super_block + 48) >> 26);
     const vf value_m_7 = to_float(whole_m_7);
     to->offsets[7] = splat(-1.0f) * value_dmin_0 * value_m_7;
 }
 
-INLINE vu bytes_of(const uint8_t *record, size_t k_group, const w_folds *folds) {
-    vu bytes = codes_of(record, k_group);
+INLINE vu bytes_of(const uint8_t *super_block, size_t k_group, const w_folds *folds) {
+    vu bytes = codes_of(super_block, k_group);
     (void)folds;
     return bytes;
 }
@@ -195,24 +195,24 @@ INLINE vu bytes_of(const uint8_t *record, size_t k_group, const w_folds *folds) 
 enum { RUN = 8, TURN = 1 }; /* K groups, and sub-blocks, that are written out in one turn of a loop */
 
 INLINE void multiply_rows(const kgen_gemm_args *args, const int rows) {
-    const x_record *x = (const x_record *)args->x + args->first / SUPER_BLOCK * ROWS;
+    const x_super_block *x = (const x_super_block *)args->x + args->first / SUPER_BLOCK * ROWS;
     vf (*sums)[PANELS] = (vf (*)[PANELS])args->sums;
     const uint8_t *panel[PANELS]; /* past the last panel, that one is read again and its sums are dropped */
     UNROLL for (int s = 0; s < PANELS; s++) panel[s] = args->w + LEAST(s, args->panels - 1) * args->panel_bytes;
 
     if (!args->first) UNROLL for (int r = 0; r < rows; r++) UNROLL for (int s = 0; s < PANELS; s++) sums[r][s] = splat(0);
     for (uint64_t first = (uint64_t)args->first, end = first + (uint64_t)args->kc; first < end; first += SUPER_BLOCK) {
-        const uint8_t *record[PANELS];
+        const uint8_t *super_block[PANELS];
         w_factors factors[PANELS];
         w_folds folds[PANELS];
         const uint8_t *ahead[PANELS];
         UNROLL for (int s = 0; s < PANELS; s++) {
-            const int64_t far = (int64_t)(first / SUPER_BLOCK * RECORD_BYTES) + 6144;
+            const int64_t far = (int64_t)(first / SUPER_BLOCK * SUPER_BLOCK_BYTES) + 6144;
             ahead[s] = panel[s] + far + (far < args->panel_bytes ? 0 : (PANELS - 1) * args->panel_bytes);
             __asm__("" : "+r"(ahead[s])); /* or the compiler keeps a counter for each line */
         }
         UNROLL for (int s = 0; s < PANELS; s++) {
-            record[s] = panel[s] + first / SUPER_BLOCK * RECORD_BYTES;
+            super_block[s] = panel[s] + first / SUPER_BLOCK * SUPER_BLOCK_BYTES;
             read_factors(args, panel[s], first, &factors[s], &folds[s]);
         }
         ROLLED for (size_t block = 0; block < SUPER_BLOCK / BLOCK; block++) {
@@ -225,12 +225,12 @@ INLINE void multiply_rows(const kgen_gemm_args *args, const int rows) {
                 UNROLL for (int r = 0; r < rows; r++) UNROLL for (int s = 0; s < PANELS; s++) sum[r][s] = splat_bits(0);
                 ROLLED for (size_t run = 0; run < SUB_BLOCK / 4 / RUN; run++) {
                     const size_t k_group = sub_block * (SUB_BLOCK / 4) + run * RUN;
-                    if (!t) UNROLL for (int line = 0; line < RECORD_BYTES * 4 * RUN * TURN / SUPER_BLOCK; line += 64)
+                    if (!t) UNROLL for (int line = 0; line < SUPER_BLOCK_BYTES * 4 * RUN * TURN / SUPER_BLOCK; line += 64)
                         UNROLL for (int s = 0; s < PANELS; s++)
-                            __builtin_prefetch(ahead[s] + RECORD_BYTES * 4 / SUPER_BLOCK * k_group + line, 0, 2);
+                            __builtin_prefetch(ahead[s] + SUPER_BLOCK_BYTES * 4 / SUPER_BLOCK * k_group + line, 0, 2);
                     UNROLL for (size_t q = 0; q < RUN; q++) {
                         vu w[PANELS];
-                        UNROLL for (int s = 0; s < PANELS; s++) w[s] = bytes_of(record[s], k_group + q, &folds[s]);
+                        UNROLL for (int s = 0; s < PANELS; s++) w[s] = bytes_of(super_block[s], k_group + q, &folds[s]);
                         UNROLL for (int r = 0; r < rows; r++) UNROLL for (int s = 0; s < PANELS; s++)
                             sum[r][s] = dot_bytes(sum[r][s], w[s], splat_word(x[r].codes + 4 * (k_group + q)));
                     }

@@ -84,10 +84,10 @@ def pack_source(fmt: Format, layout: PanelLayout, isa: Isa) -> Source:
         for index, fragments in enumerate(entries):
             for part in fragments:
                 bits = shifted(f"{name}[{len(entries)} * index + {index}]", part.shift - part.low_bit)
-                near.append(f"put(record + {part.offset}, lane, {part.size}, {bits});")
+                near.append(f"put(super_block + {part.offset}, lane, {part.size}, {bits});")
     context: dict[str, object] = {"factors": factors, "near": near, "far": far, "chunk_words": _chunk_words(layout)}
     if layout.digits:
-        context["digit"] = digit_of(layout.digits, "record_codes[i]")
+        context["digit"] = digit_of(layout.digits, "codes[i]")
     context |= {"reader": reader, "layout": layout, "invalid": reduction(fmt).invalid_code}
     heading = [f"Packs stored blocks of {fmt.name}.", panel_heading(layout)]
     return kernel_unit(["pack", fmt.name], heading, isa, "pack", **context)

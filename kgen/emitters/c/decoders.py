@@ -22,7 +22,7 @@ class CDecoder:
     tables: list[str]
     k_groups: list[str]  # the codes of each K group of `chunk`
     byte_tables: int  # of 16 levels each
-    statements: list[str]  # that work out a record's factors
+    statements: list[str]  # that work out a super-block's factors
     adds: bool = False  # something is added to each byte
     weight: str = ""  # as a float, from `code` and `group`
 
@@ -32,8 +32,8 @@ def shifted(expression: str, left: int) -> str:
 
 
 def far_offset(layout: PanelLayout, factor: Factor, depth: str) -> str:
-    """Where in a panel a factor starts that is not in the records. It follows `PanelLayout.panel_bytes`."""
-    parts = [f"{depth} / SUPER_BLOCK * RECORD_BYTES"]
+    """Where in a panel a factor starts that is not in the super-blocks. It follows `PanelLayout.panel_bytes`."""
+    parts = [f"{depth} / SUPER_BLOCK * SUPER_BLOCK_BYTES"]
     for earlier in layout.far_factors[: layout.far_factors.index(factor)]:
         parts.append(f"{layout.lanes * word_size(earlier)} * {entry_count(earlier, depth)}")
     return " + ".join(parts)
@@ -45,7 +45,7 @@ def panel_heading(layout: PanelLayout) -> str:
     codes = f"base-{layout.digits.base} digits" if layout.digits else f"{layout.form.bits}-bit codes"
     return (
         f"w: panels of {layout.lanes} columns. Each super-block of {layout.super_block} along K takes "
-        f"{layout.record_bytes} bytes: {f'its factors ({factors}), and then ' * bool(factors)}{codes}."
+        f"{layout.super_block_bytes} bytes: {f'its factors ({factors}), and then ' * bool(factors)}{codes}."
         + f" After the last come the factors that span more: {after}."
         * bool(after)
     )
@@ -71,7 +71,7 @@ def _level_bytes(layout: PanelLayout) -> tuple[list[str], int]:
 
 
 class _Factors:
-    """Statements that read the factors of a record, each entry once."""
+    """Statements that read the factors of a super-block, each entry once."""
 
     def __init__(self, layout: PanelLayout) -> None:
         self.layout = layout
@@ -90,7 +90,7 @@ class _Factors:
     def _address(self, factor: Factor, column: int) -> str:
         """Of a factor that has words to itself."""
         if factor in self.layout.fragments:
-            return f"record + {self.layout.fragments[factor][column // factor.span][0].offset}"
+            return f"super_block + {self.layout.fragments[factor][column // factor.span][0].offset}"
         entry = f" + (first + {column}) / {factor.span} * {self.layout.lanes * word_size(factor)}"
         return f"panel + {far_offset(self.layout, factor, 'args->padded_k')}{entry if factor.span else ''}"
 
@@ -131,7 +131,7 @@ class _Factors:
 
 
 def _fragment(fragment: Fragment) -> str:
-    word = f"{_LOADS[fragment.size]}(record + {fragment.offset})"
+    word = f"{_LOADS[fragment.size]}(super_block + {fragment.offset})"
     word = shifted(word, -fragment.shift)
     if fragment.shift + fragment.bits < 8 * fragment.size:
         word = f"({word} & {(1 << fragment.bits) - 1})"

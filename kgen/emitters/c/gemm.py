@@ -224,7 +224,7 @@ def _unrolling(sums: BlockSums) -> dict[str, int]:
 @_kept
 def _block_microkernel(sums: BlockSums, isa: Isa, tile: RegisterTile) -> Source:
     words = ["gemm", "i8", f"block{sums.sub_block}", _size(tile, isa)]
-    heading = ["Multiplies int8 activations (x_record) by weights that were decoded to bytes (rhs_block_record)."]
+    heading = ["Multiplies int8 activations (x_super_block) by weights that were decoded to bytes (w_super_block)."]
     return kernel_unit(
         words, heading, isa, "block_microkernel", tile=tile, sums=sums, is_gemv=False, **_unrolling(sums)
     )

@@ -78,7 +78,7 @@ class Blocks(_Decoded):
 
     @property
     def lhs_bytes(self) -> int:
-        return self.strategy.sums.x_record_bytes
+        return self.strategy.sums.x_super_block_bytes
 
     @property
     def rhs_bytes(self) -> int:

@@ -44,7 +44,7 @@ class BlockSums:
     integer_offsets: bool  # offsets are 16-bit integers under one scale a block
 
     @property
-    def x_record_bytes(self) -> int:
+    def x_super_block_bytes(self) -> int:
         """Of one row of quantized activations."""
         codes = self.super_block * (2 if self.products.kind == "words" else 1)
         starts = 4 * self.super_block // self.sub_block * self.biased

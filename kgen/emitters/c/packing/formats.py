@@ -139,7 +139,7 @@ class PanelLayout:
         return self.lanes * KR * self.form.bits
 
     @property
-    def record_bytes(self) -> int:
+    def super_block_bytes(self) -> int:
         if self.digits:
             return self.codes_offset + self.lanes * KR * self.digits.vectors
         return self.codes_offset + self.super_block // CHUNK * self.chunk_bytes
@@ -148,7 +148,7 @@ class PanelLayout:
     def panel_terms(self) -> list[tuple[int, int]]:
         """What a panel takes: so many bytes for each span of columns, or once where the span is 0."""
         far = ((factor.span, self.lanes * word_size(factor)) for factor in self.far_factors)
-        return [(self.super_block, self.record_bytes), *far]
+        return [(self.super_block, self.super_block_bytes), *far]
 
     def panel_bytes(self, k: int) -> int:
         return size_for(self.panel_terms, self.super_block, k)
