@@ -65,7 +65,8 @@ def passes_of(op: Op) -> Passes:
     costly: dict[int, int] = {}  # by a value's index, the first pass that computes it
     for number, values in enumerate(results[:-1] if op.kind == "reduce" else ()):
         for value in builder.needed(*values):
-            if _cost(builder.finish(value)) >= _WORTH_KEEPING:
+            follows_one = any(argument in costly for argument in value.step.arguments)
+            if follows_one or ("N" in value.step.axes and _cost(builder.finish(value)) >= _WORTH_KEEPING):
                 costly.setdefault(value.index, number)
     passes = _with_kept_values(builder, results, costly)
     passes = [replace(one, stages=group) for one, group in zip(passes, (*groups, ()), strict=True)]
