@@ -31,7 +31,7 @@ Call = Callable[[], object]
 ROUNDS, LAP_SECONDS, WIDTH = 5, 0.03, 1024
 
 
-def nest(kind: str, y: str, fusion: str | None = None, over: str | None = None, **inputs: str) -> Op:
+def op_of(kind: str, y: str, fusion: str | None = None, over: str | None = None, **inputs: str) -> Op:
     """A tensor is its dtype and a letter for each axis. Bytes have one scale."""
 
     def tensor(text: str) -> dict[str, Any]:
@@ -83,11 +83,11 @@ def elementwise_ops() -> Iterator[tuple[str, Op]]:
         "dequantize_e4m3",
     ):
         yield name, load_op(name)
-    yield "add a row, u8", nest("map", "u8 MN", "x + b", x="u8 MN", b="u8 N")
-    yield "multiply by a column, u8", nest("map", "u8 MN", "x * b", x="u8 MN", b="u8 M")
-    yield "gelu, u8", nest("map", "u8 MN", "gelu(x)", x="u8 MN")
-    yield "relu(x + b), f32", nest("map", "f32 MN", "relu(x + b)", x="f32 MN", b="f32 N")
-    yield "silu(x) * b, f32", nest("map", "f32 MN", "silu(x) * b", x="f32 MN", b="f32 MN")
+    yield "add a row, u8", op_of("map", "u8 MN", "x + b", x="u8 MN", b="u8 N")
+    yield "multiply by a column, u8", op_of("map", "u8 MN", "x * b", x="u8 MN", b="u8 M")
+    yield "gelu, u8", op_of("map", "u8 MN", "gelu(x)", x="u8 MN")
+    yield "relu(x + b), f32", op_of("map", "f32 MN", "relu(x + b)", x="f32 MN", b="f32 N")
+    yield "silu(x) * b, f32", op_of("map", "f32 MN", "silu(x) * b", x="f32 MN", b="f32 MN")
 
 
 def race_copy(target: str, elements: int, only: str) -> None:
@@ -100,7 +100,7 @@ def race_copy(target: str, elements: int, only: str) -> None:
             arrays[slot.name] = np.concatenate([arrays[slot.name]] * max(1, elements // (rows * WIDTH)))
         ours, moved = kernel(op, arrays, target)
         source, destination = (aligned(np.ones(moved // 8, np.float32)) for _ in range(2))
-        threaded, _ = kernel(nest("map", "f32 N", x="f32 N"), {"x": source}, target)
+        threaded, _ = kernel(op_of("map", "f32 N", x="f32 N"), {"x": source}, target)
         seconds = race({"kgen": ours, "library": partial(np.copyto, destination, source), "threads": threaded})
         best = min(seconds["library"], seconds["threads"])
         rates = ", ".join(f"{name} {moved / spent / 1e9:.0f}" for name, spent in seconds.items())
@@ -111,15 +111,15 @@ def layers() -> Iterator[tuple[str, Op, dict[str, Any], dict[str, Any], str, dic
     """A label; kgen's op, sizes and attributes; and ONNX Runtime's op, which has the same inputs, and attributes."""
     yield (
         "softmax 12x128x128",
-        nest("reduce", "f32 MN", "softmax(x)", "N", x="f32 MN"),
+        op_of("reduce", "f32 MN", "softmax(x)", "N", x="f32 MN"),
         {"M": 1536, "N": 128},
         {},
         "Softmax",
         {},
     )
-    op = nest("reduce", "f32 MN", "layer_norm(x, 1e-5) * w + b", "N", x="f32 MN", w="f32 N", b="f32 N")
+    op = op_of("reduce", "f32 MN", "layer_norm(x, 1e-5) * w + b", "N", x="f32 MN", w="f32 N", b="f32 N")
     yield "layer norm 128x384", op, {"M": 128, "N": 384}, {}, "LayerNormalization", {}
-    op = nest("map", "f32 MN", "gelu(x + b)", x="f32 MN", b="f32 N")
+    op = op_of("map", "f32 MN", "gelu(x + b)", x="f32 MN", b="f32 N")
     yield "bias and GELU 128x1536", op, {"M": 128, "N": 1536}, {}, "BiasGelu", {}
     for n in (384, 1536):
         yield f"dynamic u8 128x{n}", load_op("quantize_u8_dynamic"), {"...": (128, n)}, {}, "DynamicQuantizeLinear", {}
@@ -138,11 +138,11 @@ def layers() -> Iterator[tuple[str, Op, dict[str, Any], dict[str, Any], str, dic
     image, window = {"B": 1, "H": 112, "W": 112, "C": 64}, {"window": 3, "stride": 2, "padding": 1}
     theirs = {"kernel_shape": [3, 3], "strides": [2, 2], "pads": [1] * 4}
     yield "max pool u8 112x112x64", load_op("max_pool2d_u8"), image, window, "NhwcMaxPool", theirs
-    op = nest("pool", "f32 BCHW", "amax(x)", "HW", x="f32 BCHW")
+    op = op_of("pool", "f32 BCHW", "amax(x)", "HW", x="f32 BCHW")
     yield "max pool f32 64x112x112", op, image, window, "MaxPool", theirs
-    op, image = nest("reduce", "u8 BC", "mean(x)", "HW", x="u8 BHWC"), {"B": 1, "H": 7, "W": 7, "C": 512}
+    op, image = op_of("reduce", "u8 BC", "mean(x)", "HW", x="u8 BHWC"), {"B": 1, "H": 7, "W": 7, "C": 512}
     yield "global average u8 7x7x512", op, image, {}, "QLinearGlobalAveragePool", {"channels_last": 1}
-    op = nest("reduce", "f32 BC", "mean(x)", "HW", x="f32 BCHW")
+    op = op_of("reduce", "f32 BC", "mean(x)", "HW", x="f32 BCHW")
     yield "global average f32 512x7x7", op, image, {}, "GlobalAveragePool", {}
 
 

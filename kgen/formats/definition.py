@@ -5,7 +5,7 @@ import numpy as np
 from kgen.errors import SpecError, TensorError
 from kgen.spec.expr import Binary, Call, Expr, Name, Number
 from kgen.spec.format import Blocks, Format
-from kgen.spec.format_bits import FLOAT_DTYPES, read_field, spelled, type_values, unsigned, write_field
+from kgen.spec.format_bits import FLOAT_DTYPES, numbers_of, read_field, type_values, unsigned, write_field
 from kgen.spec.format_columns import sort_columns
 from kgen.spec.format_layout import FLOAT_BITS, Field
 from kgen.spec.format_value import ASSEMBLERS, spread
@@ -46,7 +46,7 @@ def evaluate(fmt: Format, patterns: Patterns) -> np.ndarray:
             case Number(number):
                 return np.full((1, 1, 1), number)
             case Name(name):
-                return spelled(scope.fields[name].type, patterns[name])
+                return numbers_of(scope.fields[name].type, patterns[name])
             case Binary(operator, left, right):
                 entries = scope.entries(expr)
                 return OPERATORS[operator](spread(value(left), entries), spread(value(right), entries))
@@ -55,8 +55,10 @@ def evaluate(fmt: Format, patterns: Patterns) -> np.ndarray:
             case Call("wrap", (argument, Number(bits))):
                 return value(argument) % 2**bits
         assert isinstance(expr, Call) and expr.function in ASSEMBLERS
-        pieces = [scope.fields[str(argument)] for argument in expr.arguments]
-        return spelled(expr.function, assemble(pieces, [patterns[p.name] for p in pieces], scope.entries(expr)))
+        fragments = [scope.fields[str(argument)] for argument in expr.arguments]
+        return numbers_of(
+            expr.function, assemble(fragments, [patterns[p.name] for p in fragments], scope.entries(expr))
+        )
 
     try:
         with np.errstate(invalid="ignore", over="ignore"):
@@ -65,25 +67,25 @@ def evaluate(fmt: Format, patterns: Patterns) -> np.ndarray:
         raise fmt.value_error(error, type(error)) from None
 
 
-def assemble(pieces: list[Field], patterns: list[np.ndarray], entries: int) -> np.ndarray:
-    """`entries` words a block, each made of an equal share of every piece's entries, low bits first."""
+def assemble(fragments: list[Field], patterns: list[np.ndarray], entries: int) -> np.ndarray:
+    """`entries` words a block, each made of an equal share of every fragment's entries, low bits first."""
     words, shift = np.zeros((*patterns[0].shape[:2], entries), np.uint32), 0
-    for piece, bits in zip(pieces, patterns, strict=True):
-        share = piece.count // entries
+    for fragment, bits in zip(fragments, patterns, strict=True):
+        share = fragment.count // entries
         for entry in range(share):
             words |= bits[..., entry::share].astype(np.uint32) << shift
-            shift += piece.bits
+            shift += fragment.bits
     return words.astype(unsigned(shift))
 
 
-def disassemble(pieces: list[Field], words: np.ndarray) -> Patterns:
+def disassemble(fragments: list[Field], words: np.ndarray) -> Patterns:
     """The inverse of `assemble`."""
     patterns, shift = {}, 0
-    for piece in pieces:
-        share = piece.count // words.shape[-1]
-        shifts = (shift + piece.bits * np.arange(share)).astype(np.uint32)
-        patterns[piece.name] = (words[..., None] >> shifts & (1 << piece.bits) - 1).reshape(*words.shape[:2], -1)
-        shift += share * piece.bits
+    for fragment in fragments:
+        share = fragment.count // words.shape[-1]
+        shifts = (shift + fragment.bits * np.arange(share)).astype(np.uint32)
+        patterns[fragment.name] = (words[..., None] >> shifts & (1 << fragment.bits) - 1).reshape(*words.shape[:2], -1)
+        shift += share * fragment.bits
     return patterns
 
 
@@ -149,6 +151,6 @@ def _draw_floats(fmt: Format, rows: int, count: int, exponent: int, rng: np.rand
         if field.is_float and field.type != "e2m1" and field.count < fmt.weights:
             patterns[field.name] = draw(field.type, _shape(field, rows, count))
     for call in fmt.scope.assembled:
-        pieces = [fmt.scope.fields[str(argument)] for argument in call.arguments]
-        patterns |= disassemble(pieces, draw(call.function, (rows, count, fmt.scope.entries(call))))
+        fragments = [fmt.scope.fields[str(argument)] for argument in call.arguments]
+        patterns |= disassemble(fragments, draw(call.function, (rows, count, fmt.scope.entries(call))))
     return patterns

@@ -13,7 +13,7 @@ WHOLE_ROW = 0  # the span of a factor that has one entry a row (a per-tensor fac
 class Factor:
     """A number that `span` consecutive weights share, stored as an unsigned integer of `bits` bits.
 
-    Its value is, by whichever is set: the float of type `float_type` that those bits spell; `table[stored]`;
+    Its value is, by whichever is set: the float of type `float_type` with those bits; `table[stored]`;
     or else the integer `stored + low`.
     """
 

@@ -25,9 +25,11 @@ def reachable(step: Step) -> np.ndarray:
             return np.add.outer(highs * low.size, lows).ravel()
         case Remap(source, table, _, width):
             return np.unique(np.reshape(table, (-1, width))[reachable(source)])
-        case Concat(pieces):
-            values, counts = np.unique(np.concatenate([reachable(piece) for piece in pieces]), return_counts=True)
-            return values[counts == len(pieces)] if (counts == len(pieces)).sum() > 1 else values
+        case Concat(fragments):
+            values, counts = np.unique(
+                np.concatenate([reachable(fragment) for fragment in fragments]), return_counts=True
+            )
+            return values[counts == len(fragments)] if (counts == len(fragments)).sum() > 1 else values
     return np.arange(step.size)
 
 
@@ -46,18 +48,18 @@ def invert(step: Step, wanted: np.ndarray) -> Patterns:
     match step:
         case Read(field):
             return {field.name: np.minimum(wanted, 2) if field.type == "trit" else wanted}
-        case Assemble(pieces):
-            return disassemble(list(pieces), wanted)
+        case Assemble(fragments):
+            return disassemble(list(fragments), wanted)
         case Join(low, high):
             upper = wanted // low.size if high.size > 1 else np.zeros_like(wanted)
             lower = wanted - upper * low.size if high.size > 1 else wanted
             return invert(low, _first_of_each(lower, low)) | invert(high, _first_of_each(upper, high))
         case Concat(steps):
             patterns: Patterns = {}
-            ends = np.cumsum([piece.entries for piece in steps])
-            for piece, share in zip(steps, np.split(wanted, ends[:-1], axis=-1), strict=True):
-                fits = piece.size >= step.size
-                patterns |= invert(piece, share if fits else np.minimum(share, piece.size - 1))
+            ends = np.cumsum([fragment.entries for fragment in steps])
+            for fragment, share in zip(steps, np.split(wanted, ends[:-1], axis=-1), strict=True):
+                fits = fragment.size >= step.size
+                patterns |= invert(fragment, share if fits else np.minimum(share, fragment.size - 1))
             return patterns
     if step.width == 1:
         return invert(step.source, _preimages(step).take(wanted, mode="clip"))

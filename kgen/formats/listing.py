@@ -86,10 +86,10 @@ def list_values(scope: Scope, written: Expr) -> Listing:
             inner = list_values(scope, argument)
             return Listing(inner.step, inner.values % 2**bits)
         case Call("concat", arguments):
-            pieces = [list_values(scope, argument) for argument in arguments]
-            values = pieces[0].values
-            if all(np.array_equal(piece.values, values, equal_nan=True) for piece in pieces):
-                return Listing(Concat(tuple(piece.step for piece in pieces if piece.step)), values)
-            values = np.unique(np.concatenate([piece.values for piece in pieces]))
-            return Listing(Concat(tuple(piece.indexing(values) for piece in pieces)), values)
+            fragments = [list_values(scope, argument) for argument in arguments]
+            values = fragments[0].values
+            if all(np.array_equal(fragment.values, values, equal_nan=True) for fragment in fragments):
+                return Listing(Concat(tuple(fragment.step for fragment in fragments if fragment.step)), values)
+            values = np.unique(np.concatenate([fragment.values for fragment in fragments]))
+            return Listing(Concat(tuple(fragment.indexing(values) for fragment in fragments)), values)
     raise IrreducibleError(written, "a float of 16 or 32 bits can only be a factor that several weights share")

@@ -14,7 +14,7 @@ from kgen.formats.recipe import Step, run, step_dtype, stores_digits
 from kgen.formats.terms import Expander, Monomial
 from kgen.spec.expr import Expr, Name, walk
 from kgen.spec.format import Blocks, Format
-from kgen.spec.format_bits import FLOAT_DTYPES, spelled, unsigned
+from kgen.spec.format_bits import FLOAT_DTYPES, numbers_of, unsigned
 from kgen.spec.format_layout import FLOAT_BITS
 
 _WEIGHTS_AT_ONCE = 1 << 18  # so that the temporaries of `unpack` stay in the second-level cache
@@ -79,7 +79,7 @@ def factor_values(factor: Factor, stored: np.ndarray) -> np.ndarray:
         return stored.astype(unsigned(factor.bits), copy=False).view(FLOAT_DTYPES[factor.float_type]).astype(np.float32)
     if factor.float_type:
         with np.errstate(over="ignore"):
-            return spelled(factor.float_type, stored).astype(np.float32)
+            return numbers_of(factor.float_type, stored).astype(np.float32)
     if factor.table is not None:
         return np.array(factor.table, np.float32)[stored]
     return stored.astype(np.float32) + np.float32(factor.low)

@@ -80,9 +80,9 @@ class Concat:
 
 @dataclass(frozen=True)
 class Assemble:
-    """Words that each take an equal share of every piece's entries, low bits first."""
+    """Words that each take an equal share of every fragment's entries, low bits first."""
 
-    pieces: tuple[Field, ...]
+    fragments: tuple[Field, ...]
     entries: int
     size: int
 
@@ -102,8 +102,8 @@ def sources(step: Step) -> tuple[Step, ...]:
             return (source,)
         case Concat(steps):
             return steps
-        case Assemble(pieces):
-            return tuple(map(Read, pieces))
+        case Assemble(fragments):
+            return tuple(map(Read, fragments))
     return ()
 
 
@@ -139,7 +139,7 @@ def run(step: Step, fmt: Format, blocks: Blocks, rows: slice) -> np.ndarray:
             return _remap(step, inputs[0])
         case Concat():
             return np.concatenate(inputs, axis=-1, dtype=dtype)
-    return assemble(list(step.pieces), inputs, step.entries)
+    return assemble(list(step.fragments), inputs, step.entries)
 
 
 def _remap(step: Remap, source: np.ndarray) -> np.ndarray:

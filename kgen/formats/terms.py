@@ -36,10 +36,10 @@ class Expander:
             case Name(name) if scope.fields[name].is_float and scope.fields[name].type != "e2m1":
                 return scope.fields[name].type, Read(scope.fields[name])
             case Call(function, arguments) if function in ASSEMBLERS:
-                pieces = tuple(scope.fields[str(argument)] for argument in arguments)
-                return function, Assemble(pieces, scope.entries(expr), 1 << FLOAT_BITS[function])
+                fragments = tuple(scope.fields[str(argument)] for argument in arguments)
+                return function, Assemble(fragments, scope.entries(expr), 1 << FLOAT_BITS[function])
             case Call("concat", arguments):
-                found = [piece for argument in arguments if (piece := self.float_step(argument))]
+                found = [fragment for argument in arguments if (fragment := self.float_step(argument))]
                 if len(found) == len(arguments) and len({kind for kind, _ in found}) == 1:
                     return found[0][0], Concat(tuple(step for _, step in found))
         return None
@@ -62,7 +62,7 @@ class Expander:
         return [Monomial(1.0, (self._plainest(written),))]
 
     def _plainest(self, written: Expr) -> Expr:
-        """One spelling for a factor, so that equal ones are found: the first name that it has."""
+        """One form for a factor, so that equal ones are found: the first name that it has."""
         expr = self.scope.resolve(written)
         if isinstance(expr, Name):
             return expr

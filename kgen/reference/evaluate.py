@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Iterator, Mapping
-from dataclasses import replace
 from functools import cached_property
 
 import numpy as np
@@ -56,7 +55,7 @@ class Evaluation:
     """One problem, with the contiguous array of each slot. Every value has the problem's rank, or broadcasts."""
 
     def __init__(self, problem: Problem, flats: Arrays) -> None:
-        op = replace(problem.op, yaml_kind="")
+        op = problem.op
         self.op, self.problem, self.flats, self.plan = op, problem, flats, epilogue(op)
         self.scalar = np.dtype(np.int64 if op.is_integer else np.float32)
         self.space = (*problem.sizes[:-1], 1) if op.is_gemm else problem.sizes  # of the outputs

@@ -212,7 +212,7 @@ def _located(document: Document, keys: Keys) -> Iterator[None]:
 
 
 def _instance(document: Document, file: _FormatFile, arguments: dict[str, str]) -> tuple[str, dict[str, str], bool]:
-    """The name of an instance, which spells each argument that is not the default; its parameters; and SCALED."""
+    """The name of an instance, which has each argument that is not the default; its parameters; and SCALED."""
     defaults = {key: str(value) for key, value in file.parameters.items()}
     scaled = "0" if SCALED in defaults else arguments.pop(SCALED, "0")
     if scaled not in ("0", "1"):

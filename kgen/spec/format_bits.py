@@ -1,4 +1,4 @@
-"""Reads and writes the bits of a format's fields, and says what numbers they spell."""
+"""Reads and writes the bits of a format's fields, and says what numbers they hold."""
 
 import math
 from functools import cache
@@ -50,7 +50,7 @@ def _small_float(patterns: np.ndarray, mantissa_bits: int, bias: int) -> np.ndar
     return np.ldexp(mantissa / (1 << mantissa_bits) + (exponent > 0), np.maximum(exponent, 1) - bias)
 
 
-def spelled(kind: str, patterns: np.ndarray) -> np.ndarray:
+def numbers_of(kind: str, patterns: np.ndarray) -> np.ndarray:
     """The float64 values of bit patterns."""
     if kind == "f32":
         with np.errstate(invalid="ignore"):
@@ -93,9 +93,9 @@ def scatter(data: np.ndarray, start: int, axes: Axes, bits: int, patterns: np.nd
         chosen: Any = (..., *(slice(phase, None, period) for phase, period in zip(phases, periods, strict=True)))
         value = grid[chosen]
         for byte in range(-(-(shift + bits) // 8)):
-            piece = value >> 8 * byte - shift if byte else value << shift
+            fragment = value >> 8 * byte - shift if byte else value << shift
             view = as_strided(data[..., first + byte :], (*data.shape[:-1], *value.shape[data.ndim - 1 :]), strides)
-            view |= piece.astype(np.uint8, copy=False)
+            view |= fragment.astype(np.uint8, copy=False)
 
 
 def read_field(field: Field, data: np.ndarray) -> np.ndarray:

@@ -6,7 +6,7 @@ from typing import NamedTuple
 from kgen.spec.format_layout import Field
 
 
-class _Piece(NamedTuple):
+class _Fragment(NamedTuple):
     """Consecutive entries of a field that lie side by side."""
 
     field: Field
@@ -20,24 +20,24 @@ class Run:
 
     first: int
     size: int
-    pieces: list[_Piece]
-    entries: list[int]  # the first of each piece, in the first unit
+    fragments: list[_Fragment]
+    entries: list[int]  # the first of each fragment, in the first unit
     steps: list[int]  # from one unit to the next
     repeats: int = 1
 
     def contents(self) -> list[str]:
         """Such as "bits 4-7: q[32 + i]", where i counts the units."""
-        return [self._piece(*piece) for piece in zip(self.pieces, self.entries, self.steps, strict=True)]
+        return [self._fragment(*fragment) for fragment in zip(self.fragments, self.entries, self.steps, strict=True)]
 
-    def _piece(self, piece: _Piece, entry: int, step: int) -> str:
-        field, is_trit = piece.field, piece.field.type == "trit"
-        length = piece.entries * (1 if is_trit else field.bits)
-        place = f"{'digit' if is_trit else 'bit'}{'s' * (length > 1)} {span(piece.start, length)}"
+    def _fragment(self, fragment: _Fragment, entry: int, step: int) -> str:
+        field, is_trit = fragment.field, fragment.field.type == "trit"
+        length = fragment.entries * (1 if is_trit else field.bits)
+        place = f"{'digit' if is_trit else 'bit'}{'s' * (length > 1)} {span(fragment.start, length)}"
         walk = "" if self.repeats == 1 else "i" if step == 1 else f"{step}i"
         first, last = (
-            " + ".join(filter(None, (walk, str(e) if e else ""))) or "0" for e in (entry, entry + piece.entries - 1)
+            " + ".join(filter(None, (walk, str(e) if e else ""))) or "0" for e in (entry, entry + fragment.entries - 1)
         )
-        index = "" if field.count == 1 else f"[{first}]" if piece.entries == 1 else f"[{first} .. {last}]"
+        index = "" if field.count == 1 else f"[{first}]" if fragment.entries == 1 else f"[{first} .. {last}]"
         return f"{place}: {field.name}{index}"
 
 
@@ -49,7 +49,7 @@ def bit_map(fields: list[Field]) -> list[Run]:
     """Of fields that share a block, or a row's head or tail."""
     runs: list[Run] = []
     for unit in _units(fields):
-        if runs and runs[-1].pieces == unit.pieces:
+        if runs and runs[-1].fragments == unit.fragments:
             run = runs[-1]
             distances = [new - old for new, old in zip(unit.entries, run.entries, strict=True)]
             if run.repeats == 1 or distances == [step * run.repeats for step in run.steps]:
@@ -67,10 +67,14 @@ def _units(fields: list[Field]) -> list[Run]:
             units.append(Run(position // 8, 0, [], [], []))
         unit = units[-1]
         unit.size = (position + (1 if field.type == "trit" else field.bits) + 7) // 8 - unit.first
-        if unit.pieces and unit.pieces[-1].field is field and unit.entries[-1] + unit.pieces[-1].entries == entry:
-            unit.pieces[-1] = _Piece(field, unit.pieces[-1].start, unit.pieces[-1].entries + 1)
+        if (
+            unit.fragments
+            and unit.fragments[-1].field is field
+            and unit.entries[-1] + unit.fragments[-1].entries == entry
+        ):
+            unit.fragments[-1] = _Fragment(field, unit.fragments[-1].start, unit.fragments[-1].entries + 1)
         else:
-            unit.pieces.append(_Piece(field, position - 8 * unit.first, 1))
+            unit.fragments.append(_Fragment(field, position - 8 * unit.first, 1))
             unit.entries.append(entry)
             unit.steps.append(0)
     return units

@@ -209,12 +209,12 @@ class Scope:
 
     def _assembled_entries(self, call: Call) -> int:
         fields = [self.fields.get(a.name) if isinstance(a, Name) else None for a in call.arguments]
-        pieces = [f for f in fields if f and f.place == "block" and f.type[0] == "u" and not f.is_float]
-        if len(pieces) < len(fields):
+        fragments = [f for f in fields if f and f.place == "block" and f.type[0] == "u" and not f.is_float]
+        if len(fragments) < len(fields):
             raise SpecError(f"`{call}` takes the names of unsigned integer fields of a block")
-        bits = sum(field.bits * field.count for field in pieces)
+        bits = sum(field.bits * field.count for field in fragments)
         entries, rest = divmod(bits, FLOAT_BITS[call.function])
-        if rest or any(field.count % entries for field in pieces):
+        if rest or any(field.count % entries for field in fragments):
             raise SpecError(f"`{call}` has {bits} bits, which do not make whole {call.function} numbers")
         return entries
 

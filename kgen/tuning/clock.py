@@ -7,7 +7,7 @@ import threadpoolctl
 
 
 def quiet_blas() -> AbstractContextManager:
-    """For the reference's products: BLAS threads spin long after their work, on cores that are about to be timed."""
+    """For the reference's matmuls: BLAS threads spin long after their work, on cores that are about to be timed."""
     return _thread_pools().limit(limits=1, user_api="blas")
 
 

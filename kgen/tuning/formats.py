@@ -50,7 +50,7 @@ def sampled_rows(shape: Sequence[int]) -> np.ndarray:
 
 
 def try_format(fmt: Format, sample: np.ndarray, shape: MatrixShape, target: str | None) -> Trial:
-    """`sample` has some rows of a matrix of `shape`. Its product is timed on `target`, if there is one."""
+    """`sample` has some rows of a matrix of `shape`. Its matmul is timed on `target`, if there is one."""
     blocks = quantize(fmt, sample)
     exact = sample.astype(np.float64)
     lost = np.abs(dequantize(fmt, blocks) - exact)

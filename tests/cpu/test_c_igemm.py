@@ -9,7 +9,7 @@ import numpy as np
 import op_pitfalls
 import pytest
 from cpu_targets import EVERY_ISA
-from op_cases import CASES, PT, Case, check, nest, sizes
+from op_cases import CASES, PT, Case, check, op_of, sizes
 
 from kgen.emitters.c.igemm import every_source
 from kgen.emitters.c.igemm_method import SLIDES
@@ -42,8 +42,8 @@ CONVOLUTIONS = [
     load_op("conv2d_w8a8"),
     load_op("conv2d_w8a8_nchw"),
     load_op("conv_transpose2d_w8a8"),
-    nest("convolution", f"i32 {Y}", x=f"i8 {X} {PT}", w=f"u8 {W} grid: {{per: O}}"),
-    nest("convolution", f"f32 {Y}", x=f"f32 {X}", w=f"f32 {W}"),
+    op_of("convolution", f"i32 {Y}", x=f"i8 {X} {PT}", w=f"u8 {W} grid: {{per: O}}"),
+    op_of("convolution", f"f32 {Y}", x=f"f32 {X}", w=f"f32 {W}"),
 ]
 
 
@@ -129,7 +129,7 @@ def test_every_sliding_window(slide):
 @pytest.mark.parametrize("groups", [1, 70])
 def test_channels_first_with_a_residual(groups, target):
     x, y = f"u8 [B, C, H, W] {PT}", f"u8 [B, O, H, W] {PT}"
-    op = nest("convolution", y, "acc + r", x=x, w=f"i8 {W} {PT}", r="f32 [B, O, H, W]")
+    op = op_of("convolution", y, "acc + r", x=x, w=f"i8 {W} {PT}", r="f32 [B, O, H, W]")
     check(
         Case("transposed", op, sizes(B=1, H=5, W=19, C=70, O=70, KH=3, KW=3), {"padding": 1, "groups": groups}), target
     )
@@ -162,9 +162,9 @@ def test_nan_becomes_the_code_of_zero(target):
     """Whether arithmetic makes it, or it comes in with bits of its own."""
     operands = {"x": f"u8 [M, K] {PT}", "w": f"i8 [N, K] {PT}"}
     given = {"x": [[0], [1], [0], [1]], "w": [[-1]] * 20, "y_zero_point": 7}
-    op = nest("contraction", f"u8 [M, N] {PT}", **operands)
+    op = op_of("contraction", f"u8 [M, N] {PT}", **operands)
     op_pitfalls.expect(target, op, [[7] * 20, [0] * 20] * 2, x_scale=1e30, w_scale=1e30, **given)
-    op = nest("contraction", f"u8 [M, N] {PT}", "acc + r", **operands, r="f32 [M, N]")
+    op = op_of("contraction", f"u8 [M, N] {PT}", "acc + r", **operands, r="f32 [M, N]")
     op_pitfalls.expect(target, op, [[7] * 20] * 4, r=np.full((4, 20), 0x7FC00055, np.uint32).view("f4"), **given)
 
 

@@ -8,7 +8,7 @@ import cpu_targets
 import numpy as np
 import pytest
 from cpu_targets import EVERY_ISA, RUNNABLE
-from op_cases import CASES, PT, Case, check, nest, sizes
+from op_cases import CASES, PT, Case, check, op_of, sizes
 from op_pitfalls import PITFALLS, a_remainder_is_exact, every_shorter_quantize_rounds_as_numpy
 
 from kgen.emitters.c.planner_records import Processor
@@ -85,11 +85,11 @@ def test_tiles_and_threads(target):
         Case("sliver", ADD, sizes((2 * 16384 + 3,))),
         Case("parts", DYNAMIC, sizes((131, 1009))),
         Case("image", OURS["map-transpose-u8"].op, sizes(A=1, B=3, C=1000)),
-        Case("planes", nest("map", f"u8 [N, C] {PT}", x="f32 [C, N]"), sizes(C=3, N=9001)),
-        Case("sum", nest("reduce", "f32 [M]", "sum(x)", "N", x="f32 [N, M]"), sizes(M=70, N=1000)),
+        Case("planes", op_of("map", f"u8 [N, C] {PT}", x="f32 [C, N]"), sizes(C=3, N=9001)),
+        Case("sum", op_of("reduce", "f32 [M]", "sum(x)", "N", x="f32 [N, M]"), sizes(M=70, N=1000)),
         Case(
             "inner",
-            nest("reduce", "f32 [A, M]", "mean(x * w)", "N", x="f32 [A, N, M]", w="f32 [A]"),
+            op_of("reduce", "f32 [A, M]", "mean(x * w)", "N", x="f32 [A, N, M]", w="f32 [A]"),
             sizes(A=2, M=300, N=131),
         ),
         Case("channels", load_op("max_pool2d_u8"), sizes(B=1, H=5, W=99, C=260), {"window": 3, "padding": 1}),
@@ -102,7 +102,7 @@ def test_rounding_in_whole_gangs(target):
     odd = [np.nan, np.inf, -np.inf, 2.0**31, -(2.0**31), 40000, -40000, 32767.5]
     x = {"x": np.array([*odd, *np.arange(-600, 600) / 2], np.float32)}
     for dtype, zero_point in (("u8", 0), ("u8", 255), ("i8", -128), ("i8", 3)):
-        op, grid = nest("map", f"{dtype} [N] {PT}", x="f32 [N]"), {"y_scale": 1, "y_zero_point": zero_point}
+        op, grid = op_of("map", f"{dtype} [N] {PT}", x="f32 [N]"), {"y_scale": 1, "y_zero_point": zero_point}
         got, right = (dispatch(prepare(op, grid, target=where), x) for where in (target, "reference"))
         np.testing.assert_array_equal(got, right)
 
@@ -124,7 +124,7 @@ def test_offsets_pass_32_bits():
     apart = (1 << 32) + 64
     rows = np.lib.stride_tricks.as_strided(np.zeros(apart + 70, np.uint8), (2, 70), (apart, 1))  # pages stay untouched
     rows[1] = 7
-    assert dispatch(nest("map", "u8 [M, N]", x="u8 [M, N]"), {"x": rows}, target="c").sum(axis=1).tolist() == [0, 490]
+    assert dispatch(op_of("map", "u8 [M, N]", x="u8 [M, N]"), {"x": rows}, target="c").sum(axis=1).tolist() == [0, 490]
 
 
 @pytest.mark.parametrize("command", ["cc -std=c99 -x c", "c++ -x c++"])

@@ -7,7 +7,7 @@ import ml_dtypes
 import numpy as np
 import pytest
 from gpu_bench import on
-from op_cases import nest
+from op_cases import op_of
 from op_specs import matmul
 
 import kgen
@@ -54,7 +54,7 @@ def test_f32_by_a_format_with_no_negative_product(outlier):
 @pytest.mark.parametrize("outlier", [on("sm_90a", 1), on("sm_80", 2**12)])
 def test_a_long_sum_of_f16_with_no_negative_product(outlier):
     rng, k = np.random.default_rng(0), 4608
-    op = nest("contraction", "f32 [M, N]", x="f16 [M, K]", w="f16 [N, K]")
+    op = op_of("contraction", "f32 [M, N]", x="f16 [M, K]", w="f16 [N, K]")
     x, w = rng.uniform(0.5, 1, (2, 16, k)).astype(np.float16)
     x[:, 0], w[:, 0] = outlier, outlier
     found = errors(op, {"w": w}, {"x": x}, x.astype(np.float64) @ w.astype(np.float64).T)

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 from graph.graph_kit import Net
 from header_programs import NVCC, HeaderProgram, for_cuda
-from op_cases import nest
+from op_cases import op_of
 
 import kgen
 from kgen.errors import TargetError, TensorError
@@ -19,7 +19,7 @@ TABLE = np.arange(15, dtype=np.float32).reshape(5, 3)
 
 def gather(indices="[M]"):
     return prepare(
-        nest("map", "f32 [M, N]", x="f32 [V, N]", i=f"i64 {indices} indexes: V"), {"x": TABLE}, target="cuda"
+        op_of("map", "f32 [M, N]", x="f32 [V, N]", i=f"i64 {indices} indexes: V"), {"x": TABLE}, target="cuda"
     )
 
 

@@ -9,7 +9,7 @@ import ml_dtypes
 import numpy as np
 import pytest
 from gpu_bench import on
-from op_cases import CASES, PT, Case, check, nest, sizes
+from op_cases import CASES, PT, Case, check, op_of, sizes
 from op_pitfalls import PITFALLS
 from test_cuda_machine_code import check_machine_code
 
@@ -42,7 +42,7 @@ def image(side, c, o, taps=3, b=2):
 
 
 def convolution(x, w, y, x_grid="", w_grid=""):
-    return nest("convolution", f"{y} {NHWC[2]}", x=f"{x} {NHWC[0]} {x_grid}", w=f"{w} {NHWC[1]} {w_grid}")
+    return op_of("convolution", f"{y} {NHWC[2]}", x=f"{x} {NHWC[0]} {x_grid}", w=f"{w} {NHWC[1]} {w_grid}")
 
 
 def under_every_schedule(model, case, choices, **how):
@@ -130,7 +130,7 @@ def test_windows_on_wgmma(op, shape, attributes, model):
 @pytest.mark.parametrize("order", ["[B, H, {}, K]", "[B, {}, H, K]"])
 def test_batches_on_wgmma(order, model):
     """Heads within rows make neither operand one matrix."""
-    op = nest("contraction", "f32 [B, H, M, N]", x=f"f16 {order.format('M')}", w=f"f16 {order.format('N')}")
+    op = op_of("contraction", "f32 [B, H, M, N]", x=f"f16 {order.format('M')}", w=f"f16 {order.format('N')}")
     case = Case("heads", op, sizes(B=2, H=3, M=70, N=37, K=264))
     under_every_schedule(model, case, [on_wgmma()], constants=False)
 
@@ -155,7 +155,7 @@ def test_float_convolutions_on_other_architectures(dtype):
 
 @pytest.mark.parametrize("name", ["layer_norm_u8", "rms_norm_i8_dynamic", "quantize_u8_dynamic", "strided"])
 def test_every_scope_sums_in_the_same_order(name, model):
-    op = load_op(name) if name != "strided" else nest("reduce", "f32 [N, C]", "softmax(x)", "N", x="f32 [N, C]")
+    op = load_op(name) if name != "strided" else op_of("reduce", "f32 [N, C]", "softmax(x)", "N", x="f32 [N, C]")
     scopes = [Choice(scope) for scope in ("lanes", "warps", "block")]
     for n in (131, 20001):
         under_every_schedule(model, Case(name, op, sizes((1, n) if name[0] == "q" else (3,), N=n, C=3)), scopes)
@@ -169,14 +169,14 @@ def test_a_row_that_stays_in_registers(scope, turns, n, model):
 
 @pytest.mark.parametrize("fusion", [None, "argmax(x)"])
 def test_blocks_share_a_long_row(fusion, model):
-    op = nest("reduce", "i64 [M]", fusion, "N", x="f32 [M, N]") if fusion else load_op("quantize_u8_dynamic")
+    op = op_of("reduce", "i64 [M]", fusion, "N", x="f32 [M, N]") if fusion else load_op("quantize_u8_dynamic")
     under_every_schedule(model, Case("long", op, sizes((2, 20001), M=2, N=40001)), [Choice("blocks")])
 
 
 @pytest.mark.parametrize("channels", [24, 13])
 def test_depthwise_pixels(channels):
     grids = (f"u8 {NHWC[0]} {PT}", f"i8 {NHWC[1]} grid: {{per: O}}", f"u8 {NHWC[2]} {PT}")
-    op = nest("convolution", grids[2], "relu(acc + r)", x=grids[0], w=grids[1], r=grids[2])
+    op = op_of("convolution", grids[2], "relu(acc + r)", x=grids[0], w=grids[1], r=grids[2])
     attributes = {"groups": channels, "padding": 1, "stride": (1, 2)}
     check(Case("pixels", op, image(9, channels, channels), attributes), "cuda", every_choice=True)
 
@@ -207,26 +207,26 @@ def test_the_probe_runs_the_kernels_that_the_call_will(case):
 
 
 def test_a_pool_of_codes_takes_either_extreme():
-    op = nest("pool", "f32 [B, H, W, C]", "amin(x)", ["H", "W"], x=f"i8 [B, H, W, C] {PT}")
+    op = op_of("pool", "f32 [B, H, W, C]", "amin(x)", ["H", "W"], x=f"i8 [B, H, W, C] {PT}")
     check(Case("least", op, image(7, 32, 0), {"window": 2, "padding": 1, "dilation": 3}), "cuda", extreme=True)
 
 
 @pytest.mark.parametrize("name", [on("sm_80", "e4m3"), on("sm_80", "e5m2"), on("sm_90a", "e5m2fnuz")])
 def test_fp8_by_hand_on_every_code_and_every_tie(name):
-    widen, narrow = nest("map", "f32 [N]", x=f"{name} [N]"), f"{name} [N] grid: {{saturate: false}}"
+    widen, narrow = op_of("map", "f32 [N]", x=f"{name} [N]"), f"{name} [N] grid: {{saturate: false}}"
     codes = np.arange(256, dtype=np.uint8).view(widen.x.dtype.numpy)
     values = dispatch(widen, {"x": codes}, target="cuda")
     np.testing.assert_array_equal(values, codes.astype(np.float32))
     finite = np.unique(values[np.isfinite(values)])
     ties = np.concatenate([(finite[1:] + finite[:-1]) / 2, [finite[-1] * 1.5 - finite[-2] / 2]])
     x = np.concatenate([values, ties, np.nextafter(ties, np.float32(np.inf)), np.nextafter(ties, np.float32(0))])
-    y = dispatch(nest("map", narrow, x="f32 [N]"), {"x": x, "y_scale": 1}, target="cuda")
+    y = dispatch(op_of("map", narrow, x="f32 [N]"), {"x": x, "y_scale": 1}, target="cuda")
     np.testing.assert_array_equal(y.astype(np.float32), x.astype(codes.dtype).astype(np.float32))
 
 
 @pytest.mark.parametrize("dtype", [on("sm_80", "e4m3")])
 def test_an_elementwise_op_converts_fp8_with_no_instruction_for_it(dtype):
-    op = nest("elementwise", f"{dtype} [M, N] {PT}", x="f32 [M, N]")
+    op = op_of("elementwise", f"{dtype} [M, N] {PT}", x="f32 [M, N]")
     x = np.array([[1.0625, 1.1875, 500, -np.inf, 2**-9]], np.float32)
     y = dispatch(op, {"x": x, "y_scale": 1}, target="cuda")
     assert y.dtype == ml_dtypes.float8_e4m3fn
@@ -234,7 +234,7 @@ def test_an_elementwise_op_converts_fp8_with_no_instruction_for_it(dtype):
 
 
 def test_an_operand_may_come_by_value():
-    op = nest("contraction", "f32 [N]", x="f32 []", w="f32 [N]")
+    op = op_of("contraction", "f32 [N]", x="f32 []", w="f32 [N]")
     assert dispatch(op, {"x": np.float32(3), "w": np.arange(3, dtype="f4")}, target="cuda").tolist() == [0, 3, 6]
 
 
@@ -245,7 +245,7 @@ def test_a_map_too_long_for_one_launch_is_cut(monkeypatch):
 
 @pytest.mark.model_only
 def test_launches_count_in_32_bits():
-    op, length = nest("map", "u8 [...]", x="i8 [...]"), 5 * (2**30 + 7)
+    op, length = op_of("map", "u8 [...]", x="i8 [...]"), 5 * (2**30 + 7)
     [problem] = bind(op, {"x": Strided.dense([5, length // 5])}, read_attributes(op, {}))
     call = StridedCall(op, problem, usual_machine("sm_80"))
     launches = strided_steps(call, strided_candidates(call)[0]).steps
@@ -293,7 +293,7 @@ def test_a_large_batch_needs_no_workspace():
 
 
 def test_the_probe_stops_a_kernel_that_is_wrong(monkeypatch):
-    op = nest("map", "f32 [N]", "x * 17 + 4", x="f32 [N]")
+    op = op_of("map", "f32 [N]", "x * 17 + 4", x="f32 [N]")
     monkeypatch.setattr(probe, "_verdicts", {})
     monkeypatch.setattr("kgen.runtime.cuda.plan.CudaPlan.run", lambda *arguments: None)
     with pytest.warns(KgenWarning, match="fails a check"), pytest.raises(TargetError, match="cannot run"):
@@ -301,7 +301,7 @@ def test_the_probe_stops_a_kernel_that_is_wrong(monkeypatch):
 
 
 def test_a_wide_sum_of_tensors_on_the_gpu_is_exact_or_refused():
-    op, w = nest("contraction", "i64 [M, N]", x="i32 [M, K]", w="i32 [N, K]"), np.full((1, 4), 2**31 - 1, np.int32)
+    op, w = op_of("contraction", "i64 [M, N]", x="i32 [M, K]", w="i32 [N, K]"), np.full((1, 4), 2**31 - 1, np.int32)
     assert to_host(dispatch(op, {"x": to_device(w // 2), "w": to_device(w)})).item() == 4 * (2**30 - 1) * (2**31 - 1)
     with pytest.raises(TensorError, match="64-bit accumulator"):
         dispatch(op, {"x": to_device(w), "w": to_device(w)})

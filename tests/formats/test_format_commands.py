@@ -69,7 +69,7 @@ def test_the_bit_map_places_every_entry_once(seed, tmp_path):
             8 * (run.first + i * run.size) + start + j * (field.type == "trit" or field.bits),
         )
         for run in bit_map(fields)
-        for (field, start, count), entry, step in zip(run.pieces, run.entries, run.steps, strict=True)
+        for (field, start, count), entry, step in zip(run.fragments, run.entries, run.steps, strict=True)
         for i, j in np.ndindex(run.repeats, count)
     ]
     assert sorted(placed) == sorted((f.name, i, place) for f in fields for i, place in enumerate(f.positions))

@@ -1,4 +1,4 @@
-"""Nests with their shapes, for any target: `for case in CASES: check(case, target)`."""
+"""Ops with their shapes, for any target: `for case in CASES: check(case, target)`."""
 
 import random
 from dataclasses import dataclass, field
@@ -20,7 +20,7 @@ from kgen.tuning.workbench import constant_names
 ROUNDINGS = ("half_even", "half_away", "half_toward_zero", "floor", "ceil", "away", "toward_zero")
 
 
-def nest(kind, y, fusion=None, over=None, transposed=False, arithmetic=None, **inputs):
+def op_of(kind, y, fusion=None, over=None, transposed=False, arithmetic=None, **inputs):
     """A tensor is its dtype, its axes and any further keys: "u8 [M, K] grid: per_tensor"."""
 
     def tensor(text):
@@ -48,8 +48,8 @@ def scattered(array, rng):
     """The same values in a view with shuffled axes, gaps and reversals, of an array that is otherwise poison."""
     order = rng.permutation(array.ndim)
     steps = rng.choice([1, 1, 2, -1], array.ndim)
-    room = poisoned(tuple(array.shape[axis] * abs(steps[axis]) + 1 for axis in order), array.dtype)
-    view = room.transpose(np.argsort(order))[(*(slice(None, None, step) for step in steps), ...)]
+    backing = poisoned(tuple(array.shape[axis] * abs(steps[axis]) + 1 for axis in order), array.dtype)
+    view = backing.transpose(np.argsort(order))[(*(slice(None, None, step) for step in steps), ...)]
     view = view[(*(slice(size) for size in array.shape), ...)]
     view[...] = array
     return view
@@ -101,13 +101,15 @@ PT = "grid: per_tensor"
 
 
 def _contractions():
-    def product(x, w, y, fusion=None, **rest):
-        return nest("contraction", y, fusion, x=x, w=w, **rest)
+    def contraction(x, w, y, fusion=None, **rest):
+        return op_of("contraction", y, fusion, x=x, w=w, **rest)
 
     ragged, bias = sizes((2,), M=7, N=35, K=67), "i32 [N] grid: accumulator"
     for a in ("u8", "i8"):
         for b in ("u8", "i8"):
-            op = product(f"{a} [..., M, K] grid: {{per: [..., M]}}", f"{b} [N, K] grid: {{per: N}}", "i32 [..., M, N]")
+            op = contraction(
+                f"{a} [..., M, K] grid: {{per: [..., M]}}", f"{b} [N, K] grid: {{per: N}}", "i32 [..., M, N]"
+            )
             yield f"{a}-{b}-zero-points", op, ragged
     for name in ("matmul_u8", "matmul_f32"):
         yield name, load_op(name), sizes(x=(2, 1), w=(3,), M=17, N=33, K=21)
@@ -116,21 +118,27 @@ def _contractions():
         yield f"{name}-no-rows", load_op(name), sizes((2,), M=0, N=3, K=4)
     yield "fixed-double", load_op("linear_w8a8_fixed"), sizes((3, 5), N=19, K=50)
     y = "u8 [M, N] grid: {per: N, rounding: fixed_single}"
-    yield "fixed-single", product(f"u8 [M, K] {PT}", "i8 [N, K]", y, "relu(acc + bias)", bias=bias), ragged
-    op = product(f"i8 [J, B, M, K] {PT}", "i8 [K, N, B, J] grid: {per: [N, B]}", f"i8 [B, M, N] {PT}")
+    yield "fixed-single", contraction(f"u8 [M, K] {PT}", "i8 [N, K]", y, "relu(acc + bias)", bias=bias), ragged
+    op = contraction(f"i8 [J, B, M, K] {PT}", "i8 [K, N, B, J] grid: {per: [N, B]}", f"i8 [B, M, N] {PT}")
     yield "two-summed-axes", op, sizes(B=3, M=5, N=18, K=9, J=4)
-    op = product("f32 [A, M, K]", "f32 [K, C, N]", "f32 [A, M, C, N]", "gelu(acc + b) + r", b="f32 [C]", r="f16 [M, N]")
+    op = contraction(
+        "f32 [A, M, K]", "f32 [K, C, N]", "f32 [A, M, C, N]", "gelu(acc + b) + r", b="f32 [C]", r="f16 [M, N]"
+    )
     yield "several-free-axes", op, sizes(A=2, M=5, C=3, N=17, K=33)
-    yield "vector", product("f32 [K]", "f32 [K]", "f32 []"), sizes(K=300)
-    yield "transposed-output", product("bf16 [K, M]", "bf16 [K, N]", "bf16 [N, M]"), ragged
-    yield "hybrid", product("f32 [..., K]", "u8 [K, N] grid: {per: N, bits: 4}", "f32 [..., N]"), ragged
-    yield "16-bit", product(f"i16 [M, K] {PT}", f"i8 [N, K] {PT}", f"i16 [M, N] {PT}", "acc + bias", bias=bias), ragged
+    yield "vector", contraction("f32 [K]", "f32 [K]", "f32 []"), sizes(K=300)
+    yield "transposed-output", contraction("bf16 [K, M]", "bf16 [K, N]", "bf16 [N, M]"), ragged
+    yield "hybrid", contraction("f32 [..., K]", "u8 [K, N] grid: {per: N, bits: 4}", "f32 [..., N]"), ragged
+    yield (
+        "16-bit",
+        contraction(f"i16 [M, K] {PT}", f"i8 [N, K] {PT}", f"i16 [M, N] {PT}", "acc + bias", bias=bias),
+        ragged,
+    )
     for fp8 in ("e4m3", "e5m2", "e4m3fnuz"):
-        yield fp8, product(f"{fp8} [M, K] {PT}", f"{fp8} [N, K] grid: {{per: N}}", f"{fp8} [M, N] {PT}"), ragged
+        yield fp8, contraction(f"{fp8} [M, K] {PT}", f"{fp8} [N, K] grid: {{per: N}}", f"{fp8} [M, N] {PT}"), ragged
     stacked, own = (f"i8 [..., M, K] {PT}", f"i8 [..., K, N] {PT}"), f"i8 [N] {PT}"
     y = "f32 [..., M, N] grid: {snap: true, range: [-100, 100]}"
-    yield "own-bias-dequantized", product(*stacked, y, "acc + c", c=own), ragged
-    yield "comparison", product(*stacked, "bool [..., M, N]", "acc >= c", c=own), ragged
+    yield "own-bias-dequantized", contraction(*stacked, y, "acc + c", c=own), ragged
+    yield "comparison", contraction(*stacked, "bool [..., M, N]", "acc >= c", c=own), ragged
 
 
 def _convolutions():
@@ -164,11 +172,11 @@ def _convolutions():
             "float": (f"f32 {x}", f"f32 {w}", f"f32 {y}"),
         }
         for name, (a, b, result) in kinds.items():
-            op = nest("convolution", result, x=a, w=b)
+            op = op_of("convolution", result, x=a, w=b)
             yield f"{name}-groups-{groups}", op, image(6, 12, 12, 3), {"padding": 1, "groups": groups}
-    op = nest("convolution", f"u8 {y} {PT}", "relu(acc + r)", x=f"u8 {x} {PT}", w=f"i8 {w} {PT}", r=f"u8 {y} {PT}")
+    op = op_of("convolution", f"u8 {y} {PT}", "relu(acc + r)", x=f"u8 {x} {PT}", w=f"i8 {w} {PT}", r=f"u8 {y} {PT}")
     yield "residual", op, image(7, 16, 20, 3), {"padding": 1}
-    op = nest("convolution", "f32 [B, O, D, H, W]", x="f32 [B, C, D, H, W]", w="f32 [O, C, KD, KH, KW]")
+    op = op_of("convolution", "f32 [B, O, D, H, W]", x="f32 [B, C, D, H, W]", w="f32 [O, C, KD, KH, KW]")
     yield "3d", op, image(5, 3, 5, 2), {"padding": 1, "stride": (1, 2, 2)}
     rng = random.Random(0)
     for number in range(12):
@@ -181,7 +189,7 @@ def _convolutions():
 
 def _maps():
     def unary(x, y, fusion=None, **rest):
-        return nest("map", y, fusion, x=x, **rest)
+        return op_of("map", y, fusion, x=x, **rest)
 
     grid = sizes(A=3, B=37, C=5)
     yield "add", load_op("broadcast_add_u8"), sizes((5, 131))
@@ -214,7 +222,7 @@ def _maps():
 
 def _reduces():
     def reduce(x, y, fusion, over="N", **rest):
-        return nest("reduce", y, fusion, over, x=x, **rest)
+        return op_of("reduce", y, fusion, over, x=x, **rest)
 
     for name in ("softmax_u8", "layer_norm_u8", "rms_norm_i8_dynamic", "quantize_u8_dynamic"):
         for n in (1, 45, 128, 389):
@@ -235,9 +243,9 @@ def _pools():
         yield name, load_op(name), shape, {"window": 3, "stride": 2, "padding": 1}
         uneven = {"window": (2, 3), "stride": (2, 3), "padding": ((1, 0), (0, 1)), "dilation": (2, 1)}
         yield f"{name}-ceil", load_op(name), shape, uneven | {"ceil_mode": True, "count_padding": True}
-    op = nest("pool", "u8 [B, H, W, C]", "amax(x)", ["H", "W"], x="u8 [B, H, W, C]")
+    op = op_of("pool", "u8 [B, H, W, C]", "amax(x)", ["H", "W"], x="u8 [B, H, W, C]")
     yield "codes", op, shape, {"window": 2, "stride": 2}
-    op = nest("pool", "f32 [B, C, D, H, W]", "relu(mean(x))", ["D", "H", "W"], x="f32 [B, C, D, H, W]")
+    op = op_of("pool", "f32 [B, C, D, H, W]", "relu(mean(x))", ["D", "H", "W"], x="f32 [B, C, D, H, W]")
     yield "3d", op, shape, {"window": 2, "padding": "same"}
 
 

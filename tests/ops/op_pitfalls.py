@@ -3,7 +3,7 @@
 import itertools
 
 import numpy as np
-from op_cases import PT, nest
+from op_cases import PT, op_of
 
 from kgen.ir.rounding import fixed_point
 from kgen.ops.library import load_op
@@ -33,9 +33,9 @@ def expect(target, op, expected, attributes=None, **given):
 
 def dots(target, x_type, w_type, x, w, total, **grids):
     """As a contraction, a convolution over channels, and a depthwise one over taps."""
-    op = nest("contraction", "i32 [M, N]", x=f"{x_type} [M, K] {PT}", w=f"{w_type} [N, K] {PT}")
+    op = op_of("contraction", "i32 [M, N]", x=f"{x_type} [M, K] {PT}", w=f"{w_type} [N, K] {PT}")
     expect(target, op, [[total] * COPIES], x=[x], w=[w] * COPIES, **grids)
-    op = nest("convolution", "i32 [B, W, O]", x=f"{x_type} [B, W, C] {PT}", w=f"{w_type} [O, KW, C] {PT}")
+    op = op_of("convolution", "i32 [B, W, O]", x=f"{x_type} [B, W, C] {PT}", w=f"{w_type} [O, KW, C] {PT}")
     expect(target, op, [[[total] * COPIES]], x=[[x]], w=[[w]] * COPIES, **grids)
     if len(x) < 2000:
         apart = {"x": np.tile(np.reshape(x, (1, -1, 1)), COPIES), "w": [np.reshape(w, (-1, 1))] * COPIES}
@@ -43,7 +43,7 @@ def dots(target, x_type, w_type, x, w, total, **grids):
 
 
 def maps(target, y, values, expected, x="f32 [N]", fusion=None, **grids):
-    expect(target, nest("map", y, fusion, x=x), list(expected) * COPIES, x=list(values) * COPIES, **grids)
+    expect(target, op_of("map", y, fusion, x=x), list(expected) * COPIES, x=list(values) * COPIES, **grids)
 
 
 @pitfall
@@ -98,7 +98,7 @@ def relu_is_not_dropped(target):
 
 @pitfall
 def wide_integers_stay_exact(target):
-    op = nest("map", "bool [N]", "x == z", arithmetic="integer", x="i64 [N]", z="i64 []")
+    op = op_of("map", "bool [N]", "x == z", arithmetic="integer", x="i64 [N]", z="i64 []")
     expect(target, op, [0, 1] * COPIES, x=[2**60, 2**60 + 1] * COPIES, z=2**60 + 1)
 
 
@@ -118,20 +118,20 @@ def the_spare_pad_has_its_side(target):
 @pitfall
 def a_grid_runs_along_its_own_axis(target):
     ones = np.ones((2, 2))
-    op = nest("contraction", "i32 [M, N]", x="u8 [M, K] grid: {per: M}", w="i8 [K, N]")
+    op = op_of("contraction", "i32 [M, N]", x="u8 [M, K] grid: {per: M}", w="i8 [K, N]")
     expect(target, op, [[4, 4], [2, 2]], x=ones * 3, w=ones, x_zero_point=[1, 2])
-    expect(target, nest("map", "f32 [K, N]", x="i8 [K, N] grid: {per: K}"), [[1, 1], [2, 2]], x=ones, x_scale=[1, 2])
+    expect(target, op_of("map", "f32 [K, N]", x="i8 [K, N] grid: {per: K}"), [[1, 1], [2, 2]], x=ones, x_scale=[1, 2])
 
 
 @pitfall
 def a_bias_keeps_its_own_scale(target):
-    op = nest("contraction", "f32 [M, N]", "acc + c", x=f"i8 [M, K] {PT}", w=f"i8 [N, K] {PT}", c=f"i32 [N] {PT}")
+    op = op_of("contraction", "f32 [M, N]", "acc + c", x=f"i8 [M, K] {PT}", w=f"i8 [N, K] {PT}", c=f"i32 [N] {PT}")
     expect(target, op, [[101]], x=[[2]], w=[[2]], c=[100], x_scale=0.5, w_scale=0.5)
 
 
 @pitfall
 def a_bias_never_wraps(target):
-    op = nest("contraction", "i32 [M, N]", "acc + b", x="i8 [M, K]", w="i8 [N, K]", b="i32 [N] grid: accumulator")
+    op = op_of("contraction", "i32 [M, N]", "acc + b", x="i8 [M, K]", w="i8 [N, K]", b="i32 [N] grid: accumulator")
     expect(target, op, [[2**31 - 1]], x=[[100]], w=[[100]], b=[2**31 - 2])
 
 
@@ -151,13 +151,13 @@ def zeros_get_a_finite_scale(target):
 @pitfall
 def empty_tensors(target):
     expect(target, "matmul_u8", np.ones((0, 3)), x=np.ones((0, 4)), w=np.ones((4, 3)))
-    op = nest("contraction", f"u8 [M, N] {PT}", "acc + b", x=f"u8 [M, K] {PT}", w=f"i8 [K, N] {PT}", b="f32 [N]")
+    op = op_of("contraction", f"u8 [M, N] {PT}", "acc + b", x=f"u8 [M, K] {PT}", w=f"i8 [K, N] {PT}", b="f32 [N]")
     expect(target, op, [[8, 9, 10]] * 2, x=np.ones((2, 0)), w=np.ones((0, 3)), b=[1, 2, 3], y_zero_point=7)
 
 
 @pitfall
 def hybrid_leaves_activations_as_they_are(target):
-    op = nest("contraction", "f32 [M, N]", x="f32 [M, K]", w="i8 [N, K] grid: {bits: 4}")
+    op = op_of("contraction", "f32 [M, N]", x="f32 [M, K]", w="i8 [N, K] grid: {bits: 4}")
     expect(target, op, [[1]], x=[[1000, 1]], w=[[0, 1]])
 
 
@@ -169,8 +169,8 @@ def every_shorter_quantize_rounds_as_numpy(target):
     r[0] = np.uint32(0x7FC00055).view("f4")
     given = {"x": np.zeros((7, 1)), "w": np.zeros((len(r), 1)), "r": r, "y_scale": 3}
     operands = {"x": f"u8 [M, K] {PT}", "w": f"i8 [N, K] {PT}", "r": "f32 [N]"}
-    ops = [nest(kind, f"i8 [M, N] {PT}", "acc + r", **operands) for kind in ("contraction", "matmul")]
-    for op, zero in itertools.product((nest("map", f"i8 [N] {PT}", r="f32 [N]"), *ops), (-128, 3, 127)):
+    ops = [op_of(kind, f"i8 [M, N] {PT}", "acc + r", **operands) for kind in ("contraction", "matmul")]
+    for op, zero in itertools.product((op_of("map", f"i8 [N] {PT}", r="f32 [N]"), *ops), (-128, 3, 127)):
         codes = np.clip(np.rint(np.where(np.isnan(r), 0, r) / np.float32(3)) + zero, -128, 127)
         expect(target, op, [codes] * 7 if op.is_gemm else codes, **given, y_zero_point=zero)
 
@@ -181,4 +181,4 @@ def a_remainder_is_exact(target):
     edges = np.float32([0, 1e-45, -3, 7.25, 8388609, 3.4e38, INF, NAN])
     a, b = np.r_[a, edges.repeat(len(edges))], np.r_[b, np.tile(edges, len(edges))]
     with np.errstate(invalid="ignore"):
-        expect(target, nest("map", "f32 [N]", "rem(a, b)", a="f32 [N]", b="f32 [N]"), np.fmod(a, b), a=a, b=b)
+        expect(target, op_of("map", "f32 [N]", "rem(a, b)", a="f32 [N]", b="f32 [N]"), np.fmod(a, b), a=a, b=b)

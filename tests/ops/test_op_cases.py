@@ -14,7 +14,7 @@ def test_packing_and_strides_change_nothing(case):
     check(case, "reference", constants=False, strided=True, extreme=True)
 
 
-def test_every_nest_reads_back_from_its_text():
+def test_every_op_reads_back_from_its_text():
     for op in {case.op for case in CASES}:
         assert op_from(op_text(op)) == op
 

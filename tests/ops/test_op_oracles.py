@@ -4,7 +4,7 @@ import math
 
 import numpy as np
 import pytest
-from op_cases import PT, nest
+from op_cases import PT, op_of
 
 from kgen.runtime import dispatch, prepare
 
@@ -56,7 +56,7 @@ def test_convolution(seed):
 
     weights = f"i8 {layout(*('CO' if transposed else 'OC'), 'K')} {PT}"
     tensors = {"x": f"u8 {layout('B', 'C')} {PT}", "w": weights}
-    op = nest("convolution", f"i32 {layout('B', 'O')}", transposed=transposed, arithmetic="integer", **tensors)
+    op = op_of("convolution", f"i32 {layout('B', 'O')}", transposed=transposed, arithmetic="integer", **tensors)
     constants = {"w": laid(w), "x_zero_point": 77, "w_zero_point": -3}
     layer = prepare(op, constants, target="reference", **attributes)
     for y in (run(op, attributes, x=laid(x), **constants), dispatch(layer, {"x": laid(x)})):
@@ -68,7 +68,7 @@ def test_input_dilation_and_reversal():
     x, w = rng.integers(0, 9, (1, 1, 5)).astype("f4"), rng.integers(0, 9, (1, 1, 3)).astype("f4")
     spread = np.zeros(13)
     spread[::3] = x
-    op = nest("convolution", "f32 [B, O, W]", x="f32 [B, C, W]", w="f32 [O, C, K]")
+    op = op_of("convolution", "f32 [B, O, W]", x="f32 [B, C, W]", w="f32 [O, C, K]")
     y = run(op, {"input_dilation": 3, "reverse": True}, x=x, w=w)
     np.testing.assert_array_equal(y[0, 0], np.convolve(spread, w[0, 0], "valid"))
 
@@ -97,7 +97,7 @@ def test_contraction(seed):
     a, b = rng.integers(0, 256, [size[i] for i in x], np.uint8), rng.integers(-128, 128, [size[i] for i in w], np.int8)
     per = [axis for axis in w if axis not in summed]
     zero = rng.integers(-9, 9, [size[i] for i in per], np.int8)
-    op = nest("contraction", f"i32 {y}", arithmetic="integer", x=f"u8 {x} {PT}", w=f"i8 {w} grid: {{per: {per}}}")
+    op = op_of("contraction", f"i32 {y}", arithmetic="integer", x=f"u8 {x} {PT}", w=f"i8 {w} grid: {{per: {per}}}")
     centred = real(b) - real(zero.reshape([size[i] if i in per else 1 for i in w]))
     expected = torch.einsum(f"{''.join(x)},{''.join(w)}->{''.join(y)}", real(a) - 9, centred).numpy()
     constants = {"w": b, "w_zero_point": zero, "x_zero_point": 9}
@@ -119,7 +119,7 @@ def test_pool(seed):
     shared = {"stride": stride, "padding": rng.integers(0, 2, 2).tolist(), "ceil_mode": bool(seed % 2)}
 
     def pooled(fusion, **more):
-        op = nest("pool", "f32 [B, C, H, W]", fusion, ["H", "W"], x="f32 [B, C, H, W]")
+        op = op_of("pool", "f32 [B, C, H, W]", fusion, ["H", "W"], x="f32 [B, C, H, W]")
         return run(op, shared | more | {"window": window}, x=x)
 
     dilation, counts = seed % 4 // 2 + 1, seed % 3 == 0
@@ -143,13 +143,13 @@ def test_pool(seed):
 def test_reduce(fusion, y, theirs):
     x = torch.randn(2, 300, 3, generator=torch.Generator().manual_seed(0)) * 3
     x[0, 7, 0] = math.nan
-    torch.testing.assert_close(run(nest("reduce", y, fusion, "N", x="f32 [A, N, C]"), x=x), theirs(x), equal_nan=True)
+    torch.testing.assert_close(run(op_of("reduce", y, fusion, "N", x="f32 [A, N, C]"), x=x), theirs(x), equal_nan=True)
 
 
 def test_reduced_axes_may_lie_apart():
     x = torch.randn(4, 3, 5)
     torch.testing.assert_close(
-        run(nest("reduce", "f32 [B]", "sum(x)", ["A", "C"], x="f32 [A, B, C]"), x=x), x.sum((0, 2))
+        run(op_of("reduce", "f32 [B]", "sum(x)", ["A", "C"], x="f32 [A, B, C]"), x=x), x.sum((0, 2))
     )
 
 
@@ -166,7 +166,7 @@ def test_blocks(axis, block):
     x = rng.standard_normal((5, 10, 6), np.float32) * 50
     shape = [-(-size // block) if place == axis else size for place, size in enumerate(x.shape)]
     scale, zero = rng.uniform(0.3, 2, shape).astype("f4"), rng.integers(-9, 9, shape, np.int8)
-    op = nest("map", f"i8 [A, B, C] grid: {{per: {'ABC'[axis]}, block: {block}}}", x="f32 [A, B, C]")
+    op = op_of("map", f"i8 [A, B, C] grid: {{per: {'ABC'[axis]}, block: {block}}}", x="f32 [A, B, C]")
     [expected] = by_onnx("QuantizeLinear", [x, scale, zero], axis=axis, block_size=block)
     np.testing.assert_array_equal(run(op, x=x, y_scale=scale, y_zero_point=zero), expected)
 
@@ -202,7 +202,7 @@ FUNCTIONS = {
 def test_function(name):
     sizes = np.concatenate([np.geomspace(1e-44, 3e38, 4000), np.arange(0, 110, 1 / 64), [math.inf, math.nan]])
     x = np.concatenate([sizes, -sizes]).astype("f4")
-    y = run(nest("map", "f32 [N]", name if "(" in name else f"{name}(x)", x="f32 [N]"), x=x)
+    y = run(op_of("map", "f32 [N]", name if "(" in name else f"{name}(x)", x="f32 [N]"), x=x)
     loose = {"pow": (2e-5, 2e-38), "elu": (1e-6, 1e-7), "har": (1e-6, 3e-7), "sof": (1e-6, 2e-38)}
     rtol, atol = loose.get(name[:3], (6e-7, 3e-45))
     if name == "rsqrt":
@@ -216,12 +216,12 @@ def test_remainders_by_a_number_are_exact(divisor):
     for name, oracle in (("rem", np.fmod), ("mod", np.mod)):
         with np.errstate(invalid="ignore"):
             expected = oracle(x, np.float32(divisor))
-        np.testing.assert_array_equal(run(nest("map", "f32 [N]", f"{name}(x, {divisor})", x="f32 [N]"), x=x), expected)
+        np.testing.assert_array_equal(run(op_of("map", "f32 [N]", f"{name}(x, {divisor})", x="f32 [N]"), x=x), expected)
 
 
 def test_integer_arithmetic():
     a, b = np.array([[2**62 + 7], [-7], [7], [0]]), np.array([3, -3, 1, -1, 2**40])
     for fusion, expected in {"mod(a, b)": a % b, "rem(a, b)": np.fmod(a, b), "a / b": (a - np.fmod(a, b)) // b}.items():
-        op = nest("map", "i64 [...]", fusion, arithmetic="integer", a="i64 [...]", b="i64 [...]")
+        op = op_of("map", "i64 [...]", fusion, arithmetic="integer", a="i64 [...]", b="i64 [...]")
         np.testing.assert_array_equal(run(op, a=a, b=b), expected)
     assert not run(op, a=a, b=b * 0).any()

@@ -1,9 +1,9 @@
-"""Bad specs, attributes and tensors of nests, and what follows from good ones."""
+"""Bad specs, attributes and tensors, and what follows from good ones."""
 
 import numpy as np
 import pytest
 from commands import kgen
-from op_cases import PT, nest
+from op_cases import PT, op_of
 
 from kgen.emitters.matrices import fold_igemm
 from kgen.errors import KgenError, SpecError, TensorError
@@ -42,7 +42,7 @@ SIZES = {"B": 1, "H": 5, "W": 5, "C": 4, "O": 6, "KH": 3, "KW": 3}
 )
 def test_a_bad_spec_is_refused_with_its_reason(kind, y, rest, message):
     with pytest.raises(SpecError, match=message):
-        nest(kind, y, **rest)
+        op_of(kind, y, **rest)
 
 
 def conv_constants(name="conv2d_w8a8", **attributes):
@@ -80,7 +80,7 @@ def test_an_index_out_of_range_is_refused():
 
 
 def test_a_sum_that_could_wrap_is_refused():
-    op, long = nest("contraction", "i32 []", x="u8 [K]", w="u8 [K]"), np.full(33026, 255, "u1")
+    op, long = op_of("contraction", "i32 []", x="u8 [K]", w="u8 [K]"), np.full(33026, 255, "u1")
     with pytest.raises(TensorError, match="32-bit accumulator"):
         dispatch(op, {"x": long, "w": long}, target="reference")
 
@@ -99,7 +99,7 @@ def test_an_offset_changes_nothing_and_is_what_is_folded():
 def test_an_output_may_be_an_input():
     x = np.arange(9, dtype="f4").reshape(3, 3)
     expected = x.T.copy()
-    dispatch(nest("map", "f32 [N, M]", **ROWS), {"x": x}, target="reference", out=x)
+    dispatch(op_of("map", "f32 [N, M]", **ROWS), {"x": x}, target="reference", out=x)
     np.testing.assert_array_equal(x, expected)
 
 
@@ -112,7 +112,7 @@ def test_the_judge_finds_one_wrong_element(name, error):
     assert "y[0, 1, 2, 3] is" in mismatch(op, arrays, got, attributes)
 
 
-def test_the_commands_take_a_nests_own_axes():
+def test_the_commands_take_an_ops_own_axes():
     shape = ("--target", "reference", "--shape", "H=6,W=6,C=4,O=8,stride=2,groups=2")
     assert "H=6,W=6,C=4,O=8,KH=3,KW=3,padding=1,stride=2,groups=2" in kgen("bench", "conv2d_w8a8", *shape).out
     assert "Stored 1 record" in kgen("autotune", "conv2d_w8a8", *shape).out

@@ -4,13 +4,13 @@ import pickle
 
 import numpy as np
 import pytest
-from op_cases import PT, Case, check, nest, sizes
+from op_cases import PT, Case, check, op_of, sizes
 
 from kgen.errors import TensorError
 from kgen.runtime import dispatch, prepare
 
 MOST = 2**31 - 1
-WIDE = nest("contraction", "i64 [M, N]", x="i32 [M, K]", w="i32 [N, K]")
+WIDE = op_of("contraction", "i64 [M, N]", x="i32 [M, K]", w="i32 [N, K]")
 TARGETS = pytest.mark.parametrize("target", ["c", "reference"])
 
 
@@ -34,19 +34,19 @@ def test_the_values_of_each_call_decide(target, is_packed):
     ("op", "tensors"),
     [
         (
-            nest("contraction", "f32 [M, N]", x=f"i32 [M, K] {PT}", w="i32 [N, K]"),
+            op_of("contraction", "f32 [M, N]", x=f"i32 [M, K] {PT}", w="i32 [N, K]"),
             {"x": filled(0), "x_scale": 1, "x_zero_point": MOST, "w": filled(MOST)},
         ),
         (
-            nest("contraction", "i32 [M, N]", x="i64 [M, K]", w="i8 [N, K]"),
+            op_of("contraction", "i32 [M, N]", x="i64 [M, K]", w="i8 [N, K]"),
             {"x": filled(2**62, dtype=np.int64), "w": filled(1, dtype=np.int8)},
         ),
         (
-            nest("contraction", "f32 [M, N]", x="i32 [M, K]", w="i16 [N, K]"),
+            op_of("contraction", "f32 [M, N]", x="i32 [M, K]", w="i16 [N, K]"),
             {"x": filled(-(2**31), 2**17), "w": filled(-(2**15), 2**17, np.int16)},
         ),
         (
-            nest("convolution", "f32 [B, W, O]", x="i32 [B, W, C]", w="i32 [O, KW, C]"),
+            op_of("convolution", "f32 [B, W, O]", x="i32 [B, W, C]", w="i32 [O, KW, C]"),
             {"x": filled(MOST)[..., None], "w": filled(MOST)[..., None]},
         ),
     ],
@@ -57,10 +57,10 @@ def test_any_sum_that_would_wrap_is_refused(op, tensors):
 
 
 def test_integer_arithmetic_keeps_the_low_bits_as_its_spec_asks():
-    op = nest("contraction", "i64 [M, N]", arithmetic="integer", x="i32 [M, K]", w="i32 [N, K]")
+    op = op_of("contraction", "i64 [M, N]", arithmetic="integer", x="i32 [M, K]", w="i32 [N, K]")
     assert dispatch(op, {"x": filled(MOST), "w": filled(MOST)}, target="reference").item() == 4 * MOST**2 - 2**64
 
 
 def test_samples_of_wide_codes_fit():
-    op = nest("contraction", "f32 [M, N]", x=f"i32 [M, K] {PT}", w=f"i32 [N, K] {PT}")
+    op = op_of("contraction", "f32 [M, N]", x=f"i32 [M, K] {PT}", w=f"i32 [N, K] {PT}")
     check(Case("wide", op, sizes(M=2, N=3, K=50)), "reference", extreme=True)

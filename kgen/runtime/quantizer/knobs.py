@@ -7,7 +7,7 @@ from kgen.formats.form import Factor
 from kgen.formats.inverse import reachable
 from kgen.formats.normal import factor_values
 from kgen.formats.recipe import Step
-from kgen.spec.format_bits import spelled, unsigned
+from kgen.spec.format_bits import numbers_of, unsigned
 
 _UE4M3_PATTERNS = 0x7F  # the rest are NaN or negative to other readers
 
@@ -34,7 +34,7 @@ class Knob:
 
     def nearest(self, values: np.ndarray) -> np.ndarray:
         if self.is_fine:
-            return spelled(str(self.factor.float_type), self.stored(values))
+            return numbers_of(str(self.factor.float_type), self.stored(values))
         return np.rint(values).clip(self.low, self.high) if self.is_even else self.ladder[self._rungs(values)]
 
     def moved(self, values: np.ndarray, steps: int | np.ndarray) -> np.ndarray:
@@ -42,7 +42,7 @@ class Knob:
         if self.is_fine:
             sign = np.where(values == 0, np.sign(steps), np.sign(values))
             magnitudes = (self.stored(np.abs(values)) + (steps * sign).astype(np.int64)).clip(min=0)
-            return self.nearest(sign * np.nan_to_num(spelled(str(self.factor.float_type), magnitudes), nan=np.inf))
+            return self.nearest(sign * np.nan_to_num(numbers_of(str(self.factor.float_type), magnitudes), nan=np.inf))
         if self.is_even:
             return (values + steps).clip(self.low, self.high)
         return self.ladder.take(self._rungs(values) + steps, mode="clip")
