@@ -116,4 +116,4 @@ def check_sum_length(op: Op, arrays: Arrays, k: int) -> None:
 
 def is_wide(op: Op) -> bool:
     """Whether it sums in 64 bits and needs them all. Integer arithmetic with no output grid keeps only low bits."""
-    return op.is_gemm and op.sum_type == I64 and not (op.is_integer and op.output.grid is None)
+    return op.is_gemm and op.sum_type == I64 and not (op.is_integer and not any(y.grid for y in op.outputs))

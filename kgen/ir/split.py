@@ -75,6 +75,13 @@ def _summed_last(op: Op, layout: Layout) -> Layout:
     return layout if is_side_by_side(layout, summed) else (*(axis for axis in layout if axis not in summed), *summed)
 
 
+def _may_sum_apart(op: Op) -> bool:
+    """Whether a temporary can hold `acc` for all outputs. It cannot where they use an integer sum as it is."""
+    if not op.is_gemm or any(tensor.grid and tensor.grid.accumulator for tensor in op.tensors):
+        return False
+    return op.sum_type == F32 or not any(y.dtype in (I32, I64) and not y.grid for y in op.outputs)
+
+
 class _Splitter:
     """A temporary's name starts with an underscore, as no name in a spec does."""
 
@@ -86,7 +93,7 @@ class _Splitter:
     def add(self, op: Op, reason: str) -> None:
         """Takes one step toward primitive ops, and adds what that makes."""
         if len(op.outputs) > 1:
-            for single in single_outputs(op):
+            for single in single_outputs(self.summed_apart(op, reason) if _may_sum_apart(op) else op):
                 self.add(single, f"computes {single.output.name}")
             return
         op = self.with_constant_weights(op)
@@ -151,11 +158,16 @@ class _Splitter:
             values = self.moved(x, self.temporary(x, (*rows, k)), f"{op.w.name} is multiplied by rows of floats")
             self.add(self.replaced(op, x, replace(values, compute_block=x.compute_block)), reason)
             return
+        self.add(self.summed_apart(op, reason, (*rows, n)), "the GEMM for formats has no such epilogue")
+
+    def summed_apart(self, op: Op, reason: str, layout: Layout | None = None) -> Op:
+        """Adds the GEMM alone, and returns the map from its sums to the outputs."""
         acc = Name("acc")
-        sums = self.temporary(Tensor(acc.name, F32, ()), (*rows, n))
-        self.add(rebuilt(op, [x, op.w], sums, acc), reason)
-        epilogue = self.made("map", [sums, *op.extras], op.output, substituted(op.fusion, {acc.name: Name(sums.name)}))
-        self.add(epilogue, "the GEMM for formats has no such epilogue")
+        sums = self.temporary(Tensor(acc.name, F32, ()), layout or op.output.layout)
+        self.add(rebuilt(op, [op.x, op.w], sums, acc), reason or "computes the sums")
+        extras, outputs = (tuple(replace(t, follows_x=False) for t in tensors) for tensors in (op.extras, op.outputs))
+        fusions = tuple(substituted(fusion, {acc.name: Name(sums.name)}) for fusion in op.fusions)
+        return Op(op.name, "map", (sums, *extras), outputs, fusions, op.launch, is_integer=op.is_integer)
 
     def quantized(self, op: Op, reason: str) -> Tensor:
         """x as `compute: i8` makes it. Infinity times 0 gives the NaN scale of a block that is not finite."""

@@ -67,6 +67,14 @@ def test_constant_weights_in_a_format_stay_packed_whatever_surrounds_them(x, y):
     assert [stage.op.kind for stage in split(op, frozenset({"w"})) if stage.op.format] == ["contraction"]
 
 
+def test_several_outputs_share_one_sum():
+    text = spec_text(
+        "matmul", "dtype: f32, layout: [M, N]", "{y: acc, z: relu(y)}", x=ROWS, w="dtype: f32, layout: [N, K]"
+    )
+    op = op_from(text.replace("fusion", "  z: {dtype: bf16, layout: [N, M]}\nfusion"))
+    assert [stage.op.kind for stage in split(op, frozenset())] == ["contraction", "map", "map"]
+
+
 @pytest.mark.parametrize("name", ["q8_0", "awq", "gptq", "nvfp4", "int8_row"])
 def test_quantize_and_dequantize_take_leading_axes(name):
     fmt, values = kgen.load_format(name), normal(2, 3, 8, 256) * np.float32([1, 100])[:, None, None, None]
