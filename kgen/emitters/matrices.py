@@ -101,8 +101,12 @@ def longest_sum(op: Op, known: Arrays) -> int:
         least, most = extremes(operand.zero_point) if operand.zero_point else (0, 0)
         return max(high - least, most - low, 1)
 
-    bias = -int(I32.low) if op.sum_type == I64 and epilogue(op).bias else 0  # a narrower sum is widened for it
-    return (int(op.sum_type.high) - bias) // (reach(op.x) * reach(op.w))
+    return sum_limit(op) // (reach(op.x) * reach(op.w))
+
+
+def sum_limit(op: Op) -> int:
+    """The most that an integer sum may reach. One of 64 bits leaves space for the bias; a narrower one is widened."""
+    return int(op.sum_type.high) + (int(I32.low) if op.sum_type == I64 and epilogue(op).bias else 0)
 
 
 def check_sum_length(op: Op, arrays: Arrays, k: int) -> None:

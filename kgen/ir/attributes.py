@@ -137,5 +137,6 @@ def slide(op: Op, attributes: Attributes, axis: int, size: Dim, taps: Dim) -> tu
     travel = length + before + after - reach - 1
     outputs = travel // stride + 1
     if attributes.ceil_mode:  # one more, if some of x is left over and that window starts within x
-        outputs += minimum(minimum(travel % stride, 1), maximum(size + before - outputs * stride, 0))
+        more = minimum(minimum(travel % stride, 1), maximum(size + before - outputs * stride, 0))
+        outputs += more * attributes.ceil_mode  # which the C library has as a symbol
     return Window(size, taps, stride, dilation, before, after, spread, attributes.count_padding), maximum(outputs, 0)

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from kgen.errors import TensorError
 from kgen.ir.attributes import Attributes
 from kgen.ir.axes import matrix_form, matrix_order, reductions_in, roles
-from kgen.ir.dims import Dim, assume, minimum, nominal, same_shape, volume
+from kgen.ir.dims import Dim, Symbolic, assume, maximum, minimum, nominal, same_shape, volume
 from kgen.ir.op import REST, Op, Slot, block_axis
 from kgen.ir.problem import MAX_AXES, MatrixShape, Problem, Strided, View, Window
 from kgen.ir.shapes import Shape, Sizes, expanded, fitted, part_shapes
@@ -115,10 +115,16 @@ class _Binder:
             shape = fitted(slot, place.shape)
             steps = iter([stride for size, stride in zip(place.shape, place.strides, strict=True) if size != 1])
             axes = expanded(slot.layout, len(shape))
-            self.strides[slot.name] = {axis: next(steps) for axis, size in zip(axes, shape, strict=True) if size != 1}
+            pairs = [(axis, size) for axis, size in zip(axes, shape, strict=True) if size != 1]
+            self.strides[slot.name] = {axis: next(steps) * self.moves(axis, size) for axis, size in pairs}
             self.offsets[slot.name] = place.offset
         is_dense = matrix_form(op) and all(self.is_dense(s) for s in slots if s in (*op.input_slots, *op.output_slots))
         self.matrix = self.matrix_shape() if is_dense else None
+
+    def moves(self, axis: str, size: Dim) -> Dim:
+        """0 if a tensor of this size is broadcast along the axis, and otherwise 1."""
+        may_broadcast = REST in axis and isinstance(size, Symbolic) and size != self.sizes.of.get(axis, size)
+        return minimum(maximum(size - 1, 0), 1) if may_broadcast else 1
 
     def is_dense(self, slot: Slot) -> bool:
         """As the kernels for dense matrices need it. They lay out their constants themselves."""
@@ -243,9 +249,9 @@ class _Binder:
             group[w] = along_k * k if op.transposed else along_n * n
             along_taps = [self.strides[w].get(axis, 0) for axis in role.taps]
             for place, reverse in enumerate(self.sizes.attributes.reverse):
-                if reverse != op.transposed:
-                    self.offsets[w] += (taps[place] - 1) * along_taps[place]
-                    along_taps[place] *= -1
+                flips = 1 - reverse if op.transposed else reverse  # 0 or 1, which may be symbolic
+                self.offsets[w] += flips * (taps[place] - 1) * along_taps[place]
+                along_taps[place] *= 1 - 2 * flips
 
         def with_weights(size: Dim, strides: Mapping[str, Dim], stride: Dim) -> _Loop:
             return _Loop(size, {**strides, w: stride})

@@ -290,6 +290,11 @@ class Op:
         return next((values for t, s, values in self.launch if (t, s) == (target, setting)), None)
 
 
+def copy_op(dtype: DType) -> Op:
+    """Moves the bits of x to y, each with any strides."""
+    return Op("copy", "map", (Tensor("x", dtype, (REST,)),), (Tensor("y", dtype, (REST,)),), (Name("x"),))
+
+
 def block_axis(axis: str) -> str:
     """The axis that counts the blocks of another. No spec can use this name."""
     return f"{axis} blocks"

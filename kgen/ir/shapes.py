@@ -8,7 +8,7 @@ from collections.abc import Mapping
 from kgen.errors import TensorError
 from kgen.ir.attributes import Attributes, slide
 from kgen.ir.axes import roles, single_outputs
-from kgen.ir.dims import Dim, Symbolic, assume, ceil_div, same, size_of, symbol, volume
+from kgen.ir.dims import Dim, Symbolic, assume, ceil_div, maximum, minimum, same, size_of, symbol, volume
 from kgen.ir.op import REST, Layout, Op, Slot, Tensor, block_axis
 from kgen.ir.problem import Size, Window
 
@@ -92,6 +92,12 @@ class Sizes:
             return single.shape(slot)
         blocks = self.op.output.blocks if slot in self.op.output.grid_slots else {}
         return tuple(ceil_div(self.of[axis], blocks.get(axis, 1)) for axis in self.axes(slot))
+
+    def grid_shape(self, tensor: Tensor) -> Shape:
+        """Of the scales of an input, when there is one for each index or block."""
+        sizes, layout = self._scaled_sizes(tensor)[0], tensor.grid_slots[0].layout
+        axes = expanded(layout, len(layout) + len(self.shapes[tensor.name]) - len(tensor.layout))
+        return tuple(ceil_div(sizes[axis], tensor.blocks.get(axis, 1)) for axis in axes)
 
     def _named(self, slot: Slot) -> dict[str, Dim]:
         shape = fitted(slot, self.shapes[slot.name])
@@ -180,9 +186,17 @@ class Sizes:
 
 def _broadcast(a: Shape, b: Shape) -> Shape | None:
     rank = max(len(a), len(b))
-    pairs = list(zip(*((1,) * (rank - len(shape)) + shape for shape in (a, b)), strict=True))
-    fits = all(1 in pair or same(*pair) for pair in pairs)
-    return tuple(second if first == 1 else first for first, second in pairs) if fits else None
+    pairs = zip(*((1,) * (rank - len(shape)) + shape for shape in (a, b)), strict=True)
+    sizes = [_broadcast_size(*pair) for pair in pairs]
+    return None if None in sizes else tuple(sizes)
+
+
+def _broadcast_size(a: Dim, b: Dim) -> Dim | None:
+    """Of two different symbolic sizes, either may turn out to be 1."""
+    if isinstance(a, Symbolic) and isinstance(b, Symbolic) and a != b:
+        size = maximum(a, b) * minimum(minimum(a, b), 1)
+        return size if same((a - 1) * (a - size), 0) and same((b - 1) * (b - size), 0) else None
+    return b if a == 1 else a if b == 1 or same(a, b) else None
 
 
 class ShapePattern:

@@ -21,7 +21,7 @@ _OPTIONS = ("-Wl,-soname,libkgen.so", "-Wl,-z,nodelete", "-Wl,--no-undefined")
 
 
 def _key(source: Source) -> str:
-    return cache.checksum(f"object {binaries.digest(source)} {cc.compiler_version()}".encode())[:32]
+    return cache.checksum(f"object file {binaries.digest(source)} {cc.compiler_version()}".encode())[:32]
 
 
 def has_object(source: Source) -> bool:
@@ -57,7 +57,7 @@ def compile_kernel(source: Source, symbol: str) -> None:
 
 def link(core: Source, units: Iterable[Unit]) -> bytes:
     with tempfile.TemporaryDirectory(prefix="kgen-") as name:
-        folder, objects, kernels = Path(name), [], set[str]()
+        folder, objects, kernels = Path(name), [], {"kgen_plan_job;"}
         for number, unit in enumerate([(core, ""), *units]):
             objects.append(folder / f"{number}.o")
             objects[-1].write_bytes(object_file(*unit).read_bytes())  # a small cache may let it go before the link

@@ -102,7 +102,7 @@ def test_a_model_runs_what_autotune_stored(save, monkeypatch, tmp_path):
     [record] = [record for record in records.every_record() if "packed" in record.label]
     loser = next(choice for choice in reversed(record.timed) if choice != record.choice)
     records.store(record.model_copy(update={"choice": loser}))
-    assert loser in map(str, ModelRun(path, "c", ["batch=4"], None).choices)
+    assert loser in map(str, ModelRun(path, "c", ["batch=4"], None).plan.run.choices)
     assert "tuned before" in kgen("autotune", path, "--shape", "batch=4", "--no-isolate").out
 
 

@@ -5,6 +5,12 @@ import re
 
 import numpy as np
 
+from kgen.ir.attributes import read_attributes
+from kgen.ir.binding import output_shapes
+from kgen.ir.blocks import checkpoint_arrays
+from kgen.ir.op import REST
+from kgen.ir.shapes import shape_in_values
+from kgen.reference.samples import sample_inputs
 from kgen.spec.format_arrays import stored_arrays
 
 GUARD = 128
@@ -12,6 +18,10 @@ GUARD = 128
 
 class Problem(ctypes.Structure):
     _fields_ = [*((axis, ctypes.c_int64) for axis in "mnk"), ("threads", ctypes.c_int), ("x_type", ctypes.c_int)]
+
+
+class Axes(ctypes.Structure):
+    _fields_ = [("count", ctypes.c_int64), ("sizes", ctypes.c_int64 * 6)]
 
 
 def buffer(size, shift=0):
@@ -76,3 +86,58 @@ class Library:
         assert (status, self.pack(op, problem, arrays, packed, workspace)) == ("OK", "OK")
         assert has_guards(packed) and has_guards(workspace)
         return packed
+
+    def problem(self, op, **members):
+        """The op's own struct, or else a kgen_problem. Members that it lacks are passed over."""
+        found = re.search(rf"\{{([^{{}}]*)\}} kgen_{op.name}_problem;", self.header)
+        fields = [] if found else Problem._fields_
+        for name, member, lengths in re.findall(r"^    (\w+) (\w+)([][\d]*);", found[1], re.MULTILINE) if found else ():
+            kind = {"int64_t": ctypes.c_int64, "kgen_axes": Axes}.get(name, ctypes.c_int)
+            for length in reversed(re.findall(r"\d+", lengths)):
+                kind *= int(length)
+            fields.append((member, kind))
+        record = type("OwnProblem", (ctypes.Structure,), {"_fields_": fields})
+        return record(**{name: members[name] for name, _ in fields if name in members})
+
+
+class SampledCall:
+    """Any op on sampled inputs. `sizes` are as `sample_inputs` takes them, and `settings` as `prepare` does."""
+
+    def __init__(self, library, op, sizes, settings=None, seed=0):
+        self.library, self.op, self.attributes = library, op, read_attributes(op, settings or {})
+        self.inputs = sample_inputs(op, sizes, self.attributes, seed)
+        shapes, self.arrays = {}, {}
+        for name, value in self.inputs.items():
+            if not isinstance(value, dict):
+                shapes[name], self.arrays[name] = value.shape, np.array(value, order="C")
+                continue
+            tensor = next(tensor for tensor in op.inputs if tensor.name == name)
+            shapes[name] = shape_in_values(tensor, {f"{name}.{key}": part.shape for key, part in value.items()})
+            rows = {
+                key: part.reshape(np.prod(part.shape[:-1], dtype=int), part.shape[-1]) for key, part in value.items()
+            }
+            stored = checkpoint_arrays(tensor, shapes[name], rows)
+            parts = {f"{name}_{key}": a for key, a in stored.items()} if isinstance(stored, dict) else {name: stored}
+            self.arrays |= {key: np.array(array, order="C") for key, array in parts.items()}
+        self.members = {axis.lower(): size for axis, size in sizes.items()} | vars(self.attributes) | {"threads": 3}
+        for tensor in (tensor for tensor in op.inputs if REST in tensor.layout):
+            first, shape = tensor.layout.index(REST), shapes[tensor.name]
+            own = shape[first : first + len(shape) - len(tensor.layout) + 1]
+            self.members[f"{tensor.name}_axes"] = len(own), own
+        self.shapes = output_shapes(op, shapes, self.attributes)
+
+    def problem(self, **changed):
+        return self.library.problem(self.op, **self.members | changed)
+
+    def run(self, **changed):
+        """The status and the outputs."""
+        library, op, problem, arrays = self.library, self.op, self.problem(), self.arrays | changed
+        outputs = {s.name: buffer(int(np.prod(self.shapes[s.name])) * s.dtype.size, 8) for s in op.output_slots}
+        status, size = library.sizes(op, "workspace_bytes", problem)
+        assert status == "OK"
+        workspace = buffer(size, 1)
+        status = library.run(op, problem, library.packed(op, problem, arrays), arrays | outputs, workspace)
+        assert all(map(has_guards, [workspace, *outputs.values()]))
+        return status, {
+            s.name: outputs[s.name].view(s.dtype.numpy).reshape(self.shapes[s.name]) for s in op.output_slots
+        }

@@ -1,5 +1,6 @@
 """The header and library that a build gives, held against the same ops through Python."""
 
+import ctypes
 import platform
 import shutil
 import subprocess
@@ -7,10 +8,14 @@ import subprocess
 import checkpoints
 import numpy as np
 import pytest
-from c_caller import Library, Problem, as_stored, buffer, has_guards
+from c_caller import Library, Problem, SampledCall, as_stored, buffer, has_guards
 from commands import ROOT, kgen
+from random_ops import random_op
 
-from kgen.ops.library import load_op
+from kgen.emitters.c.library.call import library_call
+from kgen.ops.library import load_op, op_names
+from kgen.ops.reader import make_op
+from kgen.reference.compare import mismatch
 from kgen.reference.samples import sample_inputs
 from kgen.runtime import dispatch, prepare
 from kgen.spec.dtypes import BF16
@@ -42,12 +47,39 @@ output:
   y: {dtype: bf16, layout: [M, N]}
 fusion: x * row + column
 """,
+    "experts": """
+op: experts
+kind: contraction
+inputs:
+  x: {dtype: f32, layout: [E, M, K]}
+  w: {format: awq, layout: [E, N, K]}
+output:
+  y: {dtype: f32, layout: [E, M, N]}
+""",
+    "columns": """
+op: columns
+kind: contraction
+inputs:
+  x: {dtype: f32, layout: [K, T]}
+  w: {format: q8_0, layout: [N, K]}
+output:
+  y: {dtype: f32, layout: [T, N]}
+""",
 }
 USUAL = [
     *("linear_q8_0_a8", "linear_gptq_a8", "linear_fp8", "dequantize_awq", "dequantize_q4_k"),
-    *("dequantize_nvfp4_modelopt", "dequantize_matmul_nbits", "requantize_u8", "quantize_i8_dynamic", *SPECS),
+    *(
+        "dequantize_nvfp4_modelopt",
+        "dequantize_matmul_nbits",
+        "requantize_u8",
+        "quantize_i8_dynamic",
+        "unsigned",
+        "mixed",
+    ),
     *("dequantize_gptq(bits=7, group=32)", "linear_nvfp4_modelopt_a8"),
 ]
+IMAGES = {"B": 2, "H": 10, "W": 9, "C": 12}
+ANY_RANK = ["conv2d_w8a8", "max_pool2d_u8", "matmul_f32", "broadcast_add_u8", "softmax_u8", "embedding_i8"]
 COMPLETE = ["linear_w8a8", "linear_q4_0_a8"]
 
 
@@ -57,7 +89,7 @@ def folder(tmp_path_factory):
     for name, text in SPECS.items():
         (folder / f"{name}.yaml").write_text(text)
     named = [name for name in USUAL if name not in SPECS]
-    kgen("build", *named, "max_pool2d_u8", folder, "-o", folder / "usual", "--target", "c", "-j", 1)
+    kgen("build", *named, *ANY_RANK, folder, "-o", folder / "usual", "--target", "c", "-j", 1)
     kgen("build", *COMPLETE, "-o", folder / "complete", "--target", "c", "--complete", "-j", 1)
     return folder
 
@@ -109,7 +141,7 @@ class Call:
 
 
 def shapes(op, rows):
-    if op.yaml_kind == "elementwise":
+    if not (op.is_gemm or op.is_decode):
         return [(m, n, 1) for m, n in [(1, 1), (700, 3), (5, 17), (130, 1000), (1, 70001), (0, 4), (3, 0)]]
     unit = op.format.weights if op.format else 13
     sizes = [(70, 3 * unit), (1, unit), (136, 2048 // unit * unit), (8, 0), (0, unit)]
@@ -208,8 +240,56 @@ def test_constants_are_checked(usual, folder, name, status, changed):
     assert usual.pack(call.op, call.problem, call.arrays | changed, call.packed, room) == status
 
 
-def test_the_header_is_c_and_cpp_and_names_what_it_lacks(usual, folder):
-    assert "max_pool2d_u8: only Python plans" in usual.header
+@pytest.mark.parametrize(
+    ("name", "sizes", "settings"),
+    [
+        ("conv2d_w8a8", IMAGES | {"O": 20, "KH": 3, "KW": 2}, {"stride": (2, 1), "padding": ((1, 2), (-1, 0))}),
+        ("conv2d_w8a8", IMAGES | {"O": 12, "KH": 3, "KW": 3}, {"groups": 12, "dilation": 2, "reverse": (0, 1)}),
+        ("conv2d_w8a8", IMAGES | {"B": 0, "O": 6, "KH": 1, "KW": 1}, {"groups": 3}),
+        ("max_pool2d_u8", IMAGES, {"window": 3, "stride": 2, "ceil_mode": True}),
+        ("max_pool2d_u8", IMAGES, {"window": (2, 3), "stride": 2, "padding": 1}),
+        ("matmul_f32", {"M": 7, "N": 9, "K": 33, "...": (2, 3), "x": (2, 1), "w": (3,)}, {}),
+        ("broadcast_add_u8", {"...": (4, 5, 70), "a": (4, 1, 70), "b": (5, 1)}, {}),
+        ("broadcast_add_u8", {"...": (0, 3), "a": (0, 1), "b": (3,)}, {}),
+        ("softmax_u8", {"...": (2, 3), "N": 50}, {}),
+        ("embedding_i8", {"...": (2, 3), "V": 11, "D": 40}, {}),
+        ("experts", {"E": 3, "M": 2, "N": 24, "K": 256}, {}),
+        ("columns", {"T": 9, "N": 24, "K": 64}, {}),
+    ],
+)
+def test_every_kind_of_op(usual, folder, name, sizes, settings):
+    call = SampledCall(usual, load_op(folder / f"{name}.yaml" if name in SPECS else name), sizes, settings)
+    status, got = call.run()
+    assert (status, mismatch(call.op, call.inputs, got, call.attributes)) == ("OK", None)
+    if settings:
+        found = (ctypes.c_int64 * 2)()
+        assert not getattr(usual.native, f"kgen_{name}_output_sizes")(call.problem(), found)
+        assert tuple(found) == got["y"].shape[1:3]
+
+
+def test_every_shipped_or_drawn_op_has_a_plan():
+    shipped = [load_op(name) for name in op_names() if not name.startswith(("linear_", "dequantize_"))]
+    for op in (*shipped, *(make_op(random_op(seed).spec) for seed in range(40))):
+        assert library_call(op).plan.calls
+
+
+def test_bad_sizes_indices_and_sums_of_any_op(usual):
+    conv = SampledCall(usual, load_op("conv2d_w8a8"), IMAGES | {"O": 4, "KH": 1, "KW": 1})
+    add = SampledCall(usual, load_op("broadcast_add_u8"), {"...": (2, 3)})
+    for call, changed in [
+        *((conv, {name: value}) for name, value in [("groups", 5), ("kh", 0), ("stride", (-1, 1)), ("h", 2**40)]),
+        (conv, {"padding": ((2**63 - 1, 0), (0, 0))}),
+        *((add, {"b_axes": axes}) for axes in [(1, (2,)), (7, ()), (-1, ()), (6, (2**30,) * 4 + (2, 3))]),
+    ]:
+        assert usual.sizes(call.op, "workspace_bytes", call.problem(**changed)) == ("BAD_SIZE", 7), changed
+    lookup = SampledCall(usual, load_op("embedding_i8"), {"...": (2,), "V": 11, "D": 8})
+    assert [lookup.run(ids=np.int64([0, last]))[0] for last in (-11, 10, -12, 11)] == ["OK"] * 2 + ["BAD_INDEX"] * 2
+    long = SampledCall(usual, conv.op, {"B": 1, "H": 1, "W": 1, "C": 140_000, "O": 1, "KH": 1, "KW": 1})
+    assert [long.run(w=np.full(140_000, code, np.int8))[0] for code in (1, -128)] == ["OK", "SUM_TOO_LONG"]
+
+
+def test_the_header_is_c_and_cpp_and_has_every_op(usual, folder):
+    assert all(f"kgen_{name}_run(" in usual.header for name in (*ANY_RANK, *SPECS))
     for language, standard in [("c", "c99"), ("c++", "c++11")][: 1 + bool(shutil.which("g++"))]:
         flags = ["-x", language, f"-std={standard}", "-Wall", "-Wextra", "-pedantic", "-Werror", "-fsyntax-only"]
         subprocess.run(["cc", *flags, folder / "usual" / c_library.HEADER], check=True)

@@ -18,8 +18,7 @@ from kgen.graph.lowering.layer import FusedLayer
 from kgen.graph.lowering.statics import VIEWS, Statics
 from kgen.graph.lowering.views import BufferView
 from kgen.ir.dims import Dim, Shape, volume
-from kgen.ir.op import REST, Op, Slot, Tensor
-from kgen.spec.expr import Name
+from kgen.ir.op import Op, Slot, copy_op
 
 
 @dataclass(eq=False)
@@ -233,8 +232,7 @@ class _Placer:
 
     def copy(self, node: Node, source: BufferView, target: BufferView) -> None:
         if volume(source.shape) != 0:
-            dtype = dtype_of(node)
-            op = Op("copy", "map", (Tensor("x", dtype, (REST,)),), (Tensor("y", dtype, (REST,)),), (Name("x"),))
+            op = copy_op(dtype_of(node))
             self.steps.append(
                 PlacedLayer(FusedLayer(op, (node,), {}, {}, precision="copy"), {}, {"x": source, "y": target})
             )

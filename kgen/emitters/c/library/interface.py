@@ -1,10 +1,13 @@
 """An op as a C program sees it: its tensors, its structs and its functions."""
 
 import re
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from kgen.ir.op import Op, Slot
+from kgen.emitters.c.library.call import LibraryCall, library_call
+from kgen.ir.axes import roles
+from kgen.ir.op import Op, Slot, Tensor
 from kgen.spec.dtypes import BF16, F16, F32, I32, U8
 from kgen.spec.format_bits import FLOAT_DTYPES
 from kgen.spec.format_layout import BLOCKS, Part
@@ -16,15 +19,16 @@ STATUSES = {
     "OK": "done",
     "WRONG_PROCESSOR": "this processor lacks every instruction set that the library was built for",
     "NOT_BUILT": "the kernel for this type of x or this bias is missing; kgen build --complete has all",
-    "BAD_SIZE": "a size is negative or too large, or K is not whole blocks of the format",
+    "BAD_SIZE": "a size or an attribute is out of range, the sizes do not fit together, or K is not whole blocks",
     "NULL_POINTER": "a pointer is NULL",
     "WRONG_LENGTH": "a buffer is too short, or weights are too long, for these sizes",
     "MISALIGNED": "a tensor is not aligned to its element, or packed to KGEN_PACKED_ALIGNMENT",
     "OVERLAP": "an output or the workspace overlaps another buffer",
     "SHORT_WORKSPACE": "the workspace is shorter than its size query says",
     "BAD_VALUE": "a scale is 0 or not finite, a zero point is out of range, a code is NaN, or groups are out of order",
-    "SUM_TOO_LONG": "with these weights a sum could pass 32 bits; split K",
+    "SUM_TOO_LONG": "with these values an integer sum could wrap; split K",
     "WRONG_PACKING": "not packed for this op, N, K, instruction set and build; pack again",
+    "BAD_INDEX": "an index lies outside its table",
 }
 
 # The words of C and C++, and the macros of compilers and usual headers that are in lower case.
@@ -47,11 +51,15 @@ class Member:
     role: str  # as native code names it
     remark: str
     part: Part | None = None
+    tensor: Tensor | None = None  # in a format, whose array it is
 
 
 class StructField(NamedTuple):
     declaration: str
     remark: str
+
+
+_COMMON_FIELDS = [StructField("int threads;", "at most"), StructField("kgen_type x_type;", "as in kgen_problem")]
 
 
 class Function(NamedTuple):
@@ -63,88 +71,105 @@ class Function(NamedTuple):
 class LibraryInterface(NamedTuple):
     prefix: str
     summary: str
+    problem: list[StructField]  # empty if it takes a kgen_problem
     constants: list[StructField]
     tensors: list[StructField]
     functions: list[Function]
 
 
-def why_left_out(op: Op) -> str | None:
-    if not op.yaml_kind:
-        return "only Python plans ops of any rank"
-    if any("M" in tensor.layout[1:] for tensor in op.inputs):
-        return "an input that varies along M is transposed"
-    return None
-
-
-def members(op: Op) -> tuple[list[Member], list[Member]]:
-    """Those that pack takes, which are all that `prepare` could; and those that run takes, with the outputs last."""
-    followers = {tensor.name for tensor in (*op.inputs, op.output) if tensor.follows_x} | {op.x.name}
+def members(call: LibraryCall) -> tuple[list[Member], list[Member]]:
+    """Those that pack takes, the weights first; and those that run takes, with the outputs last."""
+    op, packs = call.op, any(map(call.is_dense, call.stages))
+    followers = {tensor.name for tensor in op.tensors if tensor.follows_x} | {op.x.name}
     constants, tensors = list[Member](), list[Member]()
-    (constants if op.is_gemm else tensors).extend(_stored(op))
+    for tensor in op.formatted:
+        (constants if packs and tensor is op.w else tensors).extend(_stored(tensor))
     for slot in (*op.input_slots, *op.output_slots):
-        is_weights, is_output = op.is_gemm and slot == op.w.slot, slot in op.output_slots
-        role = "OUTPUT" if is_output else "WEIGHTS" if is_weights else "SCALE" if slot.role == "scale" else "DATA"
+        is_output = slot in op.output_slots
+        marks = {"OUTPUT": is_output, "WEIGHTS": packs and slot == op.w.slot, "SCALE": slot.role == "scale"}
+        role = next((role for role, holds in marks.items() if holds), "INDEX" if op.owner(slot).indexes else "DATA")
         dtype = "x_type" if slot.name in followers and len(op.x.choices) > 1 else slot.dtype
-        is_constant = op.is_gemm and "M" not in slot.layout and slot.name not in followers
-        (constants if is_constant else tensors).append(Member(slot, role, f"{dtype} [{', '.join(slot.layout) or 1}]"))
+        blocks = op.owner(slot).blocks if slot.role != "data" else {}
+        axes = (f"{axis} / {blocks[axis]}, rounded up" if axis in blocks else axis for axis in slot.layout)
+        is_constant = packs and set(slot.layout) <= set(op.w.layout) and not (is_output or slot.name in followers)
+        (constants if is_constant else tensors).append(Member(slot, role, f"{dtype} [{', '.join(axes) or 1}]"))
     return constants, tensors
 
 
-def _stored(op: Op) -> list[Member]:
-    if not (fmt := op.format):
-        return []
-    found = []
+def _stored(tensor: Tensor) -> list[Member]:
+    fmt, name, found = tensor.format, tensor.name, []
+    assert fmt is not None
+    *leading, k = tensor.layout
     for part in fmt.parts:
-        slot = Slot(op.w.name if part.name == BLOCKS else f"{op.w.name}_{part.name}", U8, ())
-        found.append(Member(slot, "PART", _part_remark(part, fmt.weights), part))
+        slot = Slot(name if part.name == BLOCKS else f"{name}_{part.name}", U8, ())
+        remark = _part_remark(part, fmt.weights, leading[-1] if leading else "1", k)
+        found.append(
+            Member(slot, "PART", f"for each [{', '.join(leading[:-1])}], " * (len(leading) > 1) + remark, part, tensor)
+        )
     if fmt.group_index:
-        slot = Slot(f"{op.w.name}_{fmt.group_index}", I32, ("K",))
-        found.append(Member(slot, "GROUP_INDEX", f"i32 [K], which must be k / {fmt.weights}; may be left out"))
+        slot = Slot(f"{name}_{fmt.group_index}", I32, (k,))
+        remark = f"i32 [{k}], which must be {k.lower()} / {fmt.weights}; may be left out"
+        found.append(Member(slot, "GROUP_INDEX", remark, None, tensor))
     return found
 
 
-def _part_remark(part: Part, weights: int) -> str:
+def _part_remark(part: Part, weights: int, n: str, k: str) -> str:
     once = part.row_bytes(0)
     if part.name == BLOCKS:
-        return f"N rows of K / {weights} blocks of {part.block_bytes} bytes" + f", and {once} more" * bool(once)
+        return f"{n} rows of {k} / {weights} blocks of {part.block_bytes} bytes" + f", and {once} more" * bool(once)
     text = f"{part.element or 'fields'}: "
     if part.block_bits:
         text += f"{part.block_bits} bits for every {weights} weights of a row"
     else:
         text += f"{part.head_bits} bits for {'the tensor' if part.per_tensor else 'each row'}"
     if part.transposed:
-        words = "" if part.element in FLOAT_DTYPES else f", in 32-bit words along {'N' if part.along_n else 'K'}"
-        text += f", with N last{words}"
+        words = "" if part.element in FLOAT_DTYPES else f", in 32-bit words along {n if part.along_n else k}"
+        text += f", with {n} last{words}"
     return text + "; may be left out" * (part.default is not None)
 
 
-def _fields(given: list[Member]) -> list[StructField]:
-    fields, taken = [], set()
-    for member in given:
-        name = member.slot.name + "_" * bool(_RESERVED.fullmatch(member.slot.name))
-        while name in taken:
+def _names(wanted: Iterable[str], taken: Iterable[str] = ()) -> list[str]:
+    """As C takes them, and all different."""
+    names = list(taken)
+    first = len(names)
+    for name in wanted:
+        name += "_" * bool(_RESERVED.fullmatch(name))
+        while name in names:
             name += "_"
-        taken.add(name)
-        fields.append(StructField(f"kgen_{'output' if member.role == 'OUTPUT' else 'input'} {name};", member.remark))
-    return fields
+        names.append(name)
+    return names[first:]
+
+
+def _fields(given: list[Member]) -> list[StructField]:
+    pairs = zip(given, _names(member.slot.name for member in given), strict=True)
+    return [StructField(f"kgen_{'output' if m.role == 'OUTPUT' else 'input'} {name};", m.remark) for m, name in pairs]
 
 
 def interface(op: Op, is_complete: bool) -> LibraryInterface:
-    prefix, (constants, tensors) = f"kgen_{op.name}", members(op)
-    room, passed = "void *workspace, size_t workspace_bytes", "workspace, workspace_bytes"
+    call, prefix = library_call(op), f"kgen_{op.name}"
+    constants, tensors = members(call)
+    fields = list(zip(call.fields, _names((field.name for field in call.fields), ("threads", "x_type")), strict=True))
+    sizes = {key: text.format(f"problem.{name}") for field, name in fields for key, text in field.symbols.items()}
+    problem = "kgen_problem" if call.is_matrix else f"{prefix}_problem"
 
     def function(name: str, lines: list[str], arguments: str) -> Function:
         start = f"kgen_status {prefix}_{name}("
-        whole = f"{start}kgen_problem problem, {', '.join(lines)})"
+        whole = f"{start}{problem} problem, {', '.join(lines)})"
         if len(whole) >= 120:
-            whole = f"{start}\n    kgen_problem problem, " + ",\n    ".join(lines) + ")"
-        return Function(name, whole, f"problem, {arguments}")
+            whole = f"{start}\n    {problem} problem, " + ",\n    ".join(lines) + ")"
+        packs = name.startswith("pack")  # and so reads only the sizes of the weights
+        read = ["1" if packs and key not in op.w.layout else text for key, text in sizes.items()] or ["0"]
+        x_type = "KGEN_FIRST_TYPE" if packs else "problem.x_type"
+        return Function(
+            name, whole, f"(request){{(const int64_t[]){{{', '.join(read)}}}, problem.threads, {x_type}}}, {arguments}"
+        )
 
+    workspace, passed = "void *workspace, size_t workspace_bytes", "workspace, workspace_bytes"
     query = function("workspace_bytes", ["size_t *bytes"], "bytes")
     given = f"const {prefix}_tensors *tensors"
     if constants:
-        pack = [f"const {prefix}_constants *constants", f"void *packed, size_t packed_bytes, {room}"]
-        run = ["const void *packed, size_t packed_bytes", f"{given}, {room}"]
+        pack = [f"const {prefix}_constants *constants", f"void *packed, size_t packed_bytes, {workspace}"]
+        run = ["const void *packed, size_t packed_bytes", f"{given}, {workspace}"]
         functions = [
             function("pack_bytes", ["size_t *packed_bytes, size_t *workspace_bytes"], "packed_bytes, workspace_bytes"),
             function("pack", pack, f"constants, packed, packed_bytes, {passed}"),
@@ -152,8 +177,14 @@ def interface(op: Op, is_complete: bool) -> LibraryInterface:
             function("run", run, f"packed, packed_bytes, tensors, {passed}"),
         ]
     else:
-        functions = [query, function("run", [given, room], f"NULL, 0, tensors, {passed}")]
-    return LibraryInterface(prefix, _summary(op, is_complete), _fields(constants), _fields(tensors), functions)
+        functions = [query, function("run", [given, workspace], f"NULL, 0, tensors, {passed}")]
+    if spatial := roles(op).spatial:
+        functions.insert(0, function("output_sizes", [f"int64_t sizes[{len(spatial)}]"], "sizes"))
+    own = [StructField(f"{field.declaration.format(name)};", field.remark) for field, name in fields]
+    summary = _summary(op, is_complete)
+    return LibraryInterface(
+        prefix, summary, [] if call.is_matrix else own + _COMMON_FIELDS, _fields(constants), _fields(tensors), functions
+    )
 
 
 def built_types(op: Op, is_complete: bool) -> list[Op]:
@@ -164,9 +195,14 @@ def built_types(op: Op, is_complete: bool) -> list[Op]:
 
 
 def _summary(op: Op, is_complete: bool) -> str:
-    facts = [f"{op.name}: {op.yaml_kind}" + (f" of weights in {op.format.name}" if op.format else "")]
-    if not op.is_decode:
-        facts.append(f"{op.output.name} = {op.fusion}")
+    facts = [
+        f"{op.name}: {op.kind}",
+        *(f"{tensor.name} is in {tensor.format.name}" for tensor in op.inputs if tensor.format),
+    ]
+    facts += (f"{output.name} = {fusion}" for output, fusion in zip(op.outputs, op.fusions, strict=True))
+    if op.kind == "convolution":
+        role = roles(op)
+        facts.append(f"{op.w.name} has only one group's {role.n if op.transposed else role.summed[0]}")
     if len(op.x.choices) > 1:
         facts.append(f"x_type is {' or '.join(str(one.x.dtype) for one in built_types(op, is_complete))}")
     return ". ".join(facts)

@@ -3,25 +3,39 @@
 import hashlib
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from kgen.emitters.c import epilogue as c_epilogue
 from kgen.emitters.c.decode import decode_kernels
 from kgen.emitters.c.gemm import built_variants, foldings, gemm_kernels, packer_kernels
+from kgen.emitters.c.igemm import igemm_kernels
 from kgen.emitters.c.isa import Isa
 from kgen.emitters.c.iterator import iterator_kernels
-from kgen.emitters.c.layer_kernels import LayerKernels, size_terms
+from kgen.emitters.c.layer_kernels import LayerKernels
+from kgen.emitters.c.library.call import library_call
 from kgen.emitters.c.library.interface import X_TYPES, Member, built_types, members
 from kgen.emitters.c.method import Integers, method_for
-from kgen.emitters.c.planner_records import RowsSet, RowsVariant
-from kgen.emitters.offsets import Folding
+from kgen.emitters.c.plan_records import FIRST_BUFFER, PlanWriter
+from kgen.emitters.matrices import is_wide, longest_sum, sum_limit
 from kgen.emitters.source import Source
+from kgen.ir.axes import matrix_form, roles
+from kgen.ir.dims import Assumption, Symbolic, volume
 from kgen.ir.epilogue import epilogue
-from kgen.ir.op import Op, Slot
+from kgen.ir.op import Op, Slot, Tensor
+from kgen.ir.plan import OpStage, PlannedCall
+from kgen.ir.shapes import expanded
+from kgen.spec.dtypes import I32
 from kgen.spec.format_bits import FLOAT_DTYPES
 from kgen.spec.format_layout import BLOCKS, TYPE_BITS, Part
 
 Fields = dict[str, Any]
+
+_FOLDED = {
+    "offset": c_epilogue.OFFSET,
+    "column_sums": c_epilogue.COLUMN_SUMS,
+    "folded_zero_point": c_epilogue.W_ZERO_POINT,
+}
 
 
 def tag(source: Source) -> str:
@@ -30,8 +44,13 @@ def tag(source: Source) -> str:
 
 
 def op_records(op: Op, isa: Isa, is_complete: bool) -> tuple[str, list[Source]]:
-    """An `op_record` for each type of x, as the entries of a list in C, and the kernels that they name."""
-    writers = [_RecordWriter(one, isa, is_complete) for one in built_types(op, is_complete)]
+    """An `op_record` for each type of x, as the entries of a list in C, and the kernels that they name.
+
+    A complete build has a second for a bias that is too large to be folded.
+    """
+    writers = [_RecordWriter(one, isa, is_complete, False) for one in built_types(op, is_complete)]
+    if is_complete and writers[0].folding and epilogue(op).bias:
+        writers.append(_RecordWriter(op, isa, is_complete, True))
     text = "\n".join(writer.text() for writer in writers)
     return text, list(dict.fromkeys(source for writer in writers for source in writer.sources))
 
@@ -71,120 +90,161 @@ def _part(part: Part, is_short: bool) -> str:
 
 
 class _RecordWriter:
-    def __init__(self, op: Op, isa: Isa, is_complete: bool) -> None:
-        self.op, self.isa, self.is_complete = op, isa, is_complete
+    def __init__(self, op: Op, isa: Isa, is_complete: bool, has_wide_bias: bool) -> None:
+        self.op, self.isa, self.is_complete, self.has_wide_bias = op, isa, is_complete, has_wide_bias
+        self.call = call = library_call(op)
         self.sources: list[Source] = []
-        self.constants, self.tensors = members(op)
-        self.folded: list[Member] = []
+        self.form = next((matrix_form(stage.op) for stage in call.stages if call.is_dense(stage)), None)
+        self.folding = self.form and next(foldings(self.form, isa))
+        self.constants, tensors = members(call)
+        slots = c_epilogue.extra_slots(self.form, self.folding) if self.form else []
+        self.folded = [Member(slot, "FOLDED", "") for slot in slots if slot in _FOLDED.values()]
+        read = {found.key for each in call.plan.calls for found in each.slices.values()}
+        places = [Member(t.places, "PLACES", "") for t in op.formatted if t.places and t.places.name in read]
+        self.members = [*self.constants, *self.folded, *tensors, *places]
+        self.given_count = len(self.members) - len(places)
 
-    @property
-    def members(self) -> list[Member]:
-        return [*self.constants, *self.folded, *self.tensors]
+        # What the plan calls each member. Packed weights take the place of their format's first array.
+        self.numbers = {_plan_name(member): number for number, member in enumerate(self.members)}
+        self.numbers |= {op.w.name: 0} if self.form and op.w.format else {}
+        spaces = [("output" if member.role == "OUTPUT" else "input", _plan_name(member)) for member in self.members]
+        self.plan = PlanWriter(call.plan, spaces)
+        self.register = self.plan.program.register
 
     def index(self, slot: Slot | None) -> int | str:
-        return next((at for at, m in enumerate(self.members) if m.slot == slot and not m.part), "NONE")
+        return self.numbers.get(slot.name, "NONE") if slot else "NONE"
 
     def kernel_set(self, kernels: LayerKernels, numbers: Sequence[int]) -> str:
         def symbol(role: str, source: Source) -> str:
             self.sources.append(source)
-            return f"kernel_{kernels.kernel_set.member if role == 'run' else role}_{tag(source)}"
+            return f"kernel_{tag(source)}"
 
         return f"&(const kgen_kernel_set){kernels.initializer(numbers, symbol)}"
 
     def text(self) -> str:
-        op, isa = self.op, self.isa
-        own = {"matmul": self._matmul, "dequantize": self._dequantize, "elementwise": self._elementwise}[op.yaml_kind]()
-        kernels = own.pop("kernels")
+        op, shapes = self.op, self.call.shapes
+        sizes = dict(zip(op.output.layout, shapes[op.output.name], strict=False))
+        spatial = [self.register(sizes[axis]) for axis in roles(op).spatial]
         fields = {
-            "isa": f"ISA_{isa.name.upper()}",
+            "isa": f"ISA_{self.isa.name.upper()}",
             "x_type": len(op.x.choices) > 1 and 1 + X_TYPES.index(op.x.dtype),
-            "lanes": isa.lanes,
+            "has_wide_bias": self.has_wide_bias,
             "constant_count": len(self.constants),
             "packed_count": len(self.constants) + len(self.folded),
+            "given_count": self.given_count,
             "tensor_count": len(self.members),
-            "kernels_count": len(kernels),
-            "part_count": op.format and len(op.format.parts),
-            "k_multiple": self._k_multiple(),
-            "block_weights": op.format.weights if op.format else 1,
-            **own,
+            "spatial_count": len(spatial),
+            "output_sizes": spatial and _list("int64_t", spatial),
+            **(self._packing(self.form) if self.form else self._sum_check()),
         }
-        lists = {"tensors": ("tensor_record", map(self._tensor, self.members)), "kernels": ("kernels_record", kernels)}
-        lines = [_braced(fields)[1:-1], *(f".{name} = " + _list(*parts, "\n        ") for name, parts in lists.items())]
+        tensors = _list("tensor_record", map(self._tensor, self.members), "\n        ")
+        lines = [
+            _braced(fields)[1:-1],
+            f".tensors = {tensors}",
+            f".plan = {self._plan()}",
+        ]  # the last, for its registers
         return "&(const op_record){\n" + "".join(f"    {line},\n" for line in lines) + "},"
 
-    def _k_multiple(self) -> int:
-        """A matmul fills x up with zeros to a whole record, so a short last block must end within that record."""
-        if not (fmt := self.op.format):
-            return 1
-        is_filled = self.op.is_gemm and method_for(self.op, self.isa).super_block % fmt.weights == 0
-        return fmt.k_multiple if is_filled else fmt.weights
-
     def _tensor(self, member: Member) -> str:
-        slot = member.slot
-        limits = self.op.limits(slot) if member.role == "DATA" else None
-        return _braced(
-            {
-                "name": f'"{slot.name}"',
-                "role": f"ROLE_{member.role}",
-                "axes": " | ".join(f"ALONG_{axis}" for axis in slot.layout),
-                "bytes": slot.dtype.size,
-                **({"is_signed": slot.dtype.low < 0, "low": int(limits[0]), "high": int(limits[1])} if limits else {}),
-                "part": member.part and _part(member.part, bool(self.op.format and self.op.format.short_last_block)),
-            }
-        )
+        op, slot, tensor, shapes = self.op, member.slot, member.tensor, self.call.shapes
+        fields: Fields = {"name": f'"{slot.name}"', "role": f"ROLE_{member.role}", "bytes": slot.dtype.size}
+        if tensor and tensor.format:
+            *matrices, n, k = (1, *shapes[tensor.name])
+            self._require_whole_blocks(tensor)
+            fields |= {"n": self.register(n), "k": self.register(k), "block_weights": tensor.format.weights}
+            fields["part"] = member.part and _part(member.part, tensor.format.short_last_block)
+            return _braced(fields | {"count": self.register(volume(matrices) if member.part else k)})
+        if limits := member.role == "DATA" and slot.dtype.is_integer and op.limits(slot):
+            fields |= {"low": int(limits[0]), "high": int(limits[1])}
+        if member.role == "INDEX":
+            table = next(each for each in op.inputs if op.owner(slot).indexes in each.layout)
+            axes = expanded(table.layout, len(shapes[table.name]))
+            fields["n"] = self.register(shapes[table.name][axes.index(str(op.owner(slot).indexes))])
+        shape = shapes[op.output.name][-1:] if member.role == "FOLDED" else shapes[slot.name]
+        fields |= {"is_signed": slot.dtype.low < 0, "is_scalar": not slot.layout}
+        return _braced(fields | {"count": self.register(volume(shape))})
 
-    def _kernels(self, kernels: LayerKernels, numbers: Sequence[int]) -> str:
-        places = {member.slot.name: at for at, member in enumerate(self.members) if not member.part}
-        slots = _list("int", (places.get(name or "", 0) for name in kernels.slots))  # a format's parts come first
-        return _braced({"set": self.kernel_set(kernels, numbers), "slots": slots})
+    def _require_whole_blocks(self, tensor: Tensor) -> None:
+        """A GEMM fills x up with zeros to a whole super-block, so a short last block may end within that."""
+        fmt, form = tensor.format, self.form if tensor is self.op.w else None
+        assert fmt is not None
+        is_filled = form and method_for(form, self.isa).super_block % fmt.weights == 0
+        rest = self.call.shapes[tensor.name][-1] % (fmt.k_multiple if is_filled else fmt.weights)
+        if isinstance(rest, Symbolic):
+            self.plan.program.require(Assumption(rest, "=="))
 
-    def _dequantize(self) -> Fields:
-        """An item is as many rows as a panel has, which are made canonical together."""
-        op, isa, kernels = self.op, self.isa, decode_kernels(self.op, self.isa)
-        rows = RowsSet.from_buffer_copy(kernels.kernel_set.rows)
-        rows.item_rows, rows.panel_bytes = isa.lanes, size_terms([(1, isa.lanes * op.output.dtype.size)])
-        weights = LayerKernels(op, isa, [], [(RowsVariant(), kernels.variants[0])], rows=rows)
-        return {"kind": "KIND_DEQUANTIZE", "weights": self.kernel_set(weights, [0]), "kernels": ["{0}"]}
+    def _kernels(self, stage: OpStage) -> tuple[LayerKernels, Sequence[int]]:
+        """With the numbers of the variants that are built."""
+        op, isa = stage.op, self.isa
+        if self.call.is_dense(stage):
+            folding = self.folding and replace(self.folding, wide_bias=self.has_wide_bias)
+            kernels = gemm_kernels(matrix_form(op) or op, isa, folding)
+            return kernels, built_variants(kernels, self.is_complete)
+        kernels = (igemm_kernels if op.is_gemm else decode_kernels if op.is_decode else iterator_kernels)(op, isa)
+        numbers = range(len(kernels.variants))
+        if op.is_gemm and not self.is_complete and roles(op).n == op.output.layout[-1]:
+            return kernels, [number for number in numbers if not kernels.variant(number).transposes]
+        return kernels, numbers
 
-    def _elementwise(self) -> Fields:
-        kind = "KIND_REDUCE" if self.op.is_dynamic else "KIND_MAP"
-        return {"kind": kind, "kernels": [self._kernels(iterator_kernels(self.op, self.isa), [0])]}
+    def _plan(self) -> str:
+        stages, variants = self.call.stages, {}
 
-    def _matmul(self) -> Fields:
-        op, isa = self.op, self.isa
-        method, usual = method_for(op, isa), next(foldings(op, isa))
-        is_transposed = op.w.layout[0] == "K"
+        def constant(call: PlannedCall, name: str) -> tuple[int, int]:
+            return FIRST_BUFFER + self.numbers[stages[call.layer].slots.get(name, name)], 0
+
+        for call in self.call.plan.calls:
+            kernels, variants[kernels] = self._kernels(stages[call.layer])
+            self.plan.add(call, kernels, constant)
+        plan, listed = self.plan.record(checks_indices=False), partial(_list, apart="\n        ")
+        groups = []
+        for (kernels, _), group in zip(self.plan.groups, plan.groups, strict=False):
+            loops = _list("int64_t", group.loops[: group.loop_words])
+            groups.append(f"{{{self.kernel_set(kernels, variants[kernels])}, {loops}, {group.loop_words}}}")
+        calls = []
+        for call in plan.calls[: plan.call_count]:
+            slots = call.slots[: len(self.plan.groups[call.group][0].slots)]
+            addresses = _list("kgen_slot_address", (f"{{{at.buffer}, {at.start}, {at.offset}}}" for at in slots))
+            calls.append(f"{{{call.group}, {addresses}}}")
+        steps = (f"{{{step.operation}, {step.a}, {step.b}}}" for step in plan.steps[: plan.step_count])
+        counts = {name: getattr(plan, name) for name, *_ in plan._fields_ if isinstance(getattr(plan, name), int)}
+        lists = {"groups": listed("kgen_call_group", groups), "calls": listed("kgen_group_call", calls)}
+        return _braced(counts | {"steps": _list("kgen_size_step", steps)} | lists)
+
+    def _operands(self) -> Fields:
+        x, w = self.op.x, self.op.w
+        slots = {"x": x.slot, "w": w.slot, "x_zero_point": x.zero_point, "w_zero_point": w.zero_point}
+        return {name: self.index(slot) for name, slot in slots.items()}
+
+    def _sum_check(self) -> Fields:
+        """Of an integer GEMM whose weights come with each call."""
+        op = self.op
+        if not (op.is_gemm and (op.sum_type == I32 or is_wide(op))):
+            return {}
+        k = next(call.problem.k for call in self.call.plan.calls if call.problem.op.is_gemm)
+        return self._operands() | {"k": self.register(k), "safe_k": longest_sum(op, {}), "sum_limit": sum_limit(op)}
+
+    def _packing(self, form: Op) -> Fields:
+        op, isa, shape = self.op, self.isa, self.call.shapes[self.op.w.name]
+        method, is_transposed = method_for(form, isa), op.w.layout[0] != roles(op).n
+        packer = self.kernel_set(packer_kernels(form, isa), [0])
+        part_count = len(op.w.parts)
         fields: Fields = {
-            "kind": f"KIND_{type(method).__name__.upper()}",
-            "w": 0 if op.format else self.index(op.w.slot),
+            "packer": packer,
+            "lanes": isa.lanes,
             "is_transposed": is_transposed,
-            "weights": self.kernel_set(packer_kernels(op, isa), [0]),
+            "part_count": part_count,
         }
-        built = [usual]
-        if isinstance(method, Integers) and usual:
-            built += [replace(usual, wide_bias=True)] * bool(self.is_complete and epilogue(op).bias)
-            fields |= self._folds(method, usual)
+        if isinstance(method, Integers):
+            bias = epilogue(op).bias
+            fields |= {name: self.index(slot) for name, slot in (*_FOLDED.items(), ("bias", bias and bias.slot))}
+            fields |= {"folds": True, "x_shift": method.x_shift, "w_shift": method.w_shift}
+        fields |= self._operands()
         # All that decides what pack writes, but for the library's own code, whose version comes first.
-        packing = f"1 {op.name} {op.format} {op.w.dtype} {isa.name} {fields} {[*self.constants, *self.folded]}"
-        fields["identity"] = f"0x{hashlib.sha256(packing.encode()).hexdigest()[:16]}u"
-        sets = (gemm_kernels(op, isa, folding) for folding in built)
-        kernels = [self._kernels(one, built_variants(one, self.is_complete)) for one in sets]
-        return fields | {"kernels": kernels}
+        slots = [member.slot for member in (*self.constants, *self.folded)]
+        packing = f"1 {op.name} {op.w.format} {op.w.dtype} {isa.name} {fields} {slots}"
+        n, k = map(self.register, shape[::-1] if is_transposed else shape)
+        return fields | {"n": n, "k": k, "identity": f"0x{hashlib.sha256(packing.encode()).hexdigest()[:16]}u"}
 
-    def _folds(self, method: Integers, folding: Folding) -> Fields:
-        op, bias = self.op, epilogue(self.op).bias
-        made = {
-            "offset": c_epilogue.OFFSET,
-            "column_sums": c_epilogue.COLUMN_SUMS,
-            "folded_zero_point": c_epilogue.W_ZERO_POINT,
-        }
-        self.folded = [
-            Member(slot, "FOLDED", "") for slot in c_epilogue.extra_slots(op, folding) if slot in made.values()
-        ]
-        given = {"x_zero_point": op.x.zero_point, "w_zero_point": op.w.zero_point, "bias": bias.slot if bias else None}
-        return {name: self.index(slot) for name, slot in (made | given).items()} | {
-            "x_is_signed": op.x.dtype.low < 0,
-            "w_is_signed": op.w.dtype.low < 0,
-            "x_shift": method.x_shift,
-            "w_shift": method.w_shift,
-        }
+
+def _plan_name(member: Member) -> str:
+    return f"{member.tensor.name}.{member.part.key}" if member.tensor and member.part else member.slot.name
