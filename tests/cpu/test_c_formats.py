@@ -159,7 +159,7 @@ def growth(op, isa, k):
 
 @pytest.mark.parametrize("name", SHIPPED)
 def test_packed_size(name):
-    has_vectors = name.startswith(("iq1", "iq2", "iq3"))  # whose codebooks are spelled out, a code to a weight
+    has_vectors = name.startswith(("iq1", "iq2", "iq3"))  # whose codebooks are expanded, a code to a weight
     for isa, op in itertools.product(ISAS, (f"linear_{name}", f"linear_{name}_a8")):
         assert growth(load_op(op), isa, 4096) <= (2 if has_vectors else 1.05)
 
@@ -202,7 +202,7 @@ def test_ranges_decide_the_strategy():
     def sums(name, isa):
         return integer_strategy(normal_form(read_format(name)), 256, ISAS[isa]).sums
 
-    assert [sums(name, "avx512vnni").piece for name in ("q2_k", "q3_k", "q4_k", "q6_k")] == [256, 256, 32, 16]
+    assert [sums(name, "avx512vnni").sub_block for name in ("q2_k", "q3_k", "q4_k", "q6_k")] == [256, 256, 32, 16]
     expected = [ByteProducts("pairs", 8), ByteProducts("pairs", 4), ByteProducts("pairs", 2), ByteProducts("words")]
     assert [sums(name, "avx2").products for name in ("q4_k", "q5_k", "q6_k", "iq4_xs")] == expected
     assert any("sc is multiplied into the byte" in line for line in describe(normal_form(read_format("q3_k"))))

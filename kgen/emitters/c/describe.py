@@ -10,8 +10,8 @@ _ALSO = {"avx512vnni": "avx512vnni", "avx2": "avx2 and avx512", "neon": "neon"}
 
 def describe(form: NormalForm) -> list[str]:
     """What the C kernels do with weights of this form, if int8 activations come in whole blocks of it."""
-    layout = panel_layout(form, 1)
-    bits = 8 * layout.super_block_bytes / layout.super_block
+    layout = panel_layout(form, ISAS["portable"])
+    bits = 8 * layout.super_block_bytes / (layout.lanes * layout.super_block)
     lines = [
         f"packed in super-blocks of {layout.super_block} columns, one channel to a lane, at {bits:g} bits a weight"
         + (f", as {layout.digits.places} base-{layout.digits.base} digits to a byte" if layout.digits else "")

@@ -28,7 +28,7 @@ from kgen.emitters.c.layer_kernels import (
     sorted_columns,
 )
 from kgen.emitters.c.method import Blocks, Floats, Integers, Method, method_for
-from kgen.emitters.c.packing.formats import CHUNK, KR, aligned_bytes, size_for
+from kgen.emitters.c.packing.formats import CHUNK, aligned_bytes, size_for
 from kgen.emitters.c.planner_records import GemmMethod, GemmSet, GemmVariant, RowsSet, RowsVariant
 from kgen.emitters.c.records import ColumnOrder
 from kgen.emitters.c.strategy import BlockSums
@@ -152,8 +152,8 @@ def _panels(op: Op, constants: Constants, isa: Isa, run: PackerRunner) -> np.nda
 
 @_kept
 def _byte_packer(isa: Isa, flip: bool) -> Source:
-    heading = [f"Packs w: [N, K] of one byte each, into [panel][K group][{isa.lanes} columns][{KR}]."]
-    return kernel_unit(["pack_bytes", *["flipped"] * flip], heading, isa, "pack_bytes", flip=flip, kr=KR)
+    heading = [f"Packs w: [N, K] of one byte each, into [panel][K group][{isa.lanes} columns][{isa.kr}]."]
+    return kernel_unit(["pack_bytes", *["flipped"] * flip], heading, isa, "pack_bytes", flip=flip)
 
 
 @_kept
@@ -198,7 +198,7 @@ def _integer_microkernel(isa: Isa, tile: RegisterTile) -> Source:
     heading = [
         "Multiplies bytes exactly, into 32-bit sums.",
         f"x: rows of {x_type}{'' if isa.has_dot else ', widened to 16 bits'}",
-        f"w: i8[panel][K group][{isa.lanes} columns][{KR}]",
+        f"w: i8[panel][K group][{isa.lanes} columns][{isa.kr}]",
     ]
     context = {"loader": "strided", "tile": tile, "products": "bytes" if isa.has_dot else "words"}
     return kernel_unit(["gemm", f"{x_type}i8", _size(tile, isa)], heading, isa, "microkernel", **context)
@@ -217,7 +217,7 @@ def _float_microkernel(isa: Isa, tile: RegisterTile) -> Source:
 
 def _unrolling(sums: BlockSums) -> dict[str, int]:
     """The K groups of a sub-block, and the sub-blocks, that one turn of a loop takes: a chunk, where they divide so."""
-    run = max(run for run in range(1, 9) if sums.sub_block // KR % run == 0 and run % sums.products.run == 0)
+    run = max(run for run in range(1, 9) if sums.sub_block // sums.kr % run == 0 and run % sums.products.run == 0)
     return {"run": run, "turn": math.gcd(CHUNK, sums.block) // sums.sub_block if CHUNK % sums.sub_block == 0 else 1}
 
 

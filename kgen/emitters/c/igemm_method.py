@@ -58,7 +58,7 @@ class IgemmArithmetic:
 
     @property
     def k_group_bytes(self) -> int:
-        return max(4, self.x_element.size)
+        return max(self.isa.kr, self.x_element.size)
 
     @property
     def kr(self) -> int:

@@ -36,7 +36,7 @@ class Isa:
     integer_tiles: tuple[RegisterTile, ...]  # widest first. The others are for layers with few channels
     block_tile: RegisterTile  # a sum takes an integer and a float register; with few of those, the float is in memory
     float_tile: RegisterTile
-    kr: int = 4  # the bytes of K that a lane takes at a step
+    kr: int = 4  # the bytes of K that a lane takes at a step. The microkernels are written for 4
     has_dot: bool = False  # their products are added to a lane exactly; otherwise pairs are, in 16 bits that saturate
     signed_dot: bool = False  # both operands of that are signed; otherwise one is unsigned
     has_word_dot: bool = False  # two 16-bit products are added to a lane

@@ -31,7 +31,7 @@ class LayerKernels:
     ) -> None:
         """`member` is that of the set's union, less its variants. `op` is the one whose `launch` holds, if any."""
         ((name, facts),) = member.items()
-        self.slots = tuple(slot and slot.name for slot in slots)  # None must point at 8 bytes of 0
+        self.slots = tuple(slot.name if slot else None for slot in slots)  # None must point at 8 bytes of 0
         self.variants = tuple(sources for _, sources in variants)
         self.kernel_set = KernelSet(JobKind[name.upper()], isa.lanes, len(slots), len(variants))
         self.kernel_set.element_bytes[: len(slots)] = [slot.dtype.size if slot else 0 for slot in slots]

@@ -6,7 +6,7 @@ from functools import lru_cache
 import numpy as np
 
 from kgen.emitters.c.isa import Isa, RegisterTile
-from kgen.emitters.c.packing.formats import CHUNK, KR, PanelLayout, panel_layout
+from kgen.emitters.c.packing.formats import CHUNK, PanelLayout, panel_layout
 from kgen.emitters.c.strategy import Strategy, integer_strategy
 from kgen.formats.form import NormalForm, Term
 from kgen.formats.normal import normal_form
@@ -21,7 +21,10 @@ class Integers:
     isa: Isa
     x_dtype: DType
     w_dtype: DType
-    super_block = KR
+
+    @property
+    def super_block(self) -> int:
+        return self.isa.kr
 
     @property
     def x_shift(self) -> int:
@@ -40,12 +43,12 @@ class Integers:
     @property
     def lhs_bytes(self) -> int:
         """Of a super-block in a packed row of x."""
-        return KR * (1 if self.isa.has_dot else 2)
+        return self.isa.kr * (1 if self.isa.has_dot else 2)
 
     @property
     def rhs_bytes(self) -> int:
         """Of a super-block of one panel, as the microkernel reads it."""
-        return KR * self.isa.lanes
+        return self.isa.kr * self.isa.lanes
 
     @property
     def panel_terms(self) -> list[tuple[int, int]]:
@@ -114,9 +117,9 @@ def method_for(op: Op, isa: Isa, is_gemv: bool = False) -> Method:
         form, block = normal_form(op.format), op.x.compute_block
         if block and (strategy := integer_strategy(form, block, isa, is_gemv)):
             return Blocks(isa, strategy.layout, strategy)
-        return Floats(isa, panel_layout(form, isa.lanes))
+        return Floats(isa, panel_layout(form, isa))
     if op.w.dtype.is_integer:
         return Integers(isa, op.x.dtype, op.w.dtype)
     levels = np.arange(256, dtype=np.uint8).view(op.w.dtype.numpy).astype(np.float32)
     form = NormalForm(1, 8, tuple(levels.tolist()), "float_table", Term(1.0, ()), ())
-    return Floats(isa, PanelLayout(form, isa.lanes, CHUNK), op.w.dtype)
+    return Floats(isa, PanelLayout(form, isa.lanes, isa.kr, CHUNK), op.w.dtype)

@@ -7,7 +7,7 @@ from functools import lru_cache
 from typing import Literal
 
 from kgen.emitters.c.isa import Isa
-from kgen.emitters.c.packing.formats import KR, PanelLayout, panel_layout
+from kgen.emitters.c.packing.formats import PanelLayout, panel_layout
 from kgen.formats.form import Factor, NormalForm, Term
 from kgen.reference.activations import CODE_LIMIT
 
@@ -35,6 +35,7 @@ class BlockSums:
     and then multiplied by one scale of weights.
     """
 
+    kr: int
     super_block: int
     block: int
     sub_block: int
@@ -57,7 +58,7 @@ class BlockSums:
         offsets = self.super_block // self.offset_span if self.offset_span else 0
         if self.integer_offsets:
             offsets = offsets // 2 + self.super_block // self.block
-        return self.super_block // KR + self.super_block // self.sub_block + offsets
+        return self.super_block // self.kr + self.super_block // self.sub_block + offsets
 
 
 @dataclass(frozen=True)
@@ -105,11 +106,11 @@ def _fits_a_byte(reach: tuple[int, int] | None) -> bool:
 @lru_cache(maxsize=512)
 def integer_strategy(form: NormalForm, activation_block: int, isa: Isa, is_gemv: bool = False) -> Strategy | None:
     """None if the products must be taken in floats: levels are not whole, or groups are not whole K groups."""
-    layout = panel_layout(form, isa.lanes, activation_block)
+    layout = panel_layout(form, isa, activation_block)
     form, block = layout.form, math.gcd(activation_block, layout.super_block)
     sub_block = math.gcd(layout.group, block)
     reach = int(min(form.levels)), int(max(form.levels))
-    if form.kind == "float_table" or sub_block % KR or max(map(abs, reach)) > _I16_MAX:
+    if form.kind == "float_table" or sub_block % isa.kr or max(map(abs, reach)) > _I16_MAX:
         return None
 
     zero, offsets = form.zero, form.offsets
@@ -134,7 +135,7 @@ def integer_strategy(form: NormalForm, activation_block: int, isa: Isa, is_gemv:
     span = math.gcd(block, *(factor.span for term in offsets for factor in term.factors)) if offsets else 0
     integer_offsets = isa.has_word_dot and _are_words(offsets, block, span)
     sums = BlockSums(
-        layout.super_block, block, sub_block, _products(isa, top, sub_block), lowest != 0, span, integer_offsets
+        isa.kr, layout.super_block, block, sub_block, _products(isa, top, sub_block), lowest != 0, span, integer_offsets
     )
     return Strategy(layout, sums, scale, folded, zero, offsets, lowest, flipped)
 
@@ -150,5 +151,5 @@ def _products(isa: Isa, top: int, sub_block: int) -> ByteProducts:
     if isa.has_dot:
         return ByteProducts("dot")
     safe = min(_I16_MAX // (2 * top * CODE_LIMIT), 8)
-    run = max((run for run in range(1, safe + 1) if sub_block // KR % run == 0), default=0)
+    run = max((run for run in range(1, safe + 1) if sub_block // isa.kr % run == 0), default=0)
     return ByteProducts("pairs", run) if run else ByteProducts("words")

@@ -18,12 +18,12 @@ from functools import cached_property, lru_cache
 
 import numpy as np
 
+from kgen.emitters.c.isa import Isa
 from kgen.formats.form import Factor, NormalForm
 
-KR = 4
 CHUNK = 32
 _SUPER_BLOCKS = range(CHUNK, 257, CHUNK)
-_MOST_SLACK = 1.045
+_MOST_GROWTH = 1.045  # over the smallest layout of digits
 _HUGE_PAGE = 2 << 20
 _CACHE_LINE = 64
 
@@ -70,6 +70,7 @@ class Digits:
 class PanelLayout:
     form: NormalForm
     lanes: int
+    kr: int
     super_block: int
     recode: tuple[int, ...] | None = None  # what the packer stores for each of the format's codes
 
@@ -84,7 +85,7 @@ class PanelLayout:
         places = max(places for places in range(1, 9) if len(codes) ** places <= 256)
         if len(codes) < 2 or places * self.form.bits <= 8:
             return None
-        return Digits(codes, places, -(-self.super_block // (KR * places)))
+        return Digits(codes, places, -(-self.super_block // (self.kr * places)))
 
     @cached_property
     def k_groups(self) -> tuple[tuple[Slice, ...], ...]:
@@ -136,12 +137,12 @@ class PanelLayout:
 
     @property
     def chunk_bytes(self) -> int:
-        return self.lanes * KR * self.form.bits
+        return self.lanes * self.kr * self.form.bits
 
     @property
     def super_block_bytes(self) -> int:
         if self.digits:
-            return self.codes_offset + self.lanes * KR * self.digits.vectors
+            return self.codes_offset + self.lanes * self.kr * self.digits.vectors
         return self.codes_offset + self.super_block // CHUNK * self.chunk_bytes
 
     @property
@@ -175,7 +176,7 @@ def _words(bits: int) -> list[tuple[int, int]]:
 
 
 @lru_cache(maxsize=512)
-def panel_layout(form: NormalForm, lanes: int, activation_block: int = 0) -> PanelLayout:
+def panel_layout(form: NormalForm, isa: Isa, activation_block: int = 0) -> PanelLayout:
     """The layout whose super-blocks cut the fewest groups and blocks of activations, and then waste the least."""
     recode = None
     if form.kind == "int8_table" and form.bits == 8:  # a level takes no more bits than its code
@@ -198,12 +199,12 @@ def panel_layout(form: NormalForm, lanes: int, activation_block: int = 0) -> Pan
         )
 
     def smallest(k: int) -> int:
-        return lanes * (k * form.bits + sum(f.bits * k // f.span for f in form.factors if f.span)) // 8
+        return isa.lanes * (k * form.bits + sum(f.bits * k // f.span for f in form.factors if f.span)) // 8
 
-    layouts = [PanelLayout(form, lanes, super_block, recode) for super_block in _SUPER_BLOCKS]
+    layouts = [PanelLayout(form, isa.lanes, isa.kr, super_block, recode) for super_block in _SUPER_BLOCKS]
     if layouts[0].digits:  # which leave much of the last vector empty in super-blocks of some lengths
         least = min(layout.panel_bytes(probe) for layout in layouts)
-        layouts = [layout for layout in layouts if layout.panel_bytes(probe) <= _MOST_SLACK * least]
+        layouts = [layout for layout in layouts if layout.panel_bytes(probe) <= _MOST_GROWTH * least]
     return max(layouts, key=merit)
 
 
