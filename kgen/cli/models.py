@@ -36,7 +36,7 @@ def explain_model(
     kernels: dict[OutlineEntry, str] = {}
     for step, choice, time in zip(run.steps, run.plan.run.choices, call_seconds(run), strict=True):
         seconds[layers[step]] += time
-        kernels.setdefault(layers[step], str(choice or step.op.yaml_kind or step.op.kind))
+        kernels.setdefault(layers[step], str(choice or step.op.kind))
     total = sum(seconds.values()) or 1
 
     print(f"{heading(run)}\n")

@@ -107,7 +107,7 @@ def epilogue_form(op: Op) -> Op:
 
     operands = flat(op.x, ("M", "K"), ("M",)), flat(op.w, ("N", "K"), ("N",))
     inputs = (*operands, *(flat(tensor, reduced(tensor.layout)) for tensor in op.extras))
-    return replace(op, kind="contraction", inputs=inputs, outputs=(flat(op.output, ("M", "N")),), yaml_kind="matmul")
+    return replace(op, kind="contraction", inputs=inputs, outputs=(flat(op.output, ("M", "N")),))
 
 
 def renamed(op: Op, names: Mapping[str, str], *, sort: bool = False) -> Op:
@@ -137,7 +137,7 @@ def matrix_form(op: Op) -> Op | None:
     y = op.output
     if op.is_decode:
         flat = tuple(replace(tensor, layout=("N", "K")) for tensor in op.tensors)
-        return replace(op, inputs=flat[:1], outputs=flat[1:], yaml_kind="dequantize")
+        return replace(op, inputs=flat[:1], outputs=flat[1:])
     if len(op.outputs) > 1 or op.kind in ("convolution", "pool") or not y.layout or not _has_dense_epilogue(op):
         return None
     rows, n = y.layout[:-1], y.layout[-1]
@@ -157,7 +157,7 @@ def matrix_form(op: Op) -> Op | None:
             return None
     if op.is_gemm:
         return epilogue_form(op)
-    return replace(renamed(op, {rows[0]: "M", n: "N"}, sort=True), yaml_kind="elementwise")
+    return renamed(op, {rows[0]: "M", n: "N"}, sort=True)
 
 
 def matrix_order(op: Op, slot: Slot, rank: int) -> tuple[int, ...]:

@@ -150,7 +150,7 @@ class Op:
     over_block: int = 0  # a reduce of each block of this length along its one axis. The output has `block_axis`
     transposed: bool = False  # a convolution that is the gradient of another
     is_integer: bool = False  # the fusion is exact, in wrapping 64-bit integers, and no grid has a scale
-    yaml_kind: str = ""  # "matmul", "elementwise" or "dequantize", for an op of matrices that was declared so
+    yaml_kind: str = ""  # "matmul", "elementwise" or "dequantize", if an op of matrices was declared so
 
     def __hash__(self) -> int:
         return self._hash

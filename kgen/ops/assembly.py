@@ -44,11 +44,9 @@ def _in_matrix_axes(op: Op, kind: str) -> Op:
     names = {"matmul": "MNK", "elementwise": "MN", "dequantize": "NK"}[kind]
     if len(axes) != len(names) or REST in axes or set(axes) != set(axis_names(op)):
         return op
-    op = renamed(op, dict(zip(map(str, axes), names, strict=True)))
-    if op.kind == "map" and op.output.grid and op.output.grid.dynamic and op.output.grid.axes == ("M",):
-        op = reduce if matrix_form(reduce := replace(op, kind="reduce", over=("N",))) else op
-    form = matrix_form(declared := replace(op, yaml_kind=kind))
-    return declared if form and form.yaml_kind == kind else op
+    op = replace(renamed(op, dict(zip(map(str, axes), names, strict=True))), yaml_kind=kind)
+    by_rows = replace(op, kind="reduce", over=("N",))
+    return by_rows if kind == "elementwise" and op.is_dynamic and matrix_form(by_rows) else op
 
 
 class _Assembly:

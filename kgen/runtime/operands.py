@@ -38,13 +38,15 @@ class PlacedOutputs(NamedTuple):
     copies: list[tuple[Array, Array]]  # that must follow the run
 
 
-def placed_outputs(memory: Memory, signature: Signature, inputs: Mapping[str, Any], out: Any) -> PlacedOutputs:
+def placed_outputs(
+    memory: Memory, signature: Signature, inputs: Mapping[str, Any], out: Any, may_stride: bool
+) -> PlacedOutputs:
     placed = PlacedOutputs({}, [], {}, [])
     given = [None] * len(signature.outputs) if out is None else _checked(signature.outputs, out)
     for (slot, shape, caller_shape), array in zip(signature.outputs, given, strict=True):
         written = None
         if array is not None:
-            is_reachable = signature.pattern.writes_strided and shape == caller_shape and not is_dense(array)
+            is_reachable = may_stride and shape == caller_shape and not is_dense(array)
             found = spanned(array) if is_reachable else None
             if found and summed_last(signature.op, slot, found[1]):
                 found = None

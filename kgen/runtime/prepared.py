@@ -227,9 +227,13 @@ class Prepared:
         inputs = readable_inputs(memory, signature, arrays)
         if signature.unproven_k:
             self._check_sum(signature, tensors)
-        placed = placed_outputs(memory, signature, inputs, out)
+        placed = placed_outputs(memory, signature, inputs, out, signature.pattern.writes_strided)
         if placed.strided:
-            run = self._strided_run(signature, arrays, placed.strided)
+            strided = self._strided_run(signature, arrays, placed.strided)
+            if workspace is None or strided.workspace_bytes <= run.workspace_bytes:
+                run = strided
+            else:  # `workspace_bytes` is that of dense outputs, and must be enough for any
+                placed = placed_outputs(memory, signature, inputs, out, False)
         if workspace is not None:
             workspace = memory.workspace(adopt("workspace", workspace), run.workspace_bytes, inputs | placed.arrays)
         run(inputs, placed.arrays, workspace, memory)

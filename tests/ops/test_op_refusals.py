@@ -115,7 +115,14 @@ def test_the_judge_finds_one_wrong_element(name, error):
 def test_the_commands_take_an_ops_own_axes():
     shape = ("--target", "reference", "--shape", "H=6,W=6,C=4,O=8,stride=2,groups=2")
     assert "H=6,W=6,C=4,O=8,KH=3,KW=3,padding=1,stride=2,groups=2" in kgen("bench", "conv2d_w8a8", *shape).out
-    assert "Stored 1 record" in kgen("autotune", "conv2d_w8a8", *shape).out
+    assert "Stored 1 record" in kgen("autotune", "conv2d_w8a8", "--again", *shape).out
     assert "a tuning record" in kgen("explain", "conv2d_w8a8", *shape).out
     assert "Stage 1: the sum over N" in kgen("explain", "softmax_u8", "--steps", "--target", "reference").out
     assert "no axis or attribute 'H'" in kgen("bench", "softmax_u8", *shape, status=1).err
+
+
+def test_the_workspace_that_a_call_asks_for_is_enough_for_an_output_with_gaps():
+    op, x = op_of("map", "f32 [M, N]", "x * 2", **ROWS), np.arange(600, dtype="f4").reshape(20, 30)
+    layer, out = prepare(op, {}), np.zeros((30, 40), "f4").T[::2]
+    dispatch(layer, {"x": x}, out=out, workspace=np.empty(layer.workspace_bytes({"x": x}), np.uint8))
+    np.testing.assert_array_equal(out, x * 2)
