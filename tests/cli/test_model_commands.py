@@ -96,6 +96,7 @@ def test_bench_prints_time_and_error(save):
 
 
 def test_a_model_runs_what_autotune_stored(save, monkeypatch, tmp_path):
+    monkeypatch.setenv("KGEN_NUM_THREADS", "2")  # the candidates of so few rows differ only in their threads
     monkeypatch.setattr(records, "folder", lambda: tmp_path / "records")
     path = save(stacked_rows().proto)
     assert "matmul packed M=4,N=5,K=64" in kgen("autotune", path, "--shape", "batch=4").out

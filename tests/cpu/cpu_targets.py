@@ -75,10 +75,14 @@ class _Emulated(CBackend):
         return Stepwise(self, plan, layers, pinned)
 
 
+def emulated(isa):
+    return _Emulated(ISAS[isa], _bind_in_emulator)
+
+
 def prepared(op, constants, isa):
     if not _is_emulated(isa):
         return prepare(op, constants, target=f"c:{isa}")
-    with mock.patch("kgen.runtime.c.backend.open_backend", return_value=_Emulated(ISAS[isa], _bind_in_emulator)):
+    with mock.patch("kgen.runtime.c.backend.open_backend", return_value=emulated(isa)):
         return prepare(op, constants, target=f"c:{isa}")
 
 

@@ -18,7 +18,7 @@ from kgen.ir.attributes import read_attributes
 from kgen.ops.library import load_op
 from kgen.reference.samples import sample_inputs
 from kgen.runtime import dispatch, prepare
-from kgen.runtime.c import native
+from kgen.runtime.c import backend
 from kgen.toolchain import cc
 
 PRODUCTS = {str(case): case for case in CASES if case.op.is_gemm}
@@ -50,8 +50,7 @@ CONVOLUTIONS = [
 @pytest.fixture(params=EVERY_ISA)
 def target(request, monkeypatch):
     if cc.missing_features(request.param):
-        monkeypatch.setattr(native, "bind", cpu_targets._bind_in_emulator)
-        monkeypatch.setattr(cc, "missing_features", lambda isa: [])
+        monkeypatch.setattr(backend, "open_backend", lambda *_: cpu_targets.emulated(request.param))
     return f"c:{request.param}"
 
 

@@ -29,9 +29,8 @@ ADD, SOFTMAX, DYNAMIC = map(load_op, ("broadcast_add_u8", "softmax_u8", "quantiz
 def target(request, monkeypatch):
     """With three threads on any machine."""
     isa = request.param
-    bind = cpu_targets._bind_in_emulator if cc.missing_features(isa) else backend.native.bind
-    monkeypatch.setattr(cc, "missing_features", lambda _: [])
-    monkeypatch.setattr(backend, "open_backend", lambda *_: backend.CBackend(backend.ISAS[isa], bind))
+    if cc.missing_features(isa):
+        monkeypatch.setattr(backend, "open_backend", lambda *_: cpu_targets.emulated(isa))
     monkeypatch.setattr(processor, "this_processor", lambda: Processor(3, 32 << 10, 1 << 20))
     return f"c:{isa}"
 
