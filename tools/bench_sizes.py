@@ -68,8 +68,8 @@ _REST = """
 def decoder(layers: int, width: int, has_past: bool) -> onnx.ModelProto:
     rng, heads = np.random.default_rng(0), width // HEAD
     arrays = {
-        **{"zero": np.int64(0), "one": np.int64(1), "last": np.int64([-1]), "flat": np.int64([0, 0, width])},
-        **{"nothing": np.float32(0), "lowest": np.float32(-1e9), "by_head": np.int64([0, 0, heads, HEAD])},
+        **{"zero": np.int64(0), "one": np.int64(1), "last": np.array([-1]), "flat": np.array([0, 0, width])},
+        **{"nothing": np.float32(0), "lowest": np.float32(-1e9), "by_head": np.array([0, 0, heads, HEAD])},
         "frequencies": np.tile(np.float32(1e-4) ** np.linspace(0, 1, HEAD // 2, dtype=np.float32), 2),
         "table": rng.standard_normal((100, width), np.float32),
         "gain": np.ones(width, np.float32),
@@ -99,7 +99,7 @@ def feed(layers: int, width: int, has_past: bool, length: int) -> dict[str, np.n
     if not has_past:
         return {"ids": np.arange(length)[None] % 100}
     cache = np.ones((1, width // HEAD, length, HEAD), np.float32)
-    return {"ids": np.int64([[7]])} | {f"past_{name}{layer}": cache for layer in range(layers) for name in "kv"}
+    return {"ids": np.array([[7]])} | {f"past_{name}{layer}": cache for layer in range(layers) for name in "kv"}
 
 
 def main() -> None:

@@ -35,7 +35,9 @@ class EvaluatedConstants:
         self.following = [node for node in nodes if node not in self._fixed]
 
     def __call__(self, sizes: Sequence[int]) -> tuple[np.ndarray, ...]:
-        following = iter(self.following and self.following_at(sizes, dict(zip(self.symbols, sizes, strict=True))))
+        following = iter(
+            self.following_at(sizes, dict(zip(self.symbols, sizes, strict=True))) if self.following else ()
+        )
         return tuple([self._fixed[node] if node in self._fixed else next(following) for node in self.nodes])
 
     def following_at(self, sizes: Sequence[int], values: Mapping[str, int]) -> list[np.ndarray]:

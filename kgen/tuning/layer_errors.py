@@ -1,7 +1,6 @@
 """Holds each layer of a run against the reference, to show where error enters."""
 
 from collections.abc import Iterator, Mapping
-from itertools import pairwise
 from typing import NamedTuple
 
 import numpy as np
@@ -56,7 +55,7 @@ def layer_errors(run: ModelRun) -> Iterator[LayerError]:
     with clock.quiet_blas():
         ideal = dict(zip(results, values_of(results, actual, sizes), strict=True))
     trace, fault = Trace(run), None
-    for (call, bench, choice), (step, then) in zip(trace, pairwise([*run.steps, None]), strict=True):
+    for (call, bench, choice), step, then in zip(trace, run.steps, [*run.steps[1:], None], strict=False):
         fault = fault or bench.mismatch(choice)
         if then is step:
             continue

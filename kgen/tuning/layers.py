@@ -91,7 +91,7 @@ class LayerBench:
             if not self.op.format:
                 return problem_mismatch(self.planned, arrays | fresh, got, tolerance=tolerance)
             arrays = {**constants.as_matrices(self.op).arrays, **tensors}
-            sizes = dict(zip("MNK", self.planned.matrix, strict=True))
+            sizes = dict(zip("MNK", self.planned.matrix or (), strict=True))
             inputs = {s.name: arrays[s.name].reshape([sizes[a] for a in s.layout]) for s in self.op.input_slots}
             got = {name: array.reshape(sizes["M"], sizes["N"]) for name, array in got.items()}
             return mismatch(self.op, inputs | {self.op.w.name: constants.blocks}, got, tolerance=tolerance)

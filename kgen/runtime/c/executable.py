@@ -100,7 +100,7 @@ class NativeExecutable:
         return found
 
     def _missing(self, state: np.ndarray) -> Iterator[tuple[LayerKernels, int]]:
-        jobs = (GroupJob * len(self._groups)).from_buffer(state)
+        jobs = (GroupJob * len(self._groups)).from_buffer(state.data)
         for (kernels, _), planned in zip(self._groups, jobs, strict=True):
             if planned.status == PlanStatus.NEEDS_VARIANT:
                 yield kernels, planned.job.variant
@@ -108,7 +108,8 @@ class NativeExecutable:
     def load_for_all_sizes(self) -> None:
         """Compiles side by side what small and large sizes need, so that a new batch or length waits for nothing."""
         self._read_tuning_records()
-        state, missing, count = np.empty(self._state_bytes, np.uint8), [], len(self.plan.inputs.symbols)
+        state, count = np.empty(self._state_bytes, np.uint8), len(self.plan.inputs.symbols)
+        missing: list[tuple[LayerKernels, int]] = []
         pairs = [pair for size in _TRIAL_SIZES for pair in ((size, size), (1, size), (size, 1))]
         for sizes in dict.fromkeys((first, *[other] * count)[:count] for first, other in pairs):
             if self._plan_sizes(state, self._pack_sizes(*sizes)) == -RunStatus.NEEDS_VARIANTS:
@@ -116,7 +117,7 @@ class NativeExecutable:
         planner.load_variants(missing)
 
     def output_shapes(self, state: np.ndarray) -> dict[str, tuple[int, ...]]:
-        registers, shapes = state.data[self._jobs_bytes :].cast("q"), {}
+        registers, shapes = state.data[self._jobs_bytes :].cast("q"), dict[str, tuple[int, ...]]()
         for shape, names in self._shapes.items():
             shapes |= dict.fromkeys(names, tuple([registers[size] for size in shape]))
         return shapes

@@ -95,7 +95,7 @@ class _RecordWriter:
         self.call = call = library_call(op)
         self.sources: list[Source] = []
         self.form = next((matrix_form(stage.op) for stage in call.stages if call.is_dense(stage)), None)
-        self.folding = self.form and next(foldings(self.form, isa))
+        self.folding = next(foldings(self.form, isa)) if self.form else None
         self.constants, tensors = members(call)
         slots = c_epilogue.extra_slots(self.form, self.folding) if self.form else []
         self.folded = [Member(slot, "FOLDED", "") for slot in slots if slot in _FOLDED.values()]
@@ -236,7 +236,9 @@ class _RecordWriter:
         }
         if isinstance(method, Integers):
             bias = epilogue(op).bias
-            fields |= {name: self.index(slot) for name, slot in (*_FOLDED.items(), ("bias", bias and bias.slot))}
+            fields |= {
+                name: self.index(slot) for name, slot in (*_FOLDED.items(), ("bias", bias.slot if bias else None))
+            }
             fields |= {"folds": True, "x_shift": method.x_shift, "w_shift": method.w_shift}
         fields |= self._operands()
         # All that decides what pack writes, but for the library's own code, whose version comes first.
