@@ -1,1 +1,1 @@
-"""The graph compiler: front ends, passes, and the lowering of a model to a table of op calls."""
+"""The graph compiler: front ends, passes, and the lowering of a model to an execution plan."""

@@ -256,8 +256,8 @@ def _slide(x: Node, window: Shape, attrs: dict[str, Any]) -> Shape:
     shape = []
     for axis, size in enumerate(x.shape[1:-1]):
         spread = 0 if size == 0 else (size - 1) * attrs.get("input_dilation", (1,) * count)[axis] + 1
-        room = spread + sum(attrs["padding"][axis]) - (window[axis] - 1) * attrs["dilation"][axis] - 1
-        shape.append(room // attrs["stride"][axis] + 1 if assume(room, ">=") else 0)
+        travel = spread + sum(attrs["padding"][axis]) - (window[axis] - 1) * attrs["dilation"][axis] - 1
+        shape.append(travel // attrs["stride"][axis] + 1 if assume(travel, ">=") else 0)
     return tuple(shape)
 
 

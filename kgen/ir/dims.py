@@ -12,7 +12,6 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
-from math import prod
 from typing import Literal
 
 from kgen.errors import ModelError
@@ -143,13 +142,17 @@ def _is_never_negative(size: Dim) -> bool:
 
 def size_of(size: Dim, sizes: Mapping[str, int]) -> int:
     """Raises ZeroDivisionError where the size has no value."""
-
-    def factor(atom: str | Atom) -> int:
-        if isinstance(atom, str):
-            return sizes[atom]
-        return _OPERATIONS[atom.operation](size_of(atom.a, sizes), size_of(atom.b, sizes))
-
-    return sum(count * prod(map(factor, term)) for term, count in size.terms) if isinstance(size, Symbolic) else size
+    if not isinstance(size, Symbolic):
+        return size
+    total = 0
+    for term, value in size.terms:
+        for atom in term:
+            if isinstance(atom, str):
+                value *= sizes[atom]
+            else:
+                value *= _OPERATIONS[atom.operation](size_of(atom.a, sizes), size_of(atom.b, sizes))
+        total += value
+    return total
 
 
 def nominal(size: Dim) -> int:

@@ -203,7 +203,10 @@ class ShapePattern:
     """Shapes by name, in sizes that may be symbolic. Each symbol stands alone as the size of some axis."""
 
     def __init__(self, shapes: Mapping[str, Shape]) -> None:
-        self.shapes = dict(shapes)
+        self.shapes, names = dict(shapes), dict[Shape, str]()
+        # A model may have dozens of inputs of one shape, and tuples are compared far faster than their sizes are.
+        self._twins = [(name, first) for name in shapes if (first := names.setdefault(shapes[name], name)) != name]
+        shapes = {name: shape for shape, name in names.items()}
         sizes = [size for shape in shapes.values() for size in shape]
         firsts: dict[str, int] = {}
         for place, size in enumerate(sizes):
@@ -220,6 +223,9 @@ class ShapePattern:
 
     def match(self, shapes: Mapping[str, Dims]) -> tuple[int, ...] | None:
         """The value of each of `symbols`; None if these shapes do not fit. Plain loops are the quickest here."""
+        for name, first in self._twins:
+            if shapes[name] != shapes[first]:
+                return None
         sizes: list[int] = []
         for name, rank in self._ranks:
             if len(shape := shapes[name]) != rank:

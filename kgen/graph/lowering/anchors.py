@@ -1,4 +1,4 @@
-"""The layers around anything but a product: reductions, pools, gathers, dynamic quantization and plain maps."""
+"""The layers around anything but a GEMM: reductions, pools, gathers, dynamic quantization and plain maps."""
 
 from collections.abc import Container, Sequence
 from dataclasses import replace

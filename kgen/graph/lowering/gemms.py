@@ -1,4 +1,4 @@
-"""Dots and convolutions as ops. This is where a product is found to run on codes, or given its reason not to."""
+"""Dots and convolutions as ops. This is where each is found to run on codes, or given the reason why it cannot."""
 
 from collections.abc import Container, Sequence
 from dataclasses import replace
@@ -24,19 +24,21 @@ _SAME_SCALE = 2.0**-22  # a bias's scale counts as the product of the operands' 
 
 
 class _GemmOperand:
-    """One side of a product, with its summed axes last."""
+    """One side of a GEMM, with its summed axes last."""
 
     def __init__(self, node: Node, order: Sequence[int], runs: dict[str, Sequence[int]], fusion: Fusion) -> None:
-        def turned(part: Node) -> Node:
+        def reordered(part: Node) -> Node:
             if part.is_constant and part.shape:
                 return ops.constant(part.value.transpose(order))
             return ops.transpose(part, order) if part.shape else part
 
         self.is_fixed = fusion.statics.is_fixed(node)
         coded = fusion.statics.coded(node) if self.is_fixed else fusion.codes_of(node)
-        self.values = turned(node if is_float(node.dtype) else fusion.source_of(node))
+        self.values = reordered(node if is_float(node.dtype) else fusion.source_of(node))
         self.frame, self.layout = Frame(self.values.shape, runs), tuple(runs)
-        self.coded = coded and Coded(turned(coded.codes), coded.scale and turned(coded.scale), turned(coded.zero_point))
+        self.coded = coded and Coded(
+            reordered(coded.codes), coded.scale and reordered(coded.scale), reordered(coded.zero_point)
+        )
 
     def objection(self, role: str, free: Container[str]) -> str:
         """Why a kernel cannot sum its codes, if its grid may vary along the axes `free`."""

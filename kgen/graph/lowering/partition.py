@@ -1,6 +1,6 @@
 """Cuts a graph into layers.
 
-An anchor (a product, pool, reduction or gather) absorbs the elementwise nodes that follow it: bias, batch norm,
+An anchor (a GEMM, pool, reduction or gather) absorbs the elementwise nodes that follow it: bias, batch norm,
 activation, residual add and the requantization for the next layer. Elementwise nodes that are left form maps. Only
 the last node of a layer is stored, so nothing else in it may be read from outside.
 """

@@ -196,14 +196,14 @@ class _Placer:
 
     def fill_border(self, pad: Node, whole: BufferView) -> None:
         ones, zeros = (1,) * pad.rank, (0,) * pad.rank
-        strips = [
+        borders = [
             whole.sliced(ops.put(zeros, axis, start), ones, ops.put(pad.shape, axis, width))
             for axis, (before, after) in enumerate(pad["padding"])
             for start, width in ((0, before), (pad.shape[axis] - after, after))
             if width != 0
         ]
-        for strip in [whole] if any(pad["holes"]) else strips:
-            self.copy(pad, self.views[pad.inputs[1]].broadcast(strip.shape), strip)
+        for border in [whole] if any(pad["holes"]) else borders:
+            self.copy(pad, self.views[pad.inputs[1]].broadcast(border.shape), border)
 
     def moved(self, node: Node, target: BufferView) -> BufferView:
         """Has `node` end up in `target`."""

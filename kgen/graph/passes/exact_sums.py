@@ -148,7 +148,7 @@ def _values(quantize: Node) -> Node:
 
 
 def _at_scale(x: Node, scale: Node) -> Node:
-    """Products take the stated scale for that of their sum, which may differ from it in the last bit."""
+    """GEMMs take the stated scale for that of their sum, which may differ from it in the last bit."""
     if x.op not in ("dot", "conv"):
         return x if x.op == "dequantize" else x.on([_at_scale(source, scale) for source in x.inputs])
     (a, b), (_, letters, out) = x.inputs, letters_of(x)

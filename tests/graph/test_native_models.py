@@ -1,6 +1,7 @@
 """Models on the C target, against the evaluator."""
 
 import os
+import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -8,12 +9,12 @@ import pytest
 from graph_kit import GraphSource, assert_close, feed_for, graph_of, grid, qdq, weights
 
 import kgen
-from kgen.graph import ops
+from kgen.graph import execution, ops
 from kgen.graph.evaluate import evaluate
 from kgen.graph.model import Model
 from kgen.graph.ops import apply
-from kgen.ir import dims
-from kgen.runtime.c import native, plan
+from kgen.ir import dims, plan
+from kgen.runtime.c import native
 
 BATCH, LENGTH = dims.symbol("batch"), dims.symbol("length")
 
@@ -38,11 +39,42 @@ def model():
     return Model(GraphSource(encoder()), "c")
 
 
-def test_new_sizes_compile_nothing_and_make_no_call_from_python(model, monkeypatch):
-    monkeypatch.delattr(native, "binary")
-    monkeypatch.delattr(plan.CpuPlan, "run")
+def without_python_planning(monkeypatch):
+    for owner, name in [(native, "binary"), (plan, "bind"), (plan.ExecutionPlan, "at"), (execution, "values_of")]:
+        monkeypatch.delattr(owner, name)
+
+
+def test_new_sizes_compile_nothing_and_are_not_planned_in_python(model, monkeypatch):
+    without_python_planning(monkeypatch)
     for shape in [*((1, length) for length in range(14)), (3, 1), (0, 4), (5, 61), (1, 300), (1, 2)]:
         assert_close(model.run(ids(*shape)), evaluate(encoder(), ids(*shape)), 1e-4)
+
+
+def test_memory_does_not_grow_with_the_number_of_sizes(model):
+    feeds = [ids(1, length) for length in range(300, 0, -1)]
+    model.run(feeds[0])
+    tracemalloc.start()
+    for feed in feeds:
+        model.run(feed)
+    held = tracemalloc.get_traced_memory()[0]
+    tracemalloc.stop()
+    assert held < 200_000  # the last plan alone
+
+
+def test_tensors_that_follow_the_sizes_are_computed_by_kernels(monkeypatch):
+    x, rows = ops.placeholder(np.float32, (BATCH, LENGTH, LENGTH)), ops.iota(LENGTH)
+    is_later = apply("less", ops.reshape(rows, (LENGTH, 1)), ops.reshape(rows, (1, LENGTH)))
+    table = ops.constant(np.random.default_rng(0).normal(size=(40, 40)), np.float32)
+    corner = ops.strided(table, (0, 0), (1, 1), (LENGTH, LENGTH))
+    bias = apply(
+        "div", apply("where", is_later, np.float32(-5), corner), ops.cast(ops.sizes(LENGTH + BATCH), np.float32)
+    )
+    graph = graph_of(apply("add", x, ops.reshape(bias, (1, LENGTH, LENGTH))), ops.sizes([BATCH, 2 * LENGTH]), x=x)
+    model = Model(GraphSource(graph), "c")
+    without_python_planning(monkeypatch)
+    for batch, length in [(1, 1), (2, 40), (0, 3), (3, 0), (1, 17)]:
+        feed = {"x": np.ones((batch, length, length), np.float32)}
+        assert_close(model.run(feed), evaluate(graph, feed), 0)
 
 
 def test_threads_share_a_model_and_its_memory(model):
