@@ -128,11 +128,12 @@ class _Search:
 
     def record(self, finished: bool) -> TuningRecord:
         default, shape = self.default, self.opened.shape
+        m, n, k = records.sizes_of(shape)
         best = min(self.finalists or self.seconds, key=lambda c: self.seconds[c] * (1 if c == default else _LEAST_GAIN))
         return TuningRecord(
             version=1,
             key=self.opened.key,
-            shape=records.sizes_of(shape)._asdict(),
+            shape={"m": m, "n": n, "k": k},
             pattern=records.pattern_of(shape),
             label=self.task.label,
             device=self.opened.device,
