@@ -89,13 +89,13 @@ class Tensor:
     def format(self) -> Format | None:
         return self.encoding if isinstance(self.encoding, Format) else None
 
-    @property
+    @cached_property
     def scale(self) -> Slot | None:
         if self.grid is None or self.grid.accumulator or not self.grid.scaled:
             return None
         return Slot(f"{self.name}_scale", F32, self.grid.axes, "scale")
 
-    @property
+    @cached_property
     def zero_point(self) -> Slot | None:
         if self.grid is None or self.grid.accumulator or self.grid.symmetric:
             return None
@@ -109,15 +109,15 @@ class Tensor:
         multiplier = Slot(f"{self.name}_multiplier", I32, self.grid.axes, "multiplier")
         return multiplier, Slot(f"{self.name}_shift", I32, self.grid.axes, "shift")
 
-    @property
+    @cached_property
     def slot(self) -> Slot:
         return Slot(self.name, self.dtype, self.layout)
 
-    @property
+    @cached_property
     def grid_slots(self) -> tuple[Slot, ...]:
         return tuple(slot for slot in (self.scale, *self.fixed_point, self.zero_point) if slot)
 
-    @property
+    @cached_property
     def parts(self) -> tuple[Slot, ...]:
         """Of a tensor in a format: the bytes of each canonical array."""
         parts = self.format.parts if self.format else ()
@@ -211,7 +211,7 @@ class Op:
             return F32
         return I32 if self.x.dtype.size == self.w.dtype.size == 1 else I64
 
-    @property
+    @cached_property
     def index(self) -> Tensor | None:
         """The indices of a map that gathers."""
         return next((tensor for tensor in self.inputs if tensor.indexes), None)
@@ -226,11 +226,11 @@ class Op:
         """The weights of a GEMM or a decode."""
         return self.inputs[1 if self.is_gemm else 0]
 
-    @property
+    @cached_property
     def extras(self) -> tuple[Tensor, ...]:
         return self.inputs[2 if self.is_gemm else 1 :]
 
-    @property
+    @cached_property
     def formatted(self) -> tuple[Tensor, ...]:
         """The inputs that are in a format."""
         return tuple(tensor for tensor in self.inputs if tensor.format)

@@ -53,19 +53,18 @@ def dispatch(
     An op with several outputs returns a tuple, in which an output with a dynamic grid is followed by its scales.
     `op` is a name, a spec's path, or what `prepare` returned. Only the last keeps its packed weights between calls.
     """
-    if isinstance(op, Prepared):
+    try:
+        if not isinstance(op, Prepared):
+            op = op_named(op)
+            return _dispatch_once(op, checks.by_name(tensors), target, out, workspace, read_attributes(op, attributes))
         if target is not None and target not in (op.target, op.target.partition(":")[0]):
             raise TargetError(f"this op was prepared for {op.target}; prepare it again for {target}")
         if attributes:
             raise KgenError(f"{', '.join(attributes)}: the attributes of a prepared op go to prepare")
-    else:
-        op = op_named(op)
-    try:
-        if isinstance(op, Prepared):
-            return op._run(tensors, out, workspace)
-        return _dispatch_once(op, checks.by_name(tensors), target, out, workspace, read_attributes(op, attributes))
+        y = op._fast.run(tensors, out, workspace)
+        return op._run_any(tensors, out, workspace) if y is None else y
     except MemoryError as error:
-        raise out_of_memory((op.op if isinstance(op, Prepared) else op).name, error) from None
+        raise out_of_memory(op_named(op.op if isinstance(op, Prepared) else op).name, error) from None
 
 
 def _dispatch_once(
@@ -76,7 +75,7 @@ def _dispatch_once(
     if target == GPU_TARGET and gpu is None:  # the current one, which may change between calls
         gpu = open_backend(target).gpu
     layer = _with_no_constants(op, target, gpu, attributes)
-    if layer and not (checks.has_offset(op, tensors) or _packs_first(layer.backend, op, tensors)):
+    if layer and not ((op.is_gemm or op.is_decode) and _packs_first(layer.backend, op, tensors)):
         with contextlib.suppress(SumTooLong):
             return layer._run(tensors, out, workspace)
     rows = set(op.x.layout) - set(op.w.layout)
@@ -90,11 +89,11 @@ def _dispatch_once(
 
 def _packs_first(backend: Backend, op: Op, tensors: Mapping[str, Any]) -> bool:
     """Plain weights on a GPU are read there, since packing them would bring them to the host."""
-    names = usual_constants(op)
-    if not names or (
-        not op.w.format and backend.gpu is not None and _gpu({"w": tensors.get(op.w.name, 0)}) is not None
-    ):
+    if checks.has_offset(op, tensors):
+        return True
+    if not op.w.format and backend.gpu is not None and _gpu({op.w.name: tensors.get(op.w.name, 0)}) is not None:
         return False
+    names = usual_constants(op)
     stages = (stage for stage in split(op, names) if stage.op.is_gemm or op.is_decode)
     return any(takes_dense(backend, stage, names) for stage in stages)
 

@@ -2,7 +2,7 @@
 
 import importlib
 from abc import ABC, abstractmethod
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Generic, Protocol, TypeVar
 
@@ -34,6 +34,12 @@ class Run(Protocol):
     @property
     def choices(self) -> Sequence[Choice]:
         """One for each call that has something to write."""
+
+    def direct(self) -> tuple[Callable[..., object], Sequence[str], Sequence[str]] | None:
+        """A native function, if there is one, and the inputs and outputs that it takes after a workspace.
+
+        It returns 0 if it has run, and is valid for as long as this run is.
+        """
 
     def __call__(self, inputs: Mapping[str, Any], outputs: Mapping[str, Any], workspace: Any, memory: Memory) -> None:
         """The tensors are as `Launcher.run` takes them."""

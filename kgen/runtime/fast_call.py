@@ -1,47 +1,147 @@
-"""The commonest call, at the least cost: NumPy arrays that kernels read as they are, and one dense output."""
+"""The commonest calls, at the least cost: NumPy arrays that native code reads and writes as they are."""
 
-from collections.abc import Mapping
-from typing import Any
+import math
+from collections.abc import Callable, Iterable, Mapping
+from functools import partial
+from typing import Any, NamedTuple
 
 import numpy as np
 
+from kgen.runtime import checks, records
 from kgen.runtime.backend import Run
-from kgen.runtime.memory import HostMemory
+from kgen.runtime.memory import spare_bytes
+from kgen.runtime.recent import Recent
+from kgen.runtime.signature import CallPattern, Signature, call_shapes
 
-_MEMORY = HostMemory(None)
+SIZES_KEPT = 16  # each takes kilobytes, and only microseconds to plan again
+_ROUTES_KEPT = 8
+_MOST_ELEMENTS = 2**48
 
 
-class FastCall:
-    """For inputs of one type, shape and strides each. An input may be a transpose of a dense array."""
+class _Route(NamedTuple):
+    """For inputs in one order, of one type and rank each."""
 
-    __slots__ = ("_dtype", "_name", "_run", "_shape")
+    pattern: CallPattern
+    types: tuple  # each name, and then its type
+    arguments: Callable[[Any], Iterable[np.ndarray]]  # from a call's tensors
+    flattens: bool  # whether the caller's shapes are not those of the layouts
 
-    def __init__(self, run: Run, name: str, shape: tuple[int, ...], dtype: np.dtype) -> None:
-        self._run, self._name, self._shape, self._dtype = run, name, shape, dtype
 
-    def run(self, tensors: Mapping[str, np.ndarray], out: Any, workspace: Any) -> np.ndarray | None:
-        """The output; None, with nothing done, if anything has to be copied or refused."""
-        for name, array in tensors.items():
-            flags = array.flags
-            if not flags.c_contiguous:
-                array = array.transpose(sorted(range(array.ndim), key=array.strides.__getitem__, reverse=True))
-                tensors, flags = {**tensors, name: array}, array.flags
-            if not (flags.c_contiguous and flags.aligned and (out is None or _is_free(out, array))):
+class FastCalls:
+    """Those of one prepared op. It learns a route from a call that went the long way, and finds new sizes itself."""
+
+    def __init__(self) -> None:
+        self._generation = records.generation()
+        self._routes: list[_Route] = []
+        # The function, what it takes, its outputs' shapes and types, its workspace, and the run that keeps it valid.
+        self._known: Recent[tuple, tuple[Callable, Callable, list, int, Run]] = Recent(SIZES_KEPT)
+
+    def run(self, tensors: Mapping[str, Any], out: Any, workspace: Any) -> Any:
+        """The result; None, with nothing written, if anything has to be copied or refused."""
+        if not self._known or type(tensors) is not dict:
+            return None
+        key: tuple = ()
+        for name, a in tensors.items():
+            if type(a) is not np.ndarray or not a.flags.aligned:
                 return None
-            if workspace is not None and not _is_free(workspace, array):
+            key += (name, a.dtype, a.shape, a.strides)
+        known = self._known.get(key) or self._at_new_sizes(key, tensors)
+        if known is None or self._generation != records.generation():
+            return None
+        function, arguments, outputs, workspace_bytes, _ = known
+        if len(outputs) > 1:
+            if out is not None or workspace is not None:
                 return None
+            out = tuple([np.empty(shape, dtype) for shape, dtype in outputs])
+            return None if function(spare_bytes(workspace_bytes), *arguments(tensors), *out) else out
+        [(shape, dtype)] = outputs
         if out is None:
-            try:
-                out = np.empty(self._shape, self._dtype)
-            except ValueError:  # it is too large
+            out = np.empty(shape, dtype)
+        elif not (_is_free(out, tensors.values()) and out.dtype == dtype and out.shape == shape):
+            return None
+        if workspace is None:
+            workspace = spare_bytes(workspace_bytes)
+        elif not _is_free(workspace, (out, *tensors.values())) or workspace.nbytes < workspace_bytes:
+            return None
+        return None if function(workspace, *arguments(tensors), out) else out
+
+    def learn(self, tensors: Mapping[str, Any], signature: Signature) -> None:
+        """From a call that has run. Its inputs may be transposes of dense arrays."""
+        pattern, direct = signature.pattern, signature.run.direct()
+        arrays = [a for a in tensors.values() if type(a) is np.ndarray and a.flags.aligned]
+        if not (direct and arrays and len(arrays) == len(tensors)) or signature.unproven_k:
+            return
+        key = tuple(part for name, a in tensors.items() for part in (name, a.dtype, a.shape, a.strides))
+        _, inputs, outputs = direct
+        if key in self._known or list(outputs) != [slot.name for slot in signature.op.output_slots]:
+            return
+        if any(0 in shape for _, shape, _ in signature.outputs) or not all(
+            _as_stored(a).flags.c_contiguous for a in arrays
+        ):
+            return
+        is_dense = all(a.flags.c_contiguous for a in arrays)
+        arguments = dict.values if is_dense and list(tensors) == list(inputs) else partial(_picked, inputs)
+        flattens = any(len(a.shape) != len(pattern.shapes.shapes[name]) for name, a in tensors.items())
+        route = _Route(pattern, key[0::4] + key[1::4], arguments, flattens)
+        self._keep(key, route, signature.run, [shape for _, _, shape in signature.outputs])
+        if (
+            is_dense
+            and pattern.shapes.symbols
+            and not any(route[:2] == old[:2] and flattens == old.flattens for old in self._routes)
+        ):
+            self._routes = [route, *self._routes[: _ROUTES_KEPT - 1]]
+
+    def _keep(self, key: tuple, route: _Route, run: Run, shapes: Iterable[tuple[int, ...]]) -> Any:
+        direct = run.direct()
+        assert direct is not None
+        outputs = list(zip(shapes, route.pattern.output_types, strict=True))
+        return self._known.keep(key, (direct[0], route.arguments, outputs, run.workspace_bytes, run))
+
+    def _at_new_sizes(self, key: tuple, tensors: dict[str, np.ndarray]) -> Any:
+        """Axes of 0 or 1 element have patterns of their own, and huge outputs are left to fail the long way."""
+        types, shapes = key[0::4] + key[1::4], {}
+        for name, a in tensors.items():
+            if not a.flags.c_contiguous:
                 return None
-        elif out.dtype != self._dtype or out.shape != self._shape:
-            return None
-        if workspace is not None and (workspace.nbytes < self._run.workspace_bytes or not _is_free(workspace, out)):
-            return None
-        self._run(tensors, {self._name: out}, workspace, _MEMORY)
-        return out
+            shapes[name] = a.shape
+        for route in self._routes:
+            pattern = route.pattern
+            if route.types != types:
+                continue
+            flat, rows = call_shapes(pattern.op, pattern.slots, tensors) if route.flattens else (shapes, None)
+            sizes = pattern.shapes.match(flat)
+            if sizes is None or min(sizes) < 2 or (pattern.sums and pattern.longest_unproven(sizes)):
+                continue
+            if (run := pattern.executable.at(sizes)) is None:
+                return None
+            found = pattern.output_shapes(sizes, run)
+            if rows is not None:
+                found = [
+                    checks.caller_shape(pattern.op, *pair, rows)
+                    for pair in zip(pattern.op.output_slots, found, strict=True)
+                ]
+            return (
+                self._keep(key, route, run, found)
+                if all(0 < math.prod(shape) < _MOST_ELEMENTS for shape in found)
+                else None
+            )
+        return None
 
 
-def _is_free(array: Any, other: np.ndarray) -> bool:
-    return type(array) is np.ndarray and array.flags.carray and not np.may_share_memory(array, other)
+def _as_stored(array: np.ndarray) -> np.ndarray:
+    if array.flags.c_contiguous:
+        return array
+    return array.transpose(sorted(range(array.ndim), key=array.strides.__getitem__, reverse=True))
+
+
+def _picked(names: Iterable[str], tensors: Mapping[str, np.ndarray]) -> list[np.ndarray]:
+    return [_as_stored(tensors[name]) for name in names]
+
+
+def _is_free(array: Any, others: Iterable[np.ndarray]) -> bool:
+    if type(array) is not np.ndarray or not array.flags.carray:
+        return False
+    for other in others:  # noqa: SIM110 (a generator would cost more than the test)
+        if np.may_share_memory(array, other):
+            return False
+    return True

@@ -75,7 +75,7 @@ def _with_tuples(value: Any) -> Any:
 
 def pack_op(backend: Backend, op: Op, constants: Mapping[str, Any], attributes: Attributes) -> PackedOp:
     given = checks.check_given(op, constants, attributes)
-    values = {slot.name for slot in op.input_slots if slot.role == "zero_point" or op.owner(slot).indexes}
+    values = {slot.name for slot in op.input_slots if slot.role == "zero_point" or (op.index and slot == op.index.slot)}
     known = {name: array.copy() for name, array in given.arrays.items() if name in values}
     if is_wide(op):
         operands = (name for name in (op.x.name, op.w.name) if name in given.arrays and given.arrays[name].size)

@@ -33,7 +33,6 @@ def readable_inputs(memory: Memory, signature: Signature, arrays: Mapping[str, A
 
 class PlacedOutputs(NamedTuple):
     arrays: dict[str, Any]  # that kernels write, by slot
-    results: list[Array]  # the same, in the caller's shapes
     strided: dict[str, Strided]  # the places of those that are not dense
     copies: list[tuple[Array, Array]]  # that must follow the run
 
@@ -41,34 +40,28 @@ class PlacedOutputs(NamedTuple):
 def placed_outputs(
     memory: Memory, signature: Signature, inputs: Mapping[str, Any], out: Any, may_stride: bool
 ) -> PlacedOutputs:
-    placed = PlacedOutputs({}, [], {}, [])
-    given = [None] * len(signature.outputs) if out is None else _checked(signature.outputs, out)
-    for (slot, shape, caller_shape), array in zip(signature.outputs, given, strict=True):
-        written = None
-        if array is not None:
-            is_reachable = may_stride and shape == caller_shape and not is_dense(array)
-            found = spanned(array) if is_reachable else None
-            if found and summed_last(signature.op, slot, found[1]):
-                found = None
-            written = memory.writable("out", found[0] if found else array, {**inputs, **placed.arrays})
-            if found and written is not None:
-                placed.strided[slot.name] = found[1]
+    """For outputs that the caller gives."""
+    placed = PlacedOutputs({}, {}, [])
+    for (slot, shape, caller_shape), array in zip(signature.outputs, _checked(signature.outputs, out), strict=True):
+        is_reachable = may_stride and shape == caller_shape and not is_dense(array)
+        found = spanned(array) if is_reachable else None
+        if found and summed_last(signature.op, slot, found[1]):
+            found = None
+        written = memory.writable("out", found[0] if found else array, {**inputs, **placed.arrays})
         if written is None:
-            fresh = memory.empty(caller_shape, slot.dtype.numpy)
-            written = memory.readable(slot.name, fresh, False)
-            placed.copies.extend([] if array is None else [(fresh, array)])
-            array = fresh
-        assert array is not None
+            written = memory.empty(caller_shape, slot.dtype.numpy)
+            placed.copies.append((written, array))
+        elif found:
+            placed.strided[slot.name] = found[1]
         placed.arrays[slot.name] = written
-        placed.results.append(array)
     return placed
 
 
-def _checked(outputs: list[Output], out: Any) -> list[Array | None]:
+def _checked(outputs: list[Output], out: Any) -> list[Array]:
     given = out if type(out) is tuple else (out,)
     if len(given) != len(outputs):
         raise TensorError(f"out must be ({', '.join(output.slot.name for output in outputs)})")
-    arrays: list[Array | None] = []
+    arrays: list[Array] = []
     for (slot, _, caller_shape), value in zip(outputs, given, strict=True):
         if isinstance(value, list | np.generic | float | int):
             raise TensorError(f"out is a {type(value).__name__}; expected an array")

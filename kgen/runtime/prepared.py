@@ -19,16 +19,20 @@ from kgen.ir.problem import Choice
 from kgen.reference.evaluate import of_nothing
 from kgen.runtime import checks, records
 from kgen.runtime.backend import Backend, LoadedLayer, Run, Unusable, open_backend
+from kgen.runtime.fast_call import SIZES_KEPT, FastCalls
 from kgen.runtime.layers import PackedOp
 from kgen.runtime.memory import Memory
 from kgen.runtime.operands import placed_outputs, readable_inputs
 from kgen.runtime.recent import Recent
 from kgen.runtime.signature import CallPattern, Signature, call_shapes
+from kgen.runtime.stepwise import RUNS_KEPT
 from kgen.runtime.tensors import Array, adopt, first_array, to_host
 from kgen.runtime.views import is_aligned, is_dense
 from kgen.spec.dtypes import DType
 from kgen.spec.expr import Binary, Name
 from kgen.toolchain.cache import code_checksum
+
+_PATTERNS_KEPT = 64
 
 
 def packing_key() -> str:
@@ -55,8 +59,9 @@ class Prepared:
 
     def _forget_plans(self) -> None:
         self._generation = records.generation()
-        self._patterns: Recent[tuple, CallPattern] = Recent()
-        self._signatures: Recent[tuple, Signature] = Recent()
+        self._fast = FastCalls()
+        self._patterns: Recent[tuple, CallPattern] = Recent(_PATTERNS_KEPT)
+        self._signatures: Recent[tuple, Signature] = Recent(SIZES_KEPT if self.backend.plans_natively else RUNS_KEPT)
 
     def __copy__(self) -> Prepared:
         return Prepared(self.op, self.packed, self._like, self._pinned)
@@ -204,45 +209,41 @@ class Prepared:
         raise TensorError(f"{self.op.name} cannot run at these sizes: they are too large")
 
     def _run(self, tensors: Mapping[str, Any], out: Any, workspace: Any) -> Any:
-        if self._may_be_fast and type(tensors) is dict:
-            key: tuple = ()
-            for name, a in tensors.items():
-                if type(a) is not np.ndarray:
-                    break
-                key += (name, a.dtype, a.shape, a.strides)
-            else:
-                signature = self._signatures.get(key) if self._generation == records.generation() else None
-                fast = (signature or self._loaded(self._arrays(tensors))).fast
-                if fast and self._like_name and (y := fast.run(tensors, out, workspace)) is not None:
-                    return y
-        return self._run_any(tensors, out, workspace)
+        y = self._fast.run(tensors, out, workspace)
+        return self._run_any(tensors, out, workspace) if y is None else y
 
     def _run_any(self, tensors: Mapping[str, Any], out: Any, workspace: Any) -> Any:
         arrays = self._arrays(tensors)
         signature = self._loaded(arrays)
         op, run = signature.op, signature.run
-        memory = self.backend.memory_like(self._result_like(tensors, out))
+        like = self._result_like(tensors, out)
+        memory = self.packed.backend.memory_like(like)
         if op.index:
             self._check_indices(signature, arrays)
         inputs = readable_inputs(memory, signature, arrays)
         if signature.unproven_k:
             self._check_sum(signature, tensors)
-        placed = placed_outputs(memory, signature, inputs, out, signature.pattern.writes_strided)
-        if placed.strided:
-            strided = self._strided_run(signature, arrays, placed.strided)
+        if out is None:
+            outputs = {slot.name: memory.empty(shape, slot.dtype.numpy) for slot, _, shape in signature.outputs}
+            copies = []
+        else:
+            outputs, places, copies = placed_outputs(memory, signature, inputs, out, signature.pattern.writes_strided)
+            strided = self._strided_run(signature, arrays, places) if places else run
             if workspace is None or strided.workspace_bytes <= run.workspace_bytes:
                 run = strided
             else:  # `workspace_bytes` is that of dense outputs, and must be enough for any
-                placed = placed_outputs(memory, signature, inputs, out, False)
+                outputs, _, copies = placed_outputs(memory, signature, inputs, out, False)
         if workspace is not None:
-            workspace = memory.workspace(adopt("workspace", workspace), run.workspace_bytes, inputs | placed.arrays)
-        run(inputs, placed.arrays, workspace, memory)
-        if len(placed.results) > 1:
-            _fill_grids_of_nothing(memory, signature, placed.results)
+            workspace = memory.workspace(adopt("workspace", workspace), run.workspace_bytes, inputs | outputs)
+        run(inputs, outputs, workspace, memory)
+        if self._may_be_fast and signature.pattern.is_direct and type(like) is np.ndarray:
+            self._fast.learn(tensors, signature)
+        if len(outputs) > 1:
+            _fill_grids_of_nothing(memory, signature, outputs)
         if out is None:
-            results = placed.results
-            return memory.deliver(results[0]) if len(results) == 1 else tuple(map(memory.deliver, results))
-        for source, destination in placed.copies:
+            results = tuple(map(memory.deliver, outputs.values()))
+            return results[0] if len(results) == 1 else results
+        for source, destination in copies:
             memory.copy(source, destination)
         return out
 
@@ -273,7 +274,7 @@ class Prepared:
             )
 
     def _strided_run(self, signature: Signature, arrays: Mapping[str, Array], places: Mapping[str, Any]) -> Run:
-        runs = signature.strided_runs = signature.strided_runs or Recent()
+        runs = signature.strided_runs = signature.strided_runs or Recent(SIZES_KEPT)
         if (run := runs.get(key := tuple(places.items()))) is None:
             pattern = CallPattern(self.op, self.packed, self._pinned, self._slots, arrays, False, places)
             run = pattern.executable.at(())
@@ -282,13 +283,13 @@ class Prepared:
         return run
 
 
-def _fill_grids_of_nothing(memory: Memory, signature: Signature, results: list[Array]) -> None:
+def _fill_grids_of_nothing(memory: Memory, signature: Signature, outputs: Mapping[str, Array]) -> None:
     """No kernel runs for a dynamic output with no elements, but it may still have scales."""
-    op = signature.op
-    shapes = {slot.name: shape for slot, shape, _ in signature.outputs}
-    for (slot, shape, _), array in zip(signature.outputs, results, strict=True):
-        if slot.role != "data" and 0 not in shape and 0 in shapes[(owner := op.owner(slot)).name]:
-            memory.copy(np.full(shape, of_nothing(replace(op, outputs=(owner,)), slot.role), slot.dtype.numpy), array)
+    for tensor in signature.op.outputs:
+        for slot in tensor.grid_slots if tensor.is_dynamic and not outputs[tensor.name].size else ():
+            if (array := outputs[slot.name]).size:
+                value = of_nothing(replace(signature.op, outputs=(tensor,)), slot.role)
+                memory.copy(np.full(array.shape, value, slot.dtype.numpy), array)
 
 
 def _aligned(array: np.ndarray) -> np.ndarray:

@@ -1,20 +1,19 @@
 """A cache of bounded size, whose hits cost no more than a dict's."""
 
-from contextlib import suppress
 from typing import TypeVar
 
 K = TypeVar("K")
 V = TypeVar("V")
 
-KEPT = 256
-
 
 class Recent(dict[K, V]):
-    """The oldest entry goes first. Threads may share it."""
+    """It is emptied when it is full. Threads may share it."""
+
+    def __init__(self, limit: int) -> None:
+        self._limit = limit
 
     def keep(self, key: K, value: V) -> V:
-        if len(self) >= KEPT:
-            with suppress(RuntimeError, StopIteration):  # another thread changed it meanwhile
-                self.pop(next(iter(self)), None)
+        if len(self) >= self._limit:
+            self.clear()
         self[key] = value
         return value

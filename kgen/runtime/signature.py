@@ -15,7 +15,7 @@ from kgen.emitters.matrices import check_sum_length, is_wide, longest_sum
 from kgen.ir.attributes import Attributes
 from kgen.ir.axes import matrix_form, matrix_order
 from kgen.ir.binding import summed_last
-from kgen.ir.dims import Dim, Symbolic, size_of
+from kgen.ir.dims import Dim, size_of, symbol
 from kgen.ir.op import Op, Slot
 from kgen.ir.plan import ExecutionPlan, op_plan
 from kgen.ir.problem import Choice, Problem, Strided
@@ -23,7 +23,6 @@ from kgen.ir.shapes import Dims, ShapePattern, Sizes, pattern_of
 from kgen.ir.split import split
 from kgen.runtime import checks
 from kgen.runtime.backend import Run
-from kgen.runtime.fast_call import FastCall
 from kgen.runtime.layers import PackedOp
 from kgen.runtime.recent import Recent
 from kgen.runtime.tensors import Array
@@ -100,15 +99,18 @@ class CallPattern:
         self.plan = _plan(op, packed.attributes, *known)
         self.executable = packed.backend.executable(self.plan, packed.layers, pinned)
 
-        self.outputs = [(slot, sizes.shape(slot)) for slot in op.output_slots]
+        self.output_types = [slot.dtype.numpy for slot in op.output_slots]
+        self._outputs = [sizes.shape(slot) for slot in op.output_slots]
         self.extent = sizes.of[op.index.indexes or ""] if op.index else 0
-        self.sums = [call.problem for call in self.plan.calls if _may_wrap(op, call.problem)]
+        self.sums = [call.problem.k for call in self.plan.calls if _may_wrap(op, call.problem)]
         self.longest_sum = longest_sum(op, packed.values) if self.sums else 0
-        self.writes_strided = len(self.stages) == 1 and not packed.layers[0].packed.is_dense
+        self.writes_strided = (
+            len(self.stages) == 1 and all(map(all, flat.values())) and not packed.layers[0].packed.is_dense
+        )
         is_direct = all(each.place or is_dense(arrays[each.slot.name]) for each in self.inputs)
         is_direct &= not any(each.is_converted or each.order or each.spread for each in self.inputs)
-        self.is_fast = is_direct and len(self.outputs) == 1 and not op.index and packed.backend.gpu is None
-        self._places = {name: place for place, name in enumerate(self.shapes.symbols)}
+        self.is_direct = is_direct and not op.index  # whether kernels take the call's arrays with no check or copy
+        self._places = {symbol(name): place for place, name in enumerate(self.shapes.symbols)}
 
     def _input(self, slot: Slot, array: Array, shape: Dims) -> Input:
         is_on_host = isinstance(array, np.ndarray)
@@ -140,11 +142,22 @@ class CallPattern:
         return None if sizes is None else Signature(self, sizes, shapes.rows)
 
     def value(self, size: Dim, sizes: Dims) -> int:
-        if not isinstance(size, Symbolic):
+        if isinstance(size, int):
             return size
-        return (
-            sizes[self._places[size.name]] if size.name else size_of(size, dict(zip(self._places, sizes, strict=True)))
-        )
+        place = self._places.get(size)
+        return size_of(size, dict(zip(self.shapes.symbols, sizes, strict=True))) if place is None else sizes[place]
+
+    def output_shapes(self, sizes: Dims, run: Run | None = None) -> list[Dims]:
+        """By output slot. A `run` at these sizes has worked them out already."""
+        if run is not None:
+            shapes = run.output_shapes
+            return [shapes[slot.name] for slot in self.op.output_slots]
+        return [tuple([self.value(size, sizes) for size in shape]) for shape in self._outputs]
+
+    def longest_unproven(self, sizes: Dims) -> int:
+        """The length of an integer sum that may wrap, for all that types and constants tell; otherwise 0."""
+        k = max((self.value(k, sizes) for k in self.sums), default=0)
+        return k if k > self.longest_sum else 0
 
 
 def _may_wrap(op: Op, problem: Problem) -> bool:
@@ -157,21 +170,18 @@ def _may_wrap(op: Op, problem: Problem) -> bool:
 class Signature:
     """One call's sizes, and once it is loaded, its kernels."""
 
-    __slots__ = ("fast", "op", "outputs", "pattern", "run", "sizes", "strided_runs", "unproven_k")
+    __slots__ = ("op", "outputs", "pattern", "run", "sizes", "strided_runs", "unproven_k")
 
     def __init__(self, pattern: CallPattern, sizes: Dims, rows: Dims | None) -> None:
         self.pattern, self.sizes, self.op = pattern, sizes, pattern.op
-        self.outputs = []
-        for slot, symbolic in pattern.outputs:
-            shape = tuple([size if type(size) is int else pattern.value(size, sizes) for size in symbolic])
-            self.outputs.append(Output(slot, shape, checks.caller_shape(self.op, slot, shape, rows)))
-        self.unproven_k = 0  # the length of a 64-bit sum that may wrap, for all that types and constants tell
-        for problem in pattern.sums:
-            if (k := pattern.value(problem.k, sizes)) > pattern.longest_sum:
-                check_sum_length(self.op, pattern.packed.values, k)
-                self.unproven_k = k
+        self.outputs = [
+            Output(slot, shape, checks.caller_shape(self.op, slot, shape, rows))
+            for slot, shape in zip(self.op.output_slots, pattern.output_shapes(sizes), strict=True)
+        ]
+        self.unproven_k = pattern.longest_unproven(sizes)  # a 64-bit sum is then checked by each call's values
+        if self.unproven_k:
+            check_sum_length(self.op, pattern.packed.values, self.unproven_k)
         self.run: Run
-        self.fast: FastCall | None = None
         self.strided_runs: Recent[tuple, Run] | None = None  # by the places of outputs that are not dense
 
     @property
@@ -183,11 +193,6 @@ class Signature:
 
     def load(self) -> bool:
         """Chooses and loads the kernels. False if the pattern's plan refuses these sizes."""
-        pattern = self.pattern
-        if (run := pattern.executable.at(self.sizes)) is None:
-            return False
-        self.run = run
-        if pattern.is_fast and not self.unproven_k:
-            slot, _, shape = self.outputs[0]
-            self.fast = FastCall(run, slot.name, shape, slot.dtype.numpy)
-        return True
+        if (run := self.pattern.executable.at(self.sizes)) is not None:
+            self.run = run
+        return run is not None

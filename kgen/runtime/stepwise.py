@@ -12,6 +12,8 @@ from kgen.runtime.recent import Recent
 from kgen.runtime.selection import select
 from kgen.runtime.views import address, part
 
+RUNS_KEPT = 256
+
 
 class Stepwise:
     """It selects and loads kernels for each set of sizes, and keeps the most recent."""
@@ -20,7 +22,7 @@ class Stepwise:
         self, backend: Backend, plan: ExecutionPlan, layers: Sequence[LoadedLayer], pinned: Mapping[int, Choice]
     ) -> None:
         self.backend, self.plan, self.layers, self.pinned = backend, plan, layers, pinned
-        self._runs: Recent[tuple[int, ...], StepwiseRun] = Recent()
+        self._runs: Recent[tuple[int, ...], StepwiseRun] = Recent(RUNS_KEPT)
 
     def at(self, sizes: Sequence[int]) -> "StepwiseRun | None":
         if (run := self._runs.get(sizes := tuple(sizes))) is None and (sized := self.plan.at(sizes)):
@@ -41,6 +43,9 @@ class StepwiseRun:
         self.workspace_bytes = self._arena_bytes + max((each.workspace_bytes for each in self.launchers), default=0)
         slices = [pair for call in plan.calls for pair in call.slices.items()]
         self._takes_all = all(name == own.key and not own.offset for name, own in slices) and len(plan.calls) == 1
+
+    def direct(self) -> None:
+        return None
 
     def __call__(self, inputs: Mapping[str, Any], outputs: Mapping[str, Any], workspace: Any, memory: Memory) -> None:
         if self._takes_all:

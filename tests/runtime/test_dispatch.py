@@ -200,3 +200,52 @@ def test_torch_weights_fp8_and_tensors_with_no_plain_memory():
     for x in (torch.eye(2).to_sparse(), torch.empty(2, 2, device="meta")):
         with pytest.raises(TensorError, match=r"^x "):
             dispatch("quantize_e4m3", {"x": x, "y_scale": 1.0})
+
+
+@pytest.mark.parametrize("leading", [(), (2,)])
+def test_a_new_size_binds_nothing_and_keeps_nothing(sample, leading, monkeypatch):
+    layer, x = sample.prepare(), np.tile(sample.x, (*leading, 70, 1))
+    expected = dispatch(layer, {"x": x})
+    inputs = [np.ascontiguousarray(x[..., :rows, :]) for rows in range(2, 40)]
+    for small in inputs:  # which compiles the kernels for a few rows
+        dispatch(layer, {"x": small})
+    monkeypatch.delattr("kgen.ir.plan.bind")
+    tracemalloc.start()
+    try:
+        for rows in range(40, 400):
+            y = dispatch(layer, {"x": np.ascontiguousarray(x[..., :rows, :])})
+            assert_array_equal(y, expected[..., :rows, :])
+        del y
+        kept = tracemalloc.get_traced_memory()[0]
+    finally:
+        tracemalloc.stop()
+    assert kept < 400_000
+
+
+def test_a_known_route_checks_every_new_size():
+    layer = prepare("matmul_f32", {})
+    x, w = (slot.name for slot in layer.op.input_slots)
+    for m, k, n in [(4, 5, 6), (7, 3, 2), (1, 3, 2), (3, 1, 1), (0, 3, 2), (3, 0, 2), (2, 2, 2)]:
+        a, b = np.arange(m * k, dtype="f4").reshape(m, k), np.arange(k * n, dtype="f4").reshape(k, n)
+        for _ in range(2):
+            assert_array_equal(dispatch(layer, {x: a, w: b}), a @ b)
+            assert_array_equal(dispatch(layer, {w: np.asfortranarray(b), x: a}), a @ b)
+    with pytest.raises(TensorError, match="K is 4"):
+        dispatch(layer, {x: np.ones((2, 3), "f4"), w: np.ones((4, 2), "f4")})
+
+
+@pytest.mark.parametrize("name", ["linear_w8a8_dynamic", RESIDUAL])
+def test_any_input_may_be_a_constant_or_come_with_the_call(name):
+    sample = Sample(name)
+    given = sample.constants | sample.tensors
+    for constants in ([], [key for key in given if key != "x"], list(given)):
+        layer = prepare(name, {key: given[key] for key in constants})
+        y = dispatch(layer, {key: value for key, value in given.items() if key not in constants})
+        np.testing.assert_allclose(y.astype(float), sample.expected.astype(float), atol=1e-5)
+
+
+def test_one_scale_may_stand_for_every_row():
+    sample = Sample("linear_w8a8_dynamic")
+    expected = dispatch(sample.prepare(), sample.tensors | {"x_scale": np.full(6, 0.5, np.float32)})
+    assert_array_equal(dispatch(sample.prepare(), sample.tensors | {"x_scale": 0.5}), expected)
+    assert_array_equal(dispatch(sample.prepare(x_scale=0.5), {"x": sample.x}), expected)

@@ -6,6 +6,7 @@ import ctypes
 import operator
 import struct
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -43,8 +44,9 @@ class NativeExecutable:
     ) -> None:
         """`kernels` has those of each call."""
         self.backend, self.plan, self.layers, self.pinned = backend, plan, layers, pinned
-        used = sorted({found[:2] for call in plan.calls for found in call.slices.values()}, key=str)
+        used = dict.fromkeys(found[:2] for call in plan.calls for found in call.slices.values())
         keys = {space: [key for where, key in used if where == space] for space in ("input", "output", "constant")}
+        self.keys: Mapping[str, Any] = keys
         self.inputs, self.outputs, self.constants = map(_getter, keys.values())
         writer = PlanWriter(plan, [(space, key) for space, own in keys.items() for key in own])
         for call, own in zip(plan.calls, kernels, strict=True):
@@ -145,6 +147,10 @@ class NativeRun:
     @property
     def choices(self) -> list[Choice]:
         return self._owner.choices(self._sizes)
+
+    def direct(self) -> tuple[native.Run, Sequence[str], Sequence[str]] | None:
+        owner = self._owner
+        return None if self._constants else (partial(owner.run, self._state), owner.keys["input"], owner.keys["output"])
 
     def __call__(self, inputs: Arrays, outputs: Arrays, workspace: Any, memory: object) -> None:
         owner = self._owner

@@ -82,7 +82,8 @@ class DeviceMemory:
         return self._library.scratch(size)
 
     def empty(self, shape: tuple[int, ...], dtype: np.dtype) -> DeviceArray:
-        return self._library.empty(shape, dtype)
+        self._admit("the result", array := self._library.empty(shape, dtype))
+        return array
 
     def copy(self, source: Array, destination: Array) -> None:
         dense = self.readable("the result", source, False)

@@ -92,6 +92,9 @@ class CudaRun:
         self._offsets[space, key] = self._bytes
         self._bytes += round_up(size, WORKSPACE_ALIGNMENT)
 
+    def direct(self) -> None:
+        return None
+
     def __call__(self, inputs: Arrays, outputs: Arrays, workspace: None, memory: object) -> None:
         stream = self._device.own_stream
         self._run(inputs, outputs, stream)
