@@ -1,4 +1,4 @@
-"""A CPU model of an NVIDIA GPU, behind the CUDA driver and cuBLASLt interfaces. See docs/gpu-model.md."""
+"""A CPU model of an NVIDIA GPU, behind the CUDA driver and cuBLASLt interfaces. See docs/internals/gpu-model.md."""
 
 import contextlib
 import ctypes
