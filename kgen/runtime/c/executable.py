@@ -53,8 +53,9 @@ class NativeExecutable:
             writer.add(call, own, self._constant, pinned.get(call.layer))
         self._groups = writer.groups
 
-        shapes = {name: tuple(map(writer.program.register, shape)) for name, (_, shape) in plan.outputs.items()}
-        self._shapes = {shape: [name for name in shapes if shapes[name] == shape] for shape in shapes.values()}
+        self._shapes: dict[tuple[int, ...], list[str]] = {}  # the outputs of each shape, which is in registers
+        for name, (_, shape) in plan.outputs.items():
+            self._shapes.setdefault(tuple(map(writer.program.register, shape)), []).append(name)
         self._record = writer.record(checks_indices=checks_indices)
         self._generation = -1
         self._jobs_bytes = len(self._groups) * ctypes.sizeof(GroupJob)
@@ -156,9 +157,8 @@ class NativeRun:
         owner = self._owner
         if workspace is None:
             workspace = spare_bytes(self.workspace_bytes)
-        if status := owner.run(
-            self._state, workspace, *owner.inputs(inputs), *owner.outputs(outputs), *self._constants
-        ):
+        status = owner.run(self._state, workspace, *owner.inputs(inputs), *owner.outputs(outputs), *self._constants)
+        if status:
             raise self._fault(status, workspace)
 
     def timed(self, inputs: Arrays, outputs: Arrays, workspace: np.ndarray) -> np.ndarray:

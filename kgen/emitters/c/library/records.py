@@ -138,11 +138,8 @@ class _RecordWriter:
             **(self._packing(self.form) if self.form else self._sum_check()),
         }
         tensors = _list("tensor_record", map(self._tensor, self.members), "\n        ")
-        lines = [
-            _braced(fields)[1:-1],
-            f".tensors = {tensors}",
-            f".plan = {self._plan()}",
-        ]  # the last, for its registers
+        # The plan comes last, when all the registers of the others are in its size program.
+        lines = [_braced(fields)[1:-1], f".tensors = {tensors}", f".plan = {self._plan()}"]
         return "&(const op_record){\n" + "".join(f"    {line},\n" for line in lines) + "},"
 
     def _tensor(self, member: Member) -> str:
@@ -226,20 +223,13 @@ class _RecordWriter:
     def _packing(self, form: Op) -> Fields:
         op, isa, shape = self.op, self.isa, self.call.shapes[self.op.w.name]
         method, is_transposed = method_for(form, isa), op.w.layout[0] != roles(op).n
-        packer = self.kernel_set(packer_kernels(form, isa), [0])
-        part_count = len(op.w.parts)
-        fields: Fields = {
-            "packer": packer,
-            "lanes": isa.lanes,
-            "is_transposed": is_transposed,
-            "part_count": part_count,
-        }
+        fields: Fields = {"packer": self.kernel_set(packer_kernels(form, isa), [0]), "lanes": isa.lanes}
+        fields |= {"is_transposed": is_transposed, "part_count": len(op.w.parts)}
         if isinstance(method, Integers):
             bias = epilogue(op).bias
-            fields |= {
-                name: self.index(slot) for name, slot in (*_FOLDED.items(), ("bias", bias.slot if bias else None))
-            }
             fields |= {"folds": True, "x_shift": method.x_shift, "w_shift": method.w_shift}
+            fields |= {name: self.index(slot) for name, slot in _FOLDED.items()}
+            fields["bias"] = self.index(bias.slot if bias else None)
         fields |= self._operands()
         # All that decides what pack writes, but for the library's own code, whose version comes first.
         slots = [member.slot for member in (*self.constants, *self.folded)]
