@@ -1,12 +1,16 @@
 import ast
+import graphlib
 import re
 import subprocess
 import sys
+from collections import defaultdict
+from functools import cache
 from pathlib import Path
 
 import pytest
 
 import kgen
+from kgen.emitters.target import REGISTRY
 
 PACKAGE = Path(kgen.__file__).parent
 LAYERS = [
@@ -26,9 +30,20 @@ LAYERS = [
 ]
 
 
+MODULES = {
+    ".".join(path.relative_to(PACKAGE.parent).with_suffix("").parts).removesuffix(".__init__"): path
+    for path in PACKAGE.rglob("*.py")
+}
+
+
+@cache
+def tree_of(path):
+    return ast.parse(path.read_text(encoding="utf-8"))
+
+
 def imported_layers(path):
     """From import statements at any depth, and from module names that are given as text."""
-    for node in ast.walk(ast.parse(path.read_text(encoding="utf-8"))):
+    for node in ast.walk(tree_of(path)):
         match node:
             case ast.Import(aliases):
                 names = [alias.name for alias in aliases]
@@ -51,6 +66,52 @@ def test_a_folder_imports_only_from_those_above_it(layer):
     allowed = {*LAYERS[: LAYERS.index(layer) + 1], "__version__"}
     found = {(str(path), other) for path in (PACKAGE / layer).rglob("*.py") for other in imported_layers(path)}
     assert {(path, other) for path, other in found if other not in allowed} == set()
+
+
+def imported_modules(node):
+    """Inside functions too, but not where only a type checker looks."""
+    match node:
+        case ast.Import(aliases):
+            yield from (alias.name for alias in aliases)
+        case ast.ImportFrom(module, aliases):
+            yield from (name if (name := f"{module}.{alias.name}") in MODULES else module for alias in aliases)
+        case ast.If(ast.Name("TYPE_CHECKING")):
+            pass
+        case _:
+            yield from (name for child in ast.iter_child_nodes(node) for name in imported_modules(child))
+
+
+def test_no_modules_import_each_other():
+    imports = {name: set(imported_modules(tree_of(path))) - {name} for name, path in MODULES.items()}
+    assert MODULES.keys() <= set(graphlib.TopologicalSorter(imports).static_order())
+
+
+def test_no_two_classes_have_one_name():
+    homes = defaultdict(list)
+    for name, path in MODULES.items():
+        for node in (node for node in ast.walk(tree_of(path)) if isinstance(node, ast.ClassDef)):
+            homes[node.name].append(name)
+    assert {name: modules for name, modules in homes.items() if len(modules) > 1} == {}
+
+
+def test_only_a_target_tests_for_its_own_name():
+    def names_a_target(node):
+        texts = (part.value for part in getattr(node, "elts", [node]) if isinstance(part, ast.Constant))
+        return any(isinstance(text, str) and text.partition(":")[0] in REGISTRY for text in texts)
+
+    def is_of_a_target(node):
+        sides = [node.left, *node.comparators]
+        return any(map(names_a_target, sides)) and any(re.search("target|machine", ast.unparse(s)) for s in sides)
+
+    shared = [path for path in MODULES.values() if not {*path.relative_to(PACKAGE).parts[1:-1]} & {*REGISTRY}]
+    comparisons = ((path, node) for path in shared for node in ast.walk(tree_of(path)) if isinstance(node, ast.Compare))
+    assert [f"{path}: {ast.unparse(node)}" for path, node in comparisons if is_of_a_target(node)] == []
+
+
+def test_there_is_one_word_for_an_op():
+    word = re.compile(r"(?<![A-Za-z])[Nn]ests?(?![a-z])|(?<=[a-z])Nests?(?![a-z])|(?<![A-Z])NESTS?(?![A-Z])")
+    paths = [path for suffix in ("py", "j2") for path in PACKAGE.rglob(f"*.{suffix}")]
+    assert [path for path in paths if word.search(f"{path.name} {path.read_text(encoding='utf-8')}")] == []
 
 
 @pytest.mark.parametrize(

@@ -1,9 +1,9 @@
 """`kgen build`."""
 
-import platform
 import re
 import time
 from collections import defaultdict
+from contextlib import suppress
 from pathlib import Path
 from typing import Annotated
 
@@ -11,17 +11,16 @@ import typer
 
 from kgen.cli.options import named_ops
 from kgen.cli.terminal import counted, progress
-from kgen.emitters.c.isa import ISAS
-from kgen.emitters.cuda.schedule.machine import capability, usual_machine
+from kgen.emitters.target import targets
 from kgen.errors import TargetError
 from kgen.ops.library import load_ops
 from kgen.spec.search import is_path
+from kgen.toolchain import binaries
 from kgen.toolchain import build as builder
-from kgen.toolchain import cc, nvrtc
-from kgen.toolchain.build import BuildMachine, Report
+from kgen.toolchain.build import Report
+from kgen.toolchain.build_rules import BuildMachine, rules_of
 
 DEFAULT_FOLDER = Path("generated")
-DEFAULT_ARCH = "sm_80"
 
 
 def build(
@@ -36,7 +35,7 @@ def build(
     from kgen.runtime.c.processor import thread_count
 
     start = time.perf_counter()
-    machines = [machine._replace(is_complete=complete and machine.target == "c") for machine in _machines(target, arch)]
+    machines = _machines(target, arch, complete)
     paths = [spec for spec in specs if is_path(spec) or Path(spec).is_dir()]
     named = named_ops([spec for spec in specs if spec not in paths])
     ops = list({op.name: op for op in (*named, *load_ops(*paths))}.values())
@@ -61,47 +60,39 @@ def _items(text: str) -> list[str]:
     return re.findall(r"[^,\s]+", text.lower()) or [text]
 
 
-def _machines(targets: str, archs: str | None) -> list[BuildMachine]:
-    machines = []
-    for item in _items(targets):
-        target, _, isa = item.partition(":")
-        if target == "c":
-            machines.append(BuildMachine("c", _checked_isa(isa) if isa else cc.host_isa()))
-        elif item == "cuda":
-            machines += [BuildMachine("cuda", arch) for arch in _archs(archs)]
-        elif item == "tpc":
-            machines.append(BuildMachine("tpc", "gaudi2"))
-        else:
-            raise TargetError(f"there is no target {item!r}. The targets are c, cuda and tpc")
-    if archs and not any(machine.target == "cuda" for machine in machines):
+def _machines(wanted: str, archs: str | None, complete: bool) -> list[BuildMachine]:
+    known = {target.name: target for target in targets() if target.compiler}
+    machines: list[BuildMachine] = []
+    for item in _items(wanted):
+        name, _, machine = item.partition(":")
+        if name not in known or (machine and known[name].on_gpu):
+            *others, last = known
+            raise TargetError(f"there is no target {item!r}. The targets are {', '.join(others)} and {last}")
+        named = _archs(name, archs) if known[name].on_gpu else [machine] if machine else []
+        rules = rules_of(name)
+        machines += (BuildMachine(name, each, complete and rules.can_complete) for each in rules.machines(named))
+    on_gpus = {machine.target for machine in machines if known[machine.target].on_gpu}
+    if archs and not on_gpus:
         raise TargetError("--arch is for CUDA. Add cuda to --target, or name an instruction set as in --target c:avx2")
-    if any(machine.target == "cuda" for machine in machines):
+    for name in on_gpus:  # the default targets include one, whose compiler need not be installed
         try:
-            nvrtc.compiler_version()
+            binaries.compiler(name).compiler_version()
         except TargetError as reason:
-            if not (machines := [machine for machine in machines if machine.target != "cuda"]):
+            if not (machines := [machine for machine in machines if machine.target != name]):
                 raise
-            print(f"Skipped CUDA: {reason}")
+            print(f"Skipped {name.upper()}: {reason}")
     return list(dict.fromkeys(machines))
 
 
-def _checked_isa(isa: str) -> str:
-    """A build may be for a processor other than this one, but not for another architecture."""
-    if cc.missing_features(isa) and ISAS[isa].architecture != platform.machine().replace("arm64", "aarch64"):
-        raise TargetError(f"c:{isa} is not for {platform.machine()}. Build it on a machine of its own architecture")
-    return isa
+def _archs(target: str, text: str | None) -> list[str]:
+    """By default that of this machine's GPU, if it has one."""
+    from kgen.runtime.backend import open_backend
 
-
-def _archs(text: str | None) -> list[str]:
-    if text is None:
-        from kgen.runtime.cuda import local_arch
-
-        return [local_arch() or DEFAULT_ARCH]
-    for arch in (archs := _items(text)):
-        if not re.fullmatch(r"sm_[0-9]{2,3}a?", arch):
-            raise TargetError(f"{arch!r} is not a CUDA architecture. Write one as sm_80 or sm_90a")
-        usual_machine(arch)  # refuses one that is too old
-    return [nvrtc.arch_for(*divmod(capability(arch), 10)) for arch in archs]  # what such a GPU will ask for
+    if text is not None:
+        return _items(text)
+    with suppress(TargetError):
+        return [open_backend(target).target.partition(":")[2]]
+    return []
 
 
 def _print_skipped(report: Report) -> None:

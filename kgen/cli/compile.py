@@ -7,6 +7,7 @@ import typer
 
 from kgen.cli.options import ModelShapes, Target
 from kgen.cli.terminal import plain, size
+from kgen.emitters.target import target_named
 from kgen.graph.headers import write_header
 from kgen.graph.headers.interface import usable_name
 from kgen.graph.model import _about, open_source
@@ -37,5 +38,6 @@ def compile(
     for path in paths:
         print(f"Wrote {plain(str(path))} ({size(path.stat().st_size)})")
     if paths[0].stat().st_size > _LARGE_BYTES:
-        fewer = ", or one instruction set, as in --target c:avx2" if target == "c" else ""
+        is_for_several = ":" not in target and len(target_named(target).runs) > 1
+        fewer = ", or one instruction set, as in --target c:avx2" if is_for_several else ""
         print(f"For a smaller header that builds sooner, add --separate-weights{fewer}")

@@ -41,7 +41,7 @@ class _Check(NamedTuple):
 def doctor() -> None:
     """Checks the compilers, the processor, the GPU, the cache and the builds, and runs a kernel."""
     checks = [
-        _Check("kgen", lambda: f"{kgen.__version__}, on Python {platform.python_version()} and {binaries.host()}"),
+        _Check("kgen", lambda: f"{kgen.__version__}, on Python {platform.python_version()} and {cc.host()}"),
         _Check("processor", _processor),
         _Check("C compiler", cc.compiler_version, is_optional=any(map(manifest.read_manifest, kgen_path()))),
         _Check("cache", _cache, is_optional=True),
@@ -108,7 +108,7 @@ def _folder(folder: Path) -> str:
         raise KgenError(f"{folder}: {counted(len(damaged), 'file')} missing or changed, such as {damaged[0]}")
     if build.kgen != kgen.__version__:
         raise KgenError(f"{folder} was built by kgen {build.kgen}, so kernels that have changed since are not in it")
-    if mismatch := binaries.for_other_processors([build]):
+    if mismatch := cc.for_other_processors([build]):
         raise KgenError(f"{folder}: {mismatch}")
     machines = sorted({machine for variants in build.ops.values() for machine in variants})
     return f"{folder}: {counted(len(build.ops), 'op')} for {', '.join(machines)}{tuned}"

@@ -1,6 +1,6 @@
 """`kgen explain`."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Annotated
 
@@ -8,11 +8,13 @@ import typer
 
 from kgen.cli.options import Inputs, Shapes, Target, XType, are_models, named_ops, op_cases
 from kgen.cli.terminal import counted, print_table
+from kgen.emitters.target import targets, usual_constants
 from kgen.ir.epilogue import epilogue
 from kgen.ir.op import Op, Tensor
 from kgen.ir.printer import Dialect, render_program
 from kgen.ir.program import Program, Step
 from kgen.ir.quantize import expanded
+from kgen.ir.split import TEMPORARY, split
 from kgen.runtime import records
 from kgen.spec.document import read_document
 from kgen.spec.format import read_format
@@ -45,11 +47,15 @@ def explain(
         return
     for case in op_cases(named_ops([name]), shape):
         _print_op(case.op, steps)
-        if target == "tpc":
-            _print_gaudi_routes(case.op)
+        if describe := next((each.describe_op for each in targets() if each.name == target), None):
+            print("\n".join(describe(case.op)))
             continue
         for bench in case.workbenches(target, dtype):
-            _print_selection(bench)
+            print(f"\n{bench.shape} on {bench.layer.target}, with {bench.layer.packed_bytes:,} bytes packed:")
+            if len(bench.layer.stages) == 1:
+                _print_selection(bench)
+            else:
+                _print_stages(bench)
 
 
 def _is_format(name: str) -> bool:
@@ -61,12 +67,30 @@ def _is_format(name: str) -> bool:
 
 def _print_op(op: Op, list_steps: bool) -> None:
     print(f"{op.name}: {op.yaml_kind or op.kind}\n")
-    rows = [row for tensor in op.inputs for row in _rows(op, tensor)]
-    print_table(("tensor", "type", "layout", "meaning"), [*rows, *_rows(op, op.output)])
-    if op.is_decode:
-        return
+    print_table(("tensor", "type", "layout", "meaning"), [row for tensor in op.tensors for row in _rows(op, tensor)])
+    for output, fusion in () if op.is_decode else zip(op.outputs, op.fusions, strict=True):
+        print(f"\nFusion{f' of {output.name}' * (len(op.outputs) > 1)}: {fusion}")
+    stages = split(op, usual_constants(op))
+    if len(stages) > 1:
+        print(f"\nNo kernel runs it whole, so the general family runs it as {len(stages)} ops, one after another.")
+    for number, (part, slots, reason) in enumerate(stages, 1):
+        if len(stages) > 1:
+            read, written = (", ".join(_outer(slots, t) for t in group) for group in (part.inputs, part.outputs))
+            print(f"\nOp {number}: a {part.kind} from {read} to {written}" + f" ({reason})" * bool(reason))
+        if not part.is_decode:
+            _print_program(part, list_steps)
+    for target, setting, values in op.launch:
+        print(f"Launch: on {target}, {setting} is {' or '.join(map(str, values))}")
+
+
+def _outer(slots: Mapping[str, str], tensor: Tensor) -> str:
+    """A stage's tensor, as the whole op calls it. A temporary keeps its mark."""
+    name = slots.get(tensor.name, tensor.name)
+    return TEMPORARY + name.lstrip(f"{TEMPORARY}_") if name[0] in f"{TEMPORARY}_" else name
+
+
+def _print_program(op: Op, list_steps: bool) -> None:
     plan = epilogue(op)
-    print(f"\nFusion: {op.fusion}")
     for number, stage in enumerate(plan.stages):
         print(f"Stage {number}: the {stage.combine} over {', '.join(op.over)}")
         if list_steps:
@@ -81,8 +105,6 @@ def _print_op(op: Op, list_steps: bool) -> None:
         print(f"Epilogue: {operations} for each element, then one conversion to {op.output.dtype}")
         if list_steps:
             print("\n".join(f"  {line}" for line in _Listing(plan.program).lines))
-    for target, setting, values in op.launch:
-        print(f"Launch: on {target}, {setting} is {' or '.join(map(str, values))}")
 
 
 def _rows(op: Op, tensor: Tensor) -> list[tuple[str, ...]]:
@@ -90,14 +112,14 @@ def _rows(op: Op, tensor: Tensor) -> list[tuple[str, ...]]:
     if tensor.format:
         return [(tensor.name, tensor.format.name, layout, f"{tensor.format.bits_per_weight:g} bits a weight")]
     dtype = f"as {op.x.name}" if tensor.follows_x else " or ".join(map(str, tensor.choices or [tensor.dtype]))
-    notes = ["the output"] if tensor is op.output else []
+    notes = ["the output"] if tensor in op.outputs else []
     if tensor.compute_block:
         notes.append(f"quantized to i8 in blocks of {tensor.compute_block}")
     if grid := tensor.grid:
         code = f"(code - {tensor.zero_point.name})" if tensor.zero_point else "code"
         unscaled = "codes on the accumulator's grid" if grid.accumulator else code
         notes.append(f"{code} * {tensor.scale.name}" if tensor.scale else unscaled)
-        if tensor is op.output and tensor.scale:
+        if tensor in op.outputs and tensor.scale:
             notes.append(f"rounded {grid.rounding.replace('_', ' ')} into [{grid.low:g}, {grid.high:g}]")
     returned = "computed and returned" if tensor.grid and tensor.grid.dynamic else ""
     slots = [(slot.name, str(slot.dtype), f"[{', '.join(slot.layout)}]", returned) for slot in tensor.grid_slots]
@@ -125,14 +147,11 @@ class _Listing:
         return f"t{len(self.lines) - 1}"
 
 
-def _print_gaudi_routes(op: Op) -> None:
-    from kgen.emitters.tpc.schedule import describe_routes
-    from kgen.emitters.tpc.schedule.routes import variants
-
-    for variant in variants(op):
-        lines = describe_routes(variant)
-        print("\nRoutes on Gaudi2" + (f", for {op.x.name} in {variant.x.dtype}:" if op.x.choices else ":"))
-        print("\n".join(f"  {line}" for line in lines))
+def _print_stages(bench: Workbench) -> None:
+    for stage in dict.fromkeys(number for number, _ in bench.layer.signature(bench.tensors).problems):
+        bench.stage = stage
+        print(f"  Op {stage + 1}, general, at {bench.planned}:")
+        _print_selection(bench)
 
 
 def _print_selection(bench: Workbench) -> None:
@@ -145,7 +164,6 @@ def _print_selection(bench: Workbench) -> None:
     else:
         chosen = candidates[0]
         reason = "the cost model ranks it first, and nothing is tuned" if len(candidates) > 1 else "there is no other"
-    print(f"\n{bench.shape} on {bench.layer.target}, with {bench.layer.packed_bytes:,} bytes packed:")
     for rank, candidate in enumerate(candidates):
         if candidate == chosen:
             print(f"  * {candidate}  (chosen: {reason})")

@@ -20,6 +20,9 @@ from kgen.spec.format_columns import Columns, sort_columns
 REGISTRY = ("c", "cuda", "tpc", "reference")
 HOST_TARGET, GPU_TARGET = "c", "cuda"  # where an op runs if the caller names no target
 
+# Raised whenever a packed layer of one release would mean something else to another, or an op is split otherwise.
+PACKING_VERSION = 1
+
 COLUMNS = ("@sources", "@places")  # the arrays of `Columns`, for weights whose columns were sorted
 
 Facts = dict[str, Any]  # numbers, texts, bools, and tuples of those
@@ -93,8 +96,12 @@ class Target(Generic[FamilyT]):
     name: str
     runs: tuple[str, ...]  # what a caller may give as `target=`
     families: Sequence[FamilyT]  # the first that supports an op takes it
+    compiler: str = ""  # its module in kgen/toolchain/, if it has kernels
+    build_rules: str = ""  # the module there that has its `BUILD_RULES`
+    on_gpu: bool = False
     can_save: bool = False  # whether its packing is worth a file
     describe: Callable[[NormalForm], list[str]] | None = None  # how its kernels decode a format
+    describe_op: Callable[[Op], list[str]] | None = None  # how it runs an op, where its bare name is none of `runs`
 
     def family(self, op: Op, constants: Collection[str], machine: str, strided: bool = False) -> FamilyT:
         """With `strided`, one for dense matrices only if there is no other."""

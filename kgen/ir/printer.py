@@ -21,7 +21,7 @@ class Dialect:
         return self.integer_constant(int(value)) if is_integer else self.float_constant(value)
 
 
-class Scope(Protocol):
+class ProgramScope(Protocol):
     """The kernel that a program is printed into."""
 
     def source(self, step: Step, arguments: Sequence[str]) -> str:
@@ -31,7 +31,7 @@ class Scope(Protocol):
         """Adds a statement to the loop in which the step belongs, and returns how later ones refer to its value."""
 
 
-def render_program(program: Program, dialect: Dialect, scope: Scope) -> list[str]:
+def render_program(program: Program, dialect: Dialect, scope: ProgramScope) -> list[str]:
     """Returns the name of each result. Constants are written where they are used."""
     program = expanded(program)
     formats = dialect.integers if program.is_integer else dialect.floats

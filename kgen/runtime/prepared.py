@@ -3,19 +3,21 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import replace
+from dataclasses import asdict, astuple, replace
 from typing import Any
 
 import numpy as np
 
-import kgen
 from kgen.emitters.c.packing.formats import aligned_bytes
 from kgen.emitters.matrices import longest_sum
+from kgen.emitters.target import PACKING_VERSION
 from kgen.errors import KgenError, TargetError, TensorError
+from kgen.ir.attributes import Attributes
 from kgen.ir.epilogue import ACC
 from kgen.ir.op import Op, Tensor
 from kgen.ir.plan import OpStage
 from kgen.ir.problem import Choice
+from kgen.ops.serialized import op_from_specs, op_specs
 from kgen.reference.evaluate import of_nothing
 from kgen.runtime import checks, records
 from kgen.runtime.backend import Backend, LoadedLayer, Run, Unusable, open_backend
@@ -30,14 +32,8 @@ from kgen.runtime.tensors import Array, adopt, first_array, to_host
 from kgen.runtime.views import is_aligned, is_dense
 from kgen.spec.dtypes import DType
 from kgen.spec.expr import Binary, Name
-from kgen.toolchain.cache import code_checksum
 
 _PATTERNS_KEPT = 64
-
-
-def packing_key() -> str:
-    """Changes with any code that could change what packed constants mean."""
-    return f"{kgen.__version__} {code_checksum(kgen)}"
 
 
 class Prepared:
@@ -67,17 +63,25 @@ class Prepared:
         return Prepared(self.op, self.packed, self._like, self._pinned)
 
     def __getstate__(self) -> dict[str, Any]:
-        backend = self.backend.machine, self.backend.gpu
-        members = self.op, self.packed.attributes, self.packed.stored(), self._like, self._pinned
-        return {"packing_key": packing_key(), "backend": backend, "members": members}
+        """In texts, numbers and arrays, so that it outlasts changes to kgen's classes."""
+        return {
+            "packing_version": PACKING_VERSION,
+            "specs": tuple(op_specs(self.op)),
+            "attributes": asdict(self.packed.attributes),
+            "backend": (self.backend.machine, self.backend.gpu),
+            "stored": self.packed.stored(),
+            "like": self._like,
+            "pinned": {stage: astuple(choice) for stage, choice in self._pinned.items()},
+        }
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        if state.get("packing_key") != packing_key():
+        if state.get("packing_version") != PACKING_VERSION:
             raise KgenError(
-                "this layer was packed and pickled by another release of kgen. Prepare it again, "
+                "this layer was pickled by a release of kgen that packs weights in another way. Prepare it again, "
                 "and keep it with kgen.runtime.save, whose files every release opens"
             )
-        op, attributes, (facts, arrays), like, pinned = state["members"]
+        op, attributes = op_from_specs(*state["specs"]), Attributes(**state["attributes"])
+        facts, arrays = state["stored"]
         arrays = {name: _aligned(array) for name, array in arrays.items()}
         try:
             packed = PackedOp.restored(open_backend(*state["backend"]), op, attributes, facts, arrays)
@@ -86,7 +90,8 @@ class Prepared:
                 f"this layer was packed for {state['backend'][0]}. Move it between machines with "
                 f"kgen.runtime.save: {reason}"
             ) from None
-        Prepared.__init__(self, op, packed, like, pinned)
+        pinned = {stage: Choice(*choice) for stage, choice in state["pinned"].items()}
+        Prepared.__init__(self, op, packed, state["like"], pinned)
 
     def __repr__(self) -> str:
         return f"<prepared {self.op.name} on {self.target}>"

@@ -37,7 +37,9 @@ class TuningRecord(pydantic.BaseModel, defer_build=True):
     version: Literal[1]
     key: str
     shape: Annotated[dict[Literal["m", "n", "k"], Size], pydantic.Field(min_length=3)]  # as it was measured
-    pattern: Annotated[str, pydantic.Field(pattern=r"^[0-9a-f]{0,16}$")] = ""  # a digest of a nest's strides
+    pattern: Annotated[str, pydantic.Field(pattern=r"^[0-9a-f]{0,16}$")] = (
+        ""  # a digest of the strides, unless it is of dense matrices
+    )
     label: str = ""  # what was asked for, in words
     device: str = ""  # likewise, where it ran
     choice: str

@@ -20,13 +20,19 @@ from kgen.ops.serialized import op_from_specs, op_specs
 from kgen.runtime import api, checks
 from kgen.runtime.backend import Backend, Unusable, open_backend
 from kgen.runtime.layers import PackedOp
-from kgen.runtime.prepared import Prepared, packing_key
+from kgen.runtime.prepared import Prepared
 from kgen.runtime.tensors import to_host
+from kgen.toolchain.cache import code_checksum
 
 if TYPE_CHECKING:
     from kgen.runtime.layer_file import LayerReader
 
 FilePath = str | os.PathLike[str]
+
+
+def packing_key() -> str:
+    """Changes with any of kgen's code. A file can afford that, since it also holds the constants."""
+    return f"{kgen.__version__} {code_checksum(kgen)}"
 
 
 def save(

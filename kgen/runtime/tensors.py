@@ -2,19 +2,35 @@
 
 from __future__ import annotations
 
+import importlib
 import math
 import sys
 from collections.abc import Mapping
 from functools import cache
-from typing import Any, cast
+from typing import Any, Protocol, cast
 
 import numpy as np
 
+from kgen.emitters.target import GPU_TARGET
 from kgen.errors import TensorError
 from kgen.runtime import dlpack
 from kgen.spec.dtypes import BY_NUMPY
 
 _LEGACY_STREAM, _NO_STREAM = 1, -1  # as DLPack numbers them
+
+
+class GpuMemory(Protocol):
+    """What an array on a GPU asks of that target's runtime, whose `memory` module has these."""
+
+    def download(self, array: DeviceArray) -> np.ndarray: ...
+
+    def finished_stream(self, array: DeviceArray) -> int: ...
+
+    def hand_over(self, array: DeviceArray, stream: int | None, copy: bool) -> DeviceArray: ...
+
+
+def _gpu_memory() -> GpuMemory:
+    return cast(GpuMemory, importlib.import_module(f"kgen.runtime.{GPU_TARGET}.memory"))
 
 
 class DeviceArray:
@@ -70,10 +86,9 @@ class DeviceArray:
     @property
     def __cuda_array_interface__(self) -> dict[str, Any]:
         """It waits for the array's work, since some consumers ignore the stream."""
-        from kgen.runtime.cuda.memory import finished_stream
-
+        stream = _gpu_memory().finished_stream(self)
         layout = {"shape": self.shape, "strides": self.strides, "typestr": self.dtype.str}
-        return {"version": 3, **layout, "data": (self.pointer, self.read_only), "stream": finished_stream(self)}
+        return {"version": 3, **layout, "data": (self.pointer, self.read_only), "stream": stream}
 
     def __dlpack_device__(self) -> tuple[int, int]:
         return dlpack.CUDA, self.device
@@ -86,15 +101,13 @@ class DeviceArray:
         dl_device: tuple[int, int] | None = None,
         copy: bool | None = None,
     ) -> object:
-        from kgen.runtime.cuda.memory import download, hand_over
-
         if dl_device == (dlpack.CPU, 0) and copy is not False:
-            values = download(self)
+            values = _gpu_memory().download(self)
             view = dlpack.DlpackView(values.ctypes.data, self.dtype, self.shape, values.strides, values, False)
             return dlpack.capsule(view, (dlpack.CPU, 0), max_version)
         if dl_device not in (None, self.__dlpack_device__()):
             raise BufferError(f"an array on GPU {self.device} cannot be given on the DLPack device {dl_device}")
-        array = hand_over(self, None if stream == _NO_STREAM else stream or _LEGACY_STREAM, bool(copy))
+        array = _gpu_memory().hand_over(self, None if stream == _NO_STREAM else stream or _LEGACY_STREAM, bool(copy))
         view = dlpack.DlpackView(array.pointer, array.dtype, array.shape, array.strides, array, array.read_only)
         return dlpack.capsule(view, self.__dlpack_device__(), max_version)
 
@@ -196,8 +209,4 @@ def first_array(value: Any) -> Any:
 def to_host(name: str, value: Any) -> np.ndarray:
     """The tensor's values; from a GPU, a copy."""
     array = adopt(name, value)
-    if isinstance(array, np.ndarray):
-        return array
-    from kgen.runtime.cuda.memory import download
-
-    return download(array)
+    return array if isinstance(array, np.ndarray) else _gpu_memory().download(array)

@@ -15,7 +15,7 @@ class _Fragment(NamedTuple):
 
 
 @dataclass
-class Run:
+class BitRun:
     """`repeats` units of `size` bytes, from byte `first`. No entry crosses from one unit into the next."""
 
     first: int
@@ -45,9 +45,9 @@ def span(first: int, length: int) -> str:
     return str(first) if length == 1 else f"{first}-{first + length - 1}"
 
 
-def bit_map(fields: list[Field]) -> list[Run]:
+def bit_map(fields: list[Field]) -> list[BitRun]:
     """Of fields that share a block, or a row's head or tail."""
-    runs: list[Run] = []
+    runs: list[BitRun] = []
     for unit in _units(fields):
         if runs and runs[-1].fragments == unit.fragments:
             run = runs[-1]
@@ -59,12 +59,12 @@ def bit_map(fields: list[Field]) -> list[Run]:
     return runs
 
 
-def _units(fields: list[Field]) -> list[Run]:
+def _units(fields: list[Field]) -> list[BitRun]:
     placed = [(position, entry, field) for field in fields for entry, position in enumerate(field.positions.tolist())]
-    units: list[Run] = []
+    units: list[BitRun] = []
     for position, entry, field in sorted(placed, key=lambda item: item[0]):
         if not units or position // 8 >= units[-1].first + units[-1].size:
-            units.append(Run(position // 8, 0, [], [], []))
+            units.append(BitRun(position // 8, 0, [], [], []))
         unit = units[-1]
         unit.size = (position + (1 if field.type == "trit" else field.bits) + 7) // 8 - unit.first
         if (

@@ -3,7 +3,6 @@
 import atexit
 import importlib
 import os
-import platform
 import shutil
 import tempfile
 import warnings
@@ -13,12 +12,11 @@ from pathlib import Path
 from typing import Protocol, cast
 
 from kgen.emitters.source import Source
+from kgen.emitters.target import target_named
 from kgen.errors import KgenWarning, TargetError
 from kgen.spec.search import kgen_path
-from kgen.toolchain import cache
-from kgen.toolchain.manifest import BuiltKernel, Manifest, read_manifest
-
-_COMPILERS = {"c": "kgen.toolchain.cc", "cuda": "kgen.toolchain.nvrtc", "tpc": "kgen.toolchain.tpc"}
+from kgen.toolchain import cache, cc
+from kgen.toolchain.manifest import BuiltKernel, read_manifest
 
 
 class Compiler(Protocol):
@@ -26,6 +24,7 @@ class Compiler(Protocol):
 
     SOURCE_SUFFIX: str
     BINARY_SUFFIX: str
+    IS_FOR_HOST: bool  # whether its binaries run on this machine's processor and system
 
     def flags(self, source: Source) -> tuple[str, ...]:
         """Needs no compiler."""
@@ -38,16 +37,12 @@ class Compiler(Protocol):
 
 
 def compiler(target: str) -> Compiler:
-    return cast(Compiler, importlib.import_module(_COMPILERS[target]))
-
-
-def host() -> str:
-    return f"{platform.system()} {platform.machine()}"
+    return cast(Compiler, importlib.import_module(f"kgen.toolchain.{target_named(target).compiler}"))
 
 
 def digest(source: Source) -> str:
     """All that decides a binary, but for the compiler's version: a build must be of use where there is no compiler."""
-    where = host() if source.target == "c" else ""
+    where = cc.host() if compiler(source.target).IS_FOR_HOST else ""
     parts = (source.name, source.target, source.machine, where, *compiler(source.target).flags(source), source.text)
     return cache.checksum("\0".join(parts).encode())[:32]
 
@@ -61,28 +56,13 @@ def binary(source: Source, check_compiler: Callable[[str], None] | None = None) 
             check_compiler(compiler(source.target).compiler_version())
         return _compiled_anywhere(source)
     except TargetError as error:
-        if source.target == "c" and (builds := list(filter(None, map(read_manifest, kgen_path())))):
+        if compiler(source.target).IS_FOR_HOST and (builds := list(filter(None, map(read_manifest, kgen_path())))):
             advice = "`kgen build --complete`, by this release, gives every kernel of an op"
             raise TargetError(
                 f"{error}\nNo build in KGEN_PATH has an intact {source.name} for c:{source.machine}. "
-                + (for_other_processors(builds) or advice)
+                + (cc.for_other_processors(builds) or advice)
             ) from None
         raise
-
-
-def for_other_processors(builds: list[Manifest]) -> str | None:
-    """What to say if this processor can run none of the builds' C kernels."""
-    from kgen.toolchain import cc
-
-    isas = {name[2:] for found in builds for variants in found.ops.values() for name in variants if name[:2] == "c:"}
-    hosts = {found.host for found in builds} - {""}
-    if isas and hosts and host() not in hosts:
-        return f"The kernels are for {', '.join(sorted(hosts))}, and this is {host()}. Build on a machine like this one"
-    missing = {isa: cc.missing_features(isa) for isa in isas}
-    if not missing or not all(missing.values()):
-        return None
-    needs = "; ".join(f"c:{isa} needs {', '.join(features)}" for isa, features in sorted(missing.items()))
-    return f"The kernels are for another processor ({needs}). Build with --target c:{cc.host_isa()} too"
 
 
 def built_machines(op_name: str) -> set[str]:
@@ -129,7 +109,7 @@ def c_compiler_for(op_name: str, isa: str) -> str:
             if source_digest in found.kernels:
                 return found.kernels[source_digest].compiler
     with suppress(TargetError):
-        return compiler("c").compiler_version()
+        return cc.compiler_version()
     return "no compiler"
 
 

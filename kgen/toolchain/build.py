@@ -3,35 +3,24 @@
 import fcntl
 import os
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import NamedTuple
 
 import kgen
 from kgen.emitters.source import Source
 from kgen.emitters.target import target_named
-from kgen.errors import KgenError, SpecError, TargetError
+from kgen.errors import SpecError, TargetError
 from kgen.ir.op import Op
 from kgen.ops.library import is_built_in
 from kgen.ops.serialized import op_files
 from kgen.spec.search import RESOLVED
-from kgen.toolchain import binaries, c_library, cache, manifest
+from kgen.toolchain import binaries, cache, cc, manifest
 from kgen.toolchain.build_folder import BuildFolder
+from kgen.toolchain.build_rules import BuildMachine, BuildState, Progress, compile_unit, rules_of
 from kgen.toolchain.manifest import BuiltKernel, Manifest, Variant
 from kgen.toolchain.workers import Workers
-
-Progress = Callable[[str, int, int], None]  # the stage, how many steps are done, and how many there are
-
-
-class BuildMachine(NamedTuple):
-    target: str
-    name: str  # an instruction set or an architecture
-    is_complete: bool = False  # for C: with the kernels that are otherwise left to their first use
-
-    def __str__(self) -> str:
-        return f"{self.target}:{self.name}"
 
 
 @dataclass
@@ -90,12 +79,13 @@ class _Build:
             if kernel.compiler:
                 binaries.adopt(digest, kernel, self.folder)
         self.compile({digest: source for digest, source in sources.items() if digest not in self.intact})
-        self.write_c_library(ops)
+        state = BuildState(
+            self.folder, self.files, self.old, self.new, self.report.failures, self.workers, self.progress
+        )
+        for target in self.compilers:
+            rules_of(target).write_libraries(state, ops, [each for each in self.machines if each.target == target])
         for op in ops:
             self.keep_specs(op)
-        for machine in self.machines:
-            if machine.target == "tpc":
-                self.write_libraries([op for op in ops if self.new.ops[op.name][str(machine)].kernels])
         self.new.kernels = dict(sorted(self.new.kernels.items(), key=lambda item: item[1].binary))
         self.report.removed = self.files.commit(self.new)
         return self.report
@@ -135,10 +125,13 @@ class _Build:
     def compile(self, sources: dict[str, Source]) -> None:
         stems = self.stems(sources)
         compiled = [source for source in sources.values() if self.compilers[source.target]]
+        missing = [source for source in compiled if not binaries.cached_files(source)]
+        own = {target: [source for source in missing if source.target == target] for target in self.compilers}
+        units = [unit for target, its in own.items() if its for unit in rules_of(target).units(self.new, its)]
         # The longest come first, so that no process is left with a long one at the end.
-        missing = sorted((s for s in compiled if not binaries.cached_files(s)), key=lambda s: -len(s.text))
+        units.sort(key=lambda unit: -len(unit[0].text))
         failed = set()
-        for done, ((source, _), failure) in enumerate(self.workers.map(_compile, self.units(missing), fewest=3), 1):
+        for done, ((source, _), failure) in enumerate(self.workers.map(compile_unit, units, fewest=3), 1):
             if failure:
                 failed.add(source)
                 self.report.failures.append(f"{source.name} for {source.machine}: {failure}")
@@ -150,52 +143,14 @@ class _Build:
             if not files and self.compilers[source.target] and source not in failed:  # a small cache has let it go
                 binaries.compiled(source)
                 files = binaries.cached_files(source)
-            # Gaudi's sources are of use without their binaries, since they come with a Makefile.
-            if files or source.target == "tpc":
+            if files or rules_of(source.target).keeps_sources:
                 self.new.kernels[digest] = self.place(source, stems[digest], files or [])
-
-    def units(self, sources: Sequence[Source]) -> list[c_library.Unit]:
-        """Each source with its symbol in the C library, if it has one."""
-        records = "".join(variant.records for variants in self.new.ops.values() for variant in variants.values())
-        if not (sources and records):
-            return [(source, "") for source in sources]
-        from kgen.emitters.c.library import named_kernels, tag
-
-        symbols = named_kernels(records)
-        return [(source, symbols.get(tag(source), "")) for source in sources]
-
-    def write_c_library(self, ops: Sequence[Op]) -> None:
-        machines = [machine for machine in self.machines if machine.target == "c"]
-        variants = {op: [self.new.ops[op.name][str(machine)] for machine in machines] for op in ops}
-        records = {op: [v.records for v in own] for op, own in variants.items() if own and all(v.records for v in own)}
-        if not records or self.report.failures:
-            return
-        inputs = [self.compilers["c"], *(v.inputs + v.records for own in variants.values() for v in own)]
-        self.new.library_inputs = cache.checksum(" ".join(inputs).encode())[:32]
-        old = {name: self.old.libraries.get(name, "") for name in (c_library.HEADER, c_library.LIBRARY)}
-        if self.new.library_inputs == self.old.library_inputs and cache.is_intact(self.folder, old):
-            self.new.libraries |= old
-            return
-        from kgen.emitters.c import library
-
-        kernels = [kernel for kernel in self.new.kernels.values() if kernel.target == "c"]
-        texts = (self.files.read(kernel.binary.rpartition(".")[0] + ".c").decode() for kernel in kernels)
-        sources = [Source(k.name, "c", k.machine, text) for k, text in zip(kernels, texts, strict=True)]
-        units = [unit for unit in self.units(sources) if unit[1]]
-        missing = [unit for unit in units if not c_library.has_object(unit[0])]  # first compiled outside a build
-        for done, _ in enumerate(self.workers.map(_compile, missing, fewest=12), 1):
-            self.progress("Linking", done, len(missing))
-        isas, others = [machine.name for machine in machines], [op for op in ops if op not in records]
-        header = library.header_text(list(records), others, isas, machines[0].is_complete)
-        linked = c_library.link(library.core_source(), [(library.ops_source(records, isas), ""), *units])
-        contents = {c_library.HEADER: header.encode(), c_library.LIBRARY: linked}
-        self.new.libraries |= {name: self.files.add(name, content) for name, content in contents.items()}
 
     def stems(self, sources: dict[str, Source]) -> dict[str, str]:
         """Where each source's files go: where they were, or by its name, with its digest if that is shared."""
         wanted = {*sources, *self.new.kernels}
         kept = {digest: k.binary.rpartition(".")[0] for digest, k in self.old.kernels.items() if digest in wanted}
-        plain = {digest: _plain_stem(s) for digest, s in sources.items() if digest not in kept}
+        plain = {digest: rules_of(s.target).stem(s) for digest, s in sources.items() if digest not in kept}
         uses = Counter(stem.lower() for stem in (*plain.values(), *kept.values()))
         return kept | {d: stem if uses[stem.lower()] == 1 else f"{stem}_{d[:8]}" for d, stem in plain.items()}
 
@@ -213,12 +168,6 @@ class _Build:
             files={name: self.files.add(name, content) for name, content in contents.items()},
         )
 
-    def write_libraries(self, ops: Sequence[Op]) -> None:
-        from kgen.emitters.tpc.libraries import library_files
-
-        texts = {f"tpc/{name}": text for name, text in library_files(ops).items()}
-        self.new.libraries |= {name: self.files.add(name, text.encode()) for name, text in texts.items()}
-
     def keep_specs(self, op: Op) -> None:
         """Lets a process that has only the build find the op by name."""
         if is_built_in(op):
@@ -227,45 +176,23 @@ class _Build:
             self.new.specs[f"{RESOLVED}/{name}"] = self.files.add(f"{RESOLVED}/{name}", content)
 
 
-def _plain_stem(source: Source) -> str:
-    if source.target == "tpc":  # where its Makefile looks
-        return f"tpc/kernels/{source.name}"
-    return f"{source.target}/{source.name}" + ("" if source.machine in source.name else f"_{source.machine}")
-
-
 def _emit(task: tuple[Op, BuildMachine]) -> tuple[dict[str, Source], str] | str:
     """The sources by digest and the op's part of the C library, or why the machine cannot run the op."""
-    (op, machine), records = task, ""
+    op, machine = task
     try:
         sources = target_named(machine.target).sources(op, machine.name, machine.is_complete)
-        if machine.target == "c" and c_library.IS_POSSIBLE:
-            from kgen.emitters.c.library import library_records
-
-            records, needed = library_records(op, machine.name, machine.is_complete)
-            sources = [*sources, *needed]
+        records, needed = rules_of(machine.target).records(op, machine)
     except TargetError as reason:
         return str(reason)
     except SpecError as reason:
         if not is_built_in(op):
             raise
         return str(reason)  # its codebook comes from a package that is not installed
-    return {binaries.digest(source): source for source in sources}, records
-
-
-def _compile(unit: c_library.Unit) -> str | None:
-    source, symbol = unit
-    try:
-        if symbol:
-            c_library.compile_kernel(source, symbol)
-        else:
-            binaries.compiled(source)
-    except KgenError as failure:
-        return str(failure)
-    return None
+    return {binaries.digest(source): source for source in (*sources, *needed)}, records
 
 
 def _empty_manifest() -> Manifest:
-    return Manifest(version=1, kgen=kgen.__version__, host=binaries.host(), ops={}, kernels={})
+    return Manifest(version=1, kgen=kgen.__version__, host=cc.host(), ops={}, kernels={})
 
 
 def _fingerprint(op: Op, machine: BuildMachine) -> str:

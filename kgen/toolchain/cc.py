@@ -1,6 +1,7 @@
 """The C compiler, and what this processor can run."""
 
 import os
+import platform
 import re
 import shlex
 import shutil
@@ -15,10 +16,12 @@ from numpy._core._multiarray_umath import __cpu_features__
 from kgen.emitters.c.isa import ISAS
 from kgen.emitters.source import Source
 from kgen.errors import TargetError
+from kgen.toolchain.manifest import Manifest
 from kgen.toolchain.unsafe_flags import check_compiler, without_unsafe
 
 SOURCE_SUFFIX = ".c"
 BINARY_SUFFIX = ".so"
+IS_FOR_HOST = True
 
 # Fusions are defined step by step in IEEE arithmetic, so the compiler may fuse nothing by itself.
 _COMMON = (
@@ -37,6 +40,23 @@ def missing_features(isa: str) -> list[str]:
 def host_isa() -> str:
     """The best instruction set that this processor runs."""
     return next(isa for isa in ISAS if not missing_features(isa))
+
+
+def host() -> str:
+    return f"{platform.system()} {platform.machine()}"
+
+
+def for_other_processors(builds: list[Manifest]) -> str | None:
+    """What to say if this processor can run none of the builds' C kernels."""
+    isas = {name[2:] for found in builds for variants in found.ops.values() for name in variants if name[:2] == "c:"}
+    hosts = {found.host for found in builds} - {""}
+    if isas and hosts and host() not in hosts:
+        return f"The kernels are for {', '.join(sorted(hosts))}, and this is {host()}. Build on a machine like this one"
+    missing = {isa: missing_features(isa) for isa in isas}
+    if not missing or not all(missing.values()):
+        return None
+    needs = "; ".join(f"c:{isa} needs {', '.join(features)}" for isa, features in sorted(missing.items()))
+    return f"The kernels are for another processor ({needs}). Build with --target c:{host_isa()} too"
 
 
 def flags(source: Source) -> list[str]:

@@ -4,18 +4,21 @@ import ctypes
 import platform
 import re
 import sys
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from functools import cache
 from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from kgen.emitters.cuda.schedule.machine import arch_name, capability
+from kgen.emitters.cuda.schedule.machine import arch_name, capability, usual_machine
 from kgen.emitters.source import Source
 from kgen.errors import TargetError
+from kgen.toolchain.build_rules import BuildRules
 
 SOURCE_SUFFIX = ".cu"
 BINARY_SUFFIX = ".cubin"
+IS_FOR_HOST = False
+DEFAULT_ARCH = "sm_80"
 
 _REGISTER_LIMIT = "MOST_REGISTERS"  # a macro by which a source lets kgen raise its limit until nothing spills
 _MOST_REGISTERS = 255
@@ -144,3 +147,15 @@ def _output(program: Any, kind: str) -> bytes:
     buffer = bytearray(size)
     _checked(getattr(_nvrtc(), f"nvrtcGet{kind}")(program, buffer))
     return bytes(buffer)
+
+
+class CudaBuildRules(BuildRules):
+    def machines(self, named: Sequence[str]) -> list[str]:
+        for arch in named:
+            if not re.fullmatch(r"sm_[0-9]{2,3}a?", arch):
+                raise TargetError(f"{arch!r} is not a CUDA architecture. Write one as sm_80 or sm_90a")
+            usual_machine(arch)  # refuses one that is too old
+        return [arch_for(*divmod(capability(arch), 10)) for arch in named] or [DEFAULT_ARCH]  # as such a GPU will ask
+
+
+BUILD_RULES = CudaBuildRules()

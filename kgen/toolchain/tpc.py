@@ -4,15 +4,20 @@ import os
 import shlex
 import shutil
 import subprocess
+from collections.abc import Sequence
 from functools import cache
 from pathlib import Path
 
 from kgen.emitters.source import Source
-from kgen.emitters.tpc.libraries import TPC_FLAGS
+from kgen.emitters.tpc.libraries import TPC_FLAGS, library_files
+from kgen.emitters.tpc.target import CHIP
 from kgen.errors import TargetError
+from kgen.ir.op import Op
+from kgen.toolchain.build_rules import BuildMachine, BuildRules, BuildState
 
 SOURCE_SUFFIX = ".c"
 BINARY_SUFFIX = ".o"
+IS_FOR_HOST = False
 
 
 def flags(source: Source) -> tuple[str, ...]:
@@ -49,3 +54,23 @@ def _compiler() -> str:
 @cache
 def _version(compiler: str) -> str:
     return run_compiler(compiler, ["--version"], "does not work").partition("\n")[0] or compiler
+
+
+class GaudiBuildRules(BuildRules):
+    keeps_sources = True  # they come with a Makefile
+
+    def machines(self, named: Sequence[str]) -> list[str]:
+        if stray := [name for name in named if name != CHIP]:
+            raise TargetError(f"there is no target 'tpc:{stray[0]}' to build for. Write tpc")
+        return [CHIP]
+
+    def stem(self, source: Source) -> str:
+        return f"tpc/kernels/{source.name}"
+
+    def write_libraries(self, build: BuildState, ops: Sequence[Op], machines: Sequence[BuildMachine]) -> None:
+        built = [op for op in ops if build.new.ops[op.name][str(machines[0])].kernels]
+        texts = {f"tpc/{name}": text for name, text in library_files(built).items()}
+        build.new.libraries |= {name: build.files.add(name, text.encode()) for name, text in texts.items()}
+
+
+BUILD_RULES = GaudiBuildRules()

@@ -11,6 +11,7 @@ from dataclasses import dataclass, replace
 from multiprocessing.connection import Connection, Pipe
 from typing import Any, NamedTuple, Self
 
+from kgen.emitters.target import target_named
 from kgen.errors import KgenError, TargetError
 from kgen.ir.problem import Choice, Problem
 from kgen.ir.split import split
@@ -141,7 +142,9 @@ class IsolatedTrials(Trials):
         except _Lost as loss:
             raise TargetError(f"it {loss}") from None
         except TargetError:
-            if self._task.target == "cuda":  # after a fault, a context refuses all further work
+            if (
+                self._task.target and target_named(self._task.target).on_gpu
+            ):  # after a fault, a context refuses all further work
                 self._end_child()
             raise
 

@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from kgen.emitters.target import target_named
 from kgen.errors import TensorError
 from kgen.ir.attributes import Attributes, read_attributes
 from kgen.ir.axes import matrix_form
@@ -131,7 +132,9 @@ class Workbench:
     def copies(self) -> list[Prepared]:
         """Enough equal layers that, taken in turn, each finds its weights where a model's layer would."""
         size = self.layer.packed_bytes
-        is_cold = self.planned.m <= _FEW_ROWS and size >= _SMALL_BYTES and self.layer.target != "reference"
+        is_cold = (
+            self.planned.m <= _FEW_ROWS and size >= _SMALL_BYTES and bool(target_named(self.layer.target).families)
+        )
         count = -(-min(3 * self.device.cache_bytes, _MOST_COLD_BYTES) // size) if is_cold else 1
         self._layers += [self._prepare() for _ in range(count - len(self._layers))]
         return self._layers[:count]

@@ -7,7 +7,7 @@ import pytest
 from gpu_bench import ON_HARDWARE
 
 from kgen.runtime import api
-from kgen.runtime.cuda import device, local_arch
+from kgen.runtime.cuda import device
 
 
 def pytest_configure(config):
@@ -41,7 +41,9 @@ def model():
 def gpu(request, model):
     mark = request.node.get_closest_marker("arch")
     if ON_HARDWARE:
-        if request.node.get_closest_marker("model_only") or (mark and mark.args[0] != local_arch()):
+        if request.node.get_closest_marker("model_only") or (
+            mark and mark.args[0] != device.open_device(None).machine.arch
+        ):
             pytest.skip("not for this GPU")
         yield
         return

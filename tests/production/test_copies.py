@@ -63,8 +63,8 @@ def test_a_pickled_layer_is_refused_where_its_packing_does_not_fit(monkeypatch):
     monkeypatch.setattr("kgen.toolchain.cc.missing_features", lambda isa: ["avx9"])
     with pytest.raises(kgen.KgenError, match="lacks avx9"):
         pickle.loads(pickled)
-    monkeypatch.setattr(kgen, "__version__", "9")
-    with pytest.raises(kgen.KgenError, match="another release"):
+    monkeypatch.setattr("kgen.runtime.prepared.PACKING_VERSION", 0)
+    with pytest.raises(kgen.KgenError, match="packs weights in another way"):
         pickle.loads(pickled)
 
 

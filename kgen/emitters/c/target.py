@@ -25,6 +25,8 @@ TARGET = Target[CFamily](
     name="c",
     runs=("c", *(f"c:{isa}" for isa in ISAS)),
     families=(GemmFamily(), IgemmFamily(), DecodeFamily(), IteratorFamily()),
+    compiler="cc",
+    build_rules="c_library",
     can_save=True,
     describe=describe,
 )

@@ -5,5 +5,12 @@ from kgen.emitters.cuda.schedule import describe
 from kgen.emitters.target import Target
 
 TARGET = Target[CudaFamily](
-    name="cuda", runs=("cuda",), families=(DENSE, STRIDED, UNPACK), can_save=True, describe=describe
+    name="cuda",
+    runs=("cuda",),
+    families=(DENSE, STRIDED, UNPACK),
+    compiler="nvrtc",
+    build_rules="nvrtc",
+    on_gpu=True,
+    can_save=True,
+    describe=describe,
 )

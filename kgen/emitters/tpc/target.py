@@ -9,7 +9,7 @@ from kgen.emitters.source import Source
 from kgen.emitters.target import Constants, Packing, Target
 from kgen.emitters.tpc.kernels import kernel_source
 from kgen.emitters.tpc.packing import pack
-from kgen.emitters.tpc.schedule import describe
+from kgen.emitters.tpc.schedule import describe, describe_routes
 from kgen.emitters.tpc.schedule.routes import kernels, routes, tensors, variants
 from kgen.errors import TargetError
 from kgen.ir.axes import matrix_form
@@ -60,5 +60,21 @@ def _one_block_of_zeros(op: Op, constants: Constants) -> Constants:
     return replace(constants, k=1, arrays={**constants.arrays, op.w.name: w})
 
 
+def _describe_op(op: Op) -> list[str]:
+    lines = []
+    for variant in variants(op):
+        lines += ["", "Routes on Gaudi2" + (f", for {op.x.name} in {variant.x.dtype}:" if op.x.choices else ":")]
+        lines += (f"  {line}" for line in describe_routes(variant))
+    return lines
+
+
 GAUDI = GaudiFamily()
-TARGET = Target(name="tpc", runs=("tpc:model",), families=(GAUDI,), describe=describe)
+TARGET = Target(
+    name="tpc",
+    runs=("tpc:model",),
+    families=(GAUDI,),
+    compiler="tpc",
+    build_rules="tpc",
+    describe=describe,
+    describe_op=_describe_op,
+)

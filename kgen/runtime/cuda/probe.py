@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Callable, Collection
-from functools import partial
 
 import numpy as np
 
@@ -21,6 +20,7 @@ from kgen.ir.blocks import stored_parts
 from kgen.ir.epilogue import epilogue
 from kgen.ir.problem import Choice, MatrixShape
 from kgen.reference.compare import mismatch, poisoned
+from kgen.reference.evaluate import Arrays
 from kgen.reference.samples import sample_inputs
 from kgen.runtime.backend import Unusable
 from kgen.runtime.cuda import buffers, cublaslt
@@ -45,6 +45,13 @@ def check_once(device: Device, steps: LaunchSequence, find_fault: Callable[[], s
             cache.write_if_possible(mark, b"")
     if fault := _verdicts[key]:
         raise Unusable(f"on {device.name} it fails a check against the reference: {fault}")
+
+
+def run_once(device: Device, plan: CudaPlan, inputs: Arrays, outputs: Arrays) -> dict[str, np.ndarray]:
+    """The outputs after a run on copies of these host arrays, with a poisoned workspace."""
+    tensors = {name: buffers.upload(device, array) for name, array in {**inputs, **outputs}.items()}
+    plan.run(tensors, buffers.upload(device, poisoned((plan.workspace_bytes,), np.dtype(np.uint8))))
+    return {name: buffers.read(device, tensors[name], device.own_stream) for name in outputs}
 
 
 def _what_runs(steps: LaunchSequence) -> list[str]:
@@ -83,15 +90,9 @@ def dense_fault(device: Device, problem: DenseCall, constants: Collection[str], 
             return None
         choice = Choice.of("cublaslt", algorithm=0)
     plan = CudaPlan(device, op, Resident(device, packed), steps_for(small, choice), DENSE.by_value)
-
     sizes = dict(zip("MNK", shape, strict=True))
     outputs = {s.name: poisoned(tuple(sizes[axis] for axis in s.layout), s.dtype.numpy) for s in op.output_slots}
-    inputs = {name: array for name, array in arrays.items() if name not in given}
-    put = partial(buffers.upload, device)
-    tensors = {name: put(array) for name, array in (inputs | outputs).items()}
-    workspace = put(poisoned((plan.workspace_bytes,), np.dtype(np.uint8)))
-    plan.run(tensors, workspace)
-    got = {name: buffers.read(device, tensors[name], device.own_stream) for name in outputs}
+    got = run_once(device, plan, {name: array for name, array in arrays.items() if name not in given}, outputs)
     return mismatch(op, sampled, got, tolerance=rounding_tolerance(op))
 
 
@@ -100,8 +101,6 @@ def unpack_fault(device: Device, call: UnpackCall) -> str | None:
     assert op is not None and op.format is not None
     n, k = 3, 2 * op.format.weights
     arrays = sample_inputs(op, MatrixShape(1, n, k))
-    given = stored_parts(op.w, (n, k), arrays[op.w.name]) | {op.output.name: poisoned((n, k), op.output.dtype.numpy)}
-    tensors = {name: buffers.upload(device, array) for name, array in given.items()}
-    steps = unpack_steps(UnpackCall(op, n, k, call.arch))
-    CudaPlan(device, op, Resident(device, {}), steps, UNPACK.by_value).run(tensors, None)
-    return mismatch(op, arrays, {op.output.name: buffers.read(device, tensors[op.output.name], device.own_stream)})
+    plan = CudaPlan(device, op, Resident(device, {}), unpack_steps(UnpackCall(op, n, k, call.arch)), UNPACK.by_value)
+    outputs = {op.output.name: poisoned((n, k), op.output.dtype.numpy)}
+    return mismatch(op, arrays, run_once(device, plan, stored_parts(op.w, (n, k), arrays[op.w.name]), outputs))

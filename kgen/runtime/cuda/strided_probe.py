@@ -2,7 +2,6 @@
 
 import math
 from dataclasses import replace
-from functools import partial
 
 import numpy as np
 
@@ -13,9 +12,9 @@ from kgen.emitters.cuda.schedule.strided import StridedCall, strided_steps, stri
 from kgen.ir.op import Op, Slot
 from kgen.ir.problem import Choice, Problem, View
 from kgen.reference.compare import poisoned, problem_mismatch
-from kgen.runtime.cuda import buffers
 from kgen.runtime.cuda.device import Device
 from kgen.runtime.cuda.plan import CudaPlan
+from kgen.runtime.cuda.probe import run_once
 from kgen.runtime.cuda.resident import Resident
 from kgen.spec.dtypes import BOOL
 
@@ -38,10 +37,7 @@ def strided_fault(device: Device, call: StridedCall, choice: Choice) -> str | No
     expected = {slot.name: poisoned((lengths[slot.name],), slot.dtype.numpy) for slot in op.output_slots}
     if op.output.dtype == BOOL:  # gaps are compared too, and poison is no bool
         expected[op.output.name].fill(False)
-    put = partial(buffers.upload, device)
-    tensors = {name: put(array) for name, array in (arrays | expected).items() if name not in constants}
-    plan.run(tensors, put(poisoned((plan.workspace_bytes,), np.dtype(np.uint8))))
-    got = {name: buffers.read(device, tensors[name], device.own_stream) for name in expected}
+    got = run_once(device, plan, {name: array for name, array in arrays.items() if name not in constants}, expected)
     return problem_mismatch(problem, arrays | expected, got, tolerance=strided_tolerance(op, call.machine))
 
 

@@ -155,7 +155,7 @@ class Search:
             repeat = values.shape[1] // chosen.shape[1] if chosen.shape[1] > 1 else 1
             if repeat * chosen.shape[1] == values.shape[1] or chosen.shape[1] == 1:
                 result[knob] = np.where(np.repeat(chosen, repeat, axis=1) if repeat > 1 else chosen, values, old[knob])
-            else:  # spans that do not nest cannot follow the choice
+            else:  # spans that are not nested cannot follow the choice
                 result[knob] = old[knob]
         return result
 

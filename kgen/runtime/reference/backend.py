@@ -1,20 +1,20 @@
 """Runs an op's definition in NumPy."""
 
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 from kgen.emitters.target import Constants, PackedLayer
 from kgen.ir.axes import matrix_form
 from kgen.ir.op import Op
 from kgen.ir.plan import ExecutionPlan
-from kgen.ir.problem import Choice, MatrixShape, Problem
+from kgen.ir.problem import Choice, Problem
 from kgen.reference.cases import run_reference
 from kgen.reference.evaluate import Evaluation
 from kgen.runtime.backend import Backend, LoadedLayer
-from kgen.runtime.host_columns import GatheringPlan
 from kgen.runtime.memory import Launcher
 from kgen.runtime.stepwise import Stepwise
+from kgen.spec.format_columns import GROUPS
 
 
 class ReferenceBackend(Backend[LoadedLayer]):
@@ -26,10 +26,9 @@ class ReferenceBackend(Backend[LoadedLayer]):
     def pack(self, op: Op, constants: Constants, strided: bool = False) -> PackedLayer:
         if op.format:
             constants = constants.as_matrices(matrix_form(op) or op)
-        constants, columns = constants.in_whole_blocks(op)
         arrays = {name: array.copy() for name, array in constants.arrays.items()}
         arrays |= {f"{op.w.name}.{key}": array.copy() for key, array in constants.blocks.items()}
-        return PackedLayer(self.machine, "numpy", arrays | columns, {}, constants.shapes, op.format is not None)
+        return PackedLayer(self.machine, "numpy", arrays, {}, constants.shapes, op.format is not None)
 
     def tuning_key(self, layer: LoadedLayer, op: Op) -> str:
         return self.target
@@ -38,12 +37,7 @@ class ReferenceBackend(Backend[LoadedLayer]):
         return [Choice("numpy")]
 
     def launcher(self, layer: LoadedLayer, problem: Problem, choice: Choice) -> Launcher:
-        def launcher_for(shape: MatrixShape | None) -> Launcher:
-            return _ReferenceLauncher(replace(problem, matrix=shape), layer.packed)
-
-        if (columns := layer.packed.columns) and problem.matrix:
-            return GatheringPlan(launcher_for, problem.op, problem.matrix, columns)
-        return launcher_for(problem.matrix)
+        return _ReferenceLauncher(problem, layer.packed)
 
     def executable(self, plan: ExecutionPlan, layers: Sequence[LoadedLayer], pinned: Mapping[int, Choice]) -> Stepwise:
         return Stepwise(self, plan, layers, pinned)
@@ -66,6 +60,8 @@ class _ReferenceLauncher:
         inputs[op.w.name] = {
             part.key: arrays[f"{op.w.name}.{part.key}"].reshape(shape.n, -1) for part in op.format.parts
         }
+        if (groups := f"{op.w.name}.{GROUPS}") in arrays:
+            inputs[op.w.name][GROUPS] = arrays[groups]
         for name, result in run_reference(form, inputs).items():
             tensors[name][...] = result.reshape(tensors[name].shape)
 
