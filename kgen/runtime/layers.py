@@ -97,20 +97,24 @@ def pack_op(backend: Backend, op: Op, constants: Mapping[str, Any], attributes: 
     layers = []
     for stage in stages:
         own = checks.kernel_constants(stage.op, stage.slots, given, attributes)
-        layers.append(backend.load(stage.op, backend.pack(stage.op, own, _is_strided(stage))))
+        layers.append(backend.load(stage.op, backend.pack(stage.op, own, _is_strided(stage, given.shapes))))
     return PackedOp(backend, attributes, tuple(layers), given.shapes, known, deferred)
 
 
-def _is_strided(stage: OpStage) -> bool:
-    """Whether it reads a temporary that does not lie as a dense family would need it."""
-    slots = [slot for slot in stage.op.input_slots if stage.slots[slot.name].startswith(TEMPORARY)]
-    return bool(matrix_form(stage.op)) and any(matrix_order(stage.op, slot, 2) == (1, 0) for slot in slots)
+def _is_strided(stage: OpStage, constants: Collection[str]) -> bool:
+    """Whether a dense family would do badly: it holds no constant that varies along M, and transposes no temporary."""
+    op, form = stage.op, matrix_form(stage.op)
+    if form is None:
+        return False
+    temporaries = (slot for slot in op.input_slots if stage.slots[slot.name].startswith(TEMPORARY))
+    by_row = (stage.slots[slot.name] for slot in form.input_slots if "M" in slot.layout)
+    return any(name in constants for name in by_row) or any(matrix_order(op, s, 2) == (1, 0) for s in temporaries)
 
 
 def takes_dense(backend: Backend, stage: OpStage, constants: Collection[str]) -> bool:
     """Whether the stage goes to a family for dense matrices, if these tensors of the whole op are constants."""
     own = [name for name, outer in stage.slots.items() if outer in constants]
-    return backend.takes_dense(stage.op, own, _is_strided(stage))
+    return backend.takes_dense(stage.op, own, _is_strided(stage, constants))
 
 
 def _unheld(backend: Backend, stage: OpStage, given: checks.GivenConstants) -> list[str]:

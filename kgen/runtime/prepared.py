@@ -230,7 +230,7 @@ class Prepared:
             self._check_sum(signature, tensors)
         if out is None:
             outputs = {slot.name: memory.empty(shape, slot.dtype.numpy) for slot, _, shape in signature.outputs}
-            copies = []
+            copies: list[tuple[Array, Array]] = []
         else:
             outputs, places, copies = placed_outputs(memory, signature, inputs, out, signature.pattern.writes_strided)
             strided = self._strided_run(signature, arrays, places) if places else run
