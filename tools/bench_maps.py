@@ -17,7 +17,7 @@ from typing import Any
 
 import numpy as np
 
-from kgen.emitters.c.packing.formats import aligned_bytes
+from kgen.emitters.c.packing.formats import aligned_copy
 from kgen.ir.attributes import read_attributes
 from kgen.ir.op import Op
 from kgen.ops.library import load_op
@@ -42,17 +42,11 @@ def op_of(kind: str, y: str, fusion: str | None = None, over: str | None = None,
     return make_op(spec | {"output": {"y": tensor(y)}, "fusion": fusion, "over": over and list(over)})
 
 
-def aligned(array: np.ndarray) -> np.ndarray:
-    room = aligned_bytes(array.nbytes).view(array.dtype).reshape(array.shape)
-    room[...] = array
-    return room
-
-
 def kernel(op: Op, arrays: Mapping[str, np.ndarray], target: str, **attributes: Any) -> tuple[Call, int]:
     """The call, and the bytes that it reads and writes."""
-    layer, tensors = prepare(op, {}, target=target, **attributes), {n: aligned(a) for n, a in arrays.items()}
+    layer, tensors = prepare(op, {}, target=target, **attributes), {n: aligned_copy(a) for n, a in arrays.items()}
     signature = layer.signature(tensors)
-    tensors |= {slot.name: aligned(np.zeros(shape, slot.dtype.numpy)) for slot, shape, _ in signature.outputs}
+    tensors |= {slot.name: aligned_copy(np.zeros(shape, slot.dtype.numpy)) for slot, shape, _ in signature.outputs}
     return partial(select(layer.backend, layer.layers[0], signature.problems[0][1])[1].run, tensors, None), sum(
         array.nbytes for array in tensors.values()
     )
@@ -99,7 +93,7 @@ def race_copy(target: str, elements: int, only: str) -> None:
         for slot in (slot for slot in op.input_slots if "M" in slot.layout):
             arrays[slot.name] = np.concatenate([arrays[slot.name]] * max(1, elements // (rows * WIDTH)))
         ours, moved = kernel(op, arrays, target)
-        source, destination = (aligned(np.ones(moved // 8, np.float32)) for _ in range(2))
+        source, destination = (aligned_copy(np.ones(moved // 8, np.float32)) for _ in range(2))
         threaded, _ = kernel(op_of("map", "f32 N", x="f32 N"), {"x": source}, target)
         seconds = race({"kgen": ours, "library": partial(np.copyto, destination, source), "threads": threaded})
         best = min(seconds["library"], seconds["threads"])
@@ -163,9 +157,9 @@ def in_onnx_runtime(name: str, attributes: Mapping[str, Any], arrays: Mapping[st
     session = onnxruntime.InferenceSession(model, options)
     binding = session.io_binding()
     for key, array in arrays.items():
-        binding.bind_ortvalue_input(key, onnxruntime.OrtValue.ortvalue_from_numpy(aligned(array)))
+        binding.bind_ortvalue_input(key, onnxruntime.OrtValue.ortvalue_from_numpy(aligned_copy(array)))
     for key, array in zip(results, session.run(None, dict(arrays)), strict=True):
-        binding.bind_ortvalue_output(key, onnxruntime.OrtValue.ortvalue_from_numpy(aligned(array)))
+        binding.bind_ortvalue_output(key, onnxruntime.OrtValue.ortvalue_from_numpy(aligned_copy(array)))
     return partial(session.run_with_iobinding, binding)
 
 

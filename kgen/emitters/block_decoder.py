@@ -1,24 +1,13 @@
 """Scalar C that gives the weights of one unpacked block `u`, with the bits of the format's definition."""
 
-import math
 from collections.abc import Callable
-from fractions import Fraction
 
 from kgen.emitters.literals import float_table, literal, table
 from kgen.emitters.stored_blocks import BlockReader
+from kgen.formats.exactness import is_exact_in_float32
 from kgen.formats.form import Factor, NormalForm, Term
 from kgen.formats.normal import reduction
 from kgen.spec.format import Format
-
-# The significant bits of each float type, and the exponents of its least step and of a bound on its size.
-_FLOAT_SHAPES = {
-    "f32": (24, -149, 128),
-    "f16": (11, -24, 16),
-    "bf16": (8, -133, 128),
-    "e4m3": (4, -9, 9),
-    "ue4m3": (4, -9, 9),
-    "ue8m0": (0, -127, 129),
-}
 
 
 class BlockDecoder:
@@ -70,35 +59,11 @@ class BlockDecoder:
         return " * ".join([f"({self.real}){term.constant_for_halves!r}", *map(self._value, term.factors)])
 
 
-def _shape(values: list[float]) -> tuple[int, int, int]:
-    """As in _FLOAT_SHAPES, for a list of numbers."""
-    ratios = [abs(Fraction(value)) for value in values if value]
-    steps = [(r.numerator & -r.numerator).bit_length() - r.denominator.bit_length() for r in ratios]
-    odd = [int(ratio / Fraction(2) ** step) for ratio, step in zip(ratios, steps, strict=True)]
-    bits = max(((number - 1).bit_length() for number in odd), default=0)
-    return bits, min(steps, default=0), max((math.frexp(ratio)[1] for ratio in ratios), default=0)
-
-
 def _is_exact_in_float(form: NormalForm) -> bool:
     """Whether float32 arithmetic rounds in the last step alone, as the definition of a format does."""
-
-    def shapes(term: Term) -> list[tuple[int, int, int]]:
-        found = [_shape([term.constant])] if term.constant != 1 else []
-        for factor in term.factors:
-            if factor.float_type:
-                found.append(_FLOAT_SHAPES[factor.float_type])
-            else:
-                found.append(_shape(list(map(float, factor.table or range(factor.low, factor.low + 2**factor.bits)))))
-        return found
-
-    def is_exact(parts: list[tuple[int, int, int]]) -> bool:
-        bits = sum(part[0] for part in parts)
-        return bits <= 24 and sum(min(p[1], 0) for p in parts) >= -149 and sum(max(p[2], 0) for p in parts) <= 128
-
     if form.zero:
-        return form.kind != "float_table" and max(map(abs, form.levels)) < 2**22 and is_exact(shapes(form.scale))
+        return form.kind != "float_table" and max(map(abs, form.levels)) < 2**22 and is_exact_in_float32(form.scale)
     if not form.offsets:
-        halved = form.scale.constant == 0.5 and [f.float_type for f in form.scale.factors] == ["ue8m0"]
-        return halved or is_exact(shapes(form.scale))
-    scaled = [*shapes(form.scale), _shape(list(form.levels))]
-    return len(form.offsets) == 1 and is_exact(scaled) and is_exact(shapes(form.offsets[0]))
+        return is_exact_in_float32(form.scale)
+    offset, *more = form.offsets
+    return not more and is_exact_in_float32(form.scale, form.levels) and is_exact_in_float32(offset)

@@ -13,14 +13,23 @@ from numpy.typing import ArrayLike, DTypeLike
 from kgen.errors import ModelError
 from kgen.graph.elementwise import BOOL, F32, FUNCTIONS, I32, I64, PREDICATES, U8, is_float, limits
 from kgen.graph.ir import Node, Quantized
-from kgen.ir.dims import Dim, Shape, Symbolic, assume, same, volume
+from kgen.ir.dims import Dim, Shape, Symbolic, assume, fixed, same, volume
+from kgen.ops.rules import MAX_RANK
 
 Padding = Sequence[tuple[Dim, Dim]]
+MAX_ELEMENTS = 2**36
 
 
 def require(condition: object, message: str) -> None:
     if not condition:
         raise ModelError(message)
+
+
+def check_size(node: Node) -> None:
+    """Of what a front end has read."""
+    count = volume(size for size in node.shape if isinstance(size, int) and size)
+    require(fixed(count) <= MAX_ELEMENTS, f"{node.type} has over {MAX_ELEMENTS} elements")
+    require(node.rank <= MAX_RANK, f"a tensor has at most {MAX_RANK} axes")
 
 
 def placeholder(dtype: DTypeLike, shape: Sequence[Dim]) -> Node:
@@ -43,6 +52,11 @@ def sizes(values: Any, dtype: DTypeLike = I64) -> Node:
 def iota(length: Dim, dtype: DTypeLike = I64) -> Node:
     """0, 1, 2 and so on."""
     return Node("iota", (), np.dtype(dtype), (length,))
+
+
+def counting(shape: Shape, axis: int, dtype: DTypeLike = I64) -> Node:
+    """Each element's index along `axis`, as a tensor that broadcasts to `shape`."""
+    return reshape(iota(shape[axis], dtype), put((1,) * len(shape), axis, shape[axis]))
 
 
 def typed(node: Node, dtype: DTypeLike, quantized: Quantized | None = None) -> Node:

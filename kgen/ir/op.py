@@ -48,10 +48,6 @@ class Grid:
     snapped: bool = False  # a float output that holds the value of the code. Its zero point is f32
 
     @property
-    def layout(self) -> Layout:
-        return self.axes
-
-    @property
     def blocks(self) -> dict[str, int]:
         """The length of a block, for each axis that is cut into blocks."""
         return {axis: length for axis, length in zip(self.axes, self.block, strict=False) if length > 1}

@@ -161,13 +161,6 @@ class Problem:
         """The terms of each sum or window: taps times channels."""
         return math.prod(self.sizes[self.n_axis + 1 :]) * math.prod(window.taps for window in self.windows)
 
-    def varies(self, slot: str) -> str:
-        """What the slot varies along, as in a program's steps: N is n, and M is any axis before it."""
-        view = self.view(slot)
-        if view.pick:
-            return "MN"
-        return "M" * any(view.strides[: self.n_axis]) + "N" * bool(view.strides[self.n_axis])
-
     @property
     def pattern(self) -> str:
         """What, besides m, n and k, tells calls apart that are tuned apart."""
@@ -201,6 +194,10 @@ class Choice:
     @staticmethod
     def of(kernel: str, **settings: int) -> Choice:
         return Choice(kernel, tuple(settings.items()))
+
+    def is_allowed(self, op: Op, target: str) -> bool:
+        """By the spec's `launch`."""
+        return all(value in (op.allowed(target, setting) or (value,)) for setting, value in self.settings)
 
     def __getitem__(self, setting: str) -> int:
         return dict(self.settings)[setting]

@@ -10,7 +10,7 @@ import numpy as np
 from kgen.emitters.matrices import check_offset, fold_igemm, longest_sum, weight_matrices
 from kgen.emitters.target import Constants
 from kgen.errors import TensorError
-from kgen.ir.attributes import Attributes
+from kgen.ir.attributes import NO_ATTRIBUTES, Attributes
 from kgen.ir.blocks import check_blocks, stored_parts
 from kgen.ir.op import Op, Slot, Tensor
 from kgen.ir.shapes import Dims, Sizes
@@ -20,8 +20,6 @@ from kgen.spec.format import Blocks
 from kgen.spec.format_layout import BLOCKS
 
 OFFSET = "offset"  # a GEMM's zero-point term, as a caller has computed it. It is checked, and then not used
-
-_NO_ATTRIBUTES = Attributes()
 
 
 class GivenConstants(NamedTuple):
@@ -181,7 +179,7 @@ def kernel_constants(op: Op, names: Mapping[str, str], given: GivenConstants, at
     return Constants(n, k, arrays, {}, shapes, attributes)
 
 
-def check_constants(op: Op, given: Mapping[str, Any], attributes: Attributes = _NO_ATTRIBUTES) -> Constants:
+def check_constants(op: Op, given: Mapping[str, Any], attributes: Attributes = NO_ATTRIBUTES) -> Constants:
     """For an op that one kernel runs whole."""
     checked = check_given(op, given, attributes)
     return kernel_constants(op, {name: name for name in checked.shapes}, checked, attributes)

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from kgen.emitters.c.packing.formats import aligned_bytes
+from kgen.emitters.c.packing.formats import aligned_copy
 from kgen.emitters.matrices import longest_sum
 from kgen.emitters.target import PACKING_VERSION
 from kgen.errors import KgenError, TargetError, TensorError
@@ -82,7 +82,8 @@ class Prepared:
             )
         op, attributes = op_from_specs(*state["specs"]), Attributes(**state["attributes"])
         facts, arrays = state["stored"]
-        arrays = {name: _aligned(array) for name, array in arrays.items()}
+        # Kernels load packed weights as aligned vectors, and a pickle keeps no alignment.
+        arrays = {name: aligned_copy(array) for name, array in arrays.items()}
         try:
             packed = PackedOp.restored(open_backend(*state["backend"]), op, attributes, facts, arrays)
         except (TargetError, Unusable) as reason:
@@ -295,10 +296,3 @@ def _fill_grids_of_nothing(memory: Memory, signature: Signature, outputs: Mappin
             if (array := outputs[slot.name]).size:
                 value = of_nothing(replace(signature.op, outputs=(tensor,)), slot.role)
                 memory.copy(np.full(array.shape, value, slot.dtype.numpy), array)
-
-
-def _aligned(array: np.ndarray) -> np.ndarray:
-    """Kernels load packed weights as aligned vectors, and a pickle keeps no alignment."""
-    aligned = aligned_bytes(array.nbytes).view(array.dtype).reshape(array.shape)
-    aligned[...] = array
-    return aligned

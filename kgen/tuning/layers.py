@@ -11,7 +11,7 @@ from typing import Any, cast
 
 import numpy as np
 
-from kgen.emitters.c.packing.formats import aligned_bytes
+from kgen.emitters.c.packing.formats import aligned_bytes, aligned_copy
 from kgen.emitters.target import Constants
 from kgen.graph.execution import checked_constants
 from kgen.ir.op import Op
@@ -70,7 +70,8 @@ class LayerBench:
 
     def _bound(self, choice: Choice | None, outputs: Mapping[str, np.ndarray]) -> partial:
         plan = self.load(choice)[1]
-        tensors = {name: self.device.put(_aligned(array)) for name, array in {**self.case.tensors, **outputs}.items()}
+        given = {**self.case.tensors, **outputs}
+        tensors = {name: self.device.put(aligned_copy(array)) for name, array in given.items()}  # as in an arena
         return partial(plan.run, tensors, self.device.put(aligned_bytes(plan.workspace_bytes)))
 
     def run(self, choice: Choice | None, outputs: Mapping[str, np.ndarray] | None = None) -> dict[str, np.ndarray]:
@@ -98,13 +99,6 @@ class LayerBench:
 
     def seconds(self, choice: Choice | None) -> float:
         return self.device.time_calls([self._bound(choice, {})])
-
-
-def _aligned(array: np.ndarray) -> np.ndarray:
-    """A copy that starts on a cache line, as the tensors of an arena do."""
-    copy = aligned_bytes(array.nbytes).view(array.dtype).reshape(array.shape)
-    copy[...] = array
-    return copy
 
 
 class Trace:
@@ -150,7 +144,7 @@ class LayerTask(Task):
 
     def __str__(self) -> str:
         name, shape = self.case.name, self.case.shape
-        return f"{self.case.op.name} {name if name.isprintable() else ascii(name)} M={shape.m},N={shape.n},K={shape.k}"
+        return f"{self.case.op.name} {name if name.isprintable() else ascii(name)} {shape}"
 
 
 def layer_tasks(runs: Iterable[ModelRun]) -> list[Task]:

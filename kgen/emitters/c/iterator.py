@@ -256,7 +256,7 @@ class _PassRenderer:
     def byte_flip(self, stage: Stage) -> str:
         """Decoding keeps the order of codes, or with a negative scale turns it round."""
         x, steps = self.op.x, stage.program.steps
-        if x.dtype not in (U8, I8) or stage.combine == "sum" or (x.grid and x.grid.layout):
+        if x.dtype not in (U8, I8) or stage.combine == "sum" or (x.grid and x.grid.axes):
             return ""
         step, flip = steps[-1], f"{0x80 * (x.dtype == I8) ^ 0xFF * (stage.combine == 'min'):#x}"
         for primitive, slot in (("mul", x.scale), ("sub", x.zero_point)):

@@ -1,32 +1,12 @@
 """From the stored factors of a weight tile to each sub-block's scale and offset, as lines of CUDA."""
 
-import math
 from dataclasses import dataclass
-from typing import NamedTuple
 
 from kgen.emitters.cuda.literals import c_float, c_word
 from kgen.emitters.cuda.packing.weight_tiles import FactorEntry, FactorGroup, WeightTileLayout
+from kgen.formats.exactness import is_exact_in_float32
 from kgen.formats.form import Factor, Term
-from kgen.spec.dtypes import F32
 
-
-class _Range(NamedTuple):
-    """Numbers that are an odd multiple, up to `odd`, of a power of two that is at least `step`."""
-
-    odd: int
-    step: float
-    largest: float
-
-
-_FLOAT32 = _Range(2**24 - 1, 2.0**-149, F32.high)
-_FLOAT_RANGES = {
-    "f32": _FLOAT32,
-    "f16": _Range(2**11 - 1, 2.0**-24, 65504),
-    "bf16": _Range(2**8 - 1, 2.0**-133, 255 * 2.0**120),
-    "e4m3": _Range(15, 2.0**-9, 448),
-    "ue4m3": _Range(15, 2.0**-9, 480),
-    "ue8m0": _Range(1, 2.0**-128, 2.0**127),  # halved, as scale_from_ue8m0 gives it
-}
 _READERS = {"f32": "__uint_as_float({})", "bf16": "__uint_as_float(({}) << 16)"}
 
 
@@ -52,7 +32,7 @@ def decoder_code(layout: WeightTileLayout, exact: bool, level_unit: float = 1.0)
     """With `exact`, a weight is rounded only once. `level_unit` is what the levels were divided by."""
     form = layout.form
     scale = Term(form.scale.constant * level_unit, form.scale.factors)
-    fits_float = len(layout.offsets) <= 1 and all(map(_is_exact_in_float32, (scale, *layout.offsets)))
+    fits_float = len(layout.offsets) <= 1 and all(map(is_exact_in_float32, (scale, *layout.offsets)))
     real = "double" if exact and not fits_float else "float"
     every_cell = sum(1 << bit for bit in range(0, 32, layout.cell))
     return DecoderCode(
@@ -130,27 +110,3 @@ def _sub_block_lines(layout: WeightTileLayout, scale: Term, real: str) -> list[s
             if layout.zero:
                 lines.append(f"scales.zero{at} = {value(layout.zero, sub_block, half)};")
     return lines
-
-
-def _range_of(values: tuple[float, ...]) -> _Range:
-    ratios = [abs(value).as_integer_ratio() for value in values if value] or [(1, 1)]
-    return _Range(
-        max(top // (top & -top) for top, _ in ratios),
-        min((top & -top) / bottom for top, bottom in ratios),
-        max(map(abs, values)),
-    )
-
-
-def _is_exact_in_float32(term: Term) -> bool:
-    """Whether every partial product is, from the constant on."""
-    ranges = [_range_of((term.constant_for_halves,))]
-    for factor in term.factors:
-        if factor.float_type:
-            ranges.append(_FLOAT_RANGES[factor.float_type])
-        elif factor.table:
-            ranges.append(_range_of(factor.table))
-        else:
-            largest = max(abs(factor.low), abs(factor.low + 2**factor.bits - 1))
-            ranges.append(_Range(largest, 1.0, largest))
-    products = (_Range(*map(math.prod, zip(*ranges[: end + 1], strict=True))) for end in range(len(ranges)))
-    return all(r.odd <= _FLOAT32.odd and r.step >= _FLOAT32.step and r.largest <= _FLOAT32.largest for r in products)

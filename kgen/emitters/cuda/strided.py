@@ -108,7 +108,7 @@ def _combiner(op: Op, stage: Stage) -> tuple[str, str, str]:
 def _pools_codes(op: Op) -> bool:
     """Whether a pool takes the extreme of bytes that it only decodes, all on one grid."""
     x = op.x
-    if op.kind != "pool" or op.is_integer or x.dtype not in (U8, I8) or (x.grid and x.grid.layout):
+    if op.kind != "pool" or op.is_integer or x.dtype not in (U8, I8) or (x.grid and x.grid.axes):
         return False
     return any(Call(name, (Name(x.name),)) in list(walk(op.fusion)) for name in ("amax", "amin"))
 

@@ -13,7 +13,6 @@ from kgen.emitters.cuda.schedule.launches import (
     LaunchSequence,
     ceil_div,
 )
-from kgen.emitters.offsets import Folding
 from kgen.ir.op import Op
 from kgen.spec.dtypes import DType
 from kgen.spec.format import Format
@@ -50,5 +49,5 @@ def unpack_steps(call: UnpackCall) -> LaunchSequence:
     arguments |= {"out": BufferArgument(op.output.name), "rows": rows, "blocks": blocks}
     kinds: dict[type, FieldKind] = {BufferArgument: "pointer", int: "long"}
     fields = tuple((name, kinds[type(value)]) for name, value in arguments.items())
-    kernel = CudaKernel("unpack", arch, tiles, None, Folding(), fields)
+    kernel = CudaKernel("unpack", arch, tiles, fields)
     return LaunchSequence((Launch(kernel, arguments, ceil_div(rows * blocks, tiles.threads), tiles.threads),), 0, ())

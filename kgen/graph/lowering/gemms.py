@@ -14,13 +14,13 @@ from kgen.graph.lowering.fusion import Fusion, dtype_of, is_usable
 from kgen.graph.lowering.layer import Frame, FusedLayer, decline
 from kgen.graph.lowering.statics import Coded, Statics
 from kgen.graph.lowering.weights import FormatWeights, packed
+from kgen.graph.passes.exact_sums import SAME_SCALE
 from kgen.ir.axes import matrix_form
 from kgen.ir.epilogue import ACC
 from kgen.ir.op import Grid, Tensor
 from kgen.spec import dtypes
 
 SPATIAL = ("D", "H", "W")
-_SAME_SCALE = 2.0**-22  # a bias's scale counts as the product of the operands' within this share
 
 
 class _GemmOperand:
@@ -170,7 +170,7 @@ class GemmLowering:
         if not {*self.frame.varying(bias), *self.w.frame.varying(w.scale)} <= {self.n}:
             return
         wanted = np.multiply(*(self.statics.value(scale).ravel() for scale in scales), dtype=F32)
-        if np.allclose(coded.scale.value.ravel(), wanted, rtol=_SAME_SCALE, atol=0):
+        if np.allclose(coded.scale.value.ravel(), wanted, rtol=SAME_SCALE, atol=0):
             tensor = Tensor("bias", dtypes.I32, (self.n,), Grid(dtypes.I32.low, dtypes.I32.high, accumulator=True))
             fusion.terms[bias] = fusion.add(tensor, self.frame.fit(coded.codes, (self.n,)))
 

@@ -21,10 +21,6 @@ class Buffer:
     content: Node | None = None  # of a constant: what computes it from the sizes alone
 
 
-def _dense_strides(shape: Shape) -> Shape:
-    return tuple(volume(shape[axis + 1 :]) for axis in range(len(shape)))
-
-
 @dataclass(frozen=True)
 class BufferView:
     buffer: Buffer
@@ -39,11 +35,11 @@ class BufferView:
     ) -> BufferView:
         """All of a new buffer for `node`."""
         buffer = Buffer(space, volume(node.shape) * node.dtype.itemsize, name, node if space == "constant" else None)
-        return BufferView(buffer, node.dtype, node.shape, _dense_strides(node.shape))
+        return BufferView(buffer, node.dtype, node.shape, Strided.dense(node.shape).strides)
 
     @property
     def is_dense(self) -> bool:
-        pairs = zip(self.shape, self.strides, _dense_strides(self.shape), strict=True)
+        pairs = zip(self.shape, self.strides, Strided.dense(self.shape).strides, strict=True)
         return 0 in self.shape or all(size == 1 or stride == dense for size, stride, dense in pairs)
 
     @property
@@ -65,7 +61,7 @@ class BufferView:
     def reshaped(self, shape: Shape) -> BufferView | None:
         """None if that takes a copy."""
         if self.is_dense:
-            return replace(self, shape=shape, strides=_dense_strides(shape))
+            return replace(self, shape=shape, strides=Strided.dense(shape).strides)
         runs: list[tuple[Dim, Dim]] = []  # (size, stride) of the axes that step evenly through memory
         for size, stride in zip(self.shape, self.strides, strict=True):
             if size != 1:

@@ -242,17 +242,12 @@ def _reduce(call: OnnxCall) -> Node:
     return _dropping(call, ops.narrowed(_REDUCTIONS[call.op](ops.widened(x), axes), x.dtype), axes)
 
 
-def counting(shape: tuple, axis: int) -> Node:
-    """Each element's index along `axis`, as a tensor that broadcasts to `shape`."""
-    return ops.reshape(ops.iota(shape[axis]), ops.put((1,) * len(shape), axis, shape[axis]))
-
-
 @converts("ArgMax", "ArgMin")
 def _position(call: OnnxCall) -> Node:
     x, axis, last = call[0], call.axis(0), call.get("select_last_index", 0)
     peak = ops.reduce(call.op[3:].lower(), x, [axis])
     found = apply("or", apply("equal", x, peak), apply("not_equal", x, x))
-    places = apply("where", found, counting(x.shape, axis), ops.sizes(0 if last else x.shape[axis] - 1))
+    places = apply("where", found, ops.counting(x.shape, axis), ops.sizes(0 if last else x.shape[axis] - 1))
     return _dropping(call, ops.reduce("max" if last else "min", places, [axis]), [axis])
 
 
@@ -265,7 +260,7 @@ def _running_sum(call: OnnxCall) -> Node:
 @converts("Trilu")
 def _triangle(call: OnnxCall) -> Node:
     x = call[0]
-    offset = apply("sub", counting(x.shape, x.rank - 1), counting(x.shape, x.rank - 2))
+    offset = apply("sub", ops.counting(x.shape, x.rank - 1), ops.counting(x.shape, x.rank - 2))
     kept = apply(
         "greater_equal" if call.get("upper", 1) else "less_equal", offset, call.optional(1) or ops.constant(0, I64)
     )

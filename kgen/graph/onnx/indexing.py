@@ -5,7 +5,6 @@ from collections.abc import Sequence
 from kgen.graph import ops
 from kgen.graph.elementwise import I64
 from kgen.graph.ir import Node
-from kgen.graph.onnx.arithmetic import counting
 from kgen.graph.onnx.call import OnnxCall, converts
 from kgen.graph.ops import apply
 from kgen.ir.dims import fixed, volume
@@ -31,14 +30,14 @@ def _at(table: Node, coordinates: Sequence[Node]) -> Node:
 def _gather_elements(call: OnnxCall) -> Node:
     table, indices, chosen = call[0], ops.cast(call[1], I64), call.axis(0)
     ops.require(table.rank == indices.rank, f"{indices.type} cannot index {table.type}")
-    return _at(table, [indices if axis == chosen else counting(indices.shape, axis) for axis in range(table.rank)])
+    return _at(table, [indices if axis == chosen else ops.counting(indices.shape, axis) for axis in range(table.rank)])
 
 
 @converts("GatherND")
 def _gather_nd(call: OnnxCall) -> Node:
     table, indices = call[0], ops.cast(call[1], I64)
     outer, last = indices.shape[:-1], indices.rank - 1
-    coordinates = [counting(outer, axis) for axis in range(call.get("batch_dims", 0))]
+    coordinates = [ops.counting(outer, axis) for axis in range(call.get("batch_dims", 0))]
     coordinates += [
         ops.reshape(ops.narrow(indices, last, index, 1), outer) for index in range(fixed(indices.shape[-1]))
     ]

@@ -23,11 +23,9 @@ from kgen.graph.onnx.call import CONVERTERS, OnnxCall, UnsupportedOnnx
 from kgen.graph.ports import Port
 from kgen.ir import dims
 from kgen.ir.dims import NeedsSizes, Shape
-from kgen.ops.rules import MAX_RANK
 
 OLDEST_OPSET = 7
 MAX_NESTING = 32  # of functions and branches
-MAX_ELEMENTS = 2**36
 MAX_NODES = 1_000_000  # with functions expanded
 # ONNX's definitions of these would sum float16 in float16, which its runtimes do not.
 _SUMMING = ("NegativeLogLikelihoodLoss", "SoftmaxCrossEntropyLoss")
@@ -159,9 +157,7 @@ class _OnnxReader:
                 if any(node.output[len(made) :]):
                     raise UnsupportedOnnx(f"only its first {len(made)} output(s) are supported")
                 for result in filter(None, made):
-                    count = dims.volume(size for size in result.shape if isinstance(size, int) and size)
-                    ops.require(dims.fixed(count) <= MAX_ELEMENTS, f"{result.type} has over {MAX_ELEMENTS} elements")
-                    ops.require(result.rank <= MAX_RANK, f"a tensor has at most {MAX_RANK} axes")
+                    ops.check_size(result)
             except UnsupportedOnnx as error:
                 self.unsupported.append(f"{subject}: {error}")
                 made = [None] * len(node.output)

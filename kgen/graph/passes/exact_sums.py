@@ -20,7 +20,7 @@ from kgen.graph.passes.fold import folded
 from kgen.graph.rewrite import rewrite_counting
 from kgen.ir.dims import Dim, volume
 
-_SAME_SCALE = 2.0**-22  # the most that rounding two scales, their product and its stated value to float32 can do
+SAME_SCALE = 2.0**-22  # the most that rounding two scales, their product and its stated value to float32 can do
 _DEEPEST = 4  # ops between a product and its quantize
 
 
@@ -84,7 +84,7 @@ def _reach(decoder: Node) -> int:
 
 def is_same_scale(a: Node, b: Node) -> bool:
     """To float32's precision."""
-    return a.is_constant and b.is_constant and np.allclose(a.value.astype(F32), b.value.astype(F32), _SAME_SCALE, 0)
+    return a.is_constant and b.is_constant and np.allclose(a.value.astype(F32), b.value.astype(F32), SAME_SCALE, 0)
 
 
 def exact_sums(graph: Graph) -> Graph:

@@ -10,7 +10,6 @@ from kgen.graph.ir import Node
 from kgen.graph.ops import apply
 from kgen.graph.stablehlo.call import StablehloCall, converts, has_type
 from kgen.graph.stablehlo.constraints import constrain
-from kgen.graph.stablehlo.movement import counting
 from kgen.graph.stablehlo.types import UnsupportedStablehlo
 from kgen.ir import dims
 from kgen.ir.dims import Dim, volume
@@ -64,9 +63,10 @@ def _gather(call: StablehloCall) -> Node:
         start = ops.reshape(ops.narrow(indices, vector, at, 1), (*batch, *(1,) * len(windows)))
         places[axis] = start = _clamped(start, x.shape[axis] - dims.greatest(1, sizes[axis]), reach)
         if axis in windows:
-            places[axis] = apply("add", start, ops.cast(counting(shape, len(batch) + windows.index(axis)), start.dtype))
+            within = ops.counting(shape, len(batch) + windows.index(axis), I32)
+            places[axis] = apply("add", start, ops.cast(within, start.dtype))
     for axis, at in zip(batching, settings["start_indices_batching_dims"], strict=True):
-        places[axis] = counting(shape, at - (at > vector))
+        places[axis] = ops.counting(shape, at - (at > vector), I32)
     counts = [size if axis in places else 1 if axis in dropped else sizes[axis] for axis, size in enumerate(x.shape)]
     x = ops.strided(x, (0,) * x.rank, (1,) * x.rank, counts)
     found, rest = _picked(x, places) if places else (x, list(range(x.rank)))

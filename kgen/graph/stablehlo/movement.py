@@ -35,15 +35,10 @@ def _constant(call: StablehloCall) -> Node:
     return ops.broadcast(call.typed(stored), value.shape)
 
 
-def counting(shape: Shape, axis: int) -> Node:
-    """Each element's index along `axis`, shaped to broadcast."""
-    return ops.reshape(ops.iota(shape[axis], I32), ops.put((1,) * len(shape), axis, shape[axis]))
-
-
 @converts("iota", "dynamic_iota")
 def _iota(call: StablehloCall) -> Node:
     shape = _shape(call)
-    return ops.broadcast(converted(counting(shape, call.attributes["iota_dimension"]), call.result), shape)
+    return ops.broadcast(converted(ops.counting(shape, call.attributes["iota_dimension"], I32), call.result), shape)
 
 
 @converts("get_dimension_size")

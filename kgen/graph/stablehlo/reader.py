@@ -17,10 +17,8 @@ from kgen.graph.stablehlo.parser import Block, Operation
 from kgen.graph.stablehlo.types import TensorType, UnsupportedStablehlo
 from kgen.ir import dims
 from kgen.ir.dims import NeedsSizes, Shape
-from kgen.ops.rules import MAX_RANK
 
 MAX_NESTING = 64  # of calls and bodies
-MAX_ELEMENTS = 2**36
 MAX_OPS = 1_000_000  # with calls expanded
 _PLACES_SHOWN = 5
 
@@ -139,9 +137,7 @@ class _StablehloReader:
         )
         made = [made] if isinstance(made, Node) else made
         for node, kind in zip(made, result_types, strict=True):
-            count = dims.volume(size for size in node.shape if isinstance(size, int) and size)
-            ops.require(dims.fixed(count) <= MAX_ELEMENTS, f"{node.type} has over {MAX_ELEMENTS} elements")
-            ops.require(node.rank <= MAX_RANK, f"a tensor has at most {MAX_RANK} axes")
+            ops.check_size(node)
             # In a body, what is declared a scalar is a whole tensor.
             sizes = zip(node.shape, kind.shape, strict=False)
             fits = all(declared is None or dims.same(size, declared) for size, declared in sizes)

@@ -2,7 +2,6 @@
 
 from kgen.emitters.cuda.schedule.launches import CudaKernel, FieldKind, ceil_div
 from kgen.emitters.cuda.schedule.tiles import CopyTiles
-from kgen.emitters.offsets import Folding
 from kgen.errors import TensorError
 from kgen.runtime.cuda.device import Device
 from kgen.runtime.cuda.kernels import KernelLauncher
@@ -24,7 +23,7 @@ def copy_view(device: Device, source: DeviceArray, destination: DeviceArray, str
     if len(axes) > _TILES.axes:
         raise TensorError(f"a strided tensor on a GPU may have {_TILES.axes} axes, not {len(axes)}. Make it contiguous")
     axes = axes[::-1] + [(1, 0, 0)] * (_TILES.axes - len(axes))
-    kernel = CudaKernel("copy", device.machine.arch, _TILES, None, Folding(), tuple(_FIELDS))
+    kernel = CudaKernel("copy", device.machine.arch, _TILES, tuple(_FIELDS))
     launcher = KernelLauncher(device, kernel, ceil_div(source.size, _TILES.threads), _TILES.threads)
     steps = (number for axis in axes for number in axis)
     with device.current():

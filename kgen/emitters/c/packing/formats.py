@@ -214,3 +214,9 @@ def aligned_bytes(size: int) -> np.ndarray:
     raw = np.empty(size + boundary, np.uint8)
     start = -raw.ctypes.data % boundary
     return raw[start : start + size]
+
+
+def aligned_copy(array: np.ndarray) -> np.ndarray:
+    copy = aligned_bytes(array.nbytes).view(array.dtype).reshape(array.shape)
+    copy[...] = array
+    return copy

@@ -18,7 +18,7 @@ from kgen.emitters.cuda.schedule.machine import usual_machine
 from kgen.emitters.cuda.schedule.problem import DenseCall
 from kgen.emitters.cuda.schedule.steps import steps_for
 from kgen.emitters.cuda.schedule.stream_k import stream_k
-from kgen.emitters.cuda.schedule.tiles import K_BYTES, MMA_SHAPES, WGMMA_SHAPES
+from kgen.emitters.cuda.schedule.tiles import K_BYTES, MMA_SHAPES, MOST_STAGES, RESERVED_BYTES, WGMMA_SHAPES
 from kgen.emitters.offsets import Folding, usual_folding
 from kgen.errors import TargetError
 from kgen.ir.op import Op
@@ -27,8 +27,6 @@ from kgen.spec.dtypes import BF16
 
 _SPLITS = (1, 2, 3, 4, 6, 8, 12, 16)
 _MOST_OF_A_KIND = 12
-_MOST_STAGES = 8
-_RESERVED_BYTES = 1024  # of shared memory, which the driver adds to each block
 
 
 def candidates(problem: DenseCall, algorithms: int = 0) -> list[Choice]:
@@ -56,11 +54,7 @@ def generated_choices(problem: DenseCall) -> list[Choice]:
         choices += _dense_choices(problem, "mma", MMA_SHAPES)
         if machine.has_wgmma and problem.shape.k:
             choices += _dense_choices(problem, "wgmma", WGMMA_SHAPES)
-    return [
-        choice
-        for choice in choices
-        if all(value in (op.allowed("cuda", setting) or (value,)) for setting, value in choice.settings)
-    ]
+    return [choice for choice in choices if choice.is_allowed(op, "cuda")]
 
 
 def _splits(problem: DenseCall, tiles: int, steps: int) -> tuple[int, ...]:
@@ -103,8 +97,8 @@ def _wgmma_weights_choices(problem: DenseCall) -> Iterator[Choice]:
 @lru_cache(maxsize=1024)
 def _with_deepest_rings(tiles: WgmmaWeightsTiles, most_bytes: int, stages: int) -> WgmmaWeightsTiles | None:
     """The two rings reach about equally far along K. `stages` is that of x's ring, or 0 for any."""
-    budget = (most_bytes + _RESERVED_BYTES) // tiles.resident - _RESERVED_BYTES
-    depths = range(2, _MOST_STAGES + 1)
+    budget = (most_bytes + RESERVED_BYTES) // tiles.resident - RESERVED_BYTES
+    depths = range(2, MOST_STAGES + 1)
     pairs = itertools.product([stages] if stages else depths, depths)
     fitting = [
         t for x, w in pairs if x >= 2 and (t := replace(tiles, stages=x, weight_stages=w)).shared_bytes <= budget
@@ -128,7 +122,7 @@ def _dense_choices(problem: DenseCall, kernel: str, shapes: tuple[tuple[int, int
         clusters = [{}] if kernel == "mma" else [{"cluster": size} for size in (1, 2) if m > tile_m * (size - 1)]
         for cluster in clusters:
             fitting = []
-            for stages in problem.op.allowed("cuda", "stages") or range(2, _MOST_STAGES + 1):
+            for stages in problem.op.allowed("cuda", "stages") or range(2, MOST_STAGES + 1):
                 settings = {"tile_m": tile_m, "tile_n": tile_n, "stages": stages, **cluster}
                 tiles = problem.dense_tiles(Choice.of(kernel, **settings))
                 if stages >= 2 and tiles.shared_bytes <= machine.shared_bytes and tiles.fits_registers:

@@ -18,7 +18,6 @@ from kgen.emitters.cuda.schedule.launches import (
     round_up,
 )
 from kgen.emitters.cuda.schedule.problem import DenseCall
-from kgen.emitters.offsets import Folding
 
 COLUMNS = "@columns"  # int32: for each column that the gather writes, the one that it reads, or -1 for a zero
 
@@ -57,7 +56,7 @@ def with_gather(steps: LaunchSequence, problem: DenseCall, k: int) -> LaunchSequ
     arguments |= {"rows": rows, "source_k": source_k, "k": out_k}
     tiles = GatherTiles(tensor.dtype.size)
     fields = tuple((name, FIELD_KINDS[type(argument)]) for name, argument in arguments.items())
-    kernel = CudaKernel("gather_columns", problem.machine.arch, tiles, None, Folding(), fields)
+    kernel = CudaKernel("gather_columns", problem.machine.arch, tiles, fields)
     gather = Launch(kernel, arguments, ceil_div(ceil_div(rows, tiles.rows) * out_k, tiles.threads), tiles.threads)
     return replace(
         steps,

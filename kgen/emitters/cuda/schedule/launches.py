@@ -56,9 +56,9 @@ class CudaKernel:
     skeleton: str
     arch: str
     tiles: Hashable
-    op: Op | None  # whose epilogue it runs
-    folding: Folding
     fields: tuple[tuple[str, FieldKind], ...]  # of its one argument, widest first so that none needs padding
+    op: Op | None = None  # whose epilogue it runs
+    folding: Folding = Folding()  # noqa: RUF009 (frozen)
 
 
 @dataclass(frozen=True)
@@ -107,6 +107,23 @@ class LaunchSequence:
     @property
     def kernels(self) -> tuple[CudaKernel, ...]:
         return tuple(step.kernel for step in self.steps if isinstance(step, Launch))
+
+
+class LaunchWriter:
+    """Collects a sequence, and lays out its workspace."""
+
+    def __init__(self) -> None:
+        self.steps: list[Launch | Gemm] = []
+        self.workspace_bytes = 0
+        self.aligned_slots: list[str] = []
+
+    def reserve(self, size: int) -> BufferArgument:
+        start = self.workspace_bytes
+        self.workspace_bytes += round_up(size, WORKSPACE_ALIGNMENT)
+        return BufferArgument(WORKSPACE, start)
+
+    def sequence(self) -> LaunchSequence:
+        return LaunchSequence(tuple(self.steps), self.workspace_bytes, tuple(self.aligned_slots))
 
 
 def ceil_div(a: int, b: int) -> int:

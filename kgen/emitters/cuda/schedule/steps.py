@@ -1,4 +1,4 @@
-"""Turns a choice into launches. The workspace is laid out here and nowhere else."""
+"""Turns a choice for dense matrices into launches."""
 
 from collections.abc import Hashable
 from dataclasses import replace
@@ -16,6 +16,7 @@ from kgen.emitters.cuda.schedule.launches import (
     Gemm,
     Launch,
     LaunchSequence,
+    LaunchWriter,
     Scalar,
     TensorMap,
     ceil_div,
@@ -35,10 +36,10 @@ from kgen.emitters.offsets import Folding
 from kgen.ir.epilogue import epilogue
 from kgen.ir.op import Op, Slot
 from kgen.ir.problem import Choice
+from kgen.ir.shapes import MAX_SIZE
 from kgen.spec.dtypes import U8
 
 _NOTHING = BufferArgument(None)
-_MAX_INT = 2**31 - 2**16
 
 
 def epilogue_slots(op: Op, folding: Folding) -> tuple[Slot, ...]:
@@ -53,7 +54,7 @@ def epilogue_slots(op: Op, folding: Folding) -> tuple[Slot, ...]:
 
 
 def steps_for(problem: DenseCall, choice: Choice) -> LaunchSequence:
-    writer = _LaunchWriter(problem)
+    writer = _DenseWriter(problem)
     match choice.kernel:
         case "stream" | "dynamic":
             writer.elementwise()
@@ -65,24 +66,17 @@ def steps_for(problem: DenseCall, choice: Choice) -> LaunchSequence:
             writer.wgmma_weights(choice)
         case _:
             writer.dense(choice)
-    return LaunchSequence(tuple(writer.steps), writer.workspace_bytes, tuple(writer.aligned_slots))
+    return writer.sequence()
 
 
-class _LaunchWriter:
+class _DenseWriter(LaunchWriter):
     def __init__(self, problem: DenseCall) -> None:
+        super().__init__()
         self.problem = problem
         self.op = problem.op
         self.m, self.n, self.k = problem.shape
-        self.steps: list[Launch | Gemm] = []
-        self.workspace_bytes = 0
-        self.aligned_slots: list[str] = []
         self.row_sums = _NOTHING
         self.offset = BufferArgument(names.OFFSET)
-
-    def reserve(self, size: int) -> BufferArgument:
-        start = self.workspace_bytes
-        self.workspace_bytes += round_up(size, names.WORKSPACE_ALIGNMENT)
-        return BufferArgument(names.WORKSPACE, start)
 
     def launch(
         self, skeleton: str, tiles: Hashable, arguments: dict[str, Argument], finishes: bool = False, **grid: Any
@@ -95,7 +89,7 @@ class _LaunchWriter:
         op, folding = (self.op, self.problem.folding) if finishes else (None, Folding())
         if op and op.format and not skeleton.endswith("_weights"):
             op = replace(op, name="decoded")  # so that all formats share this kernel
-        kernel = CudaKernel(skeleton, self.problem.machine.arch, tiles, op, folding, fields)
+        kernel = CudaKernel(skeleton, self.problem.machine.arch, tiles, fields, op, folding)
         self.steps.append(Launch(kernel, arguments, **grid))
 
     def epilogue_arguments(self) -> dict[str, Argument]:
@@ -121,7 +115,7 @@ class _LaunchWriter:
             self.launch("dynamic", tiles, {}, finishes=True, blocks=self.m, threads=threads)
             return
         broadcasts = any(len(slot.layout) == 1 for slot in self.op.input_slots)
-        if not broadcasts and self.m * self.n <= _MAX_INT:
+        if not broadcasts and self.m * self.n <= MAX_SIZE:
             self.m, self.n = 1, self.m * self.n  # one long row has no ragged or misaligned runs but its last
         self.stream(tiles, {})
 

@@ -8,6 +8,8 @@ WARP = 32
 RUN = 8  # consecutive outputs that one thread of a matmul finishes
 K_BYTES = 128  # of each row in one stage of a dense kernel, which is one line of the 128-byte swizzle
 SWIZZLE_ALIGNMENT = 1024
+MOST_STAGES = 8
+RESERVED_BYTES = 1024  # of shared memory, which the driver adds to each block
 
 # tile_m and tile_n
 MMA_SHAPES = ((16, 32), (16, 64), (32, 64), (32, 128), (64, 64), (64, 128), (128, 128), (128, 256))

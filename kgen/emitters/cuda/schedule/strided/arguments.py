@@ -125,6 +125,6 @@ class Arguments:
         if len(fields) + _MAP_FIELDS * len(self.maps) > _MOST_FIELDS:
             raise TargetError(f"{self.op.name} has too many tensors and axes for one CUDA kernel. Split its fusion")
         folding = Folding(wide_bias=self.call.wide_bias)
-        kernel = CudaKernel(skeleton, self.call.machine.arch, tiles, self.op, folding, fields)
+        kernel = CudaKernel(skeleton, self.call.machine.arch, tiles, fields, self.op, folding)
         arguments = {name: value for group in groups.values() for name, value in group.items()}
         return Launch(kernel, arguments, **grid)

@@ -17,6 +17,7 @@ from kgen.emitters.cuda.schedule.strided.tiles import (
     WGMMA_SHAPES,
     TensorIterator,
 )
+from kgen.emitters.cuda.schedule.tiles import MOST_STAGES, RESERVED_BYTES
 from kgen.errors import TargetError
 from kgen.ir.attributes import read_attributes
 from kgen.ir.axes import axis_names, roles
@@ -28,8 +29,6 @@ from kgen.spec.dtypes import I64
 
 _SPLITS = (1, 2, 4, 8, 16)
 _MOST_OF_A_KIND = 6
-_MOST_STAGES = 8
-_DRIVER_BYTES = 1024  # of shared memory, for each block
 _TABLE_BYTES = 2048  # the most that a gathering loader takes besides
 
 
@@ -50,14 +49,11 @@ def strided_candidates(call: StridedCall) -> list[Choice]:
     def rank(choice: Choice) -> tuple[bool, float]:
         return is_scattered and choice.kernel == "wgmma", cycles(call, choice)
 
-    kept = [c for kind in kinds for c in sorted((c for c in kind if _is_allowed(op, c)), key=rank)[:_MOST_OF_A_KIND]]
+    allowed = ([choice for choice in kind if choice.is_allowed(op, "cuda")] for kind in kinds)
+    kept = [choice for kind in allowed for choice in sorted(kind, key=rank)[:_MOST_OF_A_KIND]]
     if not kept:
         raise TargetError(f"the `launch` of {op.name} leaves no kernel that fits {call.machine.arch}")
     return sorted(kept, key=rank)
-
-
-def _is_allowed(op: Op, choice: Choice) -> bool:
-    return all(value in (op.allowed("cuda", setting) or (value,)) for setting, value in choice.settings)
 
 
 def _tilings(call: StridedCall, kernel: str) -> Iterator[Choice]:
@@ -75,11 +71,11 @@ def _wgmma_tilings(call: StridedCall) -> Iterator[Choice]:
     allowed = call.op.allowed("cuda", "stages")
     for tile_m, tile_n, warps, blocks in WGMMA_SHAPES:
         fitting = []
-        for stages in allowed or range(2, _MOST_STAGES + 1):
+        for stages in allowed or range(2, MOST_STAGES + 1):
             settings = {"tile_m": tile_m, "tile_n": tile_n, "warps": warps, "blocks": blocks, "stages": stages}
             choice = Choice.of("wgmma", **settings, split=1)
             tiles = implicit_tiles(call, choice, TensorIterator(0, 0, 0, ()))
-            needed = (tiles.shared_bytes + _TABLE_BYTES * tiles.gathers + _DRIVER_BYTES) * blocks - _DRIVER_BYTES
+            needed = (tiles.shared_bytes + _TABLE_BYTES * tiles.gathers + RESERVED_BYTES) * blocks - RESERVED_BYTES
             if stages >= 2 and needed <= call.machine.shared_bytes and tiles.fits_registers:
                 fitting.append(choice)
         yield from fitting if allowed else fitting[-1:]

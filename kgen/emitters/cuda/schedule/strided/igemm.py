@@ -8,12 +8,11 @@ from kgen.emitters.cuda.packing.dense import padded
 from kgen.emitters.cuda.schedule import launches as names
 from kgen.emitters.cuda.schedule.launches import (
     BufferArgument,
-    Launch,
     LaunchSequence,
+    LaunchWriter,
     Scalar,
     TensorMap,
     ceil_div,
-    round_up,
 )
 from kgen.emitters.cuda.schedule.strided.arguments import Arguments, Loop, divisor
 from kgen.emitters.cuda.schedule.strided.problem import StridedCall, reach
@@ -28,13 +27,13 @@ from kgen.emitters.cuda.schedule.strided.tiles import (
     ScalarTiles,
     TensorIterator,
 )
+from kgen.emitters.cuda.schedule.tiles import RUN
 from kgen.ir.axes import roles
 from kgen.ir.op import REST, Op, Tensor
 from kgen.ir.problem import Choice, Problem, View
 from kgen.spec.dtypes import F16, F32, I64, U8
 from kgen.spec.expr import Name
 
-_RUN = 8
 _FEW_BATCH_LOOPS = 2
 _BY_SIZE = {dtype.size: dtype for dtype in (U8, F16, F32, I64)}
 
@@ -61,15 +60,13 @@ def implicit_tiles(
     return ImplicitWgmmaTiles(**common, cluster=1, constant_weights=call.is_packed)
 
 
-class IgemmWriter:
+class IgemmWriter(LaunchWriter):
     def __init__(self, call: StridedCall, choice: Choice) -> None:
+        super().__init__()
         self.call, self.op, self.choice, self.problem = call, call.op, choice, call.on_device
-        self.launches: list[Launch] = []
-        self.workspace_bytes = 0
-        self.aligned_slots: list[str] = []
         self.staged: dict[str, BufferArgument] = {}
 
-    def steps(self) -> LaunchSequence:
+    def write(self) -> LaunchSequence:
         x, needs_rows = self.op.x, self.choice.kernel != "scalar" and self.problem.k
         for operand in (x,) if self.call.is_packed else (x, self.op.w):
             if operand is x and self.problem.windows:
@@ -77,12 +74,7 @@ class IgemmWriter:
             elif needs_rows or not operand.layout:  # one with no axes may come by value
                 self._in_rows(operand)
         self._multiply()
-        return LaunchSequence(tuple(self.launches), self.workspace_bytes, tuple(self.aligned_slots))
-
-    def _reserve(self, size: int) -> BufferArgument:
-        start = self.workspace_bytes
-        self.workspace_bytes += round_up(size, names.WORKSPACE_ALIGNMENT)
-        return BufferArgument(names.WORKSPACE, start)
+        return self.sequence()
 
     def _in_rows(self, operand: Tensor) -> None:
         """Copies the operand into the workspace, unless its terms lie side by side in aligned rows."""
@@ -112,7 +104,7 @@ class IgemmWriter:
         source, target = (tuple(steps[axis] for axis in axes) for steps in (view.strides, strides))
         views = (("x", View(view.offset, (0, *source)[-len(sizes) :])), ("y", View(0, (0, *target)[-len(sizes) :])))
         copy = Problem(_copy_of(operand), (1, *(sizes[axis] for axis in axes))[-len(sizes) :], views)
-        buffer = self.staged[operand.name] = self._reserve(count * size)
+        buffer = self.staged[operand.name] = self.reserve(count * size)
         places = {"x": BufferArgument(operand.name), "y": buffer}
         for launch in map_launches(StridedCall(copy.op, copy, self.call.machine)):
             moved: dict[str, BufferArgument | Scalar] = {
@@ -121,7 +113,7 @@ class IgemmWriter:
                 if isinstance(value, BufferArgument) and value.name
             }
             moved |= {} if operand.layout else {"x_bits": Scalar(operand.name)}
-            self.launches.append(replace(launch, arguments={**launch.arguments, **moved}))
+            self.steps.append(replace(launch, arguments={**launch.arguments, **moved}))
         moved_views = dict(problem.views) | {operand.name: View(0, tuple(strides))}
         self.problem = replace(problem, views=tuple(moved_views.items()))
 
@@ -134,7 +126,7 @@ class IgemmWriter:
         rows = [arguments.loop(axis) for axis in reversed([len(call.batch_axes), *arguments.spatial_axes])]
         batches = [self._batch(arguments, axis) for axis in reversed(call.batch_axes)]
         along = dict.fromkeys([op.w.name, op.output.name, *with_axis(op, roles(op).n)])
-        run = _RUN if kernel != "scalar" or op.output.dtype.size < 4 else 4
+        run = RUN if kernel != "scalar" or op.output.dtype.size < 4 else 4
         iterator = arguments.iterator(
             rows, run, list(along), batches if problem.windows else filled(batches, _FEW_BATCH_LOOPS)
         )
@@ -190,15 +182,15 @@ class IgemmWriter:
         arguments.longs["split"] = divisor(split)
         arguments.ints |= {"rows_first": int(self.call.rows_first), "k_slices": 0}
         arguments.pointers["partial"] = (
-            self._reserve(count * split * tiles.sum_bytes) if split > 1 else BufferArgument(None)
+            self.reserve(count * split * tiles.sum_bytes) if split > 1 else BufferArgument(None)
         )
         grid = {"threads": tiles.threads, "shared_bytes": tiles.shared_bytes}
         blocks = arguments.count([Loop(count * split, {}, {})])
-        self.launches.append(arguments.launch(skeleton, tiles, blocks=blocks, **grid))
+        self.steps.append(arguments.launch(skeleton, tiles, blocks=blocks, **grid))
         if split > 1:  # the same kernel adds up the split-K slices
             arguments.longs["split"] = divisor(1)
             arguments.ints["k_slices"] = split
-            self.launches.append(arguments.launch(skeleton, tiles, blocks=count, **grid))
+            self.steps.append(arguments.launch(skeleton, tiles, blocks=count, **grid))
 
     def _launch_resident(self, arguments: Arguments, tiles: ImplicitWgmmaTiles) -> None:
         """As many blocks as fit at once, which take tile after tile."""
@@ -215,4 +207,4 @@ class IgemmWriter:
         count = self.call.tiles(tiles.tile_m, tiles.tile_n)
         items = arguments.ints["items"] = arguments.count([Loop(count, {}, {})])
         grid = {"blocks": items, "threads": tiles.threads, "shared_bytes": tiles.shared_bytes, "persistent": True}
-        self.launches.append(arguments.launch("wgmma", tiles, **grid))
+        self.steps.append(arguments.launch("wgmma", tiles, **grid))

@@ -12,7 +12,7 @@ def strided_steps(call: StridedCall, choice: Choice) -> LaunchSequence:
     """Buffers are named after slots, and a constant's holds it as it is packed."""
     match choice.kernel:
         case "wgmma" | "tensor" | "scalar":
-            return IgemmWriter(call, choice).steps()
+            return IgemmWriter(call, choice).write()
         case "map":
             return LaunchSequence(tuple(streams.map_launches(call)), 0, ())
         case "pool":
