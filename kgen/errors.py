@@ -22,7 +22,7 @@ class TargetError(KgenError):
 
 
 class OutOfMemoryError(TensorError, MemoryError):
-    """An output or a workspace that the host has no room for."""
+    """An output or a workspace that the host has no memory for."""
 
 
 class KgenWarning(UserWarning):

@@ -85,7 +85,7 @@ class _Drawing:
 
     def sub_scale(self, groups):
         bits = self.rng.randint(2, 8)
-        match self.rng.choice(["plain", "signed", "biased", "odd", "table", "pieces", "wide"]):
+        match self.rng.choice(["plain", "signed", "biased", "odd", "table", "fragments", "wide"]):
             case "signed":
                 return self.integer(groups, bits, "i")
             case "biased":
@@ -94,7 +94,7 @@ class _Drawing:
                 return f"(2 * {self.integer(groups, min(bits, 5), 'u')} + 1)"
             case "table":
                 return f"{self.table([1, 1.5, 2.25, 3.5, 5, 8, 12, 20])}[{self.integer(groups, 3, 'u')}]"
-            case "pieces":
+            case "fragments":
                 low, high = self.names.pop(), self.names.pop()
                 self.lines.append((f"{low}, {high}", f"(u3, u2)[{groups}]", 5 * groups, False))
                 return self.let(f"{low} + 8 * {high} - 16")

@@ -51,8 +51,9 @@ def main(build: Path, path: Path) -> None:
         layer, out = prepare(op, constants), dispatch(load(path), tensors)
         outputs = zip(op.output_slots, out if op.is_dynamic else [out], strict=True)
         given = constants | tensors | {slot.name: array for slot, array in outputs}
-        packed, room = library.packed(op, problem, given), buffer(library.sizes(op, "workspace_bytes", problem)[1])
-        sized = [(ctypes.c_void_p(a.ctypes.data), ctypes.c_size_t(a.size)) for a in (packed, room) if a is not None]
+        packed, workspace = library.packed(op, problem, given), buffer(library.sizes(op, "workspace_bytes", problem)[1])
+        buffers = [a for a in (packed, workspace) if a is not None]
+        sized = [(ctypes.c_void_p(a.ctypes.data), ctypes.c_size_t(a.size)) for a in buffers]
         arguments = (*(sized[0] if len(sized) > 1 else ()), library._record(op, "tensors", given), *sized[-1])
         run = partial(getattr(library.native, f"kgen_{name}_run"), problem, *arguments)
         assert run() == 0

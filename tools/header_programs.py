@@ -90,8 +90,8 @@ class HeaderProgram:
         sizes += [array.nbytes for array in self._outputs.values()]
         buffers = {f"t{n}": (f"t{n}.bin", str(size), 8) for n, size in enumerate(sizes)}
         arguments = [f"ANY({buffer})" for buffer in buffers]
-        buffers["room"] = ("/dev/urandom", f"{name.upper()}_WORKSPACE_BYTES + 1", 8)
-        arguments += ["(char *)room + 1", f"{name.upper()}_WORKSPACE_BYTES"]
+        buffers["workspace"] = ("/dev/urandom", f"{name.upper()}_WORKSPACE_BYTES + 1", 8)
+        arguments += ["(char *)workspace + 1", f"{name.upper()}_WORKSPACE_BYTES"]
         if options.get("weights_apart"):
             buffers["weights"] = (self.files[1].name, f"{name.upper()}_WEIGHTS_BYTES", 256)
             arguments += ["weights", buffers["weights"][1]]

@@ -358,8 +358,8 @@ struct WorkTile {
 };
 
 DEVICE WorkTile find_work_tile(const Args &args, int warp_n) {
-    const u32 k_slice = blockIdx.x % args.split, patch = blockIdx.x / args.split;
-    WorkTile work = {k_slice, int(patch % args.tiles_m * TILE_M), int(patch / args.tiles_m * ROW_TILES),
+    const u32 k_slice = blockIdx.x % args.split, output_tile = blockIdx.x / args.split;
+    WorkTile work = {k_slice, int(output_tile % args.tiles_m * TILE_M), int(output_tile / args.tiles_m * ROW_TILES),
                    int(args.weight_tiles * k_slice / args.split), int(args.weight_tiles * (k_slice + 1) / args.split)};
 #pragma unroll
     for (int tile = 0; tile < WARP_TILES; ++tile) {

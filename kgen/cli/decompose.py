@@ -16,6 +16,6 @@ def decompose(
         list[str] | None, typer.Option(help="An input's, as arg0=1,224,224,3; may be repeated. Default: as declared.")
     ] = None,
 ) -> None:
-    """Prints a model with its quantized ops spelled out."""
+    """Prints a model with its quantized ops expanded."""
     decomposed = forms.decompose(model, to)
     print(decomposed.text(input_shapes(decomposed.inputs, shape) if shape else None))

@@ -13,7 +13,7 @@ _ROW, _LANE, _MARGIN, _TOP = 24, 14, 16, 64
 _LETTER = 7.3  # the width of one, in the font below
 _BAR = 120
 _CODES, _WEIGHTS, _OTHER = "#2a7f62", "#b7791f", "#5a6270"
-_BANDS = ("#dff1ea", "#dcebf7")  # neighbouring regions differ
+_REGION_FILLS = ("#dff1ea", "#dcebf7")  # neighbouring regions differ
 
 
 def check_drawing(path: Path) -> None:
@@ -34,10 +34,10 @@ def draw(entries: Sequence[OutlineEntry], seconds: Mapping[OutlineEntry, float],
     )
 
     def add(tag: str, text: str | None = None, **attributes: object) -> ElementTree.Element:
-        spelled = {
+        rendered = {
             key.replace("_", "-"): f"{v:.1f}" if isinstance(v, float) else str(v) for key, v in attributes.items()
         }
-        element = ElementTree.SubElement(svg, tag, spelled)
+        element = ElementTree.SubElement(svg, tag, rendered)
         element.text = text
         return element
 
@@ -51,7 +51,7 @@ def draw(entries: Sequence[OutlineEntry], seconds: Mapping[OutlineEntry, float],
     places = {e: (_MARGIN + _LANE * lanes[e], _TOP + _ROW * row + _ROW // 2) for row, e in enumerate(entries)}
     for entry, (_, y) in places.items():
         if entry.region:
-            add("rect", x=0, y=y - _ROW // 2, width="100%", height=_ROW, fill=_BANDS[entry.region % 2])
+            add("rect", x=0, y=y - _ROW // 2, width="100%", height=_ROW, fill=_REGION_FILLS[entry.region % 2])
     for entry, (x, y) in places.items():
         for source in entry.sources:
             (from_x, from_y), bend = places[source], y - _ROW // 2

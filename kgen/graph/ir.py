@@ -18,7 +18,7 @@ class Quantized:
     """A quantized tensor type: the node's dtype is that of the codes, and value = (code - zero_point) * scale.
 
     An op reads the values of such operands and rounds its result to such a type. Ops that only move elements move the
-    codes, and `bitcast` puts the type on codes or takes it off. `passes.qdq` spells all this out.
+    codes, and `bitcast` puts the type on codes or takes it off. `passes.qdq` expands all this.
     """
 
     scale: np.ndarray  # of the expressed float type; one value, or one for each index along `axis`

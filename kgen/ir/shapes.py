@@ -223,8 +223,8 @@ class ShapePattern:
 
     def match(self, shapes: Mapping[str, Dims]) -> tuple[int, ...] | None:
         """The value of each of `symbols`; None if these shapes do not fit. Plain loops are the quickest here."""
-        for name, first in self._twins:
-            if shapes[name] != shapes[first]:
+        for name, twin in self._twins:
+            if shapes[name] != shapes[twin]:
                 return None
         sizes: list[int] = []
         for name, rank in self._ranks:

@@ -140,7 +140,7 @@ class _Assembly:
         if model and model is not spec and model.dtype and (first == x_name or not dtype_named(first)):
             followed = self.typed(("inputs", first), tensor, model, may_follow=False)
             return replace(tensor, dtype=followed.dtype, follows_x=bool(followed.choices))
-        dtypes = tuple(dict.fromkeys(_dtype((*keys, "dtype"), spelling) for spelling in spec.dtype))
+        dtypes = tuple(dict.fromkeys(_dtype((*keys, "dtype"), written) for written in spec.dtype))
         if len(dtypes) == 1:
             return replace(tensor, dtype=dtypes[0])
         if keys != ("inputs", x_name):
@@ -205,7 +205,7 @@ def _parsed(keys: Keys, text: str) -> Expr:
         raise Refusal(keys, str(error)) from None
 
 
-def _dtype(keys: Keys, spelling: str) -> DType:
-    if dtype := dtype_named(spelling):
+def _dtype(keys: Keys, written: str) -> DType:
+    if dtype := dtype_named(written):
         return dtype
-    raise Refusal(keys, unknown_dtype(spelling))
+    raise Refusal(keys, unknown_dtype(written))

@@ -36,7 +36,7 @@ def spec_schema(kind: str | None = None) -> dict[str, Any]:
     """Of an "op" or a "format". With no kind, it takes either, and tells them apart by the key `op`."""
     definitions: dict[str, Any] = {}
     kinds = {name: _schema(name, model, definitions) for name, model in (("op", OpSpec), ("format", _FormatFile))}
-    # Other spellings and a user's own formats are legal too, so these are only offered.
+    # Aliases and a user's own formats are legal too, so these are only offered.
     tensor = definitions["TensorSpec"]["properties"]
     tensor["dtype"]["examples"], tensor["format"]["examples"] = list(DTYPES), [*list_specs("format"), ANY_FORMAT]
     _name_launch_settings(kinds["op"]["properties"]["launch"])

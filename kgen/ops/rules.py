@@ -176,7 +176,7 @@ def _check_encoding(op: Op, tensor: Tensor) -> None:
         return
     if grid.accumulator:
         fits = op.is_gemm and op.sum_type.is_integer and tensor not in (op.x, op.w)
-        problem = "only a product of integers, whose scales can follow the sum, has an accumulator grid"
+        problem = "only a GEMM of integers, whose scales can follow the sum, has an accumulator grid"
         _refuse_if(not fits, op, tensor, "grid", problem)
     if grid.dynamic:
         fits = tensor in op.outputs and not op.is_integer

@@ -17,11 +17,11 @@ MAX_FORMATS = 256  # in a family's list
 PLACEHOLDER = "{format}"  # in the name of a family
 ANY_FORMAT = "any"
 
-_SPELLINGS = {
+_ALIASES = {
     **{dtype.numpy.name: dtype for dtype in DTYPES.values()},
     **{
-        spelling: DTYPES[name]
-        for name, spellings in {
+        alias: DTYPES[name]
+        for name, aliases in {
             "i8": "s8",
             "i16": "s16",
             "i32": "s32",
@@ -31,19 +31,19 @@ _SPELLINGS = {
             "e4m3": "e4m3fn fp8_e4m3 fp8_e4m3fn f8e4m3fn",
             "e5m2": "fp8_e5m2 f8e5m2",
         }.items()
-        for spelling in spellings.split()
+        for alias in aliases.split()
     },
     **DTYPES,
 }
 
 
-def dtype_named(spelling: str) -> DType | None:
-    return _SPELLINGS.get(spelling.lower())
+def dtype_named(name: str) -> DType | None:
+    return _ALIASES.get(name.lower())
 
 
-def unknown_dtype(spelling: str) -> str:
-    near = suggest(spelling, _SPELLINGS)
-    return f"unknown dtype {brief(spelling)}. {near + ' ' if near.endswith('?') else ''}There are {', '.join(DTYPES)}"
+def unknown_dtype(name: str) -> str:
+    near = suggest(name, _ALIASES)
+    return f"unknown dtype {brief(name)}. {near + ' ' if near.endswith('?') else ''}There are {', '.join(DTYPES)}"
 
 
 def check_name(name: str) -> str:

@@ -32,7 +32,7 @@ _NEWER_TYPES = {42: ("Q2_0", 64, 18), 43: ("F8_E4M3", 1, 1)}
 @dataclass(frozen=True)
 class GgufTensor:
     name: str
-    type: str  # as GGUF spells it, such as "Q4_K" or "F16"
+    type: str  # as GGUF names it, such as "Q4_K" or "F16"
     shape: tuple[int, ...]  # in NumPy's order, so K is last
     data: np.ndarray  # a read-only view of the file: numbers, or uint8 [..., bytes a row]. Empty for an unknown type
     scale: np.ndarray | None = None  # float32, which multiplies each matrix: of the shape of the axes before them
@@ -101,7 +101,7 @@ def read_gguf(path: str | os.PathLike[str], names: str | Iterable[str] | None = 
 
 
 def _with_scale(weight: GgufTensor, scale: GgufTensor) -> GgufTensor:
-    """llama.cpp multiplies a product by the scale of its matrix, or of its expert.
+    """llama.cpp multiplies a GEMM's result by the scale of its matrix, or of its expert.
 
     Beside floats, a scale of any other shape is a parameter of the model, as that of Gemma 4's router is.
     """

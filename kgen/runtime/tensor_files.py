@@ -68,7 +68,7 @@ def _safetensors(path: Path, name: str | None) -> Matrix:
     try:
         with safetensors.safe_open(path, "numpy") as file:
             slices = {key: file.get_slice(key) for key in file.keys()}  # noqa: SIM118
-            name = _chosen(path, {key: tuple(piece.get_shape()) for key, piece in slices.items()}, name)
+            name = _chosen(path, {key: tuple(tensor.get_shape()) for key, tensor in slices.items()}, name)
             if (kind := slices[name].get_dtype()) not in ("F64", "F32", "F16", "BF16"):
                 raise TensorError(f"{path}: {name} is {kind}; expected F32, F16 or BF16. Name another with --tensor")
             return Matrix(name, file.get_tensor(name))

@@ -33,9 +33,10 @@ class BitRun:
         field, is_trit = fragment.field, fragment.field.type == "trit"
         length = fragment.entries * (1 if is_trit else field.bits)
         place = f"{'digit' if is_trit else 'bit'}{'s' * (length > 1)} {span(fragment.start, length)}"
-        walk = "" if self.repeats == 1 else "i" if step == 1 else f"{step}i"
+        stride = "" if self.repeats == 1 else "i" if step == 1 else f"{step}i"
         first, last = (
-            " + ".join(filter(None, (walk, str(e) if e else ""))) or "0" for e in (entry, entry + fragment.entries - 1)
+            " + ".join(filter(None, (stride, str(e) if e else ""))) or "0"
+            for e in (entry, entry + fragment.entries - 1)
         )
         index = "" if field.count == 1 else f"[{first}]" if fragment.entries == 1 else f"[{first} .. {last}]"
         return f"{place}: {field.name}{index}"

@@ -10,7 +10,7 @@ from tempfile import TemporaryDirectory
 
 from kgen.errors import TargetError
 
-# As users spell them, and as the drivers of GCC and Clang pass them on.
+# As users write them, and as the drivers of GCC and Clang pass them on.
 _UNSAFE = re.compile(
     r"""-Ofast
     | -f( fast-math | unsafe-math-optimizations | finite-math-only | associative-math | reciprocal-math

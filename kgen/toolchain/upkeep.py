@@ -36,7 +36,7 @@ _IN_USE_SECONDS = 60  # an entry may be between being found and being loaded
 _ABANDONED_SECONDS = 3600  # no compile takes this long
 _LEDGER = "grown"  # one byte for each page that has been added since the last count
 _PAGE = 4096
-_SLACK = 16  # the cache is counted each time that it has grown by this fraction of its limit
+_RECOUNT_FRACTION = 16  # the cache is counted each time that it has grown by this fraction of its limit
 _SIZE = re.compile(r"([0-9]{0,15}\.?[0-9]{1,15}) *(?:([kmgt])i?)?b?")
 
 
@@ -97,10 +97,10 @@ def note_growth(root: Path, added: Path, limit: int) -> None:
     with suppress(OSError):
         with (root / _LEDGER).open("ab") as ledger:
             ledger.write(bytes(_size(added) // _PAGE + 1))
-            is_due = ledger.tell() * _PAGE * _SLACK >= limit
+            is_due = ledger.tell() * _PAGE * _RECOUNT_FRACTION >= limit
         if is_due:
             (root / _LEDGER).unlink(missing_ok=True)
-            trim(root, limit - limit // _SLACK, _IN_USE_SECONDS)
+            trim(root, limit - limit // _RECOUNT_FRACTION, _IN_USE_SECONDS)
 
 
 def trim(root: Path, limit: int, spared_seconds: float) -> int:

@@ -35,7 +35,7 @@ class ReadOnly(Tensor):
 
     @classmethod
     def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        """Writes are known by their effect, since PyTorch spells them in many ways."""
+        """Writes are known by their effect, since PyTorch has many ways to make them."""
         kwargs, method = kwargs or {}, getattr(function, "__name__", "")
         name = function.__self__.__name__ if method in ("__get__", "__set__") else method
         if name in ("data", "detach") and method != "__set__":

@@ -141,7 +141,7 @@ def test_every_count_of_rows_and_panels(name, constants):
         check(Case("ragged", load_op(name), sizes((), M=m, N=n, K=k)), "c", constants=constants, strided=m % 3 == 0)
 
 
-def test_far_apart_taps_take_no_more_room_than_they_read():
+def test_far_apart_taps_take_no_more_workspace_than_they_read():
     attributes = {"dilation": 2**19, "stride": 2**18, "padding": 2**20}
     case = Case("far", load_op("conv2d_w8a8"), sizes(B=1, H=3, W=3, C=3, O=4, KH=3, KW=3), attributes)
     check(case, "c")

@@ -105,8 +105,8 @@ def tensor_map(address, rows, row_bytes, box, swizzle=3, stride=None):
     encode = ctypes.CFUNCTYPE(ctypes.c_int, *[ctypes.c_void_p] * 12)(
         int(driver.cuGetProcAddress(b"cuTensorMapEncodeTiled", 12000, 0)[1])
     )
-    room = ctypes.create_string_buffer(192)
-    aligned = -(-ctypes.addressof(room) // 64) * 64
+    storage = ctypes.create_string_buffer(192)
+    aligned = -(-ctypes.addressof(storage) // 64) * 64
     sizes, strides = (ctypes.c_uint64 * 2)(row_bytes, rows), (ctypes.c_uint64 * 1)(stride or row_bytes)
     sides, steps = (ctypes.c_uint32 * 2)(box[1], box[0]), (ctypes.c_uint32 * 2)(1, 1)
     check([Result(encode(aligned, 0, 2, address, sizes, strides, sides, steps, 0, swizzle, 0, 0))])

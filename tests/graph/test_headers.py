@@ -110,7 +110,7 @@ def test_two_models_share_a_program_and_refuse_bad_arguments(tmp_path):
     assert {name for kind, name in symbols if kind not in "trU"} == {"a_run", "root_run"}
     assert not {name for _, name in symbols} & {"malloc", "calloc", "free", "sqrtf"}
 
-    library, room = ctypes.CDLL(str(tmp_path / "both.so")), np.empty(1 << 20, np.uint8)
+    library, workspace = ctypes.CDLL(str(tmp_path / "both.so")), np.empty(1 << 20, np.uint8)
     content = (tmp_path / "root.weights").read_bytes()
     memory = np.empty(len(content) + 256, np.uint8)
     weights = memory[-memory.ctypes.data % 256 :][: len(content)]
@@ -121,16 +121,16 @@ def test_two_models_share_a_program_and_refuse_bad_arguments(tmp_path):
         return library[f"{name}_run"](*map(ctypes.c_void_p, words))
 
     picked, roots = np.zeros(2, "f4"), np.zeros(2, "f4")
-    assert run("a", np.int64([0, 1]), 0, room, room.size) == 1
-    assert run("a", np.int64([0, 1]), picked, room, 8) == 2
-    assert run("a", np.int64([0, 3]), picked, room, room.size) == 3
+    assert run("a", np.int64([0, 1]), 0, workspace, workspace.size) == 1
+    assert run("a", np.int64([0, 1]), picked, workspace, 8) == 2
+    assert run("a", np.int64([0, 3]), picked, workspace, workspace.size) == 3
     assert not picked.any()
-    assert run("a", np.int64([-1, 1]), picked, room, room.size) == 0
-    assert run("root", picked, roots, room, room.size, weights, weights.size - 1) == 4
-    assert run("root", picked, roots, room, room.size, weights, weights.size) == 0
+    assert run("a", np.int64([-1, 1]), picked, workspace, workspace.size) == 0
+    assert run("root", picked, roots, workspace, workspace.size, weights, weights.size - 1) == 4
+    assert run("root", picked, roots, workspace, workspace.size, weights, weights.size) == 0
     assert roots.tolist() == [6, 6]
     weights[20] ^= 1  # as another model's would be
-    assert run("root", picked, roots, room, room.size, weights, weights.size) == 4
+    assert run("root", picked, roots, workspace, workspace.size, weights, weights.size) == 4
 
 
 def test_any_name_is_safe(tmp_path):

@@ -89,7 +89,7 @@ def gelu_like(curve, half=0.5):
     return apply("mul", apply("mul", X, half), apply("add", curve, 1))
 
 
-def test_spelled_out_functions_are_recognized():
+def test_expanded_functions_are_recognized():
     centred = apply("sub", X, ops.reduce("mean", X, [3]))
     powers = apply("exp", apply("sub", X, ops.reduce("max", X, [2])))
     cubic = apply("add", X, apply("mul", apply("pow", X, 3), 0.044715))

@@ -25,7 +25,7 @@ SIZES = {"B": 1, "H": 5, "W": 5, "C": 4, "O": 6, "KH": 3, "KW": 3}
     [
         ("contraction", "f32 [M]", ROWS, "two operands"),
         ("contraction", "f32 [M, P]", ROWS | {"w": "f32 [N]"}, "no axis 'P'"),
-        ("contraction", "i32 [M] grid: accumulator", ROWS | {"w": "i8 [N]"}, "product of integers"),
+        ("contraction", "i32 [M] grid: accumulator", ROWS | {"w": "i8 [N]"}, "GEMM of integers"),
         ("convolution", "f32 [B, O]", IMAGE, "3, 4 or 5"),
         ("convolution", "f32 [H, B, O]", IMAGE, "the same spatial axes"),
         ("map", "f32 [M]", ROWS, "no axis 'N'"),

@@ -81,8 +81,8 @@ class Library:
     def packed(self, op, problem, arrays):
         if not self.members(op, "constants"):
             return None
-        status, size, room = self.sizes(op, "pack_bytes", problem)
-        packed, workspace = buffer(size), buffer(room, 1)
+        status, size, workspace_bytes = self.sizes(op, "pack_bytes", problem)
+        packed, workspace = buffer(size), buffer(workspace_bytes, 1)
         assert (status, self.pack(op, problem, arrays, packed, workspace)) == ("OK", "OK")
         assert has_guards(packed) and has_guards(workspace)
         return packed

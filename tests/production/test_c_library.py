@@ -167,8 +167,8 @@ def test_checkpoints_with_a_short_last_block(usual, name, make):
     (n, k), given = weights.shape, {f"w_{key}": np.array(array) for key, array in arrays.items()}
     for m in (1, 9):
         problem, x = Problem(m, n, k), np.random.default_rng(0).standard_normal((m, k), np.float32)
-        y, room = buffer(4 * m * n), buffer(usual.sizes(op, "workspace_bytes", problem)[1])
-        assert usual.run(op, problem, usual.packed(op, problem, given), {"x": x, "y": y}, room) == "OK"
+        y, scratch = buffer(4 * m * n), buffer(usual.sizes(op, "workspace_bytes", problem)[1])
+        assert usual.run(op, problem, usual.packed(op, problem, given), {"x": x, "y": y}, scratch) == "OK"
         assert np.linalg.norm(y.view("f4").reshape(m, n) - x @ weights.T) < 0.01 * np.linalg.norm(x @ weights.T)
 
 
@@ -196,8 +196,8 @@ def test_sums_at_the_limit_of_32_bits(complete):
     Call(complete, op, (7, 20, 64), bias=np.full(20, 2**31 - 1, np.int32)).check()
     arrays = Call(complete, op, (1, 1, 64)).arrays | {"w": np.full((1, 140_000), -128, np.int8)}
     problem = Problem(1, 1, 140_000)
-    _, size, room = complete.sizes(op, "pack_bytes", problem)
-    assert complete.pack(op, problem, arrays, buffer(size), buffer(room)) == "SUM_TOO_LONG"
+    _, size, scratch = complete.sizes(op, "pack_bytes", problem)
+    assert complete.pack(op, problem, arrays, buffer(size), buffer(scratch)) == "SUM_TOO_LONG"
 
 
 def test_bad_calls_have_a_status_and_write_nothing(usual):
@@ -236,8 +236,8 @@ def test_bad_calls_have_a_status_and_write_nothing(usual):
 )
 def test_constants_are_checked(usual, folder, name, status, changed):
     call = Call(usual, load_op(folder / f"{name}.yaml" if name in SPECS else name), (1, 8, 256))
-    room = buffer(usual.sizes(call.op, "pack_bytes", call.problem)[2])
-    assert usual.pack(call.op, call.problem, call.arrays | changed, call.packed, room) == status
+    scratch = buffer(usual.sizes(call.op, "pack_bytes", call.problem)[2])
+    assert usual.pack(call.op, call.problem, call.arrays | changed, call.packed, scratch) == status
 
 
 @pytest.mark.parametrize(

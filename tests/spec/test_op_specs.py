@@ -35,7 +35,7 @@ def test_linear_w8a8_takes_the_tensors_of_its_grids():
     }
 
 
-def test_axis_names_and_dtype_spellings_change_nothing():
+def test_axis_names_and_dtype_aliases_change_nothing():
     renamed = re.sub(r"\b[MNK]\b", lambda axis: {"M": "K", "N": "out", "K": "N"}[axis[0]], W8A8)
     assert op_from(renamed.replace("u8", "UInt8").replace("i32", "int32")) == load_op("linear_w8a8")
 

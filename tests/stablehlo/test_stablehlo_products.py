@@ -32,12 +32,12 @@ def draw_convolution(rng):
     shapes.append({"b": rows, "f": shapes[1]["o"]})
     window = {key: [] for key in ("stride", "pad", "lhs_dilate", "rhs_dilate", "reverse")}
     for axis in map(str, range(count)):
-        room = -1
-        while not 0 <= room < 12 // count:
+        travel = -1
+        while not 0 <= travel < 12 // count:
             size, taps, stride, spacing, gap = (int(rng.integers(1, high)) for high in (7, 4, 4, 3, 3))
             pad = rng.integers(-1, 3, 2).tolist()
-            room = (size - 1) * spacing + sum(pad) - (taps - 1) * gap
-        for shape, length in zip(shapes, (size, taps, room // stride + 1), strict=True):
+            travel = (size - 1) * spacing + sum(pad) - (taps - 1) * gap
+        for shape, length in zip(shapes, (size, taps, travel // stride + 1), strict=True):
             shape[axis] = length
         for key, value in zip(window, (stride, pad, spacing, gap, bool(rng.integers(2))), strict=True):
             window[key].append(value)

@@ -1,4 +1,4 @@
-"""What a header's caller sees, and how users' names are spelled in it."""
+"""What a header's caller sees, and how users' names are rendered in it."""
 
 from __future__ import annotations
 

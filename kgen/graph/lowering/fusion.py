@@ -111,7 +111,7 @@ class Fusion:
         if node not in self.terms:
             is_decoded = node.op == "dequantize" and set(node.inputs).isdisjoint(self.members) and self.codes_of(node)
             if node in self.members and not is_decoded:
-                self.terms[node] = self._wrapped(node, self._spelled(node))
+                self.terms[node] = self._wrapped(node, self._expression(node))
             elif node in self.statics.parameters and not self.has_literal_grids:
                 self.terms[node] = self.read(node)
             elif (value := number(node)) is not None and abs(value) < (2**53 if self.is_integer else math.inf):
@@ -124,7 +124,7 @@ class Fusion:
         """Of a grid. It is an input even if it is a constant, so that layers which differ only in it share a kernel."""
         return self.read(node) if node.is_constant and not self.has_literal_grids else self.term(node)
 
-    def _spelled(self, node: Node) -> Expr:
+    def _expression(self, node: Node) -> Expr:
         x = node.inputs[0]
         match node.op:
             case "quantize":

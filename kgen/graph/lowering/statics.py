@@ -60,7 +60,7 @@ class Statics:
         return node.value if node.is_constant else values_of([node], {}, {})[0]
 
     def coded(self, node: Node) -> Coded | None:
-        """The codes behind a fixed tensor that is a dequantize, however it was reshaped, cut or turned since.
+        """The codes behind a fixed tensor that is a dequantize, however it was reshaped, cut or transposed since.
 
         The scale and the zero point come with one element along each axis that they do not vary along.
         """

@@ -201,8 +201,8 @@ def _pool(call: OnnxCall) -> Node:
         ]
         if counted and any(more) and max(dilation) > 1:
             for size, step, n, sides, extra in zip(x.shape[1:-1], stride, reach, padding, more, strict=True):
-                room = fixed(size + sum(sides) - n)
-                if (room + extra) // step > room // step:
+                travel = fixed(size + sum(sides) - n)
+                if (travel + extra) // step > travel // step:
                     raise UnsupportedOnnx(
                         "runtimes disagree on the mean of a dilated window that ceil_mode pushes outside"
                     )

@@ -1,4 +1,4 @@
-"""ONNX's quantization ops. The QLinear and Integer forms are spelled with quantize, dequantize and center."""
+"""ONNX's quantization ops. The QLinear and Integer forms are built from quantize, dequantize and center."""
 
 from collections.abc import Callable
 

@@ -1,4 +1,4 @@
-"""Walks an ONNX model and builds its graph."""
+"""Reads an ONNX model and builds its graph."""
 
 from __future__ import annotations
 
@@ -161,7 +161,7 @@ class _OnnxReader:
             except UnsupportedOnnx as error:
                 self.unsupported.append(f"{subject}: {error}")
                 made = [None] * len(node.output)
-            except NeedsSizes as error:  # the walk goes on, to find any unsupported nodes now
+            except NeedsSizes as error:  # reading goes on, to find any unsupported nodes now
                 self.needs_sizes, made = error, [None] * len(node.output)
             except KgenError as error:
                 raise (error if scope.depth else ModelError(f"{subject}: {error}")) from None

@@ -1,6 +1,6 @@
-"""Keeps sums exact where a product of codes is quantized to int32 at the scale of its own sum.
+"""Keeps sums exact where a GEMM of codes is quantized to int32 at the scale of its own sum.
 
-That is how StableHLO spells an accumulator. Such codes are the integer sum itself, and a dequantize of them is the
+That is how StableHLO writes an accumulator. Such codes are the integer sum itself, and a dequantize of them is the
 product again, so a bias and the next quantize join the product's layer.
 """
 
@@ -21,7 +21,7 @@ from kgen.graph.rewrite import rewrite_counting
 from kgen.ir.dims import Dim, volume
 
 SAME_SCALE = 2.0**-22  # the most that rounding two scales, their product and its stated value to float32 can do
-_DEEPEST = 4  # ops between a product and its quantize
+_DEEPEST = 4  # ops between a GEMM and its quantize
 
 
 def letters_of(product: Node) -> Sequence[str]:
@@ -33,7 +33,7 @@ def letters_of(product: Node) -> Sequence[str]:
 
 
 def onto(part: Node, letters: str, others: str) -> Node | None:
-    """A broadcasting operand of one side of a product, laid out for another. None if it varies where that cannot."""
+    """A broadcasting operand of one side of a GEMM, laid out for another. None if it varies where that cannot."""
     varying = [axis for axis, size in enumerate(part.shape) if size != 1]
     if not all(letters[axis] in others for axis in varying):
         return None
@@ -45,7 +45,7 @@ def onto(part: Node, letters: str, others: str) -> Node | None:
 
 
 def sum_scale(product: Node) -> Node | None:
-    """The constant scale of a product's integer sum, if its operands are codes whose grids move past the sum."""
+    """The constant scale of a GEMM's integer sum, if its operands are codes whose grids move past the sum."""
     if product.op not in ("dot", "conv"):
         return None
     *sides, out = letters_of(product)

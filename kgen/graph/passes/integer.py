@@ -1,6 +1,6 @@
-"""Spells a quantized graph in plain arithmetic, with no quantize or dequantize left of any integer grid.
+"""Rewrites a quantized graph in plain arithmetic, with no quantize or dequantize left of any integer grid.
 
-A product of codes becomes an integer product and its zero-point terms. A change of grid takes the float32 steps of the
+A GEMM of codes becomes an integer GEMM and its zero-point terms. A change of grid takes the float32 steps of the
 fused kernels, in their order, so both give the same codes: it rounds once, and saturates.
 """
 

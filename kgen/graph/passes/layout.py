@@ -64,7 +64,7 @@ def _sunk(node: Node, depth: int = 0) -> Node:
 
 
 def _follows_product(node: Node) -> bool:
-    """Whether a product's epilogue reaches this far. The ops that read it then keep its layout, and join it."""
+    """Whether a GEMM's epilogue reaches this far. The ops that read it then keep its layout, and join it."""
     for _ in range(_DEEPEST):
         if node.op not in ELEMENTWISE:
             break

@@ -1,4 +1,4 @@
-"""Finds the layer norms, RMS norms, softmaxes and GELUs that exporters spell out in small ops."""
+"""Finds the layer norms, RMS norms, softmaxes and GELUs that exporters expand into small ops."""
 
 from collections.abc import Iterator
 

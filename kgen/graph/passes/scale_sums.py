@@ -1,4 +1,4 @@
-"""Moves scales to where a product's kernel applies them for nothing."""
+"""Moves scales to where a GEMM's kernel applies them for nothing."""
 
 from kgen.graph import ops
 from kgen.graph.elementwise import F32
@@ -13,7 +13,7 @@ def scale_sums(graph: Graph) -> Graph:
 
 
 def _on_grids(node: Node) -> Node | None:
-    """float(sum) * (a_scale * b_scale), as dynamic quantization is exported, is a product of dequantized operands."""
+    """float(sum) * (a_scale * b_scale), as dynamic quantization is exported, is a GEMM of dequantized operands."""
     for sums, scales in (node.inputs, node.inputs[::-1]) if node.op == "mul" else ():
         product = sums.inputs[0] if sums.op == "cast" else sums
         scales = _under_views(scales)

@@ -1,4 +1,4 @@
-"""Local identities that leave every value as it is, and give the later passes one spelling to look for."""
+"""Local identities that leave every value as it is, and give the later passes one form to look for."""
 
 import numpy as np
 

@@ -48,7 +48,7 @@ def _plain(call: StablehloCall) -> Node:
 
 
 def _shortened(op: str, a: Node, b: Node | None = None) -> Node | None:
-    """JAX spells a mean as a sum and a division, and starts a softmax's maximum from minus infinity."""
+    """JAX writes a mean as a sum and a division, and starts a softmax's maximum from minus infinity."""
     if b and op == "max" and a.shape == b.shape:
         return b if uniform_value(a) == -np.inf else a if uniform_value(b) == -np.inf else None
     if not b or op != "div" or a.shape != b.shape or (count := uniform_value(b)) is None:

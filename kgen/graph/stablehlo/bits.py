@@ -1,4 +1,4 @@
-"""The ops on bits, spelled in integer arithmetic, since graphs have no others."""
+"""The ops on bits, written in integer arithmetic, since graphs have no others."""
 
 import numpy as np
 

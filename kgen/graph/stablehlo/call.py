@@ -70,7 +70,7 @@ def codes(x: Node) -> Node:
 
 
 def uniform_value(x: Node) -> float | None:
-    """The value, or the code, of a constant whose elements are all the same by its spelling."""
+    """The value, or the code, of a constant whose elements are all the same as it is written."""
     while x.op in ("broadcast", "reshape", "transpose") or (x.op == "cast" and x.dtype == np.float32):
         if x.op == "cast" and x.inputs[0].quantized:
             return None

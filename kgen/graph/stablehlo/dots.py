@@ -79,8 +79,8 @@ def _convolution(call: StablehloCall) -> Node:
     if (parts := numbers["batch_group_count"]) > 1:
         # Each part of the batch meets its own filters, as a group of channels does.
         rows = x.shape[0] // parts
-        turned = ops.transpose(ops.reshape(x, (parts, rows, *x.shape[1:])), [*range(1, x.rank), 0, x.rank])
-        x, groups = ops.reshape(turned, (rows, *x.shape[1:-1], parts * x.shape[-1])), parts
+        transposed = ops.transpose(ops.reshape(x, (parts, rows, *x.shape[1:])), [*range(1, x.rank), 0, x.rank])
+        x, groups = ops.reshape(transposed, (rows, *x.shape[1:-1], parts * x.shape[-1])), parts
     padding = call.each("padding", count, (0, 0))
     if call.op == "dynamic_conv":
         padding = call.known(call[2]).reshape(count, 2).tolist()
@@ -114,5 +114,5 @@ def _unfolded(
     x = ops.reshape(x, (*x.shape[:-1], groups, w.shape[-1]))
     taps = ops.concat([ops.narrow(x, 1, at * dilation, rows, stride) for at in range(fixed(w.shape[1]))], x.rank - 1)
     x = ops.reshape(taps, (x.shape[0] * rows, *x.shape[2:-2], groups * taps.shape[-1]))
-    turned = ops.transpose(w, [0, *range(2, w.rank - 1), 1, w.rank - 1])
-    return x, ops.reshape(turned, (*turned.shape[:-2], taps.shape[-1]))
+    transposed = ops.transpose(w, [0, *range(2, w.rank - 1), 1, w.rank - 1])
+    return x, ops.reshape(transposed, (*transposed.shape[:-2], taps.shape[-1]))

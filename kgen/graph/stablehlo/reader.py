@@ -1,4 +1,4 @@
-"""Walks a StableHLO program and builds its graph, with quantized types as they are written."""
+"""Reads a StableHLO program and builds its graph, with quantized types as they are written."""
 
 from __future__ import annotations
 
@@ -112,7 +112,7 @@ class _StablehloReader:
                 made = self.convert(op, values, depth)
             except UnsupportedStablehlo as error:
                 self.unsupported.setdefault((_full_name(op), str(error) and f": {error}"), {})[op.place] = None
-            except NeedsSizes as error:  # the walk goes on, to find any unsupported ops now
+            except NeedsSizes as error:  # reading goes on, to find any unsupported ops now
                 self.needs_sizes = error
             except _Incomplete:
                 pass

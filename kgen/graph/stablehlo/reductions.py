@@ -110,7 +110,7 @@ def _reduce_window(call: StablehloCall) -> list[Node]:
         pooled = _pooled(body, kind, inputs[0], moving, *settings)
         return _results(call, [pooled], pooled.shape)
     if kind and len(moving) == 1 and _is_neutral(call[1], kind) and not inputs[0].quantized:
-        # JAX spells a running sum as a window of the axis's length, with all its padding on one side.
+        # JAX writes a running sum as a window of the axis's length, with all its padding on one side.
         [axis] = moving
         size = inputs[0].shape[axis]
         is_whole = (window[axis], stride[axis], gaps[axis], spacing[axis]) == (size, 1, 1, 1)
@@ -142,8 +142,8 @@ def _pooled(body: Body, kind: str, x: Node, moving: Sequence[int], window: list[
 
 def _slid(body: Body, inputs: list[Node], axis: int, window: int, stride: int, gap: int) -> list[Node]:
     """Windows along one axis, put together from runs of 1, 2, 4 and more taps."""
-    room = inputs[0].shape[axis] - (window - 1) * gap - 1
-    if not dims.assume(room, ">="):
+    travel = inputs[0].shape[axis] - (window - 1) * gap - 1
+    if not dims.assume(travel, ">="):
         return [ops.narrow(x, axis, 0, 0) for x in inputs]
     total: list[Node] = []
     run, taken = 1, 0
@@ -153,7 +153,7 @@ def _slid(body: Body, inputs: list[Node], axis: int, window: int, stride: int, g
 
     while True:
         if window & run:
-            more = part(taken, room // stride + 1, stride)
+            more = part(taken, travel // stride + 1, stride)
             total, taken = _spread(body.run([*total, *more]), more[0].shape) if total else more, taken + run
         if taken == window:
             return total

@@ -1,4 +1,4 @@
-// A glue library as the model loads it. Each kernel's "ELF" is its place in `entries`, spelled in its last byte.
+// A glue library as the model loads it. Each kernel's "ELF" is its place in `entries`, written in its last byte.
 #ifndef KGEN_LIBRARY_H
 #define KGEN_LIBRARY_H
 

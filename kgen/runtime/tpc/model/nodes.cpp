@@ -134,7 +134,7 @@ void run_box(const Node& node)
     node.entry->run(node.instance.kernel.scalarParams);
 }
 
-// Runs the index space in at most `cuts` pieces a dim, last first, and returns the bytes of all outputs.
+// Runs the index space in at most `cuts` ranges a dim, last first, and returns the bytes of all outputs.
 std::string run_split(const Node& node, const std::vector<char*>& data, const uint64_t (&cuts)[3])
 {
     std::vector<std::vector<unsigned char>> written(node.tensors.size());
@@ -152,9 +152,9 @@ std::string run_split(const Node& node, const std::vector<char*>& data, const ui
     while (boxes--) {
         uint64_t rest = boxes;
         for (int dim = 0; dim < 3; rest /= counts[dim++]) {
-            const uint64_t piece = rest % counts[dim];
-            core.offset[dim] = int(space[dim] * piece / counts[dim]);
-            core.size[dim] = int(space[dim] * (piece + 1) / counts[dim]) - core.offset[dim];
+            const uint64_t range = rest % counts[dim];
+            core.offset[dim] = int(space[dim] * range / counts[dim]);
+            core.size[dim] = int(space[dim] * (range + 1) / counts[dim]) - core.offset[dim];
         }
         run_box(node);
     }
@@ -213,12 +213,12 @@ void compile(Node& node)
 
     api::GlueCodeReturn result = library->instantiate(&params, &instance);
     if (result != api::GLUE_INSUFFICIENT_ELF_BUFFER)
-        fault("with no room for an ELF, the glue gives %d for %s", int(result), node.guid.c_str());
+        fault("with no space for an ELF, the glue gives %d for %s", int(result), node.guid.c_str());
     std::vector<unsigned char> elf(instance.kernel.elfSize);
     instance.kernel.kernelElf = elf.data();
     result = library->instantiate(&params, &instance);
     if (result != api::GLUE_SUCCESS || elf.size() != 5 || memcmp(elf.data(), "\177ELF", 4) != 0)
-        fault("with room for its ELF, the glue gives %d for %s", int(result), node.guid.c_str());
+        fault("with space for its ELF, the glue gives %d for %s", int(result), node.guid.c_str());
     node.entry = &library->entries[elf.back()];
     if (node.entry->tensors != tensors.size() || node.entry->scalars != instance.kernel.paramsNr ||
         instance.auxiliaryTensorNr != 0 || instance.indexSpaceRank != 3)

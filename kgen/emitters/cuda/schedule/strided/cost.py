@@ -1,4 +1,4 @@
-"""Estimates the cycles that a tiled product takes, to rank its candidates."""
+"""Estimates the cycles that a tiled GEMM takes, to rank its candidates."""
 
 from kgen.emitters.cuda.schedule.launches import ceil_div
 from kgen.emitters.cuda.schedule.strided.problem import StridedCall
