@@ -131,9 +131,12 @@ class SizedPlan(NamedTuple):
 def span(tensor: Strided) -> tuple[Dim, Dim]:
     """The first element that a tensor touches, and how many there are up to its last."""
     first, count = tensor.offset, 1
+    if tensor.strides == Strided.dense(tensor.shape).strides:
+        return first, volume(tensor.shape)
     for size, stride in zip(tensor.shape, tensor.strides, strict=True):
-        reach = (size - 1) * stride
-        first, count = (first + reach, count - reach) if nominal(stride) < 0 else (first, count + reach)
+        reach, is_backward = (size - 1) * stride, nominal(stride) < 0
+        assume(-stride if is_backward else stride, ">=")
+        first, count = (first + reach, count - reach) if is_backward else (first, count + reach)
     if count == volume(tensor.shape) or 0 in tensor.shape:
         return first, volume(tensor.shape)
     return first, count * minimum(volume(size for size in tensor.shape if isinstance(size, Symbolic)), 1)

@@ -8,6 +8,8 @@ import pytest
 from kgen.ir import dims
 from kgen.ir.arena import ALIGNMENT, Lifetime, live_bytes, plan_arena
 from kgen.ir.dims import Assumption, size_of
+from kgen.ir.plan import span
+from kgen.ir.problem import Strided
 from kgen.ir.size_program import SizeProgram
 
 A, B = dims.symbol("a"), dims.symbol("b")
@@ -51,3 +53,11 @@ def test_buffers_that_are_alive_together_never_overlap(factors):
             assert one.last < other.first or start + one.bytes <= other_start or other_start + other.bytes <= start
         assert all(start % ALIGNMENT == 0 and start + one.bytes <= registers[arena.bytes] for one, start in placed)
     assert live_bytes(sized) <= registers[arena.bytes] <= 1.2 * live_bytes(sized)
+
+
+def test_a_span_never_rests_on_a_wrong_guess_of_a_strides_sign():
+    width = A - 2 * B  # below 0 at the nominal sizes
+    assert span(Strided.dense((3, width))) == (0, 3 * width)
+    with dims.assuming() as assumptions:
+        span(Strided((width, 3), (1, width)))
+    assert Assumption(-width, ">=") in assumptions
