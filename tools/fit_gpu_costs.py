@@ -31,7 +31,9 @@ from kgen.tuning.workbench import Workbench
 
 OPS = ("linear_int4_g128", "linear_q4_k", "linear_int4_g128_a8")
 ROWS = (1, 16, 32, 64, 128, 256, 1024)
-FITTED = re.compile(r"_(WEIGHT_TILE|STREAM)_.*|_(ISSUE|MMA|GATHER)_CYCLES|_IDLE_WARPS|_(BLOCK|CLUSTER)_US")
+FITTED = re.compile(
+    r"_(WEIGHT_TILE|STREAM)_(?!ROWS|MARGIN).*|_(ISSUE|MMA|GATHER)_CYCLES|_IDLE_WARPS|_(BLOCK|CLUSTER)_US"
+)
 OF_A_KIND = 24
 PULL = 0.3  # of each constant toward its present value, which holds those that the times leave open
 STEP = 1e-3

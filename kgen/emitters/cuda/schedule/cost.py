@@ -1,7 +1,7 @@
 """Estimates the time of a choice, from the slowest of its resources: memory, tensor cores, issue slots or latency.
 
-The constants are a least-squares fit to the times of all candidates at Llama's layer shapes on an H100.
-tools/fit_gpu_costs.py fits those of the kernels for weight formats again.
+The constants are a least-squares fit to the times of all candidates at Llama's layer shapes on an H100, but for those
+of `wgmma_weights`, which are estimates. tools/fit_gpu_costs.py fits those of the kernels for weight formats.
 """
 
 from kgen.emitters.cuda.packing.weight_tiles import DEPTH, ROWS
@@ -44,6 +44,9 @@ _BLOCK_US = 0.86  # to start a block, and to gather its sums
 _GATHER_CYCLES = 0.24  # for each sum
 _CLUSTER_US = 0.97
 
+# Outside these rows the other kernels were timed near the card's limits, so an estimate must win clearly.
+_STREAM_ROWS = range(9, 513)
+_STREAM_MARGIN = 1.15
 _STREAM_US = 0.6  # that the next kernel's weights do not hide
 _STREAM_START_US = 2.0  # from the end of one kernel to the first sums of the next
 _STREAM_COLD_US = 1.5  # more, for a block that cannot start until the one before it ends
@@ -58,7 +61,7 @@ _STREAM_FIXUP_CYCLES = 0.1  # for each of them
 
 def microseconds(problem: DenseCall, choice: Choice) -> float:
     if choice.kernel == "wgmma_weights":
-        return _wgmma_weights(problem, choice)
+        return _wgmma_weights(problem, choice) * (1 if problem.shape.m in _STREAM_ROWS else _STREAM_MARGIN)
     if choice.kernel == "mma_weights":
         return _mma_weights(problem, choice)
     time = _library(problem, choice) if choice.kernel == "cublaslt" else _dense(problem, choice)
