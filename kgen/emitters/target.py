@@ -1,5 +1,6 @@
 """What a target declares, and the registry of targets. Nothing here touches a device or a file."""
 
+import contextlib
 import importlib
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -115,18 +116,35 @@ class Target(Generic[FamilyT]):
 
     def sources(self, op: Op, machine: str, complete: bool = False) -> list[Source]:
         """For a build. Raises TargetError, with the reason, if the machine has no kernels for the op."""
-        usual, sources = usual_constants(op), []
-        for constants in dict.fromkeys([usual, *[frozenset[str]()] * (complete and not op.formatted)]):
+
+        def needed(constants: frozenset[str]) -> list[Source]:
+            found = []
             for stage in split(op, constants):
                 own = [name for name, outer in stage.slots.items() if outer in constants]
-                sources += self.family(stage.op, own, machine).sources(stage.op, machine, complete)
+                found += self.family(stage.op, own, machine).sources(stage.op, machine, complete)
+            return found
+
+        sources = needed(usual_constants(op))
+        for constants in _other_constants(op, complete):
+            with contextlib.suppress(TargetError):  # then `prepare` refuses these constants too
+                sources += needed(constants)
         return list(dict.fromkeys(sources))
 
 
 def usual_constants(op: Op) -> frozenset[str]:
     """What a layer is all but sure to give to `prepare`: the weights with their grid, and what is in a format."""
-    weights = (op.w.slot, *op.w.grid_slots) if op.is_gemm else ()
+    weights = (op.w.slot, *op.w.grid_slots) if op.is_gemm and not op.waits_for_x(op.w) else ()
     return frozenset([*(slot.name for slot in weights), *(tensor.name for tensor in op.formatted)])
+
+
+def _other_constants(op: Op, complete: bool) -> list[frozenset[str]]:
+    """Those that lead to other kernels: none at all, or a contraction's x."""
+    if op.formatted:
+        return []
+    takes_x = op.kind == "contraction" and not op.waits_for_x(op.x)
+    is_named = op.w.name == "w" or op.x.name == "x"  # if no name says which operand is the weights, either is usual
+    of_x = frozenset(slot.name for slot in (op.x.slot, *op.x.grid_slots))
+    return [frozenset[str]()] * complete + [of_x] * (takes_x and (complete or not is_named))
 
 
 def packed_layer(machine: str, family: Family, constants: Constants, packing: Packing) -> PackedLayer:

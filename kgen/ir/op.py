@@ -189,6 +189,10 @@ class Op:
         is_alone = self.is_move and len(self.inputs) == 1 and x.format is not None
         return is_alone and y.layout == x.layout and y.dtype in FLOATS and not y.grid
 
+    def waits_for_x(self, tensor: Tensor) -> bool:
+        """Whether its type is known only at a call, so that it cannot be a constant."""
+        return len(self.x.choices) > 1 and (tensor == self.x or tensor.follows_x)
+
     def decodes_first(self, operand: Tensor) -> bool:
         """Whether a GEMM sums this operand's values. Otherwise it sums its codes, and scales the sum."""
         if operand.format or (self.w.format and operand.dtype not in FLOATS):

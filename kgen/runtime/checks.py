@@ -135,8 +135,8 @@ def check_given(op: Op, given: Mapping[str, Any], attributes: Attributes) -> Giv
     keys = {tensor: format_keys(tensor, given) for tensor in op.formatted}
     of_formats = [key for tensor, found in keys.items() for key in found or [tensor.name] if key not in slots]
     check_names(op, given, [*slots, *of_formats, *[OFFSET] * has_offset(op, given)])
-    for tensor in op.inputs if len(op.x.choices) > 1 else ():
-        if tensor.name in given and (tensor is op.x or tensor.follows_x):
+    for tensor in op.inputs:
+        if tensor.name in given and op.waits_for_x(tensor):
             types = (
                 "may have several types" if tensor is op.x else f"has the type of {op.x.name}, which is not known yet"
             )

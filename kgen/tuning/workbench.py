@@ -38,7 +38,7 @@ _CHECKING_BYTES = 48  # that the reference may hold for each element of an op th
 
 def constant_names(op: Op) -> set[str]:
     """What a model's layer knows beforehand: all but x, indices, and what has `...`, rows or the output's rank."""
-    weights = op.w if op.is_decode or (op.is_gemm and REST not in op.w.layout) else None
+    weights = op.w if op.is_decode or (op.is_gemm and REST not in op.w.layout and not op.waits_for_x(op.w)) else None
     varying = [t for t in op.inputs if t is op.x or t.indexes or t.follows_x or REST in t.layout]
     varying += [t for t in op.extras if len(t.layout) == len(op.output.layout)]
     tables = [t for t in op.inputs if op.index and op.index.indexes in t.layout and not (t.choices or t.follows_x)]
