@@ -63,11 +63,15 @@ class Layer(torch.nn.Module):
         self._stored()
         return self._current().prepared
 
-    def forward(self, x: Tensor | None = None, **others: Tensor) -> Any:
+    def forward(self, x: Any = None, **others: Any) -> Any:
         inputs = others if x is None else {self._names[0] if self._names else "x": x, **others}
         if len(inputs) != len(others) + (x is not None) or not (self._formats or set(inputs) == set(self._names)):
             given = ", ".join([*["x"] * (x is not None), *others]) or "nothing"
             raise TensorError(f"this module takes {', '.join(self._names) or 'nothing'}; it was given {given}")
+        for name in self._formats:  # an operator takes only tensors, so each array gets a name of its own
+            if isinstance(arrays := inputs.get(name), Mapping):
+                others = {key: tensor for key, tensor in inputs.items() if key != name}
+                inputs = others | {f"{name}_{key}": tensor for key, tensor in arrays.items()}
         for name, tensor in inputs.items():
             if not isinstance(tensor, Tensor | torch.fx.Proxy):
                 raise TensorError(f"{name} is a {type(tensor).__name__}; expected a torch.Tensor")

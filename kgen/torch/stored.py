@@ -47,7 +47,8 @@ class Stored:
 
     def __reduce__(self) -> tuple[Any, ...]:
         self._check(self.tensors)
-        return unpickled, (*op_specs(self.op), self.tensors, self.in_features, self.attributes)
+        tensors = {name: _Picklable.of(tensor) for name, tensor in self.tensors.items()}
+        return unpickled, (*op_specs(self.op), tensors, self.in_features, self.attributes)
 
     def lend(self, name: str) -> Tensor:
         """NumPy and `torch.distributed` write past a tensor's version, so the next call compares checksums."""
@@ -165,6 +166,27 @@ class Stored:
         layer = packed(target=HOST_TARGET)
         share_threads()
         return layer
+
+
+class _Picklable:
+    """`pickle.loads` fails on tensors of PyTorch's newer types, so they travel as bytes and are viewed again."""
+
+    def __init__(self, tensor: Tensor) -> None:
+        self._tensor = tensor
+
+    @classmethod
+    def of(cls, tensor: Tensor) -> Any:
+        is_fp8 = tensor.is_floating_point() and tensor.itemsize == 1
+        return cls(tensor) if is_fp8 or tensor.dtype in (torch.uint16, torch.uint32) else tensor
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        tensor = self._tensor.detach()
+        return from_bytes, (tensor.contiguous().view(-1).view(torch.uint8), tensor.dtype, tuple(tensor.shape))
+
+
+def from_bytes(data: Tensor, dtype: torch.dtype, shape: tuple[int, ...]) -> Tensor:
+    """Pickles name this function, so it keeps its place and its arguments."""
+    return data.view(dtype).view(shape)
 
 
 def unpickled(

@@ -1,5 +1,6 @@
 """Every op is a module."""
 
+import copy
 import pickle
 
 import numpy as np
@@ -112,4 +113,16 @@ def test_batched_weights_in_a_format_are_constants_or_inputs(name):
     arrays = {"w": w} if isinstance(w, np.ndarray) else {f"w_{key}": array for key, array in w.items()}
     inputs, taking = {key: copied(array) for key, array in arrays.items()}, Layer(op, {})
     torch.testing.assert_close(taking(x, **inputs), expected, atol=1e-4, rtol=0)
+    if isinstance(w, dict):
+        whole = {key: copied(array) for key, array in w.items()}
+        torch.testing.assert_close(taking(x, w=whole), expected, atol=1e-4, rtol=0)
     assert taking.to("meta")(x.to("meta"), **{key: t.to("meta") for key, t in inputs.items()}).shape == (2, 3, 8)
+
+
+@pytest.mark.parametrize("name", ["linear_fp8", "conv2d_fp8"])
+@pytest.mark.parametrize("again", [lambda layer: pickle.loads(pickle.dumps(layer)), copy.deepcopy])
+def test_fp8_constants_are_pickled_and_copied(name, again):
+    layer = sampled(name)[0]
+    w, copied_w = layer.w, again(layer).w
+    assert copied_w.dtype == w.dtype and copied_w.data_ptr() != w.data_ptr()
+    assert torch.equal(copied_w.view(torch.uint8), w.view(torch.uint8))
