@@ -113,6 +113,8 @@ def _rows(op: Op, tensor: Tensor) -> list[tuple[str, ...]]:
         return [(tensor.name, tensor.format.name, layout, f"{tensor.format.bits_per_weight:g} bits a weight")]
     dtype = f"as {op.x.name}" if tensor.follows_x else " or ".join(map(str, tensor.choices or [tensor.dtype]))
     notes = ["the output"] if tensor in op.outputs else []
+    if tensor.indexes:
+        notes.append(f"positions along {tensor.indexes}")
     if tensor.compute_block:
         notes.append(f"quantized to i8 in blocks of {tensor.compute_block}")
     if grid := tensor.grid:
@@ -122,7 +124,11 @@ def _rows(op: Op, tensor: Tensor) -> list[tuple[str, ...]]:
         if tensor in op.outputs and tensor.scale:
             notes.append(f"rounded {grid.rounding.replace('_', ' ')} into [{grid.low:g}, {grid.high:g}]")
     returned = "computed and returned" if tensor.grid and tensor.grid.dynamic else ""
-    slots = [(slot.name, str(slot.dtype), f"[{', '.join(slot.layout)}]", returned) for slot in tensor.grid_slots]
+    counts = {axis: f"ceil({axis}/{length})" for axis, length in tensor.blocks.items()}
+    slots = [
+        (slot.name, str(slot.dtype), f"[{', '.join(counts.get(axis, axis) for axis in slot.layout)}]", returned)
+        for slot in tensor.grid_slots
+    ]
     return [(tensor.name, dtype, layout, "; ".join(notes)), *slots]
 
 

@@ -67,7 +67,11 @@ def _check_batch(
         return np.zeros(value.shape[len(batch) :], value.dtype) if index is None else value[index]
 
     indices: list[Any] = list(np.ndindex(*batch)) or [None]  # with no matrix, one of zeros gives N and K
-    checked = [fmt.check_arrays(name, {key: matrix(index, key, given[key]) for key in given}) for index in indices]
+    matrices = [{key: matrix(index, key, given[key]) for key in given} for index in indices]
+    try:
+        checked = [fmt.check_arrays(name, arrays) for arrays in matrices]
+    except TensorError as error:
+        raise TensorError(f"in each matrix of {name}, after its leading axes {[*batch]}: {error}") from None
     n, k, first = checked[0]
     if not all(np.array_equal(first.get(GROUPS, ()), blocks.get(GROUPS, ())) for _, _, blocks in checked):
         raise TensorError(

@@ -103,8 +103,13 @@ class Sizes:
         shape = fitted(slot, self.shapes[slot.name])
         axes = expanded(slot.layout, len(shape))
         if len(axes) != len(shape):
-            raise TensorError(f"{slot.name} has the shape {list(shape)}; expected [{', '.join(slot.layout)}]")
+            raise TensorError(f"{self._described(slot.name, shape)}; expected [{', '.join(slot.layout)}]")
         return dict(zip(axes, shape, strict=True))
+
+    def _described(self, name: str, shape: Shape) -> str:
+        """`shape` counts the values of a tensor in a format, but the caller sees an array of bytes."""
+        in_format = any(tensor.name == name for tensor in self.op.formatted)
+        return f"{name} {'decodes to' if in_format else 'has'} the shape {list(shape)}"
 
     def _add(self, tensor: Tensor) -> None:
         op, named = self.op, self._named(tensor.slot)
@@ -124,7 +129,7 @@ class Sizes:
             if not same(self.of.setdefault(axis, size), size):
                 groups = f", with groups={self.attributes.groups}" * (self.attributes.groups > 1)
                 raise TensorError(
-                    f"{tensor.name} has the shape {list(self.shapes[tensor.name])}, so {axis} is {size}{groups}; "
+                    f"{self._described(tensor.name, self.shapes[tensor.name])}, so {axis} is {size}{groups}; "
                     f"{source} makes it {self.of[axis]}"
                 )
             if not isinstance(size, Symbolic):
@@ -180,6 +185,8 @@ class Sizes:
                 expected = size if not knows_rest or (size == 1 and axis in self.of) else sizes.get(axis)
             if expected is None or not same(expected, size):
                 wanted = f"{axis} to be {expected}" if REST not in axis else f"it to broadcast to {tensor.name}"
+                if axis in tensor.blocks and axis in sizes:
+                    wanted += f", which counts the blocks of {tensor.blocks[axis]} in {axis} = {sizes[axis]}"
                 layout = f"[{', '.join(slot.layout)}]"
                 raise TensorError(f"{slot.name} has the shape {list(named.values())} ({layout}); expected {wanted}")
 

@@ -212,6 +212,10 @@ def _check_expression(op: Op, fusion: Expr, readable: list[str]) -> None:
                 raise Refusal(keys, f"{node}: a fusion has no indexing. Write {node.table} alone")
             case Name(name) if name not in readable:
                 raise Refusal(keys, f"a fusion cannot read {name!r}. {suggest(name, readable)}")
+            case Call(function) if function in REDUCTIONS and not op.over:
+                raise Refusal(keys, f"{function} is a reduction, and needs an op that has `over`: a reduce or a pool")
+            case Call(function) if function in REDUCTIONS and function not in functions and op.kind == "pool":
+                raise Refusal(keys, f"a pool has no function {function}. Its reductions are {', '.join(POOLINGS)}")
             case Call(function) if function not in functions and function in every:
                 where = f"this op, in {'integer' if op.is_integer else 'float'} arithmetic,"
                 raise Refusal(keys, f"{where} has no function {function}")

@@ -12,7 +12,7 @@ from kgen.runtime import checks
 from kgen.runtime.memory import Memory, check_distinct_elements
 from kgen.runtime.signature import Output, Signature
 from kgen.runtime.tensors import Array, DeviceArray, adopt, is_lazy
-from kgen.runtime.views import is_dense, spanned, spread, transposed
+from kgen.runtime.views import is_dense, share_elements, spanned, spread, transposed
 
 
 def readable_inputs(memory: Memory, signature: Signature, arrays: Mapping[str, Any]) -> dict[str, Any]:
@@ -74,5 +74,8 @@ def _checked(outputs: list[Output], out: Any) -> list[Array]:
             raise TensorError("out is read-only")
         if array.strides and not is_dense(array):
             check_distinct_elements("out", array.shape, array.strides)
+        for other, earlier in zip(outputs, arrays, strict=False):
+            if share_elements(earlier, array):
+                raise TensorError(f"out has {other.slot.name} and {slot.name} in the same memory; each needs its own")
         arrays.append(array)
     return arrays

@@ -1,5 +1,7 @@
 """Views of tensors on the host or on a GPU. Nothing is copied."""
 
+from types import SimpleNamespace
+
 import numpy as np
 
 from kgen.ir.problem import Strided
@@ -61,3 +63,17 @@ def part(array: Array, offset: int, size: int, dtype: np.dtype = _BYTE) -> Array
     if isinstance(array, np.ndarray):
         return array.reshape(-1).view(_BYTE)[offset : offset + size].view(dtype)
     return DeviceArray(array.pointer + offset, dtype, (size // dtype.itemsize,), None, array.device, array.owner)
+
+
+def share_elements(a: Array, b: Array) -> bool:
+    """Views that interleave do not, such as two slices of a matrix's columns."""
+    return isinstance(a, np.ndarray) == isinstance(b, np.ndarray) and np.shares_memory(_addressed(a), _addressed(b))
+
+
+def _addressed(array: Array) -> np.ndarray:
+    """For a GPU's array, one with the same addresses, which must never be read."""
+    if isinstance(array, np.ndarray):
+        return array
+    layout = {"shape": array.shape, "strides": array.strides, "typestr": f"V{array.dtype.itemsize}"}
+    interface = {"version": 3, "data": (array.pointer or 1, True), **layout}
+    return np.asarray(SimpleNamespace(__array_interface__=interface))

@@ -69,6 +69,36 @@ def test_explain_an_op():
         assert expected in out
 
 
+def test_weights_of_the_type_of_x_come_with_the_call(tmp_path):
+    spec = tmp_path / "floats.yaml"
+    spec.write_text("""
+op: floats
+kind: matmul
+inputs:
+  w: {dtype: x, layout: [N, K]}
+  x: {dtype: [f32, bf16], layout: [M, K]}
+output:
+  y: {dtype: x, layout: [M, N]}
+""")
+    [(error, _)] = rows(kgen("bench", spec, *SMALL, "--target", "reference").out, "floats")
+    assert error < 1e-6
+
+
+def test_explain_counts_the_blocks_of_scales(tmp_path):
+    spec = tmp_path / "lookup.yaml"
+    spec.write_text("""
+op: lookup
+kind: map
+inputs:
+  table: {dtype: i8, layout: [V, D], grid: {per: D, block: 32, symmetric: true}}
+  ids: {dtype: i32, layout: [T], indexes: V}
+output:
+  y: {dtype: f32, layout: [T, D]}
+""")
+    out = kgen("explain", spec, "--target", "reference").out
+    assert "[V, ceil(D/32)]" in out and "positions along V" in out
+
+
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [

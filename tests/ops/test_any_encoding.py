@@ -7,12 +7,16 @@ from op_specs import op_from, spec_text
 from random_ops import check_drawn, random_op
 
 import kgen
+from kgen.emitters.c.igemm import IgemmFamily
+from kgen.emitters.target import target_named
 from kgen.errors import SpecError, TensorError
 from kgen.ir.split import split
 from kgen.ops.library import load_op
 from kgen.ops.reader import make_op
 from kgen.ops.serialized import op_from_specs, op_specs
 from kgen.runtime import dispatch, load, prepare, save
+from kgen.runtime.tensors import DeviceArray
+from kgen.runtime.views import share_elements
 
 ROWS = "dtype: f32, layout: [M, K]"
 EXPERTS = spec_text(
@@ -134,3 +138,41 @@ def test_matrices_with_different_group_indices_are_refused():
 def test_bad_fusions_of_several_outputs(fusion, message):
     with pytest.raises(SpecError, match=message):
         op_from(spec_text("map", ROWS, fusion, x=ROWS).replace("  y:", f"  a: {{{ROWS}}}\n  b:"))
+
+
+def test_errors_tell_values_from_bytes_and_blocks():
+    with pytest.raises(TensorError, match=r"w decodes to the shape \[2, 3, 64\], so K is 64"):
+        dispatch(op_from(EXPERTS), {"x": normal(2, 1, 32), "w": np.zeros((2, 3, 36), np.uint8)}, target="reference")
+    with pytest.raises(TensorError, match=r"after its leading axes \[2\].*got float32 \[3, 32\]"):
+        prepare(op_from(EXPERTS), {"w": normal(2, 3, 32)}, target="reference")
+    op = op_from(spec_text("map", ROWS, x="dtype: i8, layout: [M, K], grid: {per: K, block: 8, symmetric: true}"))
+    with pytest.raises(TensorError, match="K to be 3, which counts the blocks of 8 in K = 20"):
+        dispatch(op, {"x": np.zeros((2, 20), np.int8), "x_scale": np.ones((2, 2))}, target="reference")
+
+
+@pytest.mark.parametrize("target", ["reference", "c"])
+def test_outputs_may_interleave_but_not_share_elements(target):
+    op = op_from(spec_text("map", ROWS, "{a: x + 1, b: x * 2}", x=ROWS).replace("  y:", f"  a: {{{ROWS}}}\n  b:"))
+    x, both = normal(3, 4), normal(3, 8)
+    dispatch(op, {"x": x}, target=target, out=(both[:, :4], both[:, 4:]))
+    np.testing.assert_array_equal(both, np.hstack([x + 1, x * 2]))
+    with pytest.raises(TensorError, match="a and b in the same memory"):
+        dispatch(op, {"x": x}, target=target, out=(both[:, :4], both[:, 3:7]))
+
+
+def test_outputs_on_a_gpu_are_compared_by_their_addresses():
+    def columns(first):
+        return DeviceArray(4096 + 4 * first, np.dtype(np.float32), (3, 4), strides=(32, 4), device=0, owner=None)
+
+    assert share_elements(columns(0), columns(3)) and not share_elements(columns(0), columns(4))
+
+
+def test_a_build_has_the_kernels_for_either_operand_as_the_constant():
+    codes = "dtype: {}, layout: [B, {}, K], grid: per_tensor"
+    op = op_from(
+        spec_text("contraction", "dtype: f32, layout: [B, M, N]", a=codes.format("u8", "N"), b=codes.format("i8", "M"))
+    )
+    built = set(target_named("c").sources(op, "portable"))
+    for name in "ab":
+        [stage] = split(op, frozenset([name, f"{name}_scale", f"{name}_zero_point"]))
+        assert stage.op.w.name == name and built >= set(IgemmFamily().sources(stage.op, "portable", False))

@@ -29,7 +29,7 @@ SIZES = {"B": 1, "H": 5, "W": 5, "C": 4, "O": 6, "KH": 3, "KW": 3}
         ("convolution", "f32 [B, O]", IMAGE, "3, 4 or 5"),
         ("convolution", "f32 [H, B, O]", IMAGE, "the same spatial axes"),
         ("map", "f32 [M]", ROWS, "no axis 'N'"),
-        ("map", "f32 [M, N]", ROWS | {"fusion": "sum(x)"}, "has no function sum"),
+        ("map", "f32 [M, N]", ROWS | {"fusion": "sum(x)"}, "sum is a reduction, and needs an op that has `over`"),
         ("map", "f32 [M, N]", ROWS | {"over": "N"}, "only a reduce"),
         ("map", "f32 [M, N]", ROWS | {"i": "f32 [M] indexes: N"}, "i32 or i64"),
         ("map", "i8 [M, N] grid: {rounding: fixed_single}", ROWS, "integer arithmetic has no f32"),
