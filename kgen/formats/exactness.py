@@ -31,21 +31,28 @@ def _range_of(values: tuple[float, ...]) -> _Range:
     return _Range(
         max(top // (top & -top) for top, _ in ratios),
         min((top & -top) / bottom for top, bottom in ratios),
-        max(map(abs, values)),
+        max(map(abs, values), default=0.0),
     )
 
 
-def is_exact_in_float32(term: Term, levels: tuple[float, ...] = (1.0,)) -> bool:
-    """Whether every partial product is, from the constant on, and then the product with any of `levels`."""
+def _ranges(term: Term) -> list[_Range]:
+    """Of its constant, and then of each factor."""
     ranges = [_range_of((term.constant_for_halves,))]
     for factor in term.factors:
         if factor.float_type:
             ranges.append(_FLOAT_RANGES[factor.float_type])
-        elif factor.table:
-            ranges.append(_range_of(factor.table))
         else:
-            largest = max(abs(factor.low), abs(factor.low + 2**factor.bits - 1))
-            ranges.append(_Range(largest, 1.0, largest))
-    ranges.append(_range_of(levels))
+            ranges.append(_range_of(factor.table) if factor.table else _Range(factor.largest, 1.0, factor.largest))
+    return ranges
+
+
+def odd_part(term: Term, levels: tuple[float, ...] = (1.0,)) -> int:
+    """A bound on the odd integer that the product of the term and any of `levels` is a power of two times."""
+    return math.prod(each.odd for each in (*_ranges(term), _range_of(levels)))
+
+
+def is_exact_in_float32(term: Term, levels: tuple[float, ...] = (1.0,)) -> bool:
+    """Whether every partial product is, from the constant on, and then the product with any of `levels`."""
+    ranges = [*_ranges(term), _range_of(levels)]
     products = (_Range(*map(math.prod, zip(*ranges[: end + 1], strict=True))) for end in range(len(ranges)))
     return all(r.odd <= _FLOAT32.odd and r.step >= _FLOAT32.step and r.largest <= _FLOAT32.largest for r in products)

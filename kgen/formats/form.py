@@ -28,6 +28,11 @@ class Factor:
     def is_integer(self) -> bool:
         return self.float_type is None and self.table is None
 
+    @property
+    def largest(self) -> int:
+        """The greatest size of an integer factor."""
+        return max(abs(self.low), abs(self.low + (1 << self.bits) - 1))
+
 
 @dataclass(frozen=True)
 class Term:
@@ -40,6 +45,15 @@ class Term:
     def constant_for_halves(self) -> float:
         """For kernels, which read half of each ue8m0, since the largest is no float."""
         return float(self.constant * 2 ** sum(factor.float_type == "ue8m0" for factor in self.factors))
+
+    def over(self, divisor: "Term") -> "Term | None":
+        """The quotient, if this has all of the divisor's factors."""
+        rest = list(self.factors)
+        for factor in divisor.factors:
+            if factor not in rest:
+                return None
+            rest.remove(factor)
+        return Term(self.constant / divisor.constant, tuple(rest))
 
 
 @dataclass(frozen=True)
@@ -70,11 +84,7 @@ class NormalForm:
         """The integer factor z for which w = scale * (level - z), if the offset has that shape."""
         if len(self.offsets) != 1 or self.offsets[0].constant != -self.scale.constant:
             return None
-        rest = list(self.offsets[0].factors)
-        for factor in self.scale.factors:
-            if factor not in rest:
-                return None
-            rest.remove(factor)
+        rest = quotient.factors if (quotient := self.offsets[0].over(self.scale)) else ()
         return rest[0] if len(rest) == 1 and rest[0].is_integer else None
 
 

@@ -13,6 +13,7 @@ from kgen.emitters.source import Source
 from kgen.emitters.target import COLUMNS, PackedLayer
 from kgen.ir.op import Op, Slot
 from kgen.ir.problem import MAX_AXES, MatrixShape, Problem, View, Window
+from kgen.ops.launch import LAUNCH_SETTINGS
 from kgen.spec.dtypes import I32
 
 Sources = Mapping[str, Source]  # by the job's name for each function
@@ -20,7 +21,6 @@ Variant = tuple[ctypes.Structure, Callable[[], Sources]]  # its record; and its 
 PackerRunner = Callable[["LayerKernels", MatrixShape, Mapping[str, np.ndarray]], None]  # runs one on the host
 
 SOURCES, PLACES = (Slot(name, I32, ("K",)) for name in COLUMNS)
-_LAUNCH_SETTINGS = ("threads", "block_m", "block_k")
 
 
 class LayerKernels:
@@ -35,7 +35,7 @@ class LayerKernels:
         self.variants = tuple(sources for _, sources in variants)
         self.kernel_set = KernelSet(JobKind[name.upper()], isa.lanes, len(slots), len(variants))
         self.kernel_set.element_bytes[: len(slots)] = [slot.dtype.size if slot else 0 for slot in slots]
-        for setting in _LAUNCH_SETTINGS:
+        for setting in LAUNCH_SETTINGS["c"]:
             if values := op and op.allowed("c", setting):
                 setattr(self.kernel_set, setting, (ctypes.c_int64 * (len(values) + 1))(*values))
         facts.variants[: len(variants)] = [record for record, _ in variants]

@@ -17,8 +17,8 @@ from kgen.errors import TargetError
 from kgen.runtime.c.processor import thread_count
 from kgen.toolchain.binaries import binary
 
-# A constant, nothing, or an array that each call gives.
-Binding = np.ndarray | None | Literal["argument"]
+# A constant, or an array that each call gives.
+Binding = np.ndarray | Literal["argument"]
 Run = Callable[..., Any]
 Binder = Callable[[Job, Mapping[str, Source], Sequence[Binding]], Run]
 
@@ -32,15 +32,10 @@ _libraries: dict[Source, ctypes.CDLL] = {}
 def bind(job: Job, sources: Mapping[str, Source], slots: Sequence[Binding]) -> Run:
     """A function of the workspace and the arguments. The caller keeps the constants alive."""
     load(sources.values())
-    addresses = [slot.ctypes.data if isinstance(slot, np.ndarray) else int(slot is not None) for slot in slots]
-    return built_in("kgen_method", [len(slots), *addresses], bytes(linked(job, sources)))
-
-
-def linked(job: Job, sources: Mapping[str, Source]) -> Job:
-    """The job, after giving it the addresses of its kernels, which are loaded."""
     for role, source in sources.items():
         setattr(getattr(job, job.member), role, function(source))
-    return job
+    addresses = [slot.ctypes.data if isinstance(slot, np.ndarray) else 1 for slot in slots]
+    return built_in("kgen_method", [len(slots), *addresses], bytes(job))
 
 
 def built_in(method: str, words: Sequence[int], head: bytes = b"") -> Run:
