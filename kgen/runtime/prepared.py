@@ -162,7 +162,8 @@ class Prepared:
 
     def _arrays(self, tensors: Mapping[str, Any]) -> dict[str, Array]:
         """What kernels are to read of a call, by slot. Their names are checked when a pattern is made."""
-        tensors, arrays = checks.by_name(tensors), dict[str, Array]()
+        arrays: dict[str, Array] = {}
+        checks.by_name(tensors)
         if self._formatted or self.packed.deferred:
             keys = {tensor: checks.format_keys(tensor, tensors) for tensor in self._formatted}
             taken = {key for found in keys.values() for key in found}
@@ -198,17 +199,16 @@ class Prepared:
         """By a pattern that is known, by a new one, or else by binding these very sizes, which names any fault."""
         if arrays.keys() != self._slots.keys():
             self._check_names(arrays, [])
-        shapes, key = call_shapes(self.op, self._slots, arrays), list[Any]()
+        shapes = call_shapes(self.op, self._slots, arrays)
+        key: list[Any] = []
         for name, a in arrays.items():
             layout = None if is_dense(a) else (a.shape, a.strides, is_aligned(a)) if self._reads_strided else ()
             key += name, type(a), a.dtype, layout, *[size if size < 2 else 2 for size in shapes.flat[name]]
-        pattern = self._patterns.get(pattern_key := tuple(key))
-        for is_general in (None, True, False) if pattern else (True, False):
-            if is_general is not None:
-                pattern = CallPattern(self.op, self.packed, self._pinned, self._slots, arrays, is_general)
-            assert pattern is not None
-            signature = pattern.signature(shapes)
-            if signature and (signature.load() if loads else pattern.plan.at(signature.sizes)):
+        if (known := self._patterns.get(pattern_key := tuple(key))) and (signature := known.signature(shapes, loads)):
+            return signature
+        for is_general in (True, False):
+            pattern = CallPattern(self.op, self.packed, self._pinned, self._slots, arrays, is_general)
+            if signature := pattern.signature(shapes, loads):
                 if is_general:
                     self._patterns.keep(pattern_key, pattern)
                 return signature
@@ -247,8 +247,8 @@ class Prepared:
         if len(outputs) > 1:
             _fill_grids_of_nothing(memory, signature, outputs)
         if out is None:
-            results = tuple(map(memory.deliver, outputs.values()))
-            return results[0] if len(results) == 1 else results
+            results = [memory.deliver(array) for array in outputs.values()]
+            return results[0] if len(results) == 1 else tuple(results)
         for source, destination in copies:
             memory.copy(source, destination)
         return out

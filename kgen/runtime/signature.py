@@ -136,10 +136,17 @@ class CallPattern:
         orders = (summed_last(op, own, Strided.dense(shape)) for op, own, _ in readers)
         return Input(slot, is_converted, next(filter(None, orders), None))
 
-    def signature(self, shapes: CallShapes) -> Signature | None:
-        """None if the shapes are not of this pattern."""
-        sizes = self.shapes.match(shapes.flat)
-        return None if sizes is None else Signature(self, sizes, shapes.rows)
+    def signature(self, shapes: CallShapes, loads: bool) -> Signature | None:
+        """None if the shapes are not of this pattern, or its plan refuses them. With `loads`, it has its kernels."""
+        if (sizes := self.shapes.match(shapes.flat)) is None:
+            return None
+        signature = Signature(self, sizes, shapes.rows)
+        if not loads:
+            return signature if self.plan.holds(sizes) else None
+        if (run := self.executable.at(sizes)) is None:
+            return None
+        signature.run = run
+        return signature
 
     def value(self, size: Dim, sizes: Dims) -> int:
         if isinstance(size, int):
@@ -190,9 +197,3 @@ class Signature:
         sized = self.pattern.plan.at(self.sizes)
         assert sized is not None
         return [(call.layer, call.problem) for call in sized.calls]
-
-    def load(self) -> bool:
-        """Chooses and loads the kernels. False if the pattern's plan refuses these sizes."""
-        if (run := self.pattern.executable.at(self.sizes)) is not None:
-            self.run = run
-        return run is not None

@@ -78,7 +78,7 @@ class DeviceArray:
     def span(self) -> tuple[int, int]:
         """The first address of the view, and one past its last."""
         if self.strides is None:
-            return self.pointer, self.pointer + self.nbytes
+            return self.pointer, self.pointer + math.prod(self.shape) * self.dtype.itemsize
         reaches = [(size - 1) * stride for size, stride in zip(self.shape, self.strides, strict=True)]
         low, high = sum(min(reach, 0) for reach in reaches), sum(max(reach, 0) for reach in reaches)
         return self.pointer + low, self.pointer + high + self.dtype.itemsize

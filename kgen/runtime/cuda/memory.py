@@ -42,11 +42,15 @@ def hand_over(array: DeviceArray, stream: int | None, copy: bool) -> DeviceArray
     return array
 
 
-def _overlap(a: DeviceArray, b: Any) -> bool:
-    if type(b) is not DeviceArray:
-        return False
-    (a_first, a_end), (b_first, b_end) = a.span, b.span
-    return a_first < b_end and b_first < a_end
+def _overlapped(array: DeviceArray, others: Mapping[str, Any]) -> str | None:
+    """The name of the first that shares memory with it."""
+    first, end = array.span
+    for name, other in others.items():
+        if type(other) is DeviceArray:
+            other_first, other_end = other.span
+            if first < other_end and other_first < end:
+                return name
+    return None
 
 
 class DeviceMemory:
@@ -73,10 +77,7 @@ class DeviceMemory:
         self._admit(name, array)
         if array.strides is not None:
             return None
-        for other in inputs.values():
-            if _overlap(array, other):
-                return None
-        return None if array.pointer % array.dtype.itemsize else array
+        return None if array.pointer % array.dtype.itemsize or _overlapped(array, inputs) else array
 
     def scratch(self, size: int) -> DeviceArray:
         return self._library.scratch(size)
@@ -107,7 +108,7 @@ class DeviceMemory:
             check_workspace(array.nbytes, needed, array.flags.c_contiguous and array.flags.writeable, None)
             return None  # a call that copies its tensors to the GPU and back finds its workspace there too
         self._admit("workspace", array)
-        overlapped = next((name for name, other in tensors.items() if _overlap(array, other)), None)
+        overlapped = _overlapped(array, tensors)
         check_workspace(array.nbytes, needed, array.strides is None and not array.read_only, overlapped)
         return array
 
