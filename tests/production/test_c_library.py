@@ -56,6 +56,15 @@ inputs:
 output:
   y: {dtype: f32, layout: [E, M, N]}
 """,
+    "dot": """
+op: dot
+kind: contraction
+inputs:
+  a: {dtype: f32, layout: [K]}
+  b: {dtype: f32, layout: [K]}
+output:
+  y: {dtype: f32, layout: []}
+""",
     "columns": """
 op: columns
 kind: contraction
@@ -254,6 +263,7 @@ def test_constants_are_checked(usual, folder, name, status, changed):
         ("softmax_u8", {"...": (2, 3), "N": 50}, {}),
         ("embedding_i8", {"...": (2, 3), "V": 11, "D": 40}, {}),
         ("experts", {"E": 3, "M": 2, "N": 24, "K": 256}, {}),
+        ("dot", {"K": 70}, {}),
         ("columns", {"T": 9, "N": 24, "K": 64}, {}),
     ],
 )

@@ -179,7 +179,7 @@ class _RecordWriter:
             return kernels, built_variants(kernels, self.is_complete)
         kernels = (igemm_kernels if op.is_gemm else decode_kernels if op.is_decode else iterator_kernels)(op, isa)
         numbers = range(len(kernels.variants))
-        if op.is_gemm and not self.is_complete and roles(op).n == op.output.layout[-1]:
+        if op.is_gemm and not self.is_complete and (roles(op).n,) == op.output.layout[-1:]:
             return kernels, [number for number in numbers if not kernels.variant(number).transposes]
         return kernels, numbers
 
