@@ -10,7 +10,7 @@ from pathlib import Path
 
 from kgen.emitters.source import Source
 from kgen.emitters.tpc.libraries import TPC_FLAGS, library_files
-from kgen.emitters.tpc.target import CHIP
+from kgen.emitters.tpc.target import CHIP, GAUDI
 from kgen.errors import TargetError
 from kgen.ir.op import Op
 from kgen.toolchain.build_rules import BuildMachine, BuildRules, BuildState
@@ -66,6 +66,10 @@ class GaudiBuildRules(BuildRules):
 
     def stem(self, source: Source) -> str:
         return f"tpc/kernels/{source.name}"
+
+    def records(self, op: Op, machine: BuildMachine) -> tuple[str, list[Source]]:
+        """The host library runs an op as one graph, so it refuses an op of several stages, whatever their kernels."""
+        return "", GAUDI.sources(op, machine.name, machine.is_complete)
 
     def write_libraries(self, build: BuildState, ops: Sequence[Op], machines: Sequence[BuildMachine]) -> None:
         built = [op for op in ops if build.new.ops[op.name][str(machines[0])].kernels]

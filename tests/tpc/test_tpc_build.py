@@ -59,6 +59,13 @@ def test_with_no_compiler_it_writes_sources_and_says_so(tmp_path, no_compiler):
     )
 
 
+def test_an_op_of_several_dense_stages_is_skipped(tmp_path, no_compiler):
+    operands = {"x": "dtype: i8, layout: [M, K], grid: per_tensor", "w": "format: q8_0, layout: [N, K]"}
+    (tmp_path / "codes.yaml").write_text(spec_text("matmul", "dtype: f32, layout: [M, N]", **operands))
+    text = kgen("build", "add_u8", tmp_path / "codes.yaml", "-o", tmp_path / "out", "--target", "tpc").out
+    assert "Skipped test for tpc:gaudi2" in text and list(tmp_path.glob("out/tpc/kernels/*add_u8*"))
+
+
 def test_with_a_compiler_it_compiles(tmp_path, monkeypatch, compiler):
     monkeypatch.setenv("TPC_CLANG", compiler)
     out = tmp_path / "out"
