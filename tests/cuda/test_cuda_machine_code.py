@@ -12,7 +12,6 @@ from cuda.pathfinder import find_nvidia_binary_utility
 from gpu_bench import ARCHS
 
 from kgen.emitters.cuda.target import TARGET
-from kgen.errors import TargetError
 from kgen.ops.library import load_op, op_names
 from kgen.toolchain.binaries import binary
 
@@ -42,16 +41,12 @@ def intended(op, arch):
         return " HMMA."
     if op.x.dtype.is_integer:
         return " IGMMA." if arch == "sm_90a" else " IMMA."
-    return {"sm_90a": " QGMMA.", "sm_100a": " HMMA."}.get(arch, " QMMA.")
+    return {"sm_80": " FFMA ", "sm_90a": " QGMMA.", "sm_100a": " HMMA."}.get(arch, " QMMA.")
 
 
 @pytest.mark.parametrize(("name", "arch"), list(builds()))
 def test_shipped_op(name, arch):
     op = load_op(name)
-    if arch == "sm_80" and op.yaml_kind == "matmul" and op.x.dtype.is_fp8:
-        with pytest.raises(TargetError, match="FP8"):
-            TARGET.sources(op, arch)
-        return
     check_machine_code(TARGET.sources(op, arch), intended(op, arch))
 
 

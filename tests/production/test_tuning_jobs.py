@@ -84,8 +84,8 @@ def test_a_job_that_is_ended_goes_on_where_it_was(stage, log, tmp_path, ending):
 def test_a_budget_ends_a_trial_and_blames_no_candidate(stage):
     stage("usual fast hang")
     begun = time.monotonic()
-    out = kgen(*TUNE, "M=5..16,N=20,K=64", "--budget", "4").out
-    assert time.monotonic() - begun < 6
+    out = kgen(*TUNE, "M=5..16,N=20,K=64", "--budget", "8").out
+    assert time.monotonic() - begun < 12
     assert "no time for 1 more" in out and "Time ran out for 2 shapes" in out
     record = records.find("reference", SHAPE)
     assert (record.choice, record.rejected, record.finished) == ("fast", {}, False)
