@@ -91,7 +91,8 @@ def checkpoint_arrays(tensor: Tensor, shape: tuple[int, ...], blocks: Blocks) ->
     fmt, batch = tensor.format, shape[:-2]
     assert fmt is not None
     if not batch:
-        return stored_arrays(fmt, blocks)
+        stored = stored_arrays(fmt, blocks)
+        return stored[0] if len(shape) == 1 and isinstance(stored, np.ndarray) else stored
     count, n = math.prod(batch), shape[-2]
     rows = blocks if count else blocks | fmt.zero_blocks(n, -(-shape[-1] // fmt.weights) * fmt.weights)
     cut = ({key: a if key == GROUPS else a[at * n : at * n + n] for key, a in rows.items()} for at in range(count or 1))

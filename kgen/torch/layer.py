@@ -22,7 +22,7 @@ from kgen.torch.watched import WatchedTensor
 
 
 class Layer(torch.nn.Module):
-    """Takes what `prepare` takes. It is called with the first of the other inputs, and with the rest by name.
+    """Takes what `prepare` takes. It is called with x, or else the first other input, and with the rest by name.
 
     The constants stay on the host, as they were given, for `state_dict` and for packing again on another device.
     No cast of the module changes them. Each is an attribute under its key, which is how `torch.func` swaps them.
@@ -56,6 +56,7 @@ class Layer(torch.nn.Module):
         self._formats = tuple(tensor.name for tensor in op.formatted if tensor.name not in shapes)
         taken = {*(slot.name for slot in op.input_slots), *self._formats} - set(shapes)
         self._names = tuple(name for name in names if name in taken)
+        self._positional = self._names[0] if self._names and "x" not in self._names else "x"
 
     @property
     def prepared(self) -> Prepared:
@@ -64,7 +65,7 @@ class Layer(torch.nn.Module):
         return self._current().prepared
 
     def forward(self, x: Any = None, **others: Any) -> Any:
-        inputs = others if x is None else {self._names[0] if self._names else "x": x, **others}
+        inputs = others if x is None else {self._positional: x, **others}
         if len(inputs) != len(others) + (x is not None) or not (self._formats or set(inputs) == set(self._names)):
             given = ", ".join([*["x"] * (x is not None), *others]) or "nothing"
             raise TensorError(f"this module takes {', '.join(self._names) or 'nothing'}; it was given {given}")

@@ -47,7 +47,7 @@ def copied(array: np.ndarray) -> Tensor:
 def stored_weights(tensor: OpTensor, blocks: Blocks, shape: Dims = ()) -> dict[str, Tensor]:
     """A format's group index is always among them, so that act-order weights have the same keys as others.
 
-    `shape` is needed only for more than two axes.
+    `shape` is needed unless the tensor has two axes.
     """
     assert tensor.format is not None
     key, arrays = _weights_key(tensor), checkpoint_arrays(tensor, shape, blocks)

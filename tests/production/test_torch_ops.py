@@ -126,3 +126,16 @@ def test_fp8_constants_are_pickled_and_copied(name, again):
     w, copied_w = layer.w, again(layer).w
     assert copied_w.dtype == w.dtype and copied_w.data_ptr() != w.data_ptr()
     assert torch.equal(copied_w.view(torch.uint8), w.view(torch.uint8))
+
+
+def test_the_positional_input_is_x_wherever_the_spec_lists_it():
+    row = "dtype: f32, layout: [N]"
+    layer, a, x = Layer(op_from(spec_text("map", row, "a - x", a=row, x=row)), {}), torch.randn(5), torch.randn(5)
+    assert torch.equal(layer(x, a=a), a - x) and torch.equal(layer(a=a, x=x), a - x)
+
+
+def test_one_row_in_a_format_gains_no_axis():
+    fmt, rows = kgen.load_format("q8_0"), "layout: [..., K]"
+    op = op_from(spec_text("map", f"dtype: f32, {rows}", "x + e", x=f"dtype: f32, {rows}", e=f"format: q8_0, {rows}"))
+    blocks, x = fmt.quantize(torch.randn(1, 32).numpy()), torch.randn(32)
+    torch.testing.assert_close(Layer(op, {"e": blocks[0]})(x), x + torch.from_numpy(fmt.dequantize(blocks)[0]))
