@@ -50,20 +50,24 @@ class FastCalls:
             return None
         function, arguments, outputs, workspace_bytes, _ = known
         if len(outputs) > 1:
-            if out is not None or workspace is not None:
+            if out is None:
+                out = tuple([np.empty(shape, dtype) for shape, dtype in outputs])
+            elif not _are_free(out, outputs, tensors.values()):
                 return None
-            out = tuple([np.empty(shape, dtype) for shape, dtype in outputs])
-            return None if function(spare_bytes(workspace_bytes), *arguments(tensors), *out) else out
-        [(shape, dtype)] = outputs
-        if out is None:
-            out = np.empty(shape, dtype)
-        elif not (_is_free(out, tensors.values()) and out.dtype == dtype and out.shape == shape):
-            return None
+            results = out
+        else:
+            [(shape, dtype)] = outputs
+            if out is None:
+                out = np.empty(shape, dtype)
+            elif not (_is_free(out, tensors.values()) and out.dtype == dtype and out.shape == shape):
+                return None
+            results = (out,)
+        arrays = (*arguments(tensors), *results)
         if workspace is None:
             workspace = spare_bytes(workspace_bytes)
-        elif not _is_free(workspace, (out, *tensors.values())) or workspace.nbytes < workspace_bytes:
+        elif not _is_free(workspace, arrays) or workspace.nbytes < workspace_bytes:
             return None
-        return None if function(workspace, *arguments(tensors), out) else out
+        return None if function(workspace, *arrays) else out
 
     def learn(self, tensors: Mapping[str, Any], signature: Signature) -> None:
         """From a call that has run. Its inputs may be transposes of dense arrays."""
@@ -144,4 +148,16 @@ def _is_free(array: Any, others: Iterable[np.ndarray]) -> bool:
     for other in others:  # noqa: SIM110 (a generator would cost more than the test)
         if np.may_share_memory(array, other):
             return False
+    return True
+
+
+def _are_free(out: Any, outputs: list, inputs: Iterable[np.ndarray]) -> bool:
+    """Whether it has an array of its own for each output's shape and type."""
+    if type(out) is not tuple or len(out) != len(outputs):
+        return False
+    taken = [*inputs]
+    for array, (shape, dtype) in zip(out, outputs, strict=True):
+        if not (_is_free(array, taken) and array.dtype == dtype and array.shape == shape):
+            return False
+        taken.append(array)
     return True

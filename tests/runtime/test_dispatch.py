@@ -4,6 +4,7 @@ import gc
 import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from unittest import mock
 
 import ml_dtypes
 import numpy as np
@@ -249,3 +250,16 @@ def test_one_scale_may_stand_for_every_row():
     expected = dispatch(sample.prepare(), sample.tensors | {"x_scale": np.full(6, 0.5, np.float32)})
     assert_array_equal(dispatch(sample.prepare(), sample.tensors | {"x_scale": 0.5}), expected)
     assert_array_equal(dispatch(sample.prepare(x_scale=0.5), {"x": sample.x}), expected)
+
+
+def test_a_repeated_call_fills_several_given_outputs():
+    x = np.random.default_rng(0).standard_normal((4, 32), np.float32)
+    layer = prepare("quantize_i8_dynamic", {})
+    codes, scales = dispatch(layer, {"x": x})
+    out, workspace = (np.zeros_like(codes), np.zeros_like(scales)), np.empty(layer.workspace_bytes({"x": x}), np.uint8)
+    with mock.patch.object(layer, "_run_any", side_effect=AssertionError("it took the slow path")):
+        assert dispatch(layer, {"x": x}, out=out, workspace=workspace) is out
+    assert_array_equal(out[1], np.abs(x).max(axis=1) / np.float32(127))
+    assert_array_equal(out[0], np.rint(x / out[1][:, None]))
+    with pytest.raises(TensorError):
+        dispatch(layer, {"x": x}, out=(codes, codes.view(np.float32)[0, :4]))
