@@ -60,3 +60,10 @@ def test_a_long_sum_of_f16_with_no_negative_product(outlier):
     found = errors(op, {"w": w}, {"x": x}, x.astype(np.float64) @ w.astype(np.float64).T)
     assert error_bound(op, k) == k * 2**-23
     assert 2**-21 < max(found.values()) < k * 2**-23, found
+
+
+@pytest.mark.model_only
+@pytest.mark.parametrize("dtype", ["f16", "bf16"])
+def test_plain_weights_have_no_allowance_for_rounding(dtype):
+    op = op_of("contraction", f"{dtype} [M, N]", x=f"{dtype} [M, K]", w=f"{dtype} [N, K]")
+    assert error_bound(op, 512) == 512 * 2**-23

@@ -13,9 +13,9 @@ _LOSS_OF_A_SUB_BLOCK = 2.0**-14  # 128 weights, each of which is up to six produ
 
 
 def may_round_weights(op: Op) -> bool:
-    """Rounding weights to x's type is allowed where the output is rounded as coarsely anyway."""
+    """Weights in a format may be rounded to x's type where the output is rounded as coarsely anyway."""
     coarse = op.output.dtype in (op.x.dtype, BF16) or op.output.dtype.is_fp8
-    return op.x.dtype in (F16, BF16) and coarse and not op.x.compute_block
+    return op.format is not None and op.x.dtype in (F16, BF16) and coarse and not op.x.compute_block
 
 
 def rounding_tolerance(op: Op) -> float:
