@@ -7,14 +7,17 @@ INSTALLED := .venv/installed
 RUNNABLE := .venv/runnable
 CUDA12 := .venv/cuda12
 
-.PHONY: run test test-cuda12 lint samples setup
+.PHONY: run test test-slow test-cuda12 lint samples setup
 
 run: $(RUNNABLE)
 	$(BIN)/kgen build specs/
 	$(BIN)/kgen bench
 
 test: $(INSTALLED)
-	$(BIN)/pytest -q -n $(WORKERS)
+	$(BIN)/pytest -q -n $(WORKERS) -m "not slow"
+
+test-slow: $(INSTALLED)
+	$(BIN)/pytest -q -n $(WORKERS) -m slow
 
 # With the bindings and the NVRTC that PyTorch 2.10 brings.
 test-cuda12: $(INSTALLED) $(CUDA12)/installed
