@@ -84,8 +84,9 @@ def _print_normal_form(fmt: Format, form: NormalForm) -> None:
 
 def _product(term: Term, *more: str) -> str:
     """Without its sign."""
-    names = [*(factor.name for factor in term.factors), *more]
-    return " * ".join(names if names and abs(term.constant) == 1 else [f"{abs(term.constant):g}", *names])
+    names = [*(factor.name for factor in term.factors if not factor.divides), *more]
+    product = " * ".join(names if names and abs(term.constant) == 1 else [f"{abs(term.constant):g}", *names])
+    return " / ".join([product, *(factor.name for factor in term.factors if factor.divides)])
 
 
 def _facts(factor: Factor) -> Iterator[str]:

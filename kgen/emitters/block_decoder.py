@@ -53,7 +53,8 @@ class BlockDecoder:
         return f"value_{factor.name}", self.reader.weights // factor.span if factor.span else 1, value
 
     def _value(self, factor: Factor) -> str:
-        return f"value_{factor.name}[{f'group / {factor.span // self.group}' if factor.span else 0}]"
+        value = f"value_{factor.name}[{f'group / {factor.span // self.group}' if factor.span else 0}]"
+        return f"(1.0 / {value})" if factor.divides else value
 
     def _product(self, term: Term) -> str:
         return " * ".join([f"({self.real}){term.constant_for_halves!r}", *map(self._value, term.factors)])

@@ -7,10 +7,10 @@ from kgen.spec.expr import Binary, Call, Expr, Name, Number
 from kgen.spec.format import Blocks, Format
 from kgen.spec.format_bits import FLOAT_DTYPES, numbers_of, read_field, type_values, unsigned, write_field
 from kgen.spec.format_columns import sort_columns
-from kgen.spec.format_layout import FLOAT_BITS, Field
+from kgen.spec.format_layout import FLOAT_BITS, SMALL_FLOATS, Field
 from kgen.spec.format_value import ASSEMBLERS, spread
 
-OPERATORS = {"+": np.add, "-": np.subtract, "*": np.multiply}
+OPERATORS = {"+": np.add, "-": np.subtract, "*": np.multiply, "/": np.divide}
 _WEIGHTS_AT_ONCE = 1 << 16
 _RANDOM_WEIGHTS = 1 << 21  # past this many, random rows repeat
 _USUAL_RMS = 0.1
@@ -46,7 +46,10 @@ def evaluate(fmt: Format, patterns: Patterns) -> np.ndarray:
             case Number(number):
                 return np.full((1, 1, 1), number)
             case Name(name):
-                return numbers_of(scope.fields[name].type, patterns[name])
+                field = scope.fields[name]
+                numbers = numbers_of(field.type, patterns[name])
+                is_code = field.type == "e5m2" and field.count == fmt.weights > 1  # no level stands for infinity
+                return np.where(np.isinf(numbers), np.nan, numbers) if is_code else numbers
             case Binary(operator, left, right):
                 entries = scope.entries(expr)
                 return OPERATORS[operator](spread(value(left), entries), spread(value(right), entries))
@@ -61,7 +64,7 @@ def evaluate(fmt: Format, patterns: Patterns) -> np.ndarray:
         )
 
     try:
-        with np.errstate(invalid="ignore", over="ignore"):
+        with np.errstate(all="ignore"):
             return value(fmt.value)
     except SpecError as error:
         raise fmt.value_error(error, type(error)) from None
@@ -95,7 +98,7 @@ def nearest_patterns(kind: str, values: np.ndarray) -> np.ndarray:
         limit = 65504.0 if kind == "f16" else 3.38e38
         return np.clip(values, -limit, limit).astype(FLOAT_DTYPES[kind]).view(unsigned(FLOAT_BITS[kind]))
     known, first = np.unique(type_values(kind), return_index=True)
-    usable = known < 2.0**128  # which NaN is not
+    usable = np.abs(known) < 2.0**128  # which NaN is not
     known, first = known[usable], first[usable]
     return first[np.searchsorted((known[1:] + known[:-1]) / 2, values)].astype(np.uint8)
 
@@ -136,20 +139,22 @@ def _draw(fmt: Format, rows: int, count: int, exponent: int, rng: np.random.Gene
     for field in fmt.fields:
         choices = 3 if field.type == "trit" else 1 << field.bits
         bits = rng.integers(0, choices, _shape(field, rows, count), unsigned(field.bits))
-        patterns[field.name] = np.where(bits & 0x7F == 0x7F, 0, bits) if field.type == "e4m3" else bits
+        patterns[field.name] = bits
+        if field.is_float and field.bits == 8:
+            patterns[field.name] = np.where(np.isfinite(type_values(field.type))[bits], bits, 0)
     return patterns | _draw_floats(fmt, rows, count, exponent, rng)
 
 
 def _draw_floats(fmt: Format, rows: int, count: int, exponent: int, rng: np.random.Generator) -> Patterns:
-    def draw(kind: str, shape: tuple[int, int, int]) -> np.ndarray:
-        floor = -8 if kind.endswith("e4m3") else -127  # below it, E4M3 has too few values to vary
-        values = 2.0 ** (max(exponent, floor) + rng.uniform(-1, 1, shape))
+    def draw(kind: str, shape: tuple[int, int, int], divides: bool = False) -> np.ndarray:
+        floor = {"e4m3": -8, "ue4m3": -8, "e5m2": -14}.get(kind, -127)  # below it, FP8 has too few values to vary
+        values = 2.0 ** (max(exponent, floor) * (-1 if divides else 1) + rng.uniform(-1, 1, shape))
         return nearest_patterns(kind, values if kind[0] == "u" else values * rng.choice([-1, 1], shape))
 
     patterns = {}
     for field in fmt.fields:
-        if field.is_float and field.type != "e2m1" and field.count < fmt.weights:
-            patterns[field.name] = draw(field.type, _shape(field, rows, count))
+        if field.is_float and field.type not in SMALL_FLOATS and field.count < fmt.weights:
+            patterns[field.name] = draw(field.type, _shape(field, rows, count), field.name in fmt.scope.divisors)
     for call in fmt.scope.assembled:
         fragments = [fmt.scope.fields[str(argument)] for argument in call.arguments]
         patterns |= disassemble(fragments, draw(call.function, (rows, count, fmt.scope.entries(call))))

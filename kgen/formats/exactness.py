@@ -16,11 +16,13 @@ class _Range(NamedTuple):
 
 
 _FLOAT32 = _Range(2**24 - 1, 2.0**-149, F32.high)
+_RECIPROCAL = _Range(2**53 - 1, 2.0**-181, 2.0**149)  # as float64 holds it
 _FLOAT_RANGES = {
     "f32": _FLOAT32,
     "f16": _Range(2**11 - 1, 2.0**-24, 65504),
     "bf16": _Range(2**8 - 1, 2.0**-133, 255 * 2.0**120),
     "e4m3": _Range(15, 2.0**-9, 448),
+    "e5m2": _Range(7, 2.0**-16, 57344),
     "ue4m3": _Range(15, 2.0**-9, 480),
     "ue8m0": _Range(1, 2.0**-128, 2.0**127),  # halved, as kernels read it
 }
@@ -40,7 +42,7 @@ def _ranges(term: Term) -> list[_Range]:
     ranges = [_range_of((term.constant_for_halves,))]
     for factor in term.factors:
         if factor.float_type:
-            ranges.append(_FLOAT_RANGES[factor.float_type])
+            ranges.append(_RECIPROCAL if factor.divides else _FLOAT_RANGES[factor.float_type])
         else:
             ranges.append(_range_of(factor.table) if factor.table else _Range(factor.largest, 1.0, factor.largest))
     return ranges

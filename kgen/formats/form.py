@@ -20,9 +20,10 @@ class Factor:
     name: str  # an identifier that kgen made or checked
     span: int  # divides the block, or WHOLE_ROW
     bits: int
-    float_type: Literal["f32", "f16", "bf16", "e4m3", "ue4m3", "ue8m0"] | None = None
+    float_type: Literal["f32", "f16", "bf16", "e4m3", "e5m2", "ue4m3", "ue8m0"] | None = None
     table: tuple[float, ...] | None = None  # exact in float32; at most 256 entries
     low: int = 0
+    divides: bool = False  # the factor is 1 over its float. Only for f32, f16 and bf16 of a WHOLE_ROW
 
     @property
     def is_integer(self) -> bool:

@@ -12,7 +12,7 @@ from kgen.formats.form import WHOLE_ROW, Factor, NormalForm, Term, Unpacked
 from kgen.formats.listing import MOST_VALUES, IrreducibleError, list_values, remap
 from kgen.formats.recipe import Step, run, step_dtype, stores_digits
 from kgen.formats.terms import Expander, Monomial
-from kgen.spec.expr import Expr, Name, walk
+from kgen.spec.expr import Binary, Expr, Name, walk
 from kgen.spec.format import Blocks, Format
 from kgen.spec.format_bits import FLOAT_DTYPES, numbers_of, unsigned
 from kgen.spec.format_layout import FLOAT_BITS
@@ -65,7 +65,7 @@ def unpack(fmt: Format, blocks: Blocks, rows: slice = slice(None)) -> Unpacked:
             chunk = slice(start, start + step)
             codes[chunk] = run(plan.codes, fmt, blocks, chunk).reshape(codes[chunk].shape)
     if plan.invalid_code is not None and (codes == plan.invalid_code).any():
-        raise TensorError(f"these {fmt.name} weights have a code that is NaN")
+        raise TensorError(f"these {fmt.name} weights have a code that is NaN or infinite")
     factors = {}
     for factor in plan.form.factors:
         stored = run(plan.factors[factor.name], fmt, blocks, slice(None)).astype(unsigned(factor.bits), copy=False)
@@ -76,7 +76,9 @@ def unpack(fmt: Format, blocks: Blocks, rows: slice = slice(None)) -> Unpacked:
 def factor_values(factor: Factor, stored: np.ndarray) -> np.ndarray:
     """The float32 numbers that a factor's stored bits stand for."""
     if factor.float_type in FLOAT_DTYPES:
-        return stored.astype(unsigned(factor.bits), copy=False).view(FLOAT_DTYPES[factor.float_type]).astype(np.float32)
+        values = stored.astype(unsigned(factor.bits), copy=False).view(FLOAT_DTYPES[factor.float_type])
+        with np.errstate(all="ignore"):
+            return 1 / values.astype(np.float32) if factor.divides else values.astype(np.float32)
     if factor.float_type:
         with np.errstate(over="ignore"):
             return numbers_of(factor.float_type, stored).astype(np.float32)
@@ -161,10 +163,11 @@ class _Reducer:
         name = next(node.name for node in walk(expr) if isinstance(node, Name))
         while name in self.steps:
             name += "2"
-        if found := self.expander.float_step(expr):
+        divisor = expr.right if isinstance(expr, Binary) and expr.operator == "/" else None
+        if found := self.expander.float_step(divisor or expr):
             kind: Any = found[0]
             self.steps[name] = found[1]
-            return 1.0, Factor(name, span, FLOAT_BITS[kind], kind)
+            return 1.0, Factor(name, span, FLOAT_BITS[kind], kind, divides=divisor is not None)
 
         listing = list_values(scope, expr)
         assert listing.step

@@ -6,8 +6,8 @@ import numpy as np
 
 from kgen.formats.listing import IrreducibleError, Listing, combine, list_values
 from kgen.formats.recipe import Assemble, Concat, Read, Step
-from kgen.spec.expr import Binary, Call, Expr, Name, children
-from kgen.spec.format_layout import FLOAT_BITS
+from kgen.spec.expr import Binary, Call, Expr, Name, Number, children
+from kgen.spec.format_layout import FLOAT_BITS, SMALL_FLOATS
 from kgen.spec.format_value import ASSEMBLERS, Scope
 
 _MOST_OFFSETS = 8
@@ -33,7 +33,7 @@ class Expander:
         if scope.entries(expr) == scope.weights > 1:
             return None
         match expr:
-            case Name(name) if scope.fields[name].is_float and scope.fields[name].type != "e2m1":
+            case Name(name) if scope.fields[name].is_float and scope.fields[name].type not in SMALL_FLOATS:
                 return scope.fields[name].type, Read(scope.fields[name])
             case Call(function, arguments) if function in ASSEMBLERS:
                 fragments = tuple(scope.fields[str(argument)] for argument in arguments)
@@ -48,6 +48,9 @@ class Expander:
         expr = self.scope.resolve(written)
         if self.float_step(expr):
             return [Monomial(1.0, (self._plainest(written),))]
+        if isinstance(expr, Binary) and expr.operator == "/":
+            reciprocal = Monomial(1.0, (Binary("/", Number(1.0), self._plainest(expr.right)),))
+            return [_multiply(written, product, reciprocal) for product in self.expand(expr.left)]
         if isinstance(expr, Binary) and (expr.operator == "*" or not self._is_listed_whole(expr)):
             left, right = self.expand(expr.left), self.expand(expr.right)
             if expr.operator == "*":

@@ -8,13 +8,14 @@ import ml_dtypes
 import numpy as np
 from numpy.lib.stride_tricks import as_strided
 
-from kgen.spec.format_layout import TRITS_A_BYTE, TYPE_BITS, Axes, Field, Part
+from kgen.spec.format_layout import SMALL_FLOATS, TRITS_A_BYTE, TYPE_BITS, Axes, Field, Part
 
 FLOAT_DTYPES: dict[str, np.dtype] = {
     "f32": np.dtype(np.float32),
     "f16": np.dtype(np.float16),
     "bf16": np.dtype(ml_dtypes.bfloat16),
     "e4m3": np.dtype(ml_dtypes.float8_e4m3fn),
+    "e5m2": np.dtype(ml_dtypes.float8_e5m2),
 }
 _POWERS_OF_3 = 3 ** np.arange(TRITS_A_BYTE + 1, dtype=np.uint8)
 
@@ -35,8 +36,10 @@ def type_values(kind: str) -> np.ndarray:
             values = np.ldexp(1.0, patterns - 127)
         elif kind == "ue4m3":  # as in ggml: the top bit is ignored, and the pattern that would be NaN is 0
             values = np.where(patterns == 0x7F, 0.0, _small_float(patterns & 0x7F, mantissa_bits=3, bias=7))
-        elif kind == "e2m1":
-            values = _small_float(patterns & 7, mantissa_bits=1, bias=1) * (1 - 2 * (patterns >> 3)) + 0.0
+        elif kind in SMALL_FLOATS:
+            exponent_bits, mantissa_bits = SMALL_FLOATS[kind]
+            sign, size = np.divmod(patterns, len(patterns) // 2)
+            values = _small_float(size, mantissa_bits, bias=2 ** (exponent_bits - 1) - 1) * (1 - 2 * sign) + 0.0
         elif kind[0] == "i":
             values = np.where(2 * patterns < len(patterns), patterns, patterns - len(patterns)).astype(np.float64)
         else:

@@ -18,7 +18,10 @@ MAX_WEIGHTS = 1 << 16
 MAX_FIELDS = 64
 TRITS_A_BYTE = 5
 PLANE_RUN = 32  # entries whose bit planes lie together
-FLOAT_BITS = {"f32": 32, "f16": 16, "bf16": 16, "e4m3": 8, "ue4m3": 8, "ue8m0": 8, "e2m1": 4}
+# The bits of the exponent and the mantissa, of signed floats that have no NaN and no infinity. Each is a small table.
+SMALL_FLOATS = {"e2m1": (2, 1), "e2m3": (2, 3), "e3m2": (3, 2)}
+FLOAT_BITS = {"f32": 32, "f16": 16, "bf16": 16, "e4m3": 8, "e5m2": 8, "ue4m3": 8, "ue8m0": 8}
+FLOAT_BITS |= {kind: 1 + sum(bits) for kind, bits in SMALL_FLOATS.items()}
 TYPE_BITS = {**FLOAT_BITS, **{f"{sign}{bits}": bits for sign in "ui" for bits in range(1, 17)}, "trit": 2}
 BLOCKS = "blocks"  # the part that holds the interleaved fields of a format that is not split
 NAME = re.compile(r"[A-Za-z_][A-Za-z0-9_]{0,63}")

@@ -83,6 +83,11 @@ class Scope:
         """The floats that are put together from bit fields."""
         return [expr for expr in self._known if isinstance(expr, Call) and expr.function in ASSEMBLERS]
 
+    @property
+    def divisors(self) -> set[str]:
+        """The fields that something is divided by."""
+        return {str(self.resolve(e.right)) for e in self._known if isinstance(e, Binary) and e.operator == "/"}
+
     def define(self, name: str, expr: Expr) -> None:
         if name in self.fields or name in self.tables:
             raise SpecError(f"{name!r} already names a field or a table. Rename one")
@@ -148,9 +153,10 @@ class Scope:
             case Name(name):
                 return self._field_facts(name)
             case Binary(operator, left, right):
-                if operator == "/":
-                    raise SpecError(f"`{expr}` divides. Multiply instead: values allow + - and *")
                 a, b = below
+                if operator == "/":
+                    self._check_divisor(expr, self.resolve(right))
+                    return _Facts(a.entries, -math.inf, math.inf, False)
                 if a.entries and b.entries and a.entries != b.entries:
                     self._check_covers(left)
                     self._check_covers(right)
@@ -171,6 +177,13 @@ class Scope:
                     return _Facts(entries, -math.inf, math.inf, False)
                 return _Facts(entries, min(table.listed), max(table.listed), all(v % 1 == 0 for v in table.listed))
         return self._call_facts(expr, below)
+
+    def _check_divisor(self, expr: Expr, divisor: Expr) -> None:
+        field = self.fields.get(divisor.name) if isinstance(divisor, Name) else None
+        if not field or field.place == "block" or field.type not in ASSEMBLERS:
+            raise SpecError(
+                f"`{expr}` divides by what is not an f32, f16 or bf16 stored per tensor or per row. Multiply instead"
+            )
 
     def _field_facts(self, name: str) -> _Facts:
         if name in self.tables:

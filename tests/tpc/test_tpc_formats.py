@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+from float_formats import float_format
 from on_model import TARGET, check, faults
 from op_specs import op_from, spec_text
 from random_formats import draw_format
@@ -145,3 +146,8 @@ def test_q4_k_takes_under_one_vector_instruction_for_8_weights(dtype, route, wei
     op = dequantize("q4_k", dtype) if route == "dequantize" else load_op("linear_q4_k").with_x_dtype(dtype)
     count = instructions(op, (1, 128, 2048), route)
     assert 128 * 2048 / 64 < count < 128 * 2048 / weights_each
+
+
+@pytest.mark.parametrize("name", ["fp6_e2m3", "fp8_e5m2"])
+def test_small_floats_and_division(name, tmp_path):
+    check(op_for_format("dequantize_{format}", float_format(name, tmp_path)), (1, 71, 96))

@@ -13,7 +13,7 @@ from kgen.formats.form import Factor, Term
 
 _LOADS = {1: "widen8", 2: "widen16", 4: "load"}
 _EVERY_BYTE = 0x01010101
-CONVERSIONS = {"bf16": "from_bf16", "e4m3": "from_e4m3", "ue4m3": "from_ue4m3", "ue8m0": "half_of_ue8m0"}
+CONVERSIONS = {kind: f"from_{kind}" for kind in ("bf16", "e4m3", "e5m2", "ue4m3")} | {"ue8m0": "half_of_ue8m0"}
 
 
 @dataclass(frozen=True)
@@ -116,7 +116,7 @@ class _Factors:
             expression = f"widen_half({self._address(factor, column)})"
         else:
             expression = f"{CONVERSIONS.get(str(factor.float_type), '(vf)')}({self._stored(factor, column)})"
-        return self._define("vf", factor, column, expression)
+        return self._define("vf", factor, column, f"1.0f / {expression}" if factor.divides else expression)
 
     def term(self, term: Term, column: int) -> str:
         constant = term.constant_for_halves

@@ -93,7 +93,8 @@ def _sub_block_lines(layout: WeightTileLayout, scale: Term, real: str) -> list[s
     counts = dict(layout.counts)
 
     def value(factor: Factor, sub_block: int, half: int) -> str:
-        return _variable(factor, sub_block * counts[factor] // layout.sub_blocks, half)
+        variable = _variable(factor, sub_block * counts[factor] // layout.sub_blocks, half)
+        return f"({real}(1) / {variable})" if factor.divides else variable
 
     def product(term: Term, sub_block: int, half: int) -> str:
         constant = term.constant_for_halves

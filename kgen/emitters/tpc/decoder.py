@@ -155,7 +155,7 @@ def _shifted(value: str, by: int) -> str:
 def _multipliers(term: Term) -> list[str]:
     """Powers of two come last, so that no partial product leaves float32's range before the whole does."""
     factors = sorted(term.factors, key=lambda factor: factor.float_type == "ue8m0")
-    return [f"g.{name}" for factor in factors for name in _fields(factor)]
+    return [f"g.{name}" for factor in factors if not factor.divides for name in _fields(factor)]
 
 
 def _product(term: Term) -> str:
@@ -169,4 +169,5 @@ def _pair_product(term: Term) -> str:
         start = f"pair({multipliers.pop(0)}, 0.0f)"
     else:
         start = f"pair({literal(term.constant)}, {literal(term.constant - float(np.float32(term.constant)))})"
-    return reduce("pair_times({}, {})".format, multipliers, start)
+    divisors = (f"g.f_{factor.name}" for factor in term.factors if factor.divides)
+    return reduce("pair_over({}, {})".format, divisors, reduce("pair_times({}, {})".format, multipliers, start))

@@ -118,13 +118,17 @@ class TpcPacking:
         """Tells weights packed for another format or order from these."""
         form = self.form
         terms = [
-            (float(term.constant), [(f.span, f.bits, f.float_type, f.low, self.first_bit(f)) for f in term.factors])
+            (float(term.constant), [(f.span, f.bits, _kind(f), f.low, self.first_bit(f)) for f in term.factors])
             for term in (form.scale, *form.offsets)
         ]
         lowest = [float(level) for level in form.levels[:1]]
         return zlib.crc32(
             repr((self.order, str(self.code_type), form.weights, form.bits, form.kind, lowest, terms)).encode()
         )
+
+
+def _kind(factor: Factor) -> str | None:
+    return f"1 / {factor.float_type}" if factor.divides else factor.float_type
 
 
 def packing_of(op: Op) -> TpcPacking:

@@ -1,5 +1,6 @@
 """The numbers that a factor can be set to."""
 
+import ml_dtypes
 import numpy as np
 
 from kgen.formats.definition import nearest_patterns
@@ -7,7 +8,7 @@ from kgen.formats.form import Factor
 from kgen.formats.inverse import reachable
 from kgen.formats.normal import factor_values
 from kgen.formats.recipe import Step
-from kgen.spec.format_bits import numbers_of, unsigned
+from kgen.spec.format_bits import FLOAT_DTYPES, numbers_of, unsigned
 
 _UE4M3_PATTERNS = 0x7F  # the rest are NaN or negative to other readers
 
@@ -34,23 +35,31 @@ class Knob:
 
     def nearest(self, values: np.ndarray) -> np.ndarray:
         if self.is_fine:
-            return numbers_of(str(self.factor.float_type), self.stored(values))
+            return self._numbers(self.stored(values))
         return np.rint(values).clip(self.low, self.high) if self.is_even else self.ladder[self._rungs(values)]
 
     def moved(self, values: np.ndarray, steps: int | np.ndarray) -> np.ndarray:
         """The values `steps` places above these."""
         if self.is_fine:
             sign = np.where(values == 0, np.sign(steps), np.sign(values))
-            magnitudes = (self.stored(np.abs(values)) + (steps * sign).astype(np.int64)).clip(min=0)
-            return self.nearest(sign * np.nan_to_num(numbers_of(str(self.factor.float_type), magnitudes), nan=np.inf))
+            upward = (steps * sign).astype(np.int64) * (-1 if self.factor.divides else 1)
+            magnitudes = self._numbers((self.stored(np.abs(values)) + upward).clip(min=0))
+            return self.nearest(sign * np.nan_to_num(magnitudes, nan=np.inf))
         if self.is_even:
             return (values + steps).clip(self.low, self.high)
         return self.ladder.take(self._rungs(values) + steps, mode="clip")
 
     def stored(self, values: np.ndarray) -> np.ndarray:
+        if self.factor.divides:  # by a normal number, whose reciprocal is one too
+            least = float(ml_dtypes.finfo(FLOAT_DTYPES[str(self.factor.float_type)]).smallest_normal)
+            values = np.copysign(1 / np.abs(values).clip(2.0**-126, 1 / least), values)
         if self.is_fine:
             return nearest_patterns(str(self.factor.float_type), values)
         return self.patterns[self._rungs(values)]
+
+    def _numbers(self, stored: np.ndarray) -> np.ndarray:
+        numbers = numbers_of(str(self.factor.float_type), stored)
+        return 1 / numbers if self.factor.divides else numbers
 
     def _rungs(self, values: np.ndarray) -> np.ndarray:
         if self.is_even:
