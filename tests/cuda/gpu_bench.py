@@ -19,7 +19,7 @@ from kgen.spec.dtypes import DTYPES
 from kgen.tuning.workbench import as_given
 
 ON_HARDWARE = os.environ.get("KGEN_TEST_GPU") == "1"
-ARCHS = ("sm_80", "sm_89", "sm_90a", "sm_100a", "sm_120")
+ARCHS = ("sm_80", "sm_89", "sm_90a", "sm_100a", "sm_120a")
 
 
 def on(arch, *values):

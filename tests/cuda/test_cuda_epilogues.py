@@ -66,7 +66,7 @@ def test_functions_and_broadcasts(fusion):
     [
         on("sm_90a", "dtype: u8, grid: per_tensor", "dtype: u8, grid: {per: N}"),
         on("sm_90a", "dtype: u8, grid: {per: M}", "dtype: i8, grid: per_tensor"),
-        on("sm_120", "dtype: i8, grid: {per: M}", "dtype: u8, grid: per_tensor"),
+        on("sm_120a", "dtype: i8, grid: {per: M}", "dtype: u8, grid: per_tensor"),
         on("sm_100a", "dtype: i8, grid: per_tensor", "dtype: i8, grid: {per: N}"),
     ],
 )

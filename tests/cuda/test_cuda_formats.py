@@ -60,7 +60,7 @@ def test_stored_blocks_of_a_shipped_format(name, dtype):
     gathered(name, dtype)
 
 
-@pytest.mark.parametrize("seed", [on("sm_80", 3), on("sm_120", 4)])
+@pytest.mark.parametrize("seed", [on("sm_80", 3), on("sm_120a", 4)])
 def test_stored_blocks_of_a_random_format(seed, tmp_path):
     gathered(str(draw_format(seed, tmp_path)), "f32")
 

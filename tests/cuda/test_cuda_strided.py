@@ -148,7 +148,7 @@ def test_zero_points_of_both_operands_survive_a_split(model):
     under_every_schedule(model, Case("both", op, image(7, 32, 70), {"padding": 2}), choices, constants=False)
 
 
-@pytest.mark.parametrize("dtype", [on("sm_80", "f16"), on("sm_80", "e4m3"), on("sm_89", "e4m3"), on("sm_120", "bf16")])
+@pytest.mark.parametrize("dtype", [on("sm_80", "f16"), on("sm_80", "e4m3"), on("sm_89", "e4m3"), on("sm_120a", "bf16")])
 def test_float_convolutions_on_other_architectures(dtype):
     check(Case(dtype, convolution(dtype, dtype, "f32"), image(6, 16, 24), {"padding": 1}), "cuda")
 

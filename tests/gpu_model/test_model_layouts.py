@@ -1,10 +1,11 @@
 """Fragment layouts and swizzles, against CuTe's as the tensor-layouts package lists them."""
 
+import gpu_model
 import ml_dtypes
 import numpy as np
 import pytest
 from model_harness import DriverError, load, run, tensor_map, upload
-from tensor_layouts import Swizzle, atoms_nv, size
+from tensor_layouts import Layout, Swizzle, atoms_nv, size
 
 DTYPES = {
     **{"s8": np.int8, "u8": np.uint8, "f16": np.float16, "bf16": ml_dtypes.bfloat16},
@@ -61,6 +62,54 @@ def test_mma(a_type, b_type):
     }}""")
     inputs = fragments(a, atom.a_layout), fragments(b, atom.b_layout), fragments(c, atom.c_layout)
     np.testing.assert_array_equal(run(kernel, (32, 4), c.dtype, *inputs), fragments(product(a, b, c), atom.c_layout))
+
+
+SMALL_FLOATS = {"e2m1": ml_dtypes.float4_e2m1fn, "e2m3": ml_dtypes.float6_e2m3fn, "e3m2": ml_dtypes.float6_e3m2fn}
+SCALE_TYPES = {"ue4m3": ml_dtypes.float8_e4m3fn, "ue8m0": ml_dtypes.float8_e8m0fnu}
+# The package has no layouts for scales. These give a lane's row, as in CuTe's SFALayout and SFBLayout.
+SCALE_ROWS = Layout((2, 2, 8), (8, 0, 1)), Layout((4, 8), (0, 1))
+
+
+@pytest.mark.parametrize(
+    ("arch", "kind", "a_type", "b_type", "scale_type", "count"),
+    [
+        ("sm_120a", "mxf4nvf4", "e2m1", "e2m1", "ue4m3", 4),
+        ("sm_121a", "mxf4nvf4", "e2m1", "e2m1", "ue8m0", 2),
+        ("sm_120a", "mxf8f6f4", "e2m1", "e4m3", "ue8m0", 1),
+        ("sm_120a", "mxf8f6f4", "e3m2", "e2m3", "ue8m0", 1),
+    ],
+)
+def test_block_scaled_mma(arch, kind, a_type, b_type, scale_type, count):
+    """The scales are in the last bytes of the last lanes that may hold them. All other bytes are NaN."""
+    depth, rng = 32 if count == 1 else 64, np.random.default_rng(count)
+    atom = getattr(atoms_nv, f"SM120_16x8x{depth}_F32E4M3E4M3F32_TN")
+    inputs, values = [], []
+    for name, rows, layout, scale_rows in zip(
+        (a_type, b_type), (16, 8), (atom.a_layout, atom.b_layout), SCALE_ROWS, strict=True
+    ):
+        codes = (rng.integers(-12, 13, (rows, depth)) / 2).astype((DTYPES | SMALL_FLOATS)[name])
+        scales = rng.choice([0.5, 1, 1.5, 2, 4], (rows, count)).astype(SCALE_TYPES[scale_type])
+        values.append(codes.astype(np.float64) * scales.astype(np.float64).repeat(depth // count, axis=1))
+        bits = fragments(codes, layout).view(np.uint8)
+        held = np.full((32, 4), 0xFF, np.uint8)
+        for lane in (lane for lane in range(32) if lane % 4 >= 4 - rows // 8):
+            held[lane, 4 - count :] = scales[scale_rows(lane)].view(np.uint8)
+        inputs += [bits[:, ::2] | bits[:, 1::2] << 4 if depth == 64 else bits << 2 * (name == "e2m1"), held]
+    c = matrix("f32", 16, 3, 8)
+    with gpu_model.configured(arch=arch):
+        kernel = load(f"""KERNEL kernel(uint4 *d, uint4 *a, u32 *a_scales, uint2 *b, u32 *b_scales, uint4 *c) {{
+            uint4 x = a[threadIdx.x], z = c[threadIdx.x];
+            uint2 y = b[threadIdx.x];
+            asm("mma.sync.aligned.kind::{kind}.block_scale.scale_vec::{count}X.m16n8k{depth}.row.col"
+                ".f32.{a_type}.{b_type}.f32.{scale_type} {registers(0, 4)}, {registers(4, 4)}, {registers(8, 2)},"
+                " {registers(0, 4)}, %10, {{{4 - count}, 1}}, %11, {{{4 - count}, 3}};"
+                : "+r"(z.x), "+r"(z.y), "+r"(z.z), "+r"(z.w)
+                : "r"(x.x), "r"(x.y), "r"(x.z), "r"(x.w), "r"(y.x), "r"(y.y),
+                  "r"(a_scales[threadIdx.x]), "r"(b_scales[threadIdx.x]));
+            d[threadIdx.x] = z;
+        }}""")
+        got = run(kernel, (32, 4), c.dtype, *inputs, fragments(c, atom.c_layout))
+    np.testing.assert_array_equal(got, fragments(product(*values, c), atom.c_layout))
 
 
 def run_wgmma(a_type, b_type, width, a_in_registers, fence=True):

@@ -12,7 +12,8 @@ OPERATIONS = """
     and or xor not cnot shl shr shf popc clz brev bfind bfe bfi bmsk szext prmt lop3
     fadd fsub fmul fma fdiv fmin fmax fabs fneg copysign rcp sqrt rsqrt ex2 lg2 sin cos tanh
     ld st atom to_generic from_generic isspacep mapa dependency_wait dependency_trigger proxy_fence
-    shfl vote redux elect activemask ldmatrix stmatrix movmatrix mma wgmma wgmma_fence wgmma_commit wgmma_wait
+    shfl vote redux elect activemask ldmatrix stmatrix movmatrix mma scaled_mma
+    wgmma wgmma_fence wgmma_commit wgmma_wait
     warp_sync bar_sync bar_red bar_arrive cluster_arrive cluster_wait setmaxnreg
     mbarrier_init mbarrier_inval mbarrier_expect mbarrier_arrive mbarrier_wait
     cp_async cp_async_commit cp_async_wait cp_async_arrive bulk_load bulk_store bulk_prefetch tensor_load tensor_store
@@ -31,6 +32,7 @@ COMBINES = ("add", "min", "max", "and", "or", "xor", "inc", "dec", "exch", "cas"
 SHUFFLES = ("up", "down", "bfly", "idx")
 VOTES = ("all", "any", "uni", "ballot")
 PERMUTATIONS = ("free", "f4e", "b4e", "rc8", "ecl", "ecr", "rc16")
+SCALED_TYPES = ("e4m3", "e5m2", "e3m2", "e2m3", "e2m1", "ue8m0", "ue4m3")  # of a block-scaled mma, and then its scales
 CLASSES = ("finite", "infinite", "number", "notanumber", "normal", "subnormal")
 
 # Special registers take a warp's first slots. Slot 0 receives results that nobody wants.
@@ -127,7 +129,8 @@ def header() -> str:
     numbers = {"POISON": POISON, "SHARED_BASE": SHARED_BASE, "TENSOR_MAP_MAGIC": TENSOR_MAP_MAGIC}
     numbers["SPECIAL_COUNT"] = len(SPECIALS)
     lists = {"op": OPERATIONS, "type": list(TYPES), "rounding": ROUNDINGS, "combine": COMBINES, "shuffle": SHUFFLES}
-    for prefix, names in (lists | {"vote": VOTES, "class": CLASSES, "special": SPECIALS}).items():
+    lists |= {"vote": VOTES, "class": CLASSES, "special": SPECIALS, "scaled": SCALED_TYPES}
+    for prefix, names in lists.items():
         numbers |= {f"{prefix}_{name}".replace(".", "_"): number for number, name in enumerate(names)}
     for enum in (Space, Outcome, Flag, Status):
         numbers |= {f"{enum.__name__}_{name}": int(member) for name, member in enum.__members__.items()}

@@ -38,7 +38,8 @@ ARCHITECTURES = {
     "sm_89": Architecture(8, 9, 100 * KIB, 1536, 24, (16, 13, 8, 24)),
     "sm_90a": Architecture(9, 0, 228 * KIB, 2048, 32, (32, 13, 16, 25)),
     "sm_100a": Architecture(10, 0, 228 * KIB, 2048, 32),
-    "sm_120": Architecture(12, 0, 100 * KIB, 1536, 24),
+    **dict.fromkeys(("sm_120", "sm_120a"), Architecture(12, 0, 100 * KIB, 1536, 24)),
+    "sm_121a": Architecture(12, 1, 100 * KIB, 1536, 24),
 }
 FUTURE = {"sm_200": Architecture(20, 0, 100 * KIB, 1536, 24)}  # no compiler knows it, so it runs PTX alone
 

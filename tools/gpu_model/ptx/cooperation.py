@@ -1,6 +1,6 @@
 """Opcodes for control flow and synchronization, and those that a warp executes as one."""
 
-from ..codes import COMBINES, SHUFFLES, VOTES, Flag
+from ..codes import COMBINES, SCALED_TYPES, SHUFFLES, VOTES, Flag
 from .form import Form, Members, Modifiers
 
 
@@ -88,7 +88,20 @@ def _matrix_move(m: Modifiers) -> Form:
     return Form(m.name, space=m.space(), has_result=m.name != "stmatrix", members=_whole_warp(m))
 
 
+def _scaled_mma(m: Modifiers) -> Form:
+    """`type` is the width of a value's place. `mode` has four bits each for A's, B's and the scales' type and count."""
+    m.need("kind::mxf4", "kind::mxf4nvf4", "kind::mxf8f6f4")
+    place = {"m16n8k32": "u8", "m16n8k64": "u4"}[m.need("m16n8k32", "m16n8k64")]
+    count = int(m.need("scale_vec::1X", "scale_vec::2X", "scale_vec::4X")[-2])
+    m.drop({"row", "col", "f32"})
+    fields = (m.index(SCALED_TYPES), m.index(SCALED_TYPES), m.index(SCALED_TYPES), count)
+    mode = sum(field << 4 * at for at, field in enumerate(fields))
+    return Form("scaled_mma", place, mode=mode, members=_whole_warp(m))
+
+
 def _mma(m: Modifiers) -> Form:
+    if m.take("block_scale"):
+        return _scaled_mma(m)
     m.need("m16n8k8", "m16n8k16", "m16n8k32", "m16n8k64")
     m.drop({"row", "col"})
     m.flag("satfinite")

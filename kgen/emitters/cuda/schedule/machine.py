@@ -24,6 +24,11 @@ class GpuMachine:
         return self.arch == "sm_90a"
 
     @property
+    def has_scaled_mma(self) -> bool:
+        """Whether `mma.sync` takes 4-bit floats with a scale for each block."""
+        return self.arch in ("sm_120a", "sm_121a")
+
+    @property
     def has_clusters(self) -> bool:
         """And with them, launches that overlap the kernel before."""
         return self.capability >= 90
@@ -38,7 +43,8 @@ _USUAL = {
         GpuMachine("sm_89", 142, 99 << 10, 0.8e6, 2500, 256, 256),
         GpuMachine("sm_90a", 132, 227 << 10, 3.0e6, 1750, 1280, 2048),
         GpuMachine("sm_100a", 148, 227 << 10, 7.0e6, 1850, 1024, 4096),
-        GpuMachine("sm_120", 170, 99 << 10, 1.6e6, 2400, 256, 256),
+        GpuMachine("sm_120a", 170, 99 << 10, 1.6e6, 2400, 256, 256),
+        GpuMachine("sm_121a", 48, 99 << 10, 0.25e6, 2400, 256, 256),
     )
 }
 
