@@ -24,6 +24,7 @@ LAYERS = [
     "toolchain",
     "runtime",
     "graph",
+    "llm",
     "tuning",
     "torch",
     "cli",

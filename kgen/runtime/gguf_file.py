@@ -14,13 +14,15 @@ import numpy as np
 
 from kgen.errors import KgenError, SpecError, TensorError
 from kgen.formats.definition import dequantize
+from kgen.runtime.gguf_header import Header, read_header
+from kgen.runtime.mapped import array_at, map_file
 from kgen.spec.document import brief, suggest
 from kgen.spec.format import SCALED, TENSOR_SCALE, Format, read_format
 from kgen.spec.format_layout import BLOCKS
 from kgen.spec.search import list_specs
 
 _SHARD = re.compile(r"(.*)-[0-9]{5}-of-([0-9]{5})\.gguf", re.DOTALL)
-_NUMBERS: dict[str, Any] = {
+NUMBERS: dict[str, Any] = {
     **{f"F{bits}": f"<f{bits // 8}" for bits in (16, 32, 64)},
     **{f"I{bits}": f"<i{bits // 8}" for bits in (8, 16, 32, 64)},
     "BF16": ml_dtypes.bfloat16,
@@ -73,20 +75,32 @@ class GgufTensor:
 class _File(NamedTuple):
     """The numbers are its header's `split.` keys, where it has them."""
 
+    header: Header
     tensors: list[GgufTensor]
     number: int | None  # from 0
     shards: int | None
     model_tensors: int | None
 
 
+class GgufModel(NamedTuple):
+    header: Header  # of the first shard, which has the model's metadata
+    tensors: list[GgufTensor]
+    paths: list[Path]
+
+
 def read_gguf(path: str | os.PathLike[str], names: str | Iterable[str] | None = None) -> list[GgufTensor]:
+    return read_gguf_model(path, names).tensors
+
+
+def read_gguf_model(path: str | os.PathLike[str], names: str | Iterable[str] | None = None) -> GgufModel:
     """The tensors of a file, or of every shard of the model that it is a shard of. Their data is mapped, not read.
 
     A tensor NAME.scale that a NAME.weight in the result carries is left out.
     """
     if not isinstance(path, str | os.PathLike):
         raise KgenError(f"expected the path of a GGUF file, not {brief(path)}")
-    tensors = _read_model(Path(os.path.expanduser(path)))
+    files = _read_shards(Path(os.path.expanduser(path)))
+    tensors = {tensor.name: tensor for file in files.values() for tensor in file.tensors}
     chosen = set(tensors) if names is None else set()
     for pattern in [names] if isinstance(names, str) else names or ():
         if not (found := [name for name in tensors if name == pattern or fnmatchcase(name, str(pattern))]):
@@ -97,7 +111,8 @@ def read_gguf(path: str | os.PathLike[str], names: str | Iterable[str] | None = 
             tensors[name] = _with_scale(tensors[name], scale)
             if tensors[name].scale is not None:
                 chosen.discard(scale.name)
-    return [tensor for name, tensor in tensors.items() if name in chosen]
+    header = next(iter(files.values())).header
+    return GgufModel(header, [tensor for name, tensor in tensors.items() if name in chosen], list(files))
 
 
 def _with_scale(weight: GgufTensor, scale: GgufTensor) -> GgufTensor:
@@ -114,7 +129,14 @@ def _with_scale(weight: GgufTensor, scale: GgufTensor) -> GgufTensor:
     return replace(weight, fault=weight.fault or fault) if weight.is_quantized else weight
 
 
-def _read_model(path: Path) -> dict[str, GgufTensor]:
+def shard_names(name: str) -> list[str]:
+    """The names of all the files of a model, given one of them."""
+    if not (shard := _SHARD.fullmatch(name)):
+        return [name]
+    return [f"{shard[1]}-{number + 1:05}-of-{shard[2]}.gguf" for number in range(int(shard[2]))]
+
+
+def _read_shards(path: Path) -> dict[Path, _File]:
     given, shard = _read_file(path), _SHARD.fullmatch(path.name)
     named = int(shard[2]) if shard else 0
     count = named if given.shards is None else given.shards
@@ -125,7 +147,7 @@ def _read_model(path: Path) -> dict[str, GgufTensor]:
                 f"{path} is shard {(given.number or 0) + 1} of {count}, and holds only a part of its model. Keep all "
                 f"the shards in one folder, with names such as NAME-00001-of-{count:05}.gguf"
             )
-        paths = (path.with_name(f"{shard[1]}-{number + 1:05}-of-{count:05}.gguf") for number in range(count))
+        paths = map(path.with_name, shard_names(path.name))
         files = {other: given if other == path else _read_file(other) for other in paths}
         if path not in files:
             raise TensorError(f"{path} is not named as one of the shards 1 to {count}")
@@ -145,52 +167,34 @@ def _read_model(path: Path) -> dict[str, GgufTensor]:
                 f"{place} is of a model with {file.model_tensors} tensors, but its shards hold {len(tensors)}. "
                 "Are they all of one model?"
             )
-    return tensors
+    return files
 
 
-def _read_file(path: Path) -> _File:
+def ggml_types() -> dict[int, tuple[str, int, int]]:
+    """By number: the name, and the weights and bytes of a block."""
     try:
         import gguf
     except ImportError:
         raise KgenError("reading a GGUF file needs the gguf package. Install it: pip install 'kgen[gguf]'") from None
-    types = _NEWER_TYPES | {kind.value: (kind.name, *sizes) for kind, sizes in gguf.GGML_QUANT_SIZES.items()}
-    tensors: list[GgufTensor] = []
+    return _NEWER_TYPES | {kind.value: (kind.name, *sizes) for kind, sizes in gguf.GGML_QUANT_SIZES.items()}
 
-    class GgufReader(gguf.GGUFReader):
-        def _get(self, offset: int, dtype: Any, count: int = 1, override_order: Any = None) -> np.ndarray:
-            """Unlike the package's own, this notices the end of the file, and is quick on a large vocabulary."""
-            kind = np.dtype(dtype).newbyteorder(override_order or self.byte_order)
-            if (end := int(offset) + kind.itemsize * int(count)) > len(self.data):
-                raise TensorError(f"{path} is truncated or damaged: it has {len(self.data):,} bytes, and needs {end:,}")
-            return np.frombuffer(self.data, kind, int(count), int(offset))
 
-        def _build_tensors(self, start_offs: int, fields: list[Any]) -> None:
-            """The package's own gives up on the whole file at a type that it does not know."""
-            if self.byte_order == "S":
-                raise TensorError(f"{path} is big-endian. Convert it with the gguf package's gguf-convert-endian")
-            for field in fields:
-                *_, sizes, (number,), (offset,) = (part.tolist() for part in field.parts)
-                tensors.append(self.tensor(field.name, number, tuple(sizes[::-1]), int(start_offs) + offset))
+def _read_file(path: Path) -> _File:
+    types, content = ggml_types(), map_file(path)
+    header = read_header(path, content)
 
-        def tensor(self, name: str, number: int, shape: tuple[int, ...], offset: int) -> GgufTensor:
-            if number not in types:
-                fault = f"has ggml's type {number}, which neither kgen nor the gguf package knows"
-                return GgufTensor(name, f"type {number}", shape, np.empty(0, np.uint8), fault=fault)
-            kind, weights, size = types[number]
-            *rows, k = shape or (1,)
-            if k % weights:
-                raise TensorError(f"{path} is damaged: a row of {name} has {k} weights, not whole blocks of {kind}")
-            data = self._get(offset, np.uint8, math.prod(rows) * k // weights * size)
-            if kind in _NUMBERS:
-                return GgufTensor(name, kind, shape, data.view(_NUMBERS[kind]).reshape(shape))
-            return GgufTensor(name, kind, shape, data.reshape(*rows, k // weights * size))
+    def tensor(name: str, number: int, shape: tuple[int, ...], offset: int) -> GgufTensor:
+        if number not in types:
+            fault = f"has ggml's type {number}, which neither kgen nor the gguf package knows"
+            return GgufTensor(name, f"type {number}", shape, np.empty(0, np.uint8), fault=fault)
+        kind, weights, size = types[number]
+        *rows, k = shape or (1,)
+        if k % weights:
+            raise TensorError(f"{path} is damaged: a row of {name} has {k} weights, not whole blocks of {kind}")
+        stored = shape if kind in NUMBERS else (*rows, k // weights * size)
+        return GgufTensor(name, kind, shape, array_at(path, content, offset, NUMBERS.get(kind, np.uint8), stored))
 
-    try:
-        keys = map(GgufReader(path).get_field, ("split.no", "split.count", "split.tensors.count"))
-        return _File(tensors, *(None if key is None else int(key.contents()) for key in keys))
-    except OSError as error:
-        raise TensorError(f"{path}: cannot be read: {error.strerror}") from None
-    except KgenError:
-        raise
-    except (ValueError, TypeError, KeyError, IndexError, OverflowError, RecursionError) as error:
-        raise TensorError(f"{path} is not a GGUF file that the gguf package reads: {error}") from None
+    numbers = [header.metadata.get(key) for key in ("split.no", "split.count", "split.tensors.count")]
+    if any(number is not None and type(number) is not int for number in numbers):
+        raise TensorError(f"{path} is damaged: its split. keys are not whole numbers")
+    return _File(header, [tensor(*place) for place in header.tensors], *numbers)
