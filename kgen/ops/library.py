@@ -62,7 +62,8 @@ def op_for_format(pattern: str, weights: Format) -> Op:
 def load_ops(*paths: str | os.PathLike[str]) -> list[Op]:
     """Every op in these files and folders. A format's file stands for its three standard ops."""
     files = list(dict.fromkeys(file for path in paths for file in _spec_files(given_path(path))))
-    documents = [read_document(file) for file in files]
+    documents = [d for d in map(read_document, files) if "model" not in d.data or {"op", "format"} & set(d.data)]
+    files = [document.path for document in documents]
     format_files = [d.path for d in documents if "format" in d.data and "op" not in d.data]
     formats = [read_format(path) for path in format_files]
     ops: dict[str, Op] = {}

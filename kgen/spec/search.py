@@ -8,7 +8,7 @@ from typing import Literal
 from kgen.errors import SpecError
 from kgen.spec.document import brief, read_document, suggest
 
-SpecKind = Literal["op", "format"]
+SpecKind = Literal["op", "format", "model"]
 Stamp = tuple[int, int, int] | None
 SUFFIXES = (".yaml", ".yml")
 RESOLVED = "resolved"  # where a finished build keeps the specs that it was made from

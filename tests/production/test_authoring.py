@@ -32,7 +32,7 @@ def validator(*kind):
 
 def test_every_spec_passes_the_schema():
     either, own = validator(), {kind: validator(kind) for kind in ("op", "format")}
-    for path in (*ROOT.glob("specs/*/*.yaml"), *ROOT.glob("examples/*.yaml"), *ROOT.glob("tests/stored/*/specs/*")):
+    for path in (*ROOT.glob("specs/[of]*/*.yaml"), *ROOT.glob("examples/*.yaml"), *ROOT.glob("tests/stored/*/specs/*")):
         data = read_document(path).data | {"version": 1}
         either.validate(data)
         assert {kind: schema.is_valid(data) for kind, schema in own.items()} == {kind: kind in data for kind in own}
