@@ -64,6 +64,15 @@ PREDICATES: dict[str, Callable[..., np.ndarray]] = {
     "not": np.logical_not,
 }
 
+# On integers. A shift is by the low six bits of its amount, in 64 bits; `bits.shifted` has each type's own.
+BIT_FUNCTIONS: dict[str, Callable[..., np.ndarray]] = {
+    "bit_and": np.bitwise_and,
+    "bit_or": np.bitwise_or,
+    "bit_xor": np.bitwise_xor,
+    "shift_left": lambda x, amount: x.astype(I64) << (amount.astype(I64) & 63),
+    "shift_right": lambda x, amount: x.astype(I64) >> (amount.astype(I64) & 63),
+}
+
 FUNCTIONS: dict[str, Callable[..., np.ndarray]] = {
     "add": np.add,
     "sub": np.subtract,
@@ -82,6 +91,8 @@ FUNCTIONS: dict[str, Callable[..., np.ndarray]] = {
     "log": _in_float64(np.log),
     "sin": _in_float64(np.sin),
     "cos": _in_float64(np.cos),
+    **{name: _in_float64(getattr(np, name)) for name in ("expm1", "log1p", "sinh", "cosh")},
+    **{f"a{name}": _in_float64(getattr(np, f"arc{name}")) for name in ("sin", "cos", "tan", "sinh", "cosh", "tanh")},
     "erf": _in_float64(_erf),
     "tanh": _in_float64(np.tanh),
     "sigmoid": _in_float64(_sigmoid),
@@ -89,6 +100,7 @@ FUNCTIONS: dict[str, Callable[..., np.ndarray]] = {
     "gelu": _in_float64(lambda x: x * _erfc(x / -math.sqrt(2)) / 2),
     "gelu_tanh": _in_float64(lambda x: x * _sigmoid(math.sqrt(8 / math.pi) * (x + 0.044715 * x * x * x))),
     **{f"round_{mode}": function for mode, function in ROUNDINGS.items()},
+    **BIT_FUNCTIONS,
     **PREDICATES,
 }
 

@@ -118,7 +118,8 @@ def _calculate(node: Node, operands: Sequence[np.ndarray], attrs: Mapping[str, A
             return _reduce(attrs["kind"], _exact(x), attrs["axes"], x.dtype)
         case "softmax":
             x = _exact(x) - _reduce("max", x, attrs["axes"], x.dtype)
-            x = x - np.log(np.exp(x).sum(attrs["axes"], keepdims=True))
+            ties, rest = (np.where(part, np.exp(x), 0).sum(attrs["axes"], keepdims=True) for part in (~(x < 0), x < 0))
+            x = x - np.log1p(ties - 1 + rest)
             return np.exp(x) if attrs["kind"] == "softmax" else x
         case "norm":
             x = _exact(x)
@@ -188,4 +189,7 @@ def _pool(x: np.ndarray, attrs: Mapping[str, Any], shape: tuple[int, ...]) -> np
 
     if attrs["kind"] == "max":
         return over_windows(x, -np.inf, -np.inf, np.maximum)
-    return over_windows(x, 0, 0.0, np.add) / over_windows(np.ones_like(x), attrs["count_padding"], 0.0, np.add)
+    total = over_windows(x, 0, 0.0, np.add)
+    if attrs["kind"] == "sum":
+        return total
+    return total / over_windows(np.ones_like(x), attrs["count_padding"], 0.0, np.add)

@@ -7,7 +7,8 @@ from kgen.graph.ir import Node, ordered
 
 # Of finite operands these give finite results, short of overflowing float32, which values on a grid stay far from.
 _CLOSED = {*FUNCTIONS, *MOVEMENT, "cast", "dequantize", "dot", "conv", "pool", "reduce"}
-_CLOSED -= {"div", "rem", "sqrt", "pow", "exp", "log"}
+_CLOSED -= {"div", "rem", "sqrt", "pow", "exp", "expm1", "log", "log1p"}
+_CLOSED -= {"asin", "acos", "sinh", "cosh", "acosh", "atanh"}
 
 
 class Finite:

@@ -306,7 +306,7 @@ def pool(
     dilation: Sequence[int] | None = None,
     count_padding: bool = False,
 ) -> Node:
-    """The "max" or "mean" of windows of x [N, ..., C]. Padding takes no part, but for a mean that counts it as 0."""
+    """The "max", "sum" or "mean" of windows of x [N, ..., C]. Padding takes no part, unless a mean counts it as 0."""
     require(all(size > 0 for size in window), "a window's sizes must be positive")
     attrs = _window(x.rank - 2, padding, stride=stride, dilation=dilation)
     shape = (x.shape[0], *_slide(x, tuple(window), attrs), x.shape[-1])

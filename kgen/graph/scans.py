@@ -1,4 +1,4 @@
-"""Running sums, maxima and minima, in work that is in proportion to the length.
+"""Running sums, products, maxima and minima, in work that is in proportion to the length.
 
 Each short block is scanned alone, and joined with the scan of the blocks' totals.
 """
@@ -19,7 +19,7 @@ _USUAL_LENGTH = _BLOCK**6  # a symbolic length is assumed to be no greater
 
 
 def scan(kind: str, x: Node, axis: int, exclusive: bool = False, reverse: bool = False) -> Node:
-    """The "sum", "max" or "min" of each element and those before it. `exclusive` leaves the element itself out."""
+    """The "sum", "product", "max" or "min" of each element and those before it, or if `exclusive` of those alone."""
     length = x.shape[axis]
     longest = length if isinstance(length, int) else _USUAL_LENGTH
     dims.assume(longest - length, ">=")
@@ -30,7 +30,8 @@ def scan(kind: str, x: Node, axis: int, exclusive: bool = False, reverse: bool =
 def _scanned(kind: str, rows: Node, longest: int, exclusive: bool, reverse: bool) -> Node:
     """Along the second of three axes, whose length is at most `longest`."""
     low, high = (-np.inf, np.inf) if is_float(rows.dtype) else limits(rows.dtype)
-    neutral = ops.constant({"sum": 0, "max": low, "min": high}[kind], rows.dtype)
+    neutral = ops.constant({"sum": 0, "product": 1, "max": low, "min": high}[kind], rows.dtype)
+    join = partial(apply, {"sum": "add", "product": "mul"}.get(kind, kind))
     (outer, length, inner), block = rows.shape, max(min(longest, _BLOCK), 1)
     count = (length + block - 1) // block
     padded = ops.pad(rows, neutral, [(0, 0), (0, count * block - length), (0, 0)])
@@ -40,8 +41,9 @@ def _scanned(kind: str, rows: Node, longest: int, exclusive: bool, reverse: bool
     shifted = ops.pad(blocks, neutral, [(0, 0), (0, spare) if reverse else (spare, 0), (0, 0)])
     terms = [ops.narrow(shifted, 1, start + (exclusive and reverse), block) for start in range(block)]
     if longest > block:
-        totals = ops.reshape(ops.reduce(kind, blocks, [1]), (outer, count, inner))
+        members = (ops.narrow(blocks, 1, place, 1) for place in range(block))
+        totals = reduce(join, members) if kind == "product" else ops.reduce(kind, blocks, [1])
+        totals = ops.reshape(totals, (outer, count, inner))
         carried = _scanned(kind, totals, -(-longest // block), exclusive=True, reverse=reverse)
         terms.append(ops.reshape(carried, (outer * count, 1, inner)))
-    joined = reduce(partial(apply, "add" if kind == "sum" else kind), terms)
-    return ops.narrow(ops.reshape(joined, padded.shape), 1, 0, length)
+    return ops.narrow(ops.reshape(reduce(join, terms), padded.shape), 1, 0, length)

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from functools import lru_cache, partial, reduce
 
 from kgen.ir.axes import epilogue_form, matrix_form
-from kgen.ir.functions import FUNCTIONS, SHIFT_FUNCTIONS
+from kgen.ir.functions import BIT_FUNCTIONS, FUNCTIONS
 from kgen.ir.op import Op, Slot, Tensor
 from kgen.ir.program import Builder, Program, Quantization, Step, Value
 from kgen.ir.quantize import Quantize
@@ -145,7 +145,7 @@ class _Lowering:
             case Call(function, arguments) if function in REDUCTIONS:
                 return REDUCTIONS[function][1](self.reducer, *map(self.evaluate, arguments))
             case Call(function, arguments):
-                return (FUNCTIONS | SHIFT_FUNCTIONS)[function][1](*map(self.evaluate, arguments))
+                return (FUNCTIONS | BIT_FUNCTIONS)[function][1](*map(self.evaluate, arguments))
         raise AssertionError(f"{expr} has no place in a fusion")
 
     def fit_grid(self, value: Value) -> tuple[Value, ...]:

@@ -1,93 +1,45 @@
-"""The functions that a fusion may call, written in a program's primitives.
-
-Maths libraries differ in their last bits, which would change an integer output from one target to the next. The
-polynomials here are least-squares fits of relative error at Chebyshev nodes, good to about one float32 step.
-"""
+"""The functions that a fusion may call, written in a program's primitives."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from functools import partial
 
 from kgen.ir.program import ROUNDER, Value
 from kgen.ir.rounding import round_any
+from kgen.ir.transcendental import (
+    acos,
+    acosh,
+    asin,
+    asinh,
+    atan,
+    atanh,
+    cosh,
+    erf,
+    exp,
+    exp_of_negative,
+    expm1,
+    gelu,
+    gelu_tanh,
+    log,
+    log1p,
+    nan,
+    sigmoid,
+    sine,
+    sinh,
+    softplus,
+    sqrt,
+    tanh,
+)
 from kgen.spec.dtypes import F32
 
-_LN2_HIGH = 0.693359375  # nine bits, so that its product with any exponent is exact
-_EXP_FLOOR = -87.0  # exp is still a normal float here
-_EXP_TAIL = (0.499999994, 0.166665773, 0.0416669431, 0.0083631475, 0.00138938351)  # (exp(r) - 1 - r) / r^2
-_TANH_NEAR_ZERO = 0.55
-_TANH_TAIL = (-0.33333332, 0.133331098, -0.0539087935, 0.021306071, -0.00660479142)  # (tanh(x) / x - 1) / x^2, in x^2
-# Phi(-a) * exp(a^2 / 2) / t, in t = 1 / (1 + a / 4)
-_NORMAL_TAIL = (
-    *(0.0998075545, 0.0983507702, 0.104901464, 0.0285013136, 0.212002465),
-    *(-0.220463379, 0.308866893, -0.158950566, 0.0269834639),
-)
-_ERF_SERIES = tuple(2 / math.sqrt(math.pi) * (-1) ** n / (math.factorial(n) * (2 * n + 1)) for n in range(9))
-_LOG_SERIES = (2 / 3, 2 / 5, 2 / 7, 2 / 9)  # (log((1 + s) / (1 - s)) - 2 s) / s^3, in s^2
-_SINE_TAIL = tuple((-1) ** n / math.factorial(2 * n + 1) for n in range(1, 7))  # (sin(x) / x - 1) / x^2, in x^2
-_TURNS_PER_RADIAN = 0x28BE60DB9391054A7F09D5F47D4D377036D8A5664F10E410  # the first 192 bits of 1 / (2 pi)
-_DIGIT = 2**12  # three products of signed digits in this base have an exact sum in float32
-_DIGIT_SHIFTS = (5, 3, 1, 1)  # a search by halves over the ten digits between 2^11 and the largest float
-_TURN_DIGITS = 6  # no float is nearer than 2^-33 turns to a zero of sin or cos, and six digits are good to 2^-60
 _QUOTIENT_DIGIT = 11  # bits
 _MOST_FACTORS = 16  # a power with a whole constant exponent up to this is a product
-
-
-def _polynomial(x: Value, coefficients: Sequence[float]) -> Value:
-    total = x * coefficients[-1]
-    for coefficient in coefficients[-2:0:-1]:
-        total = (total + coefficient) * x
-    return total + coefficients[0]
-
-
-def _exp_parts(x: Value) -> tuple[Value, Value]:
-    """exp(x) as a mantissa, and a float whose low bits hold the exponent field."""
-    biased = x * math.log2(math.e) + (ROUNDER + 127)
-    power = biased - (ROUNDER + 127)
-    rest = x - power * _LN2_HIGH - power * (math.log(2) - _LN2_HIGH)
-    return _polynomial(rest, _EXP_TAIL) * rest * rest + rest + 1, biased
-
-
-def _exp_of_negative(x: Value) -> Value:
-    """exp(x) for x <= 0."""
-    mantissa, biased = _exp_parts(x)
-    return x.if_less(_EXP_FLOOR, 0, mantissa * x.builder.apply("exponent", biased))
-
-
-def exp(x: Value, is_negative: bool = False) -> Value:
-    """With `is_negative`, a shorter one for x <= 0 that gives 0 in place of subnormal results."""
-    if is_negative:
-        return _exp_of_negative(x)
-    mantissa, biased = _exp_parts(x.at_least(-105).at_most(90))
-    # In two factors, since the whole power of two can lie outside the normal range.
-    first = x.builder.apply("exponent", biased + x.if_less(0, 64, -64))
-    return mantissa * first * x.if_less(0, 2.0**-64, 2.0**64)
-
-
-def log(x: Value) -> Value:
-    """A search by halves finds the power of two that brings x near 1."""
-    is_small = partial(x.if_less, 1)
-    mantissa, power = x, x.builder.value(0)
-    for bits in (64, 64, 32, 16, 8, 4, 2, 1):
-        limit = 2 ** (bits - 0.5)
-        step = is_small(mantissa.if_less(1 / limit, -bits, 0), mantissa.if_less(limit, 0, bits))
-        mantissa = mantissa * x.builder.apply("exponent", (ROUNDER + 127) - step)
-        power += step
-    excess = mantissa - 1
-    ratio = excess / (mantissa + 1)
-    tail = excess - ratio * (excess - _polynomial(ratio * ratio, _LOG_SERIES) * (ratio * ratio))
-    result = x.if_less(math.inf, tail + power * (math.log(2) - _LN2_HIGH) + power * _LN2_HIGH, x)
-    return x.builder.value(0).if_less(x, result, x.if_less(0, _nan(x), x.if_nan(x, -math.inf)))
-
-
-def _nan(x: Value) -> Value:
-    return (x - x) * math.inf
 
 
 def _pow(x: Value, y: Value) -> Value:
     known = y.step.detail if y.step.primitive == "constant" else None
     if known == 0.5:
-        return x.if_less(F32.low, math.inf, x.builder.apply("sqrt", x))
+        return x.if_less(F32.low, math.inf, sqrt(x))
     if isinstance(known, float) and known.is_integer() and abs(known) <= _MOST_FACTORS:
         result = x if known else x.builder.value(1)
         for bit in f"{int(abs(known)):b}"[1:]:
@@ -95,20 +47,8 @@ def _pow(x: Value, y: Value) -> Value:
         return 1 / result if known < 0 else result
     size = _where(_equal(abs(x), 1), 1, exp(y * log(abs(x))))
     signed = y.builder.value(0).if_less(y - round_any(y * 0.5, "floor") * 2, 0 - size, size)
-    unreal = x.if_less(F32.low, size, _nan(x))
+    unreal = x.if_less(F32.low, size, nan(x))
     return _where(y, x.if_less(0, _where(_equal(y, round_any(y, "half_even")), signed, unreal), size), 1)
-
-
-def _erf(x: Value) -> Value:
-    t = 4 / (abs(x) * math.sqrt(2) + 4)
-    far = 1 - _polynomial(t, _NORMAL_TAIL) * t * _exp_of_negative(0 - x * x) * 2
-    return abs(x).if_less(0.75, _polynomial(x * x, _ERF_SERIES) * x, x.if_less(0, 0 - far, far))
-
-
-def _softplus(x: Value) -> Value:
-    small = _exp_of_negative(0 - abs(x))
-    whole = small + 1
-    return x.at_least(0) + (log(whole) - (whole - 1 - small) / whole)  # the last term undoes the rounding of the sum
 
 
 def _where(condition: Value, then: Value | float, otherwise: Value | float) -> Value:
@@ -175,69 +115,8 @@ def _snap(x: Value, low: Value, high: Value) -> Value:
     return x.if_nan(0, x).at_least(low).at_most(high) + ROUNDER - ROUNDER
 
 
-def _turns(x: Value) -> list[Value]:
-    """Terms whose sum is x / (2 pi) but for a whole number, each exact and 2^12 times finer than the one before.
-
-    This is Payne and Hanek's reduction: x meets only those digits of 1 / (2 pi) that give a fraction.
-    """
-    constants: list[int] = []
-    rest = _TURNS_PER_RADIAN
-    for _ in range(sum(_DIGIT_SHIFTS) + _TURN_DIGITS + 2):
-        rest, digit = divmod(rest + _DIGIT // 2, _DIGIT)
-        constants.insert(0, digit - _DIGIT // 2)
-    digits = [x.builder.value(digit) for digit in constants]
-    for shift in _DIGIT_SHIFTS:
-        is_small = partial(abs(x).if_less, _DIGIT**shift / 2)
-        x, digits = is_small(x, x * _DIGIT**-shift), list(map(is_small, digits, digits[shift:]))
-    high = x + ROUNDER - ROUNDER
-    x = (x - high) * _DIGIT
-    middle = x + ROUNDER - ROUNDER
-    low = (x - middle) * _DIGIT
-    return [
-        (low * digits[place] + middle * digits[place + 1] + high * digits[place + 2]) * _DIGIT ** -(place + 1)
-        for place in range(_TURN_DIGITS)
-    ]
-
-
-def _sine(x: Value, is_cosine: bool = False) -> Value:
-    """Within five float32 steps of the true value, for every x."""
-    first, second, third, *others = _turns(x)
-    first = first + 0.25 if is_cosine else first
-    halves = (first + second) * 2 + ROUNDER - ROUNDER
-    coarse = first - halves * 0.5 + second
-    turns = coarse + third
-    error = sum(others, coarse - turns + third)
-    angle = turns * 4 + (turns * (math.tau - 4) + error * math.tau)  # the larger product is exact
-    angle = angle if is_cosine else abs(x).if_less(1, x, angle)
-    size = (_polynomial(angle * angle, _SINE_TAIL) * (angle * angle) * angle + angle).at_least(-1).at_most(1)
-    is_odd = abs(halves - (halves * 0.5 + ROUNDER - ROUNDER) * 2)
-    return size * (1 - is_odd * 2)
-
-
 def _hard_sigmoid(x: Value) -> Value:
     return (x * (1 / 6) + 0.5).at_least(0).at_most(1)
-
-
-def _sigmoid(x: Value) -> Value:
-    small = _exp_of_negative(0 - abs(x))
-    return x.if_less(0, small, 1) / (small + 1)
-
-
-def _tanh(x: Value) -> Value:
-    small = _exp_of_negative(abs(x) * -2)
-    far = x.if_less(0, small - 1, 1 - small) / (small + 1)
-    near = _polynomial(x * x, _TANH_TAIL) * (x * x) * x + x
-    return abs(x).if_less(_TANH_NEAR_ZERO, near, far)
-
-
-def _gelu(x: Value) -> Value:
-    t = 4 / (abs(x) + 4)
-    tail = _polynomial(t, _NORMAL_TAIL) * t * _exp_of_negative(x * x * -0.5)
-    return x * x.if_less(0, tail, 1 - tail)
-
-
-def _gelu_tanh(x: Value) -> Value:
-    return x * _sigmoid((x * x * 0.044715 + 1) * x * (2 * math.sqrt(2 / math.pi)))
 
 
 def _extreme(primitive: str, a: Value, b: Value) -> Value:
@@ -252,25 +131,26 @@ def _extreme(primitive: str, a: Value, b: Value) -> Value:
 FUNCTIONS: dict[str, tuple[int, Callable[..., Value]]] = {
     "abs": (1, abs),
     "clip": (3, lambda x, low, high: _extreme("min", _extreme("max", x, low), high)),
-    "gelu": (1, _gelu),
-    "gelu_tanh": (1, _gelu_tanh),
+    "gelu": (1, gelu),
+    "gelu_tanh": (1, gelu_tanh),
     "max": (2, lambda a, b: _extreme("max", a, b)),
     "min": (2, lambda a, b: _extreme("min", a, b)),
     "relu": (1, lambda x: x.at_least(0)),
-    "sigmoid": (1, _sigmoid),
-    "silu": (1, lambda x: x * _sigmoid(x)),
-    "tanh": (1, _tanh),
-    "erf": (1, _erf),
+    "sigmoid": (1, sigmoid),
+    "silu": (1, lambda x: x * sigmoid(x)),
+    "tanh": (1, tanh),
+    "erf": (1, erf),
     "exp": (1, exp),
     "log": (1, log),
+    **{f.__name__: (1, f) for f in (expm1, log1p, asin, acos, atan, sinh, cosh, asinh, acosh, atanh)},
     "pow": (2, _pow),
-    "sqrt": (1, lambda x: x.builder.apply("sqrt", x)),
-    "rsqrt": (1, lambda x: 1 / x.builder.apply("sqrt", x)),
-    "elu": (2, lambda x, alpha: x.if_less(0, (_exp_of_negative(x) - 1) * alpha, x)),
+    "sqrt": (1, sqrt),
+    "rsqrt": (1, lambda x: 1 / sqrt(x)),
+    "elu": (2, lambda x, alpha: x.if_less(0, (exp_of_negative(x) - 1) * alpha, x)),
     "hardsigmoid": (1, _hard_sigmoid),
     "hardswish": (1, lambda x: x * _hard_sigmoid(x)),
     "leaky_relu": (2, lambda x, slope: x.if_less(0, x * slope, x)),
-    "softplus": (1, _softplus),
+    "softplus": (1, softplus),
     "neg": (1, lambda x: x * -1),
     "sign": (1, _sign),
     "mod": (2, _mod),
@@ -282,8 +162,8 @@ FUNCTIONS: dict[str, tuple[int, Callable[..., Value]]] = {
     "round_half_away": (1, partial(round_any, rounding="half_away")),
     "round_half_toward_zero": (1, partial(round_any, rounding="half_toward_zero")),
     "snap": (3, _snap),
-    "sin": (1, _sine),
-    "cos": (1, partial(_sine, is_cosine=True)),
+    "sin": (1, sine),
+    "cos": (1, partial(sine, is_cosine=True)),
     "trunc": (1, partial(round_any, rounding="toward_zero")),
     "equal": (2, _equal),
     "not_equal": (2, lambda a, b: 1 - _equal(a, b)),
@@ -294,11 +174,16 @@ FUNCTIONS: dict[str, tuple[int, Callable[..., Value]]] = {
     "isnan": (1, lambda x: x.if_nan(1, 0)),
     "where": (3, _where),
 }
-SHIFT_FUNCTIONS: dict[str, tuple[int, Callable[..., Value]]] = {
-    "shift_left": (2, lambda a, bits: a.builder.apply("shift_left", a, bits)),
-    "shift_right": (2, lambda a, bits: a.builder.apply("shift_right", a, bits)),
+
+
+def _primitive(name: str, a: Value, b: Value) -> Value:
+    return a.builder.apply(name, a, b)
+
+
+BIT_FUNCTIONS: dict[str, tuple[int, Callable[..., Value]]] = {
+    name: (2, partial(_primitive, name)) for name in ("shift_left", "shift_right", "bit_and", "bit_or", "bit_xor")
 }
 INTEGER_FUNCTIONS = (
     *("abs", "clip", "max", "min", "relu", "neg", "sign", "mod", "rem", "where"),
-    *("equal", "not_equal", "less", "less_equal", "greater", "greater_equal", *SHIFT_FUNCTIONS),
+    *("equal", "not_equal", "less", "less_equal", "greater", "greater_equal", *BIT_FUNCTIONS),
 )

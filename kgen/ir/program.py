@@ -24,9 +24,10 @@ A reduce or a pool has three more sources:
 | position           | the element's place among those that are reduced, converted to float32       |
 
 In an integer program every value is a wrapping int64, and `detail` of a constant is an int. There is no if_nan,
-exponent or sqrt. `div` rounds toward zero, with a / 0 = 0 and a / -1 = 0 - a. There are two more primitives:
+exponent or sqrt. `div` rounds toward zero, with a / 0 = 0 and a / -1 = 0 - a. These primitives are added:
 
 | shift_left(a, b), shift_right(a, b) | by b & 63 bits; the sign is copied in from the left         |
+| bit_and, bit_or, bit_xor            | on two's complement                                         |
 """
 
 from __future__ import annotations

@@ -6,8 +6,8 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Literal, cast
 
-from kgen.ir.functions import exp, log
 from kgen.ir.program import Builder, Program, Step, Value
+from kgen.ir.transcendental import exp, log1p
 
 Combine = Literal["sum", "max", "min"]
 
@@ -70,7 +70,10 @@ class Reducer:
 
     def log_softmax(self, value: Value) -> Value:
         shifted = value - self.reduce("max", value)
-        return shifted - log(self.reduce("sum", exp(shifted, is_negative=True)))
+        power = exp(shifted)
+        # The maximum's own 1 stays out of the sum, where it would round a tiny rest away.
+        ties = self.reduce("sum", shifted.if_less(0, 0, power))
+        return shifted - log1p(self.reduce("sum", shifted.if_less(0, power, 0)) + (ties - 1))
 
 
 # name: (number of arguments, definition)

@@ -5,7 +5,7 @@ from dataclasses import replace
 from kgen.errors import SpecError
 from kgen.ir.axes import axis_names, reductions_in, roles, single_outputs
 from kgen.ir.epilogue import epilogue
-from kgen.ir.functions import FUNCTIONS, INTEGER_FUNCTIONS, SHIFT_FUNCTIONS
+from kgen.ir.functions import BIT_FUNCTIONS, FUNCTIONS, INTEGER_FUNCTIONS
 from kgen.ir.op import REST, Op, Tensor
 from kgen.ir.reductions import INTEGER_REDUCTIONS, POOLINGS, REDUCTIONS
 from kgen.ir.split import objection
@@ -201,7 +201,7 @@ def _check_fusions(op: Op) -> None:
 
 
 def _check_expression(op: Op, fusion: Expr, readable: list[str]) -> None:
-    every = FUNCTIONS | SHIFT_FUNCTIONS | REDUCTIONS
+    every = FUNCTIONS | BIT_FUNCTIONS | REDUCTIONS
     names = INTEGER_FUNCTIONS if op.is_integer else tuple(FUNCTIONS)
     reductions = POOLINGS if op.kind == "pool" else INTEGER_REDUCTIONS if op.is_integer else tuple(REDUCTIONS)
     functions = {name: every[name][0] for name in (*names, *(reductions if op.over else ()))}

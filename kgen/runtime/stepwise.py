@@ -43,14 +43,17 @@ class StepwiseRun:
         self.workspace_bytes = self._arena_bytes + max((each.workspace_bytes for each in self.launchers), default=0)
         slices = [pair for call in plan.calls for pair in call.slices.items()]
         self._takes_all = all(name == own.key and not own.offset for name, own in slices) and len(plan.calls) == 1
+        self._dtypes = [(name, own.dtype) for name, own in slices]  # a model may read a tensor's bits as another type
 
     def direct(self) -> None:
         return None
 
     def __call__(self, inputs: Mapping[str, Any], outputs: Mapping[str, Any], workspace: Any, memory: Memory) -> None:
         if self._takes_all:
-            memory.run(self.launchers[0], {**inputs, **outputs}, workspace)
-            return
+            tensors = {**inputs, **outputs}
+            if all(tensors[name].dtype == dtype for name, dtype in self._dtypes):
+                memory.run(self.launchers[0], tensors, workspace)
+                return
         if not self.launchers:
             return
         whole = memory.scratch(self.workspace_bytes) if workspace is None else workspace

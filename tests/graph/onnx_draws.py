@@ -168,6 +168,8 @@ ATTRIBUTES = {
     **dict.fromkeys(("axis", "quantize_axis", "gather_axis"), Draw.axis),
     **dict.fromkeys(("start", "end", "value_int"), choice(-9, -1, 0, 1, 2, 9)),
     **dict.fromkeys(("strides", "dilations", "kernel_shape"), lambda draw: draw.spatial(1, 2, 3)),
+    **{"direction": choice("LEFT", "RIGHT"), "size": choice(1, 3, 5), "bias": choice(1.0, 2.5), "k": choice(-1, 0, 2)},
+    **{"dtype": choice(TensorProto.FLOAT, TensorProto.INT64), "time_axis": flag, "batch_axis": flag},
     "precision": choice(0, TensorProto.FLOAT),
     **{"min": choice(-1.0, 0.5), "max": choice(0.25, 6.0), "epsilon": choice(1e-12, 1e-3), "p": choice(1, 2)},
     **{"axes": Draw.axes, "perm": lambda draw: draw.rng.permutation(draw.rank).tolist()},
@@ -194,6 +196,7 @@ ATTRIBUTES = {
     **dict.fromkeys(("output_shape", "output_dtype"), choice(1)),
 }
 RANKS = dict.fromkeys(("Conv", "ConvTranspose", "MaxPool", "AveragePool", "InstanceNormalization"), (3, 5))
+RANKS |= {"LpPool": (3, 5), "GlobalLpPool": (3, 5), "LRN": (4, 4), "EyeLike": (2, 2), "ReverseSequence": (2, 4)}
 RANKS |= dict.fromkeys(("GlobalAveragePool", "GlobalMaxPool"), (3, 5))
 RANKS |= dict.fromkeys(
     ("Trilu", "BatchNormalization", "GroupNormalization", "GatherND", "GatherBlockQuantized"), (2, 4)
@@ -248,9 +251,9 @@ def dropout(draw):
 
 
 @recipe("ArgMax ArgMin ReduceMax ReduceMin ReduceSum ReduceMean ReduceL1 ReduceL2 ReduceSumSquare ReduceLogSum")
-@recipe("ReduceLogSumExp Softmax LogSoftmax LpNormalization GlobalAveragePool GlobalMaxPool")
+@recipe("ReduceLogSumExp Softmax LogSoftmax LpNormalization GlobalAveragePool GlobalMaxPool GlobalLpPool Hardmax")
 def reduction(draw):
-    specials = (0, 300, -300) if draw.op.endswith(("Max", "Min", "MaxPool")) else (0, 300, -np.inf, np.inf)
+    specials = (0, 300, -300) if draw.op.endswith(("Max", "Min", "MaxPool", "max")) else (0, 300, -np.inf, np.inf)
     return [draw.awkward(0, specials=specials), np.int64(draw.pick(draw.axes(), draw.axes(), []))]
 
 
@@ -265,6 +268,45 @@ def running_sum(draw):
     axis = draw.axis()
     draw.shape[axis] = draw.pick(1, 8, 9, 64, 77, 600)
     return [draw.awkward(0, specials=(0, 1, np.inf)), np.asarray(axis, draw.dtype(1))]
+
+
+@recipe("CumProd")
+def running_product(draw):
+    axis = draw.axis()
+    draw.shape[axis] = draw.pick(1, 8, 9, 64, 77)
+    return [product(draw)[0], np.asarray(axis, draw.dtype(1))]
+
+
+@recipe("BitShift")
+def shift(draw):
+    return [draw.codes(0, draw.shape), draw.tame(1, draw.part())]
+
+
+@recipe("BitCast")
+def bitcast(draw):
+    x = draw.tame(0)
+    alike = [dtype for dtype in TYPES.values() if dtype.itemsize == x.itemsize and dtype.kind in "iu"]
+    draw.attributes["to"] = helper.np_dtype_to_tensor_dtype(draw.pick(*alike))
+    return [x.astype(f"i{x.itemsize}") if x.dtype in HALVES else x]
+
+
+@recipe("LRN")
+def local_response(draw):
+    draw.attributes = {name: abs(value) for name, value in draw.attributes.items()}
+    return [draw.large(0)]
+
+
+@recipe("OneHot")
+def one_hot(draw):
+    indices = draw.tame(0, size=4).astype(np.int64)
+    return [indices if draw.opset >= 11 else abs(indices), np.int64(draw.pick(1, 5, [7])), np.float32([-1, 3])]
+
+
+@recipe("ReverseSequence")
+def reverse_sequence(draw):
+    time = draw.attributes["time_axis"] = flag(draw)
+    draw.attributes["batch_axis"] = 1 - time
+    return [draw.awkward(0), draw.rng.integers(1, draw.shape[time] + 1, draw.shape[1 - time])]
 
 
 @recipe("Trilu")
@@ -306,7 +348,7 @@ def windowed(draw):
     return window
 
 
-@recipe("MaxPool AveragePool")
+@recipe("MaxPool AveragePool LpPool")
 def pool(draw):
     windowed(draw)
     return [draw.tame(0, size=draw.pick(1, 9000))]

@@ -184,6 +184,8 @@ FUNCTIONS = {
     **{
         name: getattr(torch, name) for name in ("exp", "log", "sqrt", "rsqrt", "erf", "floor", "ceil", "round", "trunc")
     },
+    **{name: getattr(torch, name) for name in ("expm1", "log1p", "asin", "acos", "atan")},
+    **{name: getattr(torch, name) for name in ("sinh", "cosh", "asinh", "acosh", "atanh")},
     **{name: getattr(F, name) for name in ("hardswish", "hardsigmoid")},
     "softplus": lambda x: torch.logaddexp(x, x * 0).where(x.isfinite(), x.relu()),
     "sign": lambda x: x.sign().where(x == x, x),

@@ -29,7 +29,11 @@ _FLOATS = {
 }
 _INTEGERS = {
     primitive: f"long_{primitive}({', '.join(['{}'] * count)})"
-    for count, primitives in {1: "abs", 2: "add sub mul div min max shift_left shift_right", 4: "if_less"}.items()
+    for count, primitives in (
+        (1, "abs"),
+        (2, "add sub mul div min max shift_left shift_right bit_and bit_or bit_xor"),
+        (4, "if_less"),
+    )
     for primitive in primitives.split()
 }
 DIALECT = Dialect(

@@ -38,6 +38,9 @@ _INTEGERS = {
     "if_less": "{} < {} ? {} : {}",
     "shift_left": "(u64){} << ({} & 63)",
     "shift_right": "{} >> ({} & 63)",
+    "bit_and": "{} & {}",
+    "bit_or": "{} | {}",
+    "bit_xor": "{} ^ {}",
 }
 _DIALECT = Dialect(_FLOATS, _INTEGERS, c_float, "{}ll".format)
 

@@ -2,10 +2,10 @@
 
 import numpy as np
 
-from kgen.graph.elementwise import BOOL, F32, is_float
+from kgen.graph.elementwise import BIT_FUNCTIONS, BOOL, F32, is_float
 from kgen.graph.ir import Node
 
-WRAPPING = ("add", "sub", "mul", "div", "neg", "abs", "cast")  # their results can leave their type's range
+WRAPPING = ("add", "sub", "mul", "div", "neg", "abs", "cast", "shift_left")  # results can leave their type's range
 
 
 def is_widening(node: Node) -> bool:
@@ -22,7 +22,8 @@ def is_integer(node: Node) -> bool | None:
     if node.op in ("dot", "conv", "center"):
         return None
     is_wide = any(tensor.dtype.itemsize > 2 for tensor in data)
-    wraps = node.op in (*WRAPPING, "rem") and node.dtype != BOOL and not (node.op == "cast" and is_widening(node))
+    is_arithmetic = node.op in (*WRAPPING, "rem", *BIT_FUNCTIONS)
+    wraps = is_arithmetic and node.dtype != BOOL and not (node.op == "cast" and is_widening(node))
     return True if is_wide or wraps or node.attrs.get("kind") in ("sum", "mean") else None
 
 

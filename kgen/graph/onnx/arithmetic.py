@@ -1,18 +1,16 @@
-"""ONNX's elementwise ops and reductions."""
+"""ONNX's elementwise ops."""
 
 from collections.abc import Callable
 from functools import partial, reduce
 
 import numpy as np
 
-from kgen.graph import floats, ops
+from kgen.graph import bits, floats, ops
 from kgen.graph.elementwise import BOOL, F32, I64, is_float, limits
 from kgen.graph.ir import Node, ordered
-from kgen.graph.onnx.call import OnnxCall, UnsupportedOnnx, axis_in, converts
+from kgen.graph.onnx.call import OnnxCall, UnsupportedOnnx, converts
 from kgen.graph.onnx.files import dtype_of, held
 from kgen.graph.ops import apply
-from kgen.graph.scans import scan
-from kgen.ir.dims import fixed
 
 _PLAIN = {
     **{name: name.lower() for name in ("Add", "Sub", "Mul", "Div", "Abs", "Neg", "Sign", "Sqrt", "Exp", "Log", "Erf")},
@@ -20,6 +18,8 @@ _PLAIN = {
         name: name.lower()
         for name in ("Softplus", "Sin", "Cos", "Tanh", "Sigmoid", "Where", "Equal", "Less", "Greater")
     },
+    **{name: name.lower() for name in ("Expm1", "Log1p", "Asin", "Acos", "Atan")},
+    **{name: name.lower() for name in ("Sinh", "Cosh", "Asinh", "Acosh", "Atanh")},
     **{"And": "and", "Or": "or", "Not": "not", "Xor": "not_equal"},
     **{"LessOrEqual": "less_equal", "GreaterOrEqual": "greater_equal"},
     **{"Round": "round_half_even", "Floor": "round_floor", "Ceil": "round_ceil"},
@@ -27,7 +27,7 @@ _PLAIN = {
 _BINARY = {"Add", "Sub", "Mul", "Div", "Equal", "Less", "Greater", "And", "Or", "Xor", "LessOrEqual", "GreaterOrEqual"}
 
 
-def _require_floats(x: Node) -> None:
+def require_floats(x: Node) -> None:
     """For ops whose schema allows integers, but does not say how their real result is rounded."""
     if not is_float(x.dtype):
         raise UnsupportedOnnx(f"tensors of type {x.dtype.name} are not supported")
@@ -38,7 +38,7 @@ def _plain(call: OnnxCall) -> Node:
     count = {"Where": 3, "Not": 1}.get(call.op) or 1 + (call.op in _BINARY)
     ops.require(len(call.inputs) == count, f"it takes {count} input(s)")
     if call.op == "Erf":
-        _require_floats(call[0])
+        require_floats(call[0])
     return apply(_PLAIN[call.op], *call.operands)
 
 
@@ -77,8 +77,6 @@ _COMPOUND: dict[str, Callable[[Node, OnnxCall], Node]] = {
     "Softsign": lambda x, call: apply("div", x, apply("add", apply("abs", x), 1)),
     "Mish": lambda x, call: apply("mul", x, apply("tanh", apply("softplus", x))),
     "Tan": lambda x, call: apply("div", apply("sin", x), apply("cos", x)),
-    "Expm1": lambda x, call: floats.expm1(x),
-    "Log1p": lambda x, call: floats.log1p(x),
 }
 
 
@@ -171,6 +169,32 @@ def _modulo(call: OnnxCall) -> Node:
     return apply("where", wrong_sign, apply("add", rest, call[1]), rest)
 
 
+@converts("BitwiseAnd", "BitwiseOr", "BitwiseXor")
+def _bitwise(call: OnnxCall) -> Node:
+    return bits.bitwise(call.op.removeprefix("Bitwise").lower(), call[0], call[1])
+
+
+@converts("BitwiseNot")
+def _inverted(call: OnnxCall) -> Node:
+    return bits.inverted(call[0])
+
+
+@converts("BitShift")
+def _shift(call: OnnxCall) -> Node:
+    right = "arithmetic" if call[0].dtype.kind == "i" else "logical"
+    return bits.shifted(
+        "left" if call.choice("direction", ("LEFT", "RIGHT"), "") == "LEFT" else right, call[0], call[1]
+    )
+
+
+@converts("BitCast")
+def _bitcast(call: OnnxCall) -> Node:
+    x, dtype = call[0], dtype_of(call.get("to"))
+    if dtype != x.dtype and (held(dtype) != dtype or call.dtype(x) != x.dtype or dtype == BOOL):
+        raise UnsupportedOnnx(f"the bits of {call.dtype(x).name} cannot be read as {dtype.name}")
+    return ops.bitcast(x, dtype)
+
+
 def to_fp4(x: Node) -> Node:
     return floats.snap(clip(ops.cast(x, F32), -6, 6), 1, 0.5)
 
@@ -196,65 +220,6 @@ def _cast(call: OnnxCall) -> Node:
         return ops.quantize(x, one, zero, limits(dtype), saturate=bool(call.get("saturate", 1)))
     # A new node even where the bytes stay, since the old one stands for a narrower type.
     return Node("cast", (x,), dtype, x.shape)
-
-
-def _log_sum_exp(x: Node, axes: list[int]) -> Node:
-    peak = ops.reduce("max", x, axes)
-    peak = apply("where", apply("less", apply("abs", peak), np.inf), peak, 0)  # inf - inf would be NaN
-    return apply("add", apply("log", ops.reduce("sum", apply("exp", apply("sub", x, peak)), axes)), peak)
-
-
-def _product(x: Node, axes: list[int]) -> Node:
-    """Multiplies one half of an axis by the other, until one element is left."""
-    for axis in axes:
-        while (length := fixed(x.shape[axis])) != 1:
-            half = max((length + 1) // 2, 1)
-            x = ops.pad(x, ops.constant(1, x.dtype), ops.put([(0, 0)] * x.rank, axis, (0, 2 * half - length)))
-            x = apply("mul", ops.narrow(x, axis, 0, half), ops.narrow(x, axis, half, half))
-    return x
-
-
-_PLAIN_REDUCTIONS = {f"Reduce{kind.title()}": kind for kind in ("sum", "mean", "max", "min")}
-_REDUCTIONS: dict[str, Callable[[Node, list[int]], Node]] = {
-    "ReduceProd": _product,
-    "ReduceL1": lambda x, axes: ops.reduce("sum", apply("abs", x), axes),
-    "ReduceL2": lambda x, axes: apply("sqrt", ops.reduce("sum", apply("mul", x, x), axes)),
-    "ReduceSumSquare": lambda x, axes: ops.reduce("sum", apply("mul", x, x), axes),
-    "ReduceLogSum": lambda x, axes: apply("log", ops.reduce("sum", x, axes)),
-    "ReduceLogSumExp": _log_sum_exp,
-}
-
-
-def _dropping(call: OnnxCall, x: Node, axes: list[int]) -> Node:
-    return x if call.get("keepdims", 1) else ops.reshape(x, [n for axis, n in enumerate(x.shape) if axis not in axes])
-
-
-@converts(*_PLAIN_REDUCTIONS, *_REDUCTIONS)
-def _reduce(call: OnnxCall) -> Node:
-    x = call[0]
-    axes = [axis_in(axis, x.rank) for axis in call.integers(1, "axes", [])]
-    if not call.get("noop_with_empty_axes", 0) and not axes:
-        axes = list(range(x.rank))
-    if call.op in _PLAIN_REDUCTIONS:
-        return _dropping(call, ops.reduce(_PLAIN_REDUCTIONS[call.op], x, axes), axes)
-    if call.op in ("ReduceL2", "ReduceLogSum", "ReduceLogSumExp"):
-        _require_floats(x)
-    return _dropping(call, ops.narrowed(_REDUCTIONS[call.op](ops.widened(x), axes), x.dtype), axes)
-
-
-@converts("ArgMax", "ArgMin")
-def _position(call: OnnxCall) -> Node:
-    x, axis, last = call[0], call.axis(0), call.get("select_last_index", 0)
-    peak = ops.reduce(call.op[3:].lower(), x, [axis])
-    found = apply("or", apply("equal", x, peak), apply("not_equal", x, x))
-    places = apply("where", found, ops.counting(x.shape, axis), ops.sizes(0 if last else x.shape[axis] - 1))
-    return _dropping(call, ops.reduce("max" if last else "min", places, [axis]), [axis])
-
-
-@converts("CumSum")
-def _running_sum(call: OnnxCall) -> Node:
-    axis = axis_in(call.integers(1)[0], call[0].rank)
-    return scan("sum", call[0], axis, bool(call.get("exclusive", 0)), bool(call.get("reverse", 0)))
 
 
 @converts("Trilu")

@@ -188,10 +188,8 @@ def _conv_transpose(call: OnnxCall) -> Node:
     return _finish_conv(call, ops.conv(channels_last(x), w, None, padding, dilation, groups, stride))
 
 
-@converts("MaxPool", "AveragePool")
-def _pool(call: OnnxCall) -> Node:
-    call.ignore("storage_order")  # of the indices, an output that is refused
-    x, window, counted = channels_last(call[0]), call.get("kernel_shape"), bool(call.get("count_include_pad", 0))
+def _pooled(call: OnnxCall, kind: str, x: Node, counted: bool = False) -> Node:
+    x, window = channels_last(x), call.get("kernel_shape")
     stride, dilation, reach = _geometry(call, window)
     padding = _padding(call, stride, reach)
     if call.get("ceil_mode", 0) and _auto_pad(call) == "NOTSET":
@@ -210,9 +208,22 @@ def _pool(call: OnnxCall) -> Node:
             x = ops.pad(x, ops.constant(0, x.dtype), [(0, 0), *padding, (0, 0)])
             padding, counted = [(0, 0)] * len(window), False
         padding = [(before, after + n) for (before, after), n in zip(padding, more, strict=True)]
-    return channels_first(
-        ops.pool("max" if call.op == "MaxPool" else "mean", x, window, stride, padding, dilation, counted)
-    )
+    return channels_first(ops.pool(kind, x, window, stride, padding, dilation, counted))
+
+
+@converts("MaxPool", "AveragePool")
+def _pool(call: OnnxCall) -> Node:
+    call.ignore("storage_order")  # of the indices, an output that is refused
+    return _pooled(call, "max" if call.op == "MaxPool" else "mean", call[0], bool(call.get("count_include_pad", 0)))
+
+
+@converts("LpPool", "GlobalLpPool")
+def _lp_pool(call: OnnxCall) -> Node:
+    x, power = ops.widened(call[0]), call.get("p", 2)
+    ops.require(power > 0, "p must be positive")
+    terms = apply("pow", apply("abs", x), power)
+    total = _pooled(call, "sum", terms) if call.op == "LpPool" else ops.reduce("sum", terms, range(2, x.rank))
+    return ops.narrowed(apply("pow", total, 1 / power), call[0].dtype)
 
 
 @converts("GlobalAveragePool", "GlobalMaxPool")

@@ -8,6 +8,7 @@ from kgen.graph import ops
 from kgen.graph.elementwise import F32, I64, is_float
 from kgen.graph.ir import Node
 from kgen.graph.onnx.call import OnnxCall, UnsupportedOnnx, axis_in, converts
+from kgen.graph.onnx.files import dtype_of
 from kgen.graph.ops import apply
 from kgen.ir import dims
 from kgen.ir.dims import Dim, fixed, volume
@@ -196,3 +197,11 @@ def _space_to_depth(call: OnnxCall) -> Node:
     order = {"DCR": (0, 3, 5, 1, 2, 4), "CRD": (0, 1, 3, 5, 2, 4)}[call.choice("mode", ("DCR", "CRD"), "DCR")]
     blocks = ops.transpose(ops.reshape(call[0], (n, c, h // b, b, w // b, b)), order)
     return ops.reshape(blocks, (n, c * b * b, h // b, w // b))
+
+
+@converts("EyeLike")
+def _eye(call: OnnxCall) -> Node:
+    shape = call[0].shape
+    ops.require(len(shape) == 2, f"{call[0].type} is no matrix")
+    is_on = apply("equal", apply("sub", ops.counting(shape, 1), ops.counting(shape, 0)), call.get("k", 0))
+    return ops.cast(is_on, dtype_of(code) if (code := call.get("dtype", 0)) else call[0].dtype)

@@ -90,3 +90,13 @@ def _lp_norm(call: OnnxCall) -> Node:
     total = ops.reduce("sum", apply("mul", x, x) if squared else apply("abs", x), [call.axis(-1)])
     y = apply("where", apply("equal", total, 0), 0, apply("div", x, apply("sqrt", total) if squared else total))
     return ops.narrowed(y, call[0].dtype)
+
+
+@converts("LRN")
+def _local_response_norm(call: OnnxCall) -> Node:
+    x, size = ops.widened(call[0]), call.get("size")
+    ops.require(x.rank >= 2 and size > 0, f"{x.type} has no channels, or size is not positive")
+    squares = ops.reshape(apply("mul", x, x), (*x.shape[:2], volume(x.shape[2:])))
+    total = ops.reshape(ops.pool("sum", squares, [size], padding=[((size - 1) // 2, size // 2)]), x.shape)
+    base = apply("add", apply("mul", total, call.get("alpha", 1e-4) / size), call.get("bias", 1.0))
+    return ops.narrowed(apply("div", x, apply("pow", base, call.get("beta", 0.75))), call[0].dtype)

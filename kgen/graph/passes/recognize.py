@@ -18,9 +18,9 @@ _PROBES = np.linspace(-6, 6, 49, dtype=np.float32)
 
 def recognize(graph: Graph) -> Graph:
     def rule(node: Node) -> Node | None:
-        if node.op not in ("mul", "div") or not is_float(node.dtype):
+        if node.op not in ("mul", "div", "sub") or not is_float(node.dtype):
             return None
-        found = _norm(node) or _softmax(node) or _gelu(node)
+        found = _log_softmax(node) if node.op == "sub" else _norm(node) or _softmax(node) or _gelu(node)
         return found if found and found.shape == node.shape else None
 
     return rewrite(graph, rule)
@@ -70,10 +70,21 @@ def _softmax(node: Node) -> Node | None:
     for powers, total in _quotients(node):
         summed = _reduced(total, "sum")
         if powers.op == "exp" and summed and summed[0] is powers and len(summed[1]) == 1:
-            x = powers.inputs[0]
-            is_shifted = x.op == "sub" and _reduced(x.inputs[1], "max") == (x.inputs[0], summed[1])
-            return ops.softmax(x.inputs[0] if is_shifted else x, summed[1][0])
+            return ops.softmax(_unshifted(powers.inputs[0], summed[1]), summed[1][0])
     return None
+
+
+def _log_softmax(node: Node) -> Node | None:
+    x, logarithm = node.inputs
+    summed = _reduced(logarithm.inputs[0], "sum") if logarithm.op == "log" else None
+    if summed and summed[0].op == "exp" and summed[0].inputs == (x,) and len(summed[1]) == 1:
+        return ops.softmax(_unshifted(x, summed[1]), summed[1][0], log=True)
+    return None
+
+
+def _unshifted(x: Node, axes: tuple[int, ...]) -> Node:
+    """Without the subtraction of its maximum, which a softmax does by itself."""
+    return x.inputs[0] if x.op == "sub" and _reduced(x.inputs[1], "max") == (x.inputs[0], axes) else x
 
 
 def _gelu(node: Node) -> Node | None:

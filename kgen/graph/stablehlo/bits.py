@@ -1,20 +1,20 @@
-"""The ops on bits, written in integer arithmetic, since graphs have no others."""
+"""StableHLO's ops on bits, for types of any width."""
 
 import numpy as np
 
-from kgen.graph import ops
+from kgen.graph import bits, ops
 from kgen.graph.elementwise import BOOL, I64
 from kgen.graph.ir import Node
 from kgen.graph.ops import apply
-from kgen.graph.stablehlo.call import StablehloCall, codes, converts, uniform_value
+from kgen.graph.stablehlo.call import StablehloCall, codes, converts
 from kgen.graph.stablehlo.types import TensorType, UnsupportedStablehlo
 
 _WIDEST = 32  # bits, so that an unsigned value fits the 64 that kernels compute in
 
 
-def _low_bits(x: Node, bits: int) -> Node:
+def _low_bits(x: Node, width: int) -> Node:
     """As an int64 that is not negative."""
-    return apply("rem", apply("add", apply("rem", ops.cast(x, I64), 2**bits), 2**bits), 2**bits)
+    return apply("bit_and", ops.cast(x, I64), 2**width - 1)
 
 
 def wrapped(x: Node, kind: TensorType) -> Node:
@@ -35,28 +35,13 @@ def _logic(call: StablehloCall) -> Node:
     if kind.dtype == BOOL:
         return apply({"xor": "not_equal"}.get(call.op, call.op), *call.operands)
     if call.op == "not":
-        return apply("sub", -1 if kind.dtype.kind == "i" else 2**kind.bits - 1, call[0])
-    for x, other in (call.operands, call.operands[::-1]) if call.op == "and" else ():
-        mask = uniform_value(other)
-        if isinstance(mask, int) and 0 <= mask < 2**_WIDEST and mask & (mask + 1) == 0 and x.shape == other.shape:
-            return ops.cast(_low_bits(x, mask.bit_length()), kind.dtype)
-    raise UnsupportedStablehlo("on integers, only `and` with a constant mask of low bits is supported")
+        return wrapped(bits.inverted(call[0]), kind)
+    return bits.bitwise(call.op, *call.operands)
 
 
 @converts("shift_left", "shift_right_logical", "shift_right_arithmetic")
 def _shift(call: StablehloCall) -> Node:
-    kind, amount = call.result, uniform_value(call[1])
-    if not isinstance(amount, int) or kind.bits > _WIDEST:
-        raise UnsupportedStablehlo(f"only shifts by a constant, of up to {_WIDEST} bits, are supported")
-    amount = amount if 0 <= amount < kind.bits else kind.bits
-    x = _low_bits(call[0], kind.bits)
-    if call.op == "shift_left":
-        return _narrowed(apply("mul", x, 2**amount), kind)
-    shifted = apply("div", x, 2**amount)
-    if call.op == "shift_right_arithmetic":
-        filled = apply("sub", shifted, 2 ** (kind.bits - amount)) if amount < kind.bits else -1
-        shifted = apply("where", apply("less", x, 2 ** (kind.bits - 1)), shifted, filled)
-    return _narrowed(shifted, kind)
+    return wrapped(bits.shifted(call.op.rpartition("_")[2], call[0], call[1], call.result.bits), call.result)
 
 
 def _as_integer(kind: TensorType) -> TensorType:

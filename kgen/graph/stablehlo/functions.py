@@ -2,8 +2,8 @@
 
 import math
 from collections.abc import Callable
+from functools import partial
 
-from kgen.graph.floats import expm1, log1p
 from kgen.graph.ir import Node
 from kgen.graph.ops import apply
 
@@ -30,20 +30,10 @@ def _is_negative(x: Node) -> Node:
 
 
 def _atan2(y: Node, x: Node) -> Node:
-    """Folds the angle to within a sixteenth of a turn from 0, where nine terms of its series are enough."""
     rise, run = apply("abs", y), apply("abs", x)
     slope = apply("div", apply("min", rise, run), apply("max", rise, run))
     slope = apply("where", apply("equal", rise, run), apply("sign", rise), slope)
-    is_far = apply("greater", slope, math.tan(math.pi / 8))
-    near = apply("where", is_far, apply("div", apply("sub", slope, 1), apply("add", slope, 1)), slope)
-    square = apply("mul", near, near)
-    series = apply("mul", square, 1 / 17)
-    for power in range(15, 1, -2):
-        series = apply(
-            "mul", apply("sub", series, 1 / power) if power % 4 == 3 else apply("add", series, 1 / power), square
-        )
-    angle = apply("add", near, apply("mul", near, series))
-    angle = apply("where", is_far, apply("add", angle, math.pi / 4), angle)
+    angle = apply("atan", slope)
     angle = apply("where", apply("greater", rise, run), apply("sub", math.pi / 2, angle), angle)
     angle = apply("where", _is_negative(x), apply("sub", math.pi, angle), angle)
     return apply("where", _is_negative(y), apply("neg", angle), angle)
@@ -52,8 +42,8 @@ def _atan2(y: Node, x: Node) -> Node:
 COMPOUND: dict[str, Callable[..., Node]] = {
     "rsqrt": lambda x: apply("div", 1, apply("sqrt", x)),
     "tan": lambda x: apply("div", apply("sin", x), apply("cos", x)),
-    "exponential_minus_one": expm1,
-    "log_plus_one": log1p,
+    "exponential_minus_one": partial(apply, "expm1"),
+    "log_plus_one": partial(apply, "log1p"),
     "cbrt": _cbrt,
     "atan2": _atan2,
     "chlo.erfc": _erfc,
