@@ -115,6 +115,8 @@ def _rows(op: Op, tensor: Tensor) -> list[tuple[str, ...]]:
     notes = ["the output"] if tensor in op.outputs else []
     if tensor.indexes:
         notes.append(f"positions along {tensor.indexes}")
+    if op.prologue and tensor == op.x:
+        notes.append(f"becomes {op.prologue}")
     if tensor.compute_block:
         notes.append(f"quantized to i8 in blocks of {tensor.compute_block}")
     if grid := tensor.grid:

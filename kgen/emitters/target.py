@@ -13,6 +13,7 @@ from kgen.emitters.source import Source
 from kgen.errors import TargetError
 from kgen.formats.form import NormalForm
 from kgen.ir.attributes import Attributes
+from kgen.ir.fused import Fuses, fuses_nothing
 from kgen.ir.op import Op
 from kgen.ir.split import split
 from kgen.spec.format_columns import Columns, sort_columns
@@ -40,6 +41,8 @@ class Constants:
     blocks: Mapping[str, np.ndarray]  # weights in a format, as `check_blocks` gives them
     shapes: Mapping[str, tuple[int, ...]] = field(default_factory=dict)  # of both, as the slots' layouts have them
     attributes: Attributes = field(default_factory=Attributes)
+    # A fused contraction has no `n` and no `blocks`. Its arrays are as they were given, and these are its formats'.
+    formatted: Mapping[str, Mapping[str, np.ndarray]] = field(default_factory=dict)
 
     def as_matrices(self, form: Op) -> "Constants":
         """For an op's `matrix_form`: w is [N, K], and a vector has a value for each of N, if the weights give N."""
@@ -103,6 +106,7 @@ class Target(Generic[FamilyT]):
     can_save: bool = False  # whether its packing is worth a file
     describe: Callable[[NormalForm], list[str]] | None = None  # how its kernels decode a format
     describe_op: Callable[[Op], list[str]] | None = None  # how it runs an op, where its bare name is none of `runs`
+    fuses: Fuses = fuses_nothing  # any other fused contraction runs in stages
 
     def family(self, op: Op, constants: Collection[str], machine: str, strided: bool = False) -> FamilyT:
         """With `strided`, one for dense matrices only if there is no other."""
@@ -119,7 +123,7 @@ class Target(Generic[FamilyT]):
 
         def needed(constants: frozenset[str]) -> list[Source]:
             found = []
-            for stage in split(op, constants):
+            for stage in split(op, constants, self.fuses):
                 own = [name for name, outer in stage.slots.items() if outer in constants]
                 found += self.family(stage.op, own, machine).sources(stage.op, machine, complete)
             return found
@@ -133,7 +137,7 @@ class Target(Generic[FamilyT]):
 
 def usual_constants(op: Op) -> frozenset[str]:
     """What a layer is all but sure to give to `prepare`: the weights with their grid, and what is in a format."""
-    weights = (op.w.slot, *op.w.grid_slots) if op.is_gemm and not op.waits_for_x(op.w) else ()
+    weights = [slot for w in op.weights if not op.waits_for_x(w) for slot in (w.slot, *w.grid_slots)]
     return frozenset([*(slot.name for slot in weights), *(tensor.name for tensor in op.formatted)])
 
 

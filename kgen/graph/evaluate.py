@@ -63,6 +63,8 @@ def move(op: str, operands: Sequence[np.ndarray], attrs: Mapping[str, Any], shap
     match op:
         case "constant":
             return attrs["value"]
+        case "weights":
+            return attrs["weights"].values()
         case "sizes":
             return np.array(attrs["values"]).reshape(shape)
         case "iota":
@@ -110,6 +112,8 @@ def _calculate(node: Node, operands: Sequence[np.ndarray], attrs: Mapping[str, A
             return scale if node.op == "dynamic_scale" else np.rint(np.clip(np.nan_to_num(-low / scale), 0, 255))
         case "dot":
             return np.einsum(attrs["formula"], _exact(x), _exact(operands[1]), optimize=True)
+        case "experts":
+            return _experts(_exact(x), operands[1], operands[2], shape)
         case "conv":
             return _convolve(_exact(x), _exact(operands[1]), attrs, shape)
         case "pool":
@@ -127,6 +131,14 @@ def _calculate(node: Node, operands: Sequence[np.ndarray], attrs: Mapping[str, A
                 x = x - _reduce("mean", x, attrs["axes"], x.dtype)
             return x / np.sqrt(_reduce("mean", x * x, attrs["axes"], x.dtype) + attrs["epsilon"])
     return FUNCTIONS[node.op](*operands)
+
+
+def _experts(x: np.ndarray, w: np.ndarray, ids: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
+    check_indices("the ids of experts", ids, len(w), wraps=False)
+    rows, y = np.broadcast_to(x if x.ndim == 3 else x[:, None], (*ids.shape, x.shape[-1])), np.zeros(shape)
+    for expert in np.unique(ids):
+        y[ids == expert] = rows[ids == expert] @ _exact(w[expert]).T
+    return y
 
 
 def _quantize(steps: np.ndarray, zero_point: np.ndarray, attrs: Mapping[str, Any]) -> np.ndarray:

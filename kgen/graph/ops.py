@@ -13,6 +13,9 @@ from numpy.typing import ArrayLike, DTypeLike
 from kgen.errors import ModelError
 from kgen.graph.elementwise import BOOL, F32, FUNCTIONS, I32, I64, PREDICATES, U8, is_float, limits
 from kgen.graph.ir import Node, Quantized
+from kgen.graph.weights import experts as experts
+from kgen.graph.weights import linear as linear
+from kgen.graph.weights import weights as weights
 from kgen.ir.dims import Dim, Shape, Symbolic, assume, fixed, same, volume
 from kgen.ops.rules import MAX_RANK
 

@@ -4,10 +4,10 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import lru_cache
 
-from kgen.ir.op import REST, Layout, Op, Slot, Tensor
+from kgen.ir.op import ACC, REST, Layout, Op, Slot, Tensor
 from kgen.ir.reductions import REDUCTIONS
 from kgen.spec.dtypes import E4M3, E5M2, FLOATS, I8, I32, MATRIX_TYPES, U8
-from kgen.spec.expr import Binary, Call, Expr, Name, walk
+from kgen.spec.expr import Binary, Call, Expr, Name, substituted, walk
 
 _DENSE_CALLS = 16  # of functions in a fusion: the dense kernels write each out many times
 
@@ -49,6 +49,10 @@ def reductions_in(fusion: Expr) -> list[Call]:
     return [node for node in walk(fusion) if isinstance(node, Call) and node.function in REDUCTIONS]
 
 
+def names_in(*fusions: Expr) -> set[str]:
+    return {node.name for fusion in fusions for node in walk(fusion) if isinstance(node, Name)}
+
+
 @lru_cache(maxsize=1024)
 def single_outputs(op: Op) -> tuple[Op, ...]:
     """An op for each output, with only the inputs that it reads."""
@@ -58,6 +62,8 @@ def single_outputs(op: Op) -> tuple[Op, ...]:
 
 
 def _only(op: Op, output: Tensor, fusion: Expr) -> Op:
+    if op.is_fused:
+        return _only_fused(op, output, fusion)
     nodes = set(walk(fusion))
     read = [tensor for tensor in op.inputs if Name(tensor.name) in nodes or (op.is_gemm and tensor not in op.extras)]
     if op.index and op.index not in read and any(op.index.indexes in tensor.layout for tensor in read):
@@ -67,6 +73,13 @@ def _only(op: Op, output: Tensor, fusion: Expr) -> Op:
     if op.index and not any(op.index.indexes in tensor.layout for tensor in read):
         read = [replace(tensor, indexes=None) for tensor in read]
     return rebuilt(op, read, output, fusion)
+
+
+def _only_fused(op: Op, output: Tensor, fusion: Expr) -> Op:
+    weights, read = op.read_by(fusion), names_in(fusion, op.prologue or fusion)
+    extras = [tensor for tensor in op.extras if tensor.name in read or tensor.indexes]
+    fusion = substituted(fusion, {weights[0].name: ACC}) if len(weights) == 1 else fusion
+    return rebuilt(replace(op, weight_count=len(weights)), [op.x, *weights, *extras], output, fusion)
 
 
 def rebuilt(op: Op, inputs: list[Tensor], output: Tensor, fusion: Expr) -> Op:
@@ -135,10 +148,12 @@ def matrix_form(op: Op) -> Op | None:
     | dequantize  | w [N, K], in a format  | [N, K] |                         |
     """
     y = op.output
+    if op.is_fused:
+        return None
     if op.is_decode:
         flat = tuple(replace(tensor, layout=("N", "K")) for tensor in op.tensors)
         return replace(op, inputs=flat[:1], outputs=flat[1:])
-    if len(op.outputs) > 1 or op.kind in ("convolution", "pool") or not y.layout or not _has_dense_epilogue(op):
+    if len(op.outputs) > 1 or op.kind in ("convolution", "pool") or not y.layout or not has_dense_epilogue(op):
         return None
     rows, n = y.layout[:-1], y.layout[-1]
     if op.is_gemm:
@@ -190,7 +205,7 @@ def _is_dense_map(op: Op) -> bool:
     return bool(op.yaml_kind or x.grid or y.grid or x.dtype != y.dtype or not op.is_move)
 
 
-def _has_dense_epilogue(op: Op) -> bool:
+def has_dense_epilogue(op: Op) -> bool:
     y, nodes = op.output, list(walk(op.fusion))
     if op.is_integer or any(tensor.format for tensor in op.extras) or (op.is_gemm and op.is_dynamic):
         return False

@@ -8,6 +8,7 @@ from kgen.errors import TensorError
 from kgen.ir.attributes import Attributes
 from kgen.ir.axes import matrix_form, matrix_order, reductions_in, roles
 from kgen.ir.dims import Dim, Symbolic, assume, maximum, minimum, nominal, same_shape, volume
+from kgen.ir.fused import fused_problem
 from kgen.ir.op import REST, Op, Slot, block_axis
 from kgen.ir.problem import MAX_AXES, MatrixShape, Problem, Strided, View, Window
 from kgen.ir.shapes import Shape, Sizes, expanded, fitted, part_shapes
@@ -43,8 +44,10 @@ def bind(
     for name, dense in outputs.items():
         if not same_shape(tensors.get(name, dense).shape, dense.shape):
             raise TensorError(f"{name} has the shape {list(tensors[name].shape)}; expected {list(dense.shape)}")
-    if 0 in outputs[op.output.name].shape:
+    if all(0 in outputs[output.name].shape for output in op.outputs):
         return ()
+    if op.is_fused:
+        return (fused_problem(op, {**sizes.shapes, **{name: y.shape for name, y in outputs.items()}}, packed),)
     return tuple(getattr(_Binder(op, sizes, {**outputs, **tensors}, packed), op.kind)())
 
 

@@ -6,7 +6,7 @@ from functools import lru_cache, partial, reduce
 
 from kgen.ir.axes import epilogue_form, matrix_form
 from kgen.ir.functions import BIT_FUNCTIONS, FUNCTIONS
-from kgen.ir.op import Op, Slot, Tensor
+from kgen.ir.op import ACC, Op, Slot, Tensor
 from kgen.ir.program import Builder, Program, Quantization, Step, Value
 from kgen.ir.quantize import Quantize
 from kgen.ir.reductions import REDUCTIONS, Reducer, Stage
@@ -14,7 +14,6 @@ from kgen.ir.rounding import rescale, round_any
 from kgen.spec.dtypes import BOOL, F32, I32, I64
 from kgen.spec.expr import Binary, Call, Expr, Name, Number
 
-ACC = Name("acc")
 _PRIMITIVES = {"+": "add", "-": "sub", "*": "mul", "/": "div"}
 
 

@@ -9,6 +9,8 @@ Each tensor has one encoding: it is plain, or codes on a `Grid`, or blocks in a 
 | map         | x        | the fusion of broadcast inputs, one of which may index an axis of the others  |
 | reduce      | x        | a fusion with reductions over the axes `over`, such as a softmax              |
 | pool        | x        | a fusion with one reduction over a window                                     |
+
+A contraction may also have experts, several weights or a prologue. `kgen.ir.fused` says what those mean.
 """
 
 from __future__ import annotations
@@ -18,7 +20,7 @@ from functools import cached_property
 from typing import Any, Literal
 
 from kgen.spec.dtypes import F32, FLOATS, I32, I64, U8, DType
-from kgen.spec.expr import Expr, Name
+from kgen.spec.expr import Expr, Name, walk
 from kgen.spec.format import Format
 
 Kind = Literal["contraction", "convolution", "map", "reduce", "pool"]
@@ -26,6 +28,7 @@ Rounding = Literal["half_even", "half_away", "half_toward_zero", "floor", "ceil"
 Layout = tuple[str, ...]
 
 REST = "..."
+ACC = Name("acc")
 SHIFTS = range(-31, 31)  # of a fixed-point grid; a positive one goes left
 
 
@@ -75,7 +78,12 @@ class Tensor:
     choices: tuple[DType, ...] = ()  # on x: the float types that it may have; `dtype` is the current one
     follows_x: bool = False  # the type is whichever x has
     compute_block: int = 0  # on x: quantized to int8 before the sum, with one scale for this many values
-    indexes: str | None = None  # in a map: this tensor's elements are positions along that axis of other inputs
+    indexes: str | None = None  # this tensor's elements are positions along that axis of other inputs
+
+    @property
+    def uncomputed(self) -> Tensor:
+        """Without `compute`."""
+        return replace(self, compute_block=0)
 
     @property
     def grid(self) -> Grid | None:
@@ -147,6 +155,8 @@ class Op:
     transposed: bool = False  # a convolution that is the gradient of another
     is_integer: bool = False  # the fusion is exact, in wrapping 64-bit integers, and no grid has a scale
     yaml_kind: str = ""  # "matmul", "elementwise" or "dequantize", if an op of matrices was declared so
+    weight_count: int = 1  # of a contraction. If there are several, fusions name each sum after its weights
+    prologue: Expr | None = None  # of a contraction: the fusion of a reduce over K, whose result takes the place of x
 
     def __hash__(self) -> int:
         return self._hash
@@ -162,7 +172,7 @@ class Op:
 
     @property
     def output(self) -> Tensor:
-        """The first. Every op that a kernel runs has only one."""
+        """The first. Every op that a kernel runs has only one, unless it `is_fused`."""
         return self.outputs[0]
 
     @property
@@ -176,6 +186,11 @@ class Op:
     @property
     def is_gemm(self) -> bool:
         return self.kind in ("contraction", "convolution")
+
+    @cached_property
+    def is_fused(self) -> bool:
+        """Whether it is a contraction with experts, several weights or a prologue."""
+        return self.kind == "contraction" and (self.weight_count > 1 or bool(self.prologue or self.index))
 
     @property
     def is_move(self) -> bool:
@@ -200,20 +215,24 @@ class Op:
         if operand.grid is None:
             return False
         free = () if self.kind == "convolution" and operand == self.x else self.output.layout
+        if self.is_fused:
+            summed = set(self.x.layout) & set(self.w.layout) - set(free)
+            free = tuple(axis for axis in operand.layout if axis not in summed)
         return bool(operand.grid.block) or not set(operand.grid.axes) <= set(free)
 
     @cached_property
     def sum_type(self) -> DType:
         """What a GEMM is summed in. Operands have their zero points taken off first."""
-        if self.decodes_first(self.x) or self.decodes_first(self.w):
+        operands = (self.x, self.w, *self.weights[1:])
+        if any(map(self.decodes_first, operands)):
             return I64 if self.is_integer else F32
-        if not (self.x.dtype.is_integer and self.w.dtype.is_integer):
+        if self.prologue or not all(operand.dtype.is_integer for operand in operands):
             return F32
-        return I32 if self.x.dtype.size == self.w.dtype.size == 1 else I64
+        return I32 if all(operand.dtype.size == 1 for operand in operands) else I64
 
     @cached_property
     def index(self) -> Tensor | None:
-        """The indices of a map that gathers."""
+        """The indices of a map that gathers, or of a contraction's experts."""
         return next((tensor for tensor in self.inputs if tensor.indexes), None)
 
     @property
@@ -223,12 +242,30 @@ class Op:
 
     @property
     def w(self) -> Tensor:
-        """The weights of a GEMM or a decode."""
+        """The weights of a GEMM or a decode; the first, if there are several."""
         return self.inputs[1 if self.is_gemm else 0]
 
     @cached_property
     def extras(self) -> tuple[Tensor, ...]:
-        return self.inputs[2 if self.is_gemm else 1 :]
+        return self.inputs[1 + len(self.weights) :]
+
+    @cached_property
+    def weights(self) -> tuple[Tensor, ...]:
+        """All those of a GEMM; none for any other op."""
+        return self.inputs[1 : 1 + self.weight_count] if self.is_gemm else ()
+
+    def sum_name(self, w: Tensor) -> str:
+        """What fusions call the sum with these weights."""
+        return w.name if self.weight_count > 1 else ACC.name
+
+    def read_by(self, fusion: Expr) -> tuple[Tensor, ...]:
+        """The weights whose sums a fusion reads."""
+        return tuple(w for w in self.weights if Name(self.sum_name(w)) in walk(fusion))
+
+    @property
+    def wraps_indices(self) -> bool:
+        """Whether a negative index counts from the end. An expert's does not, since routers use -1 for none."""
+        return not self.is_gemm
 
     @cached_property
     def formatted(self) -> tuple[Tensor, ...]:
@@ -237,7 +274,7 @@ class Op:
 
     @property
     def format(self) -> Format | None:
-        """Of the first input that has one. An op that a kernel runs has at most one."""
+        """Of the first input that has one. Of the ops that kernels run, only a fused one has more."""
         return next((tensor.format for tensor in self.formatted), None)
 
     @cached_property

@@ -2,6 +2,7 @@
 
 | kind        | `sizes`                                                       |
 | contraction | (*batches, m, n, k), with at least one batch                  |
+| the same, fused | (tokens, slots, n, k), where n counts the columns of all weights. It has `shapes` and no `views` |
 | convolution | (groups, images, depth, height, width, n, k), within a group  |
 | pool        | (images, depth, height, width, n)                             |
 | map         | (*rows, n), with at least one of rows. The output's closest elements are along n |
@@ -107,9 +108,10 @@ class Problem:
     sizes: tuple[Size, ...]
     views: tuple[tuple[str, View], ...]  # of every input and output slot, constant or not
     windows: tuple[Window, ...] = ()  # three in a convolution or pool: depth, height and width
-    extent: Size = 0  # in a gather, the indexed axis's size. It is added to a negative index
+    extent: Size = 0  # the indexed axis's size. In a gather it is added to a negative index
     packed: frozenset[str] = frozenset()  # the slots that are constants
     matrix: MatrixShape | None = None  # if the op has a `matrix_form`, and every slot but the constants is dense
+    shapes: tuple[tuple[str, tuple[Size, ...]], ...] = ()  # of a fused contraction: of each slot, which is dense
 
     @property
     def kind(self) -> Kind:
@@ -138,7 +140,8 @@ class Problem:
 
         views = tuple((name, view_at(name, view)) for name, view in self.views)
         matrix = self.matrix and MatrixShape(*shape_of(self.matrix, values))
-        return Problem(self.op, sizes, views, windows, size_of(self.extent, values), self.packed, matrix)
+        shapes = tuple((name, shape_of(shape, values)) for name, shape in self.shapes)
+        return Problem(self.op, sizes, views, windows, size_of(self.extent, values), self.packed, matrix, shapes)
 
     def view(self, slot: str) -> View:
         return next(view for name, view in self.views if name == slot)

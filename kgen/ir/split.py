@@ -2,15 +2,18 @@
 
 A primitive op has one output, and its scales lie where a kernel can read them. It has a format only if it is a decode,
 or a GEMM of dense matrices by constant weights. Everything else is decoded into a temporary first, or encoded from one
-afterwards. No stage rounds otherwise than the whole op is defined to.
+afterwards. A fused contraction is primitive for a target that `fuses` it. No stage rounds otherwise than the whole op
+is defined to.
 """
 
 from collections.abc import Mapping
 from dataclasses import replace
 from functools import lru_cache
 
+from kgen.ir import fused
 from kgen.ir.axes import is_side_by_side, matrix_form, reaches_over, rebuilt, roles, single_outputs
-from kgen.ir.op import REST, Encoding, Grid, Kind, Layout, Op, Tensor, block_axis
+from kgen.ir.fused import Fuses, fused_form, fuses_nothing
+from kgen.ir.op import ACC, REST, Encoding, Grid, Kind, Layout, Op, Tensor, block_axis
 from kgen.ir.plan import OpStage
 from kgen.spec.dtypes import F32, FLOATS, I8, I16, I32, I64, U8, DType
 from kgen.spec.expr import Expr, Name, substituted, walk
@@ -21,15 +24,21 @@ _CODE_LIMIT = 127  # of `compute: i8`
 
 
 @lru_cache(maxsize=1024)
-def split(op: Op, constants: frozenset[str]) -> tuple[OpStage, ...]:
+def split(op: Op, constants: frozenset[str], fuses: Fuses = fuses_nothing) -> tuple[OpStage, ...]:
     """`constants` names the slots, and the tensors in a format, that are given to `prepare`."""
-    splitter = _Splitter(op, constants)
+    splitter = _Splitter(op, constants, fuses)
     splitter.add(op, "")
     return tuple(splitter.stages)
 
 
 def objection(op: Op, constants: frozenset[str]) -> str:
     """Why no kernel runs this op whole; "" if it is primitive."""
+    if op.is_fused:
+        if not (form := fused_form(op)):
+            return "its tensors are not laid out as a GEMM of dense matrices reads them"
+        if not constants >= {slot.name for w in op.weights for slot in (w.slot, *w.grid_slots)}:
+            return "the weights are not constant"
+        return objection(form.prologue, constants) if form.prologue else ""
     if len(op.outputs) > 1:
         return "the op has several outputs"
     is_packed = op.w.format and op.w.name in constants
@@ -85,13 +94,16 @@ def _may_sum_apart(op: Op) -> bool:
 class _Splitter:
     """A temporary's name starts with an underscore, as no name in a spec does."""
 
-    def __init__(self, whole: Op, constants: frozenset[str]) -> None:
-        self.whole, self.constants = whole, constants
+    def __init__(self, whole: Op, constants: frozenset[str], fuses: Fuses) -> None:
+        self.whole, self.constants, self.fuses = whole, constants, fuses
         self.stages: list[OpStage] = []
         self.temporaries = 0
 
     def add(self, op: Op, reason: str) -> None:
         """Takes one step toward primitive ops, and adds what that makes."""
+        if op.is_fused:
+            self.unfuse(op, reason)
+            return
         if len(op.outputs) > 1:
             for single in single_outputs(self.summed_apart(op, reason) if _may_sum_apart(op) else op):
                 self.add(single, f"computes {single.output.name}")
@@ -109,6 +121,30 @@ class _Splitter:
             self.fit_and_encode(op, reason)
         else:
             self.encode_apart(op, reason, why)
+
+    def unfuse(self, op: Op, reason: str) -> None:
+        """Takes one thing off a contraction that the target has no kernel for."""
+        if not objection(op, self.constants) and self.fuses(op):
+            self.emit(op, reason)
+        elif len(op.outputs) == 1 and (slots := fused.summed_slots(op, op.output)):
+            terms, total = fused.slot_sum(op, self.temporary(op.output, ()).name)
+            self.add(terms, reason)
+            self.add(total, f"sums over {', '.join(slots)}")
+        elif op.prologue:
+            name = self.temporary(op.x, ()).name
+            self.add(fused.prologue_op(op, name), f"the prologue of {op.x.name}")
+            self.add(fused.without_prologue(op, name), reason)
+        elif len(op.outputs) > 1 and (
+            not fused.shares_weights(op) or any(fused.summed_slots(op, y) for y in op.outputs)
+        ):
+            for single in single_outputs(op):
+                self.add(single, f"computes {single.output.name}")
+        else:
+            is_bare = op.fusions == (ACC,) and op.output == Tensor(op.output.name, F32, op.output.layout)
+            sums = {w: fused.sums_op(op, w, self.temporary(w, ()).name, is_indexed=not is_bare) for w in op.weights}
+            for w, own in sums.items():
+                self.add(own, f"the sums of {'every expert of ' * is_bare}{w.name}")
+            self.add(fused.fusion_op(op, {w: own.output for w, own in sums.items()}), reason)
 
     def emit(self, op: Op, reason: str, aliases: Mapping[str, str] | None = None) -> None:
         names = [slot.name for slot in (*op.input_slots, *op.output_slots)]

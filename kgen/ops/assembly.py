@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 from kgen.errors import SpecError
-from kgen.ir.axes import axis_names, matrix_form, reductions_in, renamed, roles
-from kgen.ir.op import REST, Kind, Op, Tensor
+from kgen.ir.axes import axis_names, matrix_form, names_in, reductions_in, renamed, roles
+from kgen.ir.op import ACC, REST, Kind, Op, Tensor
 from kgen.ops.grids import FIXED_POINT, read_grid
 from kgen.ops.launch import LAUNCH_SETTINGS
 from kgen.ops.rules import Refusal, check_op
@@ -38,6 +38,11 @@ def assemble(spec: OpSpec, name: str, formats: Mapping[str, Format]) -> Op:
     return _in_matrix_axes(op, spec.kind) if spec.kind in _MATRIX_KINDS else op
 
 
+def compute_blocks(formats: Sequence[Format]) -> list[int]:
+    """The lengths that a block of int8 activations may have, beside weights in all these formats."""
+    return [block for block in COMPUTE_BLOCKS if all(block % f.weights == 0 or f.weights % block == 0 for f in formats)]
+
+
 def _in_matrix_axes(op: Op, kind: str) -> Op:
     """An op of matrices calls its axes M, N and K, whatever the spec called them."""
     axes = (roles(op).m, roles(op).n, *roles(op).summed) if op.is_gemm else op.output.layout
@@ -63,6 +68,7 @@ class _Assembly:
         is_fixed = any(isinstance(y.grid, GridSpec) and y.grid.rounding in FIXED_POINT for y in spec.output.values())
         self.is_integer = spec.arithmetic == "integer" or (is_fixed and spec.arithmetic is None)
         self.written = self.written_fusions()
+        self.prologues = self.written_prologues()
         self.operands = self.gemm_operands() if self.is_gemm else [self.main_input()]
 
     def op(self, name: str) -> Op:
@@ -73,6 +79,10 @@ class _Assembly:
         if spec.transposed and self.kind != "convolution":
             raise Refusal(("transposed",), "only a convolution can be transposed. Remove this key")
         op = Op(name, self.kind, inputs, outputs, self.fusions(), self.launch(), self.over(inputs[0]))
+        if self.is_gemm:
+            op = replace(op, weight_count=len(self.operands) - 1, prologue=self.prologues.get(op.x.name))
+        if stray := next((name for name in self.prologues if name != op.x.name or op.kind != "contraction"), None):
+            raise Refusal(("inputs", stray, "prologue"), "only the activations of a contraction have a prologue")
         return replace(op, transposed=spec.transposed, is_integer=self.is_integer)
 
     def over(self, x: Tensor) -> tuple[str, ...]:
@@ -98,9 +108,18 @@ class _Assembly:
         return min(inputs, key=rank)
 
     def gemm_operands(self) -> list[str]:
-        """x and w: the two inputs that have the summed axes. With none summed, the two that no fusion reads."""
+        """x and the weights: the inputs that have the summed axes. With none summed, the two that no fusion reads."""
         inputs, kept = self.spec.inputs, next(iter(self.spec.output.values())).layout
         read = {node for fusion in self.written.values() for node in walk(fusion)}
+        indices = [tensor for tensor in inputs.values() if tensor.indexes]
+        aside = names_in(*self.prologues.values()) - set(self.prologues)
+        if len(others := {n: t for n, t in inputs.items() if not (t.indexes or n in aside)}) > 1:
+            inputs, kept = others, [*(axis for t in indices for axis in (*t.layout, str(t.indexes))), *kept]
+        free = {*kept, *(axis for y in self.spec.output.values() for axis in y.layout)}
+        summing = [name for name, tensor in inputs.items() if not set(tensor.layout) <= free]
+        if len(summing) > 2 and read and ACC not in read and self.kind == "contraction":
+            x = min(summing, key=lambda name: (name not in self.prologues, Name(name) in read, name != "x"))
+            return [x, *(name for name in summing if name != x)]
         pair = sorted(inputs, key=lambda name: (set(inputs[name].layout) <= set(kept), Name(name) in read))[:2]
         biases = [t.layout for t in inputs.values() if t.grid == "accumulator" and self.spec.kind != "matmul"]
 
@@ -111,7 +130,8 @@ class _Assembly:
                 return (bool(own - set(kept)),)
             named = (len(tensor.dtype or ()) < 2, not tensor.compute, bool(tensor.format), name == "w", name != "x")
             has_bias = any(len(layout) == 1 and layout[0] in own for layout in biases)
-            return *named, has_bias, REST not in tensor.layout, -len(tensor.layout), bool(own & set(kept[-1:]))
+            fused = (not tensor.prologue, any(index.indexes in tensor.layout for index in indices))
+            return *fused, *named, has_bias, REST not in tensor.layout, -len(tensor.layout), bool(own & set(kept[-1:]))
 
         return sorted(pair, key=is_weights)
 
@@ -152,9 +172,9 @@ class _Assembly:
     def compute_block(self, keys: Keys, spec: ComputeSpec) -> int:
         if dtype_named(spec.dtype) != I8:
             raise Refusal(keys, f"activations can be quantized to i8 only, not {spec.dtype!r}. Or remove `compute`")
-        fmt = self.formats.get(self.operands[-1])
-        weights = fmt.weights if fmt else 1
-        legal = [block for block in COMPUTE_BLOCKS if block % weights == 0 or weights % block == 0]
+        formats = [self.formats[name] for name in self.operands[1:] if name in self.formats]
+        fmt = min(formats, key=lambda each: each.weights, default=None)
+        weights, legal = fmt.weights if fmt else 1, compute_blocks(formats)
         if spec.block is None and legal:
             return min(legal, key=lambda block: abs(block - weights))
         if spec.block is None or spec.block not in legal:
@@ -173,6 +193,12 @@ class _Assembly:
         if stray := next((name for name in given if name not in outputs), None):
             raise Refusal(("fusion", stray), f"there is no output {stray!r}. {suggest(stray, outputs)}")
         return {name: _parsed(("fusion", name), text) for name, text in given.items()}
+
+    def written_prologues(self) -> dict[str, Expr]:
+        if stray := next((name for name, y in self.spec.output.items() if y.prologue), None):
+            raise Refusal(("output", stray, "prologue"), "an output has no prologue. Use `fusion`")
+        given = ((name, tensor.prologue) for name, tensor in self.spec.inputs.items())
+        return {name: _parsed(("inputs", name, "prologue"), text) for name, text in given if text}
 
     def fusions(self) -> tuple[Expr, ...]:
         """The name of an earlier output stands for its fusion. The result is parsed again, for the limits on length."""

@@ -3,7 +3,8 @@
 from dataclasses import replace
 
 from kgen.errors import SpecError
-from kgen.ir.axes import axis_names, reductions_in, roles, single_outputs
+from kgen.ir import fused
+from kgen.ir.axes import axis_names, names_in, reductions_in, roles, single_outputs
 from kgen.ir.epilogue import epilogue
 from kgen.ir.functions import BIT_FUNCTIONS, FUNCTIONS, INTEGER_FUNCTIONS
 from kgen.ir.op import REST, Op, Tensor
@@ -31,6 +32,9 @@ def check_op(op: Op) -> None:
     _check_names(op)
     for tensor in op.tensors:
         _check_tensor(op, tensor)
+    if op.is_fused:
+        _check_fused(op)
+        return
     if len(op.outputs) == 1:
         _LAYOUT_RULES[op.kind](op)
     _check_fusions(op)
@@ -50,7 +54,7 @@ def check_op(op: Op) -> None:
 def check_primitive(op: Op) -> None:
     """Also that one kernel runs it, if any weights in a format are constant."""
     check_op(op)
-    if why := objection(op, frozenset([op.w.name])):
+    if why := objection(op, frozenset([op.w.name, *(s.name for w in op.weights for s in (w.slot, *w.grid_slots))])):
         raise Refusal(("inputs",), why)
 
 
@@ -79,8 +83,8 @@ def _check_names(op: Op) -> None:
 
 def _check_tensor(op: Op, tensor: Tensor) -> None:
     _refuse_if(len(tensor.layout) > MAX_RANK, op, tensor, "layout", f"a tensor has at most {MAX_RANK} axes")
-    is_misplaced = tensor.indexes and (op.kind != "map" or tensor is not op.index)
-    _refuse_if(is_misplaced, op, tensor, "indexes", "only one input of a map can hold indices")
+    is_misplaced = tensor.indexes and (op.kind not in ("map", "contraction") or tensor is not op.index)
+    _refuse_if(is_misplaced, op, tensor, "indexes", "only one input of a map or a contraction can hold indices")
     if op.is_integer:
         _refuse_if(tensor.format, op, tensor, "format", "a format holds real values. Use float arithmetic")
         problem = f"integer arithmetic has no {tensor.dtype}. Use an integer type, or float arithmetic"
@@ -104,6 +108,63 @@ def _contraction(op: Op) -> None:
     _refuse_if(REST in summed, op, op.output, "layout", f"{REST} is never summed over. Give the output {REST} too")
     _within(op, op.output, (*op.x.layout, *op.w.layout), "an operand")
     _gemm(op)
+
+
+def _check_fused(op: Op) -> None:
+    """Its own rules, and then those of the plain ops that define it."""
+    what = "a contraction with experts, several weights or a prologue"
+    if op.is_integer:
+        raise Refusal(("arithmetic",), f"{what} is in float arithmetic")
+    for tensor in op.tensors:
+        _refuse_if(tensor.grid and tensor.grid.accumulator, op, tensor, "grid", f"{what} has no accumulator grid")
+    for y in op.outputs:
+        _refuse_if(y.dtype in (I32, I64) and not y.grid, op, y, "dtype", f"{what} gives floats, or codes on a grid")
+    sums = [op.sum_name(w) for w in op.weights]
+    for y, fusion in zip(op.outputs, op.fusions, strict=True):
+        _check_expression(op, fusion, [*sums, *(tensor.name for tensor in op.extras), "inf"])
+        if not op.read_by(fusion):
+            raise Refusal(("fusion",), f"the fusion of {y.name} must read {' or '.join(sums)}")
+    read = names_in(*op.fusions, *filter(None, [op.prologue]))
+    for tensor in (*op.weights[: op.weight_count * (op.weight_count > 1)], *op.extras):
+        if tensor.name not in read and not tensor.indexes:
+            raise Refusal(_keys_of(op, tensor), "nothing reads this input. Remove it, or use it in the fusion")
+    if op.prologue:
+        try:
+            check_op(fused.prologue_op(op))
+        except Refusal as refusal:
+            keys = ("inputs", op.x.name, "prologue") if refusal.keys[0] != "inputs" else refusal.keys
+            raise Refusal(keys, refusal.problem) from None
+        op = fused.without_prologue(op, op.x.name)
+    if op.index:
+        _check_experts(op, op.index)
+    for single in single_outputs(op):
+        y = replace(single.output, layout=fused.term_layout(op, single.output))
+        every = {w: fused.sums_op(single, w, f"_{w.name}", is_indexed=False) for w in single.weights}
+        for w, plain in every.items():
+            _refuse_if(
+                roles(plain).summed != roles(op).summed,
+                op,
+                w,
+                "layout",
+                f"all weights sum the same axes of {op.x.name}",
+            )
+            check_op(plain)
+        check_op(fused.fusion_op(replace(single, outputs=(y,)), {w: plain.output for w, plain in every.items()}))
+
+
+def _check_experts(op: Op, index: Tensor) -> None:
+    experts = index.indexes
+    for w in op.weights:
+        problem = f"{index.name} indexes {experts}, so the weights have that axis, and none of its own"
+        _refuse_if(experts not in w.layout[:-1] or set(w.layout) & set(index.layout), op, w, "layout", problem)
+    for tensor in (op.x, index, *op.outputs):
+        _refuse_if(
+            experts in tensor.layout, op, tensor, "layout", f"{index.name} picks along {experts}. Remove it here"
+        )
+    for tensor in op.inputs:
+        _refuse_if(experts in tensor.blocks, op, tensor, "grid", "experts do not share a block of scales")
+    for y in op.outputs:
+        _refuse_if(REST in fused.summed_slots(op, y), op, y, "layout", f"{REST} is never summed over. Name the axis")
 
 
 def _convolution(op: Op) -> None:

@@ -107,6 +107,7 @@ class TensorSpec(_Section):
     grid: Annotated[GridSpec | Literal["accumulator"] | None, BeforeValidator(_grid)] = None
     compute: Annotated[ComputeSpec | None, BeforeValidator(lambda v: {"dtype": v} if isinstance(v, str) else v)] = None
     indexes: Name | None = None
+    prologue: str | None = None
 
 
 class OpSpec(_Section):

@@ -38,12 +38,13 @@ def op_text(op: Op, *format_files: str | None) -> str:
 
 def _tensor(op: Op, tensor: Tensor, format_file: str | None) -> dict[str, Any]:
     layout = list(tensor.layout)
+    prologue = {"prologue": str(op.prologue)} if op.prologue and tensor == op.x else {}
     if tensor.format:
         arguments = ", ".join(f"{name}={value}" for name, value in tensor.format.arguments)
         written = (format_file or tensor.format.path.stem) + (f"({arguments})" if arguments else "")
-        return {"format": written, "layout": layout}
+        return {"format": written, "layout": layout, **prologue}
     dtype = op.x.name if tensor.follows_x else [str(choice) for choice in tensor.choices] or str(tensor.dtype)
-    data: dict[str, Any] = {"dtype": dtype, "layout": layout}
+    data: dict[str, Any] = {"dtype": dtype, "layout": layout, **prologue}
     if tensor.grid:
         data["grid"] = "accumulator" if tensor.grid.accumulator else _grid(tensor, tensor.grid)
     if tensor.indexes:

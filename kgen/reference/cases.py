@@ -23,6 +23,7 @@ from kgen.ir.problem import Strided
 from kgen.ir.shapes import Dims, expanded, fitted
 from kgen.reference.activations import quantized_values
 from kgen.reference.evaluate import Evaluation, check_indices, of_nothing
+from kgen.reference.fused import fused_results
 from kgen.spec.dtypes import F32, I64
 from kgen.spec.expr import Name, walk
 from kgen.spec.format_columns import GROUPS
@@ -61,6 +62,10 @@ class ReferenceCase:
             self.shapes[tensor.name], blocks = check_blocks(tensor, {tensor.name: arrays[tensor.name]})
             self.arrays[tensor.name] = with_leading_axes(blocks, self.shapes[tensor.name][:-1])
         self.shapes |= output_shapes(op, self.shapes, attributes)
+
+    def of(self, op: Op, more: Inputs | None = None) -> ReferenceCase:
+        """Another op, of these inputs and some more."""
+        return ReferenceCase(op, {**self.arrays, **(more or {})}, self.attributes)
 
     def sizes(self, slot: Slot) -> dict[str, int]:
         shape = self.shapes[slot.name]
@@ -120,6 +125,9 @@ class ReferenceCase:
 
     def results(self, errors: tuple[float, ...] = (0.0,)) -> Iterator[Outputs]:
         """The outputs for each of these errors of a float sum, which are shares of sum(abs(x) * abs(w))."""
+        if self.op.is_fused:
+            yield from fused_results(self, errors)
+            return
         case, y = self._with_picked_rows(), self.op.output
         inputs, arrays = [], dict(case.arrays)
         with np.errstate(all="ignore"):
@@ -145,7 +153,7 @@ class ReferenceCase:
         rows, places = np.unique(ids % extent, return_inverse=True)
         return self.cut({index.indexes: rows}, {index.name: places.reshape(ids.shape).astype(ids.dtype)})
 
-    def _spread(self, array: np.ndarray, layout: Layout, tensor: Tensor, blocks: Mapping[str, int]) -> np.ndarray:
+    def spread(self, array: np.ndarray, layout: Layout, tensor: Tensor, blocks: Mapping[str, int]) -> np.ndarray:
         """An array of this layout, with an element for each of the tensor's. `blocks` has the lengths of any blocks."""
         own, sizes = expanded(layout, array.ndim), self.sizes(tensor.slot)
         for place, axis in enumerate(own):
@@ -172,10 +180,10 @@ class ReferenceCase:
             for slot, apply in ((tensor.zero_point, np.subtract), (tensor.scale, np.multiply)):
                 if slot:
                     parameter = self.arrays[slot.name].astype(array.dtype)
-                    array = apply(array, self._spread(parameter, slot.layout, tensor, tensor.blocks))
+                    array = apply(array, self.spread(parameter, slot.layout, tensor, tensor.blocks))
             tensor = plain
         if op.kind == "reduce" and len({axis in tensor.layout for axis in op.over}) > 1:
-            return replace(tensor, layout=op.x.layout), self._spread(np.asarray(array), tensor.layout, op.x, {})
+            return replace(tensor, layout=op.x.layout), self.spread(np.asarray(array), tensor.layout, op.x, {})
         return tensor, array
 
     def _encoded(self, values: np.ndarray) -> Outputs:
@@ -183,7 +191,7 @@ class ReferenceCase:
         assert grid is not None
         computed = self._fitted_grid(values) if grid.dynamic else {}
         given = {**self.arrays, **computed}
-        arrays = {slot.name: self._spread(given[slot.name], slot.layout, y, y.blocks) for slot in y.grid_slots}
+        arrays = {slot.name: self.spread(given[slot.name], slot.layout, y, y.blocks) for slot in y.grid_slots}
         x = Tensor("_values", I64 if self.op.is_integer else F32, (REST,))
         codes = replace(y, layout=(REST,), encoding=replace(grid, axes=(REST,), block=(), dynamic=False))
         op = Op(self.op.name, "map", (x,), (codes,), (Name(x.name),), is_integer=self.op.is_integer)

@@ -8,6 +8,7 @@ import numpy as np
 
 from kgen.ir.attributes import NO_ATTRIBUTES, Attributes
 from kgen.ir.axes import single_outputs
+from kgen.ir.fused import summed_slots
 from kgen.ir.op import Op, Slot
 from kgen.ir.problem import Problem
 from kgen.reference.cases import TILE_ELEMENTS, Inputs, Outputs, Picks, ReferenceCase
@@ -87,7 +88,7 @@ def relative_error(op: Op, arrays: Inputs, got: Arrays, attributes: Attributes =
 
 
 def _errors(op: Op, tolerance: float) -> tuple[float, ...]:
-    is_exact = not op.is_gemm or op.sum_type.is_integer
+    is_exact = not op.is_gemm or (op.sum_type.is_integer and not summed_slots(op, op.output))
     return (0.0,) if is_exact else tuple(side * (SUM_TOLERANCE + tolerance) for side in _SIDES)
 
 

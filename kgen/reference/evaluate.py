@@ -26,9 +26,10 @@ def of_nothing(op: Op, role: str) -> float:
     return op.output.grid.low if op.output.grid and role == "zero_point" else 1
 
 
-def check_indices(where: str, indices: np.ndarray, extent: int) -> None:
-    if indices.size and not -extent <= indices.item(indices.argmin()) <= indices.item(indices.argmax()) < extent:
-        raise index_out_of_range(where, indices[(indices < -extent) | (indices >= extent)].flat[0], extent)
+def check_indices(where: str, indices: np.ndarray, extent: int, wraps: bool = True) -> None:
+    least = -extent * wraps
+    if indices.size and not least <= indices.item(indices.argmin()) <= indices.item(indices.argmax()) < extent:
+        raise index_out_of_range(where, indices[(indices < least) | (indices >= extent)].flat[0], extent)
 
 
 def converted(values: np.ndarray, dtype: DType) -> np.ndarray:

@@ -89,7 +89,7 @@ class _Sampler:
         data: np.ndarray
         if tensor.indexes:
             extent = self.sizes[tensor.indexes]
-            data = self.rng.integers(-extent, extent, drawn)
+            data = self.rng.integers(-extent * self.op.wraps_indices, extent, drawn)
         elif tensor.dtype == BOOL:
             data = self.rng.random(drawn) < 0.7
         elif tensor.dtype.is_integer and tensor.dtype.size > 2 and not (tensor.grid or self.extreme):
@@ -103,7 +103,7 @@ class _Sampler:
             self.arrays[slot.name] = self.zero_points(limited, self.shape(tensor, slot))
         if slot := tensor.scale:
             # Real values are near 1, and so are sums.
-            size = 1 / math.sqrt(max(self.k, 1)) if tensor is self.op.w else 1
+            size = 1 / math.sqrt(max(self.k, 1)) if tensor is self.op.w or tensor in self.op.weights else 1
             self.arrays[slot.name] = self.scales(size / spread, self.shape(tensor, slot))
 
     def narrowed(self, tensor: Tensor) -> Tensor:

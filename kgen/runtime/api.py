@@ -80,7 +80,7 @@ def _dispatch_once(
             return layer._run(tensors, out, workspace)
     rows = set(op.x.layout) - set(op.w.layout)
     varying = {slot.name for slot in op.input_slots if slot == op.x.slot or rows & set(slot.layout)}
-    varying -= {slot.name for slot in op.w.grid_slots}
+    varying -= {slot.name for w in op.weights for slot in w.grid_slots}
     varying |= {tensor.name for tensor in op.inputs if tensor.follows_x}
     constants = {name: value for name, value in tensors.items() if name not in varying}
     layer = _prepare(open_backend(target, gpu, op.name), op, constants, attributes)
@@ -94,7 +94,7 @@ def _packs_first(backend: Backend, op: Op, tensors: Mapping[str, Any]) -> bool:
     if not op.w.format and backend.gpu is not None and _gpu({op.w.name: tensors.get(op.w.name, 0)}) is not None:
         return False
     names = usual_constants(op)
-    stages = (stage for stage in split(op, names) if stage.op.is_gemm or op.is_decode)
+    stages = (stage for stage in split(op, names, backend.fuses) if stage.op.is_gemm or op.is_decode)
     return any(takes_dense(backend, stage, names) for stage in stages)
 
 

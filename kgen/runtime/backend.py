@@ -6,7 +6,8 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Generic, Protocol, TypeVar
 
-from kgen.emitters.target import GPU_TARGET, HOST_TARGET, Constants, PackedLayer, check_target
+from kgen.emitters.target import GPU_TARGET, HOST_TARGET, Constants, PackedLayer, check_target, target_named
+from kgen.ir.fused import Fuses
 from kgen.ir.op import Op
 from kgen.ir.plan import ExecutionPlan
 from kgen.ir.problem import Choice, Problem
@@ -70,6 +71,10 @@ class Backend(ABC, Generic[LayerT]):
     def identity(self) -> str:
         """The device, in words."""
         return self.target
+
+    @property
+    def fuses(self) -> Fuses:
+        return target_named(self.target).fuses
 
     @property
     def timer(self) -> Timer:

@@ -141,8 +141,8 @@ def check_given(op: Op, given: Mapping[str, Any], attributes: Attributes) -> Giv
                 "may have several types" if tensor is op.x else f"has the type of {op.x.name}, which is not known yet"
             )
             raise TensorError(f"{tensor.name} {types}, so it is no constant. Pass it to dispatch")
-    is_packed = op.is_gemm and op.w.name in given and not op.decodes_first(op.w)
-    if is_packed and (missing := [slot.name for slot in op.w.grid_slots if slot.name not in given]):
+    packed = [w for w in op.weights if w.name in given and not op.decodes_first(w)]
+    if missing := [slot.name for w in packed for slot in w.grid_slots if slot.name not in given]:
         raise TensorError(f"{op.name} needs {', '.join(missing)}: weights and their grids are packed by prepare")
 
     arrays = {name: to_host(name, value) for name, value in given.items() if name in slots}
@@ -166,6 +166,9 @@ def kernel_constants(op: Op, names: Mapping[str, str], given: GivenConstants, at
     """What a primitive op packs. `names` has the name in `given` of each of its slots."""
     arrays = {own: given.arrays[name] for own, name in names.items() if name in given.arrays}
     shapes = {own: given.shapes[name] for own, name in names.items() if name in given.shapes}
+    if op.is_fused:
+        formatted = {w.name: given.blocks[names[w.name]] for w in op.formatted}
+        return Constants(None, shapes[op.w.name][-1], arrays, {}, shapes, attributes, formatted)
     if op.w.format and op.w.name in shapes:
         *rows, k = shapes[op.w.name]
         return Constants(math.prod(rows), k, arrays, given.blocks[names[op.w.name]], shapes, attributes)

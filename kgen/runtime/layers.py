@@ -37,7 +37,7 @@ class PackedOp:
     deferred: Mapping[str, np.ndarray]  # constants that no layer can hold, and that join each call
 
     def stages(self, op: Op) -> tuple[OpStage, ...]:
-        return split(op, frozenset(self.shapes))
+        return split(op, frozenset(self.shapes), self.backend.fuses)
 
     def stored(self) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
         """As values that JSON holds, and arrays on the host."""
@@ -58,7 +58,7 @@ class PackedOp:
             return {key.partition(" ")[2]: array for key, array in arrays.items() if key.partition(" ")[0] == name}
 
         state = _with_tuples(state)
-        pairs = enumerate(zip(split(op, frozenset(state["shapes"])), state["stages"], strict=True))
+        pairs = enumerate(zip(split(op, frozenset(state["shapes"]), backend.fuses), state["stages"], strict=True))
         layers = tuple(
             backend.load(stage.op, PackedLayer(backend.machine, arrays=group(f"packed{number or ''}"), **packed))
             for number, (stage, packed) in pairs
@@ -82,11 +82,13 @@ def pack_op(backend: Backend, op: Op, constants: Mapping[str, Any], attributes: 
         known |= {name: np.array([given.arrays[name].min(), given.arrays[name].max()]) for name in operands}
 
     deferred = {}
-    while names := {name for stage in split(op, frozenset(given.shapes)) for name in _unheld(backend, stage, given)}:
+    while True:
+        stages = split(op, frozenset(given.shapes), backend.fuses)
+        if not (names := {name for stage in stages for name in _unheld(backend, stage, given)}):
+            break
         for name in names:
             deferred[name] = given.arrays.pop(name).copy()
             del given.shapes[name]
-    stages = split(op, frozenset(given.shapes))
     taken = {name for stage in stages for name in stage.slots.values()}
     for tensor in op.formatted:
         if tensor.name in given.blocks and tensor.parts[0].name in taken:
@@ -120,6 +122,10 @@ def takes_dense(backend: Backend, stage: OpStage, constants: Collection[str]) ->
 def _unheld(backend: Backend, stage: OpStage, given: checks.GivenConstants) -> list[str]:
     """A dense family holds nothing that varies along the rows, and only a GEMM's weights are put in another order."""
     op, form = stage.op, matrix_form(stage.op)
+    if op.is_fused:
+        rows = {*op.x.layout, *(op.index.layout if op.index else ())} - set(op.w.layout)
+        names = [stage.slots[slot.name] for slot in op.input_slots if rows.intersection(slot.layout)]
+        return [name for name in names if name in given.arrays]
     if form and takes_dense(backend, stage, given.shapes):
         names = [stage.slots[slot.name] for slot in form.input_slots if "M" in slot.layout]
         return [name for name in names if name in given.arrays]

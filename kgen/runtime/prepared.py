@@ -13,8 +13,7 @@ from kgen.emitters.matrices import longest_sum
 from kgen.emitters.target import PACKING_VERSION
 from kgen.errors import KgenError, TargetError, TensorError
 from kgen.ir.attributes import Attributes
-from kgen.ir.epilogue import ACC
-from kgen.ir.op import Op, Tensor
+from kgen.ir.op import ACC, Op, Tensor
 from kgen.ir.plan import OpStage
 from kgen.ir.problem import Choice
 from kgen.ops.serialized import op_from_specs, op_specs
@@ -266,7 +265,7 @@ class Prepared:
         assert self.op.index is not None
         name, extent = self.op.index.name, signature.pattern.value(signature.pattern.extent, signature.sizes)
         if isinstance(indices := self.packed.values.get(name, arrays.get(name)), np.ndarray):
-            checks.check_range(name, indices, -extent, extent - 1)
+            checks.check_range(name, indices, -extent * self.op.wraps_indices, extent - 1)
 
     def _check_sum(self, signature: Signature, tensors: Mapping[str, Any]) -> None:
         """By the values of this call, which on a GPU means waiting for them."""

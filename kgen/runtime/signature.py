@@ -16,6 +16,7 @@ from kgen.ir.attributes import Attributes
 from kgen.ir.axes import matrix_form, matrix_order
 from kgen.ir.binding import summed_last
 from kgen.ir.dims import Dim, size_of, symbol
+from kgen.ir.fused import Fuses
 from kgen.ir.op import Op, Slot
 from kgen.ir.plan import ExecutionPlan, op_plan
 from kgen.ir.problem import Choice, Problem, Strided
@@ -58,9 +59,11 @@ def call_shapes(op: Op, slots: Mapping[str, Slot], arrays: Mapping[str, Array]) 
 
 
 @lru_cache(maxsize=256)
-def _plan(op: Op, attributes: Attributes, constants: tuple, tensors: tuple, shapes: tuple) -> ExecutionPlan:
+def _plan(
+    op: Op, attributes: Attributes, constants: tuple, tensors: tuple, shapes: tuple, fuses: Fuses
+) -> ExecutionPlan:
     """Layers that are alike share it."""
-    stages = split(op, frozenset(dict(constants)))
+    stages = split(op, frozenset(dict(constants)), fuses)
     return op_plan(stages, dict(tensors), dict(constants), attributes, ShapePattern(dict(shapes)))
 
 
@@ -96,7 +99,7 @@ class CallPattern:
             shape = self.shapes.shapes[slot.name] if spread is None else spread
             tensors[slot.name] = place or Strided.stored(shape, order or range(len(shape)))
         known = (tuple(each.items()) for each in (packed.shapes, tensors, self.shapes.shapes))
-        self.plan = _plan(op, packed.attributes, *known)
+        self.plan = _plan(op, packed.attributes, *known, packed.backend.fuses)
         self.executable = packed.backend.executable(self.plan, packed.layers, pinned)
 
         self.output_types = [slot.dtype.numpy for slot in op.output_slots]
@@ -124,10 +127,12 @@ class CallPattern:
             if stage.slots[own.name] == slot.name
         ]
         rank = len(shape)
-        for op, own, _ in (reader for reader in readers if reader[2] and matrix_form(reader[0])):
+        for op, own, _ in (
+            reader for reader in readers if reader[2] and (reader[0].is_fused or matrix_form(reader[0]))
+        ):
             if slot.role != "data":
                 return Input(slot, is_converted, spread=(1,) if slot.layout and array.size == 1 else None)
-            order = matrix_order(op, own, rank)
+            order = tuple(range(rank)) if op.is_fused else matrix_order(op, own, rank)
             return Input(slot, is_converted, None if order == tuple(range(rank)) else order)
         is_reachable = is_on_host == (self.packed.backend.gpu is None) and array.shape == shape and not is_converted
         found = spanned(array) if is_reachable and slot in self.op.input_slots and not is_dense(array) else None

@@ -76,7 +76,8 @@ def test_a_family_over_listed_formats(own, monkeypatch):
 def test_a_folder_gives_its_ops_and_those_of_its_formats(own):
     (own / "._ffn_up.yaml").write_bytes(b"\0\5\26\7")
     names = {op.name for op in load_ops(own)}
-    assert names == {"ffn_up", "residual_gelu", "linear_my_format", "linear_my_format_a8", "dequantize_my_format"}
+    examples = {"ffn_up", "residual_gelu", "qkv", "experts_gated", "experts_down"}
+    assert names == {*examples, "linear_my_format", "linear_my_format_a8", "dequantize_my_format"}
 
 
 def test_two_different_ops_may_not_share_a_name(own):

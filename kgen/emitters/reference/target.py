@@ -2,4 +2,4 @@
 
 from kgen.emitters.target import Family, Target
 
-TARGET = Target[Family](name="reference", runs=("reference",), families=())
+TARGET = Target[Family](name="reference", runs=("reference",), families=(), fuses=lambda op: True)

@@ -16,8 +16,7 @@ from kgen.graph.lowering.statics import Coded, Statics
 from kgen.graph.lowering.weights import FormatWeights, packed
 from kgen.graph.passes.exact_sums import SAME_SCALE
 from kgen.ir.axes import matrix_form
-from kgen.ir.epilogue import ACC
-from kgen.ir.op import Grid, Tensor
+from kgen.ir.op import ACC, Grid, Tensor
 from kgen.spec import dtypes
 
 SPATIAL = ("D", "H", "W")

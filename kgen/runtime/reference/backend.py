@@ -4,8 +4,11 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
+
 from kgen.emitters.target import Constants, PackedLayer
 from kgen.ir.axes import matrix_form
+from kgen.ir.blocks import with_leading_axes
 from kgen.ir.op import Op
 from kgen.ir.plan import ExecutionPlan
 from kgen.ir.problem import Choice, Problem
@@ -21,9 +24,15 @@ class ReferenceBackend(Backend[LoadedLayer]):
     target = machine = "reference"
 
     def takes_dense(self, op: Op, constants: Collection[str], strided: bool = False) -> bool:
-        return op.format is not None
+        return op.format is not None or op.is_fused
 
     def pack(self, op: Op, constants: Constants, strided: bool = False) -> PackedLayer:
+        if op.is_fused:
+            arrays = {name: array.copy() for name, array in constants.arrays.items()}
+            arrays |= {
+                f"{name}.{k}": a.copy() for name, blocks in constants.formatted.items() for k, a in blocks.items()
+            }
+            return PackedLayer(self.machine, "numpy", arrays, {}, constants.shapes, True)
         if op.format:
             constants = constants.as_matrices(matrix_form(op) or op)
         arrays = {name: array.copy() for name, array in constants.arrays.items()}
@@ -51,6 +60,9 @@ class _ReferenceLauncher:
 
     def run(self, tensors: Mapping[str, Any], workspace: Any) -> None:
         op, arrays = self.problem.op, dict[str, Any](self.packed.arrays, **tensors)
+        if op.is_fused:
+            self._run_fused(arrays)
+            return
         form, shape = matrix_form(op), self.problem.matrix
         if not (op.format and form and shape):
             Evaluation(self.problem, arrays).run()
@@ -64,6 +76,15 @@ class _ReferenceLauncher:
             inputs[op.w.name][GROUPS] = arrays[groups]
         for name, result in run_reference(form, inputs).items():
             tensors[name][...] = result.reshape(tensors[name].shape)
+
+    def _run_fused(self, arrays: Mapping[str, np.ndarray]) -> None:
+        op, shapes = self.problem.op, dict(self.problem.shapes)
+        inputs: dict[str, Any] = {slot.name: arrays[slot.name].reshape(shapes[slot.name]) for slot in op.input_slots}
+        for w in op.formatted:
+            blocks = {key.partition(".")[2]: array for key, array in arrays.items() if key.startswith(f"{w.name}.")}
+            inputs[w.name] = with_leading_axes(blocks, shapes[w.name][:-1])
+        for name, result in run_reference(op, inputs).items():
+            arrays[name][...] = result.reshape(arrays[name].shape)
 
 
 def open_backend(machine: str, gpu: int | None, op_name: str) -> ReferenceBackend:

@@ -42,7 +42,8 @@ class LibraryCall:
         self.is_matrix = set(axis_names(op)) <= set("MNK") and not attribute_names(op)
         # Only the GEMM of dense matrices has a packer in C. Other weights are packed panel by panel as they are used.
         packs_bytes = op.is_gemm and matrix_form(op) is not None
-        self.constants = frozenset([*(tensor.name for tensor in op.formatted), *[op.w.name] * packs_bytes])
+        formatted = (tensor.name for tensor in op.formatted if tensor not in op.weights[1:])
+        self.constants = frozenset([*formatted, *[op.w.name] * packs_bytes])
         with assuming() as assumptions:
             axes = {axis: self._axis(axis) for axis in axis_names(op) if axis != REST}
             self.attributes = self._attributes()

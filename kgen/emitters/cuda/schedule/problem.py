@@ -12,8 +12,7 @@ from kgen.emitters.cuda.schedule.machine import GpuMachine
 from kgen.emitters.cuda.schedule.tiles import MmaTiles, WgmmaTiles
 from kgen.emitters.offsets import Folding
 from kgen.formats.normal import normal_form
-from kgen.ir.epilogue import ACC
-from kgen.ir.op import Op
+from kgen.ir.op import ACC, Op
 from kgen.ir.problem import Choice, MatrixShape
 from kgen.spec.dtypes import BF16, F16, F32, I8, I32, DType
 

@@ -1,0 +1,9 @@
+# y[t, s] = w[ids[t, s]] x[t], or with x [T, S, K], w[ids[t, s]] x[t, s]. x is used as they are.
+op: experts_{format}
+kind: contraction
+inputs:
+  x: {dtype: [f32, f16, bf16], layout: [T, ..., K]}
+  w: {format: any, layout: [E, N, K]}
+  ids: {dtype: i32, layout: [T, ...], indexes: E}
+output:
+  y: {dtype: x, layout: [T, ..., N]}
