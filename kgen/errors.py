@@ -33,5 +33,9 @@ def index_out_of_range(where: str, index: int, extent: int) -> TensorError:
     return TensorError(f"{where}: the index {index} is outside a table of {extent} entries")
 
 
+def value_out_of_range(where: str, name: str, value: int, low: int, high: int) -> TensorError:
+    return TensorError(f"{where}: {name} holds {value}; expected {low}" + f" to {high}" * (low != high))
+
+
 def out_of_memory(subject: str, error: MemoryError) -> OutOfMemoryError:
     return OutOfMemoryError(f"{subject} needs more memory than this machine has. {error}".strip())

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from kgen.graph.attention import attention_value
 from kgen.graph.elementwise import F32, FUNCTIONS, ROUNDINGS, is_float, limits
 from kgen.graph.ir import Graph, Node, ordered
 from kgen.graph.passes.qdq import to_qdq
@@ -114,6 +115,8 @@ def _calculate(node: Node, operands: Sequence[np.ndarray], attrs: Mapping[str, A
             return np.einsum(attrs["formula"], _exact(x), _exact(operands[1]), optimize=True)
         case "experts":
             return _experts(_exact(x), operands[1], operands[2], shape)
+        case "attention":
+            return attention_value(operands, attrs)
         case "conv":
             return _convolve(_exact(x), _exact(operands[1]), attrs, shape)
         case "pool":

@@ -11,11 +11,13 @@ import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
 from kgen.errors import ModelError
+from kgen.graph.attention import attention_node
 from kgen.graph.elementwise import BOOL, F32, FUNCTIONS, I32, I64, PREDICATES, U8, is_float, limits
 from kgen.graph.ir import Node, Quantized
 from kgen.graph.weights import experts as experts
 from kgen.graph.weights import linear as linear
 from kgen.graph.weights import weights as weights
+from kgen.ir.attention import DENSE, PAGE_TABLE, PAGED
 from kgen.ir.dims import Dim, Shape, Symbolic, assume, fixed, same, volume
 from kgen.ops.rules import MAX_RANK
 
@@ -321,6 +323,53 @@ def reduce(kind: str, x: Node, axes: Sequence[int]) -> Node:
     """The "sum", "mean", "max" or "min" along `axes`, which stay, with size 1."""
     shape = tuple(1 if axis in axes else size for axis, size in enumerate(x.shape))
     return Node("reduce", (x,), x.dtype, shape, {"kind": kind, "axes": tuple(sorted(set(axes)))})
+
+
+def attention(
+    q: Node,
+    k: Node,
+    v: Node,
+    *,
+    mask: Node | None = None,
+    sinks: Node | None = None,
+    key_lengths: Node | None = None,
+    query_offsets: Node | None = None,
+    **settings: Any,
+) -> Node:
+    """Of q [B, T, H, D], and k and v [B, S, Hkv, D], which may be in formats. All may lack B.
+
+    `kgen.ir.attention` says what is computed. The mask broadcasts to [B, H, T, S].
+    `settings` are `causal`, `window`, `scale` and `softcap`; and `a8`, which quantizes q if k is in a format.
+    """
+    require(q.rank in (3, 4), f"the queries are {q.type}; expected [T, H, D] or [B, T, H, D]")
+    layouts = {name: tuple(axis for axis in axes if axis != "B" or q.rank == 4) for name, axes in DENSE.items()}
+    if mask is not None:
+        whole = (*q.shape[:-3], q.shape[-2], q.shape[-3], k.shape[-3]) if k.rank == q.rank else ()
+        fits = mask.rank <= len(whole) and len(broadcast_shape(whole, mask.shape)) == len(whole)
+        require(fits, f"the mask {mask.type} does not broadcast to {list(whole)}")
+        sizes = zip(layouts["mask"], with_rank(mask, q.rank).shape, strict=True)
+        kept = {axis: size for axis, size in sizes if size != 1}
+        layouts["mask"], mask = tuple(kept), reshape(mask, tuple(kept.values()))
+    lengths, offsets = (node and cast(node, I32) for node in (key_lengths, query_offsets))
+    return attention_node(dict(zip(DENSE, (q, k, v, mask, sinks, lengths, offsets), strict=True)), layouts, **settings)
+
+
+def paged_attention(
+    q: Node,
+    k_cache: Node,
+    v_cache: Node,
+    qo_indptr: Node,
+    kv_indptr: Node,
+    kv_indices: Node,
+    last_page_len: Node,
+    *,
+    sinks: Node | None = None,
+    **settings: Any,
+) -> Node:
+    """As `attention`, for the queries [T, H, D] of several sequences, and caches [pages, page, Hkv, D]."""
+    table = dict(zip(PAGE_TABLE, (qo_indptr, kv_indptr, kv_indices, last_page_len), strict=True))
+    given = {**dict(zip(PAGED, (q, k_cache, v_cache), strict=False)), **table, "sinks": sinks}
+    return attention_node(given, PAGED, **settings)
 
 
 def softmax(x: Node, axis: int, log: bool = False) -> Node:

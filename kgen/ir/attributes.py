@@ -1,4 +1,4 @@
-"""The attributes of a convolution or a pool, checked, and the windows that they make."""
+"""The attributes of a convolution, a pool or attention, checked, and the windows that they make."""
 
 import operator
 from collections.abc import Mapping
@@ -13,6 +13,7 @@ from kgen.ir.dims import Dim, Symbolic, ceil_div, maximum, minimum
 from kgen.ir.op import Op
 from kgen.ir.problem import Window
 from kgen.spec.document import brief, suggest
+from kgen.spec.dtypes import F32
 
 MAX_ATTRIBUTE = 2**20
 
@@ -22,7 +23,7 @@ _SLIDING = ("stride", "padding", "dilation")
 
 @dataclass(frozen=True)
 class Attributes:
-    """Each tuple has an entry for each spatial axis."""
+    """Each tuple has an entry for each spatial axis. Attention has one `window`, or none."""
 
     stride: tuple[int, ...] = ()
     padding: tuple[tuple[Dim, Dim], ...] | str = ()  # or one of _SAME
@@ -34,12 +35,17 @@ class Attributes:
     groups: int = 1
     ceil_mode: bool = False
     count_padding: bool = False
+    causal: bool = True
+    scale: float | None = None  # of the scores; None for the inverse root of the head size
+    softcap: float = 0.0  # for none
 
 
 NO_ATTRIBUTES = Attributes()
 
 
 def attribute_names(op: Op) -> tuple[str, ...]:
+    if op.kind == "attention":
+        return ("scale", "window", "softcap", "causal")
     if op.kind == "convolution":
         return (*_SLIDING, "groups", "reverse", "output_padding" if op.transposed else "input_dilation")
     return ("window", *_SLIDING, "ceil_mode", "count_padding") if op.kind == "pool" else ()
@@ -54,6 +60,8 @@ def read_attributes(op: Op, given: Mapping[str, Any]) -> Attributes:
         raise KgenError(f"{op.name} has no attribute {stray!r}. {suggest(stray, known)}")
     if not known:
         return NO_ATTRIBUTES
+    if op.kind == "attention":
+        return _of_attention({name: value for name, value in given.items() if value is not None})
     if op.kind == "pool" and "window" not in given:
         raise KgenError(f"{op.name} needs a window, as in window=3")
     rank = len(roles(op).spatial)
@@ -73,6 +81,25 @@ def read_attributes(op: Op, given: Mapping[str, Any]) -> Attributes:
         ceil_mode=bool(_number("ceil_mode", given.get("ceil_mode", 0), 0, 1)),
         count_padding=bool(_number("count_padding", given.get("count_padding", 0), 0, 1)),
     )
+
+
+def _of_attention(given: Mapping[str, Any]) -> Attributes:
+    window = _number("window", given.get("window", 0), 0, 2**31 - 1)
+    return Attributes(
+        window=(window,) if window else (),
+        causal=bool(_number("causal", given.get("causal", 1), 0, 1)),
+        scale=_real("scale", given["scale"], F32.low) if "scale" in given else None,
+        softcap=_real("softcap", given.get("softcap", 0), 0),
+    )
+
+
+def _real(name: str, value: Any, least: float) -> float:
+    """As float32 holds it."""
+    is_number = isinstance(value, int | float | np.integer | np.floating) and not isinstance(value, bool)
+    if not (is_number and least <= value <= F32.high and (value == 0 or abs(value) >= np.finfo(np.float32).tiny)):
+        kind = "a number" if least else "0 or a positive number"
+        raise KgenError(f"{name} holds {brief(value)}; expected {kind} in the range of float32")
+    return float(np.float32(value))
 
 
 def plain_attributes(given: Mapping[str, Any]) -> dict[str, Any]:

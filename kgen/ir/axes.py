@@ -28,6 +28,8 @@ def roles(op: Op) -> Roles:
     x, y = op.x.layout, op.output.layout
     if op.kind in ("map", "reduce"):
         return Roles(summed=op.over)
+    if op.kind == "attention":
+        return Roles(summed=x[-1:])
     if op.kind == "pool":
         images, channels = (axis for axis in y if axis not in op.over)
         return Roles(n=channels, images=images, spatial=op.over)
@@ -153,7 +155,9 @@ def matrix_form(op: Op) -> Op | None:
     if op.is_decode:
         flat = tuple(replace(tensor, layout=("N", "K")) for tensor in op.tensors)
         return replace(op, inputs=flat[:1], outputs=flat[1:])
-    if len(op.outputs) > 1 or op.kind in ("convolution", "pool") or not y.layout or not has_dense_epilogue(op):
+    if op.kind in ("convolution", "pool", "attention"):
+        return None
+    if len(op.outputs) > 1 or not y.layout or not has_dense_epilogue(op):
         return None
     rows, n = y.layout[:-1], y.layout[-1]
     if op.is_gemm:

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from kgen.errors import TensorError
+from kgen.ir.attention import attention_problem, is_reachable
 from kgen.ir.attributes import Attributes
 from kgen.ir.axes import matrix_form, matrix_order, reductions_in, roles
 from kgen.ir.dims import Dim, Symbolic, assume, maximum, minimum, nominal, same_shape, volume
@@ -48,11 +49,15 @@ def bind(
         return ()
     if op.is_fused:
         return (fused_problem(op, {**sizes.shapes, **{name: y.shape for name, y in outputs.items()}}, packed),)
+    if op.kind == "attention":
+        return (attention_problem(op, sizes.of, {**outputs, **tensors}, attributes, packed),)
     return tuple(getattr(_Binder(op, sizes, {**outputs, **tensors}, packed), op.kind)())
 
 
 def summed_last(op: Op, slot: Slot, tensor: Strided) -> tuple[int, ...] | None:
     """None if the tensor's summed or reduced axes make one loop. Else the order of axes in which to copy it."""
+    if op.kind == "attention":
+        return None if is_reachable(slot.name, tensor) else tuple(range(len(tensor.shape)))
     summed = roles(op).summed
     if len(summed) < 2 and REST not in summed:
         return None

@@ -9,12 +9,14 @@ Each tensor has one encoding: it is plain, or codes on a `Grid`, or blocks in a 
 | map         | x        | the fusion of broadcast inputs, one of which may index an axis of the others  |
 | reduce      | x        | a fusion with reductions over the axes `over`, such as a softmax              |
 | pool        | x        | a fusion with one reduction over a window                                     |
+| attention   | q, K, V  | what `kgen.ir.attention` says                                                 |
 
 A contraction may also have experts, several weights or a prologue. `kgen.ir.fused` says what those mean.
 """
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from dataclasses import dataclass, fields, replace
 from functools import cached_property
 from typing import Any, Literal
@@ -23,7 +25,7 @@ from kgen.spec.dtypes import F32, FLOATS, I32, I64, U8, DType
 from kgen.spec.expr import Expr, Name, walk
 from kgen.spec.format import Format
 
-Kind = Literal["contraction", "convolution", "map", "reduce", "pool"]
+Kind = Literal["contraction", "convolution", "map", "reduce", "pool", "attention"]
 Rounding = Literal["half_even", "half_away", "half_toward_zero", "floor", "ceil", "away", "toward_zero"]
 Layout = tuple[str, ...]
 
@@ -75,7 +77,7 @@ class Tensor:
     dtype: DType  # u8 for a tensor in a format
     layout: Layout  # as the caller's array has it. A format's blocks run along the last axis
     encoding: Encoding = None
-    choices: tuple[DType, ...] = ()  # on x: the float types that it may have; `dtype` is the current one
+    choices: tuple[DType, ...] = ()  # on x, K or V: the float types that it may have; `dtype` is the current one
     follows_x: bool = False  # the type is whichever x has
     compute_block: int = 0  # on x: quantized to int8 before the sum, with one scale for this many values
     indexes: str | None = None  # this tensor's elements are positions along that axis of other inputs
@@ -206,7 +208,7 @@ class Op:
 
     def waits_for_x(self, tensor: Tensor) -> bool:
         """Whether its type is known only at a call, so that it cannot be a constant."""
-        return len(self.x.choices) > 1 and (tensor == self.x or tensor.follows_x)
+        return len((self.x if tensor.follows_x else tensor).choices) > 1
 
     def decodes_first(self, operand: Tensor) -> bool:
         """Whether a GEMM sums this operand's values. Otherwise it sums its codes, and scales the sum."""
@@ -316,9 +318,13 @@ class Op:
 
     def with_x_dtype(self, dtype: DType) -> Op:
         """This op for one of the types in `x.choices`."""
+        return self.with_dtypes({self.x.name: dtype})
+
+    def with_dtypes(self, dtypes: Mapping[str, DType]) -> Op:
+        """With these types for the tensors of these names, and for what follows x."""
 
         def retyped(tensor: Tensor) -> Tensor:
-            return replace(tensor, dtype=dtype) if tensor is self.x or tensor.follows_x else tensor
+            return replace(tensor, dtype=dtypes.get(self.x.name if tensor.follows_x else tensor.name, tensor.dtype))
 
         return replace(self, inputs=tuple(map(retyped, self.inputs)), outputs=tuple(map(retyped, self.outputs)))
 

@@ -89,7 +89,7 @@ class ExecutionPlan:
     def problems_at(self, sizes: Sequence[int]) -> dict[int, Problem]:
         """Of the calls that have something to write, by their numbers. The plan must hold for the sizes."""
         values = dict(zip(self.inputs.symbols, sizes, strict=True))
-        problem_at = cache(partial(Problem.at, values=values))  # models repeat their blocks
+        problem_at = cache(lambda problem: problem.at(values))  # models repeat their blocks
         problems = (problem_at(call.problem) for call in self.calls)
         return {number: problem for number, problem in enumerate(problems) if not problem.is_empty}
 

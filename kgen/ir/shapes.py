@@ -6,6 +6,7 @@ A size may be symbolic. What cannot be proved of one is recorded by `kgen.ir.dim
 from collections.abc import Mapping
 
 from kgen.errors import TensorError
+from kgen.ir.attention import check_attention_sizes, check_head_size
 from kgen.ir.attributes import Attributes, slide
 from kgen.ir.axes import roles, single_outputs
 from kgen.ir.dims import Dim, Symbolic, assume, ceil_div, maximum, minimum, same, size_of, symbol, volume
@@ -78,6 +79,8 @@ class Sizes:
             for slot in tensor.grid_slots:
                 if slot.name in shapes and not tensor.is_dynamic:
                     self._check_grid(tensor, slot)
+        if op.kind == "attention":
+            check_attention_sizes(op, self.of)
         for size in self.of.values():
             if not assume(MAX_SIZE - size, ">="):
                 raise TensorError(f"{op.name} was given an axis of {size}; the limit is {MAX_SIZE}")
@@ -113,6 +116,8 @@ class Sizes:
 
     def _add(self, tensor: Tensor) -> None:
         op, named = self.op, self._named(tensor.slot)
+        if op.kind == "attention" and tensor in op.inputs[:3]:
+            check_head_size(tensor.name, named[tensor.layout[-1]], (op.inputs[1] if tensor is op.x else tensor).format)
         rest = tuple(size for axis, size in named.items() if axis.startswith(REST))
         if (both := _broadcast(self.rest, rest)) is None:
             problem = f"{list(rest)} does not broadcast with {list(self.rest)}"
@@ -255,7 +260,13 @@ def pattern_of(op: Op, shapes: Mapping[str, Dims], constant_shapes: Mapping[str,
     """The shapes of a call, with a symbol for each axis whose size no kernel or packing depends on."""
     slots = {slot.name: slot for t in op.tensors for slot in (t.slot, *t.grid_slots)}
     role, pattern = roles(op), dict[str, Shape](shapes)
-    fixed = {tensor.layout[-1] for tensor in op.formatted}
+
+    def is_cache(tensor: Tensor) -> bool:
+        """Whether it is in a format, and grows from call to call. Only the length of its rows is fixed."""
+        return op.kind == "attention" and tensor.parts[0].name in shapes
+
+    slots |= {part.name: part for tensor in filter(is_cache, op.formatted) for part in tensor.parts}
+    fixed = {slot.layout[-1] for tensor in op.formatted for slot in (tensor.slot, *tensor.parts)}
     fixed.update(op.w.layout if op.kind == "convolution" else ())
 
     def long_axes(name: str, shape: Dims) -> list[str]:
@@ -269,7 +280,7 @@ def pattern_of(op: Op, shapes: Mapping[str, Dims], constant_shapes: Mapping[str,
     for name, shape in constant_shapes.items():
         fixed.update(long_axes(name, shape))
     for tensor in op.formatted:
-        if tensor.name not in shapes:  # its parts stand for it, or it is a constant
+        if tensor.name not in shapes and not is_cache(tensor):  # its parts stand for it, or it is a constant
             rank = len(shape_in_values(tensor, {**constant_shapes, **shapes}) or ())
             fixed.update(expanded(tensor.layout, rank))
     for name, shape in shapes.items():

@@ -11,6 +11,7 @@ from dataclasses import replace
 from functools import lru_cache
 
 from kgen.ir import fused
+from kgen.ir.attention import kernel_slots
 from kgen.ir.axes import is_side_by_side, matrix_form, reaches_over, rebuilt, roles, single_outputs
 from kgen.ir.fused import Fuses, fused_form, fuses_nothing
 from kgen.ir.op import ACC, REST, Encoding, Grid, Kind, Layout, Op, Tensor, block_axis
@@ -26,6 +27,8 @@ _CODE_LIMIT = 127  # of `compute: i8`
 @lru_cache(maxsize=1024)
 def split(op: Op, constants: frozenset[str], fuses: Fuses = fuses_nothing) -> tuple[OpStage, ...]:
     """`constants` names the slots, and the tensors in a format, that are given to `prepare`."""
+    if op.kind == "attention":
+        return (OpStage(op, {slot.name: slot.name for slot in kernel_slots(op)}),)
     splitter = _Splitter(op, constants, fuses)
     splitter.add(op, "")
     return tuple(splitter.stages)
@@ -39,6 +42,8 @@ def objection(op: Op, constants: frozenset[str]) -> str:
         if not constants >= {slot.name for w in op.weights for slot in (w.slot, *w.grid_slots)}:
             return "the weights are not constant"
         return objection(form.prologue, constants) if form.prologue else ""
+    if op.kind == "attention":
+        return ""
     if len(op.outputs) > 1:
         return "the op has several outputs"
     is_packed = op.w.format and op.w.name in constants

@@ -8,6 +8,7 @@ from dataclasses import replace
 from kgen.errors import SpecError
 from kgen.ir.axes import axis_names, matrix_form, names_in, reductions_in, renamed, roles
 from kgen.ir.op import ACC, REST, Kind, Op, Tensor
+from kgen.ops.attention import name_faults, operand_names
 from kgen.ops.grids import FIXED_POINT, read_grid
 from kgen.ops.launch import LAUNCH_SETTINGS
 from kgen.ops.rules import Refusal, check_op
@@ -69,7 +70,12 @@ class _Assembly:
         self.is_integer = spec.arithmetic == "integer" or (is_fixed and spec.arithmetic is None)
         self.written = self.written_fusions()
         self.prologues = self.written_prologues()
-        self.operands = self.gemm_operands() if self.is_gemm else [self.main_input()]
+        if self.kind == "attention":
+            for fault in name_faults(spec.inputs):
+                raise Refusal(*fault)
+            self.operands = operand_names(spec.inputs)
+        else:
+            self.operands = self.gemm_operands() if self.is_gemm else [self.main_input()]
 
     def op(self, name: str) -> Op:
         spec = self.spec
@@ -159,11 +165,13 @@ class _Assembly:
         model = self.spec.inputs.get(first) if may_follow and not others else None
         if model and model is not spec and model.dtype and (first == x_name or not dtype_named(first)):
             followed = self.typed(("inputs", first), tensor, model, may_follow=False)
+            if followed.choices and first != x_name:
+                raise Refusal((*keys, "dtype"), f"only the type of {x_name} can be followed. List the types here too")
             return replace(tensor, dtype=followed.dtype, follows_x=bool(followed.choices))
         dtypes = tuple(dict.fromkeys(_dtype((*keys, "dtype"), written) for written in spec.dtype))
         if len(dtypes) == 1:
             return replace(tensor, dtype=dtypes[0])
-        if keys != ("inputs", x_name):
+        if keys[0] != "inputs" or keys[1] not in (self.operands if self.kind == "attention" else [x_name]):
             raise Refusal((*keys, "dtype"), f"only {x_name} may list types. Give one, or follow it: `dtype: {x_name}`")
         if not set(dtypes) <= set(FLOATS):
             raise Refusal((*keys, "dtype"), "a list may hold f32, f16 and bf16. Write another op for any other type")
@@ -172,7 +180,8 @@ class _Assembly:
     def compute_block(self, keys: Keys, spec: ComputeSpec) -> int:
         if dtype_named(spec.dtype) != I8:
             raise Refusal(keys, f"activations can be quantized to i8 only, not {spec.dtype!r}. Or remove `compute`")
-        formats = [self.formats[name] for name in self.operands[1:] if name in self.formats]
+        partners = self.operands[1:2] if self.kind == "attention" else self.operands[1:]
+        formats = [self.formats[name] for name in partners if name in self.formats]
         fmt = min(formats, key=lambda each: each.weights, default=None)
         weights, legal = fmt.weights if fmt else 1, compute_blocks(formats)
         if spec.block is None and legal:

@@ -10,6 +10,7 @@ from kgen.ir.functions import BIT_FUNCTIONS, FUNCTIONS, INTEGER_FUNCTIONS
 from kgen.ir.op import REST, Op, Tensor
 from kgen.ir.reductions import INTEGER_REDUCTIONS, POOLINGS, REDUCTIONS
 from kgen.ir.split import objection
+from kgen.ops.attention import attention_faults
 from kgen.spec.document import Keys, suggest
 from kgen.spec.dtypes import BOOL, DTYPES, FLOATS, I32, I64
 from kgen.spec.expr import Call, Expr, Lookup, Name, Number, children, walk
@@ -30,6 +31,10 @@ class Refusal(SpecError):
 
 def check_op(op: Op) -> None:
     _check_names(op)
+    if op.kind == "attention":
+        for fault in attention_faults(op):
+            raise Refusal(*fault)
+        return
     for tensor in op.tensors:
         _check_tensor(op, tensor)
     if op.is_fused:

@@ -22,7 +22,8 @@ from kgen.ir.op import REST, Layout, Op, Slot, Tensor
 from kgen.ir.problem import Strided
 from kgen.ir.shapes import Dims, expanded, fitted
 from kgen.reference.activations import quantized_values
-from kgen.reference.evaluate import Evaluation, check_indices, of_nothing
+from kgen.reference.attention import AttentionEvaluation
+from kgen.reference.evaluate import Evaluation, check_indices, evaluation_of, of_nothing
 from kgen.reference.fused import fused_results
 from kgen.spec.dtypes import F32, I64
 from kgen.spec.expr import Name, walk
@@ -82,6 +83,7 @@ class ReferenceCase:
             *(a for t in op.tensors for a in t.blocks),
         }
         tied.update(set(op.output.layout) - set(grid.axes) if grid and grid.dynamic else ())
+        tied.update(op.output.layout if op.kind == "attention" else ())
         return tied | ({str(role.n)} if self.attributes.groups > 1 else set())
 
     @cached_property
@@ -225,7 +227,7 @@ def _evaluated(op: Op, arrays: Inputs) -> Outputs:
     return outputs
 
 
-def _laid_out(op: Op, arrays: Inputs, attributes: Attributes) -> tuple[list[Evaluation], Outputs]:
+def _laid_out(op: Op, arrays: Inputs, attributes: Attributes) -> tuple[list[Evaluation | AttentionEvaluation], Outputs]:
     """The evaluations of an op with no format, and the outputs that they write."""
 
     def stored(slot: Slot, shape: Dims) -> tuple[tuple[int, ...], Strided]:
@@ -244,4 +246,4 @@ def _laid_out(op: Op, arrays: Inputs, attributes: Attributes) -> tuple[list[Eval
         tensors[slot.name] = stored(slot, shapes[slot.name])[1]
         flats[slot.name] = np.full(math.prod(shapes[slot.name]), of_nothing(op, slot.role), slot.dtype.numpy)
         outputs[slot.name] = tensors[slot.name].within(flats[slot.name])
-    return [Evaluation(problem, flats) for problem in bind(op, tensors, attributes)], outputs
+    return [evaluation_of(problem, flats) for problem in bind(op, tensors, attributes)], outputs

@@ -12,7 +12,7 @@ from kgen.ir.fused import summed_slots
 from kgen.ir.op import Op, Slot
 from kgen.ir.problem import Problem
 from kgen.reference.cases import TILE_ELEMENTS, Inputs, Outputs, Picks, ReferenceCase
-from kgen.reference.evaluate import Arrays, Evaluation
+from kgen.reference.evaluate import Arrays, evaluation_of
 from kgen.spec.dtypes import DType
 
 SUM_TOLERANCE = 2**-20  # of sum(abs(x) * abs(w)), for a float sum taken in any order
@@ -39,7 +39,8 @@ def mismatch(
     """What is wrong with the outputs `got`, or None.
 
     They must equal the reference, with NaN equal to NaN and -0 to 0. The exception is a GEMM of floats: its output
-    must be one that a sum within (SUM_TOLERANCE + tolerance) * sum(abs(x) * abs(w)) of the true sum would give.
+    must be one that a sum within (SUM_TOLERANCE + tolerance) * sum(abs(x) * abs(w)) of the true sum would give. So must
+    that of attention, for its scores and its sum over V.
     Of a large output, a spread of each axis is checked, and then whatever still looks poisoned.
     """
     for single in single_outputs(op):
@@ -61,7 +62,7 @@ def problem_mismatch(problem: Problem, flats: Inputs, got: Arrays, *, tolerance:
     """`mismatch` for one call of a kernel. `flats` has the outputs as they were before it, so gaps are compared too."""
     op = problem.op
     outputs = {slot.name: flats[slot.name].copy() for slot in op.output_slots}
-    evaluation, results = Evaluation(problem, {**flats, **outputs}), list[Outputs]()
+    evaluation, results = evaluation_of(problem, {**flats, **outputs}), list[Outputs]()
     for error in _errors(op, tolerance):
         evaluation.run(error)
         results.append({name: array.copy() for name, array in outputs.items()})
@@ -88,7 +89,7 @@ def relative_error(op: Op, arrays: Inputs, got: Arrays, attributes: Attributes =
 
 
 def _errors(op: Op, tolerance: float) -> tuple[float, ...]:
-    is_exact = not op.is_gemm or (op.sum_type.is_integer and not summed_slots(op, op.output))
+    is_exact = op.sum_type.is_integer and not summed_slots(op, op.output) if op.is_gemm else op.kind != "attention"
     return (0.0,) if is_exact else tuple(side * (SUM_TOLERANCE + tolerance) for side in _SIDES)
 
 

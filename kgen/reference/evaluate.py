@@ -7,11 +7,13 @@ from functools import cached_property
 import numpy as np
 
 from kgen.errors import index_out_of_range
+from kgen.ir.attention import AttentionProblem
 from kgen.ir.epilogue import epilogue
 from kgen.ir.op import Op, Tensor
 from kgen.ir.problem import Problem, Strided
 from kgen.ir.program import Program, Step
 from kgen.ir.reductions import PARTIAL_SUMS, Combine
+from kgen.reference.attention import AttentionEvaluation
 from kgen.reference.program import run_steps
 from kgen.spec.dtypes import I64, DType
 
@@ -50,6 +52,10 @@ def ordered_sum(values: np.ndarray) -> np.ndarray:
     while (half := partial.shape[-1] // 2) > 0:
         partial = partial[..., :half] + partial[..., half:]
     return partial
+
+
+def evaluation_of(problem: Problem, flats: Arrays) -> "Evaluation | AttentionEvaluation":
+    return AttentionEvaluation(problem, flats) if isinstance(problem, AttentionProblem) else Evaluation(problem, flats)
 
 
 class Evaluation:

@@ -13,6 +13,7 @@ from kgen.ir.axes import rebuilt, roles, single_outputs
 from kgen.ir.blocks import with_leading_axes
 from kgen.ir.op import REST, SHIFTS, Grid, Op, Slot, Tensor
 from kgen.ir.rounding import fixed_point
+from kgen.reference.attention import sample_tables
 from kgen.reference.cases import ReferenceCase, run_reference
 from kgen.spec.dtypes import BOOL, F32, I64, DType
 from kgen.spec.format import Blocks
@@ -48,6 +49,8 @@ def sample_inputs(
             sampler.arrays[tensor.name] = with_leading_axes(rows, tuple(leading))
         else:
             sampler.add(tensor)
+    if op.kind == "attention":
+        sampler.arrays |= sample_tables(op, named, sampler.rng)
     for single in single_outputs(op):
         if single.output.grid_slots and not single.is_dynamic:
             sampler.fit_output_grid(single)

@@ -62,14 +62,16 @@ def has_offset(op: Op, given: Collection[str]) -> bool:
     return op.is_gemm and OFFSET in given and all(slot.name != OFFSET for slot in op.input_slots)
 
 
-def for_type_of(op: Op, x: Array) -> Op:
-    """The op for this x, if it takes several types."""
-    dtype = BY_NUMPY.get(x.dtype)
-    if not op.x.choices or dtype == op.x.dtype:
-        return op
-    if dtype not in op.x.choices:
-        raise TensorError(f"{op.x.name} is {described(x)}; expected {' or '.join(map(str, op.x.choices))}")
-    return op.with_x_dtype(dtype)
+def for_types_of(op: Op, arrays: Mapping[str, Array]) -> Op:
+    """The op for these arrays, where it takes several types."""
+    for tensor in op.inputs:
+        array = arrays.get(tensor.name) if tensor.choices else None
+        if array is not None and (dtype := BY_NUMPY.get(array.dtype)) != tensor.dtype:
+            if dtype not in tensor.choices:
+                choices = " or ".join(map(str, tensor.choices))
+                raise TensorError(f"{tensor.name} is {described(array)}; expected {choices}")
+            op = op.with_dtypes({tensor.name: dtype})
+    return op
 
 
 def is_converted(op: Op, slot: Slot, dtype: np.dtype) -> bool:
@@ -138,7 +140,7 @@ def check_given(op: Op, given: Mapping[str, Any], attributes: Attributes) -> Giv
     for tensor in op.inputs:
         if tensor.name in given and op.waits_for_x(tensor):
             types = (
-                "may have several types" if tensor is op.x else f"has the type of {op.x.name}, which is not known yet"
+                "may have several types" if tensor.choices else f"has the type of {op.x.name}, which is not known yet"
             )
             raise TensorError(f"{tensor.name} {types}, so it is no constant. Pass it to dispatch")
     packed = [w for w in op.weights if w.name in given and not op.decodes_first(w)]

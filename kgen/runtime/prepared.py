@@ -20,6 +20,7 @@ from kgen.ops.serialized import op_from_specs, op_specs
 from kgen.reference.evaluate import of_nothing
 from kgen.runtime import checks, records
 from kgen.runtime.backend import Backend, LoadedLayer, Run, Unusable, open_backend
+from kgen.runtime.caches import cache_parts
 from kgen.runtime.fast_call import SIZES_KEPT, FastCalls
 from kgen.runtime.layers import PackedOp
 from kgen.runtime.memory import Memory
@@ -169,7 +170,7 @@ class Prepared:
             plain = {name: value for name, value in tensors.items() if name not in taken}
             self._check_names(plain, [tensor.name for tensor, found in keys.items() if not found])
             for tensor in self._formatted:
-                arrays |= checks.format_parts(tensor, tensors)
+                arrays |= (cache_parts if self.op.kind == "attention" else checks.format_parts)(tensor, tensors)
             tensors = {**plain, **self.packed.deferred}
         for name, value in tensors.items():
             array = value if type(value) is np.ndarray else adopt(name, value)

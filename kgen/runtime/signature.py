@@ -12,6 +12,7 @@ from typing import NamedTuple
 import numpy as np
 
 from kgen.emitters.matrices import check_sum_length, is_wide, longest_sum
+from kgen.ir.attention import kernel_slots
 from kgen.ir.attributes import Attributes
 from kgen.ir.axes import matrix_form, matrix_order
 from kgen.ir.binding import summed_last
@@ -83,7 +84,7 @@ class CallPattern:
         is_general: bool = True,
         outputs: Mapping[str, Strided] | None = None,
     ) -> None:
-        self.op = op = checks.for_type_of(op, arrays[op.x.name]) if op.x.name in arrays else op
+        self.op = op = checks.for_types_of(op, arrays)
         self.packed, self.pinned, self.stages = packed, pinned, packed.stages(op)
         self.slots = slots = slots | {slot.name: slot for slot in op.input_slots if slot.name in slots}  # type: ignore[operator]
         flat = call_shapes(op, slots, arrays).flat
@@ -123,7 +124,7 @@ class CallPattern:
         readers = [
             (stage.op, own, layer.packed.is_dense)
             for stage, layer in zip(self.stages, self.packed.layers, strict=True)
-            for own in stage.op.input_slots
+            for own in _strided_slots(stage.op)
             if stage.slots[own.name] == slot.name
         ]
         rank = len(shape)
@@ -135,7 +136,7 @@ class CallPattern:
             order = tuple(range(rank)) if op.is_fused else matrix_order(op, own, rank)
             return Input(slot, is_converted, None if order == tuple(range(rank)) else order)
         is_reachable = is_on_host == (self.packed.backend.gpu is None) and array.shape == shape and not is_converted
-        found = spanned(array) if is_reachable and slot in self.op.input_slots and not is_dense(array) else None
+        found = spanned(array) if is_reachable and slot in _strided_slots(self.op) and not is_dense(array) else None
         if found and not any(summed_last(op, own, found[1]) for op, own, _ in readers):
             return Input(slot, False, place=found[1])
         orders = (summed_last(op, own, Strided.dense(shape)) for op, own, _ in readers)
@@ -170,6 +171,11 @@ class CallPattern:
         """The length of an integer sum that may wrap, for all that types and constants tell; otherwise 0."""
         k = max((self.value(k, sizes) for k in self.sums), default=0)
         return k if k > self.longest_sum else 0
+
+
+def _strided_slots(op: Op) -> tuple[Slot, ...]:
+    """The inputs that a kernel may be able to read at any strides."""
+    return kernel_slots(op)[:-1] if op.kind == "attention" else op.input_slots
 
 
 def _may_wrap(op: Op, problem: Problem) -> bool:

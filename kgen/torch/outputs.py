@@ -32,7 +32,7 @@ class OutputRule:
     def empty_outputs(self, like: Tensor, inputs: Mapping[str, Tensor]) -> list[Tensor]:
         op, x = self.op, inputs.get(self.op.x.name)
         if x is not None and op.x.choices:
-            op = checks.for_type_of(op, _zeros(x, op.x.name, ()))
+            op = checks.for_types_of(op, {op.x.name: _zeros(x, op.x.name, ())})
         slots = {slot.name: slot for slot in op.input_slots}
         rows = checks.given_rows(op, None if x is None else tuple(x.shape))
         flat = {

@@ -30,7 +30,7 @@ class IteratorFamily:
     is_dense = False
 
     def supports(self, op: Op, constants: Collection[str], machine: str) -> bool:
-        return not op.is_gemm
+        return op.kind in ("map", "reduce", "pool")
 
     def sources(self, op: Op, machine: str, complete: bool) -> list[Source]:
         """They serve every shape and all strides."""

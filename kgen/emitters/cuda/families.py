@@ -107,7 +107,7 @@ class StridedFamily:
     is_dense = False
 
     def supports(self, op: Op, constants: Collection[str], machine: str) -> bool:
-        return not op.format
+        return not op.format and op.kind != "attention"
 
     def sources(self, op: Op, machine: str, complete: bool) -> list[Source]:
         if not op.is_gemm and matrix_form(op):

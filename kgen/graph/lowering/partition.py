@@ -17,6 +17,7 @@ from kgen.graph.elementwise import ELEMENTWISE
 from kgen.graph.ir import Graph, Node
 from kgen.graph.lowering import anchors, lookups
 from kgen.graph.lowering.arithmetic import is_integer, is_widening, must_be_stored
+from kgen.graph.lowering.attention import attention_layer
 from kgen.graph.lowering.gemms import GemmLowering
 from kgen.graph.lowering.layer import FusedLayer
 from kgen.graph.lowering.statics import Statics
@@ -28,7 +29,7 @@ MAX_LOOKUP_KERNELS = 32  # beyond these, a lookup is cut shorter before it gets 
 
 _BUILDERS = {
     **dict.fromkeys(("reduce", "softmax", "norm"), anchors.reduce_layer),
-    **{"pool": anchors.pool_layer, "gather": anchors.gather_layer},
+    **{"pool": anchors.pool_layer, "gather": anchors.gather_layer, "attention": attention_layer},
 }
 
 

@@ -39,7 +39,7 @@ class PlacedLayer:
         shapes = {
             slot.name: self.constants[slot.name].shape for slot in self.op.input_slots if slot.name not in self.views
         }
-        if self.op.format:
+        if self.op.w.format:
             shapes[self.op.w.name] = self.views[self.op.output.name].shape[1], self.views[self.op.x.name].shape[1]
         return shapes
 
@@ -77,6 +77,8 @@ def _is_prepared(layer: FusedLayer, slot: Slot, is_fixed: Callable[[str], bool])
     if layer.is_dense:
         return "M" not in slot.layout
     op = layer.op
+    if slot not in op.input_slots:  # an array of a format that is read as it is stored
+        return False
     weights = [part.name for part in (op.w.slot, *op.w.grid_slots)] if op.is_gemm else []
     return all(map(is_fixed, weights)) if slot.name in weights else slot.name != op.x.name or op.kind == "map"
 
@@ -86,6 +88,8 @@ def _suits(layer: FusedLayer, slot: str, view: BufferView) -> bool:
     if layer.is_dense:
         return view.is_dense
     op = layer.op
+    if op.kind == "attention":
+        return view.has_dense_rows or slot == "mask"
     if slot == op.output.name:
         return view.has_dense_rows or (op.kind == "map" and not op.index)
     return view.has_dense_rows or slot != op.x.name or op.kind not in ("convolution", "pool")
@@ -108,7 +112,7 @@ class _Placer:
         def is_fixed(slot: str) -> bool:
             return self.statics.is_fixed(layer.operands[slot])
 
-        for slot in op.input_slots:
+        for slot in (*op.input_slots, *(part for t in op.formatted for part in t.parts if part.name in layer.operands)):
             node = layer.operands[slot.name]
             if is_fixed(slot.name) and _is_prepared(layer, slot, is_fixed):
                 step.constants[slot.name] = self.statics.value(node)

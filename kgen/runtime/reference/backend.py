@@ -13,7 +13,7 @@ from kgen.ir.op import Op
 from kgen.ir.plan import ExecutionPlan
 from kgen.ir.problem import Choice, Problem
 from kgen.reference.cases import run_reference
-from kgen.reference.evaluate import Evaluation
+from kgen.reference.evaluate import evaluation_of
 from kgen.runtime.backend import Backend, LoadedLayer
 from kgen.runtime.memory import Launcher
 from kgen.runtime.stepwise import Stepwise
@@ -24,7 +24,7 @@ class ReferenceBackend(Backend[LoadedLayer]):
     target = machine = "reference"
 
     def takes_dense(self, op: Op, constants: Collection[str], strided: bool = False) -> bool:
-        return op.format is not None or op.is_fused
+        return op.w.format is not None or op.is_fused
 
     def pack(self, op: Op, constants: Constants, strided: bool = False) -> PackedLayer:
         if op.is_fused:
@@ -33,11 +33,11 @@ class ReferenceBackend(Backend[LoadedLayer]):
                 f"{name}.{k}": a.copy() for name, blocks in constants.formatted.items() for k, a in blocks.items()
             }
             return PackedLayer(self.machine, "numpy", arrays, {}, constants.shapes, True)
-        if op.format:
+        if op.w.format:
             constants = constants.as_matrices(matrix_form(op) or op)
         arrays = {name: array.copy() for name, array in constants.arrays.items()}
         arrays |= {f"{op.w.name}.{key}": array.copy() for key, array in constants.blocks.items()}
-        return PackedLayer(self.machine, "numpy", arrays, {}, constants.shapes, op.format is not None)
+        return PackedLayer(self.machine, "numpy", arrays, {}, constants.shapes, op.w.format is not None)
 
     def tuning_key(self, layer: LoadedLayer, op: Op) -> str:
         return self.target
@@ -65,7 +65,7 @@ class _ReferenceLauncher:
             return
         form, shape = matrix_form(op), self.problem.matrix
         if not (op.format and form and shape):
-            Evaluation(self.problem, arrays).run()
+            evaluation_of(self.problem, arrays).run()
             return
         sizes = dict(zip("MNK", shape, strict=True))
         inputs = {s.name: arrays[s.name].reshape([sizes[axis] for axis in s.layout]) for s in form.input_slots}
