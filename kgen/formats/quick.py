@@ -153,7 +153,9 @@ class _Planner:
 
     def fix(self, factor: Factor, wanted: float) -> None:
         ladder = self.ladders[factor]
-        self.known[factor] = float(round(wanted) if ladder is None else min(ladder.values, key=lambda v: abs(v - wanted)))
+        self.known[factor] = float(
+            round(wanted) if ladder is None else min(ladder.values, key=lambda v: abs(v - wanted))
+        )
 
     def ends(self, factor: Factor) -> tuple[float, float]:
         """What a wider factor should aim to leave it. A float with a wide range does best near 1."""

@@ -1,17 +1,22 @@
 """What a graph means, node by node in NumPy: the oracle for every pass and every target."""
 
 import itertools
+import math
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
+from kgen.formats.definition import dequantize
 from kgen.graph.attention import attention_value
 from kgen.graph.elementwise import F32, FUNCTIONS, ROUNDINGS, is_float, limits
 from kgen.graph.ir import Graph, Node, ordered
 from kgen.graph.passes.qdq import to_qdq
+from kgen.graph.rows import rotated, turned
 from kgen.ir.dims import Symbolic, shape_of, size_of
 from kgen.reference.evaluate import check_indices
+from kgen.reference.quick_blocks import quick_blocks
+from kgen.reference.rows import first_places, turns
 
 Sizes = Mapping[str, int]
 
@@ -87,7 +92,24 @@ def move(op: str, operands: Sequence[np.ndarray], attrs: Mapping[str, Any], shap
             table, indices = operands
             check_indices("a gather", indices, table.shape[attrs["axis"]])
             return np.take(table, indices, attrs["axis"])
+        case "scatter":
+            return _scattered(*operands, attrs["reduction"])
+        case "decode":
+            fmt, rows = attrs["format"], math.prod(shape[:-1])
+            pairs = zip(fmt.parts, operands, strict=True)
+            return dequantize(fmt, {part.key: array.reshape(rows, array.shape[-1]) for part, array in pairs})
+        case "top_k" | "arg_top_k":
+            places = first_places(operands[0], shape[-1], attrs["largest"])
+            return places if op == "arg_top_k" else np.take_along_axis(operands[0], places, -1)
     return None
+
+
+def _scattered(updates: np.ndarray, indices: np.ndarray, table: np.ndarray, reduction: str | None) -> np.ndarray:
+    check_indices("a scatter", indices, len(table))
+    result, rows = table.copy(), updates.reshape(indices.size, *table.shape[1:])
+    for turn in turns(places := indices.ravel() % max(len(table), 1)):
+        result[places[turn]] = FUNCTIONS[reduction](result[places[turn]], rows[turn]) if reduction else rows[turn]
+    return result
 
 
 def _exact(x: np.ndarray) -> np.ndarray:
@@ -117,6 +139,12 @@ def _calculate(node: Node, operands: Sequence[np.ndarray], attrs: Mapping[str, A
             return _experts(_exact(x), operands[1], operands[2], shape)
         case "attention":
             return attention_value(operands, attrs)
+        case "encode":
+            return quick_blocks(attrs["format"], x)[attrs["format"].parts[attrs["part"]].key]
+        case "rope":
+            return turned(_exact(x), operands[1], operands[2], attrs["interleaved"])
+        case "hadamard":
+            return rotated(_exact(x), attrs["block"])
         case "conv":
             return _convolve(_exact(x), _exact(operands[1]), attrs, shape)
         case "pool":

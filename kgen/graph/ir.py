@@ -10,7 +10,13 @@ from typing import Any
 
 import numpy as np
 
+from kgen.errors import ModelError
 from kgen.ir.dims import Assumption, Shape
+
+
+def require(condition: object, message: str) -> None:
+    if not condition:
+        raise ModelError(message)
 
 
 @dataclass(frozen=True, eq=False)

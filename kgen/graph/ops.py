@@ -10,10 +10,19 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
-from kgen.errors import ModelError
 from kgen.graph.attention import attention_node
 from kgen.graph.elementwise import BOOL, F32, FUNCTIONS, I32, I64, PREDICATES, U8, is_float, limits
 from kgen.graph.ir import Node, Quantized
+from kgen.graph.ir import require as require
+from kgen.graph.rows import hadamard as hadamard
+from kgen.graph.rows import rope as rope
+from kgen.graph.rows import top_k as top_k
+from kgen.graph.state import arrays_of as arrays_of
+from kgen.graph.state import decoded as decoded
+from kgen.graph.state import encoded as encoded
+from kgen.graph.state import on_rows
+from kgen.graph.state import scatter as scatter
+from kgen.graph.state import state as state
 from kgen.graph.weights import experts as experts
 from kgen.graph.weights import linear as linear
 from kgen.graph.weights import weights as weights
@@ -23,11 +32,6 @@ from kgen.ops.rules import MAX_RANK
 
 Padding = Sequence[tuple[Dim, Dim]]
 MAX_ELEMENTS = 2**36
-
-
-def require(condition: object, message: str) -> None:
-    if not condition:
-        raise ModelError(message)
 
 
 def check_size(node: Node) -> None:
@@ -169,6 +173,8 @@ def reshape(x: Node, shape: Sequence[Dim]) -> Node:
         return x
     fits = all(assume(size, ">=") for size in shape) and same(volume(shape), volume(x.shape))
     require(fits, f"{x.type} cannot take the shape {list(shape)}")
+    if x.op == "decode" and shape[-1:] == x.shape[-1:]:
+        return on_rows(x, lambda part: reshape(part, (*shape[:-1], part.shape[-1])))
     if x.is_constant and not x.quantized and all(isinstance(size, int) for size in shape):
         return constant(x.value.reshape(shape))  # type: ignore[arg-type]
     return Node("reshape", (x,), x.dtype, shape, {}, x.quantized)
@@ -180,6 +186,8 @@ def transpose(x: Node, order: Sequence[int]) -> Node:
     require(sorted(order) == list(range(x.rank)), f"{list(order)} is no order for the axes of {x.type}")
     if order == tuple(range(x.rank)):
         return x
+    if x.op == "decode" and order[-1] == x.rank - 1:
+        return on_rows(x, lambda part: transpose(part, order))
     quantized = x.quantized
     if quantized and quantized.axis is not None:
         quantized = Quantized(**{**vars(quantized), "axis": order.index(quantized.axis)})
@@ -200,6 +208,8 @@ def strided(x: Node, starts: Sequence[Dim], steps: Sequence[int], shape: Sequenc
         require(inside and assume(count, ">="), f"a slice reaches outside {x.type}")
     if tuple(shape) == x.shape and all(step == 1 for step in steps):
         return x
+    if x.op == "decode" and (steps[-1], shape[-1]) == (1, x.shape[-1]):
+        return on_rows(x, lambda part: strided(part, starts, steps, (*shape[:-1], part.shape[-1])))
     return Node("slice", (x,), x.dtype, tuple(shape), {"starts": tuple(starts), "steps": tuple(steps)}, x.quantized)
 
 
@@ -247,6 +257,8 @@ def gather(table: Node, indices: Node, axis: int = 0) -> Node:
     if indices.is_constant and indices.value.size:
         reach = max(int(indices.value.max()) + 1, -int(indices.value.min()))
         require(assume(table.shape[axis] - reach, ">="), f"an index lies outside axis {axis} of {table.type}")
+    if table.op == "decode" and axis < table.rank - 1:
+        return on_rows(table, lambda part: gather(part, indices, axis))
     shape = (*table.shape[:axis], *indices.shape, *table.shape[axis + 1 :])
     return Node("gather", (table, indices), table.dtype, shape, {"axis": axis}, table.quantized)
 
@@ -379,3 +391,14 @@ def softmax(x: Node, axis: int, log: bool = False) -> Node:
 def norm(kind: str, x: Node, axes: Sequence[int], epsilon: float) -> Node:
     """x / sqrt(mean(x^2) + epsilon) for "rms", and the same of x - mean(x) for "layer"."""
     return Node("norm", (x,), x.dtype, x.shape, {"kind": kind, "axes": tuple(sorted(axes)), "epsilon": epsilon})
+
+
+def route(logits: Node, k: int, renormalize: bool = True) -> tuple[Node, Node]:
+    """The weights [..., k] of the k experts with the largest logits, and their ids.
+
+    The weights are those of a softmax over all experts. With `renormalize` they are then made to sum to 1, which is
+    the softmax over the k alone.
+    """
+    values, ids = top_k(logits, k)
+    last = logits.rank - 1
+    return softmax(values, last) if renormalize else top_k(softmax(logits, last), k)[0], ids
