@@ -134,6 +134,24 @@ def test_the_largest_bytes_by_the_largest_activations(isa):
         check_inputs(op, isa, arrays)
 
 
+@pytest.mark.parametrize(
+    ("bits", "least", "scale_bits"),
+    [(6, -32, 8), (7, 0, 8), (8, -128, 7), (4, 2030, 1), (4, 2040, 1)],
+)
+def test_sums_at_the_limits_of_16_and_32_bits(bits, least, scale_bits, tmp_path):
+    fields = f"d: f16, s: 'u{scale_bits}[8]', q: 'u{bits}[256]'"
+    op = ops_for(written(tmp_path, f"weights: 256\nlayout: [{fields}]\nvalue: d * s * (q + {least})"))[2]
+    w = np.full((3, 2 + scale_bits + 32 * bits), 0xFF, np.uint8)
+    w[:, :2], w[1, 2 + scale_bits :], w[2, -40:] = np.ones(1, np.float16).view(np.uint8), 0, 0
+    blocks = {op.format.parts[0].key: w}
+    x = np.repeat(np.float32([[127], [-127], [120], [-121], [8]]), 256, axis=1)
+    x[:, 0] = 127
+    expected = x.astype(np.float64) @ dequantize(op.format, blocks).T
+    layer = prepare(op, {"w": blocks}, target="c:avx2" if "avx2" in RUNNABLE else "c")
+    for rows in (slice(None), *(slice(row, row + 1) for row in range(5))):
+        np.testing.assert_allclose(dispatch(layer, {"x": x[rows]}), expected[rows], rtol=1e-5)
+
+
 def test_every_power_of_two_scale():
     fmt = read_format("mxfp4")
     w = np.full((256, 17), 0x10, np.uint8)
@@ -203,6 +221,7 @@ def test_ranges_decide_the_strategy():
         return integer_strategy(normal_form(read_format(name)), 256, ISAS[isa]).sums
 
     assert [sums(name, "avx512vnni").sub_block for name in ("q2_k", "q3_k", "q4_k", "q6_k")] == [256, 256, 32, 16]
-    expected = [ByteProducts("pairs", 8), ByteProducts("pairs", 4), ByteProducts("pairs", 2), ByteProducts("words")]
+    expected = [ByteProducts("pairs", 8), ByteProducts("pairs", 4), ByteProducts("pairs", 4), ByteProducts("words")]
     assert [sums(name, "avx2").products for name in ("q4_k", "q5_k", "q6_k", "iq4_xs")] == expected
+    assert [sums(name, "avx2").multiplier_span for name in ("q4_k", "q6_k", "q5_0")] == [32, 16, 0]
     assert any("sc is multiplied into the byte" in line for line in describe(normal_form(read_format("q3_k"))))

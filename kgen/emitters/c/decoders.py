@@ -143,6 +143,8 @@ def byte_decoder(strategy: Strategy) -> CDecoder:
     factors = _Factors(layout)
     for index, column in enumerate(range(0, sums.super_block, sums.sub_block)):
         factors.set(f"to->scales[{index}]", factors.term(strategy.scale, column))
+    for index, column in enumerate(range(0, sums.super_block, sums.multiplier_span) if sums.multiplier_span else ()):
+        factors.set(f"to->multipliers[{index}]", f"low_word_twice({factors.product(strategy.multiplied, column)})")
     _set_offsets(factors, strategy)
 
     # byte = (code + least - zero) * folded - lowest
@@ -152,6 +154,8 @@ def byte_decoder(strategy: Strategy) -> CDecoder:
         times = factors.product(strategy.folded, column)
         if strategy.folded:
             factors.set(f"folds->times[{index}]", f"(vh)({times} << 16 | ({times} & 0xFFFF))")
+        elif strategy.multiplied and not sums.multiplier_span:
+            factors.set(f"folds->times[{index}]", f"(vh)low_word_twice({factors.product(strategy.multiplied, column)})")
         if strategy.zero:
             plus = f"(splat_bits({least}) - {factors.whole(strategy.zero, column)}) * {times} - (uint32_t){lowest}"
             factors.set(f"const vu plus{index}", f"({plus}) * 0x101")

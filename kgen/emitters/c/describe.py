@@ -35,6 +35,8 @@ def _steps(strategy: Strategy) -> list[str]:
         steps.append(f"{strategy.zero.name} is subtracted in the byte")
     if strategy.folded:
         steps.append(f"{' * '.join(factor.name for factor in strategy.folded)} is multiplied into the byte")
+    if strategy.multiplied:
+        steps.append(f"{' * '.join(factor.name for factor in strategy.multiplied)} is applied in integers")
     how = {
         "dot": "byte dot products",
         "pairs": f"byte pairs, which cannot saturate 16 bits in {4 * sums.products.run} weights,",

@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import lru_cache
 from typing import Literal
 
@@ -13,18 +13,25 @@ from kgen.reference.activations import CODE_LIMIT
 
 _I16_MAX = 2**15 - 1
 _I32_MAX = 2**31 - 1
+_NIBBLE_LIMIT = 8  # an activation is 16 * high + low, and neither is larger
+_LONGEST_RUN = 8
 
 
 @dataclass(frozen=True)
 class ByteProducts:
     """How bytes are multiplied.
 
-    dot: by the instruction for it. pairs: in 16 bits, where `run` K groups are proved not to saturate.
-    words: both sides widened to 16 bits first.
+    dot: by the instruction for it. pairs: in 16 bits, which are proved to hold the sum of `run` K groups.
+    nibbles: likewise, with each half of the activations' bytes apart. words: both sides are widened to 16 bits first.
     """
 
-    kind: Literal["dot", "pairs", "words"]
+    kind: Literal["dot", "pairs", "nibbles", "words"]
     run: int = 1
+
+    @property
+    def planes(self) -> int:
+        """How many times four bytes a K group of activations takes."""
+        return 2 if self.kind in ("nibbles", "words") else 1
 
 
 @dataclass(frozen=True)
@@ -32,7 +39,8 @@ class BlockSums:
     """All that a tile kernel knows of a format. Formats that agree in this share the kernel.
 
     A super-block has blocks with one scale of activations, and a block has sub-blocks that are each summed in integers
-    and then multiplied by one scale of weights.
+    and then multiplied by one scale of weights. Inside a sub-block, whole factors of the scale may be *multipliers*,
+    which are applied as 16-bit sums are widened.
     """
 
     kr: int
@@ -43,14 +51,21 @@ class BlockSums:
     biased: bool  # bytes are levels less a constant, so each sum starts from a multiple of the activations' sum
     offset_span: int  # the columns that share an offset; 0 if there is none
     integer_offsets: bool  # offsets are 16-bit integers under one scale a block
+    multiplier_span: int = 0  # the columns that share a multiplier; 0 if there is none
+
+    @property
+    def starts(self) -> int:
+        """How many sums of a super-block start from a number that depends on the activations alone."""
+        if self.products.kind == "words":
+            return self.super_block // self.sub_block
+        span = self.sub_block if self.products.kind == "dot" else self.kr * self.products.run
+        return self.biased * self.products.planes * self.super_block // span
 
     @property
     def x_super_block_bytes(self) -> int:
         """Of one row of quantized activations."""
-        codes = self.super_block * (2 if self.products.kind == "words" else 1)
-        starts = 4 * self.super_block // self.sub_block * self.biased
         sums = self.super_block // self.offset_span * (2 if self.integer_offsets else 4) if self.offset_span else 0
-        return codes + starts + sums + 4 * self.super_block // self.block
+        return self.products.planes * self.super_block + 4 * self.starts + sums + 4 * self.super_block // self.block
 
     @property
     def rhs_block_vectors(self) -> int:
@@ -58,17 +73,22 @@ class BlockSums:
         offsets = self.super_block // self.offset_span if self.offset_span else 0
         if self.integer_offsets:
             offsets = offsets // 2 + self.super_block // self.block
-        return self.super_block // self.kr + self.super_block // self.sub_block + offsets
+        multipliers = self.super_block // self.multiplier_span if self.multiplier_span else 0
+        weights = self.super_block // self.kr
+        if self.products.kind == "words":
+            weights = 2 * weights + self.starts
+        return weights + self.super_block // self.sub_block + multipliers + offsets
 
 
 @dataclass(frozen=True)
 class Strategy:
-    """A weight is scale * (byte + lowest) + offset, where byte + lowest = (level - zero) * the folded factors."""
+    """A weight is scale * multiplied * (byte + lowest) + offset, where byte + lowest = (level - zero) * folded."""
 
     layout: PanelLayout
     sums: BlockSums
     scale: Term
     folded: tuple[Factor, ...]
+    multiplied: tuple[Factor, ...]  # in 16 bits: into sums of pairs, or into the weights if those are words
     zero: Factor | None
     offsets: tuple[Term, ...]
     lowest: int
@@ -99,6 +119,10 @@ def _product_range(first: tuple[int, int], factors: tuple[Factor, ...]) -> tuple
     return low, high
 
 
+def _size(reach: tuple[int, int] | None) -> float:
+    return max(map(abs, reach)) if reach else math.inf
+
+
 def _fits_a_byte(reach: tuple[int, int] | None) -> bool:
     return reach is not None and reach[1] - reach[0] <= 255
 
@@ -110,46 +134,62 @@ def integer_strategy(form: NormalForm, activation_block: int, isa: Isa, is_gemv:
     form, block = layout.form, math.gcd(activation_block, layout.super_block)
     sub_block = math.gcd(layout.group, block)
     reach = int(min(form.levels)), int(max(form.levels))
-    if form.kind == "float_table" or sub_block % isa.kr or max(map(abs, reach)) > _I16_MAX:
+    largest = _I16_MAX if isa.has_dot else _I16_MAX // (2 * _NIBBLE_LIMIT)
+    if form.kind == "float_table" or sub_block % isa.kr or _size(reach) > largest:
         return None
 
     zero, offsets = form.zero, form.offsets
-    if zero and _fits_a_byte(shifted := (reach[0] - zero.low - 2**zero.bits + 1, reach[1] - zero.low)):
+    shifted = (reach[0] - zero.low - 2**zero.bits + 1, reach[1] - zero.low) if zero else None
+    if shifted and _fits_a_byte(shifted) and (isa.has_dot or _size(shifted) <= largest):
         reach, offsets = shifted, ()
     else:
         zero = None
 
     # Folding is repaid by the rows that share it, of which a GEMV kernel has too few.
     # Without a dot product, larger bytes would cost more in shorter runs than the longer sub-blocks save.
-    scale, folded = form.scale, varying(form.scale, block)
-    if isa.has_dot and not is_gemv and _fits_a_byte(widened := _product_range(reach, folded)):
+    narrow = varying(form.scale, block)
+    folded: tuple[Factor, ...] = ()
+    if isa.has_dot and not is_gemv and _fits_a_byte(widened := _product_range(reach, narrow)):
         assert widened
-        reach, scale = widened, Term(scale.constant, tuple(f for f in scale.factors if f not in folded))
-    else:
-        folded = ()
+        reach, folded = widened, narrow
+    products = _products(isa, reach, math.gcd(block, *(factor.span for factor in narrow)), is_gemv)
+    multiplied = narrow if not isa.has_dot and _can_multiply(reach, narrow, block) else ()
+    scale = Term(form.scale.constant, tuple(f for f in form.scale.factors if f not in (*folded, *multiplied)))
     sub_block = math.gcd(block, *(factor.span for factor in scale.factors))
 
-    top = reach[1] - reach[0]
-    flipped = isa.signed_dot and top > 127
+    flipped = isa.signed_dot and reach[1] - reach[0] > 127
     lowest = reach[0] + 128 * flipped
     span = math.gcd(block, *(factor.span for term in offsets for factor in term.factors)) if offsets else 0
     integer_offsets = isa.has_word_dot and _are_words(offsets, block, span)
-    sums = BlockSums(
-        isa.kr, layout.super_block, block, sub_block, _products(isa, top, sub_block), lowest != 0, span, integer_offsets
-    )
-    return Strategy(layout, sums, scale, folded, zero, offsets, lowest, flipped)
+    biased = lowest != 0 and products.kind != "words"
+    sums = BlockSums(isa.kr, layout.super_block, block, sub_block, products, biased, span, integer_offsets)
+    if multiplied and products.kind != "words":
+        sums = replace(sums, multiplier_span=math.gcd(block, *(factor.span for factor in multiplied)))
+    return Strategy(layout, sums, scale, folded, multiplied, zero, offsets, lowest, flipped)
+
+
+def _can_multiply(reach: tuple[int, int], factors: tuple[Factor, ...], block: int) -> bool:
+    """Whether 16 bits hold a high nibble's multiplier and a multiplied weight plus an activation, and 32 a block."""
+    multiplier, weight = _size(_product_range((1, 1), factors)), _size(_product_range(reach, factors))
+    return max(16 * multiplier, weight + CODE_LIMIT) <= _I16_MAX and block * weight * CODE_LIMIT <= _I32_MAX
 
 
 def _are_words(offsets: tuple[Term, ...], block: int, span: int) -> bool:
     if len(offsets) != 1 or block % (2 * span):
         return False
-    reach = _product_range((1, 1), varying(offsets[0], block))
-    return reach is not None and max(map(abs, reach)) <= min(_I16_MAX, _I32_MAX // (block * CODE_LIMIT))
+    return _size(_product_range((1, 1), varying(offsets[0], block))) <= min(_I16_MAX, _I32_MAX // (block * CODE_LIMIT))
 
 
-def _products(isa: Isa, top: int, sub_block: int) -> ByteProducts:
+def _products(isa: Isa, reach: tuple[int, int], span: int, is_gemv: bool) -> ByteProducts:
+    """One pair of bytes must not saturate. Sums of pairs may wrap on the way, as long as that of the levels fits."""
+
+    def run_for(activation: int) -> int:
+        safe = min(_I16_MAX // (2 * activation * int(_size(reach))), _LONGEST_RUN)
+        return max((run for run in range(1, safe + 1) if span // isa.kr % run == 0), default=0)
+
     if isa.has_dot:
         return ByteProducts("dot")
-    safe = min(_I16_MAX // (2 * top * CODE_LIMIT), 8)
-    run = max((run for run in range(1, safe + 1) if sub_block // isa.kr % run == 0), default=0)
-    return ByteProducts("pairs", run) if run else ByteProducts("words")
+    if 2 * (reach[1] - reach[0]) * CODE_LIMIT <= _I16_MAX and (run := run_for(CODE_LIMIT)):
+        return ByteProducts("pairs", run)
+    # Widening is repaid by the rows that share it.
+    return ByteProducts("nibbles", run_for(_NIBBLE_LIMIT)) if is_gemv else ByteProducts("words")

@@ -67,7 +67,10 @@ OPERATIONS: dict[str, tuple[str, str, str]] = {
     "repeat_half": ("vu", "const void *p", ""),
     "pair_products": ("vu", "vu a, vu b", ""),
     "add_pair_products": ("vu", "vu pairs, vu a, vu b", ""),
-    "add_pair_sums": ("vu", "vu sum, vu pairs", ""),
+    "word_products": ("vu", "vu a, vu b", ""),
+    # (a + b) * (c + d) in 16 bits, with two products added to each lane.
+    "dot_word_sums": ("vu", "vu sum, vu a, vu b, vu c, vu d", ""),
+    "low_word_twice": ("vu", "vu a", ""),
 }
 
 
@@ -108,8 +111,10 @@ _X86 = {
     "high_bytes_times": "vu b = splat_bits(n * 0x1000100u); " + _x86("vpmaddubsw", "vu"),
     "pair_products": _x86("vpmaddubsw", "vu"),
     "add_pair_products": _into_sum("vpmaddubsw", "vpaddw", "pairs"),
-    "add_pair_sums": '__asm__("vpmaddwd %2, %1, %1; vpaddd %1, %0, %0" : "+v"(sum), "+&v"(pairs) '
-    ': "v"(splat_bits(0x10001))); return sum;',
+    "word_products": _x86("vpmaddwd", "vu"),
+    "dot_word_sums": 'vu t, u; __asm__("vpaddw %4, %3, %1; vpaddw %6, %5, %2; vpmaddwd %2, %1, %1; vpaddd %1, %0, %0" '
+    ': "+v"(sum), "=&v"(t), "=&v"(u) : "v"(a), "v"(b), "v"(c), "v"(d)); return sum;',
+    "low_word_twice": f"vu b; UNROLL {_EACH} b[i] = 0x01000100 + i % 4 * 0x04040404; " + _x86("vpshufb", "vu"),
 }
 _SHUFFLE = (
     'vu a, b = codes; __asm__("{} %1, %0" : "=v"(a) : "m"(BYTES(table, 16))); ' + _x86("vpshufb", "vu")
