@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 
 import numpy as np
@@ -21,10 +21,16 @@ _GROWTH = 1.5  # of a workspace, so that sizes which creep up do not get fresh p
 
 
 class LoadedGraph:
-    def __init__(self, graph: Graph, inputs: ShapePattern, backend: Backend) -> None:
+    def __init__(
+        self, graph: Graph, inputs: ShapePattern, backend: Backend, on_packed: Callable[[], object] = lambda: None
+    ) -> None:
+        """`on_packed` is called after each step, which has then no more use for the weights that it read."""
         self.backend, self.program = backend, lower(graph, on_host=backend.gpu is None)
         self.plan = execution_plan(self.program, inputs, self._constants_of)
-        self.layers = [backend.load(step.op, packed_step(step, backend)) for step in self.program.steps]
+        self.layers = []
+        for step in self.program.steps:
+            self.layers.append(backend.load(step.op, packed_step(step, backend)))
+            on_packed()
         self.executable = backend.model_executable(self.plan, self.layers)
         self._dtypes = [(name, dtype) for name, (dtype, _) in self.plan.outputs.items()]
         self._memory = HostMemory(None)
@@ -41,9 +47,13 @@ class LoadedGraph:
     def outputs(self, run: Run, shapes: Mapping[str, tuple[int, ...]], inputs: Mapping) -> dict[str, np.ndarray]:
         """Of a run whose outputs have these shapes, from dense inputs on the host."""
         outputs = {name: host_empty(shapes[name], dtype) for name, dtype in self._dtypes}
+        self.run_into(run, inputs, outputs)
+        return outputs
+
+    def run_into(self, run: Run, inputs: Mapping, outputs: Mapping[str, np.ndarray]) -> None:
         if self.backend.gpu is not None:  # its workspace is on the GPU
             run(inputs, outputs, None, self._memory)
-            return outputs
+            return
         try:
             workspace = self._spare.pop()
         except IndexError:
@@ -53,7 +63,6 @@ class LoadedGraph:
             workspace = host_empty((max(run.workspace_bytes, int(held * _GROWTH)),), np.dtype(np.uint8))
         run(inputs, outputs, workspace, self._memory)
         self._spare.append(workspace)
-        return outputs
 
 
 class _ComputedConstants(EvaluatedConstants):

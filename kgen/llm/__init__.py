@@ -1,1 +1,5 @@
-"""Whole language models."""
+"""Whole language models: `load` gives one, whose sequences are fed tokens."""
+
+from kgen.llm.model import LanguageModel, Sequence, load
+
+__all__ = ["LanguageModel", "Sequence", "load"]

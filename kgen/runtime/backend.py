@@ -6,12 +6,15 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Generic, Protocol, TypeVar
 
+import numpy as np
+
 from kgen.emitters.target import GPU_TARGET, HOST_TARGET, Constants, PackedLayer, check_target, target_named
 from kgen.ir.fused import Fuses
 from kgen.ir.op import Op
 from kgen.ir.plan import ExecutionPlan
 from kgen.ir.problem import Choice, Problem
 from kgen.runtime.memory import HostMemory, Launcher, Memory
+from kgen.runtime.state import HostState, StateBuffer
 from kgen.runtime.timer import Timer, host_timer
 
 
@@ -83,6 +86,9 @@ class Backend(ABC, Generic[LayerT]):
     def memory_like(self, like: Any) -> Memory:
         """For one call, whose results are of the kind of the tensor `like`."""
         return HostMemory(like)
+
+    def state_buffer(self, shape: tuple[int, ...], dtype: np.dtype) -> StateBuffer:
+        return HostState(shape, dtype)
 
     def wait_for(self, tensor: Any) -> None:
         """Waits for the work that a call on this tensor would follow."""

@@ -5,6 +5,8 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
+import numpy as np
+
 import kgen.emitters.cuda
 from kgen.emitters.cuda.families import CudaFamily, family_for
 from kgen.emitters.cuda.schedule.accuracy import error_bound
@@ -27,6 +29,7 @@ from kgen.runtime.cuda.model_choices import Chooser
 from kgen.runtime.cuda.plan import CudaPlan
 from kgen.runtime.cuda.probe import check_once, dense_fault, unpack_fault
 from kgen.runtime.cuda.resident import Resident
+from kgen.runtime.cuda.state import DeviceState
 from kgen.runtime.cuda.strided_probe import strided_fault
 from kgen.runtime.stepwise import Stepwise
 from kgen.runtime.timer import Timer
@@ -57,6 +60,9 @@ class CudaBackend(Backend[GpuLayer]):
 
     def memory_like(self, like: Any) -> DeviceMemory:
         return DeviceMemory(self.device, like)
+
+    def state_buffer(self, shape: tuple[int, ...], dtype: np.dtype) -> DeviceState:
+        return DeviceState(self.device, shape, dtype)
 
     def wait_for(self, tensor: Any) -> None:
         self.device.wait_for(library_of(self.device, tensor).stream)
