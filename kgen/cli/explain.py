@@ -8,7 +8,7 @@ import typer
 
 from kgen.cli.options import Inputs, Shapes, Target, XType, are_models, named_ops, op_cases
 from kgen.cli.terminal import counted, print_table
-from kgen.emitters.target import targets, usual_constants
+from kgen.emitters.target import check_target, target_named, targets, usual_constants
 from kgen.ir.epilogue import epilogue
 from kgen.ir.op import Op, Tensor
 from kgen.ir.printer import Dialect, render_program
@@ -45,8 +45,10 @@ def explain(
 
         show(read_format(name))
         return
+    if all(each.name != target for each in targets()):
+        check_target(target)
     for case in op_cases(named_ops([name]), shape):
-        _print_op(case.op, steps)
+        _print_op(case.op, steps, target)
         if describe := next((each.describe_op for each in targets() if each.name == target), None):
             print("\n".join(describe(case.op)))
             continue
@@ -65,12 +67,12 @@ def _is_format(name: str) -> bool:
     return "format" in read_document(find_spec("op", base)).data
 
 
-def _print_op(op: Op, list_steps: bool) -> None:
+def _print_op(op: Op, list_steps: bool, target: str) -> None:
     print(f"{op.name}: {op.yaml_kind or op.kind}\n")
     print_table(("tensor", "type", "layout", "meaning"), [row for tensor in op.tensors for row in _rows(op, tensor)])
     for output, fusion in () if op.is_decode else zip(op.outputs, op.fusions, strict=True):
         print(f"\nFusion{f' of {output.name}' * (len(op.outputs) > 1)}: {fusion}")
-    stages = split(op, usual_constants(op))
+    stages = split(op, usual_constants(op), target_named(target).fuses)
     if len(stages) > 1:
         print(f"\nNo kernel runs it whole, so the general family runs it as {len(stages)} ops, one after another.")
     for number, (part, slots, reason) in enumerate(stages, 1):
@@ -97,7 +99,7 @@ def _print_program(op: Op, list_steps: bool) -> None:
             print("\n".join(f"  {line}" for line in _Listing(stage.program).lines))
     if op.is_gemm:
         exact = "exact, in integers" if op.sum_type.is_integer else "in float32"
-        exact += ", over activations that are quantized to int8" if op.x.compute_block else ""
+        exact += f", over activations that are quantized to {op.x.compute.codes}" if op.x.compute_block else ""
         print(f"Sum: {exact}" + (f", with {plan.bias.name} added before any rounding" if plan.bias else ""))
     if plan.program:
         each = sum(step.axes == "MN" and bool(step.arguments) for step in expanded(plan.program).steps)
@@ -118,7 +120,7 @@ def _rows(op: Op, tensor: Tensor) -> list[tuple[str, ...]]:
     if op.prologue and tensor == op.x:
         notes.append(f"becomes {op.prologue}")
     if tensor.compute_block:
-        notes.append(f"quantized to i8 in blocks of {tensor.compute_block}")
+        notes.append(f"quantized to {tensor.compute.described(tensor.compute_block)}")
     if grid := tensor.grid:
         code = f"(code - {tensor.zero_point.name})" if tensor.zero_point else "code"
         unscaled = "codes on the accumulator's grid" if grid.accumulator else code

@@ -14,7 +14,7 @@ from kgen.formats.recipe import Step, run, step_dtype, stores_digits
 from kgen.formats.terms import Expander, Monomial
 from kgen.spec.expr import Binary, Expr, Name, walk
 from kgen.spec.format import Blocks, Format
-from kgen.spec.format_bits import FLOAT_DTYPES, numbers_of, unsigned
+from kgen.spec.format_bits import FLOAT_DTYPES, numbers_of, type_values, unsigned
 from kgen.spec.format_layout import FLOAT_BITS
 
 _WEIGHTS_AT_ONCE = 1 << 18  # so that the temporaries of `unpack` stay in the second-level cache
@@ -85,6 +85,15 @@ def factor_values(factor: Factor, stored: np.ndarray) -> np.ndarray:
     if factor.table is not None:
         return np.array(factor.table, np.float32)[stored]
     return stored.astype(np.float32) + np.float32(factor.low)
+
+
+def fp8_codes(form: NormalForm) -> str | None:
+    """The FP8 type whose finite values the levels are, code for code, so that a conversion can replace the table."""
+    for kind in ("e4m3", "e5m2") if form.bits == 8 else ():
+        values = type_values(kind)
+        if ((values == form.levels) | ~np.isfinite(values)).all():
+            return kind
+    return None
 
 
 def _bits_for(count: int) -> int:

@@ -6,7 +6,8 @@ from functools import lru_cache
 
 from kgen.ir.op import ACC, REST, Layout, Op, Slot, Tensor
 from kgen.ir.reductions import REDUCTIONS
-from kgen.spec.dtypes import E4M3, E5M2, FLOATS, I8, I32, MATRIX_TYPES, U8
+from kgen.ir.scaled_blocks import with_format
+from kgen.spec.dtypes import E4M3, E5M2, F32, FLOATS, I8, I32, MATRIX_TYPES, U8
 from kgen.spec.expr import Binary, Call, Expr, Name, substituted, walk
 
 _DENSE_CALLS = 16  # of functions in a fusion: the dense kernels write each out many times
@@ -116,7 +117,9 @@ def epilogue_form(op: Op) -> Op:
         return () if not layout else ("N",) if layout == (n,) else ("M", "N") if n in layout else ("M",)
 
     def flat(tensor: Tensor, layout: Layout, axes: Layout = ()) -> Tensor:
-        if tensor.grid and tensor.grid.axes:
+        if tensor.blocks:  # their scales are applied before the sum
+            tensor = replace(tensor, encoding=None)
+        elif tensor.grid and tensor.grid.axes:
             tensor = replace(tensor, encoding=replace(tensor.grid, axes=axes or reduced(tensor.grid.axes)[:1]))
         return replace(tensor, layout=layout)
 
@@ -148,10 +151,14 @@ def matrix_form(op: Op) -> Op | None:
     | matmul      | x [M, K] and w [N, K]  | [M, N] | [M, N], [M], [N] or []  |
     | elementwise | x [M, N]               | [M, N] | the same                |
     | dequantize  | w [N, K], in a format  | [N, K] |                         |
+
+    Weights with scales in blocks are in a format there, as `kgen.ir.scaled_blocks` says.
     """
     y = op.output
     if op.is_fused:
         return None
+    if op.is_gemm and op.w.blocks:
+        return _block_scaled_form(op)
     if op.is_decode:
         flat = tuple(replace(tensor, layout=("N", "K")) for tensor in op.tensors)
         return replace(op, inputs=flat[:1], outputs=flat[1:])
@@ -177,6 +184,18 @@ def matrix_form(op: Op) -> Op | None:
     if op.is_gemm:
         return epilogue_form(op)
     return renamed(op, {rows[0]: "M", n: "N"}, sort=True)
+
+
+def _block_scaled_form(op: Op) -> Op | None:
+    """Its weights are in a format. x is floats, or FP8 [M, K] with a scale for each of the same blocks of a row."""
+    if not (whole := with_format(op)):
+        return None
+    x, grid = op.x, op.x.grid
+    if not (grid and x.dtype.is_fp8 and grid.axes == x.layout and grid.block == (1, op.w.blocks[op.w.layout[1]])):
+        return matrix_form(whole)
+    form = matrix_form(replace(whole, inputs=(Tensor(x.name, F32, x.layout), *whole.inputs[1:])))
+    codes = replace(x, layout=("M", "K"), encoding=replace(grid, axes=("M", "K")))
+    return form and replace(form, inputs=(codes, *form.inputs[1:]))
 
 
 def matrix_order(op: Op, slot: Slot, rank: int) -> tuple[int, ...]:

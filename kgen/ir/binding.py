@@ -8,7 +8,7 @@ from kgen.errors import TensorError
 from kgen.ir.attention import attention_problem, is_reachable
 from kgen.ir.attributes import Attributes
 from kgen.ir.axes import matrix_form, matrix_order, reductions_in, roles
-from kgen.ir.dims import Dim, Symbolic, assume, maximum, minimum, nominal, same_shape, volume
+from kgen.ir.dims import Dim, Symbolic, assume, ceil_div, maximum, minimum, nominal, same_shape, volume
 from kgen.ir.fused import fused_problem
 from kgen.ir.op import REST, Op, Slot, block_axis
 from kgen.ir.problem import MAX_AXES, MatrixShape, Problem, Strided, View, Window
@@ -139,7 +139,8 @@ class _Binder:
         if slot.name in self.packed:
             return True
         axes = self.sizes.axes(slot)
-        shape = [self.sizes.of[axis] for axis in axes]
+        blocks = self.op.x.blocks if slot == self.op.x.scale else {}
+        shape = [ceil_div(self.sizes.of[axis], blocks.get(axis, 1)) for axis in axes]
         dense = Strided.stored(shape, matrix_order(self.op, slot, len(axes)))
         wanted = {axis: stride for axis, size, stride in zip(axes, shape, dense.strides, strict=True) if size != 1}
         return 0 in shape or (self.offsets[slot.name] == 0 and self.strides[slot.name] == wanted)
@@ -220,7 +221,8 @@ class _Binder:
             yield self.problem([*_merged(_widest_first(rows, op.x.name)), reduced])
             return
         y = op.output.name
-        for run in self.runs(op.over[0], op.over_block, {y: self.strides[y].get(block_axis(op.over[0]), 0)}):
+        by_block = {} if op.over[0] in op.output.layout else {y: self.strides[y].get(block_axis(op.over[0]), 0)}
+        for run in self.runs(op.over[0], op.over_block, by_block):
             yield self.problem([*_merged(_widest_first([*rows, run.across], op.x.name)), run.within], [run])
 
     def pool(self) -> Iterator[Problem]:

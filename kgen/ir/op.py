@@ -21,6 +21,7 @@ from dataclasses import dataclass, fields, replace
 from functools import cached_property
 from typing import Any, Literal
 
+from kgen.ir.compute import INT8, Compute
 from kgen.spec.dtypes import F32, FLOATS, I32, I64, U8, DType
 from kgen.spec.expr import Expr, Name, walk
 from kgen.spec.format import Format
@@ -79,13 +80,19 @@ class Tensor:
     encoding: Encoding = None
     choices: tuple[DType, ...] = ()  # on x, K or V: the float types that it may have; `dtype` is the current one
     follows_x: bool = False  # the type is whichever x has
-    compute_block: int = 0  # on x: quantized to int8 before the sum, with one scale for this many values
+    compute_block: int = 0  # on x: quantized before the sum, with one scale for this many values, or for a ROW
     indexes: str | None = None  # this tensor's elements are positions along that axis of other inputs
+    compute: Compute = INT8  # what it is quantized to, if it has a `compute_block`
+
+    @property
+    def computes_floats(self) -> bool:
+        """Whether it is quantized to FP8 or smaller floats before the sum, and not to int8."""
+        return bool(self.compute_block) and self.compute != INT8
 
     @property
     def uncomputed(self) -> Tensor:
         """Without `compute`."""
-        return replace(self, compute_block=0)
+        return replace(self, compute_block=0, compute=INT8)
 
     @property
     def grid(self) -> Grid | None:
@@ -153,7 +160,7 @@ class Op:
     fusions: tuple[Expr, ...]  # one for each output
     launch: tuple[tuple[str, str, tuple[int, ...]], ...] = ()  # (target, setting, allowed values)
     over: Layout = ()  # the axes that a reduce reduces, in the order of x
-    over_block: int = 0  # a reduce of each block of this length along its one axis. The output has `block_axis`
+    over_block: int = 0  # a reduce of each block of this length along its one axis. y has that or its `block_axis`
     transposed: bool = False  # a convolution that is the gradient of another
     is_integer: bool = False  # the fusion is exact, in wrapping 64-bit integers, and no grid has a scale
     yaml_kind: str = ""  # "matmul", "elementwise" or "dequantize", if an op of matrices was declared so

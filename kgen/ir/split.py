@@ -2,7 +2,8 @@
 
 A primitive op has one output, and its scales lie where a kernel can read them. It has a format only if it is a decode,
 or a GEMM of dense matrices by constant weights. Everything else is decoded into a temporary first, or encoded from one
-afterwards. A fused contraction is primitive for a target that `fuses` it. No stage rounds otherwise than the whole op
+afterwards. A fused contraction is primitive for a target that `fuses` it, and so is one with `compute` in floats or
+with weights that are scaled in blocks. No stage rounds otherwise than the whole op
 is defined to.
 """
 
@@ -10,9 +11,10 @@ from collections.abc import Mapping
 from dataclasses import replace
 from functools import lru_cache
 
-from kgen.ir import fused
+from kgen.ir import compute_formulas, fused
 from kgen.ir.attention import kernel_slots
 from kgen.ir.axes import is_side_by_side, matrix_form, reaches_over, rebuilt, roles, single_outputs
+from kgen.ir.compute import INT8, ROW
 from kgen.ir.fused import Fuses, fused_form, fuses_nothing
 from kgen.ir.op import ACC, REST, Encoding, Grid, Kind, Layout, Op, Tensor, block_axis
 from kgen.ir.plan import OpStage
@@ -21,7 +23,7 @@ from kgen.spec.expr import Expr, Name, substituted, walk
 from kgen.spec.parse import parse_expression
 
 TEMPORARY = "@"
-_CODE_LIMIT = 127  # of `compute: i8`
+_CODE_LIMIT = INT8.code_type.largest
 
 
 @lru_cache(maxsize=1024)
@@ -106,6 +108,9 @@ class _Splitter:
 
     def add(self, op: Op, reason: str) -> None:
         """Takes one step toward primitive ops, and adds what that makes."""
+        if op.x.computes_floats and not (op.prologue or op.x.format or self.is_fused(op)):
+            self.add(self.with_quantized_floats(op), reason)
+            return
         if op.is_fused:
             self.unfuse(op, reason)
             return
@@ -114,7 +119,7 @@ class _Splitter:
                 self.add(single, f"computes {single.output.name}")
             return
         op = self.with_constant_weights(op)
-        if not (why := objection(op, self.constants)):
+        if not (why := objection(op, self.constants)) or (op.is_gemm and op.w.blocks and self.is_fused(op)):
             self.emit(op, reason)
         elif self.suits_format_gemm(op):
             self.around_format_gemm(op, reason)
@@ -127,9 +132,32 @@ class _Splitter:
         else:
             self.encode_apart(op, reason, why)
 
+    def is_fused(self, op: Op) -> bool:
+        """Whether the target runs it whole, though not every target need."""
+        if op.w.blocks and matrix_form(op):
+            return self.constants >= {slot.name for slot in (op.w.slot, *op.w.grid_slots)} and self.fuses(op)
+        return not objection(op, self.constants) and self.fuses(op)
+
+    def with_quantized_floats(self, op: Op) -> Op:
+        """Adds the reduces that give the values which `compute` makes of x, and returns the op of those."""
+        x, compute, axis = op.x.uncomputed, op.x.compute, roles(op).summed[-1]
+        why, inputs, row = f"{x.name} is quantized to {compute.codes}", [x], parse_expression("1")
+        if compute.row_scale:
+            inputs.append(self.reduced(x, axis, 0, compute_formulas.row_scale(compute, Name(x.name)), why))
+            row = Name(inputs[-1].name)
+        values = self.temporary(x, _summed_last(op, x.layout))
+        if x.layout == (axis,):  # a kernel takes a tensor with no other axis to be the same in every row
+            inputs = [replace(tensor, layout=(REST, *tensor.layout)) for tensor in inputs]
+        result = replace(values, layout=(REST, axis)) if x.layout == (axis,) else values
+        fusion = compute_formulas.quantized_value(compute, Name(x.name), row)
+        block = op.x.compute_block % ROW
+        self.emit(self.made("reduce", inputs, result, fusion, over=(axis,), over_block=block), why)
+        others, outputs = (tuple(replace(t, follows_x=False) for t in each) for each in (op.inputs[1:], op.outputs))
+        return replace(op, inputs=(values, *others), outputs=outputs, yaml_kind="")
+
     def unfuse(self, op: Op, reason: str) -> None:
         """Takes one thing off a contraction that the target has no kernel for."""
-        if not objection(op, self.constants) and self.fuses(op):
+        if self.is_fused(op):
             self.emit(op, reason)
         elif len(op.outputs) == 1 and (slots := fused.summed_slots(op, op.output)):
             terms, total = fused.slot_sum(op, self.temporary(op.output, ()).name)
@@ -169,7 +197,7 @@ class _Splitter:
         return rebuilt(replace(blank, **more), inputs, output, fusion or Name(inputs[0].name))  # type: ignore[arg-type]
 
     def moved(self, source: Tensor, target: Tensor, reason: str) -> Tensor:
-        self.add(self.made("map", [replace(source, compute_block=0)], target), reason)
+        self.add(self.made("map", [source.uncomputed], target), reason)
         return target
 
     def replaced(self, op: Op, old: Tensor, new: Tensor) -> Op:
@@ -197,7 +225,7 @@ class _Splitter:
         rows = tuple(axis for axis in op.output.layout if axis != n)
         if x.dtype not in FLOATS or x.layout != (*rows, k):
             values = self.moved(x, self.temporary(x, (*rows, k)), f"{op.w.name} is multiplied by rows of floats")
-            self.add(self.replaced(op, x, replace(values, compute_block=x.compute_block)), reason)
+            self.add(self.replaced(op, x, replace(values, compute_block=x.compute_block, compute=x.compute)), reason)
             return
         self.add(self.summed_apart(op, reason, (*rows, n)), "the GEMM for formats has no such epilogue")
 

@@ -2,20 +2,20 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import replace
 
 from kgen.errors import SpecError
 from kgen.ir.axes import axis_names, matrix_form, names_in, reductions_in, renamed, roles
 from kgen.ir.op import ACC, REST, Kind, Op, Tensor
 from kgen.ops.attention import name_faults, operand_names
+from kgen.ops.compute import read_compute
 from kgen.ops.grids import FIXED_POINT, read_grid
 from kgen.ops.launch import LAUNCH_SETTINGS
 from kgen.ops.rules import Refusal, check_op
 from kgen.ops.schema import (
     MAX_INPUTS,
     MAX_OUTPUTS,
-    ComputeSpec,
     GridSpec,
     OpSpec,
     TensorSpec,
@@ -23,12 +23,11 @@ from kgen.ops.schema import (
     unknown_dtype,
 )
 from kgen.spec.document import Keys, suggest
-from kgen.spec.dtypes import FLOATS, I8, U8, DType
+from kgen.spec.dtypes import FLOATS, U8, DType
 from kgen.spec.expr import Expr, Name, substituted, walk
 from kgen.spec.format import Format
 from kgen.spec.parse import parse_expression
 
-COMPUTE_BLOCKS = range(32, 257)
 _MATRIX_KINDS: dict[str, Kind] = {"matmul": "contraction", "elementwise": "map", "dequantize": "map"}
 
 
@@ -37,11 +36,6 @@ def assemble(spec: OpSpec, name: str, formats: Mapping[str, Format]) -> Op:
     op = _Assembly(spec, formats).op(name)
     check_op(op)
     return _in_matrix_axes(op, spec.kind) if spec.kind in _MATRIX_KINDS else op
-
-
-def compute_blocks(formats: Sequence[Format]) -> list[int]:
-    """The lengths that a block of int8 activations may have, beside weights in all these formats."""
-    return [block for block in COMPUTE_BLOCKS if all(block % f.weights == 0 or f.weights % block == 0 for f in formats)]
 
 
 def _in_matrix_axes(op: Op, kind: str) -> Op:
@@ -155,7 +149,11 @@ class _Assembly:
         if spec.grid:
             tensor = replace(tensor, encoding=read_grid((*keys, "grid"), tensor, spec.grid, self.is_integer))
         if spec.compute:
-            tensor = replace(tensor, compute_block=self.compute_block((*keys, "compute"), spec.compute))
+            partners = self.operands[1:2] if self.kind == "attention" else self.operands[1:]
+            formats = [self.formats[name] for name in partners if name in self.formats]
+            tensor = read_compute((*keys, "compute"), tensor, spec.compute, formats)
+            if tensor.computes_floats and not self.is_gemm:
+                raise Refusal((*keys, "compute"), "only a contraction or a convolution computes in FP8 or FP4. Use i8")
         return tensor
 
     def typed(self, keys: Keys, tensor: Tensor, spec: TensorSpec, may_follow: bool = True) -> Tensor:
@@ -176,23 +174,6 @@ class _Assembly:
         if not set(dtypes) <= set(FLOATS):
             raise Refusal((*keys, "dtype"), "a list may hold f32, f16 and bf16. Write another op for any other type")
         return replace(tensor, dtype=dtypes[0], choices=dtypes)
-
-    def compute_block(self, keys: Keys, spec: ComputeSpec) -> int:
-        if dtype_named(spec.dtype) != I8:
-            raise Refusal(keys, f"activations can be quantized to i8 only, not {spec.dtype!r}. Or remove `compute`")
-        partners = self.operands[1:2] if self.kind == "attention" else self.operands[1:]
-        formats = [self.formats[name] for name in partners if name in self.formats]
-        fmt = min(formats, key=lambda each: each.weights, default=None)
-        weights, legal = fmt.weights if fmt else 1, compute_blocks(formats)
-        if spec.block is None and legal:
-            return min(legal, key=lambda block: abs(block - weights))
-        if spec.block is None or spec.block not in legal:
-            problem = f"a block has {COMPUTE_BLOCKS[0]} to {COMPUTE_BLOCKS[-1]} activations"
-            if fmt:
-                problem += f", and is a multiple or a divisor of the {weights} weights in a block of {fmt.name}. "
-                problem += f"Use one of: {', '.join(map(str, legal[:12]))}" if legal else "None is, so remove `compute`"
-            raise Refusal((*keys, "block"), problem)
-        return spec.block
 
     def written_fusions(self) -> dict[str, Expr]:
         """By output. One text stands for all."""

@@ -5,6 +5,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field
 
+from kgen.ir.compute import ScaleType
 from kgen.ir.op import REST, Kind, Rounding
 from kgen.spec.document import brief, suggest
 from kgen.spec.dtypes import DTYPES, DType
@@ -97,7 +98,9 @@ class GridSpec(_Section):
 
 class ComputeSpec(_Section):
     dtype: str
-    block: int | None = None
+    block: int | Literal["row"] | None = None
+    scale: ScaleType | None = None
+    row_scale: bool | None = None
 
 
 class TensorSpec(_Section):

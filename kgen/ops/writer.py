@@ -5,6 +5,7 @@ from typing import Any
 import yaml
 
 from kgen.ir.op import Grid, Op, Tensor
+from kgen.ops.compute import written_compute
 from kgen.spec.document import VERSION
 from kgen.spec.expr import Name
 
@@ -50,7 +51,7 @@ def _tensor(op: Op, tensor: Tensor, format_file: str | None) -> dict[str, Any]:
     if tensor.indexes:
         data["indexes"] = tensor.indexes
     if tensor.compute_block:
-        data["compute"] = {"dtype": "i8", "block": tensor.compute_block}
+        data["compute"] = written_compute(tensor)
     return data
 
 

@@ -175,7 +175,8 @@ class ReferenceCase:
         elif tensor.compute_block:
             axis = list(self.sizes(tensor.slot)).index(roles(op).summed[-1])
             rows = np.moveaxis(array, axis, -1)
-            values = quantized_values(rows.reshape(math.prod(rows.shape[:-1]), shape[axis]), tensor.compute_block)
+            matrix = rows.reshape(math.prod(rows.shape[:-1]), shape[axis])
+            values = quantized_values(matrix, tensor.compute_block, tensor.compute)
             tensor, array = plain, np.moveaxis(values.reshape(rows.shape), -1, axis)
         elif tensor.grid_slots and not is_summed:
             array = array.astype(plain.dtype.numpy)

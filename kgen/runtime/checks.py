@@ -11,8 +11,10 @@ from kgen.emitters.matrices import check_offset, fold_igemm, longest_sum, weight
 from kgen.emitters.target import Constants
 from kgen.errors import TensorError
 from kgen.ir.attributes import NO_ATTRIBUTES, Attributes
+from kgen.ir.axes import matrix_form
 from kgen.ir.blocks import check_blocks, stored_parts
 from kgen.ir.op import Op, Slot, Tensor
+from kgen.ir.scaled_blocks import as_blocks
 from kgen.ir.shapes import Dims, Sizes
 from kgen.runtime.tensors import Array, adopt, to_host
 from kgen.spec.dtypes import BY_NUMPY, F32, I32, U8
@@ -179,6 +181,9 @@ def kernel_constants(op: Op, names: Mapping[str, str], given: GivenConstants, at
     zero_points = {name: array for name, array in arrays.items() if name not in (op.x.name, op.w.name)}
     arrays[op.w.name] = weight_matrices(op, arrays[op.w.name], attributes)
     _, n, k = arrays[op.w.name].shape
+    if op.w.blocks and op.w.scale and (form := matrix_form(op)) and form.format:
+        blocks = as_blocks(op.w, form.format, arrays.pop(op.w.name)[0], arrays.pop(op.w.scale.name))
+        return Constants(n, k, arrays, blocks, shapes, attributes)
     if op.sum_type == I32 and k > longest_sum(op, zero_points):
         fold_igemm(op, arrays, shapes[op.w.name])  # refuses weights whose sums could wrap
     return Constants(n, k, arrays, {}, shapes, attributes)

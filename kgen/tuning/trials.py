@@ -41,7 +41,7 @@ class Task:
         return Task(replace(case, shapes=[shape], matrices=first), target, dtype)
 
     def each_stage(self) -> list["Task"]:
-        count = len(split(self.case.op, frozenset(constant_names(self.case.op))))
+        count = len(split(self.case.op, frozenset(constant_names(self.case.op)), target_named(self.target).fuses))
         return [replace(self, stage=stage) for stage in range(count)] if count > 1 else [self]
 
     def __str__(self) -> str:

@@ -156,7 +156,7 @@ def test_every_op_reads_back_from_its_text():
         (FLOAT, "[f32, f16]", "[f32, i8]", "a list may hold"),
         (FLOAT, "[f32, f16]", "x", "unknown dtype 'x'"),
         (FLOAT, "dtype: x", "dtype: [f32, f16]", "only x may list types"),
-        (FLOAT, "[M, K]", "[M, K], compute: f16", "to i8 only"),
+        (FLOAT, "[M, K]", "[M, K], compute: f16", "can be quantized to i8, e4m3"),
         (FLOAT, "[M, K]", "[M, K], compute: {dtype: i8, block: 48}", "Use one of: 32, 64, 128, 256"),
     ],
     ids=lambda value: value[:24],

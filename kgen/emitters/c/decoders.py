@@ -10,8 +10,10 @@ from kgen.emitters.c.packing.formats import Fragment, PanelLayout, Slice, word_s
 from kgen.emitters.c.strategy import Strategy, varying
 from kgen.emitters.literals import float_table, literal, table
 from kgen.formats.form import Factor, Term
+from kgen.formats.normal import fp8_codes
 
 _LOADS = {1: "widen8", 2: "widen16", 4: "load"}
+_FP8_LEVELS = {"e4m3": "from_finite_e4m3", "e5m2": "from_e5m2"}
 _EVERY_BYTE = 0x01010101
 CONVERSIONS = {kind: f"from_{kind}" for kind in ("bf16", "e4m3", "e5m2", "ue4m3")} | {"ue8m0": "half_of_ue8m0"}
 
@@ -188,6 +190,8 @@ def _set_offsets(factors: _Factors, strategy: Strategy) -> None:
 def _float_level(layout: PanelLayout, isa: Isa) -> tuple[str, list[str], int]:
     """The level of `code`, whose higher bytes hold other codes; the tables for that; how many are of bytes."""
     form = layout.form
+    if codes := fp8_codes(form):
+        return f"{_FP8_LEVELS[codes]}(code)", [], 0
     if form.kind == "float_table" or len(form.levels) <= isa.table_floats:
         return f"look_up_floats(levels, {len(form.levels)}, code)", [float_table("levels", form.levels)], 0
     level = "to_float(code & 0xFF)"

@@ -38,6 +38,7 @@ from kgen.emitters.source import Source
 from kgen.emitters.target import Constants, PackedLayer, Packing
 from kgen.errors import TensorError
 from kgen.ir.axes import matrix_form
+from kgen.ir.compute import INT8, ROW, Compute
 from kgen.ir.epilogue import epilogue
 from kgen.ir.op import Op, Slot
 from kgen.ir.problem import MatrixShape
@@ -160,7 +161,7 @@ def _byte_packer(isa: Isa, flip: bool) -> Source:
 def _sources(op: Op, isa: Isa, tile: RegisterTile, is_gemv: bool, folding: Folding | None) -> dict[str, Source]:
     """By the job's name for each function. `folding` is None unless the operands are integers."""
     method = method_for(op, isa, is_gemv)
-    pack_lhs = _pack_lhs(method, op.x.dtype, op.x.compute_block, tile, bool(folding and folding.row_sums))
+    pack_lhs = _pack_lhs(method, op.x.dtype, op.x.compute_block, op.x.compute, tile, bool(folding and folding.row_sums))
     sources = {"epilogue": dense_epilogue(op, isa, folding), "pack_lhs": pack_lhs}
     if isinstance(method, Integers):
         return sources | {"microkernel": _integer_microkernel(isa, tile)}
@@ -177,15 +178,15 @@ def _size(tile: RegisterTile, isa: Isa) -> str:
 
 
 @_kept
-def _pack_lhs(method: Method, dtype: DType, block: int, tile: RegisterTile, row_sums: bool) -> Source:
+def _pack_lhs(method: Method, dtype: DType, block: int, compute: Compute, tile: RegisterTile, row_sums: bool) -> Source:
     isa = method.isa
     if isinstance(method, Integers):
         flags = {"flip": bool(method.x_shift), "widens": not isa.has_dot, "row_sums": row_sums}
         heading = [f"Packs rows of x: {dtype}[M, K]."]
         return kernel_unit(["pack_lhs", dtype, *["sums"] * row_sums], heading, isa, "integer_pack_lhs", **flags)
-    context: dict[str, Any] = {"dtype": dtype, "block": block, "tile": tile}
-    words = ["pack_lhs", dtype, *[f"block{block}"] * bool(block)]
-    heading = [f"Packs rows of x: {dtype}[M, K]{f', quantized to int8 in blocks of {block}' * bool(block)}."]
+    context: dict[str, Any] = {"dtype": dtype, "block": block, "tile": tile, "compute": compute != INT8 and compute}
+    words = ["pack_lhs", dtype, *compute.words, *["rows" if block == ROW else f"block{block}"] * bool(block)]
+    heading = [f"Packs rows of x: {dtype}[M, K]{f', quantized to {compute.described(block)}' * bool(block)}."]
     if isinstance(method, Floats):
         return kernel_unit([*words, "f32", f"mr{tile.rows}"], heading, isa, "float_pack_lhs", **context)
     context |= {"sums": method.strategy.sums, "lowest": method.strategy.lowest}

@@ -40,7 +40,7 @@ class IgemmFamily:
     is_dense = False
 
     def supports(self, op: Op, constants: Collection[str], machine: str) -> bool:
-        return op.is_gemm
+        return op.is_gemm and not (op.format or op.w.blocks)
 
     def sources(self, op: Op, machine: str, complete: bool) -> list[Source]:
         sources = [runtime_source(), *_usual_sources(op, ISAS[machine])]

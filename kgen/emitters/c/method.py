@@ -115,7 +115,7 @@ def method_for(op: Op, isa: Isa, is_gemv: bool = False) -> Method:
     """GEMV kernels and tiles read the same packed weights."""
     if op.format:
         form, block = normal_form(op.format), op.x.compute_block
-        if block and (strategy := integer_strategy(form, block, isa, is_gemv)):
+        if block and op.x.compute.fits_bytes and (strategy := integer_strategy(form, block, isa, is_gemv)):
             return Blocks(isa, strategy.layout, strategy)
         return Floats(isa, panel_layout(form, isa))
     if op.w.dtype.is_integer:

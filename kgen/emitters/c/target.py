@@ -21,6 +21,11 @@ class CFamily(Family, Protocol):
         """What the planner chooses from. Renders and compiles nothing."""
 
 
+def _fuses(op: Op) -> bool:
+    """Codes with scales in blocks are decoded first, since pack LHS reads floats."""
+    return not (op.is_fused or op.x.blocks)
+
+
 TARGET = Target[CFamily](
     name="c",
     runs=("c", *(f"c:{isa}" for isa in ISAS)),
@@ -29,4 +34,5 @@ TARGET = Target[CFamily](
     build_rules="c_library",
     can_save=True,
     describe=describe,
+    fuses=_fuses,
 )

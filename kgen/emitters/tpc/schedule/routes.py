@@ -52,6 +52,9 @@ def routes(op: Op) -> tuple[Route, ...]:
     """For one type of x. Raises TargetError, with the reason, if Gaudi2 has no kernel for the op."""
     if not (form := matrix_form(op)):
         raise TargetError(f"kgen has no Gaudi kernel for this {op.kind}: it runs only ops of dense matrices")
+    if op.x.computes_floats or op.w.blocks:
+        what = f"`compute: {op.x.compute.codes}`" if op.x.computes_floats else f"{op.w.name}'s scales in blocks"
+        raise TargetError(f"kgen has no Gaudi kernel for {what}")
     op = form
     if unknown := sorted({tensor.dtype.name for tensor in (*op.inputs, op.output)} - _DTYPES):
         raise TargetError(f"kgen has no Gaudi kernel for {' or '.join(unknown)}")
