@@ -39,6 +39,8 @@ def intended(op, arch):
         return STRIDED_INSTRUCTIONS.get(op.name)
     if op.format:
         return " HMMA."
+    if op.w.blocks:
+        return None
     if op.x.dtype.is_integer:
         return " IGMMA." if arch == "sm_90a" else " IMMA."
     return {"sm_80": " FFMA ", "sm_90a": " QGMMA.", "sm_100a": " HMMA."}.get(arch, " QMMA.")
