@@ -27,7 +27,10 @@ def evaluate(graph: Graph, inputs: Mapping[str, np.ndarray], sizes: Sizes | None
     given = {node: np.asarray(inputs[name]) for name, node in graph.inputs.items()}
     if sizes is None:
         sizes = {str(d): n for node, array in given.items() for d, n in zip(node.shape, array.shape, strict=True)}
-    return dict(zip(graph.outputs, values_of(list(graph.outputs.values()), given, sizes), strict=True))
+    for name in graph.counts:
+        sizes = {**sizes, name: int(values_of([graph.outputs[name]], given, sizes)[0])}
+    outputs = {name: node for name, node in graph.outputs.items() if name not in graph.counts}
+    return dict(zip(outputs, values_of(list(outputs.values()), given, sizes), strict=True))
 
 
 def values_of(results: Sequence[Node], given: Mapping[Node, np.ndarray], sizes: Sizes) -> list[np.ndarray]:
@@ -55,7 +58,7 @@ def compute(node: Node, operands: Sequence[np.ndarray], sizes: Sizes) -> np.ndar
     attrs = {key: bound(setting, sizes) for key, setting in node.attrs.items()}
     shape = shape_of(node.shape, sizes)
     with np.errstate(all="ignore"):
-        result = move(node.op, operands, attrs, shape)
+        result = _looped(operands, attrs, sizes) if node.op == "loop" else move(node.op, operands, attrs, shape)
         if result is None and node.op == "bitcast":
             result = operands[0].view(node.dtype)
         if result is None:
@@ -102,6 +105,17 @@ def move(op: str, operands: Sequence[np.ndarray], attrs: Mapping[str, Any], shap
             places = first_places(operands[0], shape[-1], attrs["largest"])
             return places if op == "arg_top_k" else np.take_along_axis(operands[0], places, -1)
     return None
+
+
+def _looped(operands: Sequence[np.ndarray], attrs: Mapping[str, Any], sizes: Sizes) -> np.ndarray:
+    body, number, stack = attrs["body"], attrs["result"], []
+    carried, others = list(operands[: body.carried]), operands[body.carried :]
+    for step in range(attrs["count"]):
+        inputs = [*carried, *(x[step, ...] for x in others[: body.sliced]), *others[body.sliced :]]
+        results = list(evaluate(body.graph, dict(zip(body.graph.inputs, inputs, strict=True)), sizes).values())
+        carried = results[: body.carried]
+        stack += [results[number]] * (number >= body.carried)
+    return carried[number] if number < body.carried else np.array(stack)
 
 
 def _scattered(updates: np.ndarray, indices: np.ndarray, table: np.ndarray, reduction: str | None) -> np.ndarray:

@@ -17,7 +17,7 @@ from kgen.graph.lowering.views import Buffer
 from kgen.graph.program import LoweredGraph
 from kgen.ir.attributes import read_attributes
 from kgen.ir.dims import Dim, assume, assuming
-from kgen.ir.plan import BufferSlice, ExecutionPlan, PlannedCall, bind_within_limits, span
+from kgen.ir.plan import Advance, BufferSlice, CallLoop, ExecutionPlan, PlannedCall, bind_within_limits, span
 from kgen.ir.problem import Problem, Strided
 from kgen.ir.shapes import ShapePattern
 from kgen.runtime.backend import Backend
@@ -56,7 +56,8 @@ def execution_plan(
     """A call's layer is the number of its step."""
     buffers: dict[str, dict[Buffer, int]] = {"arena": {}, "constant": {}}
     bound: dict[PlacedLayer, tuple[tuple[Problem, ...], dict[str, tuple[Dim, Dim]]]] = {}
-    calls = []
+    calls: list[PlannedCall] = []
+    loops: dict[object, CallLoop] = {}
     with assuming() as assumptions:
         for layer, (step, first) in enumerate(program.alike.items()):
             with _in(step, TensorError):
@@ -68,7 +69,11 @@ def execution_plan(
                 buffer, (start, count), size = view.buffer, spans[slot], view.dtype.itemsize
                 numbers = buffers.get(buffer.space)
                 key = buffer.name if numbers is None else numbers.setdefault(buffer, len(numbers))
-                slices[slot] = BufferSlice(buffer.space, key, (view.offset + start) * size, count * size, view.dtype)
+                offset, advance = (view.offset + start) * size, Advance(*(part * size for part in view.advance))
+                slices[slot] = BufferSlice(buffer.space, key, offset, count * size, view.dtype, advance)
+            if step.loop and problems:
+                first_call = loops[step.loop].first if step.loop in loops else len(calls)
+                loops[step.loop] = CallLoop(first_call, len(calls) + len(problems), step.loop.count)
             calls += [PlannedCall(f"node {step.layer.name!r}", layer, problem, slices) for problem in problems]
     return ExecutionPlan(
         inputs,
@@ -77,6 +82,7 @@ def execution_plan(
         tuple(buffer.bytes for buffer in buffers["arena"]),
         program.assumptions | assumptions,
         constants_of([buffer.content for buffer in buffers["constant"] if buffer.content], inputs),
+        loops=tuple(loops.values()),
     )
 
 

@@ -116,6 +116,8 @@ class Graph:
     assumptions: frozenset[Assumption] = frozenset()
     # For inputs and outputs of under 8 bits, which the graph holds in bytes: the type that callers see.
     outer_dtypes: Mapping[str, np.dtype] = field(default_factory=dict)
+    op_types: Mapping[str, str] = field(default_factory=dict)  # by a node's name, what the model calls its op
+    counts: tuple[str, ...] = ()  # the outputs that are no results, but the values of the symbols of the same names
 
     @cached_property
     def nodes(self) -> list[Node]:

@@ -46,6 +46,10 @@ _ON_SIZES: dict[str, Callable[..., Any]] = {
 }
 
 
+class DependsOnValues(ModelError):
+    """What a front end must know is decided only by a run."""
+
+
 class Known:
     """Computes each value once. An array that holds symbolic sizes has the dtype `object`."""
 
@@ -55,7 +59,7 @@ class Known:
     def __call__(self, result: Node) -> np.ndarray:
         order = ordered([result], self._values.__contains__)
         if any(node.op == "input" for node in order):
-            raise ModelError("a shape or a setting depends on the values of the model's inputs")
+            raise DependsOnValues("a shape or a setting depends on the values of the model's inputs")
         for node in order:
             self._values[node] = self._compute(node, [self._values[source] for source in node.inputs])
         return self._values[result]

@@ -4,15 +4,18 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
+from itertools import pairwise
 
 import numpy as np
 
 from kgen.errors import ModelError, TensorError
+from kgen.graph.counts import stages
 from kgen.graph.execution import EvaluatedConstants, execution_plan, packed_step
 from kgen.graph.ir import Graph, Node
 from kgen.graph.lowering.statics import Statics
 from kgen.graph.program import lower
 from kgen.graph.size_graph import size_graph
+from kgen.ir.dims import symbol
 from kgen.ir.shapes import ShapePattern
 from kgen.runtime.backend import Backend, Run, open_backend
 from kgen.runtime.memory import HostMemory, host_empty
@@ -63,6 +66,20 @@ class LoadedGraph:
             workspace = host_empty((max(run.workspace_bytes, int(held * _GROWTH)),), np.dtype(np.uint8))
         run(inputs, outputs, workspace, self._memory)
         self._spare.append(workspace)
+
+
+class StagedGraph(LoadedGraph):
+    """The first stage of a graph that has counts. A later one's symbols are those before it, and their counts."""
+
+    def __init__(self, graph: Graph, inputs: ShapePattern, backend: Backend) -> None:
+        graphs = stages(graph)
+        super().__init__(graphs[0], inputs, backend)
+        self.results = [name for name in graph.outputs if name not in graph.counts]  # none until counts are numbers
+        self.later, symbols = [], list(inputs.symbols)
+        for before, stage in pairwise(graphs):
+            symbols += before.counts
+            shapes = {name: node.shape for name, node in stage.inputs.items()}
+            self.later.append(LoadedGraph(stage, ShapePattern({"": tuple(map(symbol, symbols)), **shapes}), backend))
 
 
 class _ComputedConstants(EvaluatedConstants):

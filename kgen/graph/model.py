@@ -17,13 +17,13 @@ import kgen
 from kgen.emitters.target import HOST_TARGET, check_target
 from kgen.errors import KgenError, ModelError, TensorError, out_of_memory
 from kgen.graph.feeds import fits, read_feeds
-from kgen.graph.loading import LoadedGraph
+from kgen.graph.loading import LoadedGraph, StagedGraph
 from kgen.graph.ports import ModelSource, Port
 from kgen.ir.dims import NeedsSizes, Shape, size_of
 from kgen.ir.plan import SizedPlan
 from kgen.ir.shapes import ShapePattern
 from kgen.runtime.backend import Run, open_backend
-from kgen.runtime.tensors import DeviceArray
+from kgen.runtime.tensors import DeviceArray, adopt, to_host
 
 Shapes = Mapping[str, tuple[int, ...]]
 
@@ -108,6 +108,34 @@ class ModelPlan:
             outputs[name] = outputs[name].astype(dtype)
         return outputs
 
+    def outputs_anywhere(self, arrays: Mapping[str, Any], given: Mapping[str, Any]) -> dict[str, Any]:
+        """`arrays` are views of `given`, on the host or on the GPU."""
+        graph = self.program.graph
+        if not any(type(array) is DeviceArray for array in arrays.values()):
+            return self.outputs(self.held(arrays))
+        for name, dtype in graph.outer_dtypes.items():
+            raise TensorError(f"the output {name!r} is {dtype.name}, which needs the inputs to be on the host")
+        dtypes = {name: node.dtype for name, node in graph.inputs.items()}
+        return self.run.on_device(arrays, dtypes, given)  # type: ignore[attr-defined]
+
+
+def _run_stages(
+    plan: ModelPlan, first: StagedGraph, arrays: Mapping[str, Any], given: Mapping[str, Any]
+) -> tuple[dict[str, Any], dict[str, int]]:
+    """The outputs, and the counts that were found. There are no outputs if the graph does not hold for those."""
+    arrays, given, results, counts = dict(arrays), dict(given), dict[str, Any](), dict[str, int]()
+    for graph in (*first.later, None):
+        results |= (outputs := plan.outputs_anywhere(arrays, given))
+        given |= outputs
+        arrays |= {name: adopt(name, tensor) for name, tensor in outputs.items()}
+        found = {name: int(to_host(name, outputs[name])) for name in plan.program.graph.counts}
+        counts |= found
+        if graph:
+            if (run := graph.executable.at(sizes := (*plan.sizes, *found.values()))) is None:
+                return {}, counts
+            plan = ModelPlan(graph, plan.shapes, sizes, run)
+    return {name: results[name] for name in first.results}, counts
+
 
 class Model:
     """What `compile` returns. It may be run from several threads at once."""
@@ -118,13 +146,10 @@ class Model:
         self._source, self._subject, self._backend = source, subject, open_backend(target)
         self._lock = threading.Lock()
         self._for_shapes = lru_cache(PROGRAMS_KEPT)(self._load)
-        self._general: LoadedGraph | None = None
+        self._for_counts = lru_cache(PROGRAMS_KEPT)(self._load_general)
         self._last: ModelPlan | None = None
         self._plain_dtypes: dict[str, np.dtype] | None = None  # if inputs of the declared types need no conversion
-        shapes = [port.shape for port in self.inputs.values() if port.shape is not None]
-        if len(shapes) == len(self.inputs):
-            with suppress(NeedsSizes, TensorError):  # loops that are too many for all sizes may merge at some
-                self._general = self._load(tuple(shapes))
+        self._general = self._load_general(())
 
     def __getstate__(self) -> tuple[str, ModelSource, str, str]:
         """Plans hold addresses, so a copy is compiled again from the model as it was read."""
@@ -141,7 +166,8 @@ class Model:
     def run(self, inputs: Mapping[str, Any]) -> dict[str, Any]:
         """The outputs by name, as new arrays. On the target cuda, inputs on the GPU give tensors of their kind."""
         try:
-            if (shapes := self._plain_shapes(inputs)) is not None and (plan := self._quick_plan(shapes)):
+            plan = None if (shapes := self._plain_shapes(inputs)) is None else self._quick_plan(shapes)
+            if plan and type(plan.graph) is LoadedGraph:
                 return plan.outputs(inputs)
             return self._run_any(inputs)
         except MemoryError as error:
@@ -163,13 +189,12 @@ class Model:
     def _run_any(self, inputs: Mapping[str, Any]) -> dict[str, Any]:
         arrays = read_feeds(self.inputs, inputs, keep_on_gpu=self._backend.gpu is not None)
         plan = self.plan({name: array.shape for name, array in arrays.items()})
-        if not any(type(array) is DeviceArray for array in arrays.values()):
-            return plan.outputs(plan.held(arrays))
-        graph = plan.program.graph
-        for name, dtype in graph.outer_dtypes.items():
-            raise TensorError(f"the output {name!r} is {dtype.name}, which needs the inputs to be on the host")
-        dtypes = {name: node.dtype for name, node in graph.inputs.items()}
-        return plan.run.on_device(arrays, dtypes, inputs)  # type: ignore[attr-defined]
+        while isinstance(plan.graph, StagedGraph):
+            outputs, counts = _run_stages(plan, plan.graph, arrays, inputs)
+            if outputs:
+                return outputs
+            plan = self._counted_plan({**plan.shapes, **{name: (count,) for name, count in counts.items()}})
+        return plan.outputs_anywhere(arrays, inputs)
 
     def plan(self, shapes: Shapes) -> ModelPlan:
         """For these input shapes. Only the last is kept."""
@@ -178,9 +203,19 @@ class Model:
                 raise TensorError(f"{name!r} needs a shape that fits {port}")
         if plan := self._quick_plan(shapes := {name: tuple(shapes[name]) for name in self.inputs}):
             return plan
+        return self._own_plan(shapes)
+
+    def _counted_plan(self, shapes: Shapes) -> ModelPlan:
+        """Of a graph that has numbers for the counts among `shapes`."""
+        with self._lock, _about(self._subject):
+            graph = self._for_counts(tuple(pair for pair in shapes.items() if pair[0] not in self.inputs))
+        return (graph and self._plan_in(graph, shapes)) or self._own_plan(shapes)
+
+    def _own_plan(self, shapes: Shapes) -> ModelPlan:
+        """Of a graph for these shapes alone, which may also give counts."""
         given = ", ".join(f"{name!r} of shape {list(shape)}" for name, shape in shapes.items())
         with self._lock, _about(f"{self._subject}, for {given}"):
-            graph = self._for_shapes(tuple(shapes.values()))
+            graph = self._for_shapes(tuple(shapes.items()))
         if plan := self._plan_in(graph, shapes):
             return plan
         raise TensorError(f"{self._subject} cannot run for {given}: its tensors would be too large")
@@ -197,9 +232,17 @@ class Model:
         plan = self._last = ModelPlan(graph, shapes, sizes, run)
         return plan
 
-    def _load(self, shapes: tuple[Shape, ...]) -> LoadedGraph:
-        named = dict(zip(self.inputs, shapes, strict=True))
-        graph = LoadedGraph(self._source.graph(named), ShapePattern(named), self._backend)
+    def _load_general(self, counts: tuple[tuple[str, Shape], ...]) -> LoadedGraph | None:
+        """For all the shapes that the inputs declare, if one graph can serve them."""
+        shapes = [(name, port.shape) for name, port in self.inputs.items() if port.shape is not None]
+        if len(shapes) == len(self.inputs):
+            with suppress(NeedsSizes, TensorError):  # loops that are too many for all sizes may merge at some
+                return self._load((*shapes, *counts))
+        return None
+
+    def _load(self, shapes: tuple[tuple[str, Shape], ...]) -> LoadedGraph:
+        read = self._source.graph(named := dict(shapes))
+        graph = (StagedGraph if read.counts else LoadedGraph)(read, ShapePattern(named), self._backend)
         dtypes = {name: node.dtype for name, node in graph.program.graph.inputs.items()}
         if dtypes == {name: port.dtype for name, port in self.inputs.items()}:
             self._plain_dtypes = dtypes

@@ -155,6 +155,16 @@ def size_of(size: Dim, sizes: Mapping[str, int]) -> int:
     return total
 
 
+def symbols_of(sizes: object) -> Iterator[str]:
+    """Those of a size, or of all the sizes within tuples. Anything else has none."""
+    if isinstance(sizes, tuple):
+        for size in sizes:
+            yield from symbols_of(size)
+    elif isinstance(sizes, Symbolic):
+        for atom in (atom for term, _ in sizes.terms for atom in term):
+            yield from [atom] if isinstance(atom, str) else symbols_of((atom.a, atom.b))
+
+
 def nominal(size: Dim) -> int:
     return size_of(size, defaultdict(lambda: NOMINAL)) if isinstance(size, Symbolic) else size
 

@@ -5,9 +5,11 @@ A prepared op, a model, a header and an op of the C library are each one `Execut
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from bisect import bisect_left
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache, cached_property, partial
+from itertools import product
 from typing import Literal, NamedTuple
 
 import numpy as np
@@ -33,6 +35,27 @@ class OpStage(NamedTuple):
     reason: str = ""
 
 
+class Advance(NamedTuple):
+    """How much further a tensor lies in later steps of a loop than in its first."""
+
+    each_step: Size
+    odd_steps: Size
+
+    def at(self, step: int) -> Size:
+        return step * self.each_step + step % 2 * self.odd_steps
+
+
+STILL = Advance(0, 0)
+
+
+class CallLoop(NamedTuple):
+    """The calls from `first` up to `end` run `count` times. No loop holds another."""
+
+    first: int
+    end: int
+    count: Size  # type: ignore[assignment]
+
+
 class BufferSlice(NamedTuple):
     """The flat array that a kernel gets for one slot. The call's problem has the strides."""
 
@@ -41,6 +64,7 @@ class BufferSlice(NamedTuple):
     offset: Size  # in bytes
     bytes: Size
     dtype: np.dtype
+    advance: Advance = STILL  # in bytes
 
     def within(self, buffer: np.ndarray) -> np.ndarray:
         """As a view of the dense array that it is a slice of."""
@@ -64,6 +88,7 @@ class ExecutionPlan:
     temporaries: tuple[Dim, ...]  # the bytes of each
     assumptions: frozenset[Assumption]
     constants: Callable[[Sequence[int]], tuple[np.ndarray, ...]] = lambda sizes: ()  # those that follow the sizes
+    loops: tuple[CallLoop, ...] = ()
 
     @cached_property
     def lifetimes(self) -> list[Lifetime]:
@@ -73,6 +98,10 @@ class ExecutionPlan:
             for found in call.slices.values():
                 if found.space == "arena":
                     spans[found.key] = spans.get(found.key, (index,))[0], index
+        for first, end, _ in self.loops:  # what reaches into a loop from outside must last through all its steps
+            for key, (start, last) in spans.items():
+                if (first <= start < end) != (first <= last < end):
+                    spans[key] = min(start, first), max(last, end - 1)
         return [Lifetime(size, *spans.get(key, (0, 0))) for key, size in enumerate(self.temporaries)]
 
     @cached_property
@@ -91,7 +120,10 @@ class ExecutionPlan:
         values = dict(zip(self.inputs.symbols, sizes, strict=True))
         problem_at = cache(lambda problem: problem.at(values))  # models repeat their blocks
         problems = (problem_at(call.problem) for call in self.calls)
-        return {number: problem for number, problem in enumerate(problems) if not problem.is_empty}
+        idle = {
+            number for first, end, count in self.loops if not size_of(count, values) for number in range(first, end)
+        }
+        return {number: each for number, each in enumerate(problems) if not each.is_empty and number not in idle}
 
     def at(self, sizes: Sequence[int]) -> SizedPlan | None:
         """None if the plan does not hold for these sizes."""
@@ -104,17 +136,22 @@ class ExecutionPlan:
         def slice_at(found: BufferSlice) -> BufferSlice:
             length = number(found.bytes)
             found = found._replace(offset=length and number(found.offset), bytes=length)
+            if found.advance != STILL:
+                found = found._replace(advance=Advance(*map(number, found.advance)))
             if found.space != "arena":
                 return found
             return found._replace(key=0, offset=found.offset + registers[arena.offsets[int(found.key)]])
 
-        calls = []
-        for index, problem in self.problems_at(sizes).items():
+        calls, problems = [], self.problems_at(sizes)
+        places = partial(bisect_left, list(problems))
+        loops = [CallLoop(places(first), places(end), number(count)) for first, end, count in self.loops]
+        for index, problem in problems.items():
             name, layer, _, slices = self.calls[index]
             calls.append(PlannedCall(name, layer, problem, {slot: slice_at(found) for slot, found in slices.items()}))
         outputs = {name: (dtype, tuple(map(number, shape))) for name, (dtype, shape) in self.outputs.items()}
         live = live_bytes([buffer._replace(bytes=number(buffer.bytes)) for buffer in self.lifetimes])
-        return SizedPlan(values, tuple(calls), self.constants(sizes), outputs, registers[arena.bytes], live)
+        loops = [loop for loop in loops if loop.first < loop.end]
+        return SizedPlan(values, tuple(calls), self.constants(sizes), outputs, registers[arena.bytes], live, loops)
 
 
 class SizedPlan(NamedTuple):
@@ -126,6 +163,23 @@ class SizedPlan(NamedTuple):
     outputs: Mapping[str, tuple[np.dtype, tuple[int, ...]]]
     arena_bytes: int  # the kernels' own workspace is not counted
     live_bytes: int  # of the largest set of temporaries that are alive at once
+    loops: Sequence[CallLoop] = ()
+
+    def runs(self) -> Iterator[CallLoop]:
+        """All calls in order, as the loops and the stretches between them, which run once."""
+        done = 0
+        for loop in (*self.loops, CallLoop(len(self.calls), len(self.calls), 1)):
+            yield from (run for run in (CallLoop(done, loop.first, 1), loop) if run.first < run.end)
+            done = loop.end
+
+    def unrolled(self) -> Iterator[tuple[int, PlannedCall]]:
+        """Each call with its number, as often as it runs, and with its slices where they then lie."""
+        for first, end, count in self.runs():
+            yield from enumerate(self.calls[first:end], first)
+            for step, number in product(range(1, count), range(first, end)):
+                slices = self.calls[number].slices.items()
+                moved = {name: found._replace(offset=found.offset + found.advance.at(step)) for name, found in slices}
+                yield number, self.calls[number]._replace(slices=moved)
 
 
 def span(tensor: Strided) -> tuple[Dim, Dim]:

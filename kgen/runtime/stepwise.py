@@ -42,7 +42,8 @@ class StepwiseRun:
         self._arena_bytes = plan.arena_bytes and plan.arena_bytes + ALIGNMENT
         self.workspace_bytes = self._arena_bytes + max((each.workspace_bytes for each in self.launchers), default=0)
         slices = [pair for call in plan.calls for pair in call.slices.items()]
-        self._takes_all = all(name == own.key and not own.offset for name, own in slices) and len(plan.calls) == 1
+        self._takes_all = all(name == own.key and not own.offset for name, own in slices)
+        self._takes_all &= len(plan.calls) == 1 and not plan.loops
         self._dtypes = [(name, own.dtype) for name, own in slices]  # a model may read a tensor's bits as another type
 
     def direct(self) -> None:
@@ -60,9 +61,9 @@ class StepwiseRun:
         arena = part(whole, -address(whole) % ALIGNMENT, self._plan.arena_bytes)
         rest = part(whole, self._arena_bytes, self.workspace_bytes - self._arena_bytes)
         spaces: dict = {"input": inputs, "output": outputs, "constant": self._plan.constants, "arena": [arena]}
-        for launcher, call in zip(self.launchers, self._plan.calls, strict=True):
+        for number, call in self._plan.unrolled():
             tensors = {
                 name: part(spaces[own.space][own.key], own.offset, own.bytes, own.dtype)
                 for name, own in call.slices.items()
             }
-            memory.run(launcher, tensors, rest)
+            memory.run(self.launchers[number], tensors, rest)

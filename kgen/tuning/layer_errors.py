@@ -28,7 +28,9 @@ class Difference(NamedTuple):
 class LayerError(NamedTuple):
     step: PlacedLayer
     fault: str | None  # if the kernel disagrees with its op's reference, beyond what the order of a float sum allows
-    own: Difference | None  # from its nodes run one by one on the inputs that it really had; None for a copy
+    own: (
+        Difference | None
+    )  # from its nodes run one by one on the inputs that it really had; None for a copy, or in a loop
     total: Difference | None  # from the whole graph run so
 
 
@@ -51,7 +53,7 @@ def output_errors(run: ModelRun) -> dict[str, Difference]:
 def layer_errors(run: ModelRun) -> Iterator[LayerError]:
     program, sizes = run.plan.program, run.plan.sized.sizes
     actual: dict[Node, np.ndarray] = {program.graph.inputs[name]: array for name, array in run.held.items()}
-    results = [result.node for step in program.steps for result in step.layer.results.values()]
+    results = [result.node for step in program.steps if not step.loop for result in step.layer.results.values()]
     with clock.quiet_blas():
         ideal = dict(zip(results, values_of(results, actual, sizes), strict=True))
     trace, fault = Trace(run), None
@@ -60,7 +62,7 @@ def layer_errors(run: ModelRun) -> Iterator[LayerError]:
         if then is step:
             continue
         own = total = None
-        if step.layer.results:
+        if step.layer.results and not step.loop:
             nodes = {slot: result.node for slot, result in step.layer.results.items()}
             node, arrays = nodes[step.op.output.name], trace.arrays(call)
             with clock.quiet_blas():

@@ -111,10 +111,10 @@ class Trace:
         self._spaces: dict = {"input": run.held, "output": outputs, "constant": plan.constants, "arena": [arena]}
 
     def __iter__(self) -> Iterator[tuple[PlannedCall, LayerBench, Choice]]:
-        """Each call, once it has been made."""
-        plan = self.run.plan
-        for call, step, choice in zip(plan.sized.calls, self.run.steps, plan.run.choices, strict=True):
-            arrays = self.arrays(call)
+        """Each call, once it has been made for the first time."""
+        plan, steps, choices, made = self.run.plan, self.run.steps, self.run.plan.run.choices, 0
+        for number, call in plan.sized.unrolled():
+            arrays, step, choice = self.arrays(call), steps[number], choices[number]
             before = {name: array.copy() for name, array in arrays.items()}
             case = LayerCase(
                 step.layer.name, step.op, checked_constants(step), step.layer.is_dense, call.problem, before
@@ -122,7 +122,9 @@ class Trace:
             bench = LayerBench(case, self.run.target)
             for name, array in bench.run(choice).items():
                 arrays[name][...] = array
-            yield call, bench, choice
+            if number == made:
+                made += 1
+                yield call, bench, choice
 
     def arrays(self, call: PlannedCall) -> dict[str, np.ndarray]:
         return {name: found.within(self._spaces[found.space][found.key]) for name, found in call.slices.items()}

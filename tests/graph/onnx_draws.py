@@ -156,6 +156,7 @@ def choice(*options):
 
 MODES = {"Pad": ("constant", "reflect", "edge", "wrap"), "Resize": ("nearest", "nearest", "linear", "cubic")}
 MODES |= {"Upsample": ("nearest", "linear"), "DepthToSpace": ("DCR", "CRD"), "SpaceToDepth": ("DCR", "CRD")}
+MODES |= {"GridSample": ("nearest", "linear", "cubic"), "RoiAlign": ("avg", "max")}
 TRANSFORMS = ("half_pixel", "half_pixel_symmetric", "pytorch_half_pixel", "align_corners", "asymmetric")
 ATTRIBUTES = {
     **dict.fromkeys(("keepdims", "select_last_index", "count_include_pad", "ceil_mode", "reverse", "exclusive"), flag),
@@ -170,6 +171,13 @@ ATTRIBUTES = {
     **dict.fromkeys(("strides", "dilations", "kernel_shape"), lambda draw: draw.spatial(1, 2, 3)),
     **{"direction": choice("LEFT", "RIGHT"), "size": choice(1, 3, 5), "bias": choice(1.0, 2.5), "k": choice(-1, 0, 2)},
     **{"dtype": choice(TensorProto.FLOAT, TensorProto.INT64), "time_axis": flag, "batch_axis": flag},
+    **{
+        "align_corners": flag,
+        "padding_mode": choice("zeros", "border", "reflection"),
+        "spatial_scale": choice(0.5, 1.0),
+    },
+    **dict.fromkeys(("output_height", "output_width"), choice(1, 2, 5)),
+    "sampling_ratio": choice(0, 1, 3),
     "precision": choice(0, TensorProto.FLOAT),
     **{"min": choice(-1.0, 0.5), "max": choice(0.25, 6.0), "epsilon": choice(1e-12, 1e-3), "p": choice(1, 2)},
     **{"axes": Draw.axes, "perm": lambda draw: draw.rng.permutation(draw.rank).tolist()},
@@ -196,7 +204,15 @@ ATTRIBUTES = {
     **dict.fromkeys(("output_shape", "output_dtype"), choice(1)),
 }
 RANKS = dict.fromkeys(("Conv", "ConvTranspose", "MaxPool", "AveragePool", "InstanceNormalization"), (3, 5))
-RANKS |= {"LpPool": (3, 5), "GlobalLpPool": (3, 5), "LRN": (4, 4), "EyeLike": (2, 2), "ReverseSequence": (2, 4)}
+RANKS |= {
+    "LpPool": (3, 5),
+    "GlobalLpPool": (3, 5),
+    "LRN": (4, 4),
+    "GridSample": (4, 5),
+    "RoiAlign": (4, 4),
+    "EyeLike": (2, 2),
+    "ReverseSequence": (2, 4),
+}
 RANKS |= dict.fromkeys(("GlobalAveragePool", "GlobalMaxPool"), (3, 5))
 RANKS |= dict.fromkeys(
     ("Trilu", "BatchNormalization", "GroupNormalization", "GatherND", "GatherBlockQuantized"), (2, 4)
@@ -307,6 +323,27 @@ def reverse_sequence(draw):
     time = draw.attributes["time_axis"] = flag(draw)
     draw.attributes["batch_axis"] = 1 - time
     return [draw.awkward(0), draw.rng.integers(1, draw.shape[time] + 1, draw.shape[1 - time])]
+
+
+@recipe("GridSample")
+def grid_sample(draw):
+    mode = draw.attributes.get("mode")
+    if mode == "cubic" or draw.opset < 20 or draw.domain:  # these have two dimensions
+        draw.shape, draw.rank = draw.shape[:4], 4
+    if mode in ("linear", "cubic") and (draw.opset < 20 or draw.domain):
+        draw.attributes["mode"] = f"bi{mode}"
+    draw.shape[2:] = [size + 1 for size in draw.shape[2:]]
+    draw.types = dict.fromkeys(draw.types, np.dtype(np.float32))
+    return [draw.tame(0), draw.tame(1, [draw.shape[0], *draw.spatial(1, 4), draw.rank - 2], draw.pick(0.5, 3))]
+
+
+@recipe("RoiAlign")
+def roi_align(draw):
+    if "coordinate_transformation_mode" in draw.attributes:
+        draw.attributes["coordinate_transformation_mode"] = draw.pick("half_pixel", "output_half_pixel")
+    corners = draw.rng.uniform(-3, 8, (draw.pick(1, 5), 2))
+    regions = np.hstack([corners, corners + draw.rng.uniform(0.1, 9, corners.shape)]).astype(draw.dtype(1))
+    return [draw.tame(0), regions, draw.rng.integers(0, draw.shape[0], len(regions))]
 
 
 @recipe("Trilu")

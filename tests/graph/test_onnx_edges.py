@@ -36,7 +36,7 @@ def by_onnx_runtime(net, y):
 )
 def test_what_no_converter_reads_is_refused_by_name(node, problem):
     net = Net()
-    with pytest.raises(kgen.KgenError, match=f"cannot run:\n.*{problem}"):
+    with pytest.raises(kgen.KgenError, match=f"cannot run: .*\n.*{problem}"):
         ran(net, node(net, net.input(np.float32([1]))))
 
 

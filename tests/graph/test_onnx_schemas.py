@@ -13,14 +13,15 @@ from onnx_draws import HALVES, MICROSOFT, Draw, is_float
 import kgen
 from kgen.graph.onnx.call import CONVERTERS
 
-OPS = sorted(key for key in CONVERTERS if key[0] in ("", MICROSOFT))
+LOOPS = ("If", "Loop", "Scan", "RNN", "GRU", "LSTM", "DynamicQuantizeLSTM")  # test_loops.py has these
+OPS = sorted(key for key in CONVERTERS if key[0] in ("", MICROSOFT) and key[1] not in LOOPS)
 # All that a drawn node may be refused for.
 REFUSALS = (
     "training_mode=1|weight_prepacked=1|a stash_type of float64|only its first 1 output|runtimes disagree"
     "|the attribute (sparse_value|value_strings?)|alpha and beta must be whole|needs an exponent of integers"
     r"|\((Erf|ReduceL2|ReduceLogSum|ReduceLogSumExp)\): tensors of type u?int"
 )
-SUMS = "Sum|Mean|Norm|Gemm|Conv|Einsum|MatMul|Average|Resize|Upsample|LogSoftmax|Gelu"
+SUMS = "Sum|Mean|Norm|Gemm|Conv|Einsum|MatMul|Average|Resize|Upsample|Sample|Roi|LogSoftmax|Gelu"
 RUNTIME_OPSET = 24  # the newest that ONNX Runtime is asked to run
 
 

@@ -9,7 +9,7 @@ from kgen.emitters.c.layer_kernels import LayerKernels
 from kgen.emitters.c.planner_records import KernelSet, Schedule, TunedSchedule
 from kgen.emitters.c.records import Job, numbers
 from kgen.ir.dims import Dim
-from kgen.ir.plan import ExecutionPlan, PlannedCall
+from kgen.ir.plan import STILL, ExecutionPlan, PlannedCall
 from kgen.ir.problem import Problem
 from kgen.ir.size_program import SizeOperation
 
@@ -38,15 +38,21 @@ class CallGroup(ctypes.Structure):
 
 
 class SlotAddress(ctypes.Structure):
-    """`start` bytes and the register `offset` from one of a run's buffers. Buffer 0 is null, and 1 is the arena."""
+    """`start` bytes and the register `offset` from one of a run's buffers. Buffer 0 is null, and 1 is the arena.
 
-    _fields_ = (*numbers("buffer start offset"),)
+    In a loop, the register `each_step` is added for each step so far, and the register `odd_steps` in odd ones.
+    """
+
+    _fields_ = (*numbers("buffer start offset each_step odd_steps"),)
 
 
 class GroupCall(ctypes.Structure):
-    """One call of a group, with an address for each slot of its job."""
+    """One call of a group, with an address for each slot of its job.
 
-    _fields_ = (*numbers("group"), ("slots", ctypes.POINTER(SlotAddress)))
+    Unless `loop_calls` is 0, that many calls from this one on run as often as the register `loop_count` says.
+    """
+
+    _fields_ = (*numbers("group"), ("slots", ctypes.POINTER(SlotAddress)), *numbers("loop_calls loop_count"))
 
 
 class Plan(ctypes.Structure):
@@ -101,6 +107,7 @@ class PlanWriter:
         self._numbers: dict[tuple[LayerKernels, Problem, object], int] = {}
         self._buffers = {key: number for number, key in enumerate(buffers, FIRST_BUFFER)}
         self._calls: list[GroupCall] = []
+        self._loops = {first: (end - first, self.program.register(count)) for first, end, count in plan.loops}
 
     def add(self, call: PlannedCall, kernels: LayerKernels, constant: Constant, schedule: object = None) -> None:
         """Calls share a job if they have the same kernels, problem and `schedule`."""
@@ -108,19 +115,22 @@ class PlanWriter:
         if group == len(self.groups):
             self.groups.append((kernels, call))
         slots = [self._address(call, name, constant) for name in kernels.slots]
-        self._calls.append(GroupCall(group, array_of(SlotAddress, slots)))
+        self._calls.append(GroupCall(group, array_of(SlotAddress, slots), *self._loops.get(len(self._calls), ())))
 
     def _address(self, call: PlannedCall, name: str | None, constant: Constant) -> SlotAddress:
         register = self.program.register
-        if found := call.slices.get(name or ""):
+        found = call.slices.get(name or "")
+        advance = list(map(register, found.advance if found else STILL))
+        if found:
             if found.space == "arena":
                 start = self._arena.offsets[int(found.key)]
-                return SlotAddress(ARENA, 0, self.program.apply(SizeOperation.ADD, start, register(found.offset)))
+                start = self.program.apply(SizeOperation.ADD, start, register(found.offset))
+                return SlotAddress(ARENA, 0, start, *advance)
             buffer, offset = self._buffers[found.space, found.key], found.offset
         else:
             buffer, offset = constant(call, name) if name else (FIXED, 0)
         start, offset = (offset, 0) if isinstance(offset, int) else (0, offset)
-        return SlotAddress(buffer, start, register(offset))
+        return SlotAddress(buffer, start, register(offset), *advance)
 
     def record(self, *, checks_indices: bool) -> Plan:
         """Whoever reads other sizes from the registers must have asked `program` for them before."""

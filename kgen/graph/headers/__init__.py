@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from kgen.emitters.target import target_named
-from kgen.errors import KgenError, TargetError, TensorError
+from kgen.errors import KgenError, ModelError, TargetError, TensorError
 from kgen.graph.execution import execution_plan
 from kgen.graph.headers.interface import HeaderInterface, check_name
 from kgen.graph.ports import ModelSource
@@ -37,7 +37,9 @@ def write_header(
     writer = importlib.import_module(f"{__name__}.{kind}")
     if arch and writer.ON_HOST:
         raise TargetError("an architecture is for the target cuda. An instruction set is a target, such as c:avx2")
-    program = lower(source.graph(shapes), writer.ON_HOST)
+    if (graph := source.graph(shapes)).counts:
+        raise ModelError(f"a header's sizes are fixed, but only a run decides the {graph.counts[0]}")
+    program = lower(graph, writer.ON_HOST)
     if (plan := execution_plan(program, ShapePattern(shapes)).at(())) is None:
         raise TensorError("the model's tensors would be too large at these shapes")
     files = writer.header_files(HeaderInterface.of(name, source, program, plan, weights_apart), arch or machine)

@@ -15,7 +15,7 @@ from kgen.emitters.c.records import ALIGNMENT, Job, aligned, settings
 from kgen.emitters.c.unit import unit
 from kgen.emitters.source import Source
 from kgen.graph.execution import packed_step
-from kgen.graph.headers.interface import HeaderInterface, described
+from kgen.graph.headers.interface import HeaderInterface, advanced, described
 from kgen.graph.headers.weights import MARK_BYTES, HeaderConstants, literals
 from kgen.ir.plan import BufferSlice, PlannedCall
 from kgen.ir.problem import Choice
@@ -76,15 +76,16 @@ def _path(interface: HeaderInterface, isa: str, constants: HeaderConstants) -> _
     run_job = linker.entry(driver, "run_job")
 
     def address(slot: np.ndarray | BufferSlice) -> str:
-        if isinstance(slot, BufferSlice) and slot.space == "constant":
-            slot = interface.plan.constants[int(slot.key)].reshape(-1).view(np.uint8)[slot.offset :]
         if isinstance(slot, np.ndarray):
             constant = constants.add(slot, isa)
             if interface.weights_apart:
                 return f"at->weights + {constant.offset}"
-            return f"(void *){name}_constant{constant.number}"
-        start = "at->arena" if slot.space == "arena" else f"at->tensors[{interface.number(slot.space, slot.key)}]"
-        return f"{start} + {slot.offset}" if slot.offset else start
+            return f"(uint8_t *){name}_constant{constant.number}"
+        if slot.space == "constant":
+            start = address(interface.plan.constants[int(slot.key)].reshape(-1).view(np.uint8))
+        else:
+            start = "at->arena" if slot.space == "arena" else f"at->tensors[{interface.number(slot.space, slot.key)}]"
+        return (f"{start} + {slot.offset}" if slot.offset else start) + advanced(slot)
 
     layers = []
     for call, choice, (job, sources, slots) in calls:

@@ -23,7 +23,7 @@ from kgen.emitters.cuda.schedule.tiles import K_BYTES
 from kgen.emitters.cuda.target import TARGET
 from kgen.emitters.literals import literal
 from kgen.graph.execution import checked_constants
-from kgen.graph.headers.interface import HeaderInterface, described
+from kgen.graph.headers.interface import HeaderInterface, advanced, described
 from kgen.graph.headers.weights import HeaderConstants, literals
 from kgen.ir.plan import BufferSlice, PlannedCall
 from kgen.runtime.cuda.model import misaligned
@@ -136,10 +136,10 @@ class _CudaHeaderWriter:
     def _start(self, place: BufferSlice) -> tuple[str, int]:
         if place.space == "constant":
             base, offset = self._constant(self.interface.plan.constants[int(place.key)])
-            return base, offset + place.offset
+            return base + advanced(place), offset + place.offset
         if place.space == "arena":
-            return "at.arena", place.offset
-        return f"at.tensors[{self.interface.number(place.space, place.key)}]", place.offset
+            return f"at.arena{advanced(place)}", place.offset
+        return f"at.tensors[{self.interface.number(place.space, place.key)}]{advanced(place)}", place.offset
 
     def _kernel(self, launch: Launch) -> _Kernel:
         source = kernel_source(launch.kernel)

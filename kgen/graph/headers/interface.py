@@ -18,7 +18,7 @@ from kgen.graph.lowering.placement import PlacedLayer
 from kgen.graph.ports import ModelSource
 from kgen.graph.program import LoweredGraph
 from kgen.ir.dims import shape_of, size_of
-from kgen.ir.plan import SizedPlan
+from kgen.ir.plan import BufferSlice, SizedPlan
 
 _LONGEST_NAME = 60
 _NAME = re.compile(r"[A-Za-z][A-Za-z0-9]*(_[A-Za-z0-9]+)*")
@@ -49,6 +49,12 @@ def quoted(text: str) -> str:
     """For a comment: ASCII on one line, with nothing that could end the comment, open another or form a trigraph."""
     shown = json.dumps(text if len(text) <= 2 * _LONGEST_NAME else f"{text[:_LONGEST_NAME]}...{text[-_LONGEST_NAME:]}")
     return re.sub(r"[*?\x7f]", lambda found: f"\\u{ord(found[0]):04x}", shown)
+
+
+def advanced(place: BufferSlice) -> str:
+    """What is added to a slice's address for the loop's `step`."""
+    terms = zip(("step", "step % 2"), place.advance, strict=True)
+    return "".join(f" {'+-'[size < 0]} {factor} * {abs(size)}" for factor, size in terms if size)
 
 
 def described(layer: FusedLayer) -> str:
@@ -122,5 +128,5 @@ class HeaderInterface:
 
     def render(self, template: str, **context: Any) -> bytes:
         names = {"name": self.name, "NAME": self.name.upper(), "version": kgen.__version__}
-        own = {"parameters": self.parameters, "weights_apart": self.weights_apart}
+        own = {"parameters": self.parameters, "weights_apart": self.weights_apart, "runs": list(self.plan.runs())}
         return templates("kgen.graph.headers").get_template(template).render(names | own | context).encode()

@@ -10,17 +10,23 @@ import itertools
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from functools import cache, partial
+from typing import Any
 
 from kgen.errors import ModelError
 from kgen.graph.elementwise import ELEMENTWISE
-from kgen.graph.ir import Graph, Node
+from kgen.graph.ir import Graph, Node, label
 from kgen.graph.lowering import anchors, lookups
 from kgen.graph.lowering.arithmetic import is_integer, is_widening, must_be_stored
 from kgen.graph.lowering.attention import attention_layer
 from kgen.graph.lowering.gemms import GemmLowering
-from kgen.graph.lowering.layer import FusedLayer
+from kgen.graph.lowering.layer import FusedLayer, Result
+from kgen.graph.lowering.loops import LoopLayer
 from kgen.graph.lowering.statics import Statics
+from kgen.graph.pipeline import optimize
+from kgen.graph.refusals import RefusedNode, refusal
+from kgen.ir.dims import assume
 from kgen.ir.op import Op
 from kgen.ops.rules import Refusal
 
@@ -33,7 +39,7 @@ _BUILDERS = {
 }
 
 
-def partition(graph: Graph, statics: Statics, has_tables: bool) -> list[FusedLayer]:
+def partition(graph: Graph, statics: Statics, has_tables: bool) -> list[FusedLayer | LoopLayer]:
     """The layers in the order in which they run. Raises ModelError with every node that has no kernel."""
     return _Partition(graph, statics).layers(has_tables)
 
@@ -53,10 +59,11 @@ class _Partition:
             for source in dict.fromkeys(node.inputs):
                 self.readers[source].append(node)
         self.outputs = set(graph.outputs.values())
-        self.owners: dict[Node, FusedLayer] = {}
-        self.problems: dict[str, None] = {}
+        self.owners: dict[Node, Any] = {}  # fused layers and loops
+        self.problems: list[RefusedNode] = []
 
-    def layers(self, has_tables: bool) -> list[FusedLayer]:
+    def layers(self, has_tables: bool) -> list[Any]:
+        self.claim_loops(has_tables)
         for node in self.nodes:
             if node.op.startswith("dynamic_") and node not in self.owners:
                 x = node.inputs[0]
@@ -88,9 +95,27 @@ class _Partition:
                 layers[layer] = None
             stack.extend(layer.operands.values() if layer else node.inputs)
         if self.problems:
-            raise ModelError("\n  ".join(["has nodes that kgen cannot run:", *self.problems]))
+            raise ModelError(refusal(self.problems))
         end = len(self.nodes)
         return sorted(layers, key=lambda layer: min(self.position.get(r.node, end) for r in layer.results.values()))
+
+    def claim_loops(self, has_tables: bool) -> None:
+        loops: dict[tuple, list[Node]] = defaultdict(list)
+        for node in self.nodes:
+            if node.op == "loop":
+                loops[node["body"], node.inputs].append(node)
+        for (body, inputs), nodes in loops.items():
+            names = list(body.graph.outputs)
+            results = {names[node["result"]]: Result(node, node.shape) for node in nodes}
+            wanted = {
+                name: label(body.graph.outputs[name], nodes[0].name) for name in (*names[: body.carried], *results)
+            }
+            graph, statics = optimize(replace(body.graph, outputs=wanted, op_types=self.graph.op_types)), Statics()
+            for assumption in graph.assumptions:
+                assume(assumption.size, assumption.relation)
+            layers = _Partition(graph, statics).layers(has_tables)
+            operands = dict(zip(graph.inputs, inputs, strict=True))
+            self.owners |= dict.fromkeys(nodes, LoopLayer(tuple(nodes), operands, results, graph, layers, statics))
 
     def claim_lookups(self) -> None:
         origins = lookups.origins(self.nodes, self.statics)
@@ -118,12 +143,12 @@ class _Partition:
         for members in reversed(list(runs)):
             try:
                 layer = build(members)
-            except Refusal as refusal:
-                problem = refusal.problem
+            except Refusal as declined:
+                problem = declined.problem
             else:
                 self.owners |= dict.fromkeys(layer.nodes, layer)
                 return
-        self.problems[f"node {node.name!r} ({node.op} of {node.inputs[0].type}): {problem}"] = None
+        self.problems.append(RefusedNode(node.name or "", self.graph.op_types.get(node.name or "", node.op), problem))
 
     def followers(self, anchor: Node) -> Iterator[list[Node]]:
         """Ever longer runs from `anchor` whose last node alone is read from outside."""

@@ -5,7 +5,7 @@ is pointed there if nothing else reads it. Only otherwise is there a copy.
 """
 
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -15,6 +15,7 @@ from kgen.graph import ops
 from kgen.graph.ir import Graph, Node, ordered
 from kgen.graph.lowering.fusion import dtype_of
 from kgen.graph.lowering.layer import FusedLayer
+from kgen.graph.lowering.loops import LoopLayer, loop_views, row
 from kgen.graph.lowering.statics import VIEWS, Statics
 from kgen.graph.lowering.views import BufferView
 from kgen.ir.dims import Dim, Shape, volume
@@ -28,6 +29,7 @@ class PlacedLayer:
     layer: FusedLayer
     constants: dict[str, np.ndarray] = field(default_factory=dict)  # as `prepare` takes them
     views: dict[str, BufferView] = field(default_factory=dict)  # of every other slot, inputs and outputs alike
+    loop: LoopLayer | None = None  # that it is a step of
 
     @property
     def op(self) -> Op:
@@ -51,11 +53,16 @@ class PlacedLayer:
         return settings
 
 
-def place(graph: Graph, layers: list[FusedLayer], statics: Statics) -> tuple[list[PlacedLayer], dict[Node, BufferView]]:
+def place(
+    graph: Graph, layers: Sequence[FusedLayer | LoopLayer], statics: Statics
+) -> tuple[list[PlacedLayer], dict[Node, BufferView]]:
     """The steps, and where each stored node lies once its step has run."""
     placer = _Placer(graph, layers, statics)
     for layer in layers:
-        placer.add(layer)
+        if isinstance(layer, LoopLayer):
+            placer.add_loop(layer)
+        else:
+            placer.add(layer)
     for name, node in graph.outputs.items():
         placer.deliver(name, node)
     return _needed(placer.steps), placer.views
@@ -66,7 +73,7 @@ def _needed(steps: list[PlacedLayer]) -> list[PlacedLayer]:
     kept, read = [], set()
     for step in reversed(steps):
         target = step.views[step.op.output.name].buffer
-        if step.layer.results or target in read or target.space == "output":
+        if step.layer.results or step.loop or target in read or target.space == "output":
             kept.append(step)
             read |= {view.buffer for name, view in step.views.items() if name != step.op.output.name}
     return kept[::-1]
@@ -96,11 +103,12 @@ def _suits(layer: FusedLayer, slot: str, view: BufferView) -> bool:
 
 
 class _Placer:
-    def __init__(self, graph: Graph, layers: list[FusedLayer], statics: Statics) -> None:
+    def __init__(self, graph: Graph, layers: Sequence[FusedLayer | LoopLayer], statics: Statics) -> None:
         self.statics = statics
         self.steps: list[PlacedLayer] = []
         self.views = {node: BufferView.fresh(node, "input", name) for name, node in graph.inputs.items()}
         self.writers: dict[Node, tuple[PlacedLayer, str]] = {}
+        self.targets: dict[Node, BufferView] = {}  # for layers' results whose places are settled beforehand
         results = {result.node for layer in layers for result in layer.results.values()}
         wanted = [*(node for layer in layers for node in layer.operands.values()), *graph.outputs.values()]
         between = ordered(wanted, lambda node: node in results or not statics.is_live(node))
@@ -122,10 +130,28 @@ class _Placer:
                     view if _suits(layer, slot.name, view) else self.moved(node, BufferView.fresh(node))
                 )
         for name, (node, shape) in layer.results.items():
-            self.views[node] = BufferView.fresh(node)
+            self.views[node] = self.targets.get(node) or BufferView.fresh(node)
             step.views[name] = self.views[node].reshaped(shape) or self.views[node]
             self.writers[node] = step, name
         self.steps.append(step)
+
+    def add_loop(self, layer: LoopLayer) -> None:
+        body, views = layer.nodes[0]["body"], loop_views(layer)
+        inner = _Placer(layer.body, layer.layers, layer.statics)
+        for number, (name, node) in enumerate(layer.operands.items()):
+            if name in views.initial:
+                self.moved(node, views.initial[name])
+            view = views.inputs.get(name) or self.view(node)
+            is_sliced = 0 <= number - body.carried < body.sliced
+            inner.views[layer.body.inputs[name]] = row(view, 0, steps=1) if is_sliced else view
+        inner.targets = {layer.body.outputs[name]: view for name, view in views.outputs.items()}
+        for each in layer.layers:
+            inner.add(each)
+        for name, view in views.outputs.items():
+            if inner.view(layer.body.outputs[name]) != view:
+                inner.moved(layer.body.outputs[name], view)
+        self.steps += [replace(step, loop=layer) for step in inner.steps]
+        self.views |= {result.node: views.results[name] for name, result in layer.results.items()}
 
     def deliver(self, name: str, node: Node) -> None:
         view, target = self.view(node), BufferView.fresh(node, "output", name)

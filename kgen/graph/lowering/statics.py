@@ -36,7 +36,7 @@ class Statics:
     def _level(self, result: Node) -> int:
         if result not in self._levels:
             for node in ordered([result], self._levels.__contains__):
-                own = _LIVE if node.op == "input" else _SIZED if is_symbolic(node) else _FIXED
+                own = _LIVE if node.op in ("input", "loop") else _SIZED if is_symbolic(node) else _FIXED
                 self._levels[node] = max([own, *(self._levels[source] for source in node.inputs)])
         return self._levels[result]
 

@@ -10,6 +10,7 @@ import numpy as np
 
 from kgen.graph.ir import Node
 from kgen.ir.dims import Dim, Shape, shape_of, size_of, volume
+from kgen.ir.plan import STILL, Advance
 from kgen.ir.problem import Strided
 
 
@@ -28,6 +29,7 @@ class BufferView:
     shape: Shape
     strides: Shape
     offset: Dim = 0
+    advance: Advance = STILL
 
     @staticmethod
     def fresh(

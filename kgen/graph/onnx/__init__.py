@@ -2,6 +2,7 @@
 
 from kgen.graph.onnx import (  # noqa: F401
     arithmetic,
+    control,
     indexing,
     layers,
     microsoft,
@@ -9,8 +10,10 @@ from kgen.graph.onnx import (  # noqa: F401
     norms,
     qonnx,
     quantized,
+    recurrent,
     reductions,
     resize,
+    sampling,
 )
 from kgen.graph.onnx.reader import OnnxSource
 

@@ -46,7 +46,7 @@ def clip(x: Node, low: Node | float, high: Node | float) -> Node:
     return apply("min", apply("max", x, low), high)
 
 
-def _hard_sigmoid(x: Node, slope: float, offset: float) -> Node:
+def hard_sigmoid(x: Node, slope: float, offset: float) -> Node:
     return clip(apply("add", apply("mul", x, slope), offset), 0, 1)
 
 
@@ -54,14 +54,18 @@ def _below_zero(x: Node, then: Node) -> Node:
     return apply("where", apply("less", x, 0), then, x)
 
 
-def _elu(x: Node, alpha: float) -> Node:
-    return _below_zero(x, apply("mul", apply("sub", apply("exp", x), 1), alpha))
+def leaky_relu(x: Node, slope: Node | float) -> Node:
+    return _below_zero(x, apply("mul", x, slope))
+
+
+def elu(x: Node, alpha: float) -> Node:
+    return _below_zero(x, apply("mul", apply("expm1", x), alpha))
 
 
 _GELUS = {"none": "gelu", "tanh": "gelu_tanh"}
 _UNARY: dict[str, Callable[[Node, OnnxCall], Node]] = {
     "Relu": lambda x, call: apply("max", x, 0),
-    "PRelu": lambda x, call: _below_zero(x, apply("mul", x, call[1])),
+    "PRelu": lambda x, call: leaky_relu(x, call[1]),
     "Gelu": lambda x, call: apply(_GELUS[call.choice("approximate", _GELUS, "none")], x),
     "Reciprocal": lambda x, call: apply("div", 1, x),
     "IsNaN": lambda x, call: apply("not_equal", x, x),
@@ -69,11 +73,11 @@ _UNARY: dict[str, Callable[[Node, OnnxCall], Node]] = {
 }
 # Those of several steps, or with constants that a narrow float would round.
 _COMPOUND: dict[str, Callable[[Node, OnnxCall], Node]] = {
-    "LeakyRelu": lambda x, call: _below_zero(x, apply("mul", x, call.get("alpha", 0.01))),
-    "Elu": lambda x, call: _elu(x, call.get("alpha", 1.0)),
-    "Selu": lambda x, call: apply("mul", _elu(x, call.get("alpha", 1.67326319)), call.get("gamma", 1.05070102)),
-    "HardSigmoid": lambda x, call: _hard_sigmoid(x, call.get("alpha", 0.2), call.get("beta", 0.5)),
-    "HardSwish": lambda x, call: apply("mul", x, _hard_sigmoid(x, 1 / 6, 0.5)),
+    "LeakyRelu": lambda x, call: leaky_relu(x, call.get("alpha", 0.01)),
+    "Elu": lambda x, call: elu(x, call.get("alpha", 1.0)),
+    "Selu": lambda x, call: apply("mul", elu(x, call.get("alpha", 1.67326319)), call.get("gamma", 1.05070102)),
+    "HardSigmoid": lambda x, call: hard_sigmoid(x, call.get("alpha", 0.2), call.get("beta", 0.5)),
+    "HardSwish": lambda x, call: apply("mul", x, hard_sigmoid(x, 1 / 6, 0.5)),
     "Softsign": lambda x, call: apply("div", x, apply("add", apply("abs", x), 1)),
     "Mish": lambda x, call: apply("mul", x, apply("tanh", apply("softplus", x))),
     "Tan": lambda x, call: apply("div", apply("sin", x), apply("cos", x)),

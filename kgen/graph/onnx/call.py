@@ -14,8 +14,9 @@ import numpy as np
 
 from kgen.errors import ModelError
 from kgen.graph import ops
+from kgen.graph.counts import Counts
 from kgen.graph.ir import Node
-from kgen.graph.known import Known
+from kgen.graph.known import DependsOnValues, Known
 from kgen.graph.onnx.files import held
 from kgen.ir.dims import Dim, fixed
 
@@ -35,6 +36,10 @@ class OnnxCall:
     opset: int  # of the default domain
     known: Known
     narrow: dict[Node, np.dtype]  # ONNX's type for each node that holds values of under 8 bits in bytes
+    counts: Counts
+    name: str = ""  # of the node's first output, with the functions and steps that lead to it
+    # The outputs of the graph in an attribute, for these inputs. The text goes before the names of its nodes.
+    read_graph: Callable[[Any, Sequence[Node], str], list[Node]] | None = None
     read_attributes: set[str] = field(default_factory=set)
     read_inputs: set[int] = field(default_factory=set)
 
@@ -87,6 +92,18 @@ class OnnxCall:
         if self.optional(index) or (not attribute and default is _REQUIRED):
             return self.known(self[index]).ravel().tolist()
         return self.get(attribute, default)
+
+    def count(self, number: Node, label: str = "") -> Dim:
+        """The size that a tensor of one integer gives, even if only a run decides it. `label` tells several apart."""
+        ops.require(number.is_scalar and number.dtype.kind in "iu", f"{number.type} is not one integer")
+        try:
+            return self.known(number).item()
+        except DependsOnValues:
+            return self.counts.size(f"{self.name} {label}".strip(), number)
+
+    def subgraph(self, attribute: str, inputs: Sequence[Node], place: str) -> list[Node]:
+        assert self.read_graph
+        return self.read_graph(self.get(attribute), inputs, place)
 
     def integers(self, index: int, attribute: str = "", default: Any = _REQUIRED) -> list[int]:
         return [fixed(size) for size in self.sizes(index, attribute, default)]

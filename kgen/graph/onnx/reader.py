@@ -6,6 +6,7 @@ import graphlib
 from collections import ChainMap
 from collections.abc import Iterable, Iterator, Mapping, MutableMapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -15,12 +16,14 @@ from onnx import AttributeProto, FunctionProto, GraphProto, NodeProto, defs, hel
 
 from kgen.errors import KgenError, ModelError
 from kgen.graph import ops
+from kgen.graph.counts import Counts, NeedsCounts
 from kgen.graph.elementwise import MOVEMENT
 from kgen.graph.ir import Graph, Node, label
 from kgen.graph.known import Known
 from kgen.graph.onnx import files
 from kgen.graph.onnx.call import CONVERTERS, OnnxCall, UnsupportedOnnx
 from kgen.graph.ports import Port
+from kgen.graph.refusals import RefusedNode, refusal
 from kgen.ir import dims
 from kgen.ir.dims import NeedsSizes, Shape
 
@@ -61,7 +64,7 @@ class OnnxSource:
         self.inputs = {info.name: _port(info) for info in graph.input if info.name not in self.arrays}
 
     def graph(self, shapes: Mapping[str, Shape]) -> Graph:
-        reader = _OnnxReader(self)
+        reader = _OnnxReader(self, Counts(shapes))
         with dims.assuming() as assumptions:
             inputs = {name: ops.placeholder(files.held(port.dtype), shapes[name]) for name, port in self.inputs.items()}
             for name, node in inputs.items():
@@ -70,8 +73,13 @@ class OnnxSource:
             scope = _Scope({**weights, **inputs}, self.opset)
             results = reader.block(self.body.node, [info.name for info in self.body.output], scope)
         if reader.unsupported:
-            raise UnsupportedOnnx("\n  ".join(["has nodes that kgen cannot run:", *reader.unsupported]))
+            raise UnsupportedOnnx(refusal(reader.unsupported))
+        counts = reader.blank.counts.nodes
+        counting = Graph(inputs, counts, frozenset(assumptions), {}, reader.op_types, tuple(counts))
         if reader.needs_sizes:
+            is_sized = all(isinstance(size, int) for shape in shapes.values() for size in shape)
+            if counts and (is_sized or isinstance(reader.needs_sizes, NeedsCounts)):
+                return counting
             raise reader.needs_sizes
         outputs = {info.name: node for info, node in zip(self.body.output, results, strict=True) if node}
         narrow = reader.blank.narrow
@@ -80,7 +88,8 @@ class OnnxSource:
             if code and (declared := files.dtype_of(code)) != found:
                 raise ModelError(f"declares output {info.name!r} as {declared.name}, but computes {found.name}")
         outer = {name: narrow[node] for name, node in outputs.items() if node in narrow}
-        return Graph(inputs, outputs, frozenset(assumptions), outer)
+        ops.require(not counts.keys() & outputs, "has an output with a name that kgen needs for a size")
+        return replace(counting, outputs=outputs | counts, outer_dtypes=outer)
 
 
 def _port(info: onnx.ValueInfoProto) -> Port:
@@ -135,13 +144,19 @@ class _Scope:
     attributes: Mapping[str, AttributeProto] = field(default_factory=dict)  # those of the function being expanded
     prefix: str = ""
     depth: int = 0
+    holder: tuple[str, str] | None = None  # the name and the op of the model's node, if ONNX defines that by these
+
+
+class _Unfinished(Exception):
+    """A graph in an attribute has no outputs, for a reason that the reader has noted."""
 
 
 class _OnnxReader:
-    def __init__(self, source: OnnxSource) -> None:
+    def __init__(self, source: OnnxSource, counts: Counts) -> None:
         self.source = source
-        self.blank = OnnxCall("", (), {}, (), source.opset, Known(), {})
-        self.unsupported: list[str] = []
+        self.blank = OnnxCall("", (), {}, (), source.opset, Known(), {}, counts)
+        self.unsupported: list[RefusedNode] = []
+        self.op_types: dict[str, str] = {}
         self.needs_sizes: NeedsSizes | None = None
         self.count = 0
 
@@ -150,16 +165,18 @@ class _OnnxReader:
         for node in _in_order(nodes, results):
             self.count += 1
             ops.require(self.count <= MAX_NODES, f"there are more than {MAX_NODES} nodes")
-            name = scope.prefix + _name(node)
-            subject = f"node {name!r} ({f'{node.domain}.' if node.domain else ''}{node.op_type})"
+            name, op = scope.holder or (scope.prefix + _name(node), f"{node.domain}.{node.op_type}".lstrip("."))
+            subject, self.op_types[name] = f"node {name!r} ({op})", op
             try:
-                made = self.convert(node, name, scope)
+                made = self.convert(node, (name, op), scope)
                 if any(node.output[len(made) :]):
                     raise UnsupportedOnnx(f"only its first {len(made)} output(s) are supported")
                 for result in filter(None, made):
                     ops.check_size(result)
             except UnsupportedOnnx as error:
-                self.unsupported.append(f"{subject}: {error}")
+                self.unsupported.append(RefusedNode(name, op, str(error)))
+                made = [None] * len(node.output)
+            except _Unfinished:
                 made = [None] * len(node.output)
             except NeedsSizes as error:  # reading goes on, to find any unsupported nodes now
                 self.needs_sizes, made = error, [None] * len(node.output)
@@ -171,12 +188,12 @@ class _OnnxReader:
                 scope.tensors[output] = tensor and label(tensor, name)
         return [_find(name, scope) for name in results]
 
-    def convert(self, node: NodeProto, name: str, scope: _Scope) -> Sequence[Node | None]:
+    def convert(self, node: NodeProto, origin: tuple[str, str], scope: _Scope) -> Sequence[Node | None]:
         domain = "" if node.domain == "ai.onnx" else node.domain
         function = self.source.functions.get((node.domain, node.op_type, node.overload))
         converter = CONVERTERS.get((domain, node.op_type))
         schema = None if converter or function else _schema_with_body(domain, node.op_type, scope.opset)
-        if not (converter or function or schema or (domain, node.op_type) == ("", "If")):
+        if not (converter or function or schema):
             raise UnsupportedOnnx("this op is not supported")
         inputs = [_find(tensor, scope) if tensor else None for tensor in node.input]
         if any(
@@ -186,15 +203,17 @@ class _OnnxReader:
             return [None] * len(node.output)
         attributes = {a.name: scope.attributes.get(a.ref_attr_name) if a.ref_attr_name else a for a in node.attribute}
         given = {key: attribute for key, attribute in attributes.items() if attribute is not None}
-        inner = replace(scope, prefix=f"{name}/", depth=scope.depth + 1)
+        inner = replace(scope, prefix=f"{scope.prefix}{_name(node)}/", depth=scope.depth + 1)
         if converter:
             values = {key: self.setting(attribute) for key, attribute in given.items()}
-            call = OnnxCall(node.op_type, inputs, values, node.output, scope.opset, self.blank.known, self.blank.narrow)
+            shared, name = self.blank, scope.prefix + next(filter(None, node.output), "")
+            parts = (shared.known, shared.narrow, shared.counts, name, partial(self.subgraph, inner))
+            call = OnnxCall(node.op_type, inputs, values, node.output, scope.opset, *parts)
             made = converter(call)
             made = [made] if isinstance(made, Node) else made
             _refuse(call.unread())
             for result in made:
-                if result.op in MOVEMENT and inputs[0] and node.op_type != "QuantizeLinear":
+                if result.op in MOVEMENT and inputs and inputs[0] and node.op_type != "QuantizeLinear":
                     call.holding(result, call.dtype(inputs[0]) if inputs[0].dtype == result.dtype else result.dtype)
             return made
         if schema:
@@ -203,22 +222,20 @@ class _OnnxReader:
             inputs = [x and ops.widened(x) for x in inputs] if first else inputs
             function = _body(schema, node, given, inputs, scope.opset)
             given = {key: a.default_value for key, a in schema.attributes.items() if a.default_value.type} | given
-            results = self.expand(function, node, inputs, given, inner)
+            results = self.expand(function, node, inputs, given, replace(inner, holder=origin))
             return [y and ops.narrowed(y, first.dtype) for y in results] if first else results
-        if function:
-            return self.expand(function, node, inputs, given, inner)
-        branch = given["then_branch" if self.decide(inputs[0]) else "else_branch"].g
-        weights = {t.name: self.blank.constant(files.array_of(t, self.source.path)) for t in branch.initializer}
-        inner = replace(inner, tensors=ChainMap(dict(weights), scope.tensors))
-        return self.block(branch.node, [info.name for info in branch.output], inner)
+        assert function
+        return self.expand(function, node, inputs, given, inner)
 
-    def decide(self, condition: Any) -> bool:
-        try:
-            return bool(self.blank.known(condition).item())
-        except NeedsSizes:
-            raise
-        except ModelError:
-            raise UnsupportedOnnx("its condition depends on the values of the model's inputs") from None
+    def subgraph(self, scope: _Scope, graph: GraphProto, inputs: Sequence[Node], place: str) -> list[Node]:
+        tensors = {t.name: self.blank.constant(files.array_of(t, self.source.path)) for t in graph.initializer}
+        ops.require(len(graph.input) >= len(inputs), f"its graph takes {len(graph.input)} inputs, not {len(inputs)}")
+        tensors |= {info.name: x for info, x in zip(graph.input, inputs, strict=False)}
+        scope = replace(scope, tensors=ChainMap(dict(tensors), scope.tensors), prefix=scope.prefix + place)
+        results = self.block(graph.node, [info.name for info in graph.output], scope)
+        if None in results:
+            raise _Unfinished
+        return list(filter(None, results))
 
     def expand(
         self,

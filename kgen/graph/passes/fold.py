@@ -7,7 +7,7 @@ from kgen.graph.rewrite import rewrite
 from kgen.ir.dims import Symbolic
 
 # Codes stay codes, for the products that can use them, and a broadcast stays small.
-_KEPT = ("input", "constant", "weights", "sizes", "dequantize", "center", "decode", "broadcast")
+_KEPT = ("input", "constant", "weights", "sizes", "dequantize", "center", "decode", "broadcast", "loop")
 
 
 def fold_constants(graph: Graph) -> Graph:

@@ -1,5 +1,7 @@
 """Removes quantized types: an op on them becomes dequantize, the float op, and quantize to its result's type."""
 
+from dataclasses import replace
+
 import numpy as np
 
 from kgen.graph import ops
@@ -18,7 +20,7 @@ def to_qdq(graph: Graph) -> Graph:
         if node not in new:
             new[node] = label(_expanded(node, [new[source] for source in node.inputs], finite), node.name)
     inputs, outputs = ({name: new[node] for name, node in ports.items()} for ports in (graph.inputs, graph.outputs))
-    return Graph(inputs, outputs, graph.assumptions, graph.outer_dtypes)
+    return replace(graph, inputs=inputs, outputs=outputs)
 
 
 def grid_of(node: Node) -> tuple[Node, Node]:

@@ -164,11 +164,11 @@ class NativeRun:
     def timed(self, inputs: Arrays, outputs: Arrays, workspace: np.ndarray) -> np.ndarray:
         """A run, and the seconds that each call took that has something to write."""
         owner = self._owner
-        clock = np.zeros(len(owner.plan.calls) + 1, np.int64)
+        clock = np.zeros(len(owner.plan.calls), np.int64)
         buffers = *owner.inputs(inputs), *owner.outputs(outputs), *self._constants
         if status := owner.runner(clock.ctypes.data)(self._state, workspace, *buffers):
             raise self._fault(status, workspace)
-        return np.diff(clock)[list(owner.plan.problems_at(self._sizes))] / 1e9
+        return clock[list(owner.plan.problems_at(self._sizes))] / 1e9
 
     def _fault(self, status: int, workspace: np.ndarray) -> Exception:
         if status == RunStatus.BAD_INDEX:

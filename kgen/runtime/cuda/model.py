@@ -63,7 +63,7 @@ class CudaRun:
 
     def __init__(self, model: CudaModel, sized: SizedPlan, chosen: Sequence[tuple[Choice, CudaPlan]]) -> None:
         self._device, self._workspaces = model.device, model.workspaces
-        self._calls, self._outputs = sized.calls, sized.outputs
+        self._sized, self._outputs = sized, sized.outputs
         self.output_shapes = {name: shape for name, (_, shape) in sized.outputs.items()}
         self.choices, self._plans = [choice for choice, _ in chosen], [plan for _, plan in chosen]
         self._constants = Resident(self._device, {str(key): a.reshape(-1) for key, a in enumerate(sized.constants)})
@@ -187,7 +187,8 @@ class CudaRun:
                 return self._constants.pointers[str(place.key)] + place.offset
             return base + self._offsets[place.space, place.key] + place.offset
 
-        for plan, each in zip(self._plans, self._calls, strict=True):
+        for number, each in self._sized.unrolled():
+            plan = self._plans[number]
             tensors = {name: array(address(place), place) for name, place in each.slices.items()}
             moved = {name: tensors[name] for name in misaligned(plan.aligned_slots, each)}
             for name, own in moved.items():
@@ -201,4 +202,5 @@ class CudaRun:
 
 def misaligned(slots: Container[str], each: PlannedCall) -> dict[str, BufferSlice]:
     """The slots that the kernel cannot reach where they lie, such as the later rows of a concat."""
-    return {name: place for name, place in each.slices.items() if name in slots and place.offset % _VECTOR}
+    places = ((name, place) for name, place in each.slices.items() if name in slots)
+    return {name: place for name, place in places if math.gcd(place.offset, *place.advance) % _VECTOR}
