@@ -2,14 +2,17 @@
 
 import math
 from collections.abc import Mapping
+from dataclasses import replace
 
 import numpy as np
 
 from kgen.emitters.offsets import Offsets, fold_offsets
+from kgen.emitters.target import Constants
 from kgen.errors import TensorError
 from kgen.ir.attributes import Attributes
 from kgen.ir.axes import epilogue_form, roles
 from kgen.ir.binding import packed_axes
+from kgen.ir.blocks import each_matrix
 from kgen.ir.epilogue import epilogue
 from kgen.ir.op import Op, Slot, Tensor
 from kgen.ir.shapes import Dims, expanded, fitted
@@ -39,6 +42,39 @@ def weight_matrices(op: Op, w: np.ndarray, attributes: Attributes) -> np.ndarray
     else:
         w = w.reshape(groups, len(w) // groups, *w.shape[1:])
     return np.require(w.reshape(groups, w.shape[1], math.prod(w.shape[2:])), requirements=("C", "A"))
+
+
+def with_whole_grids(op: Op, constants: Constants) -> Constants:
+    """For an op with a `fused_form`: a scale or zero point that stands for all is repeated along the weights' axes."""
+    sizes = {axis: size for w in op.weights for axis, size in zip(w.layout, constants.shapes[w.name], strict=True)}
+    arrays = dict(constants.arrays)
+    for slot in op.input_slots:
+        if slot.role != "data" and slot.name in arrays and arrays[slot.name].size == 1:
+            arrays[slot.name] = np.full([sizes[axis] for axis in slot.layout], arrays[slot.name].reshape(()))
+    return replace(constants, arrays=arrays)
+
+
+def stacked_constants(matmul: Op, constants: Constants) -> Constants:
+    """Those of one of the matmuls of an op's `fused_form`, with the rows of all its experts one after another."""
+    w, arrays = matmul.w, dict(constants.arrays)
+    *leading, k = shape = constants.shapes[w.name]
+    if not w.format:
+        arrays[w.name] = arrays[w.name].reshape(math.prod(leading), k)
+    for slot in w.grid_slots if shape[-2] else ():
+        by_row = arrays[slot.name].reshape(-1, shape[-2] if slot.layout else 1)
+        arrays[slot.name] = np.broadcast_to(by_row, (math.prod(shape[:-2]), shape[-2])).reshape(-1)
+    return Constants(math.prod(leading), k, arrays, constants.formatted.get(w.name, {}), constants.shapes)
+
+
+def expert_constants(matmul: Op, stacked: Constants) -> list[Constants]:
+    """From `stacked_constants`, each expert's weights as those of an ordinary matmul."""
+    w = matmul.w
+    *experts, n, _ = shape = stacked.shapes[w.name]
+    if w.format:
+        return [replace(stacked, n=n, blocks=blocks) for blocks in each_matrix(stacked.blocks, shape)]
+    names = [slot.name for slot in (w.slot, *w.grid_slots)]
+    own = ({name: stacked.arrays[name][at * n : at * n + n] for name in names} for at in range(math.prod(experts)))
+    return [replace(stacked, n=n, arrays={**stacked.arrays, **arrays}) for arrays in own]
 
 
 def by_weight_row(op: Op, arrays: Arrays, w_shape: Dims, slot: Slot) -> np.ndarray:

@@ -8,12 +8,11 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from kgen.errors import ModelError
-from kgen.formats.definition import dequantize
 from kgen.graph.elementwise import F32, I32, I64
 from kgen.graph.ir import Node
-from kgen.ir.blocks import check_blocks
 from kgen.ir.dims import same
 from kgen.ir.op import Layout, Tensor
+from kgen.reference.cases import decoded_values
 from kgen.spec.dtypes import BY_NUMPY, FLOATS, U8, DType
 from kgen.spec.format import Format
 
@@ -35,7 +34,7 @@ class LazyWeights:
         if not isinstance(self.encoding, Format):
             return np.asarray(self.load(), F32)
         tensor = self.tensor("w", tuple(f"A{axis}" for axis in range(len(self.shape))))
-        return dequantize(self.encoding, check_blocks(tensor, {"w": self.load()})[1]).reshape(self.shape)
+        return decoded_values(tensor, self.load())
 
     def __str__(self) -> str:
         return self.encoding.name

@@ -1,7 +1,7 @@
 """Tensors in a format, with any leading axes: from a caller's arrays to canonical blocks, and on to plain arrays."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -10,14 +10,15 @@ from kgen.errors import TensorError
 from kgen.ir.op import REST, Tensor
 from kgen.spec.format import Blocks, Format
 from kgen.spec.format_arrays import array_order, stored_arrays
-from kgen.spec.format_columns import GROUPS, sort_columns
+from kgen.spec.format_columns import GROUPS, groups_in_order, sort_columns
 
 
 def check_blocks(tensor: Tensor, given: Mapping[str, Any]) -> tuple[tuple[int, ...], Blocks]:
     """The tensor's shape in values, and its canonical blocks with all leading axes flattened into rows.
 
     `given` has the host arrays that `Format.array_names` names. Each has the tensor's axes before the last two in
-    front of its own, but for a group index or a number for the whole tensor, which all matrices may share.
+    front of its own, but for a group index or a number for the whole tensor, which all matrices may share. If
+    they differ in their group index, the result's GROUPS has those leading axes too.
     """
     fmt, name = tensor.format, tensor.name
     assert fmt is not None
@@ -74,11 +75,31 @@ def _check_batch(
         raise TensorError(f"in each matrix of {name}, after its leading axes {[*batch]}: {error}") from None
     n, k, first = checked[0]
     if not all(np.array_equal(first.get(GROUPS, ()), blocks.get(GROUPS, ())) for _, _, blocks in checked):
-        raise TensorError(
-            f"{name}: its matrices differ in {fmt.group_index}. Give each such matrix to an op of its own"
-        )
+        groups = [blocks.get(GROUPS, groups_in_order(fmt, k)) for _, _, blocks in checked]
+        first = first | {GROUPS: np.reshape(groups, (*batch, k))}
     rows = {part.key: np.concatenate([blocks[part.key] for _, _, blocks in checked]) for part in fmt.parts}
     return (*batch, n, k), first | {key: array[: math.prod(batch) * n] for key, array in rows.items()}
+
+
+def differ_in_order(blocks: Mapping[str, np.ndarray]) -> bool:
+    """Whether the matrices of a tensor have group indices of their own."""
+    return GROUPS in blocks and blocks[GROUPS].ndim > 1
+
+
+def each_matrix(blocks: Mapping[str, np.ndarray], shape: tuple[int, ...]) -> Iterator[Blocks]:
+    """The canonical blocks of each matrix of a tensor of this shape."""
+    *batch, n, k = (1, 1, *shape)
+    for at in range(math.prod(batch)):
+        own = {key: array if key == GROUPS else array[at * n : at * n + n] for key, array in blocks.items()}
+        yield own | ({GROUPS: blocks[GROUPS].reshape(-1, k)[at]} if differ_in_order(blocks) else {})
+
+
+def require_one_order(tensor: Tensor, blocks: Mapping[str, np.ndarray]) -> None:
+    if tensor.format and differ_in_order(blocks):
+        raise TensorError(
+            f"{tensor.name}: its matrices differ in {tensor.format.group_index}, as only the constant weights of "
+            "experts may. Give each such matrix to an op of its own"
+        )
 
 
 def with_leading_axes(blocks: Blocks, leading: tuple[int, ...]) -> Blocks:
@@ -95,20 +116,21 @@ def checkpoint_arrays(tensor: Tensor, shape: tuple[int, ...], blocks: Blocks) ->
         return stored[0] if len(shape) == 1 and isinstance(stored, np.ndarray) else stored
     count, n = math.prod(batch), shape[-2]
     rows = blocks if count else blocks | fmt.zero_blocks(n, -(-shape[-1] // fmt.weights) * fmt.weights)
-    cut = ({key: a if key == GROUPS else a[at * n : at * n + n] for key, a in rows.items()} for at in range(count or 1))
-    matrices: list[Any] = [stored_arrays(fmt, matrix) for matrix in cut]
+    matrices: list[Any] = [stored_arrays(fmt, matrix) for matrix in each_matrix(rows, (count or 1, *shape[-2:]))]
 
     def stacked(arrays: list[np.ndarray]) -> np.ndarray:
         return np.stack(arrays)[:count].reshape(*batch, *arrays[0].shape)
 
     if not isinstance(first := matrices[0], dict):
         return stacked(matrices)
-    return {name: first[name] if name == fmt.group_index else stacked([m[name] for m in matrices]) for name in first}
+    shared = None if differ_in_order(blocks) else fmt.group_index
+    return {name: first[name] if name == shared else stacked([m[name] for m in matrices]) for name in first}
 
 
 def stored_parts(tensor: Tensor, shape: tuple[int, ...], blocks: Blocks) -> dict[str, np.ndarray]:
     """The arrays of the slots `tensor.parts` and `tensor.places`: whole blocks, with the columns of each together."""
     assert tensor.format is not None
+    require_one_order(tensor, blocks)
     whole, columns = sort_columns(tensor.format, blocks)
     arrays = {f"{tensor.name}.{key}": rows for key, rows in with_leading_axes(whole, shape[:-1]).items()}
     if tensor.places:

@@ -17,7 +17,7 @@ from kgen.formats.definition import dequantize
 from kgen.ir.attributes import NO_ATTRIBUTES, Attributes
 from kgen.ir.axes import rebuilt, roles, single_outputs
 from kgen.ir.binding import bind, output_shapes, summed_last
-from kgen.ir.blocks import check_blocks, with_leading_axes
+from kgen.ir.blocks import check_blocks, differ_in_order, each_matrix, with_leading_axes
 from kgen.ir.op import REST, Layout, Op, Slot, Tensor
 from kgen.ir.problem import Strided
 from kgen.ir.shapes import Dims, expanded, fitted
@@ -99,15 +99,16 @@ class ReferenceCase:
         return np.ix_(*(picks.get(axis, np.arange(size)) for axis, size in self.sizes(slot).items()))
 
     def cut(self, picks: Picks, changed: Inputs | None = None) -> ReferenceCase:
-        def taken(array: np.ndarray, slot: Slot) -> np.ndarray:
-            for place, (axis, size) in enumerate(self.sizes(slot).items()):
+        def taken(array: np.ndarray, slot: Slot, is_group_index: bool = False) -> np.ndarray:
+            axes = list(self.sizes(slot).items())
+            for place, (axis, size) in enumerate(axes[: array.ndim - 1] if is_group_index else axes):
                 array = array.take(picks[axis], place) if axis in picks and size > 1 else array
             return array
 
         arrays: dict[str, Any] = {slot.name: taken(self.arrays[slot.name], slot) for slot in self.op.input_slots}
         for tensor in self.op.formatted:
             parts = self.arrays[tensor.name].items()
-            arrays[tensor.name] = {key: part if key == GROUPS else taken(part, tensor.slot) for key, part in parts}
+            arrays[tensor.name] = {key: taken(part, tensor.slot, key == GROUPS) for key, part in parts}
         return ReferenceCase(self.op, {**arrays, **(changed or {})}, self.attributes)
 
     def tiles(self, picks: Picks) -> Iterator[tuple[Picks, ReferenceCase]]:
@@ -170,8 +171,8 @@ class ReferenceCase:
         op, array, shape = self.op, self.arrays[tensor.name], self.shapes[tensor.name]
         plain = replace(tensor, dtype=I64 if op.is_integer else F32, encoding=None, compute_block=0)
         is_summed = op.is_gemm and tensor not in op.extras and not op.decodes_first(tensor)
-        if fmt := tensor.format:
-            tensor, array = plain, dequantize(fmt, check_blocks(tensor, {tensor.name: array})[1]).reshape(shape)
+        if tensor.format:
+            tensor, array = plain, decoded_values(tensor, array)
         elif tensor.compute_block:
             axis = list(self.sizes(tensor.slot)).index(roles(op).summed[-1])
             rows = np.moveaxis(array, axis, -1)
@@ -219,6 +220,14 @@ class ReferenceCase:
             Op(self.op.name, "reduce", (x,), (codes,), (Name(x.name),), over=("N",)), {x.name: rows}
         )
         return {slot.name: fitted_rows[slot.name].reshape(self.shapes[slot.name]) for slot in y.grid_slots}
+
+
+def decoded_values(tensor: Tensor, given: Any) -> np.ndarray:
+    """Of a tensor in a format, in any form that `prepare` takes."""
+    assert tensor.format is not None
+    shape, blocks = check_blocks(tensor, {tensor.name: given})
+    matrices = each_matrix(blocks, shape) if differ_in_order(blocks) else [blocks]
+    return np.concatenate([dequantize(tensor.format, matrix) for matrix in matrices]).reshape(shape)
 
 
 def _evaluated(op: Op, arrays: Inputs) -> Outputs:

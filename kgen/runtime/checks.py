@@ -12,7 +12,7 @@ from kgen.emitters.target import Constants
 from kgen.errors import TensorError
 from kgen.ir.attributes import NO_ATTRIBUTES, Attributes
 from kgen.ir.axes import matrix_form
-from kgen.ir.blocks import check_blocks, stored_parts
+from kgen.ir.blocks import check_blocks, require_one_order, stored_parts
 from kgen.ir.op import Op, Slot, Tensor
 from kgen.ir.scaled_blocks import as_blocks
 from kgen.ir.shapes import Dims, Sizes
@@ -175,6 +175,7 @@ def kernel_constants(op: Op, names: Mapping[str, str], given: GivenConstants, at
         return Constants(None, shapes[op.w.name][-1], arrays, {}, shapes, attributes, formatted)
     if op.w.format and op.w.name in shapes:
         *rows, k = shapes[op.w.name]
+        require_one_order(op.w, given.blocks[names[op.w.name]])
         return Constants(math.prod(rows), k, arrays, given.blocks[names[op.w.name]], shapes, attributes)
     if not (op.is_gemm and op.w.name in arrays):
         return Constants(None, 1, arrays, {}, shapes, attributes)

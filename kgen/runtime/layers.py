@@ -122,7 +122,7 @@ def takes_dense(backend: Backend, stage: OpStage, constants: Collection[str]) ->
 def _unheld(backend: Backend, stage: OpStage, given: checks.GivenConstants) -> list[str]:
     """A dense family holds nothing that varies along the rows, and only a GEMM's weights are put in another order."""
     op, form = stage.op, matrix_form(stage.op)
-    if op.is_fused:
+    if op.is_gemm and not form and takes_dense(backend, stage, given.shapes):
         rows = {*op.x.layout, *(op.index.layout if op.index else ())} - set(op.w.layout)
         names = [stage.slots[slot.name] for slot in op.input_slots if rows.intersection(slot.layout)]
         return [name for name in names if name in given.arrays]

@@ -128,12 +128,10 @@ class CallPattern:
             if stage.slots[own.name] == slot.name
         ]
         rank = len(shape)
-        for op, own, _ in (
-            reader for reader in readers if reader[2] and (reader[0].is_fused or matrix_form(reader[0]))
-        ):
+        for op, own, _ in (reader for reader in readers if reader[2] and (reader[0].is_gemm or matrix_form(reader[0]))):
             if slot.role != "data":
                 return Input(slot, is_converted, spread=(1,) if slot.layout and array.size == 1 else None)
-            order = tuple(range(rank)) if op.is_fused else matrix_order(op, own, rank)
+            order = matrix_order(op, own, rank) if matrix_form(op) else tuple(range(rank))
             return Input(slot, is_converted, None if order == tuple(range(rank)) else order)
         is_reachable = is_on_host == (self.packed.backend.gpu is None) and array.shape == shape and not is_converted
         found = spanned(array) if is_reachable and slot in _strided_slots(self.op) and not is_dense(array) else None

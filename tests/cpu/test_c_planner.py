@@ -12,6 +12,7 @@ from kgen.emitters.c.gemm import foldings, gemm_kernels
 from kgen.emitters.c.igemm import igemm_kernels
 from kgen.emitters.c.isa import ISAS
 from kgen.emitters.c.iterator import iterator_kernels
+from kgen.emitters.c.packing.weights import WeightsPacking
 from kgen.emitters.c.planner_records import Iteration, Processor, Schedule
 from kgen.emitters.c.records import ALIGNMENT, Way, Work, settings
 from kgen.errors import TensorError
@@ -37,7 +38,7 @@ def processor(rng):
 
 
 def dense_kernels(op, isa):
-    return gemm_kernels(op, isa, next(foldings(op, isa)))
+    return gemm_kernels(op, isa, (WeightsPacking(next(foldings(op, isa))),))
 
 
 def jobs_of(kernels, problem, cores):
@@ -75,13 +76,13 @@ def test_dense_gemms_are_cut_into_whole_tiles_and_float_sums_keep_their_order():
         kernels = dense_kernels(op, isa)
         jobs = jobs_of(kernels, shape, processor(rng))
         for job in jobs:
-            gemm, super_block = job.gemm, kernels.kernel_set.gemm.super_block
-            assert gemm.mc % gemm.mr == gemm.block_rows % gemm.mr == gemm.kc % super_block == 0
-            assert 0 <= gemm.padded_k - shape.k < super_block and gemm.pack_threads <= job.threads
-            summed_rows = gemm.block_rows if gemm.kc < gemm.padded_k else gemm.mr
-            assert job.scratch_bytes >= gemm.rhs_block_bytes + summed_rows * gemm.tile_panels * isa.vector_bytes
-            assert gemm.is_in_place or job.shared_bytes >= gemm.mc * gemm.x_bytes
-        assert op.x.compute_block or op.x.dtype.is_integer or len({job.gemm.kc for job in jobs}) == 1
+            gemm, w, super_block = job.gemm, job.gemm.weights[0], kernels.kernel_set.gemm.weights[0].super_block
+            assert gemm.mc % gemm.mr == gemm.block_rows % gemm.mr == w.kc % super_block == 0
+            assert 0 <= w.padded_k - shape.k < super_block and gemm.pack_threads <= job.threads
+            summed_rows = gemm.block_rows if w.kc < w.padded_k else gemm.mr
+            assert job.scratch_bytes >= gemm.sums + summed_rows * w.tile_panels * isa.vector_bytes
+            assert gemm.is_in_place or job.shared_bytes >= gemm.mc * w.x_bytes
+        assert op.x.compute_block or op.x.dtype.is_integer or len({job.gemm.weights[0].kc for job in jobs}) == 1
 
 
 def test_iterator_tiles_cover_the_loops_and_their_buffers_lie_apart():

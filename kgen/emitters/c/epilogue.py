@@ -5,6 +5,7 @@ keeps the processor's pipelines full. A dense GEMM and an implicit one differ on
 """
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
 from kgen.emitters.c import printing
 from kgen.emitters.c.isa import Isa
@@ -37,8 +38,20 @@ def extra_slots(op: Op, folding: Folding | None, is_folded: bool = True) -> tupl
     return (*folded, *(slot for slot in op.input_slots if slot.name in names and slot != op.x.slot))
 
 
-def dense_epilogue(op: Op, isa: Isa, folding: Folding | None) -> Source:
-    code = _EpilogueLines(op, extra_slots(op, folding), is_dense=True, is_long=False)
+class Addressing(NamedTuple):
+    """How the slots of a fused GEMM differ from dense matrices and vectors. Each is by name."""
+
+    is_indexed: bool = False  # the rows of a tile are those of one expert, from anywhere in the output
+    by_token: frozenset[str] = frozenset()
+    by_expert: frozenset[str] = frozenset()
+    kept: tuple[str, ...] = ()  # sums that lie in the task's scratch, in this order
+
+
+_DENSE = Addressing()
+
+
+def dense_epilogue(op: Op, isa: Isa, folding: Folding | None, addressing: Addressing = _DENSE) -> Source:
+    code = _EpilogueLines(op, extra_slots(op, folding), is_dense=True, is_long=False, addressing=addressing)
     if folding:
         code.correct(folding, x_shift=0)
     return code.unit(isa, folding, gang=6 if isa.registers == 32 else 4)
@@ -55,8 +68,10 @@ def strided_epilogue(op: Op, isa: Isa, folding: Folding, is_folded: bool, x_shif
 class _EpilogueLines:
     """Statements by loop. They may read the row `m + g` of the tile, its column `n`, `count` and `sum[g]`."""
 
-    def __init__(self, op: Op, slots: tuple[Slot, ...], is_dense: bool, is_long: bool) -> None:
-        self.op, self.slots, self.is_dense, self.is_long = op, slots, is_dense, is_long
+    def __init__(
+        self, op: Op, slots: tuple[Slot, ...], is_dense: bool, is_long: bool, addressing: Addressing = _DENSE
+    ) -> None:
+        self.op, self.slots, self.is_dense, self.is_long, self.addressing = op, slots, is_dense, is_long, addressing
         program = epilogue(op).program
         self.is_integer = program.is_integer if program else is_long or op.output.dtype != I32
         self.sum_type, kind, load = ("uint64_t", "vl", "long_load") if is_long else ("uint32_t", "vu", "load")
@@ -83,18 +98,33 @@ class _EpilogueLines:
         index = str(first_extra + self.slots.index(slot)) if slot in self.slots else "SLOT_Y"
         name, strides = f"slot{index}" if index.isdigit() else "y", f"args->strides[{index}]"
         has_rows, has_columns, start = "M" in slot.layout, "N" in slot.layout, ""
-        if self.is_dense:
-            row, column = f"{size} * args->width" if has_columns else size, str(size)
-            start = f" + args->row * {name}_row" * has_rows + f" + args->column * {name}_column" * has_columns
+        base, at, (is_indexed, by_token, by_expert, kept) = (
+            f"(uint8_t *)args->slots[{index}]",
+            "(m + g)",
+            self.addressing,
+        )
+        if slot.name in kept:
+            base, row, column = (
+                f"args->kept + {kept.index(slot.name)} * args->kept_width",
+                "args->kept_pitch",
+                str(size),
+            )
+        elif self.is_dense:
+            row, column = f"{size} * args->width" if has_columns else str(size), str(size)
+            start = f" + args->row * {name}_row" * (has_rows and not is_indexed)
+            start += f" + args->expert * {row}" * (slot.name in by_expert)
+            start += f" + args->column * {name}_column" * has_columns
+            if is_indexed:
+                at = "args->row_ids[m + g]" + " / args->slot_count" * (slot.name in by_token)
         else:
             row, column = f"{strides}.row", f"is_plain ? {size} : " * has_rows + f"{strides}.lane"
-        line = f"uint8_t *const {name} = (uint8_t *)args->slots[{index}]{start}; {printing.remark(slot.name)}"
+        line = f"uint8_t *const {name} = {base}{start}; {printing.remark(slot.name)}"
         if line not in self.pointers:
             self.pointers += [f"const int64_t {name}_row = {row};"] * has_rows
             self.pointers += [*[f"const int64_t {name}_column = {column};"] * has_columns, line]
             self.plain += [f"{strides}.lane == {size}"] * (has_rows and has_columns)
             self.sizes |= {size} if has_columns else set()
-        return name + f" + (m + g) * {name}_row" * has_rows + f" + n * {name}_column" * has_columns, f"{name}_column"
+        return name + f" + {at} * {name}_row" * has_rows + f" + n * {name}_column" * has_columns, f"{name}_column"
 
     def vector(self, slot: Slot) -> str:
         address, column = self.address(slot)

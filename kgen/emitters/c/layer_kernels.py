@@ -11,6 +11,7 @@ from kgen.emitters.c.planner_records import KernelSet, SizeTerm
 from kgen.emitters.c.records import Job, JobKind, settings
 from kgen.emitters.source import Source
 from kgen.emitters.target import COLUMNS, PackedLayer
+from kgen.ir.fused import widths, x_slots
 from kgen.ir.op import Op, Slot
 from kgen.ir.problem import MAX_AXES, MatrixShape, Problem, View, Window
 from kgen.ops.launch import LAUNCH_SETTINGS
@@ -31,7 +32,7 @@ class LayerKernels:
     ) -> None:
         """`member` is that of the set's union, less its variants. `op` is the one whose `launch` holds, if any."""
         ((name, facts),) = member.items()
-        self.slots = tuple(slot.name if slot else None for slot in slots)  # None must point at 8 bytes of 0
+        self.slots = tuple((slot.name or None) if slot else None for slot in slots)  # None must point at 8 bytes of 0
         self.variants = tuple(sources for _, sources in variants)
         self.kernel_set = KernelSet(JobKind[name.upper()], isa.lanes, len(slots), len(variants))
         self.kernel_set.element_bytes[: len(slots)] = [slot.dtype.size if slot else 0 for slot in slots]
@@ -49,13 +50,15 @@ class LayerKernels:
         """Of the kernels that a job of this set calls."""
         is_in_place = getattr(getattr(job, job.member), "is_in_place", False)
         sources = self.variants[job.variant]()
-        return {role: source for role, source in sources.items() if not (is_in_place and role == "pack_lhs")}
+        return {role: source for role, source in sources.items() if not (is_in_place and role.endswith("pack_lhs"))}
 
     def iteration(self, problem: Problem | MatrixShape) -> list[Any]:
         """The numbers of an `Iteration`, as far as the planner reads them. They are as symbolic as the problem."""
         found = (
             [*problem] if isinstance(problem, MatrixShape) else [*(problem.matrix or (problem.m, problem.n, problem.k))]
         )
+        if isinstance(problem, Problem) and problem.op.is_fused:
+            return [*found, 0, problem.extent, 0, problem.sizes[1], x_slots(problem), *widths(problem)]
         if isinstance(problem, MatrixShape) or self.kernel_set.kind in (JobKind.GEMM, JobKind.ROWS):
             return found
         windows, views = (*problem.windows, *(Window(),) * 3)[:3], dict(problem.views)

@@ -51,6 +51,11 @@ class Integers:
         return self.isa.kr * self.isa.lanes
 
     @property
+    def lhs_unit(self) -> int:
+        """The bytes of each row of a tile that lie side by side with those of the next row; 0 if whole rows do."""
+        return 0
+
+    @property
     def panel_terms(self) -> list[tuple[int, int]]:
         return [(1, self.isa.lanes)]
 
@@ -84,6 +89,10 @@ class Blocks(_Decoded):
         return self.strategy.sums.x_super_block_bytes
 
     @property
+    def lhs_unit(self) -> int:
+        return self.lhs_bytes
+
+    @property
     def rhs_bytes(self) -> int:
         return self.strategy.sums.rhs_block_vectors * self.isa.vector_bytes
 
@@ -101,6 +110,10 @@ class Floats(_Decoded):
     @property
     def lhs_bytes(self) -> int:
         return 4 * self.super_block
+
+    @property
+    def lhs_unit(self) -> int:
+        return 4 * CHUNK
 
     @property
     def rhs_bytes(self) -> int:

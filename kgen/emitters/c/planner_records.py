@@ -10,9 +10,11 @@ from typing import Any
 
 from kgen.emitters.c.records import (
     MOST_SLOTS,
+    MOST_WEIGHTS,
     ColumnOrder,
     FunctionPointer,
     GemmJob,
+    GemmWeights,
     IgemmJob,
     IteratorJob,
     JobKind,
@@ -49,7 +51,7 @@ class LoopWindow(ctypes.Structure):
 
 class Iteration(ctypes.Structure):
     """A Problem in numbers. Tuning records know it by `m`, `n` and `k`, and a dense GEMM or a format's rows have no
-    more.
+    more. A fused GEMM also has its experts in `extent`, and in `sizes` a token's rows, its rows of x, and each N.
 
     Other calls have `rank` loops, and a view for each slot of the job. A convolution or a pool has 3 windows, and any
     other op none. A gather indexes `extent` entries.
@@ -86,33 +88,6 @@ class SizeTerm(ctypes.Structure):
 
 
 _SizeTerms = ctypes.POINTER(SizeTerm)
-
-
-class GemmMethod(IntEnum):
-    """How a dense GEMM multiplies: bytes in one exact sum, bytes in groups that floats scale, or floats."""
-
-    INTEGERS = 0
-    BLOCKS = 1
-    FLOATS = 2
-
-
-class GemmVariant(ctypes.Structure):
-    """The kernels for one register tile. A super-block takes `lhs_bytes` in a packed row of x, and `rhs_bytes` in one
-    panel as the microkernel reads it. A GEMV decodes weights in registers, and has exactly `mr` rows."""
-
-    _fields_ = (*numbers("is_gemv mr tile_panels lhs_bytes rhs_bytes"), *_functions(GemmJob))
-
-
-class GemmSet(ctypes.Structure):
-    """K is padded to whole super-blocks. A core does about `products` byte products in a nanosecond. Calls of up to
-    `gemv_rows` rows take a GEMV. If `may_read_in_place`, rows of x that need no padding need no packing either."""
-
-    _fields_ = (
-        *numbers("method super_block products gemv_rows may_read_in_place"),
-        ("panel_bytes", _SizeTerms),
-        ("order", ColumnOrder),
-        ("variants", GemmVariant * MOST_VARIANTS),
-    )
 
 
 class IgemmVariant(ctypes.Structure):
@@ -174,6 +149,58 @@ class IteratorSet(ctypes.Structure):
     _fields_ = (*numbers("index may_use_table"), ("variants", IteratorVariant * MOST_VARIANTS))
 
 
+class GemmMethod(IntEnum):
+    """How a dense GEMM multiplies: bytes in one exact sum, bytes in groups that floats scale, or floats."""
+
+    INTEGERS = 0
+    BLOCKS = 1
+    FLOATS = 2
+
+
+class WeightsVariant(ctypes.Structure):
+    """The kernels of one of a GEMM's weights for one register tile. A super-block takes `lhs_bytes` in a packed row of
+    x, and `rhs_bytes` in one panel as the microkernel reads it. x is packed by the weights of the number `packed_by`.
+    """
+
+    _fields_ = (*numbers("mr tile_panels lhs_bytes lhs_unit rhs_bytes packed_by"), *_functions(GemmWeights)[:-1])
+
+
+class GemmVariant(ctypes.Structure):
+    """Kernels whose register tiles all divide `mr` rows by `tile_panels`. A GEMV decodes weights in registers, and has
+    exactly `mr` rows."""
+
+    _fields_ = (
+        *numbers("is_gemv mr tile_panels"),
+        ("weights", WeightsVariant * MOST_WEIGHTS),
+        ("prologue", IteratorVariant),
+        *_functions(GemmJob),
+    )
+
+
+class WeightsSet(ctypes.Structure):
+    """One of a GEMM's weights. K is padded to whole super-blocks. The epilogue of those that are not `is_last` keeps
+    their sums for that of the next that are."""
+
+    _fields_ = (
+        *numbers("method super_block first_slot is_last has_orders"),
+        ("panel_bytes", _SizeTerms),
+        ("order", ColumnOrder),
+    )
+
+
+class GemmSet(ctypes.Structure):
+    """A core does about `products` byte products in a nanosecond. Calls of up to `gemv_rows` rows for each matrix take
+    a GEMV. If `may_read_in_place`, rows of x that need no padding need no packing either. Bit s of `prologue_rows` and
+    `prologue_columns` says that the prologue's slot s varies along those."""
+
+    _fields_ = (
+        *numbers("products gemv_rows may_read_in_place weight_count ids_slot y_slot"),
+        *numbers("prologue_slot prologue_slots prologue_rows prologue_columns"),
+        ("weights", WeightsSet * MOST_WEIGHTS),
+        ("variants", GemmVariant * MOST_VARIANTS),
+    )
+
+
 class RowsVariant(ctypes.Structure):
     """The kernel that packs or decodes a format."""
 
@@ -226,6 +253,7 @@ class PlanStatus(IntEnum):
 
 RECORDS = (
     *(Processor, LoopView, LoopWindow, Iteration, Schedule, TunedSchedule, SizeTerm, KernelSet),
-    *(GemmVariant, GemmSet, IgemmVariant, IgemmSet, IteratorVariant, IteratorSet, RowsVariant, RowsSet),
+    *(WeightsVariant, GemmVariant, WeightsSet, GemmSet),
+    *(IgemmVariant, IgemmSet, IteratorVariant, IteratorSet, RowsVariant, RowsSet),
 )
 ENUMS = (GemmMethod, IteratorKind, PlanStatus)

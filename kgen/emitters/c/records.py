@@ -17,6 +17,7 @@ from kgen.ir.problem import MAX_AXES
 
 MOST_THREADS = 256
 MOST_SLOTS = 48  # twelve inputs and an output, each with its grid, and what `prepare` folds
+MOST_WEIGHTS = 4  # of one GEMM
 OUTER_AXES = MAX_AXES - 3  # of an implicit GEMM: all but M, N and K
 GANG = 4  # vectors that go through a tile kernel's program in step, at most
 REDUCED_ROWS = 64  # of a reduce's tile, at most
@@ -53,25 +54,6 @@ class ColumnOrder(ctypes.Structure):
     """
 
     _fields_ = (*numbers("slot sorted_k is_kept given_k"),)
-
-
-class GemmJob(ctypes.Structure):
-    """A dense GEMM. Its slots are x, the packed weights, y, and what the epilogue reads.
-
-    pack_lhs packs `mc` rows of x at a time into shared memory, `x_bytes` to a row, unless x `is_in_place`.
-    A task takes `block_rows` of those by `tile_panels` panels of weights, and goes along K in steps of `kc`. pack_rhs,
-    unless it is null, decodes each step into the first `rhs_block_bytes` of scratch. The sums follow those.
-    """
-
-    _fields_ = (
-        ("pack_lhs", function("const kgen_pack_lhs_args *")),
-        ("pack_rhs", function("const kgen_gemm_args *")),
-        ("microkernel", function("const kgen_gemm_args *")),
-        ("epilogue", _EPILOGUE),
-        *numbers("m n k padded_k x_element_bytes lanes mr tile_panels mc block_rows kc"),
-        *numbers("panel_bytes rhs_block_bytes x_bytes pack_threads is_in_place"),
-        ("order", ColumnOrder),
-    )
 
 
 class IgemmAxis(ctypes.Structure):
@@ -180,6 +162,53 @@ class IteratorJob(ctypes.Structure):
     )
 
 
+class GemmWeights(ctypes.Structure):
+    """One of the weights of a dense GEMM. From `first_slot` on come x, their panels, y, and what the epilogue reads.
+
+    They read x as it was packed at `lhs` of the shared memory, `x_bytes` to a row, by whichever weights have `packs`.
+    They go along K in steps of `kc`, or `step_bytes` of a panel. pack_rhs, unless it is null, decodes each step. Their
+    columns start with the job's column tile `first_tile`.
+
+    With experts, each row is packed alone, and those of a block are copied into tiles at `gathered` of scratch,
+    `lhs_unit` at a time, or if that is 0 whole. If the weights have `has_orders`, each expert has its own `order`.
+    """
+
+    _fields_ = (
+        ("pack_lhs", function("const kgen_pack_lhs_args *")),
+        ("pack_rhs", function("const kgen_gemm_args *")),
+        ("microkernel", function("const kgen_gemm_args *")),
+        ("epilogue", _EPILOGUE),
+        *numbers("first_slot first_tile n k padded_k kc mr tile_panels panel_bytes step_bytes expert_bytes"),
+        *numbers("packs lhs x_bytes gathered lhs_unit has_orders"),
+        ("order", ColumnOrder),
+    )
+
+
+class GemmJob(ctypes.Structure):
+    """A dense GEMM of x by one or more weights.
+
+    It packs `mc` rows at a time into shared memory, `pack_rows` to a task, unless x `is_in_place`. A task then takes
+    `block_rows` of those by one of `column_tiles`, which has `task_panels` panels. It keeps up to `kept_count` sums for
+    the epilogue of later weights. `rhs_block` to `sorted` are places in scratch.
+
+    With `experts`, a token has `slots` rows, `x_slots` rows of x and `lhs_slots` packed ones. `row_blocks` to `terms`
+    are places in shared memory. Unless `y_slot` is 0, the epilogue writes terms, which sum_slots adds up into that.
+
+    Unless `prologue_slot` is 0, the slots from there on are those of a job that turns one row of x into `activations`.
+    """
+
+    _fields_ = (
+        ("sum_slots", function("const void *terms, int64_t slots, int64_t n, void *y, int64_t token")),
+        *numbers("m k x_element_bytes lanes mr mc pack_rows pack_threads is_in_place block_rows"),
+        *numbers("weight_count column_tiles task_panels kept_count rhs_block sums kept activations sorted"),
+        *numbers("experts slots x_slots lhs_slots ids_slot id_bytes y_slot row_blocks expert_rows row_ids terms"),
+        ("weights", GemmWeights * MOST_WEIGHTS),
+        *numbers("prologue_slot prologue_items"),
+        ("prologue_pitch", ctypes.c_int64 * MOST_SLOTS),
+        ("prologue", IteratorJob),
+    )
+
+
 class RowsJob(ctypes.Structure):
     """Reads `n` rows of `k` weights as a format stores them.
 
@@ -233,7 +262,7 @@ class Job(ctypes.Structure):
 
 
 RECORDS = (
-    *(ColumnOrder, GemmJob, IgemmAxis, SlotStrides, IgemmJob),
+    *(ColumnOrder, GemmWeights, GemmJob, IgemmAxis, SlotStrides, IgemmJob),
     *(IteratorWindow, IteratorOperand, IteratorJob, RowsJob, Job),
 )
 ENUMS = (JobKind, Way, Work)
@@ -241,6 +270,14 @@ ENUMS = (JobKind, Way, Work)
 
 def aligned(size: int) -> int:
     return size + -size % ALIGNMENT
+
+
+def set_function(record: Any, role: str, address: int) -> None:
+    """`role` is a member as C writes it, such as "weights[1].epilogue"."""
+    *outer, last = re.findall(r"\w+", role)
+    for name in outer:
+        record = record[int(name)] if name.isdigit() else getattr(record, name)
+    setattr(record, last, address)
 
 
 def _snake_case(kind: type) -> str:

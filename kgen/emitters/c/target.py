@@ -4,7 +4,7 @@ from typing import Protocol
 
 from kgen.emitters.c.decode import DecodeFamily
 from kgen.emitters.c.describe import describe
-from kgen.emitters.c.gemm import GemmFamily
+from kgen.emitters.c.gemm import GemmFamily, fuses
 from kgen.emitters.c.igemm import IgemmFamily
 from kgen.emitters.c.isa import ISAS, Isa
 from kgen.emitters.c.iterator import IteratorFamily
@@ -21,11 +21,6 @@ class CFamily(Family, Protocol):
         """What the planner chooses from. Renders and compiles nothing."""
 
 
-def _fuses(op: Op) -> bool:
-    """Codes with scales in blocks are decoded first, since pack LHS reads floats."""
-    return not (op.is_fused or op.x.blocks)
-
-
 TARGET = Target[CFamily](
     name="c",
     runs=("c", *(f"c:{isa}" for isa in ISAS)),
@@ -34,5 +29,5 @@ TARGET = Target[CFamily](
     build_rules="c_library",
     can_save=True,
     describe=describe,
-    fuses=_fuses,
+    fuses=fuses,
 )

@@ -9,6 +9,7 @@ from kgen.emitters.c.isa import ISAS, Isa
 from kgen.emitters.c.layer_kernels import LayerKernels
 from kgen.emitters.c.planner_records import Processor
 from kgen.emitters.c.target import TARGET
+from kgen.emitters.matrices import with_whole_grids
 from kgen.emitters.target import Constants, PackedLayer, packed_layer
 from kgen.errors import TargetError
 from kgen.ir.axes import matrix_form
@@ -41,10 +42,12 @@ class CBackend(Backend[LoadedLayer]):
         return TARGET.family(op, constants, self.isa.name, strided).is_dense
 
     def pack(self, op: Op, constants: Constants, strided: bool = False) -> PackedLayer:
-        family, weights = TARGET.family(op, constants.shapes, self.isa.name, strided), op.w.name if op.is_gemm else None
-        if family.is_dense:
+        family, weights = TARGET.family(op, constants.shapes, self.isa.name, strided), [w.name for w in op.weights]
+        if family.is_dense and op.is_gemm and not matrix_form(op):
+            constants = with_whole_grids(op, constants)
+        elif family.is_dense:
             constants = constants.as_matrices(op := matrix_form(op) or op)
-        kept = {name: array.copy() for name, array in constants.arrays.items() if name != weights}
+        kept = {name: array.copy() for name, array in constants.arrays.items() if name not in weights}
         constants, columns = constants.in_whole_blocks(op)
         arrays, facts = family.pack(op, constants, self.isa, self._run_packer)
         return packed_layer(self.machine, family, constants, (kept | columns | arrays, facts))

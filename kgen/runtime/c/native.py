@@ -10,7 +10,7 @@ from typing import Any, Literal
 
 import numpy as np
 
-from kgen.emitters.c.records import Job
+from kgen.emitters.c.records import Job, set_function
 from kgen.emitters.c.unit import runtime_source
 from kgen.emitters.source import Source
 from kgen.errors import TargetError
@@ -33,7 +33,7 @@ def bind(job: Job, sources: Mapping[str, Source], slots: Sequence[Binding]) -> R
     """A function of the workspace and the arguments. The caller keeps the constants alive."""
     load(sources.values())
     for role, source in sources.items():
-        setattr(getattr(job, job.member), role, function(source))
+        set_function(getattr(job, job.member), role, function(source))
     addresses = [slot.ctypes.data if isinstance(slot, np.ndarray) else 1 for slot in slots]
     return built_in("kgen_method", [len(slots), *addresses], bytes(job))
 

@@ -9,7 +9,7 @@ from typing import Any
 
 from kgen.emitters.c.layer_kernels import LayerKernels
 from kgen.emitters.c.planner_records import Iteration, KernelSet, Processor, Schedule, TunedSchedule
-from kgen.emitters.c.records import Job, JobKind
+from kgen.emitters.c.records import Job, JobKind, set_function
 from kgen.ir.problem import Choice, MatrixShape, Problem
 from kgen.runtime import records
 from kgen.runtime.c import native
@@ -42,7 +42,7 @@ def load_variants(wanted: Iterable[tuple[LayerKernels, int]]) -> None:
     native.load(source for _, sources in variants for source in sources.values())
     for variant, sources in variants:
         for role, source in sources.items():
-            setattr(variant, role, native.function(source))
+            set_function(variant, role, native.function(source))
         variant.is_compiled = True  # last, since another thread may be planning
 
 

@@ -8,7 +8,8 @@ from typing import Any
 
 from kgen.emitters.c import epilogue as c_epilogue
 from kgen.emitters.c.decode import decode_kernels
-from kgen.emitters.c.gemm import built_variants, foldings, gemm_kernels, packer_kernels
+from kgen.emitters.c.gemm import built_variants, foldings, gemm_kernels
+from kgen.emitters.c.gemm_sources import packer_kernels
 from kgen.emitters.c.igemm import igemm_kernels
 from kgen.emitters.c.isa import Isa
 from kgen.emitters.c.iterator import iterator_kernels
@@ -16,6 +17,7 @@ from kgen.emitters.c.layer_kernels import LayerKernels
 from kgen.emitters.c.library.call import library_call
 from kgen.emitters.c.library.interface import X_TYPES, Member, built_types, members
 from kgen.emitters.c.method import Integers, method_for
+from kgen.emitters.c.packing.weights import WeightsPacking
 from kgen.emitters.c.plan_records import FIRST_BUFFER, PlanWriter
 from kgen.emitters.matrices import is_wide, longest_sum, sum_limit
 from kgen.emitters.source import Source
@@ -175,7 +177,7 @@ class _RecordWriter:
         op, isa = stage.op, self.isa
         if self.call.is_dense(stage):
             folding = self.folding and replace(self.folding, wide_bias=self.has_wide_bias)
-            kernels = gemm_kernels(matrix_form(op) or op, isa, folding)
+            kernels = gemm_kernels(op, isa, (WeightsPacking(folding),))
             return kernels, built_variants(kernels, self.is_complete)
         kernels = (igemm_kernels if op.is_gemm else decode_kernels if op.is_decode else iterator_kernels)(op, isa)
         numbers = range(len(kernels.variants))

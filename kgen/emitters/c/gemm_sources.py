@@ -1,0 +1,167 @@
+"""The kernels of a dense GEMM. Each depends on as little as it can, so that ops share them."""
+
+import math
+from functools import lru_cache, partial
+from typing import Any
+
+from kgen.emitters.c.decode import pack_source
+from kgen.emitters.c.decoders import byte_decoder, float_decoder, panel_heading
+from kgen.emitters.c.digits import carries
+from kgen.emitters.c.isa import Isa, RegisterTile
+from kgen.emitters.c.layer_kernels import (
+    LayerKernels,
+    size_terms,
+)
+from kgen.emitters.c.method import Blocks, Floats, Integers, Method, method_for
+from kgen.emitters.c.packing.formats import CHUNK
+from kgen.emitters.c.planner_records import RowsSet, RowsVariant
+from kgen.emitters.c.strategy import BlockSums
+from kgen.emitters.c.unit import kernel_unit
+from kgen.emitters.offsets import Folding
+from kgen.emitters.source import Source
+from kgen.ir.compute import INT8, ROW, Compute
+from kgen.ir.op import Op, Slot
+from kgen.spec.dtypes import I8, U8, DType
+
+_PACKED_A_NANOSECOND = 16  # weights, by one core
+_GEMV_PANELS = 2  # two streams of weights keep more loads in flight than one
+PANELS, HAS_NAN = (Slot(name, U8, ()) for name in ("@panels", "@has_nan"))
+_kept = lru_cache(maxsize=1024)
+
+
+def register_tiles(op: Op, isa: Isa) -> list[tuple[RegisterTile, bool]]:
+    """Of a matmul, each with whether it is that of a GEMV. Those come last, one for each count of rows from 1."""
+    method = method_for(op, isa)
+    gemvs = () if isinstance(method, Integers) else range(1, isa.block_tile.rows + 1)
+    return [*((tile, False) for tile in method.tiles), *((RegisterTile(rows, _GEMV_PANELS), True) for rows in gemvs)]
+
+
+@lru_cache(maxsize=1024)
+def packer_kernels(op: Op, isa: Isa) -> LayerKernels:
+    """Its slots are the panels, a byte that a NaN sets, and the weights: [N, K] bytes, or the arrays of a format."""
+    method = method_for(op, isa)
+    rows = RowsSet(isa.lanes, _PACKED_A_NANOSECOND, method.super_block, size_terms(method.panel_terms))
+    if op.format and not isinstance(method, Integers):
+        # A row is first unpacked to a byte for each code, and a word for each entry of each factor.
+        rows.unpacked_bytes = size_terms([(1, 1), *((factor.span, 4) for factor in method.layout.form.factors)])
+        source = partial(pack_source, op.format, method.layout, isa)
+    else:
+        source = partial(_byte_packer, isa, isinstance(method, Integers) and bool(method.w_shift))
+    slots = PANELS, HAS_NAN, *(op.w.parts or [op.w.slot])
+    return LayerKernels(None, isa, slots, [(RowsVariant(), lambda: {"run": source()})], rows=rows)
+
+
+@_kept
+def _byte_packer(isa: Isa, flip: bool) -> Source:
+    heading = [f"Packs w: [N, K] of one byte each, into [panel][K group][{isa.lanes} columns][{isa.kr}]."]
+    return kernel_unit(["pack_bytes", *["flipped"] * flip], heading, isa, "pack_bytes", flip=flip)
+
+
+@_kept
+def sum_slots_source(dtype: DType, isa: Isa) -> Source:
+    heading = [f"Adds up one token's terms, f32[slots][N], in the order of the slots, into y: {dtype}[tokens, N]."]
+    return kernel_unit(["sum_slots", dtype], heading, isa, "sum_slots", dtype=dtype)
+
+
+def lhs_source(op: Op, isa: Isa, tile: RegisterTile, is_gemv: bool, folding: Folding | None) -> Source:
+    """`folding` is None unless the operands are integers."""
+    method = method_for(op, isa, is_gemv)
+    return _pack_lhs(method, op.x.dtype, op.x.compute_block, op.x.compute, tile, bool(folding and folding.row_sums))
+
+
+@_kept
+def product_sources(op: Op, isa: Isa, tile: RegisterTile, is_gemv: bool) -> dict[str, Source]:
+    """By the job's name for each function."""
+    method = method_for(op, isa, is_gemv)
+    if isinstance(method, Integers):
+        return {"microkernel": _integer_microkernel(isa, tile)}
+    label = op.format.name if op.format else op.w.dtype.name
+    if is_gemv:
+        return {"microkernel": _weights(method, label, tile, is_gemv=True)}
+    sums = method.strategy.sums if isinstance(method, Blocks) else None
+    shared = _block_microkernel(sums, isa, tile) if sums else _float_microkernel(isa, tile)
+    return {"pack_rhs": _weights(method, label, tile, is_gemv=False), "microkernel": shared}
+
+
+def _size(tile: RegisterTile, isa: Isa) -> str:
+    return f"{tile.rows}x{tile.panels * isa.lanes}"
+
+
+@_kept
+def _pack_lhs(method: Method, dtype: DType, block: int, compute: Compute, tile: RegisterTile, row_sums: bool) -> Source:
+    isa = method.isa
+    if isinstance(method, Integers):
+        flags = {"flip": bool(method.x_shift), "widens": not isa.has_dot, "row_sums": row_sums}
+        heading = [f"Packs rows of x: {dtype}[M, K]."]
+        return kernel_unit(["pack_lhs", dtype, *["sums"] * row_sums], heading, isa, "integer_pack_lhs", **flags)
+    context: dict[str, Any] = {"dtype": dtype, "block": block, "tile": tile, "compute": compute != INT8 and compute}
+    words = ["pack_lhs", dtype, *compute.words, *["rows" if block == ROW else f"block{block}"] * bool(block)]
+    heading = [f"Packs rows of x: {dtype}[M, K]{f', quantized to {compute.described(block)}' * bool(block)}."]
+    if isinstance(method, Floats):
+        return kernel_unit([*words, "f32", f"mr{tile.rows}"], heading, isa, "float_pack_lhs", **context)
+    context |= {"sums": method.strategy.sums, "lowest": method.strategy.lowest}
+    return kernel_unit([*words, "i8", f"mr{tile.rows}"], heading, isa, "block_pack_lhs", **context)
+
+
+@_kept
+def _integer_microkernel(isa: Isa, tile: RegisterTile) -> Source:
+    x_type = I8 if isa.signed_dot else U8
+    heading = [
+        "Multiplies bytes exactly, into 32-bit sums.",
+        f"x: rows of {x_type}{'' if isa.has_dot else ', widened to 16 bits'}",
+        f"w: i8[panel][K group][{isa.lanes} columns][{isa.kr}]",
+    ]
+    context = {"loader": "strided", "tile": tile, "products": "bytes" if isa.has_dot else "words"}
+    return kernel_unit(["gemm", f"{x_type}i8", _size(tile, isa)], heading, isa, "microkernel", **context)
+
+
+@_kept
+def _float_microkernel(isa: Isa, tile: RegisterTile) -> Source:
+    heading = [
+        "Multiplies packed activations by decoded weights.",
+        f"x: f32[chunk of K][{tile.rows} rows][{CHUNK}]",
+        f"w: f32[K][{tile.panels * isa.lanes} columns]",
+    ]
+    context = {"loader": "packed", "tile": tile, "products": "floats"}
+    return kernel_unit(["gemm", "f32", _size(tile, isa)], heading, isa, "microkernel", **context)
+
+
+def _unrolling(sums: BlockSums) -> dict[str, int]:
+    """The K groups of a sub-block, and the sub-blocks, that one turn of a loop takes: a chunk, where they divide so."""
+    run = max(run for run in range(1, 9) if sums.sub_block // sums.kr % run == 0 and run % sums.products.run == 0)
+    return {"run": run, "turn": math.gcd(CHUNK, sums.block) // sums.sub_block if CHUNK % sums.sub_block == 0 else 1}
+
+
+@_kept
+def _block_microkernel(sums: BlockSums, isa: Isa, tile: RegisterTile) -> Source:
+    words = ["gemm", "i8", f"block{sums.sub_block}", _size(tile, isa)]
+    heading = ["Multiplies int8 activations (x_super_block) by weights that were decoded to bytes (w_super_block)."]
+    return kernel_unit(
+        words, heading, isa, "block_microkernel", tile=tile, sums=sums, is_gemv=False, **_unrolling(sums)
+    )
+
+
+def _is_spread(method: Blocks | Floats, tile: RegisterTile, is_gemv: bool) -> bool:
+    """Whether digits go through memory. Otherwise a super-block is written out, which suits only short kernels."""
+    is_long = isinstance(method, Floats) or (is_gemv and (tile.rows > 3 or method.isa.registers < 32))
+    return method.layout.digits is not None and is_long
+
+
+@_kept
+def _weights(method: Blocks | Floats, label: str, tile: RegisterTile, is_gemv: bool) -> Source:
+    """A kernel that reads packed weights: into an RHS block, or straight into the products of a few rows."""
+    isa, kind = method.isa, "i8" if isinstance(method, Blocks) else "f32"
+    words = ["gemv" if is_gemv else "pack_rhs", label, kind, _size(tile, isa)]
+    summary = f"Decodes {label} to {kind}{', and multiplies it at once' if is_gemv else ', into an RHS block'}."
+    heading = [summary, panel_heading(method.layout)]
+    context = {"tile": tile, "layout": method.layout, "is_gemv": is_gemv}
+    context["is_spread"] = _is_spread(method, tile, is_gemv)
+    if method.layout.digits:
+        context["carries"] = carries(method.layout.digits, method.isa)
+    if isinstance(method, Floats):
+        template, chains = "float_gemv" if is_gemv else "float_pack_rhs", max(1, 4 // tile.rows)
+        return kernel_unit(words, heading, isa, template, decoder=float_decoder(method), chains=chains, **context)
+    strategy = method.strategy
+    context |= {"decoder": byte_decoder(strategy), "strategy": strategy, "sums": strategy.sums}
+    template = "block_microkernel" if is_gemv else "block_pack_rhs"
+    return kernel_unit(words, heading, isa, template, **_unrolling(strategy.sums), **context)
