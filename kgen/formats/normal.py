@@ -14,7 +14,7 @@ from kgen.formats.recipe import Step, run, step_dtype, stores_digits
 from kgen.formats.terms import Expander, Monomial
 from kgen.spec.expr import Binary, Expr, Name, walk
 from kgen.spec.format import Blocks, Format
-from kgen.spec.format_bits import FLOAT_DTYPES, numbers_of, type_values, unsigned
+from kgen.spec.format_bits import FLOAT_DTYPES, numbers_of, type_values, unsigned, write_field
 from kgen.spec.format_layout import FLOAT_BITS
 
 _WEIGHTS_AT_ONCE = 1 << 18  # so that the temporaries of `unpack` stay in the second-level cache
@@ -71,6 +71,16 @@ def unpack(fmt: Format, blocks: Blocks, rows: slice = slice(None)) -> Unpacked:
         stored = run(plan.factors[factor.name], fmt, blocks, slice(None)).astype(unsigned(factor.bits), copy=False)
         factors[factor.name] = stored.reshape(n, k // factor.span if factor.span else 1)
     return Unpacked(codes.astype(np.uint8, copy=False), factors)
+
+
+def zero_weights(fmt: Format, n: int, k: int) -> Blocks:
+    """Blocks of zero bits, but for a 1 in each field that the weights are divided by."""
+    blocks = fmt.zero_blocks(n, k)
+    divisors = {factor.name for factor in normal_form(fmt).factors if factor.divides}
+    for field in (field for field in fmt.fields if field.name in divisors):
+        ones = np.ones((n, 1, 1), FLOAT_DTYPES[field.type]).view(unsigned(field.bits))
+        write_field(field, fmt.region(field, blocks), ones)
+    return blocks
 
 
 def factor_values(factor: Factor, stored: np.ndarray) -> np.ndarray:

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from kgen.errors import KgenError, TensorError
+from kgen.formats.normal import zero_weights
 from kgen.runtime.formats import WeightFormat, load_format
 from kgen.spec.document import brief
 from kgen.torch import floats
@@ -49,7 +50,7 @@ class Linear(Layer):
         )
         assert op.format is not None
         self.in_features, self.out_features, self._padding = in_features, out_features, -in_features % op.format.weights
-        zeros = op.format.zero_blocks(out_features, in_features + self._padding)
+        zeros = zero_weights(op.format, out_features, in_features + self._padding)
         super().__init__(op, {op.w.name: zeros}, device=device, dtype=dtype)
         values = torch.zeros(out_features, device=device, dtype=dtype)
         self.register_parameter("bias", torch.nn.Parameter(values, requires_grad=False) if bias else None)

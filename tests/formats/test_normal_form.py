@@ -33,7 +33,8 @@ def check(fmt):
         assert (np.diff(form.levels) == 1).all()
     if form.kind == "int8_table":
         assert np.array_equal(np.array(form.levels).astype(np.int8), form.levels)
-    np.testing.assert_array_equal(sum(terms).astype(np.float32), expected)
+    is_rounded = any(factor.divides for factor in form.factors)  # a reciprocal is given as a float32
+    np.testing.assert_allclose(sum(terms).astype(np.float32), expected, rtol=2**-22 * is_rounded)
 
     again = fmt.check_arrays("w", {"w": stored_arrays(fmt, blocks)})
     assert again[:2] == (n, k)

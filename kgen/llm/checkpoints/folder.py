@@ -9,7 +9,7 @@ import numpy as np
 
 from kgen.errors import ModelError
 from kgen.llm.checkpoints.model_files import ModelFiles, Weights
-from kgen.llm.checkpoints.schemes import QUANTIZATION_KEYS, read_scheme
+from kgen.llm.checkpoints.schemes import QUANTIZATION_FILES, QUANTIZATION_KEYS, read_scheme, stored_tensors
 from kgen.runtime.mapped import map_file
 from kgen.runtime.safetensors_file import read_safetensors
 from kgen.spec.document import brief
@@ -30,7 +30,6 @@ TEXT_FILES = (
     "chat_template.jinja",
     "chat_template.json",
 )
-QUANTIZATION_FILES = ("quantize_config.json", "quant_config.json", "hf_quant_config.json")
 
 _LONGEST_JSON = 1 << 28
 _PICKLES = ("*.bin", "*.pt", "*.pth", "*.ckpt")
@@ -64,7 +63,9 @@ def open_folder(folder: Path, fetch: Callable[[list[str]], object] | None = None
         names = sorted(set(places.values())) or [SINGLE]
         if fetch:
             fetch(names)
-        return Weights(scheme(_arrays(folder, names, places)), [folder / name for name in names])
+        return Weights(
+            stored_tensors(folder, scheme, _arrays(folder, names, places)), [folder / name for name in names]
+        )
 
     plain = {key: value for key, value in config.items() if key not in QUANTIZATION_KEYS}
     return ModelFiles("huggingface", folder, plain, find_weights)

@@ -7,9 +7,10 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from kgen.errors import ModelError, TensorError
-from kgen.llm.checkpoints.folder import CONFIG, INDEX, QUANTIZATION_FILES, TEXT_FILES, open_folder
+from kgen.llm.checkpoints.folder import CONFIG, INDEX, TEXT_FILES, open_folder
 from kgen.llm.checkpoints.gguf import open_gguf
 from kgen.llm.checkpoints.model_files import ModelFiles
+from kgen.llm.checkpoints.schemes import QUANTIZATION_FILES
 from kgen.llm.extra import library
 from kgen.runtime.gguf_file import shard_names
 from kgen.spec.document import brief
