@@ -16,7 +16,7 @@ from kgen.llm.checkpoints import StoredTensor
 from kgen.llm.rope import Rope
 from kgen.llm.settings import Settings
 from kgen.llm.stored_model import StoredModel, Tensors
-from kgen.ops.assembly import compute_blocks
+from kgen.ops.compute import compute_blocks
 from kgen.spec.format import Format
 
 PAGE = 64  # tokens
