@@ -11,10 +11,13 @@ from kgen.emitters.c.strategy import Strategy, varying
 from kgen.emitters.literals import float_table, literal, table
 from kgen.formats.form import Factor, Term
 from kgen.formats.normal import fp8_codes
+from kgen.spec.dtypes import I8, U8, DType
 
 _LOADS = {1: "widen8", 2: "widen16", 4: "load"}
 _FP8_LEVELS = {"e4m3": "from_finite_e4m3", "e5m2": "from_e5m2"}
 _EVERY_BYTE = 0x01010101
+_BYTE = "to_float(byte_of(codes, column % 4))"
+_CODE = "codes >> 8 * (column % 4)"  # with other codes in its higher bytes
 CONVERSIONS = {kind: f"from_{kind}" for kind in ("bf16", "e4m3", "e5m2", "ue4m3")} | {"ue8m0": "half_of_ue8m0"}
 
 
@@ -26,7 +29,7 @@ class CDecoder:
     byte_tables: int  # of 16 levels each
     statements: list[str]  # that work out a super-block's factors
     adds: bool = False  # something is added to each byte
-    weight: str = ""  # as a float, from `code` and `group`
+    weight: str = ""  # as a float, from `codes`, `column` and `group`
 
 
 def shifted(expression: str, left: int) -> str:
@@ -187,23 +190,41 @@ def _set_offsets(factors: _Factors, strategy: Strategy) -> None:
             factors.set(f"to->offsets[{index}]", " + ".join(factors.term(term, column) for term in strategy.offsets))
 
 
-def _float_level(layout: PanelLayout, isa: Isa) -> tuple[str, list[str], int]:
-    """The level of `code`, whose higher bytes hold other codes; the tables for that; how many are of bytes."""
+def _float_level(layout: PanelLayout, isa: Isa) -> tuple[str, float, list[str], int]:
+    """A column's level less some number; that number; the tables for it; and how many of those are of bytes."""
     form = layout.form
     if codes := fp8_codes(form):
-        return f"{_FP8_LEVELS[codes]}(code)", [], 0
+        return f"{_FP8_LEVELS[codes]}({_CODE})", 0, [], 0
     if form.kind == "float_table" or len(form.levels) <= isa.table_floats:
-        return f"look_up_floats(levels, {len(form.levels)}, code)", [float_table("levels", form.levels)], 0
-    level = "to_float(code & 0xFF)"
-    if least := min(form.levels):
-        level = f"({level} + {literal(least)})"
-    return level, *(_level_bytes(layout) if form.kind == "int8_table" else ([], 0))
+        return f"look_up_floats(levels, {len(form.levels)}, {_CODE})", 0, [float_table("levels", form.levels)], 0
+    tables, count = _level_bytes(layout) if form.kind == "int8_table" else ([], 0)
+    return _BYTE, min(form.levels), tables, count
 
 
-def float_decoder(method: Floats) -> CDecoder:
+def _scales_exactly(scale: Term, number: float) -> bool:
+    """Whether the number times any finite scale is a float32."""
+    is_moderate = all(f.is_integer or (f.float_type == "f16" and not f.divides) for f in scale.factors)
+    is_moderate &= len(scale.factors) <= 3 and 2**-8 <= abs(scale.constant) <= 2**8
+    return is_moderate and abs(math.frexp(number)[0]) == 0.5 and abs(number) <= 256
+
+
+def _plain_decoder(layout: PanelLayout, dtype: DType) -> CDecoder:
+    if dtype.size > 1:
+        return CDecoder(layout.group, [], [], 0, [], weight=f"read_{dtype}(super_block, column * LANES, LANES)")
+    integers = {I8: "to_float((vu)((vi)(codes << (24 - 8 * (column % 4))) >> 24))", U8: _BYTE}
+    weight = integers.get(dtype, f"from_{dtype}({_CODE})")
+    return CDecoder(layout.group, [], _k_groups(layout), 0, [], weight=weight)
+
+
+def float_decoder(method: Floats, is_gemv: bool = False) -> CDecoder:
     layout, form = method.layout, method.layout.form
     if method.code_type:
-        return CDecoder(layout.group, [], _k_groups(layout), 0, [], weight=f"from_{method.code_type}(code)")
+        return _plain_decoder(layout, method.code_type)
+    level, least, tables, count = _float_level(layout, method.isa)
+    # In a sum, which does not show the sign of a zero, the fused instruction that scales may add the least level too.
+    least_is_offset = (
+        is_gemv and bool(method.isa.architecture) and not form.offsets and _scales_exactly(form.scale, least)
+    )
     factors = _Factors(layout)
     for index, column in enumerate(range(0, layout.super_block, layout.group)):
         factors.set(f"to->scales[{index}]", factors.term(form.scale, column))
@@ -211,11 +232,16 @@ def float_decoder(method: Floats) -> CDecoder:
             factors.set(f"to->offsets[{index}]", factors.value(form.zero, column))
         elif form.offsets:
             factors.set(f"to->offsets[{index}]", " + ".join(factors.term(term, column) for term in form.offsets))
-    level, tables, count = _float_level(layout, method.isa)
+        elif least_is_offset:
+            factors.set(f"to->offsets[{index}]", f"to->scales[{index}] * {literal(least)}")
+    if least and not least_is_offset:
+        level = f"({level} + {literal(least)})"
     scale, offset = "factors->scales[group]", "factors->offsets[group]"
     if form.zero:
         weight = f"({level} - {offset}) * {scale}"
+    elif form.offsets or least_is_offset:
+        weight = f"scaled_plus({level}, {scale}, {offset})"
     else:
-        weight = f"multiply_add({level}, {scale}, {offset})" if form.offsets else f"{level} * {scale}"
+        weight = f"{level} * {scale}"
     tables = [*tables, *factors.tables.values()]
     return CDecoder(layout.group, tables, _k_groups(layout), count, factors.statements, weight=weight)

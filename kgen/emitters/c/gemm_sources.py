@@ -8,10 +8,7 @@ from kgen.emitters.c.decode import pack_source
 from kgen.emitters.c.decoders import byte_decoder, float_decoder, panel_heading
 from kgen.emitters.c.digits import carries
 from kgen.emitters.c.isa import Isa, RegisterTile
-from kgen.emitters.c.layer_kernels import (
-    LayerKernels,
-    size_terms,
-)
+from kgen.emitters.c.layer_kernels import LayerKernels, size_terms
 from kgen.emitters.c.method import Blocks, Floats, Integers, Method, method_for
 from kgen.emitters.c.packing.formats import CHUNK
 from kgen.emitters.c.planner_records import RowsSet, RowsVariant
@@ -46,15 +43,17 @@ def packer_kernels(op: Op, isa: Isa) -> LayerKernels:
         rows.unpacked_bytes = size_terms([(1, 1), *((factor.span, 4) for factor in method.layout.form.factors)])
         source = partial(pack_source, op.format, method.layout, isa)
     else:
-        source = partial(_byte_packer, isa, isinstance(method, Integers) and bool(method.w_shift))
+        source = partial(_plain_packer, isa, op.w.dtype.size, isinstance(method, Integers) and bool(method.w_shift))
     slots = PANELS, HAS_NAN, *(op.w.parts or [op.w.slot])
     return LayerKernels(None, isa, slots, [(RowsVariant(), lambda: {"run": source()})], rows=rows)
 
 
 @_kept
-def _byte_packer(isa: Isa, flip: bool) -> Source:
-    heading = [f"Packs w: [N, K] of one byte each, into [panel][K group][{isa.lanes} columns][{isa.kr}]."]
-    return kernel_unit(["pack_bytes", *["flipped"] * flip], heading, isa, "pack_bytes", flip=flip)
+def _plain_packer(isa: Isa, size: int, flip: bool) -> Source:
+    kr = isa.kr if size == 1 else 1
+    heading = [f"Packs w: [N, K] of {8 * size} bits each, into [panel][K group][{isa.lanes} columns][{kr}]."]
+    words = ["pack", f"{8 * size}bit", *["flipped"] * flip]
+    return kernel_unit(words, heading, isa, "pack_bytes", size=size, kr=kr, flip=flip)
 
 
 @_kept
@@ -159,8 +158,10 @@ def _weights(method: Blocks | Floats, label: str, tile: RegisterTile, is_gemv: b
     if method.layout.digits:
         context["carries"] = carries(method.layout.digits, method.isa)
     if isinstance(method, Floats):
-        template, chains = "float_gemv" if is_gemv else "float_pack_rhs", max(1, 4 // tile.rows)
-        return kernel_unit(words, heading, isa, template, decoder=float_decoder(method), chains=chains, **context)
+        template, chains = "float_gemv" if is_gemv else "float_pack_rhs", min(4, 8 // tile.rows)
+        return kernel_unit(
+            words, heading, isa, template, decoder=float_decoder(method, is_gemv), chains=chains, **context
+        )
     strategy = method.strategy
     context |= {"decoder": byte_decoder(strategy), "strategy": strategy, "sums": strategy.sums}
     template = "block_microkernel" if is_gemv else "block_pack_rhs"

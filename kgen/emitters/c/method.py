@@ -3,8 +3,6 @@
 from dataclasses import dataclass
 from functools import lru_cache
 
-import numpy as np
-
 from kgen.emitters.c.isa import Isa, RegisterTile
 from kgen.emitters.c.packing.formats import CHUNK, PanelLayout, panel_layout
 from kgen.emitters.c.strategy import Strategy, integer_strategy
@@ -101,7 +99,7 @@ class Blocks(_Decoded):
 class Floats(_Decoded):
     """Both sides decoded to float32."""
 
-    code_type: DType | None = None  # the FP8 type that the codes are, if any
+    code_type: DType | None = None  # what the weights are, if they are in no format
 
     @property
     def tiles(self) -> tuple[RegisterTile, ...]:
@@ -131,8 +129,7 @@ def method_for(op: Op, isa: Isa, is_gemv: bool = False) -> Method:
         if block and op.x.compute.fits_bytes and (strategy := integer_strategy(form, block, isa, is_gemv)):
             return Blocks(isa, strategy.layout, strategy)
         return Floats(isa, panel_layout(form, isa))
-    if op.w.dtype.is_integer:
+    if op.w.dtype.is_integer and op.x.dtype.is_integer:
         return Integers(isa, op.x.dtype, op.w.dtype)
-    levels = np.arange(256, dtype=np.uint8).view(op.w.dtype.numpy).astype(np.float32)
-    form = NormalForm(1, 8, tuple(levels.tolist()), "float_table", Term(1.0, ()), ())
+    form = NormalForm(1, 8 * op.w.dtype.size, (), "float_table", Term(1.0, ()), ())  # the type stands for the levels
     return Floats(isa, PanelLayout(form, isa.lanes, isa.kr, CHUNK), op.w.dtype)

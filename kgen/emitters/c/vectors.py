@@ -27,6 +27,12 @@ OPERATIONS: dict[str, tuple[str, str, str]] = {
     "square_root": ("vf", "vf a", f"{_EACH} a[i] = __builtin_sqrtf(a[i]); return a;"),
     "larger_bits": ("vu", "vu a, vu b", "return choose((vi)a > (vi)b, a, b);"),
     "multiply_add": ("vf", "vf a, vf b, vf c", "return a * b + c;"),
+    "scaled_plus": (
+        "vf",
+        "vf a, vf b, vf c",
+        "return multiply_add(a, b, c);",
+    ),  # where `c` is needed again, and `a` not
+    "byte_of": ("vu", "vu a, unsigned place", "return a >> 8 * place & 0xFF;"),
     "widen8": ("vu", "const void *p", f"vu r; {_EACH} r[i] = ((const uint8_t *)p)[i]; return r;"),
     "widen16": (
         "vu",
@@ -102,6 +108,9 @@ _X86 = {
     "square_root": '__asm__("vsqrtps %0, %0" : "+v"(a)); return a;',
     "larger_bits": _x86("vpmaxsd", "vu"),
     "multiply_add": '__asm__("vfmadd231ps %2, %1, %0" : "+v"(c) : "v"(a), "v"(b)); return c;',
+    "scaled_plus": '__asm__("vfmadd213ps %2, %1, %0" : "+v"(a) : "v"(b), "v"(c)); return a;',
+    "byte_of": "if (place % 3 == 0) return a >> 8 * place & 0xFF; "
+    f"vu b; UNROLL {_EACH} b[i] = 0x80808000 + i % 4 * 4 + place; " + _x86("vpshufb", "vu"),
     "widen8": _from_memory("vpmovzxbd", "LANES"),
     "widen16": _from_memory("vpmovzxwd", "2 * LANES"),
     "widen_half": _from_memory("vcvtph2ps", "2 * LANES", "vf"),
