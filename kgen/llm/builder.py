@@ -16,7 +16,7 @@ from kgen.llm.checkpoints import StoredTensor
 from kgen.llm.rope import Rope
 from kgen.llm.settings import Settings
 from kgen.llm.stored_model import StoredModel, Tensors
-from kgen.ops.compute import compute_blocks
+from kgen.ops.compute import FP8_BLOCK, compute_blocks
 from kgen.spec.format import Format
 
 PAGE = 64  # tokens
@@ -66,6 +66,14 @@ def build_pass(model: StoredModel, options: PassOptions, read: Callable[[StoredT
 
 def _scaled(x: Node, factor: float) -> Node:
     return x if factor == 1 else ops.apply("mul", x, factor)
+
+
+def _compute(weights: StoredTensor) -> str | None:
+    """The 8-bit type of the activations. Their scales are found for each block at run time, so none is clipped."""
+    if weights.format is None or not (blocks := compute_blocks([weights.format])):
+        return None
+    is_fp8 = weights.activations and weights.activations.dtype == "e4m3" and FP8_BLOCK in blocks
+    return "e4m3" if is_fp8 else "i8"
 
 
 class _PassBuilder:
@@ -119,8 +127,7 @@ class _PassBuilder:
         if self.options.taps:
             self.outputs[self.prefix + role] = x
         # A router's few rows cost nothing, and an error in them would send a token to other experts.
-        is_a8 = self.options.a8 and role != "router" and tensor.format and compute_blocks([tensor.format])
-        w, compute = self.weights(tensor), "i8" if is_a8 else None
+        w, compute = self.weights(tensor), _compute(tensor) if self.options.a8 and role != "router" else None
         y = ops.linear(x, w, compute) if ids is None else ops.experts(x, w, ids, compute)
         if bias := self.tensors.get(f"{role}_bias"):
             y = ops.apply("add", y, ops.constant(bias.values()))

@@ -13,7 +13,7 @@ from kgen.spec.format import Format
 
 COMPUTE_BLOCKS = range(32, 257)
 _FLOAT_BLOCKS = range(16, 257, 16)
-_FP8_BLOCK = 128
+FP8_BLOCK = 128
 
 
 def compute_blocks(formats: Sequence[Format], blocks: range = COMPUTE_BLOCKS) -> list[int]:
@@ -27,7 +27,7 @@ def read_compute(keys: Keys, tensor: Tensor, spec: ComputeSpec, formats: list[Fo
     if name not in CODE_TYPES and name not in NAMED:
         known = ", ".join([*CODE_TYPES, *NAMED])
         raise Refusal(keys, f"activations can be quantized to {known}, not {brief(spec.dtype)}. Or remove `compute`")
-    compute, usual = NAMED.get(name) or (Compute(name), _FP8_BLOCK)
+    compute, usual = NAMED.get(name) or (Compute(name), FP8_BLOCK)
     compute = replace(compute, scale=spec.scale or compute.scale)
     compute = replace(compute, row_scale=compute.row_scale if spec.row_scale is None else spec.row_scale)
     if compute.codes == INT8.codes and (compute != INT8 or spec.block == "row"):
