@@ -5,9 +5,10 @@ Every loop has a constant length and a constant shift, so that the compiler make
 
 import itertools
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 from kgen.emitters.literals import table
+from kgen.formats.form import Factor
 from kgen.formats.normal import reduction
 from kgen.formats.recipe import Assemble, Concat, Join, Read, Remap, Step, sources, step_dtype
 from kgen.spec.format import Format
@@ -36,7 +37,8 @@ def _byte_axes(field: Field) -> Iterator[tuple[int, int]]:
 
 
 class BlockReader:
-    def __init__(self, fmt: Format) -> None:
+    def __init__(self, fmt: Format, indices: Iterable[Factor] = ()) -> None:
+        """It also gives these indices of the format's codebooks."""
         self.fmt = fmt
         self.weights = fmt.weights
         self.tables: list[str] = []
@@ -45,7 +47,7 @@ class BlockReader:
         self._arrays: dict[Step, str] = {}
         self._places: set[str] = set()
         plan = reduction(fmt)
-        results = {f"factor_{factor.name}": plan.factors[factor.name] for factor in plan.form.factors}
+        results = {f"factor_{factor.name}": plan.factors[factor.name] for factor in (*plan.form.factors, *indices)}
         for name, step in {"codes": plan.codes, **results}.items():
             self.members.append(f"{_c_type(step)} {name}[{_length(step)}];")
             self._compute(step, f"to->{name}")

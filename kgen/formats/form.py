@@ -1,7 +1,7 @@
 """The normal form of a weight format, which is all that a kernel knows of it: w = scale * levels[code] + offset."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal
 
 import numpy as np
@@ -58,6 +58,22 @@ class Term:
 
 
 @dataclass(frozen=True)
+class Codebook:
+    """A table of which `index` picks a row, with a number for each weight in the index's span."""
+
+    index: Factor
+    rows: bytes = field(repr=False)
+
+
+@dataclass(frozen=True)
+class Codebooks:
+    """A weight's numbers from each of the books take different bits. Together they are its code, or index `joined`."""
+
+    books: tuple[Codebook, ...]
+    joined: tuple[int, ...]
+
+
+@dataclass(frozen=True)
 class NormalForm:
     weights: int  # in a block; K is a multiple of it
     bits: int  # of a code, 1 to 8
@@ -70,6 +86,8 @@ class NormalForm:
     # The codes that occur, in order, if the format stores them as digits whose base is not a power of two.
     # A target may use that to keep them in fewer than `bits` bits.
     digit_codes: tuple[int, ...] = ()
+    # Where the codes come from, if that is codebooks of vectors. A target may keep their indices in place of the codes.
+    codebooks: Codebooks | None = None
 
     @property
     def factors(self) -> tuple[Factor, ...]:

@@ -1,13 +1,14 @@
 """Reduces a format to its normal form, and unpacks weights into that form."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import lru_cache
 from typing import Any
 
 import numpy as np
 
 from kgen.errors import SpecError, TensorError
+from kgen.formats.codebooks import find_codebooks
 from kgen.formats.form import WHOLE_ROW, Factor, NormalForm, Term, Unpacked
 from kgen.formats.listing import MOST_VALUES, IrreducibleError, list_values, remap
 from kgen.formats.recipe import Step, run, step_dtype, stores_digits
@@ -27,7 +28,7 @@ class Normalization:
 
     form: NormalForm
     codes: Step
-    factors: dict[str, Step]
+    factors: dict[str, Step]  # and the indices of codebooks
     invalid_code: int | None  # what `codes` gives for a NaN, which no level stands for
 
 
@@ -156,6 +157,8 @@ class _Reducer:
             numbers = np.array([*levels, scale.constant, *(term.constant for term in form.offsets)], np.float32)
         if not np.isfinite(numbers).all() or not numbers[len(levels) :].all():
             raise IrreducibleError(self.fmt.value, "its constants leave float32's range")
+        if invalid is None and not digit_codes and (found := find_codebooks(step, self.fmt.weights, bits)):
+            form, self.steps = replace(form, codebooks=found[0]), self.steps | found[1]
         return Normalization(form, step, self.steps, invalid)
 
     def _code_expr(self) -> Expr:

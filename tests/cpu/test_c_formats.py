@@ -177,9 +177,8 @@ def growth(op, isa, k):
 
 @pytest.mark.parametrize("name", SHIPPED)
 def test_packed_size(name):
-    has_vectors = name.startswith(("iq1", "iq2", "iq3"))  # whose codebooks are expanded, a code to a weight
     for isa, op in itertools.product(ISAS, (f"linear_{name}", f"linear_{name}_a8")):
-        assert growth(load_op(op), isa, 4096) <= (2 if has_vectors else 1.05)
+        assert growth(load_op(op), isa, 4096) <= 1.05
 
 
 def test_every_byte_of_trits():
@@ -209,6 +208,31 @@ def test_digits_stay_dense(kind, tmp_path):
     for isa, op in itertools.product(ISAS, (linear, quantized)):
         assert growth(op, isa, 4096 + -4096 % weights) <= 1.05
     check(quantized, RUNNABLE[turn % len(RUNNABLE)], ((4, 1, 7)[turn % 3], 21, 9 * weights))
+
+
+def codebook(rows, width, values):
+    return np.random.default_rng(rows).choice(values, (rows, width)).tolist()
+
+
+CODEBOOKS = {
+    "rows of several words": "weights: 64\nlayout: [d: f16, q: 'u6[4]']\nvalue: d * t[q]\n"
+    f"tables: {{t: {codebook(64, 16, range(-9, 20))}}}",
+    "levels that fill a byte": "weights: 32\nlayout: [d: f16, q: 'u8[8]']\nvalue: d * t[q]\n"
+    f"tables: {{t: {codebook(256, 4, [-128, *range(-80, 80), 127])}}}",
+    "float levels and signs": "weights: 96\nlayout: [d: f16, m: f16, q: 'u4[12]', s: 'u1[96]']\n"
+    f"value: d * t[q] * (1 - 2 * s) + m\ntables: {{t: {codebook(16, 8, [0.3, 1.1, 0.7])}}}",
+    "two books": "weights: 32\nlayout: [d: f16, p: 'u4[4]', q: 'u3[8]']\nvalue: d * (t[p] + u[q])\n"
+    f"tables: {{t: {codebook(16, 8, [-6, 0, 6])}, u: {codebook(8, 4, [-1, 0, 2])}}}",
+}
+
+
+@pytest.mark.parametrize("kind", CODEBOOKS)
+def test_codebooks_of_vectors_keep_their_indices(kind, tmp_path):
+    _, linear, quantized = ops_for(written(tmp_path, CODEBOOKS[kind]))
+    weights, turn = linear.format.weights, list(CODEBOOKS).index(kind)
+    for isa, op in itertools.product(ISAS, (linear, quantized)):
+        assert growth(op, isa, 4096 + -4096 % weights) <= 1.05
+    check(quantized, RUNNABLE[turn % len(RUNNABLE)], ((7, 1)[turn % 2], 21, 9 * weights))
 
 
 def test_a_layer_holds_no_more_than_its_packed_weights():

@@ -66,12 +66,12 @@ def decode_kernels(op: Op, isa: Isa, columns: tuple[int, bool] | None = None) ->
 
 @lru_cache(maxsize=512)
 def pack_source(fmt: Format, layout: PanelLayout, isa: Isa) -> Source:
-    reader = BlockReader(fmt)
-    if layout.recode:
+    reader = BlockReader(fmt, (book.index for book in layout.codebooks))
+    if layout.recode and not layout.codebooks:
         reader.tables.append(table("uint8_t", "recode", layout.recode))
     factors, start = [], "(uint32_t *)(codes + padded_k)"
     near, far = [], []
-    for factor in layout.form.factors:
+    for factor in layout.stored:
         name = f"factor_{factor.name}"
         factors.append({"name": name, "span": factor.span, "start": start})
         start = f"{name} + {entry_count(factor, 'padded_k')}"

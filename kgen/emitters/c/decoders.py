@@ -45,9 +45,10 @@ def far_offset(layout: PanelLayout, factor: Factor, depth: str) -> str:
 
 
 def panel_heading(layout: PanelLayout) -> str:
-    factors = ", ".join(factor.name for factor in layout.fragments)
+    factors = ", ".join(factor.name for factor in layout.fragments if factor in layout.form.factors)
     after = ", ".join(factor.name for factor in layout.far_factors)
     codes = f"base-{layout.digits.base} digits" if layout.digits else f"{layout.form.bits}-bit codes"
+    codes = "indices into codebooks" if layout.codebooks else codes
     return (
         f"w: panels of {layout.lanes} columns. Each super-block of {layout.super_block} along K takes "
         f"{layout.super_block_bytes} bytes: {f'its factors ({factors}), and then ' * bool(factors)}{codes}."
@@ -102,7 +103,7 @@ class _Factors:
     def _stored(self, factor: Factor, column: int) -> str:
         if factor not in self.layout.fragments:
             return f"{_LOADS[word_size(factor)]}({self._address(factor, column)})"
-        return "(" + " | ".join(map(_fragment, self.layout.fragments[factor][column // factor.span])) + ")"
+        return stored_bits(self.layout, factor, column)
 
     def whole(self, factor: Factor, column: int) -> str:
         if not factor.is_integer:
@@ -133,6 +134,11 @@ class _Factors:
 
     def set(self, target: str, expression: str) -> None:
         self.statements.append(f"{target} = {expression};")
+
+
+def stored_bits(layout: PanelLayout, factor: Factor, column: int) -> str:
+    """Of a factor that lies in the super-block."""
+    return "(" + " | ".join(map(_fragment, layout.fragments[factor][column // factor.span])) + ")"
 
 
 def _fragment(fragment: Fragment) -> str:

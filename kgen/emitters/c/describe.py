@@ -15,6 +15,7 @@ def describe(form: NormalForm) -> list[str]:
     lines = [
         f"packed in super-blocks of {layout.super_block} columns, one channel to a lane, at {bits:g} bits a weight"
         + (f", as {layout.digits.places} base-{layout.digits.base} digits to a byte" if layout.digits else "")
+        + ", as indices into codebooks" * bool(layout.codebooks)
         + "".join(f", and {factor.name} apart" for factor in layout.far_factors),
         "float activations: weights are decoded to float32, and multiplied in float32",
     ]

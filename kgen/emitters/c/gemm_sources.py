@@ -4,6 +4,7 @@ import math
 from functools import lru_cache, partial
 from typing import Any
 
+from kgen.emitters.c.codebooks import Lookups
 from kgen.emitters.c.decode import pack_source
 from kgen.emitters.c.decoders import byte_decoder, float_decoder, panel_heading
 from kgen.emitters.c.digits import carries
@@ -40,7 +41,7 @@ def packer_kernels(op: Op, isa: Isa) -> LayerKernels:
     rows = RowsSet(isa.lanes, _PACKED_A_NANOSECOND, method.super_block, size_terms(method.panel_terms))
     if op.format and not isinstance(method, Integers):
         # A row is first unpacked to a byte for each code, and a word for each entry of each factor.
-        rows.unpacked_bytes = size_terms([(1, 1), *((factor.span, 4) for factor in method.layout.form.factors)])
+        rows.unpacked_bytes = size_terms([(1, 1), *((factor.span, 4) for factor in method.layout.stored)])
         source = partial(pack_source, op.format, method.layout, isa)
     else:
         source = partial(_plain_packer, isa, op.w.dtype.size, isinstance(method, Integers) and bool(method.w_shift))
@@ -141,9 +142,9 @@ def _block_microkernel(sums: BlockSums, isa: Isa, tile: RegisterTile) -> Source:
 
 
 def _is_spread(method: Blocks | Floats, tile: RegisterTile, is_gemv: bool) -> bool:
-    """Whether digits go through memory. Otherwise a super-block is written out, which suits only short kernels."""
+    """Whether codes go through memory. Otherwise a super-block of digits is written out, which suits short kernels."""
     is_long = isinstance(method, Floats) or (is_gemv and (tile.rows > 3 or method.isa.registers < 32))
-    return method.layout.digits is not None and is_long
+    return bool(method.layout.codebooks) or (method.layout.digits is not None and is_long)
 
 
 @_kept
@@ -157,6 +158,8 @@ def _weights(method: Blocks | Floats, label: str, tile: RegisterTile, is_gemv: b
     context["is_spread"] = _is_spread(method, tile, is_gemv)
     if method.layout.digits:
         context["carries"] = carries(method.layout.digits, method.isa)
+    if method.layout.codebooks:
+        context["lookups"] = Lookups(method.layout, isa)
     if isinstance(method, Floats):
         template, chains = "float_gemv" if is_gemv else "float_pack_rhs", min(4, 8 // tile.rows)
         return kernel_unit(

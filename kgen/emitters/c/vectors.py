@@ -66,6 +66,12 @@ OPERATIONS: dict[str, tuple[str, str, str]] = {
         "const float *table, unsigned count, vu index",
         f"vf r; {_EACH} r[i] = table[index[i] & (count - 1)]; return r;",
     ),
+    # table[index] for each lane. Gather instructions are slower than this on many processors.
+    "look_up_words": (
+        "vu",
+        "const uint32_t *table, const uint32_t *index",
+        f"vu r = {{0}}; UNROLL {_EACH} r[i] = table[index[i]]; return r;",
+    ),
     # Only instruction sets that the schedule knows to have them get these.
     "dot_words": ("vu", "vu sum, vu a, vu b", ""),
     # A quarter or a half of a vector, over and over. Only vectors of four lanes have the first in this form.

@@ -9,17 +9,19 @@ which a shift and a mask give, and the remaining codes fill the bits that are le
 not divide the super-block, such as a row's scale, follow the last one.
 
 Codes that a format stores as digits stay digits, where a byte then holds more of them. There are no chunks then.
+Nor are there for codes from codebooks of vectors, whose indices are kept as factors are.
 """
 
 import math
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache
+from typing import Literal
 
 import numpy as np
 
 from kgen.emitters.c.isa import Isa
-from kgen.formats.form import Factor, NormalForm
+from kgen.formats.form import Codebook, Factor, NormalForm
 
 CHUNK = 32
 _SUPER_BLOCKS = range(CHUNK, 257, CHUNK)
@@ -79,6 +81,15 @@ class PanelLayout:
         """The columns of a super-block that share all their factors."""
         return math.gcd(self.form.group, self.super_block)
 
+    @property
+    def codebooks(self) -> tuple[Codebook, ...]:
+        return self.form.codebooks.books if self.form.codebooks else ()
+
+    @property
+    def stored(self) -> tuple[Factor, ...]:
+        """The factors, and the indices of codebooks."""
+        return (*self.form.factors, *(book.index for book in self.codebooks))
+
     @cached_property
     def digits(self) -> Digits | None:
         codes = self.form.digit_codes
@@ -106,7 +117,7 @@ class PanelLayout:
     @cached_property
     def fragments(self) -> dict[Factor, tuple[tuple[Fragment, ...], ...]]:
         """For each factor in a super-block, the fragments of each of its entries."""
-        near = sorted((f for f in self.form.factors if f not in self.far_factors), key=lambda f: -f.bits)
+        near = sorted((f for f in self.stored if f not in self.far_factors), key=lambda f: -f.bits)
         found: dict[Factor, tuple[tuple[Fragment, ...], ...]] = {}
         used = 0
         for factor in (f for f in near if f.bits == 8 * word_size(f)):
@@ -141,6 +152,8 @@ class PanelLayout:
 
     @property
     def super_block_bytes(self) -> int:
+        if self.codebooks:
+            return self.codes_offset
         if self.digits:
             return self.codes_offset + self.lanes * self.kr * self.digits.vectors
         return self.codes_offset + self.super_block // CHUNK * self.chunk_bytes
@@ -179,6 +192,10 @@ def _words(bits: int) -> list[tuple[int, int]]:
 def panel_layout(form: NormalForm, isa: Isa, activation_block: int = 0) -> PanelLayout:
     """The layout whose super-blocks cut the fewest groups and blocks of activations, and then waste the least."""
     recode = None
+    if form.codebooks and (joined := form.codebooks.joined):  # one table gives the level of the books' joined numbers
+        kind: Literal["int8_table", "float_table"] = "float_table" if form.kind == "float_table" else "int8_table"
+        levels = tuple(form.levels[code] for code in joined)
+        form = replace(form, bits=len(joined).bit_length() - 1, levels=levels, kind=kind)
     if form.kind == "int8_table" and form.bits == 8:  # a level takes no more bits than its code
         recode = tuple(int(level) + 128 for level in form.levels)
         form = replace(form, kind="affine", levels=tuple(map(float, range(-128, 128))))
