@@ -14,6 +14,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
+import numpy as np
+
 from kgen.errors import TensorError
 from kgen.ir.attributes import Attributes
 from kgen.ir.dims import Dim, assume, same, shape_of, size_of
@@ -74,6 +76,13 @@ class AttentionProblem(Problem):
     @property
     def shape(self) -> AttentionSizes:
         return AttentionSizes(*self.sizes)
+
+    @property
+    def scoring(self) -> tuple[Size, ...]:
+        """The attributes as whole numbers. A float gives its bits. No scale gives 0, so 0.0 is taken as -0.0."""
+        scale = 0 if self.scale is None else self.scale or -0.0
+        floats = (int(np.float32(x).view(np.uint32)) if isinstance(x, float) else x for x in (scale, self.softcap))
+        return self.causal + 0, self.window, *floats
 
     @property
     def is_empty(self) -> bool:

@@ -99,7 +99,7 @@ def _real(name: str, value: Any, least: float) -> float:
     if not (is_number and least <= value <= F32.high and (value == 0 or abs(value) >= np.finfo(np.float32).tiny)):
         kind = "a number" if least else "0 or a positive number"
         raise KgenError(f"{name} holds {brief(value)}; expected {kind} in the range of float32")
-    return float(np.float32(value))
+    return float(np.float32(value)) + 0.0
 
 
 def plain_attributes(given: Mapping[str, Any]) -> dict[str, Any]:

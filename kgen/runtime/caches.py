@@ -11,7 +11,7 @@ from kgen.ir.blocks import stored_parts
 from kgen.ir.op import Tensor
 from kgen.runtime import checks
 from kgen.runtime.tensors import Array, adopt
-from kgen.spec.dtypes import U8
+from kgen.spec.dtypes import I8, U8
 from kgen.spec.format_bits import FLOAT_DTYPES
 from kgen.spec.format_layout import BLOCKS, Part
 
@@ -34,31 +34,33 @@ def _in_place(tensor: Tensor, given: Mapping[str, Any]) -> dict[str, Array] | No
     arrays = value if isinstance(value, Mapping) else {BLOCKS: value}
     if checks.format_keys(tensor, given) != (tensor.name,) or isinstance(value, tuple) or len(arrays) != len(fmt.parts):
         return None
-    rows = [_rows(tensor, part, arrays) for part in fmt.parts]
-    found = {slot.name: own for slot, own in zip(tensor.parts, rows, strict=True) if own is not None}
-    if len(found) < len(rows):
-        return None
-    *leading, size = found[tensor.parts[0].name].shape
-    blocks = max(size - fmt.parts[0].row_bytes(0), 0) // fmt.parts[0].block_bytes
-    if any(
-        own.shape != (*leading, part.row_bytes(blocks)) for own, part in zip(found.values(), fmt.parts, strict=True)
-    ):
-        return None
+    found: dict[str, Array] = {}
+    leading, blocks = None, 0
+    for slot, part in zip(tensor.parts, fmt.parts, strict=True):
+        key = part.key if part.key in arrays else part.name
+        array = adopt(tensor.name, arrays[key]) if key in arrays else None
+        rows = array if array is None or key in (part.key, BLOCKS) else _canonical(part, array, leading)
+        if rows is None or rows.dtype != U8.numpy or len(rows.shape) != len(tensor.layout):
+            return None
+        if leading is None:
+            leading, blocks = rows.shape[:-1], max(rows.shape[-1] - part.row_bytes(0), 0) // part.block_bytes
+        if rows.shape != (*leading, part.row_bytes(blocks)):
+            return None
+        found[slot.name] = rows
     return found | ({tensor.places.name: np.arange(blocks * fmt.weights, dtype=np.int32)} if tensor.places else {})
 
 
-def _rows(tensor: Tensor, part: Part, arrays: Mapping[str, Any]) -> Array | None:
-    """The bytes of one array, if it is canonical, or a checkpoint's that differs from that in its type alone."""
-    is_plain = not (part.transposed or part.per_tensor or part.in_planes or part.less or part.block_bits % 8)
-    key = part.name if part.name in arrays and (is_plain or part.name == BLOCKS) else part.key
-    if key not in arrays:
+def _canonical(part: Part, array: Array, leading: tuple[int, ...] | None) -> Array | None:
+    """The bytes of a checkpoint's array, if it is one plain stream. A number that rows share is repeated for each."""
+    stored = FLOAT_DTYPES.get(part.element or "", I8.numpy if part.element == "i8" else U8.numpy)
+    if array.dtype != stored or part.transposed or part.in_planes or part.less or part.block_bits % 8:
         return None
-    array = adopt(tensor.name, arrays[key])
-    if len(array.shape) != len(tensor.layout):
-        return None
-    if key != part.name or part.name == BLOCKS:
-        return array if array.dtype == U8.numpy else None
-    stored = FLOAT_DTYPES.get(part.element or "", np.int8 if part.element == "i8" else np.uint8)
-    if array.dtype != stored or not isinstance(array, np.ndarray) or array.strides[-1] != array.itemsize:
-        return array if array.dtype == stored == U8.numpy else None
-    return array.view(np.uint8)
+    if not isinstance(array, np.ndarray):
+        return None if part.per_tensor else array
+    if leading is not None and not part.block_bits:
+        shared = leading[:-1] * bool(array.ndim) if part.per_tensor else leading
+        if array.shape not in (shared, (*shared, 1)):
+            return None
+        by_row = array.reshape(shared + (1,) * (len(leading) + 1 - len(shared)))
+        array = np.ascontiguousarray(np.broadcast_to(by_row, (*leading, 1)))
+    return array.view(np.uint8) if array.strides[-1:] == (array.itemsize,) or array.shape[-1:] == (1,) else None

@@ -79,11 +79,11 @@ def emulated(isa):
     return _Emulated(ISAS[isa], _bind_in_emulator)
 
 
-def prepared(op, constants, isa):
+def prepared(op, constants, isa, **attributes):
     if not _is_emulated(isa):
-        return prepare(op, constants, target=f"c:{isa}")
+        return prepare(op, constants, target=f"c:{isa}", **attributes)
     with mock.patch("kgen.runtime.c.backend.open_backend", return_value=emulated(isa)):
-        return prepare(op, constants, target=f"c:{isa}")
+        return prepare(op, constants, target=f"c:{isa}", **attributes)
 
 
 def run_guarded(layer, tensors):

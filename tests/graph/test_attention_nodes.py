@@ -10,7 +10,6 @@ from kgen.graph import ops
 from kgen.ir.dims import symbol
 
 B, T, S = map(symbol, "BTS")
-TARGETS = ("reference",)
 
 
 def test_heads_first_tensors_with_a_mask_take_one_step():
@@ -20,7 +19,7 @@ def test_heads_first_tensors_with_a_mask_take_one_step():
     by_position = (ops.transpose(x, (0, 2, 1, 3)) for x in (q, k, v))
     y = ops.attention(*by_position, mask=mask, sinks=sinks, causal=False, softcap=3.0)
     graph = graph_of(ops.transpose(y, (0, 2, 1, 3)), q=q, k=k, v=v, mask=mask)
-    assert [step.op.kind for step in lowered(graph, feed_for(graph, size=5), targets=TARGETS)] == ["attention"]
+    assert [step.op.kind for step in lowered(graph, feed_for(graph, size=5))] == ["attention"]
 
 
 def test_pages_follow_the_values_of_their_table():
@@ -33,7 +32,7 @@ def test_pages_follow_the_values_of_their_table():
     graph = graph_of(ops.paged_attention(q, k, v, *table.values(), window=30), q=q, cache=cache, **table)
     feed = {"q": rng.standard_normal((10, 6, 16), np.float32), **tables}
     feed["cache"] = rng.standard_normal((pages, 2, 8, 2, 16)).astype(np.float16)
-    assert len(lowered(graph, feed, targets=TARGETS)) == 1
+    assert len(lowered(graph, feed)) == 1
 
 
 def test_operands_that_do_not_fit_are_refused():

@@ -7,10 +7,11 @@ from typing import Any
 import numpy as np
 
 from kgen.emitters.c.isa import ISAS, Isa
-from kgen.emitters.c.planner_records import KernelSet, SizeTerm
+from kgen.emitters.c.planner_records import KernelSet, Scoring, SizeTerm
 from kgen.emitters.c.records import Job, JobKind, settings
 from kgen.emitters.source import Source
 from kgen.emitters.target import COLUMNS, PackedLayer
+from kgen.ir.attention import AttentionProblem
 from kgen.ir.fused import widths, x_slots
 from kgen.ir.op import Op, Slot
 from kgen.ir.problem import MAX_AXES, MatrixShape, Problem, View, Window
@@ -65,6 +66,7 @@ class LayerKernels:
         rank, unused = len(problem.sizes), (0,) * (MAX_AXES - len(problem.sizes))
         found += (rank, problem.extent, len(problem.windows), *problem.sizes, *unused)
         found += (number for window in windows for number in window)
+        found += problem.scoring if isinstance(problem, AttentionProblem) else (0,) * len(Scoring._fields_)
         for name in self.slots:
             offset, strides, pick = views.get(name or "") or View(0, (0,) * rank)
             found += (offset, pick, *strides, *unused)

@@ -11,6 +11,7 @@ from typing import Any
 from kgen.emitters.c.records import (
     MOST_SLOTS,
     MOST_WEIGHTS,
+    AttentionJob,
     ColumnOrder,
     FunctionPointer,
     GemmJob,
@@ -49,6 +50,12 @@ class LoopWindow(ctypes.Structure):
     _fields_ = (*numbers(" ".join(Window._fields)),)
 
 
+class Scoring(ctypes.Structure):
+    """The attributes of attention. `scale` and `softcap` are the bits of floats. 0 stands for each one's default."""
+
+    _fields_ = (*numbers("is_causal window scale softcap"),)
+
+
 class Iteration(ctypes.Structure):
     """A Problem in numbers. Tuning records know it by `m`, `n` and `k`, and a dense GEMM or a format's rows have no
     more. A fused GEMM also has its experts in `extent`, and in `sizes` a token's rows, its rows of x, and each N.
@@ -61,6 +68,7 @@ class Iteration(ctypes.Structure):
         *numbers("m n k rank extent window_count"),
         ("sizes", ctypes.c_int64 * MAX_AXES),
         ("windows", LoopWindow * 3),
+        ("scoring", Scoring),
         ("views", LoopView * MOST_SLOTS),
     )
 
@@ -219,8 +227,30 @@ class RowsSet(ctypes.Structure):
     )
 
 
+class AttentionVariant(ctypes.Structure):
+    """The kernels for one way to read K and V: in place, or decoded into a tile."""
+
+    _fields_ = (*numbers("reads_keys reads_values"), *_functions(AttentionJob))
+
+
+class AttentionSet(ctypes.Structure):
+    """K has `key_arrays` slots. Queries are quantized if there is a `compute_block`. If there is a `sub_block`, so
+    many codes of `code_bytes` are summed in integers, and a key's are its levels less `lowest`. The bytes of a row are
+    those of the largest array of K or V."""
+
+    _fields_ = (
+        *numbers("key_arrays compute_block sub_block code_bytes lowest"),
+        *((name, _SizeTerms) for name in ("key_row_bytes", "value_row_bytes")),
+        ("types", ctypes.c_int64 * MOST_SLOTS),
+        ("variants", AttentionVariant * 2),
+    )
+
+
 class _SetOfKind(ctypes.Union):
-    _fields_ = (("gemm", GemmSet), ("igemm", IgemmSet), ("iterator", IteratorSet), ("rows", RowsSet))
+    _fields_ = (
+        *(("gemm", GemmSet), ("igemm", IgemmSet), ("iterator", IteratorSet), ("rows", RowsSet)),
+        ("attention", AttentionSet),
+    )
 
 
 class KernelSet(ctypes.Structure):
@@ -255,5 +285,6 @@ RECORDS = (
     *(Processor, LoopView, LoopWindow, Iteration, Schedule, TunedSchedule, SizeTerm, KernelSet),
     *(WeightsVariant, GemmVariant, WeightsSet, GemmSet),
     *(IgemmVariant, IgemmSet, IteratorVariant, IteratorSet, RowsVariant, RowsSet),
+    *(Scoring, AttentionVariant, AttentionSet),
 )
 ENUMS = (GemmMethod, IteratorKind, PlanStatus)

@@ -2,6 +2,7 @@
 
 from typing import Protocol
 
+from kgen.emitters.c.attention import AttentionFamily
 from kgen.emitters.c.decode import DecodeFamily
 from kgen.emitters.c.describe import describe
 from kgen.emitters.c.gemm import GemmFamily, fuses
@@ -24,7 +25,7 @@ class CFamily(Family, Protocol):
 TARGET = Target[CFamily](
     name="c",
     runs=("c", *(f"c:{isa}" for isa in ISAS)),
-    families=(GemmFamily(), IgemmFamily(), DecodeFamily(), IteratorFamily()),
+    families=(GemmFamily(), IgemmFamily(), DecodeFamily(), IteratorFamily(), AttentionFamily()),
     compiler="cc",
     build_rules="c_library",
     can_save=True,

@@ -14,7 +14,8 @@ import numpy as np
 from kgen.emitters.c.layer_kernels import LayerKernels
 from kgen.emitters.c.plan_records import FIXED, GroupJob, PlanWriter, RunStatus
 from kgen.emitters.c.planner_records import PlanStatus, Processor
-from kgen.errors import TensorError, index_out_of_range
+from kgen.emitters.c.records import AttentionSlot
+from kgen.errors import TensorError, index_out_of_range, value_out_of_range
 from kgen.ir.plan import ExecutionPlan, PlannedCall
 from kgen.ir.problem import Choice
 from kgen.runtime import records
@@ -172,8 +173,11 @@ class NativeRun:
 
     def _fault(self, status: int, workspace: np.ndarray) -> Exception:
         if status == RunStatus.BAD_INDEX:
-            native.runtime().kgen_bad_index(found := (ctypes.c_int64 * 3)())
-            return index_out_of_range(self._owner.plan.calls[found[0]].name, *found[1:])
+            native.runtime().kgen_bad_index(found := (ctypes.c_int64 * 7)())
+            call = self._owner.plan.calls[found[0]]
+            if call.problem.kind == "attention":
+                return value_out_of_range(call.name, AttentionSlot(found[3]).name.lower(), *found[4:])
+            return index_out_of_range(call.name, *found[1:3])
         if status == RunStatus.SHORT_WORKSPACE:
             return TensorError(f"workspace has {workspace.nbytes} bytes; this call needs {self.workspace_bytes}")
         return MemoryError()
