@@ -108,7 +108,8 @@ def _check_sum_length(step: PlacedLayer, problem: Problem) -> None:
 def checked_constants(step: PlacedLayer) -> Constants:
     """As a backend or the reference takes them."""
     with _in(step, ModelError):
-        return check_constants(step.op, step.constants, read_attributes(step.op, step.attributes()))
+        given = step.constants | {name: weights.load() for name, weights in step.layer.weights.items()}
+        return check_constants(step.op, given, read_attributes(step.op, step.attributes()))
 
 
 def packed_step(step: PlacedLayer, backend: Backend) -> PackedLayer:

@@ -28,7 +28,7 @@ class LoadedGraph:
         self, graph: Graph, inputs: ShapePattern, backend: Backend, on_packed: Callable[[], object] = lambda: None
     ) -> None:
         """`on_packed` is called after each step, which has then no more use for the weights that it read."""
-        self.backend, self.program = backend, lower(graph, on_host=backend.gpu is None)
+        self.backend, self.program = backend, lower(graph, on_host=backend.gpu is None, fuses=backend.fuses)
         self.plan = execution_plan(self.program, inputs, self._constants_of)
         self.layers = []
         for step in self.program.steps:

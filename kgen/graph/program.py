@@ -4,8 +4,6 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
 
-import numpy as np
-
 from kgen.graph.ir import Graph, Node
 from kgen.graph.lowering.arithmetic import is_widening
 from kgen.graph.lowering.partition import partition
@@ -15,6 +13,7 @@ from kgen.graph.lowering.views import BufferView
 from kgen.graph.pipeline import optimize
 from kgen.ir import dims
 from kgen.ir.dims import Assumption, Dim
+from kgen.ir.fused import Fuses, fuses_nothing
 
 
 @dataclass(frozen=True, eq=False)
@@ -32,17 +31,17 @@ class LoweredGraph:
 
         def key(step: PlacedLayer) -> tuple:
             views = tuple((name, view.dtype, view.shape, view.strides) for name, view in step.views.items())
-            constants = tuple((name, np.shape(array)) for name, array in step.constants.items())
+            constants = tuple(step.constant_shapes.items())
             return step.op, views, constants, tuple(step.layer.attributes.items())
 
         return {step: firsts.setdefault(key(step), step) for step in self.steps}
 
 
-def lower(graph: Graph, on_host: bool = True) -> LoweredGraph:
+def lower(graph: Graph, on_host: bool = True, fuses: Fuses = fuses_nothing) -> LoweredGraph:
     """Runs the passes and makes the steps. Raises ModelError with all the nodes that have no kernel."""
     graph, statics = optimize(graph), Statics()
     with dims.assuming() as assumptions:
-        steps, views = place(graph, partition(graph, statics, has_tables=on_host), statics)
+        steps, views = place(graph, partition(graph, statics, has_tables=on_host, fuses=fuses), statics)
     return LoweredGraph(graph, tuple(steps), views, graph.assumptions | assumptions, _tables(graph))
 
 

@@ -1,6 +1,7 @@
 """Which ops have a meaning. Anything else is refused here, with the reason, before a target sees it."""
 
 from dataclasses import replace
+from functools import lru_cache
 
 from kgen.errors import SpecError
 from kgen.ir import fused
@@ -56,6 +57,7 @@ def check_op(op: Op) -> None:
             _check_stages(single)
 
 
+@lru_cache(maxsize=1024)
 def check_primitive(op: Op) -> None:
     """Also that one kernel runs it, if any weights in a format are constant."""
     check_op(op)

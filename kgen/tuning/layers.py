@@ -14,6 +14,7 @@ import numpy as np
 from kgen.emitters.c.packing.formats import aligned_bytes, aligned_copy
 from kgen.emitters.target import Constants
 from kgen.graph.execution import checked_constants
+from kgen.ir.blocks import with_leading_axes
 from kgen.ir.op import Op
 from kgen.ir.plan import PlannedCall
 from kgen.ir.problem import Choice, Problem
@@ -89,6 +90,14 @@ class LayerBench:
         # A model's activations, unlike sampled ones, may all have one sign.
         tolerance = self.layer.backend.error_bound(self.op, self.planned.k)
         with clock.quiet_blas():
+            if self.op.is_fused:
+                shapes = dict(self.planned.shapes)
+                given: dict[str, Any] = {s.name: arrays[s.name].reshape(shapes[s.name]) for s in self.op.input_slots}
+                given |= {
+                    name: with_leading_axes(dict(own), shapes[name][:-1]) for name, own in constants.formatted.items()
+                }
+                got = {name: array.reshape(shapes[name]) for name, array in got.items()}
+                return mismatch(self.op, given, got, tolerance=tolerance)
             if not self.op.format:
                 return problem_mismatch(self.planned, arrays | fresh, got, tolerance=tolerance)
             arrays = {**constants.as_matrices(self.op).arrays, **tensors}

@@ -39,7 +39,7 @@ def write_header(
         raise TargetError("an architecture is for the target cuda. An instruction set is a target, such as c:avx2")
     if (graph := source.graph(shapes)).counts:
         raise ModelError(f"a header's sizes are fixed, but only a run decides the {graph.counts[0]}")
-    program = lower(graph, writer.ON_HOST)
+    program = lower(graph, writer.ON_HOST, target_named(kind).fuses)
     if (plan := execution_plan(program, ShapePattern(shapes)).at(())) is None:
         raise TensorError("the model's tensors would be too large at these shapes")
     files = writer.header_files(HeaderInterface.of(name, source, program, plan, weights_apart), arch or machine)

@@ -210,7 +210,9 @@ class Fusion:
         self._bind(output, None, *parameters)
         return output, self.read(x) if x.is_constant else self.term(x)  # an op has at least one input
 
-    def layer(self, kind: Kind, layout: Layout | None = None, over: Layout = (), **details: Any) -> FusedLayer:
+    def layer(
+        self, kind: Kind, layout: Layout | None = None, over: Layout = (), weight_count: int = 1, **details: Any
+    ) -> FusedLayer:
         """`layout` is the output's, by default all of the frame's axes."""
         layout = tuple(self.frame.runs) if layout is None else layout
         output, fusion = self._output(layout)
@@ -218,7 +220,16 @@ class Fusion:
             raise decline("the fusion is too long")
         if kind == "map" and not any(tensor.indexes for tensor in self.tensors):
             self.tensors.sort(key=lambda t: (not self.statics.is_live(self.operands[t.name]), -len(t.layout)))
-        op = Op(kind, kind, tuple(self.tensors), (output,), (fusion,), over=over, is_integer=self.is_integer)
+        op = Op(
+            kind,
+            kind,
+            tuple(self.tensors),
+            (output,),
+            (fusion,),
+            over=over,
+            is_integer=self.is_integer,
+            weight_count=weight_count,
+        )
         check_primitive(op)
         results = {"y": Result(self.members[-1], self.frame.sizes(layout))}
         return FusedLayer(op, tuple(self.members), self.operands, results, **details)

@@ -15,6 +15,7 @@ from kgen.graph.lowering.layer import Frame, FusedLayer, decline
 from kgen.graph.lowering.statics import Coded, Statics
 from kgen.graph.lowering.weights import FormatWeights, packed
 from kgen.graph.passes.exact_sums import SAME_SCALE
+from kgen.graph.weights import LazyWeights
 from kgen.ir.axes import matrix_form
 from kgen.ir.op import ACC, Grid, Tensor
 from kgen.spec import dtypes
@@ -184,4 +185,5 @@ class GemmLowering:
         if not matrix_form(op):
             raise decline("the GEMM for formats has no such epilogue")
         del operands["w"]
-        return replace(layer, op=op, operands=operands, blocks=self.packed.arrays, is_dense=True)
+        weights = LazyWeights(self.packed.format, self.packed.shape, self.packed.arrays.copy)
+        return replace(layer, op=op, operands=operands, weights={"w": weights}, is_dense=True)

@@ -4,11 +4,10 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-import numpy as np
-
 from kgen.graph import ops
 from kgen.graph.elementwise import ELEMENTWISE
 from kgen.graph.ir import Node
+from kgen.graph.weights import LazyWeights
 from kgen.ir.dims import Shape, volume
 from kgen.ir.op import Op
 from kgen.ops.rules import Refusal
@@ -26,15 +25,16 @@ class FusedLayer:
     operands: Mapping[str, Node]  # by input slot, in the slot's layout
     results: Mapping[str, Result]  # by output slot
     attributes: Mapping[str, Any] = field(default_factory=dict)  # as `prepare` takes them; a padding may be symbolic
-    blocks: Mapping[str, np.ndarray] = field(default_factory=dict)  # weights in a format, as `prepare` takes them
+    weights: Mapping[str, LazyWeights] = field(default_factory=dict)  # by slot: those that stay as they are stored
     is_dense: bool = False  # whether it is for the kernels of dense rows by one constant matrix
     precision: str = "float"  # of its main work: "int8", "int16", "fp8", "integer", "codes", "int4 weights", ...
     reason: str = ""  # why that is in float
 
     @property
     def name(self) -> str:
-        """That of the model's node which its anchor, or else its first node, came from."""
-        return next((node for node in self.nodes if node.op not in ELEMENTWISE), self.nodes[0]).name or ""
+        """That of the model's node which its GEMM, or else its anchor or its first node, came from."""
+        anchors = [node for node in self.nodes if node.op not in ELEMENTWISE]
+        return next((node for node in anchors if node.op in ("dot", "experts")), [*anchors, *self.nodes][0]).name or ""
 
 
 def decline(problem: str) -> Refusal:

@@ -21,12 +21,15 @@ from kgen.graph.lowering import anchors, lookups
 from kgen.graph.lowering.arithmetic import is_integer, is_widening, must_be_stored
 from kgen.graph.lowering.attention import attention_layer
 from kgen.graph.lowering.gemms import GemmLowering
+from kgen.graph.lowering.joining import joined
 from kgen.graph.lowering.layer import FusedLayer, Result
+from kgen.graph.lowering.linear import is_linear, linear_layer, shared_operands
 from kgen.graph.lowering.loops import LoopLayer
 from kgen.graph.lowering.statics import Statics
 from kgen.graph.pipeline import optimize
 from kgen.graph.refusals import RefusedNode, refusal
 from kgen.ir.dims import assume
+from kgen.ir.fused import Fuses
 from kgen.ir.op import Op
 from kgen.ops.rules import Refusal
 
@@ -39,9 +42,9 @@ _BUILDERS = {
 }
 
 
-def partition(graph: Graph, statics: Statics, has_tables: bool) -> list[FusedLayer | LoopLayer]:
+def partition(graph: Graph, statics: Statics, has_tables: bool, fuses: Fuses) -> list[FusedLayer | LoopLayer]:
     """The layers in the order in which they run. Raises ModelError with every node that has no kernel."""
-    return _Partition(graph, statics).layers(has_tables)
+    return _Partition(graph, statics, fuses).layers(has_tables)
 
 
 def _is_read_through(node: Node) -> bool:
@@ -49,8 +52,8 @@ def _is_read_through(node: Node) -> bool:
 
 
 class _Partition:
-    def __init__(self, graph: Graph, statics: Statics) -> None:
-        self.graph, self.statics = graph, statics
+    def __init__(self, graph: Graph, statics: Statics, fuses: Fuses) -> None:
+        self.graph, self.statics, self.fuses = graph, statics, fuses
         self.nodes = [node for node in graph.nodes if statics.is_live(node)]
         statics.find_parameters(self.nodes)
         self.position = {node: index for index, node in enumerate(self.nodes)}
@@ -72,7 +75,9 @@ class _Partition:
             self.claim_lookups()
         # The later of two anchors goes first, so a residual add joins the branch that finishes last.
         for node in reversed(self.nodes):
-            if node.op in ("dot", "conv", *_BUILDERS):
+            if is_linear(node):
+                self.claim_linear(node)
+            elif node.op in ("dot", "conv", *_BUILDERS):
                 self.claim(node, self.followers(node), self.builder(node))
         # A reduction reads its operand once, so it also takes in what no anchor before it took, such as a square.
         for node in self.nodes:
@@ -97,7 +102,28 @@ class _Partition:
         if self.problems:
             raise ModelError(refusal(self.problems))
         end = len(self.nodes)
-        return sorted(layers, key=lambda layer: min(self.position.get(r.node, end) for r in layer.results.values()))
+        order = sorted(layers, key=lambda layer: min(self.position.get(r.node, end) for r in layer.results.values()))
+        return joined(order, self.graph, self.statics, self.fuses)
+
+    def claim_linear(self, node: Node) -> None:
+        """Together with the others on its x whose sums meet its own in elementwise nodes, as in a gated layer."""
+        if node in self.owners:
+            return
+        shared, own = shared_operands(node), self.downstream(node)
+        others = (other for other in self.readers[node.inputs[0]] if is_linear(other) and other not in self.owners)
+        alike = (other for other in others if (shared_operands(other), other.shape) == (shared, node.shape))
+        gates = [other for other in alike if own & self.downstream(other)]
+        runs = list(self.followers(node))
+        if len(gates) > 1:
+            runs += (members for members in self.followers(*gates) if set(gates) <= set(members))
+        self.claim(node, runs, partial(linear_layer, statics=self.statics, stored=self.owners, fuses=self.fuses))
+
+    def downstream(self, anchor: Node) -> set[Node]:
+        """Some of the elementwise nodes that an epilogue could reach."""
+        found = [anchor]
+        for node in itertools.islice(found, MAX_MEMBERS):
+            found += (reader for reader in self.readers[node] if self.is_free(reader, anchor) and reader not in found)
+        return set(found)
 
     def claim_loops(self, has_tables: bool) -> None:
         loops: dict[tuple, list[Node]] = defaultdict(list)
@@ -113,7 +139,7 @@ class _Partition:
             graph, statics = optimize(replace(body.graph, outputs=wanted, op_types=self.graph.op_types)), Statics()
             for assumption in graph.assumptions:
                 assume(assumption.size, assumption.relation)
-            layers = _Partition(graph, statics).layers(has_tables)
+            layers = _Partition(graph, statics, self.fuses).layers(has_tables)
             operands = dict(zip(graph.inputs, inputs, strict=True))
             self.owners |= dict.fromkeys(nodes, LoopLayer(tuple(nodes), operands, results, graph, layers, statics))
 
@@ -150,11 +176,11 @@ class _Partition:
                 return
         self.problems.append(RefusedNode(node.name or "", self.graph.op_types.get(node.name or "", node.op), problem))
 
-    def followers(self, anchor: Node) -> Iterator[list[Node]]:
-        """Ever longer runs from `anchor` whose last node alone is read from outside."""
+    def followers(self, anchor: Node, *others: Node) -> Iterator[list[Node]]:
+        """Ever longer runs from the anchors whose last node alone is read from outside."""
         members: list[Node] = []
         unread: dict[Node, int] = {}
-        frontier = [self.position[anchor]]
+        frontier = sorted(self.position[node] for node in (anchor, *others))
         while frontier and len(members) < MAX_MEMBERS:
             node = self.nodes[heapq.heappop(frontier)]
             if node in unread:

@@ -37,11 +37,10 @@ class PlacedLayer:
 
     @property
     def constant_shapes(self) -> dict[str, Shape]:
-        """Weights in a format have their shape in values."""
-        shapes = {
-            slot.name: self.constants[slot.name].shape for slot in self.op.input_slots if slot.name not in self.views
-        }
-        if self.op.w.format:
+        """Weights in a format have their shape in values. A matrix takes the sizes, or symbols, of x and y."""
+        constants = (*self.constants.items(), *self.layer.weights.items())
+        shapes: dict[str, Shape] = {name: constant.shape for name, constant in constants}
+        if self.op.is_gemm and self.layer.weights and not self.op.is_fused:
             shapes[self.op.w.name] = self.views[self.op.output.name].shape[1], self.views[self.op.x.name].shape[1]
         return shapes
 
@@ -115,12 +114,14 @@ class _Placer:
         self.reads = Counter([*wanted, *(source for node in between for source in node.inputs)])
 
     def add(self, layer: FusedLayer) -> None:
-        step, op = PlacedLayer(layer, dict(layer.blocks)), layer.op
+        step, op = PlacedLayer(layer), layer.op
 
         def is_fixed(slot: str) -> bool:
             return self.statics.is_fixed(layer.operands[slot])
 
         for slot in (*op.input_slots, *(part for t in op.formatted for part in t.parts if part.name in layer.operands)):
+            if slot.name in layer.weights:
+                continue
             node = layer.operands[slot.name]
             if is_fixed(slot.name) and _is_prepared(layer, slot, is_fixed):
                 step.constants[slot.name] = self.statics.value(node)

@@ -14,6 +14,7 @@ class FormatWeights(NamedTuple):
     format: Format
     arrays: dict[str, np.ndarray]  # as `prepare` takes them
     bits: int
+    shape: tuple[int, int]
 
 
 def packed(codes: np.ndarray, scale: np.ndarray, zero_point: np.ndarray) -> FormatWeights | str:
@@ -42,11 +43,11 @@ def packed(codes: np.ndarray, scale: np.ndarray, zero_point: np.ndarray) -> Form
         if low + lift >= 0 and high + lift < 2**bits
     )
     arrays = {
-        "w_B": _bytes(codes.astype(np.int16) + lift, bits).reshape(rows, depth // group, -1),
-        "w_scales": np.ascontiguousarray(grouped(scale, group)[..., 0], F32),
-        "w_zero_points": _bytes(zeros + lift, bits),
+        "B": _bytes(codes.astype(np.int16) + lift, bits).reshape(rows, depth // group, -1),
+        "scales": np.ascontiguousarray(grouped(scale, group)[..., 0], F32),
+        "zero_points": _bytes(zeros + lift, bits),
     }
-    return FormatWeights(read_format("matmul_nbits", group=group, bits=bits), arrays, bits)
+    return FormatWeights(read_format("matmul_nbits", group=group, bits=bits), arrays, bits, (rows, depth))
 
 
 def _bytes(values: np.ndarray, bits: int) -> np.ndarray:

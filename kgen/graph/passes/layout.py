@@ -69,7 +69,7 @@ def _follows_product(node: Node) -> bool:
         if node.op not in ELEMENTWISE:
             break
         node = next((source for source in node.inputs if source.shape == node.shape), node)
-    return node.op in ("dot", "conv")
+    return node.op in ("dot", "conv", "experts")
 
 
 def _under_transpose(node: Node, order: Sequence[int]) -> Node | None:
