@@ -12,7 +12,7 @@ from pathlib import Path
 
 import numpy as np
 
-from kgen.emitters.c.packing.formats import aligned_bytes
+from kgen.emitters.aligned import aligned_bytes
 from kgen.graph.headers import write_header
 from kgen.runtime.timer import time_calls
 from kgen.tuning.model_runs import ModelRun

@@ -17,7 +17,7 @@ from typing import Any
 
 import numpy as np
 
-from kgen.emitters.c.packing.formats import aligned_copy
+from kgen.emitters.aligned import aligned_copy
 from kgen.ir.attributes import read_attributes
 from kgen.ir.op import Op
 from kgen.ops.library import load_op

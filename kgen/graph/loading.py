@@ -8,6 +8,7 @@ from itertools import pairwise
 
 import numpy as np
 
+from kgen.emitters.aligned import side_by_side
 from kgen.errors import ModelError, TensorError
 from kgen.graph.counts import stages
 from kgen.graph.execution import EvaluatedConstants, execution_plan, packed_step
@@ -31,9 +32,10 @@ class LoadedGraph:
         self.backend, self.program = backend, lower(graph, on_host=backend.gpu is None, fuses=backend.fuses)
         self.plan = execution_plan(self.program, inputs, self._constants_of)
         self.layers = []
-        for step in self.program.steps:
-            self.layers.append(backend.load(step.op, packed_step(step, backend)))
-            on_packed()
+        with side_by_side():
+            for step in self.program.steps:
+                self.layers.append(backend.load(step.op, packed_step(step, backend)))
+                on_packed()
         self.executable = backend.model_executable(self.plan, self.layers)
         self._dtypes = [(name, dtype) for name, (dtype, _) in self.plan.outputs.items()]
         self._memory = HostMemory(None)

@@ -28,7 +28,7 @@ import numpy as np
 import pydantic
 import xxhash
 
-from kgen.emitters.c.packing.formats import aligned_bytes
+from kgen.emitters.aligned import aligned_bytes
 from kgen.errors import KgenError
 from kgen.spec.dtypes import DTYPES
 

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from kgen.emitters.c.packing.formats import aligned_copy
+from kgen.emitters.aligned import aligned_copy
 from kgen.emitters.matrices import longest_sum
 from kgen.emitters.target import PACKING_VERSION
 from kgen.errors import KgenError, TargetError, TensorError

@@ -11,7 +11,7 @@ from typing import Any, cast
 
 import numpy as np
 
-from kgen.emitters.c.packing.formats import aligned_bytes, aligned_copy
+from kgen.emitters.aligned import aligned_bytes, aligned_copy
 from kgen.emitters.target import Constants
 from kgen.graph.execution import checked_constants
 from kgen.ir.blocks import with_leading_axes

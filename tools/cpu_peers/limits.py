@@ -5,8 +5,8 @@ import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 
+from kgen.emitters.aligned import aligned_bytes
 from kgen.emitters.c.isa import ISAS
-from kgen.emitters.c.packing.formats import aligned_bytes
 from kgen.emitters.source import Source
 from kgen.toolchain.binaries import binary
 

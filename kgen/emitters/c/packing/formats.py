@@ -18,16 +18,12 @@ from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache
 from typing import Literal
 
-import numpy as np
-
 from kgen.emitters.c.isa import Isa
 from kgen.formats.form import Codebook, Factor, NormalForm
 
 CHUNK = 32
 _SUPER_BLOCKS = range(CHUNK, 257, CHUNK)
 _MOST_GROWTH = 1.045  # over the smallest layout of digits
-_HUGE_PAGE = 2 << 20
-_CACHE_LINE = 64
 
 
 @dataclass(frozen=True)
@@ -223,17 +219,3 @@ def panel_layout(form: NormalForm, isa: Isa, activation_block: int = 0) -> Panel
         least = min(layout.panel_bytes(probe) for layout in layouts)
         layouts = [layout for layout in layouts if layout.panel_bytes(probe) <= _MOST_GROWTH * least]
     return max(layouts, key=merit)
-
-
-def aligned_bytes(size: int) -> np.ndarray:
-    """Uninitialised memory on a cache line. A large one starts on a huge page, which NumPy asks the system for."""
-    boundary = _HUGE_PAGE if size >= _HUGE_PAGE else _CACHE_LINE
-    raw = np.empty(size + boundary, np.uint8)
-    start = -raw.ctypes.data % boundary
-    return raw[start : start + size]
-
-
-def aligned_copy(array: np.ndarray) -> np.ndarray:
-    copy = aligned_bytes(array.nbytes).view(array.dtype).reshape(array.shape)
-    copy[...] = array
-    return copy

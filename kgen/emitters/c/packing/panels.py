@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from kgen.emitters.aligned import aligned_bytes
 from kgen.emitters.c.epilogue import COLUMN_SUMS, OFFSET, W_ZERO_POINT
 from kgen.emitters.c.igemm_method import (
     IgemmArithmetic,
@@ -20,7 +21,6 @@ from kgen.emitters.c.igemm_method import (
     unfolded,
 )
 from kgen.emitters.c.isa import Isa
-from kgen.emitters.c.packing.formats import aligned_bytes
 from kgen.emitters.matrices import Arrays, by_weight_row, fold_igemm
 from kgen.emitters.offsets import Folding
 from kgen.emitters.target import Constants, Packing

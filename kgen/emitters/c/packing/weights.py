@@ -6,12 +6,13 @@ from typing import NamedTuple
 
 import numpy as np
 
+from kgen.emitters.aligned import aligned_bytes
 from kgen.emitters.c.epilogue import COLUMN_SUMS, OFFSET, W_ZERO_POINT, extra_slots
 from kgen.emitters.c.gemm_sources import HAS_NAN, PANELS, packer_kernels
 from kgen.emitters.c.isa import Isa
 from kgen.emitters.c.layer_kernels import SOURCES, PackerRunner, part_arrays, sorted_columns
 from kgen.emitters.c.method import Integers, method_for
-from kgen.emitters.c.packing.formats import aligned_bytes, size_for
+from kgen.emitters.c.packing.formats import size_for
 from kgen.emitters.matrices import expert_constants, stacked_constants
 from kgen.emitters.offsets import Folding, fold_offsets
 from kgen.emitters.target import Constants, PackedLayer, Packing
