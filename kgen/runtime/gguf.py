@@ -33,6 +33,7 @@ def load_gguf(
     path: str | os.PathLike[str],
     op: str = "linear_F",
     *,
+    experts: str | None = None,
     names: str | Iterable[str] | None = None,
     target: str | None = None,
     mmap: bool = False,
@@ -41,6 +42,7 @@ def load_gguf(
 
     `op` is a family: "linear_F", "linear_F_a8" or "dequantize_F". `names` keeps only the tensors that match one of
     its patterns, such as "blk.0.*". A tensor of an unknown type is an error when it is asked for by its name.
+    With `experts`, a family such as "experts_F_a8", a stack of experts is one layer, and not one for each.
     With `mmap`, float tensors are read-only views of the file, which must then not be overwritten in place.
     """
     layers = GgufLayers()
@@ -56,8 +58,9 @@ def load_gguf(
         if fmt is None or len(tensor.shape) < 2:
             layers.arrays[tensor.name] = tensor.values() if mmap else np.require(tensor.values(), requirements="O")
             continue
-        record = op_for_format(op, fmt)
-        for name, arrays in tensor.matrices():
+        is_stack = experts is not None and len(tensor.shape) == 3
+        record = op_for_format(experts if experts and is_stack else op, fmt)
+        for name, arrays in [(tensor.name, tensor.arrays)] if is_stack else tensor.matrices():
             try:
                 layers[name] = prepare(record, {record.w.name: arrays}, target=target)
             except TensorError as error:

@@ -54,6 +54,11 @@ class GgufTensor:
             raise SpecError(f"{self.name} is {self.type}, which has no format. Declare {name}.yaml in KGEN_PATH")
         return read_format(name, **({} if self.scale is None else {SCALED: 1}))
 
+    @property
+    def arrays(self) -> dict[str, np.ndarray]:
+        """The format's arrays, with any leading axes."""
+        return {BLOCKS: self.data} | ({} if self.scale is None else {TENSOR_SCALE: self.scale})
+
     def matrices(self) -> Iterator[tuple[str, dict[str, np.ndarray]]]:
         """The format's arrays for each matrix. A stack of experts [E, N, K] gives NAME[0], NAME[1] and so on."""
         data = np.atleast_2d(self.data)

@@ -113,7 +113,9 @@ class CallPattern:
         )
         is_direct = all(each.place or is_dense(arrays[each.slot.name]) for each in self.inputs)
         is_direct &= not any(each.is_converted or each.order or each.spread for each in self.inputs)
-        self.is_direct = is_direct and not op.index  # whether kernels take the call's arrays with no check or copy
+        # A native plan checks the ids of experts itself, but not the indices of a gather or a scatter.
+        is_direct &= not any(stage.op.index and not stage.op.is_gemm for stage in self.stages)
+        self.is_direct = is_direct  # whether kernels take the call's arrays with no check or copy
         self._places = {symbol(name): place for place, name in enumerate(self.shapes.symbols)}
 
     def _input(self, slot: Slot, array: Array, shape: Dims) -> Input:

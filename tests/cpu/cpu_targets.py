@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 
 from kgen.emitters.c.isa import ISAS
-from kgen.emitters.c.records import Job
+from kgen.emitters.c.records import Job, set_function
 from kgen.emitters.c.unit import runtime_source
 from kgen.reference.compare import mismatch, poisoned
 from kgen.reference.samples import sample_inputs
@@ -54,7 +54,9 @@ def _replayer():
 def _bind_in_emulator(job, sources, slots):
     command = [*_replayer(), _cross_compiled(runtime_source())]
     for role, source in sources.items():
-        offset = getattr(Job, job.member).offset + getattr(type(getattr(job, job.member)), role).offset
+        marked = Job()
+        set_function(getattr(marked, job.member), role, 1)
+        offset = bytes(marked).index(1)
         command += [_cross_compiled(source), source.name, str(offset)]
     numbers = np.frombuffer(bytearray(job), np.uint8)
 

@@ -111,6 +111,9 @@ def test_a_scale_multiplies_its_matrix_or_its_expert(tmp_path):
     assert relative_error(dispatch(layers["up.weight"], {"x": x}), x @ WEIGHTS.T * 2e-4) < 1e-5
     for expert, scale in enumerate(scales):
         assert relative_error(dispatch(layers[f"exps.weight[{expert}]"], {"x": x}), x @ stack[expert].T * scale) < 1e-5
+    ids, stacked = np.int32([[2, 0]]), kgen.load_gguf(path, experts="experts_F", names="exps.weight")
+    expected = np.stack([x @ stack[expert].T * scales[expert] for expert in ids[0]], 1)
+    assert relative_error(dispatch(stacked["exps.weight"], {"x": x, "ids": ids}), expected) < 1e-5
     assert list(layers.arrays) == ["half.weight", "router.weight", "router.scale", "up.input_scale"]
     np.testing.assert_array_equal(layers.arrays["half.weight"], tensors["half.weight"] * scales[:, None, None])
     np.testing.assert_array_equal(layers.arrays["router.weight"], WEIGHTS)

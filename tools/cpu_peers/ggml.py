@@ -3,17 +3,18 @@
 import ctypes
 import importlib.util
 import itertools
+import math
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 
 import gguf
 import numpy as np
 
 _CONTEXT_BYTES = 1 << 18
-_F32 = 0
+_F32, _I32 = 0, 26
 _SILENCE = ctypes.CFUNCTYPE(None, ctypes.c_int, ctypes.c_void_p, ctypes.c_void_p)(lambda *message: None)
 
 
@@ -61,9 +62,18 @@ def _layouts(device: int) -> Iterator[int]:
 
 
 def products(
-    cleanup: ExitStack, rows: np.ndarray, fmt: str, x: np.ndarray, threads: int, copies: int
+    cleanup: ExitStack,
+    rows: np.ndarray,
+    fmt: str,
+    x: np.ndarray,
+    threads: int,
+    copies: int,
+    routes: Sequence[np.ndarray] = (),
 ) -> dict[str, list[Callable[[], np.ndarray]]]:
-    """For each layout that ggml has for the format, calls that each compute x @ w.T on their own copy of w."""
+    """For each layout that ggml has for the format, calls that each compute x @ w.T on their own copy of w.
+
+    With `routes`, w is a stack of experts, and each copy has a call of mul_mat_id for each of those ids [T, S].
+    """
     backend = _call("backend_cpu_init")
     cleanup.callback(_call, "backend_free", backend)
     _call("backend_cpu_set_n_threads", backend, threads)
@@ -76,31 +86,38 @@ def products(
         cleanup.callback(_call, "free", made)
         return made
 
-    def product(layout: int) -> Callable[[], np.ndarray] | None:
-        weights, work = context(), context()
-        w = _call("new_tensor_2d", weights, _type(fmt), x.shape[1], len(rows))
-        activations = _call("new_tensor_2d", work, _F32, x.shape[1], len(x))
-        y = _call("mul_mat", work, w, activations)
+    def tensor(within: int, kind: int, shape: Sequence[int]) -> int:
+        return _call(f"new_tensor_{len(shape)}d", within, kind, *reversed(shape))
+
+    def run(graph: int, result: np.ndarray) -> np.ndarray:
+        compute(backend, graph)
+        return result
+
+    def calls(layout: int) -> list[Callable[[], np.ndarray]]:
+        weights, work, k = context(), context(), x.shape[-1]
+        w = tensor(weights, _type(fmt), (*rows.shape[:-1], k))
+        activations = tensor(work, _F32, (len(x), x[0].size // k, k) if routes else x.shape)
+        ids = [tensor(work, _I32, each.shape) for each in routes]
+        ys = [_call("mul_mat_id", work, w, activations, each) for each in ids] or [
+            _call("mul_mat", work, w, activations)
+        ]
         cleanup.callback(_call, "backend_buffer_free", _call("backend_alloc_ctx_tensors_from_buft", weights, layout))
-        if not _call("backend_dev_supports_op", device, y) % 2:
-            return None
+        if not _call("backend_dev_supports_op", device, ys[0]) % 2:
+            return []
         cleanup.callback(_call, "backend_buffer_free", _call("backend_alloc_ctx_tensors", work, backend))
-        for tensor, array in ((w, rows), (activations, x)):
-            _call("backend_tensor_set", tensor, array.ctypes.data, 0, array.nbytes)
-        graph = _call("new_graph", work)
-        _call("build_forward_expand", graph, y)
-        memory = (ctypes.c_float * (len(x) * len(rows))).from_address(_call("get_data", y))
-        result = np.ctypeslib.as_array(memory).reshape(len(x), len(rows))
-
-        def run() -> np.ndarray:
-            compute(backend, graph)
-            return result
-
-        return run
+        for target, array in ((w, rows), (activations, x), *zip(ids, routes, strict=True)):
+            _call("backend_tensor_set", target, array.ctypes.data, 0, array.nbytes)
+        shape, made = (*(routes[0].shape if routes else x.shape[:1]), rows.shape[-2]), []
+        for y in ys:
+            graph = _call("new_graph", context())
+            _call("build_forward_expand", graph, y)
+            memory = (ctypes.c_float * math.prod(shape)).from_address(_call("get_data", y))
+            made.append(partial(run, graph, np.ctypeslib.as_array(memory).reshape(shape)))
+        return [*made]
 
     found = {}
     for index, layout in enumerate(_layouts(device)):
-        if first := product(layout):
-            more = (product(layout) for _ in range(copies - 1))
-            found["ggml" + " repacked" * bool(index) + f" {index}" * (index > 1)] = [first, *filter(None, more)]
+        if first := calls(layout):
+            more = (call for _ in range(copies - 1) for call in calls(layout))
+            found["ggml" + " repacked" * bool(index) + f" {index}" * (index > 1)] = [*first, *more]
     return found
