@@ -17,11 +17,11 @@ from kgen.spec.format_layout import Field
 _MOST_WRITTEN_OUT = 32
 
 
-def _c_type(step: Step) -> str:
+def c_type(step: Step) -> str:
     return f"uint{8 * step_dtype(step).itemsize}_t"
 
 
-def _length(step: Step) -> int:
+def step_length(step: Step) -> int:
     """An array of trits is read to the end of its last byte."""
     return math.prod(length for length, _ in step.field.axes) if isinstance(step, Read) else max(step.entries, 1)
 
@@ -34,6 +34,29 @@ def _byte_axes(field: Field) -> Iterator[tuple[int, int]]:
             yield from ((length // cycle, stride * cycle), (cycle, stride))
         else:
             yield length, stride
+
+
+def field_loops(field: Field) -> tuple[str, list[tuple[str, str, str, int]]]:
+    """The loops over a field, and what they hold for each entry that is written out.
+
+    That is its index; what the loops add to its byte, and to its position in bits; and that position itself.
+    """
+    axes = [axis for axis in _byte_axes(field) if axis[0] > 1]
+    steps = [math.prod(length for length, _ in axes[index + 1 :]) for index in range(len(axes))]
+    written = [index for index, (_, stride) in enumerate(axes) if stride % 8]
+    if math.prod(axes[index][0] for index in written) > _MOST_WRITTEN_OUT:
+        written = []
+    looped = [index for index in range(len(axes)) if index not in written]
+    loops = "".join(f"for (unsigned i{index} = 0; i{index} < {axes[index][0]}; i{index}++) " for index in looped)
+    entry = "".join(f"{steps[index]} * i{index} + " for index in looped)
+    byte = "".join(f" + {axes[index][1] // 8} * i{index}" for index in looped if axes[index][1] % 8 == 0)
+    bit = "".join(f"{axes[index][1]} * i{index} + " for index in looped if axes[index][1] % 8)
+    points = []
+    for point in itertools.product(*(range(axes[index][0]) for index in written)):
+        first = sum(steps[index] * at for index, at in zip(written, point, strict=True))
+        position = field.start + sum(axes[index][1] * at for index, at in zip(written, point, strict=True))
+        points.append((f"{entry}{first}", byte, bit, position))
+    return loops, points
 
 
 class BlockReader:
@@ -49,7 +72,7 @@ class BlockReader:
         plan = reduction(fmt)
         results = {f"factor_{factor.name}": plan.factors[factor.name] for factor in (*plan.form.factors, *indices)}
         for name, step in {"codes": plan.codes, **results}.items():
-            self.members.append(f"{_c_type(step)} {name}[{_length(step)}];")
+            self.members.append(f"{c_type(step)} {name}[{step_length(step)}];")
             self._compute(step, f"to->{name}")
 
     def _array(self, step: Step) -> str:
@@ -57,7 +80,7 @@ class BlockReader:
             for source in sources(step):
                 self._array(source)
             name = self._arrays[step] = f"step{len(self._arrays)}"
-            self.statements.append(f"{_c_type(step)} {name}[{_length(step)}];")
+            self.statements.append(f"{c_type(step)} {name}[{step_length(step)}];")
             self._compute(step, name)
         return self._arrays[step]
 
@@ -97,7 +120,7 @@ class BlockReader:
             self._loop(count, f"{to}[i] = {source}[i] > 1 ? {step.table[2]} : {source}[i] ? {step.table[1]} : {first};")
             return
         name = f"remap{len(self.tables)}"
-        self.tables.append(table(_c_type(step), name, step.table))
+        self.tables.append(table(c_type(step), name, step.table))
         if step.width == 1:
             self._loop(count, f"{to}[i] = {name}[{source}[i]];")
         else:
@@ -118,25 +141,14 @@ class BlockReader:
         return name
 
     def _read(self, field: Field, to: str) -> None:
-        place, axes = self._place(field), [axis for axis in _byte_axes(field) if axis[0] > 1]
-        steps = [math.prod(length for length, _ in axes[index + 1 :]) for index in range(len(axes))]
-        written = [index for index, (_, stride) in enumerate(axes) if stride % 8]
-        if math.prod(axes[index][0] for index in written) > _MOST_WRITTEN_OUT:
-            written = []
-        looped = [index for index in range(len(axes)) if index not in written]
-        loops = "".join(f"for (unsigned i{index} = 0; i{index} < {axes[index][0]}; i{index}++) " for index in looped)
-        entry = "".join(f"{steps[index]} * i{index} + " for index in looped)
-        byte = "".join(f" + {axes[index][1] // 8} * i{index}" for index in looped if axes[index][1] % 8 == 0)
-        bit = "".join(f"{axes[index][1]} * i{index} + " for index in looped if axes[index][1] % 8)
+        place, (loops, points) = self._place(field), field_loops(field)
         self.statements.append(f"{loops}{{ /* {field.name} */")
-        for point in itertools.product(*(range(axes[index][0]) for index in written)):
-            first = sum(steps[index] * at for index, at in zip(written, point, strict=True))
-            position = field.start + sum(axes[index][1] * at for index, at in zip(written, point, strict=True))
+        for entry, byte, bit, position in points:
             if field.type == "trit":
                 value = f"trit_at({place}{byte}, {bit}{position})"
             elif not bit and position % 8 + field.bits <= 8:
                 value = f"({place}{byte})[{position // 8}] >> {position % 8} & {(1 << field.bits) - 1}"
             else:
                 value = f"bits_at({place}{byte}, {bit}{position}, {field.bits})"
-            self.statements.append(f"    {to}[{entry}{first}] = {value};")
+            self.statements.append(f"    {to}[{entry}] = {value};")
         self.statements.append("}")

@@ -34,7 +34,7 @@ def reachable(step: Step) -> np.ndarray:
 
 
 @lru_cache(maxsize=1024)
-def _preimages(step: Remap) -> np.ndarray:
+def preimages(step: Remap) -> np.ndarray:
     """For each result, the first source that gives it, or else that gives the next one above it."""
     options = reachable(step.source)
     results, first = np.unique(np.array(step.table)[options], return_index=True)
@@ -62,7 +62,7 @@ def invert(step: Step, wanted: np.ndarray) -> Patterns:
                 patterns |= invert(fragment, share if fits else np.minimum(share, fragment.size - 1))
             return patterns
     if step.width == 1:
-        return invert(step.source, _preimages(step).take(wanted, mode="clip"))
+        return invert(step.source, preimages(step).take(wanted, mode="clip"))
     options = reachable(step.source)
     rows = np.reshape(step.table, (-1, step.width))[options].astype(np.float32)
     vectors = wanted.reshape(-1, step.width).astype(np.float32)

@@ -1,4 +1,4 @@
-"""The attributes of a convolution, a pool or attention, checked, and the windows that they make."""
+"""The attributes of an op, checked, and the windows that they make."""
 
 import operator
 from collections.abc import Mapping
@@ -12,6 +12,8 @@ from kgen.ir.axes import roles
 from kgen.ir.dims import Dim, Symbolic, ceil_div, maximum, minimum
 from kgen.ir.op import Op
 from kgen.ir.problem import Window
+from kgen.ir.reductions import SELECTIONS
+from kgen.ir.rows import calls_of
 from kgen.spec.document import brief, suggest
 from kgen.spec.dtypes import F32
 
@@ -38,6 +40,7 @@ class Attributes:
     causal: bool = True
     scale: float | None = None  # of the scores; None for the inverse root of the head size
     softcap: float = 0.0  # for none
+    k: Dim = 0  # how many values a reduce selects
 
 
 NO_ATTRIBUTES = Attributes()
@@ -46,6 +49,8 @@ NO_ATTRIBUTES = Attributes()
 def attribute_names(op: Op) -> tuple[str, ...]:
     if op.kind == "attention":
         return ("scale", "window", "softcap", "causal")
+    if op.kind == "reduce" and calls_of(op, SELECTIONS):
+        return ("k",)
     if op.kind == "convolution":
         return (*_SLIDING, "groups", "reverse", "output_padding" if op.transposed else "input_dilation")
     return ("window", *_SLIDING, "ceil_mode", "count_padding") if op.kind == "pool" else ()
@@ -62,6 +67,10 @@ def read_attributes(op: Op, given: Mapping[str, Any]) -> Attributes:
         return NO_ATTRIBUTES
     if op.kind == "attention":
         return _of_attention({name: value for name, value in given.items() if value is not None})
+    if op.kind == "reduce":
+        if "k" not in given:
+            raise KgenError(f"{op.name} needs to know how many values to select, as in k=8")
+        return Attributes(k=k if isinstance(k := given["k"], Symbolic) else _number("k", k, 0, 2**31 - 1))
     if op.kind == "pool" and "window" not in given:
         raise KgenError(f"{op.name} needs a window, as in window=3")
     rank = len(roles(op).spatial)

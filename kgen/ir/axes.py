@@ -69,11 +69,11 @@ def _only(op: Op, output: Tensor, fusion: Expr) -> Op:
         return _only_fused(op, output, fusion)
     nodes = set(walk(fusion))
     read = [tensor for tensor in op.inputs if Name(tensor.name) in nodes or (op.is_gemm and tensor not in op.extras)]
-    if op.index and op.index not in read and any(op.index.indexes in tensor.layout for tensor in read):
+    if op.index and op.index not in read and any(op.index.indexes in tensor.layout for tensor in (*read, output)):
         read.append(op.index)
     if op.x not in read:
         read.sort(key=lambda tensor: -len(tensor.layout))
-    if op.index and not any(op.index.indexes in tensor.layout for tensor in read):
+    if op.index and not any(op.index.indexes in tensor.layout for tensor in (*read, output)):
         read = [replace(tensor, indexes=None) for tensor in read]
     return rebuilt(op, read, output, fusion)
 
@@ -89,7 +89,7 @@ def rebuilt(op: Op, inputs: list[Tensor], output: Tensor, fusion: Expr) -> Op:
     """An op like this one, of other tensors. A reduce that has nothing left to reduce becomes a map."""
     if not (inputs and inputs[0].choices):
         *inputs, output = (replace(tensor, choices=(), follows_x=False) for tensor in (*inputs, output))
-    if op.kind == "reduce" and not (reductions_in(fusion) or output.is_dynamic):
+    if op.kind == "reduce" and not (reductions_in(fusion) or output.is_dynamic or op.encodes):
         op = replace(op, kind="map", over=())
     return replace(op, inputs=tuple(inputs), outputs=(output,), fusions=(fusion,), yaml_kind="")
 

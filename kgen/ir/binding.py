@@ -2,6 +2,7 @@
 
 import itertools
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 from kgen.errors import TensorError
@@ -12,6 +13,7 @@ from kgen.ir.dims import Dim, Symbolic, assume, ceil_div, maximum, minimum, nomi
 from kgen.ir.fused import fused_problem
 from kgen.ir.op import REST, Op, Slot, block_axis
 from kgen.ir.problem import MAX_AXES, MatrixShape, Problem, Strided, View, Window
+from kgen.ir.rows import own_widths, update_layout
 from kgen.ir.shapes import Shape, Sizes, expanded, fitted, part_shapes
 
 
@@ -39,13 +41,14 @@ def bind(
     is there by its shape in values, or by its parts, which are dense. `packed` names the constants. If a GEMM's w is
     one, it is the array that `weight_matrices` makes, and only its shape in `tensors` counts.
     """
-    given = {name: tensor.shape for name, tensor in tensors.items() if all(name != s.name for s in op.output_slots)}
+    made = {slot.name for slot in op.output_slots if slot not in op.destinations}
+    given = {name: tensor.shape for name, tensor in tensors.items() if name not in made}
     sizes = Sizes(op, given, attributes)
     outputs = {slot.name: Strided.dense(sizes.shape(slot)) for slot in op.output_slots}
     for name, dense in outputs.items():
         if not same_shape(tensors.get(name, dense).shape, dense.shape):
             raise TensorError(f"{name} has the shape {list(tensors[name].shape)}; expected {list(dense.shape)}")
-    if all(0 in outputs[output.name].shape for output in op.outputs):
+    if all(0 in sizes.shape(replace(y.slot, layout=update_layout(op, y))) for y in op.outputs):
         return ()
     if op.is_fused:
         return (fused_problem(op, {**sizes.shapes, **{name: y.shape for name, y in outputs.items()}}, packed),)
@@ -126,6 +129,7 @@ class _Binder:
             pairs = [(axis, size) for axis, size in zip(axes, shape, strict=True) if size != 1]
             self.strides[slot.name] = {axis: next(steps) * self.moves(axis, size) for axis, size in pairs}
             self.offsets[slot.name] = place.offset
+        self.widths = {slot.name: axis for slot, axis in own_widths(op).items()}
         is_dense = matrix_form(op) and all(self.is_dense(s) for s in slots if s in (*op.input_slots, *op.output_slots))
         self.matrix = self.matrix_shape() if is_dense else None
 
@@ -181,13 +185,24 @@ class _Binder:
         for name, offset in self.offsets.items():
             start = offset + sum(run.first * run.across.strides[name] for run in runs)
             strides = tuple(loop.strides.get(name, 0) for loop in loops)
+            if name in self.widths:
+                strides = (*strides[:-1], self.strides[name].get(self.widths[name], 0))
             views.append((name, View(start, strides, self.strides[name].get(indexed or "", 0))))
         windows = self.sizes.windows and (Window(),) * (3 - len(self.sizes.windows)) + self.sizes.windows
         extent = self.sizes.of[indexed] if indexed else 0
         if indexed and not assume(extent, "!="):
             raise TensorError(f"{op.name}: {indexed} is empty, so no index can lie in it")
         packed = self.packed.intersection(self.offsets)
-        return Problem(op, tuple(loop.size for loop in loops), tuple(views), windows, extent, packed, self.matrix)
+        widths = tuple((name, self.sizes.of[axis]) for name, axis in self.widths.items())
+        sizes = tuple(loop.size for loop in loops)
+        return Problem(op, sizes, tuple(views), windows, extent, packed, self.matrix, widths=widths)
+
+    def scattered(self, axes: Sequence[str]) -> list[_Loop]:
+        """The loops along these axes that the index lacks, and then its own."""
+        assert self.op.index is not None
+        own = self.sizes.axes(self.op.index.slot)
+        others = _merged(self.loop(axis) for axis in axes if axis not in (*own, self.op.index.indexes))
+        return [*(loop for loop in others if loop.size != 1), *_merged(map(self.loop, own))]
 
     def map(self) -> Iterator[Problem]:
         op, axes = self.op, self.sizes.axes(self.op.output.slot)
@@ -196,6 +211,13 @@ class _Binder:
             if others:
                 raise TensorError(f"{op.name}: the rows of {op.output.name} must be evenly spaced")
             yield self.problem([rows, self.loop(axes[-1])])
+            return
+        if op.is_scatter and op.index:
+            own = (*self.sizes.axes(op.index.slot), op.index.indexes)
+            inner = list(itertools.takewhile(lambda axis: axis not in own, reversed(axes)))[::-1]
+            while len(_merged(map(self.loop, inner))) > 1:
+                del inner[0]
+            yield self.problem([*self.scattered(axes[: len(axes) - len(inner)]), *_merged(map(self.loop, inner))])
             return
         lengths = {axis: length for tensor in op.tensors for axis, length in tensor.blocks.items()}
         others, each = [self.loop(axis) for axis in axes if axis not in lengths], []
@@ -217,6 +239,9 @@ class _Binder:
                     f"{call.function} of floats takes at most {_MOST_PLACES} elements, not {reduced.size}, since "
                     "it counts in float32. Reduce one axis at a time"
                 )
+        if op.is_scatter:
+            yield self.problem([*self.scattered(axes), reduced])
+            return
         if not op.over_block:
             yield self.problem([*_merged(_widest_first(rows, op.x.name)), reduced])
             return

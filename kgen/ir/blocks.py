@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from kgen.errors import TensorError
-from kgen.ir.op import REST, Tensor
+from kgen.ir.op import REST, Op, Tensor
 from kgen.spec.format import Blocks, Format
 from kgen.spec.format_arrays import array_order, stored_arrays
 from kgen.spec.format_columns import GROUPS, groups_in_order, sort_columns
@@ -136,3 +136,20 @@ def stored_parts(tensor: Tensor, shape: tuple[int, ...], blocks: Blocks) -> dict
     if tensor.places:
         arrays[tensor.places.name] = columns.places if columns else np.arange(shape[-1], dtype=np.int32)
     return arrays
+
+
+def destination_arrays(op: Op, given: Mapping[str, Any]) -> dict[str, Any]:
+    """By slot, the outputs that a scatter updates. A format of several arrays is given as a dict of canonical ones."""
+    found = {}
+    for y in op.outputs if op.is_scatter else ():
+        if y.name not in given:
+            raise TensorError(f"{op.name} needs {y.name}, which it updates in place")
+        value, keys = given[y.name], [slot.layout[-1] for slot in y.parts]
+        if isinstance(value, Mapping) and keys and set(value) == set(keys):
+            found |= {slot.name: value[key] for slot, key in zip(y.parts, keys, strict=True)}
+        elif len(keys) > 1 or isinstance(value, Mapping):
+            expected = f"a dict of uint8 rows under {', '.join(map(repr, keys))}" if len(keys) > 1 else "one array"
+            raise TensorError(f"{y.name} is updated in place, so it must be {expected}")
+        else:
+            found[(*y.parts, y.slot)[0].name] = value
+    return found

@@ -9,7 +9,7 @@ from kgen.ir.functions import BIT_FUNCTIONS, FUNCTIONS
 from kgen.ir.op import ACC, Op, Slot, Tensor
 from kgen.ir.program import Builder, Program, Quantization, Step, Value
 from kgen.ir.quantize import Quantize
-from kgen.ir.reductions import REDUCTIONS, Reducer, Stage
+from kgen.ir.reductions import REDUCTIONS, Reducer, RowStage, Stage
 from kgen.ir.rounding import rescale, round_any
 from kgen.spec.dtypes import BOOL, F32, I32, I64
 from kgen.spec.expr import Binary, Call, Expr, Name, Number
@@ -33,7 +33,7 @@ class Epilogue:
 
     program: Program | None  # None: the output is the sum itself, saturated to its type; in a map, the bits of x
     bias: Tensor | None = None  # an i32 input on the accumulator's grid that is added as an integer
-    stages: tuple[Stage, ...] = ()  # of a reduce or a pool, in order: each may read the results of those before it
+    stages: tuple[Stage | RowStage, ...] = ()  # of a reduce or a pool: each may read the results of those before it
     grid: tuple[Program, ...] = ()  # of a dynamic reduce: one value a row for each of `op.output_slots[1:]`
 
 
@@ -50,7 +50,7 @@ def epilogue(op: Op, is_matrix: bool = False) -> Epilogue:
     output = op.output
     if fusion == ACC and op.sum_type.is_integer and output.dtype in (I32, I64) and not output.grid_slots:
         return Epilogue(None, bias)
-    if op.is_move and not is_matrix and op.x.dtype == output.dtype and not (op.x.grid or output.grid):
+    if op.is_move and not is_matrix and op.x.dtype == output.dtype and not (op.x.grid or output.grid or output.format):
         return Epilogue(None)
     lowering = _Lowering(op, is_matrix or op.is_gemm)
     value, finish = lowering.evaluate(fusion), lowering.builder.finish
@@ -137,7 +137,8 @@ class _Lowering:
             case Name("acc") if self.op.is_gemm:
                 return self.on_accumulator_grid(self.builder.step(Step("sum", axes="MN")))
             case Name(name):
-                tensor = next((tensor for tensor in self.op.inputs if tensor.name == name), None)
+                readable = self.op.tensors if self.op.is_scatter else self.op.inputs
+                tensor = next((tensor for tensor in readable if tensor.name == name), None)
                 return self.decode(tensor) if tensor else self.builder.value(math.inf)
             case Binary(operator, left, right):
                 return self.builder.apply(_PRIMITIVES[operator], self.evaluate(left), self.evaluate(right))
@@ -179,6 +180,8 @@ class _Lowering:
     def encode(self, value: Value) -> Value:
         """What is stored for a real value."""
         output, grid = self.op.output, self.op.output.grid
+        if self.op.encodes:
+            return value
         if output.dtype == BOOL:
             return FUNCTIONS["where"][1](value, 1, 0)
         scale = self.load(output.scale) if output.scale else self.accumulator_scale() if grid else None

@@ -12,6 +12,7 @@ Each tensor has one encoding: it is plain, or codes on a `Grid`, or blocks in a 
 | attention   | q, K, V  | what `kgen.ir.attention` says                                                 |
 
 A contraction may also have experts, several weights or a prologue. `kgen.ir.fused` says what those mean.
+A reduce may have row functions, and a map or a reduce may scatter. `kgen.ir.rows` says what those mean.
 """
 
 from __future__ import annotations
@@ -81,7 +82,7 @@ class Tensor:
     choices: tuple[DType, ...] = ()  # on x, K or V: the float types that it may have; `dtype` is the current one
     follows_x: bool = False  # the type is whichever x has
     compute_block: int = 0  # on x: quantized before the sum, with one scale for this many values, or for a ROW
-    indexes: str | None = None  # this tensor's elements are positions along that axis of other inputs
+    indexes: str | None = None  # this tensor's elements are positions along that axis of other inputs, or of the output
     compute: Compute = INT8  # what it is quantized to, if it has a `compute_block`
 
     @property
@@ -166,6 +167,7 @@ class Op:
     yaml_kind: str = ""  # "matmul", "elementwise" or "dequantize", if an op of matrices was declared so
     weight_count: int = 1  # of a contraction. If there are several, fusions name each sum after its weights
     prologue: Expr | None = None  # of a contraction: the fusion of a reduce over K, whose result takes the place of x
+    encodes: tuple[Format, int] | None = None  # a reduce whose output is the bytes of this part of its rows in a format
 
     def __hash__(self) -> int:
         return self._hash
@@ -244,6 +246,28 @@ class Op:
         """The indices of a map that gathers, or of a contraction's experts."""
         return next((tensor for tensor in self.inputs if tensor.indexes), None)
 
+    @cached_property
+    def is_scatter(self) -> bool:
+        """Whether its index names places in the output, which is updated in place."""
+        return self.kind in ("map", "reduce") and bool(self.index and self.index.indexes in self.output.layout)
+
+    @property
+    def destinations(self) -> tuple[Slot, ...]:
+        """The outputs that come with a call, as the inputs do."""
+        return self.output_slots if self.is_scatter else ()
+
+    @cached_property
+    def output_axis(self) -> str | None:
+        """Of a reduce whose rows change their length: the output's last axis, which no input has."""
+        taken = {*self.x.layout, self.index and self.index.indexes}
+        last = self.output.layout[-1:] if self.kind == "reduce" and not self.over_block else ()
+        return next((axis for axis in last if axis not in taken), None)
+
+    @property
+    def collapses(self) -> bool:
+        """Whether it is a reduce with one result for each row."""
+        return self.kind == "reduce" and self.over[0] not in self.output.layout and not self.output_axis
+
     @property
     def x(self) -> Tensor:
         """The activations of a GEMM, or the main input of another op."""
@@ -307,7 +331,7 @@ class Op:
 
     @cached_property
     def output_slots(self) -> tuple[Slot, ...]:
-        return tuple(slot for t in self.outputs for slot in (t.slot, *(t.grid_slots if t.is_dynamic else ())))
+        return tuple(slot for t in self.outputs for slot in t.parts or (t.slot, *t.grid_slots * t.is_dynamic))
 
     def owner(self, slot: Slot) -> Tensor:
         """The tensor that this slot holds, or whose encoding it belongs to."""

@@ -80,7 +80,7 @@ class PlannedCall(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class ExecutionPlan:
-    """No call writes to memory that it reads. Temporaries share an arena."""
+    """No call writes to memory that it reads, but for the output of a scatter. Temporaries share an arena."""
 
     inputs: ShapePattern  # the values of its symbols are the `sizes` of a run
     calls: tuple[PlannedCall, ...]
@@ -89,6 +89,12 @@ class ExecutionPlan:
     assumptions: frozenset[Assumption]
     constants: Callable[[Sequence[int]], tuple[np.ndarray, ...]] = lambda sizes: ()  # those that follow the sizes
     loops: tuple[CallLoop, ...] = ()
+
+    @cached_property
+    def state(self) -> frozenset[str]:
+        """The inputs that it updates in place."""
+        written = (call.slices[slot.name] for call in self.calls for slot in call.problem.op.output_slots)
+        return frozenset(str(found.key) for found in written if found.space == "input")
 
     @cached_property
     def lifetimes(self) -> list[Lifetime]:
@@ -231,7 +237,7 @@ def op_plan(
     with assuming() as assumptions:
         for layer, (op, names, _) in enumerate(stages):
             written = {slot.name: slot.dtype.numpy for slot in op.output_slots}
-            read = {slot: places[name].shape for slot, name in names.items() if slot not in written}
+            read = {slot: places[name].shape for slot, name in names.items() if op.is_scatter or slot not in written}
             for slot, shape in output_shapes(op, read, attributes).items():
                 name, dtype = names[slot], written[slot]
                 places.setdefault(name, Strided.dense(shape))

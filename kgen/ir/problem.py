@@ -7,6 +7,7 @@
 | pool        | (images, depth, height, width, n)                             |
 | map         | (*rows, n), with at least one of rows. The output's closest elements are along n |
 | reduce      | (*rows, n), with at least one of rows. n is reduced           |
+| a scatter   | the same. The loops of the index come last among the rows, in the order in which they are written |
 
 A slot's element at some indices is at `offset + sum(index * stride)` in its flat array. A stride may be 0 or negative.
 Depth, height and width count the output's positions; along them x is indexed by its own position, and w by the tap.
@@ -66,7 +67,7 @@ class View(NamedTuple):
 
     offset: Size
     strides: tuple[Size, ...]  # one for each of `sizes`
-    pick: Size = 0  # in a gather, the stride along the indexed axis
+    pick: Size = 0  # in a gather or a scatter, the stride along the indexed axis
 
 
 class Window(NamedTuple):
@@ -108,10 +109,11 @@ class Problem:
     sizes: tuple[Size, ...]
     views: tuple[tuple[str, View], ...]  # of every input and output slot, constant or not
     windows: tuple[Window, ...] = ()  # three in a convolution or pool: depth, height and width
-    extent: Size = 0  # the indexed axis's size. In a gather it is added to a negative index
+    extent: Size = 0  # the indexed axis's size. In a gather or a scatter it is added to a negative index
     packed: frozenset[str] = frozenset()  # the slots that are constants
     matrix: MatrixShape | None = None  # if the op has a `matrix_form`, and every slot but the constants is dense
     shapes: tuple[tuple[str, tuple[Size, ...]], ...] = ()  # of a fused contraction: of each slot, which is dense
+    widths: tuple[tuple[str, Size], ...] = ()  # of a reduce: the slots that have this many columns in place of n
 
     @property
     def kind(self) -> Kind:
@@ -120,16 +122,19 @@ class Problem:
     @property
     def is_empty(self) -> bool:
         """Whether it has nothing to write."""
-        is_collapsed = self.kind == "reduce" and self.op.over[0] not in self.op.output.layout
-        return 0 in self.sizes[: self.n_axis + (not is_collapsed)]
+        return 0 in self.sizes[: self.n_axis] or (not self.op.collapses and self.width(self.op.output.name) == 0)
+
+    def width(self, slot: str) -> Size:
+        return next((width for name, width in self.widths if name == slot), self.n)
 
     def at(self, values: Mapping[str, int]) -> Problem:
         """With these values for its symbols."""
         sizes = shape_of(self.sizes, values)
         windows = tuple(Window._make((*shape_of(window[:-1], values), window[-1])) for window in self.windows)
+        widths = tuple((name, size_of(width, values)) for name, width in self.widths)
 
         def view_at(name: str, view: View) -> View:
-            lengths: list[Size] = list(sizes)
+            lengths: list[Size] = [*sizes[:-1], dict(widths).get(name, sizes[-1])]
             if windows and name in (self.op.x.name, self.op.w.name):  # these have positions or taps of their own
                 own = [window.size if name == self.op.x.name else None for window in windows]
                 lengths[self.n_axis - 3 : self.n_axis] = own
@@ -141,7 +146,8 @@ class Problem:
         views = tuple((name, view_at(name, view)) for name, view in self.views)
         matrix = self.matrix and MatrixShape(*shape_of(self.matrix, values))
         shapes = tuple((name, shape_of(shape, values)) for name, shape in self.shapes)
-        return Problem(self.op, sizes, views, windows, size_of(self.extent, values), self.packed, matrix, shapes)
+        extent = size_of(self.extent, values)
+        return Problem(self.op, sizes, views, windows, extent, self.packed, matrix, shapes, widths)
 
     def view(self, slot: str) -> View:
         return next(view for name, view in self.views if name == slot)

@@ -4,12 +4,18 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Literal, cast
 
 from kgen.ir.program import Builder, Program, Step, Value
 from kgen.ir.transcendental import exp, log1p
 
 Combine = Literal["sum", "max", "min"]
+
+# `kgen.ir.rows` says what these mean.
+ROTATIONS = ("rope", "rope_interleaved")
+SELECTIONS = ("top_k", "arg_top_k", "bottom_k", "arg_bottom_k")
+ROW_FUNCTIONS = ("hadamard", *ROTATIONS, *SELECTIONS)
 
 PARTIAL_SUMS = 128
 
@@ -29,7 +35,21 @@ class Stage:
     skips_nan: bool = False
 
 
-def levels_of(stages: Sequence[Stage]) -> list[int]:
+@dataclass(frozen=True)
+class RowStage:
+    """A function of the whole row of the program's values, with a result for each column.
+
+    "hadamard" gives the sums and differences alone: of the columns that are 1 apart, then 2, and so on up to half a
+    block. "encode" writes the output, as the op's `encodes` says.
+    """
+
+    function: str
+    program: Program
+    block: int = 0  # of "hadamard"; 0 is the whole row
+    tables: tuple[str, ...] = ()  # the slots of the cosines and the sines
+
+
+def levels_of(stages: Sequence[Stage | RowStage]) -> list[int]:
     """For each stage, the first pass over a row that has all the results that it needs."""
     levels: list[int] = []
     for stage in stages:
@@ -43,13 +63,24 @@ class Reducer:
 
     def __init__(self, builder: Builder, axes: str) -> None:
         self.builder, self.axes = builder, axes
-        self.stages: list[Stage] = []
+        self.stages: list[Stage | RowStage] = []
 
     def reduce(self, combine: Combine, value: Value, skips_nan: bool = False) -> Value:
-        stage = Stage(combine, self.builder.finish(value), skips_nan)
+        return self._result(Stage(combine, self.builder.finish(value), skips_nan), self.axes)
+
+    def _result(self, stage: Stage | RowStage, axes: str) -> Value:
         if stage not in self.stages:
             self.stages.append(stage)
-        return self.builder.step(Step("reduced", detail=self.stages.index(stage), axes=self.axes))
+        return self.builder.step(Step("reduced", detail=self.stages.index(stage), axes=axes))
+
+    def of_row(self, value: Value, *tables: Value, function: str, block: int = 0) -> Value:
+        slots = tuple(str(table.step.detail) for table in tables)
+        return self._result(RowStage(function, self.builder.finish(value), block, slots), "MN")
+
+    def hadamard(self, value: Value, block: Value | None = None) -> Value:
+        length = block or self.builder.step(Step("count", axes="M"))
+        sums = self.of_row(value, function="hadamard", block=int(cast(float, block.step.detail)) if block else 0)
+        return sums * (1 / self.builder.apply("sqrt", length))
 
     def mean(self, value: Value) -> Value:
         return self.reduce("sum", value) / self.builder.step(Step("count", axes="M"))
@@ -88,6 +119,8 @@ REDUCTIONS: dict[str, tuple[int, Callable[..., Value]]] = {
     "log_softmax": (1, Reducer.log_softmax),
     "rms_norm": (2, Reducer.normalized),
     "layer_norm": (2, lambda reducer, x, epsilon: reducer.normalized(x - reducer.mean(x), epsilon)),
+    "hadamard": (2, Reducer.hadamard),
+    **{name: (3 if name in ROTATIONS else 1, partial(Reducer.of_row, function=name)) for name in ROW_FUNCTIONS[1:]},
 }
 POOLINGS = ("sum", "amax", "amin", "mean")
 INTEGER_REDUCTIONS = (*POOLINGS, "argmax", "argmin")

@@ -9,9 +9,10 @@ from kgen.errors import TensorError
 from kgen.ir.attention import check_attention_sizes, check_head_size
 from kgen.ir.attributes import Attributes, slide
 from kgen.ir.axes import roles, single_outputs
-from kgen.ir.dims import Dim, Symbolic, assume, ceil_div, maximum, minimum, same, size_of, symbol, volume
+from kgen.ir.dims import Dim, Symbolic, assume, ceil_div, maximum, minimum, same, same_shape, size_of, symbol, volume
 from kgen.ir.op import REST, Layout, Op, Slot, Tensor, block_axis
 from kgen.ir.problem import Size, Window
+from kgen.ir.rows import calls_of, derived_sizes
 
 MAX_SIZE = 2**31 - 2**16  # of an axis: kernels count rows in 32 bits, after rounding up to a tile
 
@@ -75,6 +76,13 @@ class Sizes:
         if op.over_block and op.over[0] in self.of:
             self.of[block_axis(op.over[0])] = ceil_div(self.of[op.over[0]], op.over_block)
         self._singles = [Sizes(one, shapes, attributes) for one in single_outputs(op)] if len(op.outputs) > 1 else []
+        if not self._singles:
+            self.of |= derived_sizes(op, self.of, attributes.k)
+        for slot in op.destinations if not self._singles else ():
+            if slot.name in shapes:
+                self._add_destination(slot)
+        for sizes in self._singles:
+            self.of = sizes.of | self.of
         for tensor in () if self._singles else op.tensors:
             for slot in tensor.grid_slots:
                 if slot.name in shapes and not tensor.is_dynamic:
@@ -139,6 +147,15 @@ class Sizes:
                 )
             if not isinstance(size, Symbolic):
                 self.of[axis] = size
+
+    def _add_destination(self, slot: Slot) -> None:
+        """It alone has the axis that is indexed."""
+        assert self.op.index is not None and self.op.index.indexes is not None
+        named, indexed = self._named(slot), self.op.index.indexes
+        self.of.setdefault(indexed, named[indexed])
+        if not same_shape(tuple(named.values()), expected := self.shape(slot)):
+            name = self.op.owner(slot).name
+            raise TensorError(f"{name} has the shape {list(named.values())}; these rows need {list(expected)}")
 
     def _count_groups(self, named: dict[str, Dim]) -> None:
         op, role, groups = self.op, roles(self.op), self.attributes.groups
@@ -268,6 +285,9 @@ def pattern_of(op: Op, shapes: Mapping[str, Dims], constant_shapes: Mapping[str,
     slots |= {part.name: part for tensor in filter(is_cache, op.formatted) for part in tensor.parts}
     fixed = {slot.layout[-1] for tensor in op.formatted for slot in (tensor.slot, *tensor.parts)}
     fixed.update(op.w.layout if op.kind == "convolution" else ())
+    fixed.update(slot.layout[-1] for y in op.outputs if y.format for slot in (y.slot, *y.parts))
+    fixed.update(op.over if any(len(call.arguments) == 1 for call in calls_of(op, ("hadamard",))) else ())
+    slots |= {slot.name: slot for slot in op.destinations}
 
     def long_axes(name: str, shape: Dims) -> list[str]:
         """Those of more than one element; none if the shape has the wrong rank."""

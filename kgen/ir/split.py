@@ -18,6 +18,7 @@ from kgen.ir.compute import INT8, ROW
 from kgen.ir.fused import Fuses, fused_form, fuses_nothing
 from kgen.ir.op import ACC, REST, Encoding, Grid, Kind, Layout, Op, Tensor, block_axis
 from kgen.ir.plan import OpStage
+from kgen.ir.rows import encoder, unscattered, update_layout
 from kgen.spec.dtypes import F32, FLOATS, I8, I16, I32, I64, U8, DType
 from kgen.spec.expr import Expr, Name, substituted, walk
 from kgen.spec.parse import parse_expression
@@ -73,7 +74,7 @@ def _tensor_objection(op: Op, tensor: Tensor) -> str:
     if grid.block:
         lengths = {axis: length for other in op.tensors for axis, length in other.blocks.items()}
         fits = all(axis in op.output.layout and lengths[axis] == length for axis, length in grid.blocks.items())
-        return "" if op.kind == "map" and fits else f"{name} is scaled in blocks"
+        return "" if op.kind == "map" and fits and not op.is_scatter else f"{name} is scaled in blocks"
     if op.is_gemm and len(grid.axes) > 1 and roles(op).n in grid.axes:
         return f"the scales of {name} vary along {roles(op).n} and other axes"
     if op.kind == "pool" and tensor == op.x and set(grid.axes) & set(op.over):
@@ -127,6 +128,8 @@ class _Splitter:
             self.add(self.replaced(op, op.x, self.quantized(op, why)), reason)
         elif tensor := next((t for t in (*op.formatted, *op.inputs) if _tensor_objection(op, t)), None):
             self.decode(op, tensor, reason)
+        elif op.output.format:
+            self.encode_format(op, reason, why)
         elif op.is_dynamic and op.kind == "map":
             self.fit_and_encode(op, reason)
         else:
@@ -312,6 +315,18 @@ class _Splitter:
         values = self.temporary(op.output, layout)
         self.add(rebuilt(op, list(op.inputs), values, op.fusion), reason)
         self.moved(values, op.output, why)
+
+    def encode_format(self, op: Op, reason: str, why: str) -> None:
+        """A kernel writes one array of a format, from whole rows. Those of a map or a reduce need no temporary."""
+        y, last = op.output, op.output.layout[-1:]
+        has_rows = op.kind in ("map", "reduce") and op.over in ((), last) and (op.is_scatter or not op.index)
+        has_rows &= set(op.x.layout) == set(update_layout(op, y)) and not any(t.blocks for t in op.inputs)
+        if not has_rows or (len(y.parts) > 1 and not op.is_move):
+            values = self.temporary(y, update_layout(op, y))
+            self.add(unscattered(op, values), reason)
+            op, reason = self.made("map", [values, *filter(None, [op.is_scatter and op.index])], y), why
+        for number, part in enumerate(y.parts):
+            self.emit(encoder(op, number), f"writes {part.name}" if len(y.parts) > 1 else reason, {y.name: part.name})
 
     def fit_and_encode(self, op: Op, reason: str) -> None:
         """A map to a dynamic grid. The formulas are those of a reduce's own, in `kgen.ir.epilogue`."""

@@ -140,8 +140,6 @@ class _Assembly:
             raise Refusal((*keys, "layout"), f"{twice} appears twice. Remove one")
         tensor = Tensor(name, U8, tuple(spec.layout), indexes=spec.indexes)
         if spec.format:
-            if keys[0] != "inputs":
-                raise Refusal((*keys, "format"), "only an input may be in a format. Give a `dtype` and a `grid`")
             if extra := next((key for key in ("dtype", "grid", "compute") if getattr(spec, key)), None):
                 raise Refusal((*keys, extra), f"the format says how this tensor is stored. Remove `{extra}`")
             return replace(tensor, encoding=self.formats[name])

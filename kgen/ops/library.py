@@ -44,7 +44,7 @@ def load_op(name_or_path: str | os.PathLike[str]) -> Op:
     file, format_name = _single(find_spec("op", name_or_path)) if by_path else _named(wanted)
     weights = file.read_format(format_name) if format_name else None
     op = file.op(weights)
-    watched = [file.document.path, *(tensor.format.path for tensor in op.inputs if tensor.format)]
+    watched = [file.document.path, *(tensor.format.path for tensor in op.tensors if tensor.format)]
     if kgen_path():
         watched += [*spec_folders("op"), *spec_folders("format")]
     _loaded[key] = op, [(path, stamp(path)) for path in dict.fromkeys(map(os.path.abspath, watched))]
@@ -99,7 +99,7 @@ def op_names() -> list[str]:
 
 def is_built_in(op: Op) -> bool:
     """Whether every installation of kgen has this very op."""
-    weights = op.format
+    weights = next((tensor.format for tensor in op.tensors if tensor.format), None)
     if weights and (weights.arguments or not weights.path.is_relative_to(BUILT_IN)):
         return False
     return any(

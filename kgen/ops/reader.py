@@ -14,7 +14,7 @@ from kgen.ir.op import Op
 from kgen.ops.assembly import assemble
 from kgen.ops.rules import Refusal
 from kgen.ops.schema import ANY_FORMAT, PLACEHOLDER, OpSpec
-from kgen.spec.document import Document, read_document
+from kgen.spec.document import Document, Keys, read_document
 from kgen.spec.format import Format, read_format
 
 
@@ -31,12 +31,15 @@ class OpFile:
 
     @property
     def written(self) -> dict[str, list[str]]:
-        """The formats of each input that has any, as written: names, paths or `any`."""
-        return {name: tensor.format for name, tensor in self.spec.inputs.items() if tensor.format}
+        """The formats of each tensor that has any, as written: names, paths or `any`."""
+        return _formats_in(self.spec)
+
+    def format_keys(self, tensor: str) -> Keys:
+        return "inputs" if tensor in self.spec.inputs else "output", tensor, "format"
 
     @property
     def members(self) -> list[str]:
-        """The inputs whose format the op is named after: those that list several, or else the first in a format."""
+        """The tensors whose format the op is named after: those that list several, or else the first in a format."""
         listing = [name for name, formats in self.written.items() if len(formats) > 1 or ANY_FORMAT in formats]
         return listing or list(self.written)[:1]
 
@@ -48,7 +51,7 @@ class OpFile:
         try:
             return read_format(written, self.document.path)
         except SpecError as error:
-            raise self.document.error(("inputs", tensor or self.members[0], "format"), str(error)) from None
+            raise self.document.error(self.format_keys(tensor or self.members[0]), str(error)) from None
 
     def op(self, weights: Format | None) -> Op:
         """The op with its `members` in this format."""
@@ -71,9 +74,9 @@ def read_op_file(path: Path, content: bytes | None = None) -> OpFile:
         raise document.error(("format",), "this is a format spec. Name it as the `format` of an op's weights")
     file = OpFile(document, document.validate(OpSpec))
     if file.is_family and not file.formats:
-        raise document.error(("op",), f"{PLACEHOLDER} in the name makes a family, but no input has a `format`")
+        raise document.error(("op",), f"{PLACEHOLDER} in the name makes a family, but no tensor has a `format`")
     for name in file.members:
-        keys = ("inputs", name, "format")
+        keys = file.format_keys(name)
         if not file.is_family and (len(file.formats) > 1 or ANY_FORMAT in file.formats):
             raise document.error(
                 keys, f"each format makes its own op. Name them with `op: {file.spec.op}_{PLACEHOLDER}`"
@@ -91,6 +94,8 @@ def make_op(spec: Mapping[str, Any]) -> Op:
         checked = OpSpec.model_validate(spec)
     except ValidationError as error:
         raise SpecError(str(error)) from None
-    return assemble(
-        checked, checked.op, {name: read_format(t.format[0]) for name, t in checked.inputs.items() if t.format}
-    )
+    return assemble(checked, checked.op, {name: read_format(own[0]) for name, own in _formats_in(checked).items()})
+
+
+def _formats_in(spec: OpSpec) -> dict[str, list[str]]:
+    return {name: tensor.format for name, tensor in (*spec.inputs.items(), *spec.output.items()) if tensor.format}

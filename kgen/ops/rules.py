@@ -9,9 +9,10 @@ from kgen.ir.axes import axis_names, names_in, reductions_in, roles, single_outp
 from kgen.ir.epilogue import epilogue
 from kgen.ir.functions import BIT_FUNCTIONS, FUNCTIONS, INTEGER_FUNCTIONS
 from kgen.ir.op import REST, Op, Tensor
-from kgen.ir.reductions import INTEGER_REDUCTIONS, POOLINGS, REDUCTIONS
+from kgen.ir.reductions import INTEGER_REDUCTIONS, POOLINGS, REDUCTIONS, ROW_FUNCTIONS, SELECTIONS
 from kgen.ir.split import objection
 from kgen.ops.attention import attention_faults
+from kgen.ops.rows import row_faults, with_plain_layouts
 from kgen.spec.document import Keys, suggest
 from kgen.spec.dtypes import BOOL, DTYPES, FLOATS, I32, I64
 from kgen.spec.expr import Call, Expr, Lookup, Name, Number, children, walk
@@ -42,12 +43,14 @@ def check_op(op: Op) -> None:
         _check_fused(op)
         return
     if len(op.outputs) == 1:
-        _LAYOUT_RULES[op.kind](op)
+        _check_layouts(op)
     _check_fusions(op)
     for single in single_outputs(op) if len(op.outputs) > 1 else ():
         is_alike = not op.is_gemm or set(single.output.layout) == set(op.output.layout)
         _refuse_if(not is_alike, op, single.output, "layout", f"the outputs of a {op.kind} all have the same axes")
-        _LAYOUT_RULES[single.kind](single)
+        problem = "either all outputs are scattered, or none is"
+        _refuse_if(single.is_scatter != op.is_scatter, op, single.output, "layout", problem)
+        _check_layouts(single)
     for tensor in op.tensors:
         _check_encoding(op, tensor)
     if op.over and all(not single.over for single in single_outputs(op)):
@@ -90,8 +93,10 @@ def _check_names(op: Op) -> None:
 
 def _check_tensor(op: Op, tensor: Tensor) -> None:
     _refuse_if(len(tensor.layout) > MAX_RANK, op, tensor, "layout", f"a tensor has at most {MAX_RANK} axes")
-    is_misplaced = tensor.indexes and (op.kind not in ("map", "contraction") or tensor is not op.index)
-    _refuse_if(is_misplaced, op, tensor, "indexes", "only one input of a map or a contraction can hold indices")
+    is_misplaced = tensor.indexes and (op.kind not in ("map", "reduce", "contraction") or tensor is not op.index)
+    _refuse_if(
+        is_misplaced, op, tensor, "indexes", "only one input of a map, a reduce or a contraction can hold indices"
+    )
     if op.is_integer:
         _refuse_if(tensor.format, op, tensor, "format", "a format holds real values. Use float arithmetic")
         problem = f"integer arithmetic has no {tensor.dtype}. Use an integer type, or float arithmetic"
@@ -236,6 +241,14 @@ _LAYOUT_RULES = {
 }
 
 
+def _check_layouts(op: Op) -> None:
+    if op.kind in ("map", "reduce"):
+        for fault in row_faults(op):
+            raise Refusal(*fault)
+        op = with_plain_layouts(op)
+    _LAYOUT_RULES[op.kind](op)
+
+
 def _check_encoding(op: Op, tensor: Tensor) -> None:
     if tensor.compute_block:
         fits = op.is_gemm and tensor is op.x and tensor.dtype in FLOATS and bool(roles(op).summed)
@@ -256,8 +269,8 @@ def _check_encoding(op: Op, tensor: Tensor) -> None:
 def _check_fusions(op: Op) -> None:
     main = "acc" if op.is_gemm else op.x.name
     readable = [main, *(tensor.name for tensor in op.extras)]
-    for fusion in op.fusions:
-        _check_expression(op, fusion, readable if op.is_integer else [*readable, "inf"])
+    for y, fusion in zip(op.outputs, op.fusions, strict=True):
+        _check_expression(op, fusion, [*readable, *[y.name] * op.is_scatter, *["inf"] * (not op.is_integer)])
     read = [{node.name for node in walk(fusion) if isinstance(node, Name)} for fusion in op.fusions]
     needs_main = op.is_gemm or op.kind == "pool"
     if not (all if needs_main else any)(main in names for names in read) or any(n.isdisjoint(readable) for n in read):
@@ -271,7 +284,8 @@ def _check_fusions(op: Op) -> None:
 def _check_expression(op: Op, fusion: Expr, readable: list[str]) -> None:
     every = FUNCTIONS | BIT_FUNCTIONS | REDUCTIONS
     names = INTEGER_FUNCTIONS if op.is_integer else tuple(FUNCTIONS)
-    reductions = POOLINGS if op.kind == "pool" else INTEGER_REDUCTIONS if op.is_integer else tuple(REDUCTIONS)
+    exact = (*INTEGER_REDUCTIONS, *SELECTIONS)
+    reductions = POOLINGS if op.kind == "pool" else exact if op.is_integer else tuple(REDUCTIONS)
     functions = {name: every[name][0] for name in (*names, *(reductions if op.over else ()))}
     keys, nodes = ("fusion",), list(walk(fusion))
     for node in nodes:
@@ -289,6 +303,8 @@ def _check_expression(op: Op, fusion: Expr, readable: list[str]) -> None:
                 raise Refusal(keys, f"{where} has no function {function}")
             case Call(function) if function not in functions:
                 raise Refusal(keys, f"unknown function {function!r}. {suggest(function, functions)}")
+            case Call("hadamard", (_,)):
+                pass
             case Call(function, arguments) if len(arguments) != (count := functions[function]):
                 raise Refusal(keys, f"{function} takes {count} argument{'s' * (count > 1)}, not {len(arguments)}")
             case Number(value) if op.is_integer and not (value.is_integer() and abs(value) <= 2**53):
@@ -299,7 +315,7 @@ def _check_expression(op: Op, fusion: Expr, readable: list[str]) -> None:
 
 def _check_stages(op: Op) -> None:
     keys, most = ("fusion",), 1 if op.kind == "pool" else MAX_STAGES
-    if not reductions_in(op.fusion) and (op.kind == "pool" or not op.is_dynamic):
+    if not reductions_in(op.fusion) and (op.kind == "pool" or not (op.is_dynamic or op.encodes)):
         raise Refusal(keys, f"a {op.kind} has a reduction, such as amax({op.x.name})")
     fits_own_grid = op.kind == "reduce" and not objection(op, frozenset())
     plan = epilogue(op if fits_own_grid else replace(op, outputs=(replace(op.output, encoding=None),)))
@@ -310,7 +326,7 @@ def _check_stages(op: Op) -> None:
         own = {slot.name for slot in (op.x.slot, *op.x.grid_slots)}
         if not own >= set(plan.stages[0].program.loads) or op.x.name in plan.program.loads:
             raise Refusal(keys, f"a pool reads {op.x.name}, and nothing else, inside its reduction and only there")
-    elif op.over[0] not in op.output.layout and _varies(op, op.fusion):
+    elif op.collapses and _varies(op, op.fusion):
         raise Refusal(keys, f"the result varies along {', '.join(op.over)}, which the output lacks")
 
 
@@ -318,5 +334,7 @@ def _varies(op: Op, expr: Expr) -> bool:
     """Whether it takes a value for each reduced element."""
     if isinstance(expr, Name):
         return any(tensor.name == expr.name and set(tensor.layout) & set(op.over) for tensor in op.inputs)
+    if isinstance(expr, Call) and expr.function in ROW_FUNCTIONS:
+        return True
     is_collapsed = isinstance(expr, Call) and expr.function in INTEGER_REDUCTIONS
     return not is_collapsed and any(_varies(op, child) for child in children(expr))

@@ -19,7 +19,7 @@ _SEPARATOR = "\0"  # between the texts of several formats. No YAML has one
 
 
 class Specs(NamedTuple):
-    """The texts of an op and of its inputs' formats, as they were when the op was read."""
+    """The texts of an op and of its formats, as they were when the op was read."""
 
     op: str
     format: str | None
@@ -35,7 +35,7 @@ def format_text(weights: Format) -> str:
 
 
 def _formats(op: Op) -> list[Format]:
-    return [tensor.format for tensor in op.inputs if tensor.format]
+    return [tensor.format for tensor in op.tensors if tensor.format]
 
 
 def op_specs(op: Op) -> Specs:

@@ -11,14 +11,14 @@ from kgen.spec.expr import Name
 
 
 def op_text(op: Op, *format_files: str | None) -> str:
-    """`format_files` are the paths by which the text names the formats of `op.formatted`. A built-in one needs none."""
-    files = dict(zip((tensor.name for tensor in op.formatted), format_files, strict=False))
+    """`format_files` are the paths by which the text names the formats of `op.tensors`. A built-in one needs none."""
+    files = dict(zip((tensor.name for tensor in op.tensors if tensor.format), format_files, strict=False))
     data: dict[str, Any] = {
         "version": VERSION,
         "op": op.name,
         "kind": op.yaml_kind or op.kind,
         "inputs": {tensor.name: _tensor(op, tensor, files.get(tensor.name)) for tensor in op.inputs},
-        "output": {tensor.name: _tensor(op, tensor, None) for tensor in op.outputs},
+        "output": {tensor.name: _tensor(op, tensor, files.get(tensor.name)) for tensor in op.outputs},
     }
     if op.over and not op.yaml_kind:
         data["over"] = list(op.over)

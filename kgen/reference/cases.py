@@ -17,19 +17,22 @@ from kgen.formats.definition import dequantize
 from kgen.ir.attributes import NO_ATTRIBUTES, Attributes
 from kgen.ir.axes import rebuilt, roles, single_outputs
 from kgen.ir.binding import bind, output_shapes, summed_last
-from kgen.ir.blocks import check_blocks, differ_in_order, each_matrix, with_leading_axes
+from kgen.ir.blocks import check_blocks, destination_arrays, differ_in_order, each_matrix, with_leading_axes
 from kgen.ir.op import REST, Layout, Op, Slot, Tensor
 from kgen.ir.problem import Strided
-from kgen.ir.shapes import Dims, expanded, fitted
+from kgen.ir.rows import unscattered, update_layout
+from kgen.ir.shapes import Dims, Sizes, expanded, fitted
 from kgen.reference.activations import quantized_values
 from kgen.reference.attention import AttentionEvaluation
 from kgen.reference.evaluate import Evaluation, check_indices, evaluation_of, of_nothing
 from kgen.reference.fused import fused_results
-from kgen.spec.dtypes import F32, I64
+from kgen.reference.quick_blocks import quick_blocks
+from kgen.spec.dtypes import F32, I64, U8
 from kgen.spec.expr import Name, walk
 from kgen.spec.format_columns import GROUPS
 
 # By slot name, in the slot's layout. A tensor in a format is under its own name, in any form that `prepare` takes.
+# So is the output of a scatter, as it is before the call.
 Inputs = Mapping[str, Any]
 Outputs = dict[str, np.ndarray]
 Picks = Mapping[str, np.ndarray]  # some of the indices of some axes
@@ -62,7 +65,10 @@ class ReferenceCase:
         for tensor in op.formatted:
             self.shapes[tensor.name], blocks = check_blocks(tensor, {tensor.name: arrays[tensor.name]})
             self.arrays[tensor.name] = with_leading_axes(blocks, self.shapes[tensor.name][:-1])
-        self.shapes |= output_shapes(op, self.shapes, attributes)
+        for name, array in destination_arrays(op, arrays).items():
+            self.arrays[name], self.shapes[name] = np.asarray(array), np.shape(array)
+        sizes = Sizes(op, self.shapes, attributes)
+        self.shapes |= {slot.name: sizes.shape(slot) for slot in (*op.output_slots, *(y.slot for y in op.outputs))}
 
     def of(self, op: Op, more: Inputs | None = None) -> ReferenceCase:
         """Another op, of these inputs and some more."""
@@ -83,7 +89,8 @@ class ReferenceCase:
             *(a for t in op.tensors for a in t.blocks),
         }
         tied.update(set(op.output.layout) - set(grid.axes) if grid and grid.dynamic else ())
-        tied.update(op.output.layout if op.kind == "attention" else ())
+        tied.update(op.output.layout if op.kind == "attention" or op.is_scatter else ())
+        tied.update(op.output.layout[-1:] if op.output.format or op.output_axis else ())
         return tied | ({str(role.n)} if self.attributes.groups > 1 else set())
 
     @cached_property
@@ -137,12 +144,38 @@ class ReferenceCase:
             for tensor in self.op.inputs:
                 plain, arrays[tensor.name] = case._decoded(tensor)
                 inputs.append(plain)
-        values = replace(y, dtype=I64 if self.op.is_integer else F32, encoding=None) if y.grid_slots else y
-        evaluations, outputs = _laid_out(rebuilt(self.op, inputs, values, self.op.fusion), arrays, self.attributes)
+        is_encoded = y.format or (y.grid_slots and not self.op.is_scatter)
+        op = rebuilt(self.op, inputs, y, self.op.fusion)
+        if is_encoded:
+            op = unscattered(op, Tensor(y.name, I64 if op.is_integer else F32, update_layout(op, y)))
+        evaluations, outputs = _laid_out(op, arrays, self.attributes)
         for error in errors:
             for evaluation in evaluations:
                 evaluation.run(error)
-            yield case._encoded(outputs[y.name]) if y.grid_slots else {y.name: outputs[y.name].copy()}
+            values = outputs[y.name]
+            yield (
+                case._in_format(values)
+                if y.format
+                else case._encoded(values)
+                if is_encoded
+                else {y.name: values.copy()}
+            )
+
+    def _in_format(self, values: np.ndarray) -> Outputs:
+        op, y = self.op, self.op.output
+        assert y.format is not None
+        parts = dict(
+            zip(y.parts, map(quick_blocks(y.format, values).__getitem__, (p.key for p in y.format.parts)), strict=True)
+        )
+        if not (op.is_scatter and op.index):
+            return {slot.name: array for slot, array in parts.items()}
+        outputs = {}
+        for slot, array in parts.items():
+            stored = Tensor(slot.name, U8, slot.layout)
+            rows = Tensor("_rows", U8, update_layout(op, stored))
+            scatter = Op(op.name, "map", (rows, op.index), (stored,), (Name(rows.name),))
+            outputs |= _evaluated(scatter, {**self.arrays, rows.name: array})
+        return outputs
 
     def _with_picked_rows(self) -> ReferenceCase:
         """A gather needs only the rows that its indices name."""
@@ -245,8 +278,8 @@ def _laid_out(op: Op, arrays: Inputs, attributes: Attributes) -> tuple[list[Eval
         return order, Strided.stored(shape, order)
 
     flats, tensors, outputs = {}, {}, {}
-    for slot in op.input_slots:
-        array = np.asarray(arrays[slot.name])
+    for slot in (*op.input_slots, *op.destinations):
+        array = np.array(arrays[slot.name], copy=slot in op.destinations or None)
         if slot.role != "data" and array.size and not any(array.strides):  # one number for all
             array = array[(slice(1),) * array.ndim + (...,)]
         order, tensors[slot.name] = stored(slot, array.shape)
@@ -254,6 +287,7 @@ def _laid_out(op: Op, arrays: Inputs, attributes: Attributes) -> tuple[list[Eval
     shapes: dict[str, Any] = output_shapes(op, {name: tensor.shape for name, tensor in tensors.items()}, attributes)
     for slot in op.output_slots:
         tensors[slot.name] = stored(slot, shapes[slot.name])[1]
-        flats[slot.name] = np.full(math.prod(shapes[slot.name]), of_nothing(op, slot.role), slot.dtype.numpy)
+        if slot not in op.destinations:
+            flats[slot.name] = np.full(math.prod(shapes[slot.name]), of_nothing(op, slot.role), slot.dtype.numpy)
         outputs[slot.name] = tensors[slot.name].within(flats[slot.name])
     return [evaluation_of(problem, flats) for problem in bind(op, tensors, attributes)], outputs

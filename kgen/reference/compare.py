@@ -48,7 +48,7 @@ def mismatch(
         if fault := _misfit(single, case.shapes, got):
             return fault
         sample = _sample(case, _SAMPLED_ROWS)
-        for picks in (sample, *(_suspects(case, got[single.output.name]) if sample else ())):
+        for picks in (sample, *(_suspects(case, got[single.output_slots[0].name]) if sample else ())):
             for own, tile in case.tiles(picks):
                 results = list(tile.results(_errors(single, tolerance)))
                 for slot in single.output_slots:
@@ -77,7 +77,7 @@ def relative_error(op: Op, arrays: Inputs, got: Arrays, attributes: Attributes =
     """
     errors = []
     for single in single_outputs(replace(op, inputs=(replace(op.x, compute_block=0), *op.inputs[1:]))):
-        case, y = ReferenceCase(single, arrays, attributes), single.output.slot
+        case, y = ReferenceCase(single, arrays, attributes), single.output_slots[0]
         squares = np.zeros(2)
         for picks, tile in case.tiles(_sample(case, _MEASURED_ROWS)):
             expected, actual = _real(next(tile.results())[y.name]), _real(got[y.name][case.index(y, picks)])

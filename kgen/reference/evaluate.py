@@ -12,9 +12,12 @@ from kgen.ir.epilogue import epilogue
 from kgen.ir.op import Op, Tensor
 from kgen.ir.problem import Problem, Strided
 from kgen.ir.program import Program, Step
-from kgen.ir.reductions import PARTIAL_SUMS, Combine
+from kgen.ir.reductions import PARTIAL_SUMS, Combine, RowStage, Stage
+from kgen.ir.rows import reads_output
 from kgen.reference.attention import AttentionEvaluation
 from kgen.reference.program import run_steps
+from kgen.reference.quick_blocks import quick_blocks
+from kgen.reference.rows import butterflies, first_places, turned_pairs, turns
 from kgen.spec.dtypes import I64, DType
 
 Arrays = Mapping[str, np.ndarray]
@@ -78,16 +81,43 @@ class Evaluation:
                 return
             if self.op.index:
                 check_indices(self.op.index.name, self.read(self.op.index.name), self.problem.extent)
-            if self.op.kind == "pool":
-                self.pool()
-            elif self.op.kind == "reduce":
-                self.reduce()
-            program = self.plan.program
-            self.store(0, self.evaluate(program) if program else self.read(self.op.x.name))
+            if self.op.is_scatter:
+                self.scatter()
+            else:
+                self.store(0, self.results())
+
+    def results(self) -> np.ndarray:
+        """Of a map, a reduce or a pool."""
+        if self.op.kind == "pool":
+            self.pool()
+        elif self.op.kind == "reduce":
+            self.reduce()
+        values = self.evaluate(self.plan.program) if self.plan.program else self.read(self.op.x.name)
+        if not self.op.encodes:
+            return values
+        fmt, part = self.op.encodes
+        return quick_blocks(fmt, np.broadcast_to(values, self.problem.sizes))[fmt.parts[part].key]
+
+    def scatter(self) -> None:
+        """Rows that go to one place take turns, and a fusion that reads the output is computed again for each turn."""
+        y, problem, index = self.op.output, self.problem, self.op.index
+        assert index is not None
+        view, flat = problem.view(y.name), self.flats[y.name].reshape(-1)
+        shape = (*problem.sizes[:-1], 1 if self.op.collapses else problem.width(y.name))
+        places = view.offset + self.array(index.name, shape).astype(np.int64) % problem.extent * view.pick
+        places = places + sum(
+            steps * stride for steps, stride in zip(np.indices(shape, sparse=True), view.strides, strict=True)
+        )
+        rows, results = places.reshape(-1, shape[-1]), None
+        for turn in turns(rows[:, 0]):
+            if results is None or reads_output(self.op):
+                self.space, self.known["load", y.name] = problem.sizes, flat[places]
+                results = np.broadcast_to(converted(self.results(), y.dtype), shape).reshape(rows.shape)
+            flat[rows[turn]] = results[turn]
 
     def array(self, name: str, sizes: tuple[int, ...]) -> np.ndarray:
         """A view, with one element along each axis that it does not vary along."""
-        view = self.problem.view(name)
+        view, sizes = self.problem.view(name), (*sizes[:-1], dict(self.problem.widths).get(name, sizes[-1]))
         shape = tuple(size if stride or not size else 1 for size, stride in zip(sizes, view.strides, strict=True))
         return Strided(shape, view.strides, view.offset).within(self.flats[name])
 
@@ -123,7 +153,9 @@ class Evaluation:
         self.known["position", None] = np.arange(self.problem.n)
         for number, stage in enumerate(self.plan.stages):
             values = np.broadcast_to(self.evaluate(stage.program), self.space)
-            if stage.combine == "sum":
+            if isinstance(stage, RowStage):
+                result = self.row_function(stage, values)
+            elif stage.combine == "sum":
                 result = ordered_sum(values)
             else:
                 combine = (_SKIPPING_NAN if stage.skips_nan else _COMBINE)[stage.combine]
@@ -133,8 +165,22 @@ class Evaluation:
         for number, program in enumerate(self.plan.grid, 1):
             self.store(number, self.evaluate(program))
 
+    def row_function(self, stage: RowStage, rows: np.ndarray) -> np.ndarray:
+        if stage.function == "hadamard":
+            return butterflies(rows, stage.block or rows.shape[-1])
+        if stage.tables:
+            pairs = (*rows.shape[:-1], self.problem.width(stage.tables[0]))
+            cos, sin = (np.broadcast_to(self.read(name).astype(self.scalar), pairs) for name in stage.tables)
+            return turned_pairs(rows, cos, sin, stage.function == "rope_interleaved")
+        count = self.problem.width(self.op.output.name)
+        self.space = (*self.space[:-1], count)
+        self.known |= {("count", None): np.full(1, count), ("position", None): np.arange(count)}
+        places = first_places(rows, count, "top" in stage.function)
+        return places if stage.function.startswith("arg") else np.take_along_axis(rows, places, -1)
+
     def pool(self) -> None:
         [stage], windows = self.plan.stages, self.problem.windows
+        assert isinstance(stage, Stage)
         images, *outputs, n = self.space
         inputs = (images, *(window.size for window in windows), n)
         self.known["load", self.op.x.name] = self.array(self.op.x.name, inputs)

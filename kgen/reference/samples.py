@@ -9,13 +9,15 @@ import numpy as np
 
 from kgen.formats.definition import random_blocks
 from kgen.ir.attributes import NO_ATTRIBUTES, Attributes, slide
-from kgen.ir.axes import rebuilt, roles, single_outputs
+from kgen.ir.axes import roles, single_outputs
 from kgen.ir.blocks import with_leading_axes
 from kgen.ir.op import REST, SHIFTS, Grid, Op, Slot, Tensor
 from kgen.ir.rounding import fixed_point
+from kgen.ir.rows import unscattered, update_layout
 from kgen.reference.attention import sample_tables
 from kgen.reference.cases import ReferenceCase, run_reference
 from kgen.spec.dtypes import BOOL, F32, I64, DType
+from kgen.spec.expr import Number, substituted
 from kgen.spec.format import Blocks
 
 AxisSizes = Mapping[str, Any]
@@ -51,6 +53,8 @@ def sample_inputs(
             sampler.add(tensor)
     if op.kind == "attention":
         sampler.arrays |= sample_tables(op, named, sampler.rng)
+    for y in op.outputs if op.is_scatter else ():
+        sampler.add_destination(y)
     for single in single_outputs(op):
         if single.output.grid_slots and not single.is_dynamic:
             sampler.fit_output_grid(single)
@@ -59,7 +63,7 @@ def sample_inputs(
 
 def sample_shape(op: Op, tensor: Tensor, slot: Slot, sizes: AxisSizes, attributes: Attributes) -> tuple[int, ...]:
     """Of the tensor's own slot, or one of its grid."""
-    own, role = dict(sizes), roles(op)
+    own, role = {op.output_axis: attributes.k, **sizes}, roles(op)
     if op.kind == "convolution" and tensor is op.w and (slot == tensor.slot or op.decodes_first(tensor)):
         own[(role.n or "") if op.transposed else role.summed[0]] //= attributes.groups
     if tensor is not op.x:
@@ -109,6 +113,14 @@ class _Sampler:
             size = 1 / math.sqrt(max(self.k, 1)) if tensor is self.op.w or tensor in self.op.weights else 1
             self.arrays[slot.name] = self.scales(size / spread, self.shape(tensor, slot))
 
+    def add_destination(self, y: Tensor) -> None:
+        if not y.format:
+            self.add(replace(y, encoding=None))
+            return
+        *leading, k = self.shape(y, y.slot)
+        rows = random_blocks(y.format, math.prod(leading), k + -k % y.format.weights, self.rng)
+        self.arrays[y.name] = with_leading_axes(rows, tuple(leading))
+
     def narrowed(self, tensor: Tensor) -> Tensor:
         """With a range at which a sum of products fits in 64 bits."""
         op, limits = self.op, tensor.grid or tensor.dtype
@@ -152,9 +164,8 @@ class _Sampler:
         """Sets the grid of one output from a corner of the real result, so that a few elements saturate."""
         output = op.output
         assert output.grid is not None
-        unrounded = rebuilt(
-            op, [*op.inputs], Tensor(output.name, I64 if op.is_integer else F32, output.layout), op.fusion
-        )
+        op = replace(op, fusions=(substituted(op.fusion, {output.name: Number(0.0)}),)) if op.is_scatter else op
+        unrounded = unscattered(op, Tensor(output.name, I64 if op.is_integer else F32, update_layout(op, output)))
         case = ReferenceCase(unrounded, self.arrays, self.attributes)
         corner = case.cut({axis: np.arange(_PROBE) for axis, size in case.free_axes.items() if size > _PROBE})
         values = np.abs(run_reference(unrounded, corner.arrays, self.attributes)[output.name].astype(np.float64))

@@ -1,5 +1,6 @@
 """A call's tensors as kernels take them. Only what they cannot reach where it lies is copied."""
 
+import math
 from collections.abc import Mapping
 from typing import Any
 
@@ -7,13 +8,16 @@ import numpy as np
 
 from kgen.errors import TensorError
 from kgen.ir.binding import summed_last
+from kgen.ir.blocks import checkpoint_arrays
 from kgen.ir.op import Slot
 from kgen.ir.problem import Strided
 from kgen.runtime import checks
 from kgen.runtime.memory import Memory, check_distinct_elements
 from kgen.runtime.signature import Signature
-from kgen.runtime.tensors import Array, DeviceArray, adopt, is_lazy
-from kgen.runtime.views import is_dense, share_elements, spanned, spread, transposed
+from kgen.runtime.tensors import Array, DeviceArray, adopt, is_lazy, to_host
+from kgen.runtime.views import address, is_dense, share_elements, spanned, spread, transposed
+from kgen.spec.format_columns import groups_in_order, with_groups
+from kgen.spec.format_layout import BLOCKS
 
 _NOT_ARRAYS = (list, np.generic, float, int)
 
@@ -22,6 +26,8 @@ def readable_inputs(memory: Memory, signature: Signature, arrays: Mapping[str, A
     pattern, inputs = signature.pattern, {}
     for slot, is_converted, order, place, spread_over in pattern.inputs:
         array = arrays[slot.name]
+        if slot in signature.op.destinations:
+            continue
         if is_converted:
             array = checks.fit_values(signature.op, slot, array)
         if spread_over:
@@ -61,6 +67,48 @@ def placed_outputs(
             places[slot.name] = found[1]
         arrays[slot.name] = written
     return arrays, places, copies
+
+
+def fill_destinations(
+    memory: Memory, before: Mapping[str, Array], outputs: Mapping[str, Any], out: Any, copies: list[tuple[Array, Array]]
+) -> None:
+    """Where a scatter does not write the caller's own array, the one that it writes starts as a copy of that."""
+    for (name, written), given in zip(outputs.items(), out if type(out) is tuple else (out,), strict=True):
+        array, old = adopt("out", given), before[name]
+        if any(source is written for source, _ in copies):
+            memory.copy(old, written)
+        elif (address(array), array.strides) != (address(old), old.strides):
+            memory.copy(old, array)
+
+
+def are_plain(signature: Signature) -> bool:
+    """Whether a caller gets the outputs as kernels write them."""
+    return not any(
+        y.format and (len(y.parts) > 1 or y.places or y.format.parts[0].name != BLOCKS) for y in signature.op.outputs
+    )
+
+
+def delivered(memory: Memory, signature: Signature, outputs: Mapping[str, Array]) -> list[Any]:
+    """As the caller's kind of tensor. One in a format is laid out as a checkpoint holds it, which the host does."""
+    if are_plain(signature):
+        return [memory.deliver(array) for array in outputs.values()]
+
+    def placed(array: np.ndarray) -> Any:
+        memory.copy(array, copy := memory.empty(array.shape, array.dtype))
+        return memory.deliver(copy)
+
+    results: list[Any] = []
+    for y in signature.op.outputs:
+        if not y.format:
+            results += [memory.deliver(outputs[slot.name]) for slot in (y.slot, *y.grid_slots * y.is_dynamic)]
+            continue
+        parts = {slot.layout[-1]: to_host(y.name, memory.deliver(outputs[slot.name])) for slot in y.parts}
+        *leading, _ = outputs[y.parts[0].name].shape
+        k = signature.pattern.value(signature.pattern.columns[y.name], signature.sizes)
+        rows = {key: array.reshape(math.prod(leading), array.shape[-1]) for key, array in parts.items()}
+        stored = checkpoint_arrays(y, (*leading, k), with_groups(y.format, rows, groups_in_order(y.format, k)))
+        results.append({n: placed(a) for n, a in stored.items()} if isinstance(stored, dict) else placed(stored))
+    return results
 
 
 def _checked(slot: Slot, shape: tuple[int, ...], value: Any) -> Array:

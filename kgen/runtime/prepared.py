@@ -13,6 +13,7 @@ from kgen.emitters.matrices import longest_sum
 from kgen.emitters.target import PACKING_VERSION
 from kgen.errors import KgenError, TargetError, TensorError
 from kgen.ir.attributes import Attributes
+from kgen.ir.blocks import destination_arrays
 from kgen.ir.op import ACC, Op, Tensor
 from kgen.ir.plan import OpStage
 from kgen.ir.problem import Choice
@@ -24,7 +25,7 @@ from kgen.runtime.caches import cache_parts
 from kgen.runtime.fast_call import SIZES_KEPT, FastCalls
 from kgen.runtime.layers import PackedOp
 from kgen.runtime.memory import Memory
-from kgen.runtime.operands import placed_outputs, readable_inputs
+from kgen.runtime.operands import are_plain, delivered, fill_destinations, placed_outputs, readable_inputs
 from kgen.runtime.recent import Recent
 from kgen.runtime.signature import CallPattern, Signature, call_shapes
 from kgen.runtime.stepwise import RUNS_KEPT
@@ -48,7 +49,8 @@ class Prepared:
         self._names = [slot.name for slot in op.input_slots if slot.name not in constants]
         self._like_name = next((tensor.name for tensor in op.inputs if tensor.name not in constants), "")
         parts = (slot for tensor in self._formatted for slot in (*tensor.parts, tensor.places) if slot)
-        self._slots = {slot.name: slot for slot in (*op.input_slots, *parts) if slot.name not in packed.shapes}
+        slots = (*op.input_slots, *parts, *op.destinations)
+        self._slots = {slot.name: slot for slot in slots if slot.name not in packed.shapes}
         self._may_be_fast = packed.backend.gpu is None and not (self._formatted or packed.deferred)
         self._reads_strided = not all(layer.packed.is_dense for layer in packed.layers)
         self._forget_plans()
@@ -164,6 +166,9 @@ class Prepared:
         """What kernels are to read of a call, by slot. Their names are checked when a pattern is made."""
         arrays: dict[str, Array] = {}
         checks.by_name(tensors)
+        if self.op.is_scatter:
+            arrays = {name: adopt(name, value) for name, value in destination_arrays(self.op, tensors).items()}
+            tensors = {name: value for name, value in tensors.items() if all(name != y.name for y in self.op.outputs)}
         if self._formatted or self.packed.deferred:
             keys = {tensor: checks.format_keys(tensor, tensors) for tensor in self._formatted}
             taken = {key for found in keys.values() for key in found}
@@ -198,7 +203,7 @@ class Prepared:
     def _signature(self, arrays: Mapping[str, Array], loads: bool) -> Signature:
         """By a pattern that is known, by a new one, or else by binding these very sizes, which names any fault."""
         if arrays.keys() != self._slots.keys():
-            self._check_names(arrays, [])
+            self._check_names({name: None for name in arrays if all(name != y.name for y in self.op.destinations)}, [])
         shapes = call_shapes(self.op, self._slots, arrays)
         key: list[Any] = []
         for name, a in arrays.items():
@@ -229,6 +234,10 @@ class Prepared:
         inputs = readable_inputs(memory, signature, arrays)
         if signature.unproven_k:
             self._check_sum(signature, tensors)
+        result = out
+        if op.is_scatter and out is None:
+            out = tuple(destination_arrays(op, tensors).values())
+            result = tuple(tensors[y.name] for y in op.outputs) if len(op.outputs) > 1 else tensors[op.output.name]
         if out is None:
             outputs = {slot.name: memory.empty(shape, slot.dtype.numpy) for slot, _, shape in signature.outputs}
             copies: list[tuple[Array, Array]] = []
@@ -241,17 +250,19 @@ class Prepared:
                 outputs, _, copies = placed_outputs(memory, signature, inputs, out, False)
         if workspace is not None:
             workspace = memory.workspace(adopt("workspace", workspace), run.workspace_bytes, inputs | outputs)
+        if op.is_scatter:
+            fill_destinations(memory, arrays, outputs, out, copies)
         run(inputs, outputs, workspace, memory)
-        if self._may_be_fast and signature.pattern.is_direct and type(like) is np.ndarray:
+        if self._may_be_fast and signature.pattern.is_direct and type(like) is np.ndarray and are_plain(signature):
             self._fast.learn(tensors, signature)
         if len(outputs) > 1:
             _fill_grids_of_nothing(memory, signature, outputs)
         if out is None:
-            results = [memory.deliver(array) for array in outputs.values()]
+            results = delivered(memory, signature, outputs)
             return results[0] if len(results) == 1 else tuple(results)
         for source, destination in copies:
             memory.copy(source, destination)
-        return out
+        return result
 
     def _result_like(self, tensors: Mapping[str, Any], out: Any) -> Any:
         """The first input of the call; or else its output, or the constants."""

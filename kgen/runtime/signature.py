@@ -86,7 +86,9 @@ class CallPattern:
     ) -> None:
         self.op = op = checks.for_types_of(op, arrays)
         self.packed, self.pinned, self.stages = packed, pinned, packed.stages(op)
-        self.slots = slots = slots | {slot.name: slot for slot in op.input_slots if slot.name in slots}  # type: ignore[operator]
+        self.slots = slots = slots | {
+            slot.name: slot for slot in (*op.input_slots, *op.destinations) if slot.name in slots
+        }  # type: ignore[operator]
         flat = call_shapes(op, slots, arrays).flat
         Sizes(op, {**packed.shapes, **flat}, packed.attributes)
         inputs = [self._input(slots[name], array, flat[name]) for name, array in arrays.items()]
@@ -98,7 +100,7 @@ class CallPattern:
         tensors = dict(outputs or {})
         for slot, _, order, place, spread in self.inputs:
             shape = self.shapes.shapes[slot.name] if spread is None else spread
-            tensors[slot.name] = place or Strided.stored(shape, order or range(len(shape)))
+            tensors.setdefault(slot.name, place or Strided.stored(shape, order or range(len(shape))))
         known = (tuple(each.items()) for each in (packed.shapes, tensors, self.shapes.shapes))
         self.plan = _plan(op, packed.attributes, *known, packed.backend.fuses)
         self.executable = packed.backend.executable(self.plan, packed.layers, pinned)
@@ -106,6 +108,7 @@ class CallPattern:
         self.output_types = [slot.dtype.numpy for slot in op.output_slots]
         self._outputs = [sizes.shape(slot) for slot in op.output_slots]
         self.extent = sizes.of[op.index.indexes or ""] if op.index else 0
+        self.columns = {y.name: sizes.of[y.layout[-1]] for y in op.outputs if y.format}
         self.sums = [call.problem.k for call in self.plan.calls if _may_wrap(op, call.problem)]
         self.longest_sum = longest_sum(op, packed.values) if self.sums else 0
         self.writes_strided = (

@@ -1,9 +1,10 @@
-"""The iterator family: maps, gathers, reduces and pools. All share one iterator, and each has a kernel for a tile."""
+"""The iterator family: maps, gathers, scatters, reduces and pools. All share one iterator; each has a tile kernel."""
 
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 from functools import cache, lru_cache, partial
 
+from kgen.emitters.block_encoder import BlockEncoder
 from kgen.emitters.c import printing, records
 from kgen.emitters.c.isa import ISAS, Isa
 from kgen.emitters.c.layer_kernels import LayerKernels, PackerRunner, Variant, isa_of
@@ -12,12 +13,13 @@ from kgen.emitters.c.unit import kernel_unit, runtime_source
 from kgen.emitters.source import Source
 from kgen.emitters.target import Constants, PackedLayer, Packing
 from kgen.ir.op import Op, Slot
-from kgen.ir.passes import Pass, as_pool, operand_slots, passes_of
+from kgen.ir.passes import Pass, RowCall, as_pool, operand_slots, passes_of
 from kgen.ir.printer import render_program
 from kgen.ir.problem import MAX_AXES
 from kgen.ir.program import Builder, Step, Value
 from kgen.ir.quantize import Quantize
 from kgen.ir.reductions import PARTIAL_SUMS, Stage
+from kgen.ir.rows import own_widths, reads_output
 from kgen.spec.dtypes import I8, I64, U8
 
 _LOOKUP_STEPS = 4  # results that are wider than a byte are looked up one at a time, each as slowly as this many steps
@@ -53,15 +55,20 @@ def iterator_kernels(op: Op, isa: Isa) -> LayerKernels:
         variants.append(_variant(pool, isa, IteratorKind.POOLED_REDUCE))
     maps_bytes = op.kind == "map" and bool(passes.passes and op.x.layout) and op.x.dtype.size == 1
     may_use_table = maps_bytes and (op.output.dtype.size == 1 or passes.steps > _LOOKUP_STEPS * isa.lanes)
-    iterator = IteratorSet(slots.index(op.index.slot) if op.index else 0, may_use_table)
+    index, sized = slots.index(op.index.slot) if op.index else 0, _mask(slots, own_widths(op))
+    iterator = IteratorSet(index, may_use_table and not op.is_scatter, op.is_scatter, reads_output(op), sized)
     return LayerKernels(op, isa, slots, variants, iterator=iterator)
 
 
 def _variant(op: Op, isa: Isa, kind: IteratorKind) -> Variant:
     passes, value_bytes = passes_of(op), 8 if op.is_integer else 4
-    streamed = sum(1 << number for number, slot in enumerate(operand_slots(op)) if slot.name in passes.streamed)
+    streamed = _mask(slots := operand_slots(op), [slot for slot in slots if slot.name in passes.streamed])
     record = IteratorVariant(kind, passes.steps, passes.tap_steps, passes.kept, value_bytes, passes.has_parts, streamed)
     return record, partial(_sources, op, isa, kind == IteratorKind.POOLED_REDUCE)
+
+
+def _mask(slots: Sequence[Slot], chosen: Collection[Slot]) -> int:
+    return sum(1 << number for number, slot in enumerate(slots) if slot in chosen)
 
 
 def _sources(op: Op, isa: Isa, is_pooled: bool = False) -> dict[str, Source]:
@@ -91,15 +98,25 @@ def _kernel(op: Op, isa: Isa, is_pooled: bool) -> Source:
         "streams": [(i, slot.dtype.size) for i, slot in enumerate(operand_slots(op)) if _is_stream(op, slot)],
         "ahead_bytes": _AHEAD_BYTES,
         "partial_sums": PARTIAL_SUMS,
+        "row_calls": passes.row_calls,
+        "rotations": dict.fromkeys(_rotation(op, call) for call in passes.row_calls if call.stage.tables),
+        "encoder": op.encodes and BlockEncoder(*op.encodes),
     }
     layouts = (f"{slot.name}: {slot.dtype}[{', '.join(slot.layout)}]" for slot in operand_slots(op))
-    words = [*dict.fromkeys([op.kind, op.name]), op.x.dtype, op.output.dtype]
+    words = [*dict.fromkeys([op.kind, op.name]), op.x.dtype, op.encodes[0].name if op.encodes else op.output.dtype]
     return kernel_unit(words, [_SUMMARIES[op.kind], *layouts], isa, f"{op.kind}_tile", **context)
+
+
+def _rotation(op: Op, call: RowCall) -> tuple[str, ...]:
+    """Its function, and the types of its tables."""
+    dtypes = {slot.name: slot.dtype.name for slot in op.input_slots}
+    return call.stage.function, *map(dtypes.__getitem__, call.stage.tables)
 
 
 def _is_stream(op: Op, slot: Slot) -> bool:
     """Whether it is likely to be as large as the output."""
-    return slot.name in passes_of(op).streamed and len(slot.layout) >= len(op.output.layout)
+    is_as_large = len(slot.layout) >= len(op.output.layout) and slot not in op.destinations
+    return is_as_large and slot.name in passes_of(op).streamed
 
 
 @dataclass
@@ -123,6 +140,7 @@ class PassLines:
     each_tap: list[str] = field(default_factory=list)  # of a pool: what follows from x, which is at `tap`
     totals: list[Total] = field(default_factory=list)
     byte_flip: str = ""  # of a pool: the bits to flip in bytes so that the largest is the one that the extreme is of
+    row_calls: list[str] = field(default_factory=list)  # each for the row `r`, once the pass has gone over all rows
     packed: list[str] = field(default_factory=list)  # a shorter `each_element` that only a whole gang can take
 
     def elements(self, is_gang: bool) -> list[str]:
@@ -136,9 +154,12 @@ class _PassRenderer:
         self.prefix = "tap" if op.kind == "pool" and one.stages else "t"  # a pool's two passes share a scope
         self.tapped: set[int] = set()
         self.lines_up_to: dict[str, int] = {}  # in `each_element`, by the name of a value
+        is_last = not (one.stages or one.row_calls)
+        if one.is_selected:
+            self.loops.once.append("const int64_t columns = operands[OPERAND_Y].width;")
         builder = Builder(op.is_integer)
         results = builder.add(one.program, self.centred)
-        packed = self.packed_operands(results[0]) if isa.architecture else ()
+        packed = self.packed_operands(results[0]) if isa.architecture and is_last else ()
         names = render_program(builder.finish(*results, *packed), printing.DIALECT, self)
         for place, name in zip(one.stored, names[len(results) - len(one.stored) :], strict=False):
             self.loops.each_element.append(f"EACH {self.keep(place, name)}")
@@ -148,7 +169,8 @@ class _PassRenderer:
             call = f"{self.pointer(op.output.slot)} + n, {quotient.removesuffix('[g]')}, {zero_point}"
             lines = self.loops.each_element[: self.lines_up_to[quotient]]
             self.loops.packed = [*lines, f"quantize_{op.output.dtype}({call});"]
-        if not one.stages:
+        self.loops.row_calls = list(map(self.row_call, one.row_calls))
+        if is_last:
             for slot, name in zip(op.output_slots, names, strict=False):
                 self.write(slot, name)
         elif op.kind == "pool":
@@ -158,9 +180,12 @@ class _PassRenderer:
         if line not in lines:
             lines.append(line)
 
-    def pointer(self, slot: Slot) -> str:
+    def number_of(self, slot: Slot, is_read: bool) -> int:
+        return len(self.slots) - 1 if is_read and slot == self.op.output.slot else self.slots.index(slot)
+
+    def pointer(self, slot: Slot, is_read: bool = False) -> str:
         """To the slot's row."""
-        place = self.slots.index(slot)
+        place = self.number_of(slot, is_read)
         self.add(self.loops.once, f"uint8_t *const slot{place} = operands[{place}].at; {printing.remark(slot.name)}")
         if not slot.layout and slot not in self.op.output_slots:
             return f"slot{place}"
@@ -170,14 +195,14 @@ class _PassRenderer:
 
     def load(self, slot: Slot) -> str:
         if slot.name not in self.passes.streamed:
-            return printing.splat(printing.element(slot.dtype, self.pointer(slot), "0"), self.is_integer)
+            return printing.splat(printing.element(slot.dtype, self.pointer(slot, True), "0"), self.is_integer)
         return printing.read(slot.dtype, *self.place(slot), "LANES", self.is_integer)
 
     def place(self, slot: Slot) -> tuple[str, str]:
         """The array and the index of a vector."""
         if self.op.kind == "pool" and slot == self.op.x.slot:
             return "tap", "g * LANES"
-        pointer, place, at = self.pointer(slot), self.slots.index(slot), "n"
+        pointer, place, at = self.pointer(slot, True), self.number_of(slot, True), "n"
         if slot != self.op.x.slot:
             self.add(self.loops.once, f"const int64_t moves{place} = operands[{place}].moves;")
             at = f"(n & moves{place})"
@@ -206,9 +231,25 @@ class _PassRenderer:
         is_streamed = self.op.output.name in self.passes.streamed and "N" in quotient.step.axes
         return (quotient, zero_point) if is_streamed and "N" not in zero_point.step.axes else ()
 
+    def kept_row(self, place: object) -> str:
+        return f"(r * {self.passes.kept} + {place}) * kept_pitch + LANES"
+
+    def row_call(self, call: RowCall) -> str:
+        function, number = call.stage.function, "int64_t" if self.is_integer else "float"
+        row, results = (f"({number} *)kept + {self.kept_row(place)}" for place in (call.source, call.result))
+        if function == "hadamard":
+            return f"hadamard_row({row}, columns, {call.stage.block or 'columns'});"
+        if call.stage.tables:
+            cos, sin = (f"operands[{[slot.name for slot in self.slots].index(name)}]" for name in call.stage.tables)
+            tables = f"{cos}.at + r * {cos}.pitch, {sin}.at + r * {sin}.pitch, {cos}.width"
+            return f"{'_'.join(_rotation(self.op, call))}_row({row}, {tables});"
+        if function == "encode":
+            return f"encode_row({row}, columns, operands[OPERAND_Y].at + r * operands[OPERAND_Y].pitch);"
+        return f"{function}_row({row}, columns, {results}, operands[OPERAND_Y].width);"
+
     def keep(self, place: object, value: str = "") -> str:
         """Stores a value for a later pass, or fetches it."""
-        long, row = "long_" * self.is_integer, f"(r * {self.passes.kept} + {place}) * kept_pitch + LANES"
+        long, row = "long_" * self.is_integer, self.kept_row(place)
         self.add(self.loops.once, "const int64_t kept_pitch = args->kept_pitch;")
         self.add(self.loops.once, f"uint8_t *const kept = args->scratch + {records.PARTIAL_BYTES};")
         self.add(self.loops.each_row, f"const int64_t kept{place} = {row};")

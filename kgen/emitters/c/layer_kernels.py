@@ -69,7 +69,7 @@ class LayerKernels:
         found += problem.scoring if isinstance(problem, AttentionProblem) else (0,) * len(Scoring._fields_)
         for name in self.slots:
             offset, strides, pick = views.get(name or "") or View(0, (0,) * rank)
-            found += (offset, pick, *strides, *unused)
+            found += (offset, pick, dict(problem.widths).get(name or "", 0), *strides, *unused)
         return found
 
     def initializer(self, numbers: Sequence[int], symbol: Callable[[str, Source], str]) -> str:

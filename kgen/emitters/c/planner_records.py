@@ -39,9 +39,12 @@ class Processor(ctypes.Structure):
 
 
 class LoopView(ctypes.Structure):
-    """Where a slot's elements lie in the loops, counted in elements. A gather's index moves it by `pick`."""
+    """Where a slot's elements lie in the loops, counted in elements. An index moves it by `pick`.
 
-    _fields_ = (*numbers("offset pick"), ("strides", ctypes.c_int64 * MAX_AXES))
+    Along the last loop, some slots of a reduce have a `width` of their own.
+    """
+
+    _fields_ = (*numbers("offset pick width"), ("strides", ctypes.c_int64 * MAX_AXES))
 
 
 class LoopWindow(ctypes.Structure):
@@ -151,10 +154,14 @@ class IteratorVariant(ctypes.Structure):
 
 
 class IteratorSet(ctypes.Structure):
-    """Slot `index` holds a gather's indices, or is 0. If `may_use_table`, looking a byte's result up beats computing
-    it. The first variant runs any call; a second is a pooled reduce."""
+    """Slot `index` holds the indices of a gather or a scatter, or is 0. If `may_use_table`, looking a byte's result up
+    beats computing it. If it `reads_output`, the last slot is y again. Bit s of `sized` says that slot s has a width of
+    its own. The first variant runs any call; a second is a pooled reduce."""
 
-    _fields_ = (*numbers("index may_use_table"), ("variants", IteratorVariant * MOST_VARIANTS))
+    _fields_ = (
+        *numbers("index may_use_table scatters reads_output sized"),
+        ("variants", IteratorVariant * MOST_VARIANTS),
+    )
 
 
 class GemmMethod(IntEnum):

@@ -124,6 +124,7 @@ class Way(IntEnum):
     PICKED = 4  # by the indices of a gather
     POOLED = 5  # the x of a pool, where it lies
     POOLED_COPY = 6
+    PLACED = 7  # into scratch, and from there to where the indices of a scatter say
 
 
 class Work(IntEnum):
@@ -142,17 +143,18 @@ class IteratorWindow(ctypes.Structure):
 
 
 class IteratorOperand(ctypes.Structure):
-    """A slot whose elements have `bytes` each. A gather's index moves it by `pick`. Unless its `way` is in place, a
-    tile passes through scratch at `buffer`, with `pitch` from row to row."""
+    """A slot whose elements have `bytes` each. An index moves it by `pick`. Unless its `way` is in place, a
+    tile passes through scratch at `buffer`, with `pitch` from row to row. Its rows have a `width` of their own,
+    unless that is negative."""
 
-    _fields_ = (*numbers("way bytes offset pick buffer pitch"), ("strides", ctypes.c_int64 * MAX_AXES))
+    _fields_ = (*numbers("way bytes offset pick buffer pitch width"), ("strides", ctypes.c_int64 * MAX_AXES))
 
 
 class IteratorJob(ctypes.Structure):
     """A map, a reduce or a pool. Its slots are x, y, the other inputs and the other outputs.
 
     `sizes` are the columns, the rows and the outer axes. An item is a tile; the last of a row takes up to a vector
-    more, so that no sliver is left. Slot `index` holds a gather's indices, into `extent` entries. A tile has
+    more, so that no sliver is left. Slot `index` holds any indices, into `extent` entries. A tile has
     `part_bytes` of scratch. The kernel's own starts at `own_scratch`, and has rows of `kept_pitch` elements.
     """
 
