@@ -15,6 +15,7 @@ from kgen.graph.lowering.placement import PlacedLayer
 from kgen.graph.lowering.statics import Statics
 from kgen.graph.lowering.views import Buffer
 from kgen.graph.program import LoweredGraph
+from kgen.graph.state import is_state
 from kgen.ir.attributes import read_attributes
 from kgen.ir.dims import Dim, assume, assuming
 from kgen.ir.plan import Advance, BufferSlice, CallLoop, ExecutionPlan, PlannedCall, bind_within_limits, span
@@ -75,10 +76,15 @@ def execution_plan(
                 first_call = loops[step.loop].first if step.loop in loops else len(calls)
                 loops[step.loop] = CallLoop(first_call, len(calls) + len(problems), step.loop.count)
             calls += [PlannedCall(f"node {step.layer.name!r}", layer, problem, slices) for problem in problems]
+    graph = program.graph
     return ExecutionPlan(
         inputs,
         tuple(calls),
-        {name: (node.dtype, node.shape) for name, node in program.graph.outputs.items()},
+        {
+            name: (node.dtype, node.shape)
+            for name, node in graph.outputs.items()
+            if not is_state(graph.inputs.get(name))
+        },
         tuple(buffer.bytes for buffer in buffers["arena"]),
         program.assumptions | assumptions,
         constants_of([buffer.content for buffer in buffers["constant"] if buffer.content], inputs),
@@ -113,14 +119,14 @@ def checked_constants(step: PlacedLayer) -> Constants:
 
 
 def packed_step(step: PlacedLayer, backend: Backend) -> PackedLayer:
-    constants = checked_constants(step)
+    constants, shared = checked_constants(step), {}
+    if step.op.kind == "map" and step.op.index and step.op.x.name in constants.arrays and backend.plans_natively:
+        # Nothing changes a model's table, so it needs no copy. If it lies in a file, only the rows that are picked are read.
+        arrays = dict(constants.arrays)
+        shared[step.op.x.name], constants = arrays.pop(step.op.x.name), replace(constants, arrays=arrays)
     with _in(step, ModelError):
         packed = backend.pack(step.op, constants, strided=not step.layer.is_dense)
-    table = step.constants.get(step.op.x.name) if step.op.index else None
-    if table is not None and table.flags.c_contiguous and table.flags.aligned and backend.plans_natively:
-        # Nothing changes a model's table, so it needs no copy.
-        return replace(packed, arrays={**packed.arrays, step.op.x.name: table})
-    return packed
+    return replace(packed, arrays={**packed.arrays, **shared}) if shared else packed
 
 
 @contextmanager

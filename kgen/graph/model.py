@@ -97,10 +97,16 @@ class ModelPlan:
 
     def held(self, arrays: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
         """The inputs as kernels take them."""
-        nodes = self.program.graph.inputs
-        return {name: np.require(arrays[name], node.dtype, ["C", "A"]) for name, node in nodes.items()}
+        nodes, state = self.program.graph.inputs, self.graph.plan.state
+        return {
+            name: arrays[name] if name in state else np.require(arrays[name], node.dtype, ["C", "A"])
+            for name, node in nodes.items()
+        }
 
     def outputs(self, held: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
+        for name in self.graph.plan.state:
+            if not held[name].flags.carray:
+                raise TensorError(f"{name!r} is updated in place, so it must be contiguous, aligned and writable")
         for name, length in self.tables:
             _check_indices(name, held[name], length)
         outputs = self.graph.outputs(self.run, self._output_shapes, held)

@@ -204,7 +204,8 @@ def strided(x: Node, starts: Sequence[Dim], steps: Sequence[int], shape: Sequenc
     """A slice: along each axis, `shape` elements from `starts`, `steps` apart. A step may be negative."""
     for start, step, count, size in zip(starts, steps, shape, x.shape, strict=True):
         ends = (start, start + (count - 1) * step)
-        inside = count == 0 or all(assume(end, ">=") and assume(size - 1 - end, ">=") for end in ends)
+        is_whole = (start, step, count) == (0, 1, size)
+        inside = count == 0 or is_whole or all(assume(end, ">=") and assume(size - 1 - end, ">=") for end in ends)
         require(inside and assume(count, ">="), f"a slice reaches outside {x.type}")
     if tuple(shape) == x.shape and all(step == 1 for step in steps):
         return x

@@ -14,10 +14,12 @@ from kgen.graph.passes.recognize import recognize
 from kgen.graph.passes.scale_sums import scale_sums
 from kgen.graph.passes.share import share_duplicates
 from kgen.graph.passes.simplify import simplify
+from kgen.graph.passes.tables import gather_stored_rows
 from kgen.ir import dims
 
 PASSES: tuple[Callable[[Graph], Graph], ...] = (
     to_qdq,
+    gather_stored_rows,
     fold_constants,
     simplify,
     share_duplicates,

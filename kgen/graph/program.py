@@ -49,10 +49,12 @@ def _tables(graph: Graph) -> tuple[tuple[str, Dim], ...]:
     names = {node: name for name, node in graph.inputs.items()}
     found = []
     for node in graph.nodes:
-        if node.op == "gather":
+        if node.op in ("gather", "scatter"):
             indices = node.inputs[1]
             while indices.op in ("reshape", "transpose") or (indices.op == "cast" and is_widening(indices)):
                 indices = indices.inputs[0]
             if indices in names:
-                found.append((names[indices], node.inputs[0].shape[node["axis"]]))
+                found.append(
+                    (names[indices], node.inputs[0].shape[node["axis"]] if node.op == "gather" else node.shape[0])
+                )
     return tuple(dict.fromkeys(found))

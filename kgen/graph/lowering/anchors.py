@@ -12,11 +12,12 @@ from kgen.graph.lowering.statics import Statics
 from kgen.ir.op import Grid, Op, Tensor
 from kgen.ops.rules import Refusal, check_primitive
 from kgen.spec.dtypes import U8
+from kgen.spec.expr import Expr
 
 _REDUCTIONS = {"max": "amax", "min": "amin", "layer": "layer_norm", "rms": "rms_norm"}
 
 
-def _described(layer: FusedLayer) -> FusedLayer:
+def described(layer: FusedLayer) -> FusedLayer:
     op = layer.op
     if op.is_integer:
         return replace(layer, precision="integer")
@@ -27,9 +28,13 @@ def _described(layer: FusedLayer) -> FusedLayer:
     return replace(layer, reason=f"{end} not quantized")
 
 
+def reduction_call(node: Node, value: Expr) -> Expr:
+    return call(_REDUCTIONS.get(node["kind"], node["kind"]), value, *([node["epsilon"]] if node.op == "norm" else []))
+
+
 def map_layer(members: Sequence[Node], statics: Statics, stored: Container[Node]) -> FusedLayer:
     frame = Frame.of(members[-1].shape)
-    return _described(Fusion(members, frame, statics, stored).layer("map", frame.layout(members[-1])))
+    return described(Fusion(members, frame, statics, stored).layer("map", frame.layout(members[-1])))
 
 
 def lookup_layer(members: Sequence[Node], statics: Statics, stored: Container[Node]) -> FusedLayer:
@@ -40,7 +45,7 @@ def lookup_layer(members: Sequence[Node], statics: Statics, stored: Container[No
         frame = Frame.of(members[-1].shape)
         fusion = Fusion(members, frame, statics, stored)
         fusion.has_literal_grids = True
-        return _described(fusion.layer("map", frame.layout(members[-1])))
+        return described(fusion.layer("map", frame.layout(members[-1])))
 
 
 def gather_layer(members: Sequence[Node], statics: Statics, stored: Container[Node]) -> FusedLayer:
@@ -51,7 +56,7 @@ def gather_layer(members: Sequence[Node], statics: Statics, stored: Container[No
     layout = (*names[:axis], "V", *names[axis + indices.rank :])
     fusion.terms[anchor] = fusion.read(table, "x", Frame.of(table.shape, layout), layout)
     fusion.add(Tensor("indices", dtype_of(indices), names[axis : axis + indices.rank], indexes="V"), indices)
-    return _described(fusion.layer("map"))
+    return described(fusion.layer("map"))
 
 
 def reduce_layer(members: Sequence[Node], statics: Statics, stored: Container[Node]) -> FusedLayer:
@@ -63,10 +68,9 @@ def reduce_layer(members: Sequence[Node], statics: Statics, stored: Container[No
     fusion = Fusion(members, Frame(x.shape, runs), statics, stored)
     value = fusion.term(x) if x in members else fusion.read(x, "x", layout=tuple(runs))
     fusion.tensors.sort(key=lambda tensor: -len(tensor.layout))
-    arguments = [anchor["epsilon"]] if anchor.op == "norm" else []
-    fusion.terms[anchor] = call(_REDUCTIONS.get(anchor["kind"], anchor["kind"]), value, *arguments)
+    fusion.terms[anchor] = reduction_call(anchor, value)
     layout = tuple(name for name in runs if name != "R" or anchor.op != "reduce")
-    return _described(fusion.layer("reduce", layout, ("R",)))
+    return described(fusion.layer("reduce", layout, ("R",)))
 
 
 def pool_layer(members: Sequence[Node], statics: Statics, stored: Container[Node]) -> FusedLayer:
@@ -77,11 +81,9 @@ def pool_layer(members: Sequence[Node], statics: Statics, stored: Container[Node
     if x.op == "dequantize" and any(size != 1 for part in x.inputs[1:] for size in part.shape[1:-1]):
         stored = {x}  # a kernel takes no grid that varies along the window, so the values are computed first
     fusion = Fusion(members, Frame.of(anchor.shape, layout), statics, stored)
-    fusion.terms[anchor] = call(
-        _REDUCTIONS.get(anchor["kind"], anchor["kind"]), fusion.read(x, "x", Frame.of(x.shape, layout), layout)
-    )
+    fusion.terms[anchor] = reduction_call(anchor, fusion.read(x, "x", Frame.of(x.shape, layout), layout))
     attributes = {key: setting for key, setting in anchor.attrs.items() if key != "kind"}
-    return _described(fusion.layer("pool", over=layout[1:-1], attributes=attributes))
+    return described(fusion.layer("pool", over=layout[1:-1], attributes=attributes))
 
 
 def dynamic_layer(x: Node, readers: Sequence[Node], statics: Statics, stored: Container[Node]) -> FusedLayer:

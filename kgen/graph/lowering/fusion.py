@@ -216,8 +216,6 @@ class Fusion:
         """`layout` is the output's, by default all of the frame's axes."""
         layout = tuple(self.frame.runs) if layout is None else layout
         output, fusion = self._output(layout)
-        if _count(fusion, {}) > MAX_TERMS or len(self.tensors) > MAX_INPUTS:
-            raise decline("the fusion is too long")
         if kind == "map" and not any(tensor.indexes for tensor in self.tensors):
             self.tensors.sort(key=lambda t: (not self.statics.is_live(self.operands[t.name]), -len(t.layout)))
         op = Op(
@@ -230,9 +228,14 @@ class Fusion:
             is_integer=self.is_integer,
             weight_count=weight_count,
         )
-        check_primitive(op)
+        self.check(op)
         results = {"y": Result(self.members[-1], self.frame.sizes(layout))}
         return FusedLayer(op, tuple(self.members), self.operands, results, **details)
+
+    def check(self, op: Op) -> None:
+        if _count(op.fusion, {}) > MAX_TERMS or len(self.tensors) > MAX_INPUTS:
+            raise decline("the fusion is too long")
+        check_primitive(op)
 
 
 def _count(expr: Expr, counted: dict[int, int]) -> int:

@@ -17,7 +17,7 @@ from typing import Any
 from kgen.errors import ModelError
 from kgen.graph.elementwise import ELEMENTWISE
 from kgen.graph.ir import Graph, Node, label
-from kgen.graph.lowering import anchors, lookups
+from kgen.graph.lowering import anchors, lookups, rows
 from kgen.graph.lowering.arithmetic import is_integer, is_widening, must_be_stored
 from kgen.graph.lowering.attention import attention_layer
 from kgen.graph.lowering.gemms import GemmLowering
@@ -39,6 +39,7 @@ MAX_LOOKUP_KERNELS = 32  # beyond these, a lookup is cut shorter before it gets 
 _BUILDERS = {
     **dict.fromkeys(("reduce", "softmax", "norm"), anchors.reduce_layer),
     **{"pool": anchors.pool_layer, "gather": anchors.gather_layer, "attention": attention_layer},
+    "decode": rows.decode_layer,
 }
 
 
@@ -73,11 +74,16 @@ class _Partition:
                 self.claim(node, [self.readers[x]], partial(anchors.dynamic_layer, x, statics=self.statics, stored=()))
         if has_tables:
             self.claim_lookups()
+        for node in self.nodes:  # first, since a selection takes in the softmax after it
+            if node.op in rows.SELECTIONS and node not in self.owners:
+                self.claim_rows(node)
         # The later of two anchors goes first, so a residual add joins the branch that finishes last.
         for node in reversed(self.nodes):
             if is_linear(node):
                 self.claim_linear(node)
-            elif node.op in ("dot", "conv", *_BUILDERS):
+            elif node.op in rows.ROW_NODES and node not in self.owners:
+                self.claim_rows(node)
+            elif node.op in ("dot", "conv", *_BUILDERS) and node not in self.owners:
                 self.claim(node, self.followers(node), self.builder(node))
         # A reduction reads its operand once, so it also takes in what no anchor before it took, such as a square.
         for node in self.nodes:
@@ -199,6 +205,33 @@ class _Partition:
                 return
             for reader in readers:
                 heapq.heappush(frontier, self.position[reader])
+
+    def claim_rows(self, root: Node) -> None:
+        self.claim(root, self.row_runs(root), partial(rows.row_layer, statics=self.statics, stored=self.owners))
+
+    def row_runs(self, root: Node) -> list[list[Node]]:
+        """Ever longer runs through `root`, in which each node is the only reader of the one before it."""
+
+        def joins(source: Node, reader: Node) -> bool:
+            is_rounded = must_be_stored(source, reader) and not (reader.op == "scatter" and not reader["reduction"])
+            is_alone = self.graph.uses[source] == 1 and source not in reader.inputs[1:] * (reader.op in rows.ROW_NODES)
+            return is_alone and source in self.position and source.op != "scatter" and not is_rounded
+
+        def is_free(node: Node, like: Node) -> bool:
+            is_of_rows = node.op in rows.ROW_NODES or rows.is_along_rows(node)
+            return node not in self.owners and (is_of_rows or self.is_free(node, like))
+
+        run, after = [root], list[Node]()
+        while len(run) < MAX_MEMBERS and joins(x := rows.main_operand(run[0], self.statics), run[0]) and is_free(x, x):
+            run.insert(0, x)
+        last = root
+        while root.op not in rows.STORES and len(after) < MAX_MEMBERS and self.readers[last]:
+            reader = self.readers[last][0]
+            if not (joins(last, reader) and is_free(reader, last)) or _is_read_through(reader):
+                break
+            after.append(last := reader)
+        starts = [place for place, node in enumerate(run) if node.op not in ELEMENTWISE]
+        return [run[start:] + after[:count] for start in reversed(starts) for count in range(len(after) + 1)]
 
     def may_end(self, node: Node) -> bool:
         """Readers of a dequantize do better to read the codes, and those in a layer already do."""

@@ -5,7 +5,7 @@ is pointed there if nothing else reads it. Only otherwise is there a copy.
 """
 
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -17,7 +17,8 @@ from kgen.graph.lowering.fusion import dtype_of
 from kgen.graph.lowering.layer import FusedLayer
 from kgen.graph.lowering.loops import LoopLayer, loop_views, row
 from kgen.graph.lowering.statics import VIEWS, Statics
-from kgen.graph.lowering.views import BufferView
+from kgen.graph.lowering.views import Buffer, BufferView
+from kgen.graph.state import is_state
 from kgen.ir.dims import Dim, Shape, volume
 from kgen.ir.op import Op, Slot, copy_op
 
@@ -62,8 +63,11 @@ def place(
             placer.add_loop(layer)
         else:
             placer.add(layer)
+    following = {name: node for name, node in graph.outputs.items() if is_state(graph.inputs.get(name))}
     for name, node in graph.outputs.items():
-        placer.deliver(name, node)
+        if name not in following:
+            placer.deliver(name, node)
+    placer.update_state(following)
     return _needed(placer.steps), placer.views
 
 
@@ -72,19 +76,19 @@ def _needed(steps: list[PlacedLayer]) -> list[PlacedLayer]:
     kept, read = [], set()
     for step in reversed(steps):
         target = step.views[step.op.output.name].buffer
-        if step.layer.results or step.loop or target in read or target.space == "output":
+        if step.layer.results or step.loop or target in read or target.space != "arena":
             kept.append(step)
-            read |= {view.buffer for name, view in step.views.items() if name != step.op.output.name}
+            read |= {view.buffer for name, view in step.views.items() if name != step.op.output.name or step.op.index}
     return kept[::-1]
 
 
 def _is_prepared(layer: FusedLayer, slot: Slot, is_fixed: Callable[[str], bool]) -> bool:
     """Whether `prepare` takes this slot, if it is known by then."""
-    if layer.is_dense:
-        return "M" not in slot.layout
     op = layer.op
     if slot not in op.input_slots:  # an array of a format that is read as it is stored
         return False
+    if layer.is_dense:
+        return "M" not in slot.layout
     weights = [part.name for part in (op.w.slot, *op.w.grid_slots)] if op.is_gemm else []
     return all(map(is_fixed, weights)) if slot.name in weights else slot.name != op.x.name or op.kind == "map"
 
@@ -106,6 +110,7 @@ class _Placer:
         self.statics = statics
         self.steps: list[PlacedLayer] = []
         self.views = {node: BufferView.fresh(node, "input", name) for name, node in graph.inputs.items()}
+        self.state = {name: self.views[node] for name, node in graph.inputs.items() if is_state(node)}
         self.writers: dict[Node, tuple[PlacedLayer, str]] = {}
         self.targets: dict[Node, BufferView] = {}  # for layers' results whose places are settled beforehand
         results = {result.node for layer in layers for result in layer.results.values()}
@@ -115,6 +120,7 @@ class _Placer:
 
     def add(self, layer: FusedLayer) -> None:
         step, op = PlacedLayer(layer), layer.op
+        updated = self.updatable(layer.operands[op.output.name]) if op.is_scatter else None
 
         def is_fixed(slot: str) -> bool:
             return self.statics.is_fixed(layer.operands[slot])
@@ -131,10 +137,40 @@ class _Placer:
                     view if _suits(layer, slot.name, view) else self.moved(node, BufferView.fresh(node))
                 )
         for name, (node, shape) in layer.results.items():
-            self.views[node] = self.targets.get(node) or BufferView.fresh(node)
-            step.views[name] = self.views[node].reshaped(shape) or self.views[node]
-            self.writers[node] = step, name
+            self.views[node] = updated or self.targets.get(node) or BufferView.fresh(node)
+            step.views[name] = updated or self.views[node].reshaped(shape) or self.views[node]
+            if not updated:
+                self.writers[node] = step, name
         self.steps.append(step)
+
+    def updatable(self, table: Node) -> BufferView:
+        """A place that holds `table`, and that a scatter may write."""
+        view, chain = self.view(table), [table]
+        while chain[-1].op in VIEWS:
+            chain.append(chain[-1].inputs[0])
+        is_alone = all(self.reads[node] <= 1 for node in chain)
+        is_whole = all(node.op in ("reshape", "transpose") for node in chain[:-1])
+        whole = next((own for own in self.state.values() if own.buffer is view.buffer), None)
+        if not (is_whole and (whole or (is_alone and chain[-1].op == "scatter"))):
+            return self.moved(table, BufferView.fresh(table))
+        if whole and not is_alone:  # any later reader of the old value gets a copy
+            old = replace(whole, buffer=Buffer("arena", whole.buffer.bytes))
+            self.copy(chain[-1], whole, old)
+            stale = [node for node, own in self.views.items() if own.buffer is whole.buffer]
+            self.views |= {node: replace(self.views[node], buffer=old.buffer) for node in stale}
+        return view
+
+    def update_state(self, following: Mapping[str, Node]) -> None:
+        """For the next values that no scatter has left in place. Any of them may be read from the old state."""
+        moves = {
+            name: (node, view) for name, node in following.items() if (view := self.view(node)) != self.state[name]
+        }
+        for name, (node, view) in moves.items():
+            if view.buffer.space == "input":
+                self.copy(node, view, apart := BufferView.fresh(node))
+                moves[name] = node, apart
+        for name, (node, view) in moves.items():
+            self.copy(node, view, self.state[name])
 
     def add_loop(self, layer: LoopLayer) -> None:
         body, views = layer.nodes[0]["body"], loop_views(layer)
