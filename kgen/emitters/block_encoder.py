@@ -30,7 +30,7 @@ _DIALECT = Dialect(_FLOATS, {}, literal)
 _MOST_COMPARED = 32  # thresholds, each of which is tested. More are searched by halves
 
 
-class _Scope:
+class _BlockScope:
     def __init__(self, prefix: str, loads: dict[str, str]) -> None:
         self.prefix, self.loads, self.lines = prefix, loads, list[str]()
 
@@ -49,7 +49,7 @@ def _indented(lines: Sequence[str]) -> list[str]:
 
 
 class BlockEncoder:
-    """`statements` read the floats `x` and the statistics `row`, and fill the bytes of `places` for one of the parts."""
+    """`statements` read the floats `x` and the statistics `row`, and fill the bytes of `places` for one part."""
 
     def __init__(self, fmt: Format, part: int) -> None:
         self.fmt, self.part, self.quick = fmt, fmt.parts[part], quick_quantizer(fmt)
@@ -93,7 +93,7 @@ class BlockEncoder:
             factor: f"value_{factor}[{f'{first} / {span}' if 0 < span < self.fmt.weights else 0}]"
             for factor, span in self._spans.items()
         }
-        scope = _Scope(name[0], loads | more)
+        scope = _BlockScope(name[0], loads | more)
         [value] = render_program(program, _DIALECT, scope)
         return [*scope.lines, f"const float {name} = {value};"]
 

@@ -70,7 +70,7 @@ class QuickQuantizer:
 
 @lru_cache(maxsize=512)
 def quick_quantizer(fmt: Format) -> QuickQuantizer:
-    return _Planner(fmt).plan()
+    return _QuickPlanner(fmt).plan()
 
 
 def _ladder(values: np.ndarray, stored: np.ndarray, rounds_outward: bool = False) -> Ladder:
@@ -120,7 +120,7 @@ def _rounded(value: Value, ladder: Ladder | None, outward: bool = False) -> Valu
     return abs(nearest).if_less(abs(value), nearest + value.if_less(0, -1, 1), nearest) if outward else nearest
 
 
-class _Planner:
+class _QuickPlanner:
     def __init__(self, fmt: Format) -> None:
         self.normal = normal = reduction(fmt)
         self.form, self.builder = normal.form, Builder()

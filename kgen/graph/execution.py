@@ -121,7 +121,7 @@ def checked_constants(step: PlacedLayer) -> Constants:
 def packed_step(step: PlacedLayer, backend: Backend) -> PackedLayer:
     constants, shared = checked_constants(step), {}
     if step.op.kind == "map" and step.op.index and step.op.x.name in constants.arrays and backend.plans_natively:
-        # Nothing changes a model's table, so it needs no copy. If it lies in a file, only the rows that are picked are read.
+        # Nothing changes a model's table, so it needs no copy. Of one in a file, only the picked rows are read.
         arrays = dict(constants.arrays)
         shared[step.op.x.name], constants = arrays.pop(step.op.x.name), replace(constants, arrays=arrays)
     with _in(step, ModelError):
