@@ -60,7 +60,8 @@ def page() -> str:
     rows = [["Op", "Kind", "Other inputs", "Output", *COLUMNS]]
     for name, op in sorted(shipped(), key=lambda pair: (pair[1].yaml_kind or pair[1].kind, pair[0])):
         types = [
-            "F" if t.format else "as the first" if t.follows_x else t.dtype.name for t in (*op.inputs[1:], op.output)
+            "F" if t.format else "as the first" if t.follows_x else " or ".join(map(str, t.choices or [t.dtype]))
+            for t in (*op.inputs[1:], op.output)
         ]
         targets = (types_on(op, *where) for where in COLUMNS.values())
         rows.append([f"`{name}`", op.yaml_kind or op.kind, ", ".join(dict.fromkeys(types[:-1])), types[-1], *targets])

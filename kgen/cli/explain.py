@@ -70,7 +70,7 @@ def _is_format(name: str) -> bool:
 def _print_op(op: Op, list_steps: bool, target: str) -> None:
     print(f"{op.name}: {op.yaml_kind or op.kind}\n")
     print_table(("tensor", "type", "layout", "meaning"), [row for tensor in op.tensors for row in _rows(op, tensor)])
-    for output, fusion in () if op.is_decode else zip(op.outputs, op.fusions, strict=True):
+    for output, fusion in () if op.is_decode or op.kind == "attention" else zip(op.outputs, op.fusions, strict=True):
         print(f"\nFusion{f' of {output.name}' * (len(op.outputs) > 1)}: {fusion}")
     stages = split(op, usual_constants(op), target_named(target).fuses)
     if len(stages) > 1:
@@ -79,7 +79,10 @@ def _print_op(op: Op, list_steps: bool, target: str) -> None:
         if len(stages) > 1:
             read, written = (", ".join(_outer(slots, t) for t in group) for group in (part.inputs, part.outputs))
             print(f"\nOp {number}: a {part.kind} from {read} to {written}" + f" ({reason})" * bool(reason))
-        if not part.is_decode:
+        if part.kind == "attention":
+            queries = ", over queries that are quantized to int8" if part.x.compute_block else ""
+            print(f"\nScores: in float32{queries}\nSoftmax: online, one tile of keys at a time")
+        elif not part.is_decode:
             _print_program(part, list_steps)
     for target, setting, values in op.launch:
         print(f"Launch: on {target}, {setting} is {' or '.join(map(str, values))}")

@@ -21,7 +21,8 @@ _SCORES_AT_ONCE = 1 << 21
 
 class SequenceRows(NamedTuple):
     batch: int  # its place along B of q and y; 0 if paged
-    queries: slice  # its rows of those
+    first: int  # its first row of those
+    queries: int
     position: int  # of its first query
     keys: tuple[Any, np.ndarray]  # for each key: its place along B or its page, and its row there
 
@@ -45,8 +46,8 @@ def sequences(problem: AttentionProblem, flats: Arrays, where: str = "") -> list
             _check(where, "key_lengths", lengths := vector("key_lengths", shape.batch), 0, shape.keys)
         has_offsets = named(problem.op, "query_offsets")
         positions = vector("query_offsets", shape.batch) if has_offsets else lengths - shape.queries
-        rows = slice(0, shape.queries)
-        return [SequenceRows(b, rows, int(positions[b]), (b, np.arange(lengths[b]))) for b in range(shape.batch)]
+        pairs = enumerate(zip(positions.tolist(), lengths, strict=True))
+        return [SequenceRows(b, 0, shape.queries, position, (b, np.arange(length))) for b, (position, length) in pairs]
     counts = (shape.batch + 1, shape.batch + 1, shape.entries, shape.batch)
     starts, bounds, pages, last = map(vector, PAGE_TABLE, counts)
     _check(where, "qo_indptr", starts[:1], 0, 0)
@@ -59,9 +60,19 @@ def sequences(problem: AttentionProblem, flats: Arrays, where: str = "") -> list
     for b in range(shape.batch):
         length = (bounds[b + 1] - bounds[b] - 1) * shape.keys + last[b] if bounds[b + 1] > bounds[b] else 0
         entry, row = np.divmod(np.arange(length), shape.keys)
-        position = int(length - (starts[b + 1] - starts[b]))
-        found.append(SequenceRows(0, slice(starts[b], starts[b + 1]), position, (pages[bounds[b] + entry], row)))
+        first, count = int(starts[b]), int(starts[b + 1] - starts[b])
+        found.append(SequenceRows(0, first, count, int(length) - count, (pages[bounds[b] + entry], row)))
     return found
+
+
+def score_count(problem: AttentionProblem, flats: Arrays) -> int:
+    """The pairs of a query's head and a key that it sees, leaving any mask aside."""
+    count = 0
+    for sequence in sequences(problem, flats):
+        ends, length = sequence.position + 1 + np.arange(sequence.queries), len(sequence.keys[1])
+        firsts = np.maximum(ends - problem.window, 0) if problem.window else np.zeros_like(ends)
+        count += int(np.maximum((np.minimum(ends, length) if problem.causal else length) - firsts, 0).sum())
+    return count * problem.shape.heads
 
 
 class AttentionEvaluation:
@@ -108,7 +119,7 @@ class AttentionEvaluation:
 
     def tiles(self, sequence: SequenceRows) -> Iterator[tuple[np.ndarray, int]]:
         """Some queries of a sequence, and a KV head."""
-        shape, count = self.problem.shape, sequence.queries.stop - sequence.queries.start
+        shape, count = self.problem.shape, sequence.queries
         step = max(_SCORES_AT_ONCE * shape.kv_heads // max(shape.heads * len(sequence.keys[1]), 1), 1)
         for first in range(0, count, step):
             yield from ((np.arange(first, min(first + step, count)), head) for head in range(shape.kv_heads))
@@ -130,7 +141,7 @@ class AttentionEvaluation:
             k, v = (self.by_key(cache, size, sequence) for cache, size in zip(caches(op), shape[5:7], strict=True))
             for rows, head in self.tiles(sequence):
                 heads = slice(head * group, head * group + group)
-                at = sequence.batch, sequence.queries.start + rows, heads
+                at = sequence.batch, sequence.first + rows, heads
                 bias = self.bias(sequence, rows, heads)
                 y[at], reach[at] = _attend(q[at], k[:, head], v[:, head], bias, sinks[heads], problem.softcap)
         return y, np.nan_to_num(reach, posinf=0)

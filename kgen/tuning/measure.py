@@ -4,7 +4,9 @@ import math
 from typing import NamedTuple
 
 from kgen.errors import TargetError
+from kgen.ir.attention import AttentionProblem
 from kgen.ir.problem import Choice
+from kgen.reference.attention import score_count
 from kgen.tuning.workbench import Workbench
 
 
@@ -12,7 +14,7 @@ class Measurement(NamedTuple):
     choice: Choice
     error: float
     seconds: float
-    operations: int  # multiplications and additions; 0 unless the op is a GEMM
+    operations: int  # multiplications and additions; 0 unless the op is a GEMM or attention
     traffic: int  # the bytes that a call must read or write
 
 
@@ -34,6 +36,8 @@ def measure(bench: Workbench) -> Measurement:
     traffic = bench.layer.packed_bytes + sum(array.nbytes for array in given) + written
     shape = bench.planned
     operations = 2 * shape.m * shape.n * shape.k if bench.op.is_gemm else 0
+    if isinstance(shape, AttentionProblem):
+        operations = 2 * score_count(shape, bench.arrays) * (shape.shape.head_size + shape.shape.value_size)
     return Measurement(choice, error, bench.seconds(choice), operations, traffic)
 
 

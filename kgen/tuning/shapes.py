@@ -1,5 +1,6 @@
 """Shapes as users write them: sizes by the spec's own axis names, and attributes. What they leave out is usual."""
 
+import math
 import re
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -83,6 +84,8 @@ def shape_for(op: Op, shape: OpShape | tuple[int, int, int] | str) -> OpShape:
 
 def _usual(op: Op) -> list[OpShape]:
     """For matrices, those of a language model. Otherwise that of a layer of a ResNet, or of a small transformer."""
+    if op.kind == "attention":
+        return _usual_attention(op)
     role, sizes = roles(op), dict.fromkeys(axis_names(op), 8)
     attributes: tuple[tuple[str, int], ...] = ()
     is_matrix = set(sizes) <= set("MNK") and (op.is_gemm or matrix_form(op) is not None)
@@ -104,6 +107,14 @@ def _usual(op: Op) -> list[OpShape]:
     return [shape.with_rows(m) for m in USUAL_ROWS] if is_matrix else [shape]
 
 
+def _usual_attention(op: Op) -> list[OpShape]:
+    """A step of decoding on a long cache, and a short prompt."""
+    block = math.lcm(*(tensor.format.weights for tensor in op.formatted if tensor.format))
+    heads = {"B": 1, "H": 32, "Hkv": 8, "D": 128 + -128 % block, "Page": 16}
+    shapes = (heads | {"T": queries, "S": keys, "Pages": keys // 16} for queries, keys in ((1, 4096), (128, 512)))
+    return [OpShape(tuple((axis, sizes.get(axis, 0)) for axis in axis_names(op))) for sizes in shapes]
+
+
 def _changed(op: Op, usual: OpShape, settings: Mapping[str, int | str]) -> OpShape:
     sizes, attributes, seen = dict(usual.sizes), dict(usual.attributes), set()
     axes = {BATCH if axis == REST else axis: axis for axis in sizes}
@@ -120,4 +131,7 @@ def _changed(op: Op, usual: OpShape, settings: Mapping[str, int | str]) -> OpSha
         else:
             hint = suggest(key, [*axes, *attribute_names(op)])
             raise KgenError(f"{op.name} has no axis or attribute {key!r}. {hint}")
+    if op.kind == "attention":  # unless they are given, these follow other axes
+        derived = {"Dv": sizes["D"], "Entries": sizes.get("Pages", 0), "Bounds": sizes.get("B", 0) + 1}
+        sizes = {axis: size or derived[axis] for axis, size in sizes.items()}
     return OpShape(tuple(sizes.items()), tuple(attributes.items()))

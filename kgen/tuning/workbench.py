@@ -38,6 +38,8 @@ _CHECKING_BYTES = 48  # that the reference may hold for each element of an op th
 
 def constant_names(op: Op) -> set[str]:
     """What a model's layer knows beforehand: all but x, indices, and what has `...`, rows or the output's rank."""
+    if op.kind == "attention":
+        return set()
     weights = op.w if op.is_decode or (op.is_gemm and REST not in op.w.layout and not op.waits_for_x(op.w)) else None
     varying = [t for t in op.inputs if t is op.x or t.indexes or t.follows_x or REST in t.layout]
     varying += [t for t in op.extras if len(t.layout) == len(op.output.layout)]
@@ -120,7 +122,7 @@ class Workbench:
 
     @property
     def tolerance(self) -> float:
-        """Only a GEMM has one, and it is the main stage."""
+        """Only a GEMM or attention has one, and it is the main stage."""
         stage = self.layer.main_stage
         return self.layer.backend.tolerance(self.layer.layers[stage], self.layer.packed.stages(self.op)[stage].op)
 

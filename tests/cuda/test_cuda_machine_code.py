@@ -23,7 +23,8 @@ STRIDED_INSTRUCTIONS = {"matmul_f32": "FFMA", "broadcast_add_u8": "STG.E.128"}
 
 def builds():
     for index, name in enumerate(op_names()):
-        op = load_op(name)
+        if (op := load_op(name)).kind == "attention":
+            continue
         is_dense = op.yaml_kind == "matmul" and not op.format
         every = os.environ.get("KGEN_TEST_EVERY_ARCH") == "1" or is_dense or name in ON_ALL
         yield from ((name, arch) for arch in (ARCHS if every else [ARCHS[index % len(ARCHS)]]))

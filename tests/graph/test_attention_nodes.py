@@ -1,12 +1,16 @@
 """Attention in a graph: one step, which reads its operands where they lie."""
 
+import shutil
+
 import numpy as np
 import pytest
 from attention_cases import page_table
-from graph_kit import feed_for, graph_of, lowered
+from graph_kit import GraphSource, assert_close, feed_for, graph_of, lowered
+from header_programs import AS_C, AS_CPP, SANITIZED, HeaderProgram
 
 from kgen.errors import ModelError
 from kgen.graph import ops
+from kgen.graph.evaluate import evaluate
 from kgen.ir.dims import symbol
 
 B, T, S = map(symbol, "BTS")
@@ -41,3 +45,24 @@ def test_operands_that_do_not_fit_are_refused():
         ops.attention(q, k, k)
     with pytest.raises(ModelError, match="broadcast"):
         ops.attention(q, q, q, mask=ops.placeholder(np.bool_, (5, 7)))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("compiler", [("cc", *AS_C, *SANITIZED), ("c++", *AS_CPP, "-O2", "-march=native")])
+def test_a_header_has_attention(tmp_path, compiler):
+    if not shutil.which(compiler[0]):
+        pytest.skip(f"needs {compiler[0]}")
+    rng = np.random.default_rng(0)
+    feed, pages = page_table((1, 20), (150, 33), 16, rng)
+    feed["q"], feed["k"] = (
+        rng.standard_normal((21, 4, 20), np.float32),
+        rng.standard_normal((pages, 16, 2, 20), np.float32),
+    )
+    inputs = {name: ops.placeholder(array.dtype, array.shape) for name, array in feed.items()}
+    *table, q, k = inputs.values()
+    graph = graph_of(ops.paged_attention(q, k, k, *table, softcap=3.0), **inputs)
+    program = HeaderProgram(GraphSource(graph), feed, tmp_path)
+    program.build(compiler)
+    assert_close(program.run(feed), evaluate(graph, feed))
+    with pytest.raises(RuntimeError, match="returned 3"):
+        program.run(feed | {"paged_kv_last_page_len": np.int32([1, 17])})

@@ -92,7 +92,7 @@ class Library:
         found = re.search(rf"\{{([^{{}}]*)\}} kgen_{op.name}_problem;", self.header)
         fields = [] if found else Problem._fields_
         for name, member, lengths in re.findall(r"^    (\w+) (\w+)([][\d]*);", found[1], re.MULTILINE) if found else ():
-            kind = {"int64_t": ctypes.c_int64, "kgen_axes": Axes}.get(name, ctypes.c_int)
+            kind = {"int64_t": ctypes.c_int64, "float": ctypes.c_float, "kgen_axes": Axes}.get(name, ctypes.c_int)
             for length in reversed(re.findall(r"\d+", lengths)):
                 kind *= int(length)
             fields.append((member, kind))

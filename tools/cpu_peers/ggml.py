@@ -1,4 +1,4 @@
-"""ggml's matrix product, from the libraries that llama-cpp-python compiled for this processor."""
+"""ggml's matrix product and attention, from the libraries that llama-cpp-python compiled for this processor."""
 
 import ctypes
 import importlib.util
@@ -35,7 +35,7 @@ def _library() -> ctypes.CDLL:
     return library
 
 
-def _call(name: str, *arguments: int | bytes | ctypes.Structure) -> int:
+def _call(name: str, *arguments: int | bytes | ctypes.c_float | ctypes.Structure) -> int:
     """Pointers, sizes and enumerations all travel in one register, so each is passed as a pointer."""
     function = _library()[f"ggml_{name}"]
     function.restype = ctypes.c_size_t
@@ -121,3 +121,33 @@ def products(
             more = (call for _ in range(copies - 1) for call in calls(layout))
             found["ggml" + " repacked" * bool(index) + f" {index}" * (index > 1)] = [*first, *more]
     return found
+
+
+def attention(
+    cleanup: ExitStack, q: np.ndarray, k: np.ndarray, v: np.ndarray, cache: str, threads: int
+) -> Callable[[], np.ndarray]:
+    """A call of causal `flash_attn_ext`, as llama.cpp makes it, on its own copy of k and v. The arrays are kgen's."""
+    backend = _call("backend_cpu_init")
+    cleanup.callback(_call, "backend_free", backend)
+    _call("backend_cpu_set_n_threads", backend, threads)
+    context = _call("init", _ContextSettings(_CONTEXT_BYTES, None, True))
+    cleanup.callback(_call, "free", context)
+    (queries, _, size), keys = q.shape, len(k)
+    hidden = np.triu(np.full((queries, keys), -np.inf, np.float16), keys - queries + 1)
+    pairs = ((_F32, q), (_type(cache), k), (_type(cache), v))
+    tensors = [_call("new_tensor_3d", context, kind, size, array.shape[1], len(array)) for kind, array in pairs]
+    mask = _call("new_tensor_2d", context, _type("f16"), keys, queries)
+    by_head = (_call("permute", context, tensor, 0, 2, 1, 3) for tensor in tensors)
+    y = _call("flash_attn_ext", context, *by_head, mask, *map(ctypes.c_float, (size**-0.5, 0, 0)))
+    cleanup.callback(_call, "backend_buffer_free", _call("backend_alloc_ctx_tensors", context, backend))
+    for tensor, array in zip((*tensors, mask), (q, k, v, hidden), strict=True):
+        _call("backend_tensor_set", tensor, array.ctypes.data, 0, array.nbytes)
+    graph = _call("new_graph", context)
+    _call("build_forward_expand", graph, y)
+    result = np.ctypeslib.as_array((ctypes.c_float * q.size).from_address(_call("get_data", y))).reshape(q.shape)
+
+    def run() -> np.ndarray:
+        _call("backend_graph_compute", backend, graph)
+        return result
+
+    return run

@@ -92,7 +92,8 @@ def _path(interface: HeaderInterface, isa: str, constants: HeaderConstants) -> _
         members = [f"job.{job.member}.{role} = {linker.entry(s.text, s.name)};" for role, s in sources.items()]
         numbers = [f"job{path} = {value}" for path, value in settings(job)]
         members += [", ".join(numbers[at : at + 3]) + ";" for at in range(0, len(numbers), 3)]
-        check = linker.entry(driver, "has_bad_index") if call.problem.op.index else None
+        has_indices = call.problem.op.index or call.problem.kind == "attention"
+        check = linker.entry(driver, "has_bad_index") if has_indices else None
         addresses = [address(call.slices[slot] if isinstance(slot, str) else slot) for slot in slots]
         layers.append(_CLayer(f"{described(interface.steps[call.layer].layer)}; {choice}", members, addresses, check))
     scratch_bytes = max((job_call.job.workspace_bytes for *_, job_call in calls), default=0)

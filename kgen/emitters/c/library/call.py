@@ -45,8 +45,9 @@ class LibraryCall:
         formatted = (tensor.name for tensor in op.formatted if tensor not in op.weights[1:])
         self.constants = frozenset([*formatted, *[op.w.name] * packs_bytes])
         with assuming() as assumptions:
-            axes = {axis: self._axis(axis) for axis in axis_names(op) if axis != REST}
-            self.attributes = self._attributes()
+            derived = {"Bounds": symbol("B") + 1} if op.kind == "attention" else {}
+            axes = {axis: derived.get(axis) or self._axis(axis) for axis in axis_names(op) if axis != REST}
+            self.attributes = self._of_attention() if op.kind == "attention" else self._attributes()
             self._find_shapes(axes)
             for shape in self.shapes.values():
                 assume(_MOST_ELEMENTS - math.prod(shape), ">=")
@@ -86,6 +87,23 @@ class LibraryCall:
             self.fields.append(ProblemField(name, declaration, "; ".join(remarks), symbols))
         ones, zeros = (1,) * len(spatial), (0,) * len(spatial)
         return replace(Attributes(input_dilation=ones, output_padding=zeros), **settings)
+
+    def _of_attention(self) -> Attributes:
+        """A struct of zeros has the defaults."""
+        for name, kind, remark in (
+            ("scale", "float", "0 stands for 1 / sqrt(d)"),
+            ("softcap", "float", "0 for none"),
+            ("window", "int64_t", "0 for none"),
+            ("is_bidirectional", "int64_t", "0 if it is causal, or 1"),
+        ):
+            number = "bits_of_float({})" if kind == "float" else "{}"
+            self.fields.append(ProblemField(name, kind + " {}", remark, {name: number}))
+        symbols: dict[str, Any] = {
+            "scale": symbol("scale"),
+            "softcap": symbol("softcap"),
+            "window": (symbol("window"),),
+        }
+        return Attributes(causal=1 - self._at_most("is_bidirectional", 1), **symbols)
 
     @staticmethod
     def _at_most(name: str, most: int) -> Any:

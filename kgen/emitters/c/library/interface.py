@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from kgen.emitters.c.library.call import LibraryCall, library_call
+from kgen.ir.attention import is_paged
 from kgen.ir.axes import roles
 from kgen.ir.op import Op, Slot, Tensor
 from kgen.spec.dtypes import BF16, F16, F32, I32, U8
@@ -28,7 +29,7 @@ STATUSES = {
     "BAD_VALUE": "a scale is 0 or not finite, a zero point is out of range, a code is NaN, or groups are out of order",
     "SUM_TOO_LONG": "with these values an integer sum could wrap; split K",
     "WRONG_PACKING": "not packed for this op, N, K, instruction set and build; pack again",
-    "BAD_INDEX": "an index lies outside its table",
+    "BAD_INDEX": "an index lies outside its table, or a length or a page of attention is out of range",
 }
 
 # The words of C and C++, and the macros of compilers and usual headers that are in lower case.
@@ -199,7 +200,10 @@ def _summary(op: Op, is_complete: bool) -> str:
         f"{op.name}: {op.kind}",
         *(f"{tensor.name} is in {tensor.format.name}" for tensor in op.inputs if tensor.format),
     ]
-    facts += (f"{output.name} = {fusion}" for output, fusion in zip(op.outputs, op.fusions, strict=True))
+    if op.kind == "attention":
+        facts += ["Bounds is B + 1"] * is_paged(op)
+    else:
+        facts += (f"{output.name} = {fusion}" for output, fusion in zip(op.outputs, op.fusions, strict=True))
     if op.kind == "convolution":
         role = roles(op)
         facts.append(f"{op.w.name} has only one group's {role.n if op.transposed else role.summed[0]}")

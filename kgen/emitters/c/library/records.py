@@ -7,6 +7,7 @@ from functools import partial
 from typing import Any
 
 from kgen.emitters.c import epilogue as c_epilogue
+from kgen.emitters.c.attention import attention_kernels
 from kgen.emitters.c.decode import decode_kernels
 from kgen.emitters.c.gemm import built_variants, foldings, gemm_kernels
 from kgen.emitters.c.gemm_sources import packer_kernels
@@ -179,7 +180,8 @@ class _RecordWriter:
             folding = self.folding and replace(self.folding, wide_bias=self.has_wide_bias)
             kernels = gemm_kernels(op, isa, (WeightsPacking(folding),))
             return kernels, built_variants(kernels, self.is_complete)
-        kernels = (igemm_kernels if op.is_gemm else decode_kernels if op.is_decode else iterator_kernels)(op, isa)
+        strided = igemm_kernels if op.is_gemm else attention_kernels if op.kind == "attention" else iterator_kernels
+        kernels = decode_kernels(op, isa) if op.is_decode else strided(op, isa)
         numbers = range(len(kernels.variants))
         if op.is_gemm and not self.is_complete and (roles(op).n,) == op.output.layout[-1:]:
             return kernels, [number for number in numbers if not kernels.variant(number).transposes]
