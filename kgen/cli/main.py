@@ -10,6 +10,7 @@ import kgen
 
 # Each is in the module of its name: a function, or a group of them.
 COMMANDS = (
+    "generate",
     "build",
     "compile",
     "autotune",

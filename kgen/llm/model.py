@@ -8,6 +8,7 @@ import threading
 import weakref
 from collections import abc, deque
 from contextlib import contextmanager
+from functools import cached_property
 from typing import Any, NoReturn
 
 import numpy as np
@@ -17,6 +18,10 @@ from kgen.llm.builder import PAGE, PassOptions
 from kgen.llm.options import KvCache, cache_encodings, checked_context
 from kgen.llm.passes import PassRunner, Progress, Span
 from kgen.llm.stored_model import StoredModel, open_stored
+from kgen.llm.text.generation import MAX_TOKENS, Generation, Prompt, Stop
+from kgen.llm.text.loading import load_tokenizer
+from kgen.llm.text.sampling import Sampler
+from kgen.llm.text.tokenizer import Tokenizer
 from kgen.runtime.backend import open_backend
 from kgen.runtime.memory import host_empty
 from kgen.runtime.tensors import to_host
@@ -103,6 +108,28 @@ class LanguageModel:
                 for sequence in sequences:
                     self._trim(sequence)
         return np.split(logits, np.cumsum([len(each) for each in lists]))[:-1] if all_logits else logits
+
+    @cached_property
+    def tokenizer(self) -> Tokenizer:
+        return load_tokenizer(self.files)
+
+    def generate(
+        self,
+        prompt: Prompt,
+        max_tokens: int | None = MAX_TOKENS,
+        *,
+        temperature: float = 0,
+        top_p: float = 1,
+        seed: int | None = None,
+        stop: Stop = (),
+        chat: bool | None = None,
+    ) -> Generation:
+        """The reply to a text, to tokens or to a list of messages, as pieces of text.
+
+        A text is a user's message if the model has a chat template, and is continued if not; `chat` decides that
+        instead. The reply ends at one of the model's stop tokens, or at a token or text of `stop`.
+        """
+        return Generation(self, prompt, Sampler(temperature, top_p, seed), max_tokens, stop, chat)
 
     def _checked(self, tokens: Any) -> np.ndarray:
         if isinstance(tokens, str | bytes):

@@ -71,14 +71,18 @@ def open_stored(model: str | os.PathLike[str] | ModelFiles) -> StoredModel:
     return StoredModel(files, config, roles, tensors, layers)
 
 
-def _by_role(parts: Mapping[str, Part], held: Tensors, settings: Settings) -> dict[str, StoredTensor]:
+def joined_rows(settings: Settings) -> dict[str, dict[str, int]]:
+    """For each role that joins several matrices, how many rows each has."""
     q, kv, mlp = settings.heads * settings.head_size, settings.kv_heads * settings.head_size, settings.mlp_width or 0
-    joined = {
+    return {
         "qkv": {"q": q, "k": kv, "v": kv},
         "gate_up": {"gate": mlp, "up": mlp},
         "expert_gate_up": {"expert_gate": settings.expert_width, "expert_up": settings.expert_width},
     }
-    tensors = {}
+
+
+def _by_role(parts: Mapping[str, Part], held: Tensors, settings: Settings) -> dict[str, StoredTensor]:
+    joined, tensors = joined_rows(settings), {}
     for role, part in parts.items():
         is_apart = len(held[part.name].shape) < len(part.shape)
         found = {"": stack(part.name, [held[name] for name in part.names]) if is_apart else held[part.name]}

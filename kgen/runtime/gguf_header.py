@@ -92,6 +92,22 @@ def read_header(path: Path, data: np.ndarray) -> Header:
     return Header(metadata, encoded, [place._replace(offset=first + place.offset) for place in places])
 
 
+def encoded_text(text: str) -> bytes:
+    content = text.encode()
+    return struct.pack("<Q", len(content)) + content
+
+
+def encoded_value(value: Any) -> bytes:
+    """With the types that llama.cpp expects: uint32, float32, bool, a text, a list of texts, or an array's own."""
+    if isinstance(value, str):
+        return struct.pack("<I", STRING) + encoded_text(value)
+    if isinstance(value, list):
+        return struct.pack("<IIQ", ARRAY, STRING, len(value)) + b"".join(map(encoded_text, value))
+    array = np.asarray(value, {int: np.uint32, float: np.float32, np.float64: np.float32}.get(type(value)))
+    kind = next(kind for kind, code in NUMBER_CODES.items() if np.dtype(f"<{code}") == array.dtype)
+    return (struct.pack("<IIQ", ARRAY, kind, array.size) if array.ndim else struct.pack("<I", kind)) + array.tobytes()
+
+
 class _Cursor:
     def __init__(self, path: Path, data: np.ndarray, at: int) -> None:
         self.path, self.data, self.at = path, data, at

@@ -17,13 +17,12 @@ huggingface:
   ignored_keys: [max_window_layers]
   tensors:
     router: model.layers.{layer}.mlp.gate
-    expert_gate: ["model.layers.{layer}.mlp.experts.{expert}.gate_proj", "model.layers.{layer}.mlp.switch_mlp.gate_proj"]
-    expert_up: ["model.layers.{layer}.mlp.experts.{expert}.up_proj", "model.layers.{layer}.mlp.switch_mlp.up_proj"]
+    expert_gate: model.layers.{layer}.mlp.experts.{expert}.gate_proj
+    expert_up: model.layers.{layer}.mlp.experts.{expert}.up_proj
     expert_gate_up: model.layers.{layer}.mlp.experts.gate_up_proj
     expert_down:
       - model.layers.{layer}.mlp.experts.{expert}.down_proj
       - model.layers.{layer}.mlp.experts.down_proj
-      - model.layers.{layer}.mlp.switch_mlp.down_proj
 
 gguf:
   names: [qwen3moe]

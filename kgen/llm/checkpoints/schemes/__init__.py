@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from kgen.errors import ModelError
-from kgen.llm.checkpoints.schemes import bitsandbytes, compressed_tensors, fp8, gptq, mlx
+from kgen.llm.checkpoints.schemes import bitsandbytes, compressed_tensors, fp8, gptq, mlx, own
 from kgen.llm.checkpoints.schemes.layer import FLOATS, Layer, Scheme
 from kgen.llm.checkpoints.schemes.settings import Settings
 from kgen.llm.checkpoints.tensors import StoredTensor
@@ -27,6 +27,7 @@ _METHODS: dict[str, Callable[[Settings], Scheme]] = {
     "modelopt": fp8.modelopt,
     "bitsandbytes": bitsandbytes.bitsandbytes,
     "mlx": mlx.mlx,
+    own.METHOD: own.own,
 }
 _CODES = ("weight", "weight_packed")  # the ends of names that are floats unless a scheme takes them
 
