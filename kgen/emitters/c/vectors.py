@@ -114,7 +114,7 @@ _X86 = {
     "square_root": '__asm__("vsqrtps %0, %0" : "+v"(a)); return a;',
     "larger_bits": _x86("vpmaxsd", "vu"),
     "multiply_add": '__asm__("vfmadd231ps %2, %1, %0" : "+v"(c) : "v"(a), "v"(b)); return c;',
-    "scaled_plus": '__asm__("vfmadd213ps %2, %1, %0" : "+v"(a) : "v"(b), "v"(c)); return a;',
+    "scaled_plus": '__asm__("vfmadd213ps %2, %1, %0" : "+v"(a) : "v"(b), "vm"(c)); return a;',
     "byte_of": "if (place % 3 == 0) return a >> 8 * place & 0xFF; "
     f"vu b; UNROLL {_EACH} b[i] = 0x80808000 + i % 4 * 4 + place; " + _x86("vpshufb", "vu"),
     "widen8": _from_memory("vpmovzxbd", "LANES"),
