@@ -18,10 +18,13 @@ from typing import NamedTuple
 
 import numpy as np
 from cpu_peers import ggml
-from cpu_peers.limits import limits
+from cpu_peers.limits import limit_runners, limits
 
+from kgen.formats.definition import random_blocks
+from kgen.formats.normal import normal_form
 from kgen.runtime import dispatch, prepare
 from kgen.runtime.c.processor import thread_count
+from kgen.spec.format import read_format
 from kgen.toolchain.cc import host_isa
 
 INT8_SHAPES = ((1, 64, 64), (16, 1024, 1024), (128, 1536, 384), (128, 768, 3072), (512, 4096, 4096))
@@ -39,7 +42,7 @@ class Bench(NamedTuple):
     operations_limit: float | None
     bytes_limit: float
 
-    def race(self, runners: Mapping[str, Calls]) -> dict[str, float]:
+    def race(self, runners: Mapping[str, Sequence[Callable[[], object]]]) -> dict[str, float]:
         """Median seconds a call. Runners alternate, so that a change in the machine's speed hits them alike."""
         laps: dict[str, list[float]] = {name: [] for name in runners}
         turns = {name: itertools.cycle(calls) for name, calls in runners.items()}
@@ -65,6 +68,15 @@ class Bench(NamedTuple):
         times = ", ".join(f"{name} {spent * 1e6:,.1f}" for name, spent in seconds.items())
         print(f"  {label:16} {ratio:5.2f}x  {rate}  ({times} us)", flush=True)
         return ratio
+
+    def race_with_limit(self, label: str, runners: Mapping[str, Calls], operations: int, cold_bytes: int = 0) -> float:
+        """Reports kgen's share of a limit that takes turns with the runners, since a shared machine's speed drifts."""
+        limit = limit_runners(self.target.partition(":")[2] or host_isa(), self.threads)[bool(cold_bytes)]
+        if limit is None:
+            return self.report(label, self.race(runners), operations)
+        seconds = self.race({**runners, "limit": [limit.run]})
+        rate = limit.amount / seconds.pop("limit")
+        return self._replace(operations_limit=rate, bytes_limit=rate).report(label, seconds, operations, cold_bytes)
 
 
 def summarize(ratios: Sequence[float]) -> None:
@@ -101,13 +113,17 @@ def race_int8(bench: Bench) -> dict[str, float]:
         }
         check_agreement(runners, 0.01)
         label = f"{m}x{n}x{k}"
-        ratios[label] = bench.report(label, bench.race(runners), 2 * m * n * k)
+        ratios[label] = bench.race_with_limit(label, runners, 2 * m * n * k)
     summarize(list(ratios.values()))
     return ratios
 
 
 def weights(fmt: str) -> np.ndarray:
-    some = ggml.quantized(np.random.default_rng(0).standard_normal((128, SIZE), np.float32), fmt)
+    rng, declared = np.random.default_rng(0), read_format(fmt)
+    if normal_form(declared).codebooks:  # which ggml searches slowly, and some only with an importance matrix
+        (some,) = random_blocks(declared, 128, SIZE, rng).values()
+    else:
+        some = ggml.quantized(rng.standard_normal((128, SIZE), np.float32), fmt)
     return np.tile(some, (SIZE // len(some), 1))
 
 
@@ -124,7 +140,7 @@ def race_formats(bench: Bench, formats: Sequence[str], m: int) -> dict[str, floa
                 call()
             runners |= ggml.products(cleanup, w, fmt, x, bench.threads, copies)
             check_agreement(runners, 0.03)
-            ratios[fmt] = bench.report(fmt, bench.race(runners), 2 * m * SIZE**2, w.nbytes * (m == 1))
+            ratios[fmt] = bench.race_with_limit(fmt, runners, 2 * m * SIZE**2, w.nbytes * (m == 1))
     summarize(list(ratios.values()))
     return ratios
 
@@ -135,7 +151,7 @@ def time_packing(bench: Bench, formats: Sequence[str]) -> None:
         w = weights(fmt)
         pack = partial(prepare, f"linear_{fmt}_a8", {"w": w}, target=bench.target)
         size = pack().packed_bytes
-        seconds = bench.race({"kgen": [pack]})["kgen"]  # type: ignore[list-item]
+        seconds = bench.race({"kgen": [pack]})["kgen"]
         print(f"  {fmt:16} {w.nbytes / seconds / 1e6:6,.0f} MB/s, {size / w.nbytes:.3f} of the stored size")
 
 
@@ -155,7 +171,9 @@ def main() -> None:
     isa, threads = options.target.partition(":")[2] or host_isa(), thread_count()
     bench = Bench(options.target, threads, options.rounds, *limits(isa, threads))
     most = f"{bench.operations_limit / 1e12:.2f} int8 TOP/s and " if bench.operations_limit else ""
-    print(f"{isa} on {threads} threads. Percentages are of the limits: {most}{bench.bytes_limit / 1e9:.1f} GB/s")
+    print(
+        f"{isa} on {threads} threads. Percentages are of the limits, at best {most}{bench.bytes_limit / 1e9:.1f} GB/s"
+    )
     races = {}
     if "int8" in parts:
         races["int8, over ONNX Runtime or oneDNN"] = race_int8(bench)

@@ -1,16 +1,20 @@
 """The most that this machine does on all threads: int8 operations a second, and bytes read from memory."""
 
 import ctypes
-import time
+import itertools
+import os
+import timeit
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from functools import cache, partial
+from typing import NamedTuple
 
 from kgen.emitters.aligned import aligned_bytes
 from kgen.emitters.c.isa import ISAS
 from kgen.emitters.source import Source
 from kgen.toolchain.binaries import binary
 
-_CHAINS, _TURNS, _ROUNDS = 12, 2_000_000, 24
+_CHAINS, _TURNS, _ROUNDS = 12, 2_000_000, 8
 _MEMORY_BYTES = 512 << 20
 # The least that an instruction set spends on one vector of byte products; without a dot product, pairs may saturate.
 _PRODUCTS = {
@@ -40,8 +44,19 @@ uint32_t read_all(const char *data, long bytes, long streams) {
 """
 
 
-def limits(isa: str, threads: int) -> tuple[float | None, float]:
-    """The first is None for portable C."""
+class Limit(NamedTuple):
+    """Work that runs as fast as the machine can, and how many operations or bytes it is."""
+
+    run: Callable[[], object]
+    amount: int
+
+    def best_rate(self) -> float:
+        return self.amount / min(timeit.repeat(self.run, number=1, repeat=_ROUNDS))
+
+
+@cache
+def limit_runners(isa: str, threads: int) -> tuple[Limit | None, Limit]:
+    """For operations, or None for portable C; and for memory, in as many streams as it reads fastest."""
     size = ISAS[isa].vector_bytes
     chains = range(2, 10) if isa == "neon" else range(_CHAINS)  # registers that a callee may overwrite
     products = f".irp n,{','.join(map(str, chains))}; {_PRODUCTS.get(isa, '')}; .endr"
@@ -51,19 +66,21 @@ def limits(isa: str, threads: int) -> tuple[float | None, float]:
     share = _MEMORY_BYTES // threads // 4096 * 4096
     memory = aligned_bytes(share * threads)
     memory[:] = 1
+    cores = itertools.cycle(os.sched_getaffinity(0))  # or two threads may share one for the length of a round
+    pool = ThreadPoolExecutor(threads, initializer=lambda: os.sched_setaffinity(0, {next(cores)}))
 
-    with ThreadPoolExecutor(threads) as pool:
+    def on_all(work: Callable[[int], object], amount: int) -> Limit:
+        return Limit(lambda: list(pool.map(work, range(threads))), amount * threads)
 
-        def fastest(work: Callable[[int, int], object]) -> float:
-            spent = []
-            for turn in range(_ROUNDS):
-                start = time.perf_counter()
-                list(pool.map(work, range(threads), [turn] * threads))
-                spent.append(time.perf_counter() - start)
-            return min(spent)
+    def read(streams: int, thread: int) -> None:
+        library.read_all(memory.ctypes.data + thread * share, share, streams)
 
-        multiplying = fastest(lambda thread, turn: library.multiply())
-        start = memory.ctypes.data
-        reading = fastest(lambda thread, turn: library.read_all(start + thread * share, share, 1 << turn % 4))
-    operations = 2 * size * len(chains) * _TURNS * threads / multiplying
-    return operations if isa in _PRODUCTS else None, memory.nbytes / reading
+    multiplying = on_all(lambda thread: library.multiply(), 2 * size * len(chains) * _TURNS)
+    reading = max((on_all(partial(read, streams), share) for streams in (1, 2, 4, 8)), key=Limit.best_rate)
+    return multiplying if isa in _PRODUCTS else None, reading
+
+
+def limits(isa: str, threads: int) -> tuple[float | None, float]:
+    """The best rates of `limit_runners`."""
+    multiplying, reading = limit_runners(isa, threads)
+    return multiplying.best_rate() if multiplying else None, reading.best_rate()
