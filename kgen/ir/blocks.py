@@ -123,8 +123,10 @@ def checkpoint_arrays(tensor: Tensor, shape: tuple[int, ...], blocks: Blocks) ->
 
     if not isinstance(first := matrices[0], dict):
         return stacked(matrices)
-    shared = None if differ_in_order(blocks) else fmt.group_index
-    return {name: first[name] if name == shared else stacked([m[name] for m in matrices]) for name in first}
+    index = {fmt.group_index: blocks[GROUPS]} if fmt.group_index and differ_in_order(blocks) else {}
+    return {
+        name: first[name] if name == fmt.group_index else stacked([m[name] for m in matrices]) for name in first
+    } | index
 
 
 def stored_parts(tensor: Tensor, shape: tuple[int, ...], blocks: Blocks) -> dict[str, np.ndarray]:

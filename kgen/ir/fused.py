@@ -220,6 +220,8 @@ def fused_problem(op: Op, shapes: Mapping[str, Shape], packed: frozenset[str]) -
                 f"{op.x.name} has the shape {list(x)} and {op.index.name} {list(ids)}; "
                 f"expected a row of {op.x.name} for each token, or for each of {op.index.name}"
             )
+        if form.sums_slots and not assume(slots, "!="):
+            raise TensorError(f"{op.index.name} has the shape {list(ids)}; each token needs at least one expert")
         if not assume(experts, "!="):
             raise TensorError(f"{op.name}: {op.index.indexes} is empty, so no index can lie in it")
     n = sum(shapes[w.name][-2] for w in op.weights)

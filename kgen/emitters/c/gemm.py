@@ -146,6 +146,8 @@ def _variant(
         columns = packings[a].columns
         if columns != packings[b].columns or (columns and not columns[1]) or tiles[a].rows != tiles[b].rows:
             return a == b
+        if methods[a].super_block != methods[b].super_block:  # which K is padded to
+            return False
         return (methods[a], packings[a]) == (methods[b], packings[b]) or pack_lhs(a) == pack_lhs(b)
 
     packed_by = [next(first for first in range(number + 1) if is_alike(first, number)) for number in range(len(tiles))]
