@@ -157,6 +157,7 @@ def choice(*options):
 MODES = {"Pad": ("constant", "reflect", "edge", "wrap"), "Resize": ("nearest", "nearest", "linear", "cubic")}
 MODES |= {"Upsample": ("nearest", "linear"), "DepthToSpace": ("DCR", "CRD"), "SpaceToDepth": ("DCR", "CRD")}
 MODES |= {"GridSample": ("nearest", "linear", "cubic"), "RoiAlign": ("avg", "max")}
+MODES |= {"TensorScatter": ("linear", "circular")}
 TRANSFORMS = ("half_pixel", "half_pixel_symmetric", "pytorch_half_pixel", "align_corners", "asymmetric")
 ATTRIBUTES = {
     **dict.fromkeys(("keepdims", "select_last_index", "count_include_pad", "ceil_mode", "reverse", "exclusive"), flag),
@@ -178,6 +179,11 @@ ATTRIBUTES = {
     },
     **dict.fromkeys(("output_height", "output_width"), choice(1, 2, 5)),
     "sampling_ratio": choice(0, 1, 3),
+    **dict.fromkeys(("largest", "center_point_box"), flag),
+    **{
+        "sorted": choice(1),
+        "reduction": lambda draw: draw.pick("none", "add", "mul", *("min", "max") * (draw.opset > 17)),
+    },
     "precision": choice(0, TensorProto.FLOAT),
     **{"min": choice(-1.0, 0.5), "max": choice(0.25, 6.0), "epsilon": choice(1e-12, 1e-3), "p": choice(1, 2)},
     **{"axes": Draw.axes, "perm": lambda draw: draw.rng.permutation(draw.rank).tolist()},
@@ -208,6 +214,8 @@ RANKS |= {
     "LpPool": (3, 5),
     "GlobalLpPool": (3, 5),
     "LRN": (4, 4),
+    "TensorScatter": (3, 4),
+    "MaxUnpool": (3, 5),
     "GridSample": (4, 5),
     "RoiAlign": (4, 4),
     "EyeLike": (2, 2),
@@ -219,7 +227,25 @@ RANKS |= dict.fromkeys(
 )
 RANKS |= dict.fromkeys(("DepthToSpace", "SpaceToDepth", "MeanVarianceNormalization", "Resize", "Upsample"), (4, 4))
 CONSTANT_FIRST = ("Range", "ConstantOfShape", "GatherBlockQuantized", "QLinearConcat")
-LIVE_SECOND = ("Add", "Div", "Mod", "Max", "Less", "Where", "Gather", "GatherElements", "GatherND", "MatMul", "Einsum")
+RANKS |= dict.fromkeys(("SkipLayerNormalization", "SkipSimplifiedLayerNormalization"), (2, 3))
+LIVE_SECOND = (
+    "Scatter",
+    "ScatterElements",
+    "ScatterND",
+    "NonMaxSuppression",
+    "Compress",
+    "Add",
+    "Div",
+    "Mod",
+    "Max",
+    "Less",
+    "Where",
+    "Gather",
+    "GatherElements",
+    "GatherND",
+    "MatMul",
+    "Einsum",
+)
 FLOAT_SETTINGS = ("Range", "Resize", "Upsample")  # floats that decide a shape
 RECIPES = []
 
@@ -344,6 +370,70 @@ def roi_align(draw):
     corners = draw.rng.uniform(-3, 8, (draw.pick(1, 5), 2))
     regions = np.hstack([corners, corners + draw.rng.uniform(0.1, 9, corners.shape)]).astype(draw.dtype(1))
     return [draw.tame(0), regions, draw.rng.integers(0, draw.shape[0], len(regions))]
+
+
+@recipe("Scatter ScatterElements ScatterND")
+def scatter(draw):
+    may_repeat = draw.attributes.get("reduction", "none") != "none"
+    if draw.op == "ScatterND":
+        depth = draw.rng.integers(1, draw.rank + 1)
+        rows = draw.rng.permutation(list(np.ndindex(*draw.shape[:depth])))[:5]
+        indices = rows[draw.rng.integers(len(rows), size=(3, 2))] if may_repeat else rows
+        shape = [*indices.shape[:-1], *draw.shape[depth:]]
+    else:
+        axis = draw.attributes.get("axis", 0)
+        indices = draw.rng.random(draw.shape).argsort(axis)[tuple(slice(draw.pick(1, 9)) for _ in draw.shape)]
+        indices, shape = (indices // 2 if may_repeat else indices) - draw.pick(0, draw.shape[axis]), indices.shape
+    return [draw.tame(0), indices.astype(draw.dtype(1)), (draw.tame(2, shape) % 3).astype(draw.dtype(0))]
+
+
+@recipe("TensorScatter")
+def tensor_scatter(draw):
+    axis = draw.attributes["axis"] = draw.pick(1, -2)
+    update = draw.tame(1)
+    draw.shape[axis] += 3
+    return [
+        draw.tame(0),
+        update,
+        draw.rng.integers(0, 4 + 9 * (draw.attributes.get("mode") == "circular"), draw.shape[0]),
+    ]
+
+
+@recipe("MaxUnpool")
+def unpool(draw):
+    draw.attributes.pop("pads", None)
+    x = draw.tame(0)
+    return [x, draw.rng.permutation(x.size).reshape(x.shape)]
+
+
+@recipe("TopK")
+def top_k(draw):
+    draw.outputs, k = 2, int(draw.rng.integers(1, draw.shape[draw.attributes.get("axis", -1)] + 1))
+    draw.attributes["k"] = k
+    return [draw.tame(0), np.int64([k])]
+
+
+@recipe("NonZero Compress")
+def masked(draw):
+    length = draw.shape[draw.attributes["axis"]] if "axis" in draw.attributes else np.prod(draw.shape)
+    x = draw.tame(0)
+    return [x * (draw.rng.random(x.shape) < draw.pick(0, 0.5, 1)), draw.rng.random(length) < draw.pick(0, 0.5, 1)]
+
+
+@recipe("NonMaxSuppression")
+def suppression(draw):
+    images, classes, count = draw.pick(1, 2), draw.pick(1, 3), draw.pick(1, 40, 90)
+    scores = np.float32(draw.rng.integers(0, 50, (images, classes, count)) / 50)
+    limits = np.int64([draw.pick(0, 1, 6, 2**63 - 1)]), np.float32([draw.pick(0, 0.2, 0.6)])
+    draw.kept = (2,)
+    return [np.float32(draw.rng.random((images, count, 4))), scores, *limits, np.float32([draw.pick(0, 0.7, 2)])]
+
+
+@recipe("SkipLayerNormalization SkipSimplifiedLayerNormalization")
+def skip_norm(draw):
+    draw.shape[-1] += 4
+    draw.outputs, draw.types = 1, dict.fromkeys(draw.types, draw.dtype(0))
+    return [draw.tame(0), draw.tame(1), *(draw.tame(2, draw.shape[-1:]) for _ in range(3))]
 
 
 @recipe("Trilu")

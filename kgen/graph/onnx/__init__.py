@@ -14,6 +14,8 @@ from kgen.graph.onnx import (  # noqa: F401
     reductions,
     resize,
     sampling,
+    scatters,
+    selection,
 )
 from kgen.graph.onnx.reader import OnnxSource
 

@@ -7,7 +7,7 @@ from kgen.graph.elementwise import I64
 from kgen.graph.ir import Node
 from kgen.graph.onnx.call import OnnxCall, converts
 from kgen.graph.ops import apply
-from kgen.ir.dims import Dim, Symbolic, assume, fixed, volume
+from kgen.ir.dims import Dim, Shape, Symbolic, assume, fixed, volume
 
 
 @converts("Gather")
@@ -24,34 +24,46 @@ def within(numbers: Node, end: Dim) -> Node:
     )
 
 
-def _at(table: Node, coordinates: Sequence[Node]) -> Node:
-    """table[coordinates], with one tensor of indices for each leading axis."""
-    if (count := len(coordinates)) == 1:
-        return ops.gather(table, coordinates[0])
+def flat_index(shape: Shape, coordinates: Sequence[Node]) -> Node:
+    """Along the leading axes of `shape` as one, from a tensor of indices for each. Those broadcast."""
+    if len(coordinates) == 1:
+        return coordinates[0]
     flat = ops.constant(0, I64)
-    for index, length in zip(coordinates, table.shape, strict=False):
+    for index, length in zip(coordinates, shape, strict=False):
         # A gather from 0, 1, 2... counts from the end, and keeps an index past its axis from landing in the next row.
         flat = apply("add", apply("mul", flat, ops.sizes(length)), ops.gather(ops.iota(length), index))
-    return ops.gather(ops.reshape(table, (volume(table.shape[:count]), *table.shape[count:])), flat)
+    return flat
+
+
+def _at(table: Node, coordinates: Sequence[Node]) -> Node:
+    count = len(coordinates)
+    rows = ops.reshape(table, (volume(table.shape[:count]), *table.shape[count:]))
+    return ops.gather(rows, flat_index(table.shape, coordinates))
+
+
+def element_coordinates(indices: Node, chosen: int) -> list[Node]:
+    """The indices along one axis, and each one's own place along the others."""
+    return [indices if axis == chosen else ops.counting(indices.shape, axis) for axis in range(indices.rank)]
+
+
+def nd_coordinates(table: Node, indices: Node, batch_axes: int = 0) -> list[Node]:
+    """From indices that have an entry for each along their last axis."""
+    outer, last = indices.shape[:-1], indices.rank - 1
+    coordinates = [ops.counting(outer, axis) for axis in range(batch_axes)]
+    coordinates += [ops.reshape(ops.narrow(indices, last, at, 1), outer) for at in range(fixed(indices.shape[-1]))]
+    ops.require(len(coordinates) <= table.rank, f"{indices.type} cannot index {table.type}")
+    return coordinates
 
 
 @converts("GatherElements")
 def _gather_elements(call: OnnxCall) -> Node:
-    table, indices, chosen = call[0], ops.cast(call[1], I64), call.axis(0)
-    ops.require(table.rank == indices.rank, f"{indices.type} cannot index {table.type}")
-    return _at(table, [indices if axis == chosen else ops.counting(indices.shape, axis) for axis in range(table.rank)])
+    ops.require(call[0].rank == call[1].rank, f"{call[1].type} cannot index {call[0].type}")
+    return _at(call[0], element_coordinates(call[1], call.axis(0)))
 
 
 @converts("GatherND")
 def _gather_nd(call: OnnxCall) -> Node:
-    table, indices = call[0], ops.cast(call[1], I64)
-    outer, last = indices.shape[:-1], indices.rank - 1
-    coordinates = [ops.counting(outer, axis) for axis in range(call.get("batch_dims", 0))]
-    coordinates += [
-        ops.reshape(ops.narrow(indices, last, index, 1), outer) for index in range(fixed(indices.shape[-1]))
-    ]
-    ops.require(len(coordinates) <= table.rank, f"{indices.type} cannot index {table.type}")
-    return _at(table, coordinates)
+    return _at(call[0], nd_coordinates(call[0], call[1], call.get("batch_dims", 0)))
 
 
 @converts("OneHot")

@@ -10,6 +10,7 @@ from kgen.graph.ir import Node
 from kgen.graph.onnx.call import OnnxCall, UnsupportedOnnx, axis_in, converts
 from kgen.graph.onnx.files import dtype_of
 from kgen.graph.onnx.layers import per_channel
+from kgen.graph.onnx.quantized import MICROSOFT
 from kgen.graph.ops import apply
 from kgen.ir.dims import volume
 
@@ -48,17 +49,21 @@ def _variance(centred: Node, axes: Sequence[int]) -> Node:
     return ops.reduce("mean", apply("mul", centred, centred), axes)
 
 
+def _statistics(kind: str, x: Node, axes: Sequence[int], epsilon: float) -> tuple[Node, Node]:
+    """The mean, and 1 over the deviation."""
+    mean = ops.reduce("mean", x, axes)
+    variance = _variance(apply("sub", x, mean) if kind == "layer" else x, axes)
+    return mean, apply("div", 1, apply("sqrt", apply("add", variance, epsilon)))
+
+
 @converts("LayerNormalization", "RMSNormalization", "SimplifiedLayerNormalization")
 def _layer_norm(call: OnnxCall) -> list[Node]:
     x, epsilon, stash = call[0], call.get("epsilon", 1e-5), _stash_type(call)
     kind, axes = "layer" if call.op == "LayerNormalization" else "rms", range(call.axis(-1), x.rank)
     y = apply("mul", ops.cast(ops.norm(kind, x, axes, epsilon), call[1].dtype), call[1])
     y = apply("add", y, call[2]) if call.optional(2) else y
-    wide = ops.widened(x)
-    mean = ops.reduce("mean", wide, axes)
-    variance = _variance(apply("sub", wide, mean) if kind == "layer" else wide, axes)
-    inverse = ops.cast(apply("div", 1, apply("sqrt", apply("add", variance, epsilon))), stash)
-    return [y, ops.cast(mean, stash), inverse] if kind == "layer" else [y, inverse]
+    mean, inverse = (ops.cast(part, stash) for part in _statistics(kind, ops.widened(x), axes, epsilon))
+    return [y, mean, inverse] if kind == "layer" else [y, inverse]
 
 
 @converts("InstanceNormalization", "GroupNormalization")
@@ -100,3 +105,17 @@ def _local_response_norm(call: OnnxCall) -> Node:
     total = ops.reshape(ops.pool("sum", squares, [size], padding=[((size - 1) // 2, size // 2)]), x.shape)
     base = apply("add", apply("mul", total, call.get("alpha", 1e-4) / size), call.get("bias", 1.0))
     return ops.narrowed(apply("div", x, apply("pow", base, call.get("beta", 0.75))), call[0].dtype)
+
+
+@converts("SkipLayerNormalization", "SkipSimplifiedLayerNormalization", domains=(MICROSOFT,))
+def _skip_norm(call: OnnxCall) -> list[Node]:
+    """The last output is the sum that was normalized."""
+    is_rms = "Simplified" in call.op
+    shift, bias = (None, call.optional(3)) if is_rms else (call.optional(3), call.optional(4))
+    x = apply("add", ops.widened(call[0]), ops.widened(call[1]))
+    x = apply("add", x, ops.widened(bias)) if bias else x
+    epsilon, axes = call.get("epsilon", 1e-12), [x.rank - 1]
+    y = apply("mul", ops.norm("rms" if is_rms else "layer", x, axes, epsilon), ops.widened(call[2]))
+    y = apply("add", y, ops.widened(shift)) if shift else y
+    mean, inverse = _statistics("rms" if is_rms else "layer", x, axes, epsilon)
+    return [ops.narrowed(y, call[0].dtype), mean, inverse, ops.narrowed(x, call[0].dtype)]
