@@ -184,6 +184,9 @@ ATTRIBUTES = {
         "sorted": choice(1),
         "reduction": lambda draw: draw.pick("none", "add", "mul", *("min", "max") * (draw.opset > 17)),
     },
+    **dict.fromkeys(("transBatchA", "transBatchB", "mask_index_type"), flag),
+    **dict.fromkeys(("activation_alpha", "activation_beta", "activation_gamma", "activation_params"), choice(0.25)),
+    "activation": choice("Relu"),
     "precision": choice(0, TensorProto.FLOAT),
     **{"min": choice(-1.0, 0.5), "max": choice(0.25, 6.0), "epsilon": choice(1e-12, 1e-3), "p": choice(1, 2)},
     **{"axes": Draw.axes, "perm": lambda draw: draw.rng.permutation(draw.rank).tolist()},
@@ -214,6 +217,7 @@ RANKS |= {
     "LpPool": (3, 5),
     "GlobalLpPool": (3, 5),
     "LRN": (4, 4),
+    "FusedConv": (3, 5),
     "TensorScatter": (3, 4),
     "MaxUnpool": (3, 5),
     "GridSample": (4, 5),
@@ -434,6 +438,42 @@ def skip_norm(draw):
     draw.shape[-1] += 4
     draw.outputs, draw.types = 1, dict.fromkeys(draw.types, draw.dtype(0))
     return [draw.tame(0), draw.tame(1), *(draw.tame(2, draw.shape[-1:]) for _ in range(3))]
+
+
+@recipe("FusedConv FusedGemm")
+def activated(draw):
+    draw.types = dict.fromkeys(draw.types, np.dtype(np.float32))
+    draw.attributes["activation"] = draw.pick("Relu", "Tanh", "LeakyRelu", "HardSigmoid")
+    draw.attributes |= {"activation_alpha": 0.25, "activation_beta": 0.75, "activation_params": [0.25, 0.75]}
+    draw.attributes.pop("activation_gamma", None)
+    if draw.op == "FusedConv":
+        draw.attributes["activation_params"] = [0.25, 0.75][: 1 + (draw.attributes["activation"] != "LeakyRelu")]
+        return convolution(draw)
+    draw.op = "Gemm"
+    inputs, draw.op = gemm(draw), "FusedGemm"
+    return inputs
+
+
+@recipe("FusedMatMul TransposeMatMul")
+def transposed_matmul(draw):
+    shapes = {"A": [2, 5, 3, 4], "B": [2, 5, 4, 6]}
+    for side, shape in shapes.items():
+        if draw.attributes.get(f"trans{side}"):
+            shape[2:] = shape[:1:-1]
+        if draw.attributes.get(f"transBatch{side}"):
+            shape.insert(0, shape.pop(2))
+    return [draw.tame(0, shape) for shape in shapes.values()]
+
+
+@recipe("EmbedLayerNormalization QEmbedLayerNormalization")
+def embeddings(draw):
+    ids, segments, positions = (np.int32(draw.rng.integers(count, size=(2, 5))) for count in (9, 2, 7))
+    mask, shapes = np.int32(np.arange(5) < [[3], [5]]), ([9, 8], [7, 8], [2, 8], [8], [8])
+    draw.kept, draw.outputs = (1, 4, 10, 15), 2
+    if draw.op == "EmbedLayerNormalization":
+        return [ids, segments, *(draw.tame(2, shape) for shape in shapes), mask, positions]
+    grids = [*(np.float32(0.02 * n) for n in range(1, 6)), *(draw.codes(2) for _ in shapes)]
+    return [ids, segments, *(draw.codes(2, shape) for shape in shapes), mask, *grids]
 
 
 @recipe("Trilu")

@@ -3,6 +3,7 @@
 from kgen.graph.onnx import (  # noqa: F401
     arithmetic,
     control,
+    fused,
     indexing,
     layers,
     microsoft,
