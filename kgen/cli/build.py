@@ -4,43 +4,51 @@ import re
 import time
 from collections import defaultdict
 from contextlib import suppress
+from functools import cache
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
-from kgen.cli.options import named_ops
+from kgen.cli.options import ModelShapes, are_models, named_ops
 from kgen.cli.terminal import counted, progress
-from kgen.emitters.target import targets
-from kgen.errors import TargetError
+from kgen.emitters.target import BuiltLayer, target_named, targets
+from kgen.errors import KgenError, TargetError
 from kgen.ops.library import load_ops
 from kgen.spec.search import is_path
 from kgen.toolchain import binaries
 from kgen.toolchain import build as builder
-from kgen.toolchain.build import Report
+from kgen.toolchain.build import ModelLayers, Report
 from kgen.toolchain.build_rules import BuildMachine, rules_of
 
 DEFAULT_FOLDER = Path("generated")
 
 
 def build(
-    specs: Annotated[list[str], typer.Argument(help="Spec files, folders of them, or names of ops.")],
+    specs: Annotated[list[str], typer.Argument(help="Spec files, folders of them, names of ops, or models.")],
     output: Annotated[Path, typer.Option("--output", "-o", help="The folder of the build.")] = DEFAULT_FOLDER,
     target: Annotated[str, typer.Option(help="Any of c, cuda, tpc, or instruction sets such as c:avx2.")] = "c,cuda",
     arch: Annotated[str | None, typer.Option(help="Such as sm_80,sm_90a. Default: this GPU's, else sm_80.")] = None,
     complete: Annotated[bool, typer.Option("--complete", help="All C kernels, to run with no compiler.")] = False,
+    shape: ModelShapes = None,
     jobs: Annotated[int | None, typer.Option("--jobs", "-j", min=1, help="Default: one for each core.")] = None,
 ) -> None:
     """Checks specs, emits C, CUDA or TPC-C, compiles them, and writes manifest.json."""
     from kgen.runtime.c.processor import thread_count
 
-    start = time.perf_counter()
+    start, given = time.perf_counter(), specs
     machines = _machines(target, arch, complete)
+    models = {Path(path).name: _layers_of(path, shape or []) for path in specs if are_models([path])}
+    specs = [spec for spec in specs if not are_models([spec])]
+    if shape and not models:
+        raise KgenError("--shape is for a model. An op's kernels serve every shape")
+    if len(models) + len(specs) < len(set(given)):
+        raise KgenError("two of the models have the same file name. Give each a folder of its own with -o")
     paths = [spec for spec in specs if is_path(spec) or Path(spec).is_dir()]
     named = named_ops([spec for spec in specs if spec not in paths])
     ops = list({op.name: op for op in (*named, *load_ops(*paths))}.values())
     with progress() as show:
-        report = builder.build(ops, output, machines, jobs or thread_count(), show)
+        report = builder.build(ops, output, machines, jobs or thread_count(), show, models)
     for path in report.set_aside:
         print(f"A binary of the last build had been changed. It is kept as {path}")
     _print_skipped(report)
@@ -50,10 +58,25 @@ def build(
         print(f"There is no tpc-clang here, so {output / 'tpc'} has sources only. With Intel's SDK, run make in it")
     kernels = len(report.manifest.kernels)
     removed = f", {counted(report.removed, 'stale file')} removed" if report.removed else ""
+    built = " and ".join(counted(len(found), kind) for found, kind in ((ops, "op"), (models, "model")) if found)
     print(
-        f"Built {counted(len(ops), 'op')} for {', '.join(map(str, machines))} in {output}: "
+        f"Built {built} for {', '.join(map(str, machines))} in {output}: "
         f"{counted(kernels, 'source')}, {report.compiled} compiled{removed}, {time.perf_counter() - start:.1f} s"
     )
+
+
+def _layers_of(path: str, shapes: list[str]) -> ModelLayers:
+    from kgen.graph.building import model_layers
+    from kgen.graph.model import _about, open_source
+    from kgen.graph.shapes import input_shapes
+
+    @cache
+    def layers(target: str) -> list[BuiltLayer]:
+        with _about(path):
+            source = open_source(path)
+            return model_layers(source, [input_shapes(source.inputs, shapes)] if shapes else [], target_named(target))
+
+    return layers
 
 
 def _items(text: str) -> list[str]:
@@ -97,7 +120,7 @@ def _archs(target: str, text: str | None) -> list[str]:
 
 def _print_skipped(report: Report) -> None:
     skipped = defaultdict(list)
-    for name, variants in report.manifest.ops.items():
+    for name, variants in (report.manifest.ops | report.manifest.models).items():
         for machine, variant in variants.items():
             if variant.skipped:
                 skipped[machine, re.sub(f"^{name} ", "it ", variant.skipped)].append(name)

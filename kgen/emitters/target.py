@@ -5,7 +5,7 @@ import importlib
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cache
-from typing import Any, Generic, Protocol, TypeVar
+from typing import Any, Generic, NamedTuple, Protocol, TypeVar
 
 import numpy as np
 
@@ -77,6 +77,14 @@ class PackedLayer:
     @property
     def columns(self) -> Columns | None:
         return Columns(*(self.arrays[name] for name in COLUMNS)) if COLUMNS[0] in self.arrays else None
+
+
+class BuiltLayer(NamedTuple):
+    """A model's layer, as far as that decides its kernels. The fields are what `Target.family` asks."""
+
+    op: Op
+    constants: frozenset[str]
+    strided: bool
 
 
 class Family(Protocol):

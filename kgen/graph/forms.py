@@ -30,6 +30,7 @@ class Decomposed:
         with _about(self.subject):
             self._source = open_source(model)
         self.inputs: Mapping[str, Port] = self._source.inputs
+        self.outputs: Mapping[str, Port] = self._source.outputs
 
     def graph(self, shapes: Mapping[str, Shape]) -> Graph:
         return self._pass(self._source.graph(shapes))

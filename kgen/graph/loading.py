@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
+from functools import cached_property, partial
 from itertools import pairwise
 
 import numpy as np
@@ -14,7 +15,7 @@ from kgen.graph.counts import stages
 from kgen.graph.execution import EvaluatedConstants, execution_plan, packed_step
 from kgen.graph.ir import Graph, Node
 from kgen.graph.lowering.statics import Statics
-from kgen.graph.program import lower
+from kgen.graph.program import LoweredGraph, lower
 from kgen.graph.size_graph import size_graph
 from kgen.ir.dims import symbol
 from kgen.ir.shapes import ShapePattern
@@ -29,7 +30,10 @@ class LoadedGraph:
         self, graph: Graph, inputs: ShapePattern, backend: Backend, on_packed: Callable[[], object] = lambda: None
     ) -> None:
         """`on_packed` is called after each step, which has then no more use for the weights that it read."""
-        self.backend, self.program = backend, lower(graph, on_host=backend.gpu is None, fuses=backend.fuses)
+        self.backend, self._graph = backend, lambda: graph
+        lowered = self.program.graph
+        self.input_dtypes = {name: node.dtype for name, node in lowered.inputs.items()}
+        self.outer_dtypes, self.counts, self.tables = lowered.outer_dtypes, lowered.counts, self.program.tables
         self.plan = execution_plan(self.program, inputs, self._constants_of)
         self.layers = []
         with side_by_side():
@@ -40,6 +44,15 @@ class LoadedGraph:
         self._dtypes = [(name, dtype) for name, (dtype, _) in self.plan.outputs.items()]
         self._memory = HostMemory(None)
         self._spare: list[np.ndarray] = []  # workspaces that runs gave back: fresh pages cost more than small layers
+
+    @cached_property
+    def program(self) -> LoweredGraph:
+        return lower(self._graph(), on_host=self.backend.gpu is None, fuses=self.backend.fuses)
+
+    def release_weights(self, graph: Callable[[], Graph]) -> None:
+        """Keeps only the packed ones. `graph` builds the same graph again, for whoever looks into the program."""
+        self._graph = graph
+        del self.program
 
     def _constants_of(self, nodes: list[Node], inputs: ShapePattern) -> EvaluatedConstants:
         """Kernels and the reference compute the same bits, so no target needs a C compiler for these."""
@@ -82,6 +95,10 @@ class StagedGraph(LoadedGraph):
             symbols += before.counts
             shapes = {name: node.shape for name, node in stage.inputs.items()}
             self.later.append(LoadedGraph(stage, ShapePattern({"": tuple(map(symbol, symbols)), **shapes}), backend))
+
+    def release_weights(self, graph: Callable[[], Graph]) -> None:
+        for number, stage in enumerate((self, *self.later)):
+            LoadedGraph.release_weights(stage, partial(lambda number: stages(graph())[number], number))
 
 
 class _ComputedConstants(EvaluatedConstants):

@@ -5,9 +5,10 @@ from __future__ import annotations
 import os
 import sys
 import threading
+import warnings
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
-from functools import cached_property, lru_cache
+from functools import cached_property, lru_cache, partial
 from pathlib import Path
 from typing import Any, cast
 
@@ -15,15 +16,18 @@ import numpy as np
 
 import kgen
 from kgen.emitters.target import HOST_TARGET, check_target
-from kgen.errors import KgenError, ModelError, TensorError, out_of_memory
+from kgen.errors import KgenError, KgenWarning, ModelError, TensorError, out_of_memory
 from kgen.graph.feeds import fits, read_feeds
 from kgen.graph.loading import LoadedGraph, StagedGraph
 from kgen.graph.ports import ModelSource, Port
+from kgen.graph.program import LoweredGraph
 from kgen.ir.dims import NeedsSizes, Shape, size_of
 from kgen.ir.plan import SizedPlan
 from kgen.ir.shapes import ShapePattern
 from kgen.runtime.backend import Run, open_backend
+from kgen.runtime.memory import return_freed_memory
 from kgen.runtime.tensors import DeviceArray, adopt, to_host
+from kgen.toolchain.binaries import MissingKernel, built_machines
 
 Shapes = Mapping[str, tuple[int, ...]]
 
@@ -32,12 +36,16 @@ PROGRAMS_KEPT = 8  # of those that are built for one set of shapes, each with it
 
 
 def compile(model: Any, *, target: str | None = None) -> Model:
-    """Compiles a model: the path of an ONNX or StableHLO file, an `onnx.ModelProto`, or what `decompose` gives."""
+    """Compiles a model: an ONNX or StableHLO file, ONNX's bytes or `ModelProto`, or what `decompose` gives."""
     target = HOST_TARGET if target is None else target
     check_target(target)
     subject = os.fspath(model) if isinstance(model, str | os.PathLike) else getattr(model, "subject", "the model")
     with _about(subject):
-        return Model(open_source(model), target, subject)
+        compiled = Model(source := open_source(model), target, subject)
+    if source is not model and compiled._outputs:  # most runs then need no other graph
+        getattr(source, "release_weights", lambda: None)()
+    return_freed_memory()
+    return compiled
 
 
 def open_source(model: Any) -> ModelSource:
@@ -51,8 +59,10 @@ def open_source(model: Any) -> ModelSource:
         except ModuleNotFoundError as error:
             raise KgenError(f"StableHLO needs the package {error.name}: pip install 'kgen[stablehlo]'") from error
         return StablehloSource(Path(model))
-    if not (is_path or ("onnx" in sys.modules and isinstance(model, sys.modules["onnx"].ModelProto))):
-        raise KgenError(f"a model is a path or an onnx.ModelProto, not a {type(model).__name__}")
+    if isinstance(model, bytes | bytearray | memoryview):
+        model = bytes(model)
+    elif not (is_path or ("onnx" in sys.modules and isinstance(model, sys.modules["onnx"].ModelProto))):
+        raise KgenError(f"a model is a path, bytes or an onnx.ModelProto, not a {type(model).__name__}")
     try:
         from kgen.graph.onnx import OnnxSource
     except ModuleNotFoundError as error:
@@ -85,10 +95,14 @@ class ModelPlan:
     """All that a run needs for one set of input shapes."""
 
     def __init__(self, graph: LoadedGraph, shapes: Shapes, sizes: tuple[int, ...], run: Run) -> None:
-        self.graph, self.program, self.shapes, self.sizes, self.run = graph, graph.program, shapes, sizes, run
+        self.graph, self.shapes, self.sizes, self.run = graph, shapes, sizes, run
         self._output_shapes = run.output_shapes
         values = dict(zip(graph.plan.inputs.symbols, sizes, strict=True))
-        self.tables = [(name, size_of(length, values)) for name, length in self.program.tables]
+        self.tables = [(name, size_of(length, values)) for name, length in graph.tables]
+
+    @property
+    def program(self) -> LoweredGraph:
+        return self.graph.program
 
     @cached_property
     def sized(self) -> SizedPlan:
@@ -97,10 +111,9 @@ class ModelPlan:
 
     def held(self, arrays: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
         """The inputs as kernels take them."""
-        nodes, state = self.program.graph.inputs, self.graph.plan.state
+        dtypes, state = self.graph.input_dtypes, self.graph.plan.state
         return {
-            name: arrays[name] if name in state else np.require(arrays[name], node.dtype, ["C", "A"])
-            for name, node in nodes.items()
+            key: arrays[key] if key in state else np.require(arrays[key], dtypes[key], ["C", "A"]) for key in dtypes
         }
 
     def outputs(self, held: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
@@ -110,19 +123,17 @@ class ModelPlan:
         for name, length in self.tables:
             _check_indices(name, held[name], length)
         outputs = self.graph.outputs(self.run, self._output_shapes, held)
-        for name, dtype in self.program.graph.outer_dtypes.items():
+        for name, dtype in self.graph.outer_dtypes.items():
             outputs[name] = outputs[name].astype(dtype)
         return outputs
 
     def outputs_anywhere(self, arrays: Mapping[str, Any], given: Mapping[str, Any]) -> dict[str, Any]:
         """`arrays` are views of `given`, on the host or on the GPU."""
-        graph = self.program.graph
         if not any(type(array) is DeviceArray for array in arrays.values()):
             return self.outputs(self.held(arrays))
-        for name, dtype in graph.outer_dtypes.items():
+        for name, dtype in self.graph.outer_dtypes.items():
             raise TensorError(f"the output {name!r} is {dtype.name}, which needs the inputs to be on the host")
-        dtypes = {name: node.dtype for name, node in graph.inputs.items()}
-        return self.run.on_device(arrays, dtypes, given)  # type: ignore[attr-defined]
+        return self.run.on_device(arrays, self.graph.input_dtypes, given)  # type: ignore[attr-defined]
 
 
 def _run_stages(
@@ -134,7 +145,7 @@ def _run_stages(
         results |= (outputs := plan.outputs_anywhere(arrays, given))
         given |= outputs
         arrays |= {name: adopt(name, tensor) for name, tensor in outputs.items()}
-        found = {name: int(to_host(name, outputs[name])) for name in plan.program.graph.counts}
+        found = {name: int(to_host(name, outputs[name])) for name in plan.graph.counts}
         counts |= found
         if graph:
             if (run := graph.executable.at(sizes := (*plan.sizes, *found.values()))) is None:
@@ -155,7 +166,13 @@ class Model:
         self._for_counts = lru_cache(PROGRAMS_KEPT)(self._load_general)
         self._last: ModelPlan | None = None
         self._plain_dtypes: dict[str, np.dtype] | None = None  # if inputs of the declared types need no conversion
+        self._outputs: Mapping[str, Port] = {}  # if one graph computes them for all shapes
         self._general = self._load_general(())
+
+    @property
+    def outputs(self) -> Mapping[str, Port]:
+        """Each one's type and shape. A size may be a formula of the inputs' symbols."""
+        return self._outputs or self._source.outputs
 
     def __getstate__(self) -> tuple[str, ModelSource, str, str]:
         """Plans hold addresses, so a copy is compiled again from the model as it was read."""
@@ -248,10 +265,21 @@ class Model:
 
     def _load(self, shapes: tuple[tuple[str, Shape], ...]) -> LoadedGraph:
         read = self._source.graph(named := dict(shapes))
-        graph = (StagedGraph if read.counts else LoadedGraph)(read, ShapePattern(named), self._backend)
-        dtypes = {name: node.dtype for name, node in graph.program.graph.inputs.items()}
-        if dtypes == {name: port.dtype for name, port in self.inputs.items()}:
-            self._plain_dtypes = dtypes
+        load = partial(StagedGraph if read.counts else LoadedGraph, read, ShapePattern(named))
+        try:
+            graph = load(self._backend)
+        except MissingKernel as error:
+            if not built_machines("") or named == {n: port.shape for n, port in self.inputs.items()}:
+                raise
+            advice = "These shapes run in NumPy, far more slowly. Add them to the model's build with --shape"
+            warnings.warn(f"{self._subject}, for {named}: {error}\n{advice}", KgenWarning, stacklevel=1)
+            graph = load(open_backend("reference"))
+        graph.release_weights(partial(self._source.graph, named))
+        if graph.input_dtypes == {name: port.dtype for name, port in self.inputs.items()}:
+            self._plain_dtypes = graph.input_dtypes
+        if named == {name: port.shape for name, port in self.inputs.items()}:
+            results = {name: node for name, node in read.outputs.items() if name not in read.counts}
+            self._outputs = {name: Port(read.outer_dtypes.get(name, y.dtype), y.shape) for name, y in results.items()}
         return graph
 
 

@@ -1,5 +1,6 @@
 """Where a call's tensors live: how they are made contiguous, allocated and handed back."""
 
+import ctypes
 import sys
 import threading
 from collections.abc import Callable, Mapping
@@ -145,3 +146,9 @@ class HostMemory:
 
     def run(self, plan: Launcher, tensors: Mapping[str, Any], workspace: Any) -> None:
         plan.run(tensors, workspace)
+
+
+def return_freed_memory() -> None:
+    """glibc keeps what was freed between blocks that are still in use, unless it is asked to give that back."""
+    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+        trim(0)

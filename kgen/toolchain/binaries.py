@@ -19,6 +19,10 @@ from kgen.toolchain import cache, cc
 from kgen.toolchain.manifest import BuiltKernel, read_manifest
 
 
+class MissingKernel(TargetError):
+    """It could not be compiled, and the builds in KGEN_PATH lack it."""
+
+
 class Compiler(Protocol):
     """What each target's toolchain module offers."""
 
@@ -57,8 +61,8 @@ def binary(source: Source, check_compiler: Callable[[str], None] | None = None) 
         return _compiled_anywhere(source)
     except TargetError as error:
         if compiler(source.target).IS_FOR_HOST and (builds := list(filter(None, map(read_manifest, kgen_path())))):
-            advice = "`kgen build --complete`, by this release, gives every kernel of an op"
-            raise TargetError(
+            advice = "`kgen build --complete`, by this release, gives every kernel of an op or a model"
+            raise MissingKernel(
                 f"{error}\nNo build in KGEN_PATH has an intact {source.name} for c:{source.machine}. "
                 + (cc.for_other_processors(builds) or advice)
             ) from None
@@ -66,11 +70,12 @@ def binary(source: Source, check_compiler: Callable[[str], None] | None = None) 
 
 
 def built_machines(op_name: str) -> set[str]:
-    """Those, such as "c:avx2", for which the builds in KGEN_PATH have the op."""
+    """Those, such as "c:avx2", for which the builds in KGEN_PATH have the op; with no name, any model."""
     manifests = filter(None, map(read_manifest, kgen_path()))
-    return {
-        machine for found in manifests for machine, variant in found.ops.get(op_name, {}).items() if variant.kernels
-    }
+    built = (
+        each for found in manifests for each in ([found.ops.get(op_name, {})] if op_name else found.models.values())
+    )
+    return {machine for variants in built for machine, variant in variants.items() if variant.kernels}
 
 
 def compiled(source: Source, fill: Callable[[Path], None] | None = None) -> Path:

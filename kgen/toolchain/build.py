@@ -1,16 +1,17 @@
-"""Builds ops into a folder of sources and binaries, which KGEN_PATH can then name."""
+"""Builds ops and models into a folder of sources and binaries, which KGEN_PATH can then name."""
 
 import fcntl
 import os
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
+from itertools import product
 from pathlib import Path
 
 import kgen
 from kgen.emitters.source import Source
-from kgen.emitters.target import target_named
+from kgen.emitters.target import BuiltLayer, target_named
 from kgen.errors import SpecError, TargetError
 from kgen.ir.op import Op
 from kgen.ops.library import is_built_in
@@ -21,6 +22,8 @@ from kgen.toolchain.build_folder import BuildFolder
 from kgen.toolchain.build_rules import BuildMachine, BuildState, Progress, compile_unit, rules_of
 from kgen.toolchain.manifest import BuiltKernel, Manifest, Variant
 from kgen.toolchain.workers import Workers
+
+ModelLayers = Callable[[str], Sequence[BuiltLayer]]  # by the name of a target
 
 
 @dataclass
@@ -33,12 +36,17 @@ class Report:
 
 
 def build(
-    ops: Sequence[Op], folder: Path, machines: Sequence[BuildMachine], jobs: int = 1, progress: Progress | None = None
+    ops: Sequence[Op],
+    folder: Path,
+    machines: Sequence[BuildMachine],
+    jobs: int = 1,
+    progress: Progress | None = None,
+    models: Mapping[str, ModelLayers] | None = None,
 ) -> Report:
-    """Makes `folder` hold exactly these ops. Only what has changed is emitted, and only what is new is compiled."""
+    """Makes `folder` hold exactly these. Only ops that have changed are emitted, and only what is new is compiled."""
     try:
         with _locked(folder), Workers(jobs) as workers:
-            return _Build(folder, machines, workers, progress or (lambda *_: None)).run(ops)
+            return _Build(folder, machines, workers, progress or (lambda *_: None)).run(ops, models or {})
     except OSError as error:
         raise TargetError(f"cannot write the build in {folder}: {error.strerror or error}") from error
 
@@ -70,9 +78,9 @@ class _Build:
             if kernel.compiler == self.compilers.get(kernel.target) and cache.is_intact(folder, kernel.files)
         }
 
-    def run(self, ops: Sequence[Op]) -> Report:
-        sources = self.emit(self.outdated(ops))
-        for variants in self.new.ops.values():
+    def run(self, ops: Sequence[Op], models: Mapping[str, ModelLayers]) -> Report:
+        sources = self.emit(self.outdated(ops)) | self.emit_models(models)
+        for variants in self.new.variants:
             wanted = (digest for variant in variants.values() for digest in variant.kernels)
             self.new.kernels |= {digest: self.intact[digest] for digest in wanted if digest in self.intact}
         for digest, kernel in self.new.kernels.items():
@@ -120,6 +128,23 @@ class _Build:
                 variant.kernels, variant.records = list(result[0]), result[1]
                 sources |= result[0]
             self.progress("Emitting", done, len(tasks))
+        return sources
+
+    def emit_models(self, models: Mapping[str, ModelLayers]) -> dict[str, Source]:
+        sources: dict[str, Source] = {}
+        for (name, layers_of), machine in product(models.items(), self.machines):
+            target, own = target_named(machine.target), dict[str, Source]()
+            variant = self.new.models.setdefault(name, {})[str(machine)] = Variant(inputs="")
+            layers = layers_of(target.name)
+            try:
+                for done, (op, constants, strided) in enumerate(layers, 1):
+                    found = target.family(op, constants, machine.name, strided).sources(op, machine.name, True)
+                    own |= {binaries.digest(source): source for source in found}
+                    self.progress("Emitting", done, len(layers))
+            except TargetError as reason:
+                variant.skipped = str(reason)
+            else:
+                variant.kernels, sources = list(own), sources | own
         return sources
 
     def compile(self, sources: dict[str, Source]) -> None:

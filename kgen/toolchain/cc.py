@@ -48,7 +48,7 @@ def host() -> str:
 
 def for_other_processors(builds: list[Manifest]) -> str | None:
     """What to say if this processor can run none of the builds' C kernels."""
-    isas = {name[2:] for found in builds for variants in found.ops.values() for name in variants if name[:2] == "c:"}
+    isas = {name[2:] for found in builds for variants in found.variants for name in variants if name[:2] == "c:"}
     hosts = {found.host for found in builds} - {""}
     if isas and hosts and host() not in hosts:
         return f"The kernels are for {', '.join(sorted(hosts))}, and this is {host()}. Build on a machine like this one"

@@ -48,9 +48,15 @@ class Manifest(pydantic.BaseModel, defer_build=True):
     host: str = ""  # the system and architecture that its C kernels are for
     ops: dict[str, dict[str, Variant]]  # by name, then by machine, as in "c:avx2" or "cuda:sm_80"
     kernels: dict[str, BuiltKernel]  # by the digest of their source
+    models: dict[str, dict[str, Variant]] = {}  # as `ops`, by the name of the model's file
     specs: dict[BuildPath, str] = {}  # the specs of ops that are not built in, with their SHA-256
     libraries: dict[BuildPath, str] = {}  # the C library and its header, and the sources of Gaudi's, likewise
     library_inputs: str = ""  # a digest of what the C library was made from
+
+    @property
+    def variants(self) -> list[dict[str, Variant]]:
+        """Of each op and each model, by machine."""
+        return [*self.ops.values(), *self.models.values()]
 
     @property
     def files(self) -> dict[str, str]:

@@ -52,6 +52,7 @@ class Net:
 class GraphSource:
     def __init__(self, graph):
         self.inputs = {name: Port(node.dtype, node.shape) for name, node in graph.inputs.items()}
+        self.outputs = {name: Port(node.dtype, node.shape) for name, node in graph.outputs.items()}
         self._graph = graph
 
     def graph(self, shapes):

@@ -1,7 +1,9 @@
 """`kgen.compile` as users meet it: shapes, threads, files and mistakes."""
 
+import pickle
 import subprocess
 import sys
+import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -127,9 +129,9 @@ def test_bad_inputs_are_named(feed, message):
 def test_all_unsupported_nodes_are_named_at_once():
     net = Net()
     x = net.input(np.float32([1]))
-    y = net.Relu(net.Mystery(net.NonZero(x, name="first"), name="second", domain="mine"))
+    y = net.Relu(net.Mystery(net.Det(x, name="first"), name="second", domain="mine"))
     z = net.BatchNormalization(x, x, x, x, x, training_mode=1, name="third")
-    with pytest.raises(kgen.KgenError, match=r"(?s)'first' \(NonZero.*'second' \(mine.Mystery.*'third'.*training"):
+    with pytest.raises(kgen.KgenError, match=r"(?s)'first' \(Det.*'second' \(mine.Mystery.*'third'.*training"):
         compiled(net.model(y, z))
 
 
@@ -200,3 +202,45 @@ def test_the_shared_cases_pass_on_the_reference():
     command = [sys.executable, SHARED / "run_cases.py", *folders, "--target", "reference"]
     result = subprocess.run(command, capture_output=True, text=True, check=False)
     assert result.returncode == 0, result.stdout + result.stderr
+
+
+def large_model():
+    """Its two inputs are assumed to have equally many rows, so a second input of one row needs another graph."""
+    net, w = Net(), np.random.default_rng(0).normal(size=(1100, 1024)).astype(np.float32)
+    x, z = net.input(w[:2, :1].repeat(1100, 1), shape=["N", 1100]), net.input(w[:1], "z", ["M", 1024])
+    return net.model(net.Add(net.MatMul(x, w), z)), net.feed, net.feed["x"] @ w + w[:1]
+
+
+@pytest.mark.parametrize("is_external", [False, True])
+def test_only_packed_weights_are_kept_and_the_file_is_read_again_when_needed(tmp_path, is_external):
+    model, feed, want = large_model()
+    onnx.save(model, tmp_path / "m.onnx", save_as_external_data=is_external)
+    kgen.compile(tmp_path / "m.onnx", target="reference")  # for what it imports
+    tracemalloc.start()
+    compiled = kgen.compile(tmp_path / "m.onnx", target="reference")
+    held = tracemalloc.get_traced_memory()[0]
+    tracemalloc.stop()
+    assert held < 1.1 * 1100 * 1024 * 4
+    for path in tmp_path.iterdir():
+        path.unlink()
+    for each in (compiled, pickle.loads(pickle.dumps(compiled))):
+        np.testing.assert_allclose(*each.run(feed).values(), want, atol=1e-3)
+
+
+def test_a_file_that_was_overwritten_is_never_mixed_with_the_packed_weights(tmp_path):
+    model, feed, _ = large_model()
+    onnx.save(model, tmp_path / "m.onnx")
+    compiled = kgen.compile(tmp_path / "m.onnx", target="reference")
+    model.graph.initializer[0].raw_data = bytes(1100 * 1024 * 4)
+    onnx.save(model, tmp_path / "m.onnx")
+    with pytest.raises(kgen.KgenError, match="was overwritten after it was compiled"):
+        compiled.run(feed)
+
+
+def test_a_model_may_be_bytes_and_tells_its_outputs():
+    net = Net()
+    x = net.input(np.ones((2, 3), np.float32), shape=["N", 3])
+    compiled = kgen.compile(net.model(net.Concat(x, x, axis=0)).SerializeToString(), target="reference")
+    assert list(map(str, compiled.outputs.values())) == ["float32[2*N, 3]"]
+    with pytest.raises(kgen.KgenError, match="is not an ONNX file"):
+        kgen.compile(b"\xff\xff")

@@ -6,8 +6,11 @@ import platform
 import shutil
 import subprocess
 
+import numpy as np
+import onnx
 import pytest
 from commands import ROOT, finish, kgen, start
+from graph.graph_kit import Net
 
 from kgen.runtime import records
 from kgen.toolchain import cc
@@ -73,3 +76,37 @@ def test_the_zig_extra_compiles_where_there_is_no_compiler(tmp_path):
     if platform.machine() == "x86_64" and shutil.which("objdump"):
         [driver] = [path for path in tmp_path.rglob("*.so") if "runtime" in path.name]
         assert "%ymm" not in subprocess.check_output(["objdump", "-d", driver], text=True)  # it is for any processor
+
+
+SERVE_MODEL = """
+import sys, warnings
+import numpy as np
+import kgen
+
+def refuse_writes(event, arguments):
+    is_opened = event == "open" and not isinstance(arguments[0], int)
+    if event in ("os.mkdir", "os.rename") or (is_opened and arguments[2] & 3):
+        raise SystemExit(f"it wrote: {event} {arguments}")
+
+sys.addaudithook(refuse_writes)
+warnings.simplefilter("error")
+model, reference = (kgen.compile(sys.argv[1], target=target) for target in ("c", "reference"))
+for rows, bias_rows in ((1, 1), (3, 3), (70, 70), (5, 1)):
+    rng = np.random.default_rng(rows)
+    feed = {"x": rng.random((rows, 32), np.float32), "bias": rng.random((bias_rows, 8), np.float32)}
+    [got], [want] = (each.run(feed).values() for each in (model, reference))
+    np.testing.assert_allclose(got, want, 1e-5)
+print("served")
+"""
+
+
+def test_a_built_model_serves_any_shape_with_no_compiler_and_writes_nothing(tmp_path):
+    """Its positions follow the sizes, and a bias of one row breaks what the graph for all shapes assumes."""
+    net = Net()
+    x, bias = net.input(np.ones((1, 32), "f4"), shape=["N", 32]), net.input(np.ones((1, 8), "f4"), "bias", ["M", 8])
+    count = net.Cast(net.Range(np.int64(0), net.Gather(net.Shape(x), np.int64(0)), np.int64(1)), to=1)
+    y = net.Add(net.MatMul(x, np.eye(32, 8, dtype="f4")), bias)
+    onnx.save(net.model(net.Mul(y, net.Unsqueeze(net.Sqrt(count), np.int64([1])))), path := tmp_path / "m.onnx")
+    assert "Built 1 model" in kgen("build", path, "-o", tmp_path / "build", "--target", "c", "-j", 1).out
+    alone = {"KGEN_PATH": tmp_path / "build", "KGEN_CACHE": tmp_path / "none", "PATH": "", "CC": "/none"}
+    assert finish(start("-B", "-c", SERVE_MODEL, path, **alone)) == "served\n"

@@ -1,15 +1,20 @@
 """Reads an ONNX file and its tensors."""
 
+import os
+import weakref
 from collections.abc import Iterable
 from pathlib import Path
 
 import ml_dtypes
 import numpy as np
 import onnx
+import xxhash
 from google.protobuf.message import DecodeError
 from onnx import helper, numpy_helper
 
 from kgen.errors import ModelError
+
+_MOST_OPEN = 16  # files of one model
 
 # Types of under 8 bits, each with the byte type that holds it in a graph.
 _HOLDERS = {
@@ -37,22 +42,90 @@ def dtype_of(code: int) -> np.dtype:
     return dtype
 
 
-def load(path: Path) -> onnx.ModelProto:
+class ModelFile:
+    """A model's file and its external data. They stay open, so that weights which were let go can be read again."""
+
+    def __init__(self, path: Path) -> None:
+        self.path, self.can_read_again = path, True
+        self._descriptors: dict[str | None, int] = {}  # by location; None is the model's own file
+        self._digests: dict[tuple[str | None, int, int], int] = {}
+        self.close = weakref.finalize(self, _close, self._descriptors)
+
+    def model(self) -> onnx.ModelProto:
+        try:
+            return parsed(self._read(None, 0, None))
+        except OSError as error:
+            raise ModelError(f"cannot be read: {error.strerror}") from error
+
+    def external(self, tensor: onnx.TensorProto) -> bytes:
+        fields = {entry.key: entry.value for entry in tensor.external_data}
+        subject = f"the data of tensor {tensor.name!r} is in {fields.get('location', '')!r}"
+        try:
+            length = int(fields["length"]) if "length" in fields else None
+            return self._read(fields.get("location", ""), int(fields.get("offset", 0)), length)
+        except _Unreadable as error:
+            raise ModelError(f"{subject}, which {error}") from None
+        except (OSError, ValueError) as error:
+            raise ModelError(f"{subject}, which cannot be read: {error}") from error
+
+    def _located(self, location: str | None) -> Path:
+        if location is None:
+            return self.path
+        path = (self.path.parent / location).resolve()
+        # In a Hugging Face cache the model and its data are both links into one other folder.
+        if not any(map(path.is_relative_to, (self.path.parent.resolve(), self.path.resolve().parent))):
+            raise _Unreadable("is outside the model's folder")
+        if not path.is_file():
+            raise _Unreadable("is missing")
+        return path
+
+    def _read(self, location: str | None, offset: int, length: int | None) -> bytes:
+        if location not in self._descriptors:
+            if len(self._descriptors) == _MOST_OPEN:
+                self.can_read_again = False
+                _close(self._descriptors)
+            self._descriptors[location] = os.open(self._located(location), os.O_RDONLY)
+        with open(self._descriptors[location], "rb", closefd=False) as file:
+            if not file.seekable():  # a pipe
+                self.can_read_again = False
+                return file.read()
+            size, key = file.seek(0, os.SEEK_END), (location, offset, -1 if length is None else length)
+            length = size - offset if length is None else length
+            if key not in self._digests and (min(offset, length) < 0 or offset + length > size):
+                raise _Unreadable("is cut short")
+            file.seek(offset)
+            content = file.read(max(length, 0))
+        digest = xxhash.xxh3_128_intdigest(content)
+        if self._digests.setdefault(key, digest) != digest:
+            raise ModelError("was overwritten after it was compiled, and its weights are needed again. Compile it anew")
+        return content
+
+
+class _Unreadable(Exception):
+    """Says what is the matter with a file of external data."""
+
+
+def _close(descriptors: dict[str | None, int]) -> None:
+    while descriptors:
+        os.close(descriptors.popitem()[1])
+
+
+def parsed(content: bytes) -> onnx.ModelProto:
     try:
-        model = onnx.load_model_from_string(path.read_bytes())
-    except OSError as error:
-        raise ModelError(f"cannot be read: {error.strerror}") from error
+        return onnx.load_model_from_string(content)
     except DecodeError as error:
         raise ModelError("is not an ONNX file, or is cut short") from error
-    return model
 
 
-def array_of(tensor: onnx.TensorProto, model: Path | None) -> np.ndarray:
-    """`model` is the model's file, in whose folder external data must lie."""
+def array_of(tensor: onnx.TensorProto, model: ModelFile | None) -> np.ndarray:
     dtype_of(tensor.data_type)
     if tensor.data_location == onnx.TensorProto.EXTERNAL:
+        if model is None:
+            location = next((entry.value for entry in tensor.external_data if entry.key == "location"), "")
+            subject = f"the data of tensor {tensor.name!r} is in {location!r}"
+            raise ModelError(f"{subject}, which is not loaded; pass the model's path")
         tensor = onnx.TensorProto(
-            name=tensor.name, dims=tensor.dims, data_type=tensor.data_type, raw_data=_external(tensor, model)
+            name=tensor.name, dims=tensor.dims, data_type=tensor.data_type, raw_data=model.external(tensor)
         )
     try:
         if min(tensor.dims, default=0) < 0:
@@ -62,33 +135,10 @@ def array_of(tensor: onnx.TensorProto, model: Path | None) -> np.ndarray:
         raise ModelError(f"the data of tensor {tensor.name!r} does not fit its shape {list(tensor.dims)}") from error
 
 
-def embed_external(nodes: Iterable[onnx.NodeProto], model: Path) -> None:
+def embed_external(nodes: Iterable[onnx.NodeProto], model: ModelFile) -> None:
     """Reads the external data of attributes and branches now: a graph for new shapes is built long after."""
     for attribute in (attribute for node in nodes for attribute in node.attribute):
         for tensor in (attribute.t, *attribute.g.initializer):
             if tensor.data_location == onnx.TensorProto.EXTERNAL:
-                tensor.raw_data, tensor.data_location = _external(tensor, model), onnx.TensorProto.DEFAULT
+                tensor.raw_data, tensor.data_location = model.external(tensor), onnx.TensorProto.DEFAULT
         embed_external(attribute.g.node, model)
-
-
-def _external(tensor: onnx.TensorProto, model: Path | None) -> bytes:
-    fields = {entry.key: entry.value for entry in tensor.external_data}
-    subject = f"the data of tensor {tensor.name!r} is in {fields.get('location', '')!r}"
-    if model is None:
-        raise ModelError(f"{subject}, which is not loaded; pass the model's path")
-    try:
-        path = (model.parent / fields.get("location", "")).resolve()
-        # In a Hugging Face cache the model and its data are both links into one other folder.
-        if not any(map(path.is_relative_to, (model.parent.resolve(), model.resolve().parent))):
-            raise ModelError(f"{subject}, which is outside the model's folder")
-        if not path.is_file():
-            raise ModelError(f"{subject}, which is missing")
-        size, offset = path.stat().st_size, int(fields.get("offset", 0))
-        length = int(fields.get("length", size - offset))
-        if min(offset, length) < 0 or offset + length > size:
-            raise ModelError(f"{subject}, which is cut short")
-        with path.open("rb") as file:
-            file.seek(offset)
-            return file.read(length)
-    except (OSError, ValueError) as error:
-        raise ModelError(f"{subject}, which cannot be read: {error}") from error

@@ -30,6 +30,7 @@ from kgen.ir.dims import NeedsSizes, Shape
 OLDEST_OPSET = 7
 MAX_NESTING = 32  # of functions and branches
 MAX_NODES = 1_000_000  # with functions expanded
+KEPT_BYTES = 4 << 20  # of weights that are not worth an open file
 # ONNX's definitions of these would sum float16 in float16, which its runtimes do not.
 _SUMMING = ("NegativeLogLikelihoodLoss", "SoftmaxCrossEntropyLoss")
 
@@ -39,9 +40,9 @@ Tensors = MutableMapping[str, Node | None]  # None: comes from an unsupported no
 class OnnxSource:
     """A model, read once, from which a graph can be built for symbolic or for known input shapes."""
 
-    def __init__(self, model: Path | onnx.ModelProto) -> None:
-        self.path = model if isinstance(model, Path) else None
-        proto = files.load(model) if isinstance(model, Path) else model
+    def __init__(self, model: Path | bytes | onnx.ModelProto) -> None:
+        self._file = file = files.ModelFile(model) if isinstance(model, Path) else None
+        proto: Any = file.model() if file else files.parsed(model) if isinstance(model, bytes) else model
         versions = [entry.version for entry in proto.opset_import if entry.domain in ("", "ai.onnx")]
         if not proto.graph.output or not proto.opset_import:
             raise ModelError("is not an ONNX model, or is cut short: it has no outputs or no opset")
@@ -49,19 +50,41 @@ class OnnxSource:
         ops.require(self.opset >= OLDEST_OPSET, f"has opset {self.opset}; the oldest supported is {OLDEST_OPSET}")
         ops.require(not proto.graph.sparse_initializer, "has sparse initializers, which are not supported")
         graph = proto.graph
-        if self.path:
-            files.embed_external([node for body in (graph, *proto.functions) for node in body.node], self.path)
+        if file:
+            files.embed_external([node for body in (graph, *proto.functions) for node in body.node], file)
         ports = (*graph.input, *graph.output)
         ops.require(all(isinstance(info.name, str) for info in ports), "has an input or output whose name is not text")
-        self.arrays = {tensor.name: files.array_of(tensor, self.path) for tensor in graph.initializer}
-        ops.require(len(self.arrays) == len(graph.initializer), "has two initializers of one name")
+        arrays = self._initializers(graph)
+        self._arrays: dict[str, np.ndarray] | None = arrays
+        ops.require(len(arrays) == len(graph.initializer), "has two initializers of one name")
         # A copy without the weights, so that they are held once and the caller may change the original.
         self.body = GraphProto(node=graph.node, output=graph.output)
         self.functions = {
             (function.domain, function.name, function.overload): FunctionProto.FromString(function.SerializeToString())
             for function in proto.functions
         }
-        self.inputs = {info.name: _port(info) for info in graph.input if info.name not in self.arrays}
+        self.inputs = {info.name: _port(info) for info in graph.input if info.name not in arrays}
+        self.outputs = {info.name: _declared(info) for info in graph.output}
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_file": None, "_arrays": self._weights()}
+
+    def _initializers(self, graph: GraphProto) -> dict[str, np.ndarray]:
+        return {tensor.name: files.array_of(tensor, self._file) for tensor in graph.initializer}
+
+    def _weights(self) -> dict[str, np.ndarray]:
+        return (
+            self._initializers(self._file.model().graph) if self._arrays is None and self._file else self._arrays or {}
+        )
+
+    def release_weights(self) -> None:
+        """If they are many, and in a file. Each later graph reads them from there."""
+        if self._file and self._arrays is not None:
+            if self._file.can_read_again and sum(array.nbytes for array in self._arrays.values()) > KEPT_BYTES:
+                self._arrays = None
+            else:
+                self._file.close()
+                self._file = None
 
     def graph(self, shapes: Mapping[str, Shape]) -> Graph:
         reader = _OnnxReader(self, Counts(shapes))
@@ -69,7 +92,7 @@ class OnnxSource:
             inputs = {name: ops.placeholder(files.held(port.dtype), shapes[name]) for name, port in self.inputs.items()}
             for name, node in inputs.items():
                 reader.blank.holding(label(node, name), self.inputs[name].dtype)
-            weights = {name: label(reader.blank.constant(array), name) for name, array in self.arrays.items()}
+            weights = {name: label(reader.blank.constant(array), name) for name, array in self._weights().items()}
             scope = _Scope({**weights, **inputs}, self.opset)
             results = reader.block(self.body.node, [info.name for info in self.body.output], scope)
         if reader.unsupported:
@@ -102,6 +125,14 @@ def _port(info: onnx.ValueInfoProto) -> Port:
         for axis, size in enumerate(tensor.shape.dim)
     )
     return Port(files.dtype_of(tensor.elem_type), shape if tensor.HasField("shape") else None)
+
+
+def _declared(info: onnx.ValueInfoProto) -> Port:
+    """Of an output, whose type is checked only if it is computed."""
+    try:
+        return _port(info)
+    except ModelError:
+        return Port(None, None)
 
 
 def _reads(node: NodeProto) -> Iterator[str]:
@@ -228,7 +259,7 @@ class _OnnxReader:
         return self.expand(function, node, inputs, given, inner)
 
     def subgraph(self, scope: _Scope, graph: GraphProto, inputs: Sequence[Node], place: str) -> list[Node]:
-        tensors = {t.name: self.blank.constant(files.array_of(t, self.source.path)) for t in graph.initializer}
+        tensors = {t.name: self.blank.constant(files.array_of(t, None)) for t in graph.initializer}
         ops.require(len(graph.input) >= len(inputs), f"its graph takes {len(graph.input)} inputs, not {len(inputs)}")
         tensors |= {info.name: x for info, x in zip(graph.input, inputs, strict=False)}
         scope = replace(scope, tensors=ChainMap(dict(tensors), scope.tensors), prefix=scope.prefix + place)
@@ -257,7 +288,7 @@ class _OnnxReader:
 
     def setting(self, attribute: AttributeProto) -> Any:
         if attribute.type == AttributeProto.TENSOR:
-            return files.array_of(attribute.t, self.source.path)
+            return files.array_of(attribute.t, None)
         return (
             attribute.s.decode() if attribute.type == AttributeProto.STRING else helper.get_attribute_value(attribute)
         )

@@ -39,6 +39,11 @@ class StablehloSource:
         self.types = {f"arg{index}": self.type_of(value) for index, value in enumerate(self.main.arguments)}
         self.inputs = {name: _port(name, kind) for name, kind in self.types.items()}
 
+    @property
+    def outputs(self) -> Mapping[str, Port]:
+        names = (f"result{index}" for index in range(len(self.main.results)))
+        return {name: _port(name, self.type_of(value)) for name, value in zip(names, self.main.results, strict=True)}
+
     def type_of(self, value: int) -> TensorType:
         if isinstance(kind := self.module.types[value], UnsupportedStablehlo):
             raise UnsupportedStablehlo(str(kind))
