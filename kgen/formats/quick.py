@@ -268,7 +268,7 @@ class _QuickPlanner:
             top, second = sorted(self.moved, key=abs)[-1], np.diff(self.moved)[[0, -1]].max()
             wanted *= float(abs(top) / (abs(top) + second / 2))
         ladder = ladder and _factor_ladder(factor, self.normal.factors[factor.name], outward and not ladder.is_even)
-        wanted = _rounded(wanted, ladder, outward) + (self.low * 0 + self.high * 0)  # NaN if a value is not finite
+        wanted = _rounded(wanted, ladder, outward) + (self.low * 0 + self.high * 0 + 0)  # NaN if a value is not finite
         self.known[factor] = self.load(factor.name)
         if factor.divides:
             wanted = self.builder.value(0).if_less(abs(wanted), 1 / wanted, wanted + 1)

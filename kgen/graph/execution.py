@@ -77,18 +77,16 @@ def execution_plan(
                 loops[step.loop] = CallLoop(first_call, len(calls) + len(problems), step.loop.count)
             calls += [PlannedCall(f"node {step.layer.name!r}", layer, problem, slices) for problem in problems]
     graph = program.graph
+    state = frozenset(name for name, node in graph.inputs.items() if is_state(node))
     return ExecutionPlan(
         inputs,
         tuple(calls),
-        {
-            name: (node.dtype, node.shape)
-            for name, node in graph.outputs.items()
-            if not is_state(graph.inputs.get(name))
-        },
+        {name: (node.dtype, node.shape) for name, node in graph.outputs.items() if name not in state},
         tuple(buffer.bytes for buffer in buffers["arena"]),
         program.assumptions | assumptions,
         constants_of([buffer.content for buffer in buffers["constant"] if buffer.content], inputs),
         loops=tuple(loops.values()),
+        state=state,
     )
 
 

@@ -89,12 +89,7 @@ class ExecutionPlan:
     assumptions: frozenset[Assumption]
     constants: Callable[[Sequence[int]], tuple[np.ndarray, ...]] = lambda sizes: ()  # those that follow the sizes
     loops: tuple[CallLoop, ...] = ()
-
-    @cached_property
-    def state(self) -> frozenset[str]:
-        """The inputs that it updates in place."""
-        written = (call.slices[slot.name] for call in self.calls for slot in call.problem.op.output_slots)
-        return frozenset(str(found.key) for found in written if found.space == "input")
+    state: frozenset[str] = frozenset()  # the inputs that it uses where they lie, and may update there
 
     @cached_property
     def lifetimes(self) -> list[Lifetime]:

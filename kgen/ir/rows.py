@@ -11,8 +11,10 @@ A row function is a stage of a reduce over one axis, whose result has a value fo
 A scatter writes its rows in the order of its index, and its fusion may read the output as it is by then.
 """
 
+import math
 from collections.abc import Mapping
 from dataclasses import replace
+from typing import Any
 
 from kgen.errors import TensorError
 from kgen.ir.axes import rebuilt, reductions_in
@@ -96,6 +98,22 @@ def derived_sizes(op: Op, of: Mapping[str, Dim], k: Dim) -> dict[str, Dim]:
         if y.format and (columns := {**of, **found}.get(y.layout[-1])) is not None:
             found |= {part.key: row_bytes(y.format, part, columns, y.name) for part in y.format.parts}
     return found
+
+
+def usual_row_sizes(op: Op, sizes: Mapping[str, Any], k: Dim) -> dict[str, Any]:
+    """Sizes near these, for which its row functions and formats are defined."""
+    found = dict(sizes)
+    if op.kind == "reduce":
+        blocks = [
+            int(n.value) for call in calls_of(op, ("hadamard",)) for n in call.arguments[1:] if isinstance(n, Number)
+        ]
+        if blocks or op.encodes:
+            found[op.over[0]] += -found[op.over[0]] % math.lcm(*blocks, op.encodes[0].weights if op.encodes else 1)
+        found |= {table.layout[-1]: found[op.over[0]] // 2 for table in tables(op)}
+    for y in op.outputs:
+        if y.format:
+            found[y.layout[-1]] += -found[y.layout[-1]] % y.format.weights
+    return found | (derived_sizes(op, found, k) if op.output_axis else {})
 
 
 def _check_row(op: Op, of: Mapping[str, Dim], length: Dim, k: Dim) -> None:

@@ -57,7 +57,9 @@ def placed_outputs(
                 raise TensorError(f"out has {name} and {slot.name} in the same memory; each needs its own")
         checked[slot.name] = array
         found = spanned(array) if may_stride and shape == caller_shape and not is_dense(array) else None
-        if found and summed_last(signature.op, slot, found[1]):
+        if found and (
+            summed_last(signature.op, slot, found[1]) or (signature.op.owner(slot).format and found[1].strides[-1] != 1)
+        ):
             found = None
         written = memory.writable("out", found[0] if found else array, {**inputs, **arrays} if arrays else inputs)
         if written is None:

@@ -1,6 +1,7 @@
 """Fills a skeleton in."""
 
 import re
+from dataclasses import replace
 from functools import cache, lru_cache
 from typing import Any
 
@@ -19,6 +20,7 @@ from kgen.emitters.cuda.schedule.strided import tiles as strided_tiles
 from kgen.emitters.cuda.small_floats import small_float
 from kgen.emitters.cuda.strided import strided_code
 from kgen.emitters.cuda.unpack import UnpackTiles
+from kgen.emitters.cuda.whole_rows import whole_rows_code
 from kgen.emitters.source import Source, templates
 from kgen.ir.op import Op
 from kgen.ir.reductions import PARTIAL_SUMS
@@ -51,6 +53,9 @@ def kernel_source(kernel: CudaKernel) -> Source:
     if op and isinstance(tiles, strided_tiles.StridedTiles):
         context |= {"e": strided_code(op), "iterator": tiles.iterator}
         context |= {"partial_sums": PARTIAL_SUMS}
+        if isinstance(tiles, strided_tiles.WholeRowTiles):
+            context["r"] = code = whole_rows_code(op)
+            context["e"] = replace(context["e"], primitives=context["e"].primitives | code.primitives)
     elif op:
         run = tiles.run if isinstance(tiles, records.RowTiles) else records.RUN
         context["e"] = epilogue_code(op, kernel.folding, run)
@@ -75,6 +80,8 @@ def _name(kernel: CudaKernel) -> str:
             words += [f"{tiles.tile_m}x{tiles.tile_n}"]
         case strided_tiles.ReduceTiles():
             words += [tiles.scope]
+        case strided_tiles.WholeRowTiles():
+            words += [f"{tiles.threads}threads"]
         case records.DenseTiles():
             words += [f"{tiles.tile_m}x{tiles.tile_n}", f"{tiles.stages}stages"]
         case format_tiles.MmaWeightsTiles():

@@ -62,22 +62,23 @@ def strided_code(op: Op) -> StridedCode:
     lowered, inputs = epilogue(op), op.input_slots
     result = _statements(op, lowered.program) if lowered.program else _unchanged(op)
     levels = levels_of(lowered.stages)
+    stages = {number: stage for number, stage in enumerate(lowered.stages) if isinstance(stage, Stage)}
     passes: list[list[StageCode]] = [[] for _ in set(levels)]
-    for number, stage in enumerate(lowered.stages):
-        name, is_ordered = _combiner(op, stage)[0], stage.combine == "sum" and not op.is_integer
+    for number, stage in stages.items():
+        name, is_ordered = combiner(op, stage)[0], stage.combine == "sum" and not op.is_integer
         passes[levels[number]].append(StageCode(number, name, is_ordered, _statements(op, stage.program)))
     row_outputs = [(slot, _statements(op, grid)) for slot, grid in zip(op.output_slots[1:], lowered.grid, strict=True)]
-    if op.kind == "reduce" and op.over[0] not in op.output.layout:
+    if op.collapses:
         row_outputs.append((op.output.slot, result))
 
-    combiners = tuple(dict.fromkeys(_combiner(op, stage) for stage in lowered.stages))
-    programs = [result, *(code for _, code in row_outputs), *(s.statements for stages in passes for s in stages)]
+    combiners = tuple(dict.fromkeys(combiner(op, stage) for stage in stages.values()))
+    programs = [result, *(code for _, code in row_outputs), *(s.statements for own in passes for s in own)]
     primitives = {name for program in programs for name in program.primitives}
-    primitives |= {stage.combine for stage in lowered.stages if not (op.is_integer or stage.skips_nan)}
+    primitives |= {stage.combine for stage in stages.values() if not (op.is_integer or stage.skips_nan)}
     slots = tuple(slot for slot in inputs if not (op.is_gemm and slot in (op.x.slot, op.w.slot)))
     column_slots = tuple(s for s in slots if op.is_gemm and (s in op.w.grid_slots or {roles(op).n} >= {*s.layout}))
     row_slots = tuple(slot for slot in slots if slot not in column_slots)
-    types = tuple(dict.fromkeys(slot.dtype for slot in inputs))
+    types = tuple(dict.fromkeys(slot.dtype for slot in (*inputs, *op.destinations)))
     is_whole = op.is_integer or lowered.program is None
     return StridedCode(
         result=result,
@@ -101,7 +102,7 @@ def strided_code(op: Op) -> StridedCode:
     )
 
 
-def _combiner(op: Op, stage: Stage) -> tuple[str, str, str]:
+def combiner(op: Op, stage: Stage) -> tuple[str, str, str]:
     return _SKIPPING_NAN[stage.combine] if stage.skips_nan else _COMBINERS[stage.combine, op.is_integer]
 
 
@@ -120,7 +121,7 @@ def _unchanged(op: Op) -> Statements:
 
 
 def _statements(op: Op, program: Program) -> Statements:
-    slots = {slot.name: slot for slot in op.input_slots}
+    slots = {slot.name: slot for slot in (*op.input_slots, *op.destinations)}
 
     def source(step: Step) -> str:
         if step.primitive == "load":
@@ -129,4 +130,4 @@ def _statements(op: Op, program: Program) -> Statements:
             return f"reduced{step.detail}"
         return {"sum": "sum", "count": "count", "position": "n + i * SPREAD"}[step.primitive]
 
-    return statements(program, op.input_slots, source)
+    return statements(program, list(slots.values()), source)

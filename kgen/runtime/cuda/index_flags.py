@@ -10,7 +10,7 @@ _DEFAULT_STREAMS = (0, 1, 2)  # the null, the legacy and the per-thread stream
 
 
 class _Words(ctypes.Structure):
-    """`IndexFlag` in map.cu.j2, and then its address. The flag is set if `extent` is not 0."""
+    """`IndexFlag` in index_flag.j2, and then its address. The flag is set if `extent` is not 0."""
 
     _fields_ = (("index", ctypes.c_int64), ("extent", ctypes.c_int64), ("address", ctypes.c_uint64))
 

@@ -1,7 +1,7 @@
 """Runs an execution plan on a GPU as one CUDA graph for each set of sizes.
 
 A graph has its addresses built in, so the inputs and outputs have places beside the arena and are copied to and from
-them. The graphs of all sizes share that memory.
+them. The graphs of all sizes share that memory. State is used where it lies, so a graph is recorded again if that moves.
 """
 
 import math
@@ -17,6 +17,7 @@ from kgen.errors import TensorError
 from kgen.ir.dims import shape_of
 from kgen.ir.plan import BufferSlice, ExecutionPlan, PlannedCall, SizedPlan
 from kgen.ir.problem import Choice
+from kgen.runtime.cuda import buffers
 from kgen.runtime.cuda.device import Device
 from kgen.runtime.cuda.driver import call, cu
 from kgen.runtime.cuda.libraries import library_of
@@ -63,7 +64,7 @@ class CudaRun:
 
     def __init__(self, model: CudaModel, sized: SizedPlan, chosen: Sequence[tuple[Choice, CudaPlan]]) -> None:
         self._device, self._workspaces = model.device, model.workspaces
-        self._sized, self._outputs = sized, sized.outputs
+        self._sized, self._outputs, self._state = sized, sized.outputs, sorted(model.plan.state)
         self.output_shapes = {name: shape for name, (_, shape) in sized.outputs.items()}
         self.choices, self._plans = [choice for choice, _ in chosen], [plan for _, plan in chosen]
         self._constants = Resident(self._device, {str(key): a.reshape(-1) for key, a in enumerate(sized.constants)})
@@ -77,7 +78,7 @@ class CudaRun:
         self._reserve("workspace", 0, max((plan.workspace_bytes for plan in self._plans), default=0))
         read = {s.key: s.dtype for each in sized.calls for s in each.slices.values() if s.space == "input"}
         for name, own in model.plan.inputs.shapes.items():
-            if name in read:
+            if name in read and name not in self._state:
                 self._reserve("input", name, math.prod(shape_of(own, sized.sizes)) * read[name].itemsize)
         for name, (dtype, shape) in sized.outputs.items():
             self._reserve("output", name, math.prod(shape) * dtype.itemsize)
@@ -119,7 +120,7 @@ class CudaRun:
                 # The caller's graph outlives this call, so its memory must be the caller's too.
                 workspace = library.scratch(self._bytes)
                 self._move("input", inputs, workspace.pointer, library.stream)
-                self._launch(workspace.pointer, None, library.stream)
+                self._launch(workspace.pointer, self._state_pointers(inputs), None, library.stream)
                 self._move("output", outputs, workspace.pointer, library.stream)
             else:
                 self._run(inputs, outputs, library.stream)
@@ -128,7 +129,7 @@ class CudaRun:
 
     def _held(self, name: str, array: Array, dtype: np.dtype) -> Array:
         if isinstance(array, np.ndarray):
-            return np.require(array, dtype, ["C", "A"])
+            return array if name in self._state else np.require(array, dtype, ["C", "A"])
         if array.device != self._device.index:
             raise TensorError(
                 f"{name!r} is on GPU {array.device}, but this model was compiled on GPU {self._device.index}. "
@@ -141,15 +142,34 @@ class CudaRun:
     def _run(self, inputs: Mapping[str, Array], outputs: Mapping[str, Array], stream: int) -> None:
         if not self._plans:
             return
+        if on_host := {name: array for name in self._state if isinstance(array := inputs[name], np.ndarray)}:
+            copies = {name: buffers.upload(self._device, array) for name, array in on_host.items()}
+            self._run({**inputs, **copies}, outputs, stream)
+            for name, array in on_host.items():
+                array[...] = buffers.read(self._device, copies[name], stream)
+            return
         with self._device.current(), self._workspaces.borrowed(self._bytes, stream) as workspace:
-            base = workspace.memory.pointer
-            if (recording := workspace.recordings.get(self)) is None:
-                recording = workspace.recordings[self] = Recording(self._device, partial(self._launch, base, base))
+            base, state = workspace.memory.pointer, self._state_pointers(inputs)
+            recorded_for, recording = workspace.recordings.get(self, (None, None))
+            if recording is None or recorded_for != state:
+                recording = Recording(self._device, partial(self._launch, base, state, base))
+                workspace.recordings[self] = state, recording
             if self._gathers:
                 self._name_index_flag(workspace, stream)
             self._move("input", inputs, base, stream)
             recording.replay(stream)
             self._move("output", outputs, base, stream)
+
+    def _state_pointers(self, inputs: Mapping[str, Array]) -> dict[str, int]:
+        pointers = {}
+        for name in self._state:
+            array = inputs[name]
+            if isinstance(array, np.ndarray) or array.strides is not None or array.pointer % _VECTOR or array.read_only:
+                raise TensorError(
+                    f"{name!r} is updated in place, so it must be on the GPU: dense, aligned and writable"
+                )
+            pointers[name] = array.pointer
+        return pointers
 
     def _name_index_flag(self, workspace: GraphWorkspace, stream: int) -> None:
         """Has the workspace's graphs report to the stream's flag. Fills, unlike a copy from the host, never wait."""
@@ -176,7 +196,7 @@ class CudaRun:
                 dense = DeviceArray(place, array.dtype, array.shape, None, array.device, None)
                 copy_view(self._device, array, dense, stream)
 
-    def _launch(self, base: int, index_flag: int | None, stream: int) -> None:
+    def _launch(self, base: int, state: Mapping[str, int], index_flag: int | None, stream: int) -> None:
         def array(pointer: int, place: BufferSlice) -> DeviceArray:
             return DeviceArray(
                 pointer, place.dtype, (place.bytes // place.dtype.itemsize,), None, self._device.index, None
@@ -185,6 +205,8 @@ class CudaRun:
         def address(place: BufferSlice) -> int:
             if place.space == "constant":
                 return self._constants.pointers[str(place.key)] + place.offset
+            if place.space == "input" and place.key in state:
+                return state[str(place.key)] + place.offset
             return base + self._offsets[place.space, place.key] + place.offset
 
         for number, each in self._sized.unrolled():

@@ -45,7 +45,8 @@ class GraphWorkspace:
     def __init__(self, device: Device, size: int) -> None:
         self.memory = Allocation(device, size)
         self.index_flag = 0  # the address that its first eight bytes hold
-        self.recordings: weakref.WeakKeyDictionary[Any, Recording] = weakref.WeakKeyDictionary()
+        # By run, each with the addresses of the state that it was recorded for.
+        self.recordings: weakref.WeakKeyDictionary[Any, tuple[Any, Recording | None]] = weakref.WeakKeyDictionary()
         with device.setting_up():
             self.vacated = Event()
 

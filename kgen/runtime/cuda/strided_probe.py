@@ -9,6 +9,7 @@ from kgen.emitters.cuda.constants import strided_arrays
 from kgen.emitters.cuda.families import STRIDED
 from kgen.emitters.cuda.schedule.launches import round_up
 from kgen.emitters.cuda.schedule.strided import StridedCall, strided_steps, strided_tolerance
+from kgen.emitters.cuda.schedule.strided.whole_rows import needs_whole_rows
 from kgen.ir.op import Op, Slot
 from kgen.ir.problem import Choice, Problem, View
 from kgen.reference.compare import poisoned, problem_mismatch
@@ -35,6 +36,7 @@ def strided_fault(device: Device, call: StridedCall, choice: Choice) -> str | No
     plan = CudaPlan(device, op, weights, strided_steps(replace(call, problem=problem), choice), STRIDED.by_value)
 
     expected = {slot.name: poisoned((lengths[slot.name],), slot.dtype.numpy) for slot in op.output_slots}
+    expected |= {slot.name: _sample(op, problem, slot, lengths[slot.name], rng) for slot in op.destinations}
     if op.output.dtype == BOOL:  # gaps are compared too, and poison is no bool
         expected[op.output.name].fill(False)
     got = run_once(device, plan, {name: array for name, array in arrays.items() if name not in constants}, expected)
@@ -56,6 +58,8 @@ def _small(call: StridedCall) -> tuple[Problem, dict[str, int]]:
         axis = 0 if whole.windows else n_axis - 1
         sizes[axis] = _cut(whole.sizes[axis], _UNIT)
     sizes[n_axis] = _cut(whole.n, _ROW if op.kind == "reduce" else _COLUMNS)
+    if op.kind == "reduce" and needs_whole_rows(op):  # its functions fit this length
+        sizes = [*(min(size, _TAPS) for size in sizes[:-1]), whole.n]
     if op.is_gemm:
         sizes[-1] = _cut(whole.sizes[-1], _COLUMNS if whole.windows else _DEPTH)
     taps_choose_kernel = op.kind == "convolution" and (call.is_depthwise or not call.bounds_fit(is_wide=False))
@@ -67,7 +71,7 @@ def _small(call: StridedCall) -> tuple[Problem, dict[str, int]]:
         )
         for w in whole.windows
     )
-    small = Problem(op, tuple(sizes), (), windows, min(whole.extent, _SIDE), whole.packed)
+    small = Problem(op, tuple(sizes), (), windows, min(whole.extent, _SIDE), whole.packed, widths=whole.widths)
     views, lengths = {}, {}
     for name, view in whole.views:
         is_dense = call.is_packed and name == op.w.name
@@ -78,7 +82,7 @@ def _small(call: StridedCall) -> tuple[Problem, dict[str, int]]:
 
 def _shape(op: Op, problem: Problem, name: str) -> list[int]:
     """Of a slot, along the problem's axes and then along a gather's."""
-    shape = [*problem.sizes, problem.extent]
+    shape = [*problem.sizes[:-1], dict(problem.widths).get(name, problem.sizes[-1]), problem.extent]
     if name == op.x.name or (op.is_gemm and name == op.w.name):
         for axis, window in enumerate(problem.windows, problem.n_axis - 3):
             shape[axis] = window.size if name == op.x.name else window.taps

@@ -17,13 +17,15 @@ from kgen.emitters.cuda.schedule.strided.tiles import (
     WGMMA_SHAPES,
     TensorIterator,
 )
+from kgen.emitters.cuda.schedule.strided.whole_rows import needs_whole_rows, whole_row_choices
 from kgen.emitters.cuda.schedule.tiles import MOST_STAGES, RESERVED_BYTES
 from kgen.errors import TargetError
-from kgen.ir.attributes import read_attributes
+from kgen.ir.attributes import attribute_names, read_attributes
 from kgen.ir.axes import axis_names, roles
 from kgen.ir.binding import bind, summed_last
 from kgen.ir.op import REST, Op
 from kgen.ir.problem import Choice, Strided
+from kgen.ir.rows import usual_row_sizes
 from kgen.reference.samples import sample_shape
 from kgen.spec.dtypes import I64
 
@@ -34,6 +36,8 @@ _TABLE_BYTES = 2048  # the most that a gathering loader takes besides
 
 def strided_candidates(call: StridedCall) -> list[Choice]:
     op = call.op
+    if needs_whole_rows(op):
+        return whole_row_choices(call)
     if op.kind == "reduce":
         return list(reduce_choices(call))
     if not op.is_gemm:
@@ -84,11 +88,12 @@ def _wgmma_tilings(call: StridedCall) -> Iterator[Choice]:
 def usual_strided_kernels(op: Op, arch: str) -> list[CudaKernel]:
     """The kernels for dense tensors with 64 elements along each axis, and windows of 3."""
     role = roles(op)
-    attributes = read_attributes(op, {"window": 3} if op.kind == "pool" else {})
+    attributes = read_attributes(op, {name: 3 for name in ("window", "k") if name in attribute_names(op)})
     sizes = {axis: (64,) if axis == REST else 3 if axis in role.taps else 64 for axis in axis_names(op)}
+    sizes |= usual_row_sizes(op, sizes, attributes.k)
     tensors = {}
     for tensor in (*op.inputs, op.output):
-        for slot in set(op.input_slots) & {tensor.slot, *tensor.grid_slots}:
+        for slot in {*op.input_slots, *op.destinations} & {tensor.slot, *tensor.grid_slots}:
             shape = sample_shape(op, tensor, slot, sizes, attributes)
             tensors[slot.name] = Strided.stored(shape, summed_last(op, slot, Strided.dense(shape)) or range(len(shape)))
     is_packed = op.is_gemm and REST not in op.w.layout

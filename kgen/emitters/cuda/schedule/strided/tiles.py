@@ -97,6 +97,14 @@ class ReduceTiles(StridedTiles):
 
 
 @dataclass(frozen=True)
+class WholeRowTiles(StridedTiles):
+    """A block to a row, with a thread to a column."""
+
+    threads: int
+    is_shared: bool  # whether the rows that it keeps lie in shared memory, and not in the workspace
+
+
+@dataclass(frozen=True)
 class IgemmTiles(StridedTiles):
     """A block sums a tile. On all but `wgmma`, it then finishes the whole tile from shared memory."""
 
