@@ -10,6 +10,7 @@ from kgen.cli.options import Inputs, Shapes, Target, XType, are_models, named_op
 from kgen.cli.terminal import counted, print_table
 from kgen.emitters.target import check_target, target_named, targets, usual_constants
 from kgen.ir.epilogue import epilogue
+from kgen.ir.fused import fused_form
 from kgen.ir.op import Op, Tensor
 from kgen.ir.printer import Dialect, render_program
 from kgen.ir.program import Program, Step
@@ -82,6 +83,8 @@ def _print_op(op: Op, list_steps: bool, target: str) -> None:
         if part.kind == "attention":
             queries = ", over queries that are quantized to int8" if part.x.compute_block else ""
             print(f"\nScores: in float32{queries}\nSoftmax: online, one tile of keys at a time")
+        elif part.is_fused:
+            _print_fused(part, list_steps)
         elif not part.is_decode:
             _print_program(part, list_steps)
     for target, setting, values in op.launch:
@@ -92,6 +95,20 @@ def _outer(slots: Mapping[str, str], tensor: Tensor) -> str:
     """A stage's tensor, as the whole op calls it. A temporary keeps its mark."""
     name = slots.get(tensor.name, tensor.name)
     return TEMPORARY + name.lstrip(f"{TEMPORARY}_") if name[0] in f"{TEMPORARY}_" else name
+
+
+def _print_fused(op: Op, list_steps: bool) -> None:
+    form = fused_form(op)
+    assert form is not None
+    if form.prologue:
+        print(f"\nWhile {op.x.name} is loaded:")
+        _print_program(form.prologue, list_steps)
+    for matmul, is_last in form.gemms:
+        rows = f", on the rows that {op.index.name} gives each expert" if op.index else ""
+        print(f"\nBy {matmul.w.name}{rows}{'' if is_last else ', whose sums are kept for a later epilogue'}:")
+        _print_program(matmul, list_steps)
+    if form.sums_slots:
+        print(f"\nThen the sum over {', '.join(form.slots)}, in float32")
 
 
 def _print_program(op: Op, list_steps: bool) -> None:

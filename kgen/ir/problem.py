@@ -174,7 +174,7 @@ class Problem:
     def pattern(self) -> str:
         """What, besides m, n and k, tells calls apart that are tuned apart."""
         if self.matrix:
-            return ""
+            return f"{self.extent} experts" if self.op.is_fused and self.extent else ""
         strides = [[min(abs(nominal(step)), 2) for step in view.strides[self.n_axis - 1 :]] for _, view in self.views]
         return f"{strides} {[(w.taps, w.stride, w.dilation, w.input_dilation) for w in self.windows]}"
 

@@ -33,7 +33,8 @@ def measure(bench: Workbench) -> Measurement:
     outputs = bench.layer.signature(bench.tensors).outputs
     written = sum(math.prod(output.shape) * output.slot.dtype.size for output in outputs)
     given = [a for t in bench.tensors.values() for a in (t.values() if isinstance(t, dict) else [t])]
-    traffic = bench.layer.packed_bytes + sum(array.nbytes for array in given) + written
+    picked, experts = bench.experts
+    traffic = bench.layer.packed_bytes * picked // experts + sum(array.nbytes for array in given) + written
     shape = bench.planned
     operations = 2 * shape.m * shape.n * shape.k if bench.op.is_gemm else 0
     if isinstance(shape, AttentionProblem):

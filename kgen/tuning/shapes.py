@@ -8,12 +8,13 @@ from typing import Any, NamedTuple
 from kgen.errors import KgenError
 from kgen.ir.attributes import attribute_names
 from kgen.ir.axes import axis_names, matrix_form, roles
+from kgen.ir.fused import FusedForm, fused_form
 from kgen.ir.op import REST, Op
 from kgen.ir.shapes import MAX_SIZE
 from kgen.runtime.records import LAST_BUCKET, bucket
 from kgen.spec.document import suggest
 
-BATCH = "BATCH"  # stands for `...`
+BATCH, SLOTS = "BATCH", "S"  # stand for `...`
 USUAL_ROWS = (1, 16, 512)  # decoding, a batch of decodes, and a prompt
 USUAL_WIDTH = 4096
 
@@ -23,11 +24,17 @@ _SIDES = {1: 1024, 2: 56, 3: 16}  # by the number of spatial axes
 class OpShape(NamedTuple):
     sizes: tuple[tuple[str, int], ...]
     attributes: tuple[tuple[str, Any], ...] = ()
+    by_token: str = ""  # if `...` counts the experts of a token: the name of x, which then has a row for each token
+
+    @property
+    def rest_name(self) -> str:
+        return SLOTS if self.by_token else BATCH
 
     @property
     def axis_sizes(self) -> dict[str, Any]:
         """As `sample_inputs` takes them."""
-        return {axis: (size,) if axis == REST else size for axis, size in self.sizes}
+        sizes: dict[str, Any] = {axis: (size,) if axis == REST else size for axis, size in self.sizes}
+        return sizes | ({self.by_token: ()} if self.by_token else {})
 
     @property
     def m(self) -> int:
@@ -37,7 +44,8 @@ class OpShape(NamedTuple):
         return self._replace(sizes=tuple((axis, m if axis == "M" else size) for axis, size in self.sizes))
 
     def __str__(self) -> str:
-        return ",".join(f"{BATCH if key == REST else key}={value}" for key, value in (*self.sizes, *self.attributes))
+        settings = (*self.sizes, *self.attributes)
+        return ",".join(f"{self.rest_name if key == REST else key}={value}" for key, value in settings)
 
 
 def parse_settings(text: str) -> dict[str, int | str]:
@@ -86,6 +94,8 @@ def _usual(op: Op) -> list[OpShape]:
     """For matrices, those of a language model. Otherwise that of a layer of a ResNet, or of a small transformer."""
     if op.kind == "attention":
         return _usual_attention(op)
+    if op.is_fused and (form := fused_form(op)) and len(form.tokens) == 1:
+        return _usual_fused(op, form)
     role, sizes = roles(op), dict.fromkeys(axis_names(op), 8)
     attributes: tuple[tuple[str, int], ...] = ()
     is_matrix = set(sizes) <= set("MNK") and (op.is_gemm or matrix_form(op) is not None)
@@ -107,6 +117,17 @@ def _usual(op: Op) -> list[OpShape]:
     return [shape.with_rows(m) for m in USUAL_ROWS] if is_matrix else [shape]
 
 
+def _usual_fused(op: Op, form: FusedForm) -> list[OpShape]:
+    """Those of a language model. Experts are small, and a token has a few of many."""
+    [k], block = roles(op).summed, math.lcm(*(tensor.format.weights for tensor in op.formatted if tensor.format))
+    sizes = dict.fromkeys(axis_names(op), USUAL_WIDTH)
+    if op.index:
+        sizes = dict.fromkeys(sizes, 768) | {k: 2048, str(op.index.indexes): 64} | dict.fromkeys(form.slots, 8)
+    sizes[k] += -sizes[k] % block
+    by_token = op.x.name if form.slots == (REST,) and SLOTS not in sizes else ""
+    return [OpShape(tuple((sizes | {form.tokens[0]: rows}).items()), (), by_token) for rows in USUAL_ROWS]
+
+
 def _usual_attention(op: Op) -> list[OpShape]:
     """A step of decoding on a long cache, and a short prompt."""
     block = math.lcm(*(tensor.format.weights for tensor in op.formatted if tensor.format))
@@ -117,7 +138,7 @@ def _usual_attention(op: Op) -> list[OpShape]:
 
 def _changed(op: Op, usual: OpShape, settings: Mapping[str, int | str]) -> OpShape:
     sizes, attributes, seen = dict(usual.sizes), dict(usual.attributes), set()
-    axes = {BATCH if axis == REST else axis: axis for axis in sizes}
+    axes = {usual.rest_name if axis == REST else axis: axis for axis in sizes}
     for key, value in settings.items():
         axis = axes.get(key) or axes.get(key.upper())
         if axis or key.upper() in ("M", "N", "K"):
@@ -134,4 +155,4 @@ def _changed(op: Op, usual: OpShape, settings: Mapping[str, int | str]) -> OpSha
     if op.kind == "attention":  # unless they are given, these follow other axes
         derived = {"Dv": sizes["D"], "Entries": sizes.get("Pages", 0), "Bounds": sizes.get("B", 0) + 1}
         sizes = {axis: size or derived[axis] for axis, size in sizes.items()}
-    return OpShape(tuple(sizes.items()), tuple(attributes.items()))
+    return usual._replace(sizes=tuple(sizes.items()), attributes=tuple(attributes.items()))

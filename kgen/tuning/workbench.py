@@ -131,6 +131,13 @@ class Workbench:
         return self.layer.backend.tuning_key(self.layer.layers[self.stage], self.planned.op)
 
     @property
+    def experts(self) -> tuple[int, int]:
+        """How many the call picks, and how many there are. Other weights count as one."""
+        if not (self.op.is_gemm and (index := self.op.index)):
+            return 1, 1
+        return len(np.unique(self.arrays[index.name])), dict(self.shape.sizes)[str(index.indexes)]
+
+    @property
     def copies(self) -> list[Prepared]:
         """Enough equal layers that, taken in turn, each finds its weights where a model's layer would."""
         size = self.layer.packed_bytes
@@ -164,10 +171,14 @@ class Workbench:
 
     def seconds(self, choice: Choice) -> float:
         layers = [layer.pinned(choice, self.stage) for layer in self.copies]
-        call = bound_call(layers[0], self.tensors, self.device)
+        call, turns = bound_call(layers[0], self.tensors, self.device), [self.tensors]
+        if self.op.is_gemm and (index := self.op.index):  # other experts each time, as a model's tokens have
+            (picked, count), ids = self.experts, self.arrays[index.name]
+            others = ((ids + np.array(shift, ids.dtype)) % count for shift in range(1, count // picked))
+            turns += (self.tensors | {index.name: self.device.put(each)} for each in others)
         for layer in layers:
             layer.workspace_bytes(self.tensors)  # plans it, so that no timed call does
-        return self.device.time_calls([partial(call, layer) for layer in layers])
+        return self.device.time_calls([partial(call, layer, tensors=each) for each in turns for layer in layers])
 
 
 def open_workbenches(
@@ -203,7 +214,7 @@ def _check_size(op: Op, shape: OpShape, attributes: Attributes) -> None:
     needed = 0.0
     for tensor in op.tensors:
         each = tensor.format.bits_per_weight / 8 if tensor.format else tensor.dtype.size
-        each = 2 * each if matrix_form(op) else _CHECKING_BYTES  # as given, and as packed or checked
+        each = 2 * each if matrix_form(op) or op.is_fused else _CHECKING_BYTES  # as given, and as packed or checked
         needed += each * math.prod(shapes[tensor.name])
     if needed > (memory := os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")):
         raise TensorError(f"{op.name} at {shape} needs {needed / 2**30:,.0f} GiB; there are {memory / 2**30:,.0f}")
