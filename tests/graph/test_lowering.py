@@ -170,3 +170,12 @@ def test_a_deep_graph_lowers_into_a_small_arena():
         y = ops.softmax(qdq(apply("add", y, 1), 0.5, 3), 2)
     table = execution_plan(lower(graph_of(y, x=ROWS)), ShapePattern({"x": ROWS.shape})).at([1])
     assert len(table.calls) == 1001 and table.arena_bytes == table.live_bytes == 2 * 5 * 64
+
+
+@pytest.mark.parametrize(("depth", "group"), [(1000, 1000), (70, 32), (7, 7)])
+def test_weights_stay_codes_when_their_rows_are_not_whole_blocks(depth, group):
+    rng, x = np.random.default_rng(0), ops.placeholder("f4", (3, depth))
+    scale = rng.uniform(0.01, 0.02, (9, -(-depth // group))).astype("f4").repeat(group, 1)[:, :depth]
+    w = ops.dequantize(ops.constant(rng.integers(-8, 8, (9, depth), np.int8)), *grid(scale, 0, np.int8))
+    [step] = lowered(graph_of(ops.dot(x, w, "mk,nk->mn"), x=x), targets=("reference", "c")[: 1 + (depth == 70)])
+    assert step.layer.precision == "int4 weights"

@@ -5,7 +5,11 @@ from typing import NamedTuple
 import numpy as np
 
 from kgen.graph.elementwise import F32
+from kgen.ir.blocks import check_blocks
+from kgen.ir.op import Tensor
+from kgen.spec.dtypes import U8
 from kgen.spec.format import Format, read_format
+from kgen.spec.format_columns import groups_in_order, with_groups
 
 _GROUPS = (256, 128, 64, 32, 16)
 
@@ -24,15 +28,20 @@ def packed(codes: np.ndarray, scale: np.ndarray, zero_point: np.ndarray) -> Form
         return f"the weights are {codes.dtype.name}{list(codes.shape)}"
 
     def grouped(parameter: np.ndarray, group: int) -> np.ndarray:
-        return np.broadcast_to(parameter, codes.shape).reshape(rows, -1, group)
+        """A short last block is filled up with its last value."""
+        whole = np.broadcast_to(parameter, codes.shape)
+        return (np.pad(whole, ((0, 0), (0, -depth % group)), "edge") if depth % group else whole).reshape(
+            rows, -1, group
+        )
 
     def is_level(group: int) -> bool:
         along_k = (grouped(parameter, group) for parameter in (scale, zero_point) if parameter.shape[-1] > 1)
         return all((values == values[..., :1]).all() for values in along_k)
 
-    group = next((group for group in _GROUPS if depth % group == 0 and is_level(group)), None)
-    if group is None:
-        return f"the weights' rows of {depth} are no whole blocks of {_GROUPS[-1]} or more with one scale each"
+    # Whole blocks come first. Otherwise the size counts, with about six bytes for a block's scale and zero point.
+    by_size = sorted(_GROUPS, key=lambda group: depth % group and -(-depth // group) * (group + 6))
+    if (group := next(filter(is_level, by_size), None)) is None:
+        return f"the weights' scales change more often than once in {_GROUPS[-1]} columns"
     zeros = grouped(zero_point, group)[..., 0].astype(np.int16)
     low, high = min(int(codes.min()), zeros.min()), max(int(codes.max()), zeros.max())
     # The format's codes are unsigned, so signed ones move up by half their range.
@@ -43,11 +52,13 @@ def packed(codes: np.ndarray, scale: np.ndarray, zero_point: np.ndarray) -> Form
         if low + lift >= 0 and high + lift < 2**bits
     )
     arrays = {
-        "B": _bytes(codes.astype(np.int16) + lift, bits).reshape(rows, depth // group, -1),
+        "B": _bytes(grouped(codes, group).reshape(rows, -1).astype(np.int16) + lift, bits).reshape(*zeros.shape, -1),
         "scales": np.ascontiguousarray(grouped(scale, group)[..., 0], F32),
         "zero_points": _bytes(zeros + lift, bits),
     }
-    return FormatWeights(read_format("matmul_nbits", group=group, bits=bits), arrays, bits, (rows, depth))
+    fmt = read_format("matmul_nbits", group=group, bits=bits)
+    blocks = check_blocks(Tensor("w", U8, ("N", "K"), fmt), {"w": arrays})[1]
+    return FormatWeights(fmt, with_groups(fmt, blocks, groups_in_order(fmt, depth)), bits, (rows, depth))
 
 
 def _bytes(values: np.ndarray, bits: int) -> np.ndarray:
