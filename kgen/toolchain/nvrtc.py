@@ -150,6 +150,8 @@ def _output(program: Any, kind: str) -> bytes:
 
 
 class CudaBuildRules(BuildRules):
+    can_complete = True
+
     def machines(self, named: Sequence[str]) -> list[str]:
         for arch in named:
             if not re.fullmatch(r"sm_[0-9]{2,3}a?", arch):

@@ -2,12 +2,16 @@
 
 import contextlib
 import os
+import re
+import subprocess
 import warnings
 from unittest import mock
 
 import numpy as np
 import pytest
+from cuda.pathfinder import find_nvidia_binary_utility
 
+from kgen.emitters.cuda.render import kernel_source
 from kgen.emitters.cuda.schedule.candidates import generated_choices
 from kgen.ir.op import Op
 from kgen.ops.library import load_op
@@ -16,6 +20,7 @@ from kgen.reference.samples import sample_inputs
 from kgen.runtime import dispatch, prepare
 from kgen.runtime.cuda.timing import to_device, to_host
 from kgen.spec.dtypes import DTYPES
+from kgen.toolchain.binaries import binary
 from kgen.tuning.workbench import as_given
 
 ON_HARDWARE = os.environ.get("KGEN_TEST_GPU") == "1"
@@ -26,6 +31,22 @@ def on(arch, *values):
     """A parameter set for one architecture of the model. A real GPU runs it whatever it is, unless it needs wgmma."""
     marks = [] if ON_HARDWARE and "wgmma" not in values else [pytest.mark.arch(arch)]
     return pytest.param(*values, marks=marks, id="-".join(map(str, (arch, *values))))
+
+
+def machine_code(cubin):
+    command = [find_nvidia_binary_utility("nvdisasm"), "-c", cubin]
+    return subprocess.run(command, capture_output=True, text=True, check=True).stdout
+
+
+def check_machine_code(sources, wanted):
+    cubins = [binary(source) for source in sources]
+    assert cubins
+    for cubin in cubins:
+        log = cubin.with_suffix(".log").read_text()
+        assert "0 bytes stack frame, 0 bytes spill stores, 0 bytes spill loads" in log, cubin.name
+        assert not re.search("warning|Performance Loss", log), log
+    if wanted:
+        assert any(wanted in machine_code(cubin) for cubin in sorted(cubins, key=lambda cubin: "mma" not in cubin.name))
 
 
 class Case:
@@ -48,8 +69,19 @@ class Case:
 
     def choices(self, kernel, **settings):
         """Those of one kernel with these settings, also if the cost model would never offer them."""
-        choices = self.layer.candidates(self.tensors) if kernel == "cublaslt" else generated_choices(self.problem)
+        main = getattr(self.problem, "main", self.problem)
+        choices = self.layer.candidates(self.tensors) if kernel == "cublaslt" else generated_choices(main)
         return [c for c in choices if c.kernel == kernel and all(c[key] == v for key, v in settings.items())]
+
+    def steps(self, choice):
+        return self.layer.backend.launches(self.layer.layers[0], self.signature.problems[0][1], choice)
+
+    def check_tiling(self, kernel, instruction, **settings):
+        """Runs the least and the most split of one tiling, and looks at its machine code."""
+        found = self.choices(kernel, **settings)
+        for choice in dict.fromkeys((found[0], found[-1])):
+            self.check(choice)
+        check_machine_code([kernel_source(each) for each in self.steps(choice).kernels], instruction)
 
     def one_of_each_kernel(self):
         return list({choice.kernel: choice for choice in reversed(self.layer.candidates(self.tensors))}.values())

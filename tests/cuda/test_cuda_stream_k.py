@@ -4,13 +4,12 @@ import itertools
 
 import numpy as np
 import pytest
-from gpu_bench import Case
+from gpu_bench import Case, machine_code
 from random_formats import draw_format
-from test_cuda_machine_code import machine_code
 
+from kgen.emitters.cuda.packing.forms import weight_layout
 from kgen.emitters.cuda.render import kernel_source
 from kgen.emitters.cuda.schedule.format_tiles import WGMMA_WEIGHTS_SHAPES
-from kgen.emitters.cuda.schedule.problem import weight_layout
 from kgen.emitters.cuda.schedule.steps import steps_for
 from kgen.formats.definition import dequantize
 from kgen.ops.library import load_op, op_for_format

@@ -8,10 +8,9 @@ import gpu_model
 import ml_dtypes
 import numpy as np
 import pytest
-from gpu_bench import on
+from gpu_bench import check_machine_code, on
 from op_cases import CASES, PT, Case, check, op_of, sizes
 from op_pitfalls import PITFALLS
-from test_cuda_machine_code import check_machine_code
 
 from kgen.emitters.cuda.render import kernel_source
 from kgen.emitters.cuda.schedule.machine import usual_machine

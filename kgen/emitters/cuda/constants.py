@@ -1,24 +1,30 @@
 """An op's constants as CUDA kernels read them. One with no axes is a scalar, which a launch takes by value."""
 
 import math
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import astuple
+from functools import partial
 
 import numpy as np
 
 from kgen.emitters import target
-from kgen.emitters.cuda.packing.dense import pack_rows, pack_weight_tiles, padded
+from kgen.emitters.cuda.packing.dense import form_reach, pack_rows, pack_weight_tiles, padded
+from kgen.emitters.cuda.packing.forms import block_scales, weight_layout, with_unsigned_scales
 from kgen.emitters.cuda.packing.igemm import column_sums, is_depthwise, pack_igemm
 from kgen.emitters.cuda.schedule import launches as names
 from kgen.emitters.cuda.schedule.columns import COLUMNS
-from kgen.emitters.cuda.schedule.problem import weight_layout
+from kgen.emitters.cuda.schedule.problem import WeightFacts
 from kgen.emitters.matrices import fold_igemm
 from kgen.emitters.offsets import Folding, fold_offsets
 from kgen.emitters.target import Constants, Packing
-from kgen.ir.axes import roles
+from kgen.formats.form import Unpacked
+from kgen.formats.normal import unpack
+from kgen.ir.axes import matrix_form, roles
 from kgen.ir.epilogue import epilogue
 from kgen.ir.op import Op
 from kgen.spec.dtypes import F16, I32, U8
+
+Matrix = tuple[Callable[[slice], Unpacked], int]  # what gives some of its rows, and how many it has
 
 _LEAST_F16 = 2.0**-14
 
@@ -26,23 +32,35 @@ _LEAST_F16 = 2.0**-14
 def pack_dense(op: Op, constants: Constants) -> Packing:
     constants, columns = constants.in_whole_blocks(op)
     arrays = {name: array for name, array in constants.arrays.items() if array.ndim < 2}
-    folding, fit_f16 = Folding(), True
+    facts = WeightFacts()
     if op.is_gemm and op.x.dtype.is_integer:
-        folding, folded = _fold(op, constants.arrays)
-        arrays |= folded
+        folding, folded = fold(op, constants.arrays)
+        facts, arrays = WeightFacts(folding), arrays | folded
     if columns:
         sources, places = (columns[name] for name in target.COLUMNS)
         arrays[COLUMNS] = places if op.is_decode else sources
     if op.format:
-        weights, fit_f16 = _pack_format(op, constants)
+        assert constants.n is not None
+        weights, facts = pack_tiles(
+            op, [(partial(unpack, op.format, dict(constants.blocks)), constants.n)], constants.k
+        )
         arrays = {names.PACKED: weights} | arrays
     elif op.is_gemm:
-        w = constants.arrays[op.w.name]
-        arrays = {names.PACKED: _joined(padded(w.shape[0]) * padded(w.shape[1]), pack_rows(w))} | arrays
-    return arrays, {"folding": astuple(folding), "fit_f16": fit_f16, "sorted_k": constants.k if columns else 0}
+        w, scales = _codes_and_scales(op, constants) if op.w.blocks else (constants.arrays[op.w.name], {})
+        arrays = {names.PACKED: joined(padded(w.shape[0]) * padded(w.shape[1]), pack_rows(w))} | scales | arrays
+    known = {"folding": astuple(facts.folding), "fit_f16": facts.fit_f16, "sorted_k": constants.k if columns else 0}
+    return arrays, known | ({} if facts.scales_fit else {"scales_fit": False})
 
 
-def _joined(size: int, chunks: Iterable[np.ndarray]) -> np.ndarray:
+def _codes_and_scales(op: Op, constants: Constants) -> tuple[np.ndarray, dict[str, np.ndarray]]:
+    """Weights that are scaled in blocks come as a format has them, with a copy of the scales in each row."""
+    form = matrix_form(op)
+    assert form and form.format
+    codes, scales = (constants.blocks[part.key] for part in form.format.parts)
+    return codes[:, : constants.k], {names.W_SCALES: np.ascontiguousarray(scales[:: op.w.blocks["N"]]).view(np.float32)}
+
+
+def joined(size: int, chunks: Iterable[np.ndarray]) -> np.ndarray:
     whole, start = np.empty(size, np.uint8), 0
     for chunk in chunks:
         whole[start : start + chunk.nbytes] = np.ascontiguousarray(chunk).reshape(-1).view(np.uint8)
@@ -50,23 +68,30 @@ def _joined(size: int, chunks: Iterable[np.ndarray]) -> np.ndarray:
     return whole
 
 
-def _pack_format(op: Op, constants: Constants) -> tuple[np.ndarray, bool]:
-    """With whether every row's weights are in the range of float16."""
-    assert op.format and constants.n is not None
-    layout, fits = weight_layout(op), []
-    reach = 0 if layout.form.kind == "float_table" else max(map(abs, layout.form.levels))
+def pack_tiles(op: Op, matrices: Sequence[Matrix], k: int) -> tuple[np.ndarray, WeightFacts]:
+    """One matrix after another, each in whole weight tiles."""
+    layout, scales, in_range, scales_fit = weight_layout(op), block_scales(op), [], []
+    reach = 0 if layout.form.kind == "float_table" else form_reach(layout.form)
     least = _LEAST_F16 * max(16, reach)  # most of a smaller row, or its scales, would be subnormal in f16
 
+    def unpacked(read: Callable[[slice], Unpacked], rows: slice) -> Unpacked:
+        if not scales:
+            return read(rows)
+        weights = with_unsigned_scales(read(rows), scales.factor)
+        scales_fit.append((weights.factors[scales.factor.name] != 0xFF).all())
+        return weights
+
     def chunks() -> Iterator[np.ndarray]:
-        assert op.format and constants.n is not None
-        for chunk, bounds in pack_weight_tiles(op.format, constants.blocks, constants.n, constants.k, layout):
-            fits.append(((bounds == 0) | ((bounds >= least) & (bounds <= F16.high))).all())
-            yield chunk
+        for read, n in matrices:
+            for chunk, bounds in pack_weight_tiles(partial(unpacked, read), n, k, layout):
+                in_range.append(((bounds == 0) | ((bounds >= least) & (bounds <= F16.high))).all())
+                yield chunk
 
-    return _joined(layout.packed_bytes(constants.n, constants.k), chunks()), all(fits)
+    packed = joined(sum(layout.packed_bytes(n, k) for _, n in matrices), chunks())
+    return packed, WeightFacts(Folding(), all(in_range), all(scales_fit))
 
 
-def _fold(op: Op, constants: Mapping[str, np.ndarray]) -> tuple[Folding, dict[str, np.ndarray]]:
+def fold(op: Op, constants: Mapping[str, np.ndarray]) -> tuple[Folding, dict[str, np.ndarray]]:
     offsets = fold_offsets(op, constants)
     arrays = {names.OFFSET: offsets.offset}
     if offsets.left.x_zero_point:

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from kgen.emitters.cuda.literals import c_float, c_word
+from kgen.emitters.cuda.packing.forms import BlockScales
 from kgen.emitters.cuda.packing.weight_tiles import FactorEntry, FactorGroup, WeightTileLayout
 from kgen.formats.exactness import is_exact_in_float32
 from kgen.formats.form import Factor, Term
@@ -26,12 +27,15 @@ class DecoderCode:
     float_types: tuple[str, ...]
     real: str
     lines: tuple[str, ...]
+    block_scales: tuple[str, ...]  # for rows g and g + 8, the word of those that a lane stores for the tensor cores
 
 
-def decoder_code(layout: WeightTileLayout, exact: bool, level_unit: float = 1.0) -> DecoderCode:
+def decoder_code(
+    layout: WeightTileLayout, exact: bool, level_unit: float = 1.0, block_scales: BlockScales | None = None
+) -> DecoderCode:
     """With `exact`, a weight is rounded only once. `level_unit` is what the levels were divided by."""
     form = layout.form
-    scale = Term(form.scale.constant * level_unit, form.scale.factors)
+    scale = block_scales.rest if block_scales else Term(form.scale.constant * level_unit, form.scale.factors)
     fits_float = len(layout.offsets) <= 1 and all(map(is_exact_in_float32, (scale, *layout.offsets)))
     real = "double" if exact and not fits_float else "float"
     every_cell = sum(1 << bit for bit in range(0, 32, layout.cell))
@@ -46,6 +50,16 @@ def decoder_code(layout: WeightTileLayout, exact: bool, level_unit: float = 1.0)
         float_types=tuple(factor.float_type for factor in form.factors if factor.float_type),
         real=real,
         lines=(*_factor_lines(layout), "Scales scales;", *_sub_block_lines(layout, scale, real)),
+        block_scales=tuple(_scale_word(layout, block_scales.factor, half) for half in range(2) if block_scales),
+    )
+
+
+def _scale_word(layout: WeightTileLayout, factor: Factor, half: int) -> str:
+    return " | ".join(
+        f"({_stored_bits(record, entry)}) << {entry.index * factor.bits}"
+        for record in layout.records
+        for entry in record.entries
+        if (entry.factor, entry.half) == (factor, half)
     )
 
 

@@ -2,18 +2,22 @@
 
 import math
 from collections.abc import Callable, Collection, Mapping
+from dataclasses import replace
 from typing import Any, Protocol
 
 import numpy as np
 
 from kgen.emitters.cuda.constants import pack_dense, pack_strided
+from kgen.emitters.cuda.fused_constants import pack_fused
 from kgen.emitters.cuda.render import kernel_source
 from kgen.emitters.cuda.schedule.accuracy import rounding_tolerance
-from kgen.emitters.cuda.schedule.candidates import candidates, usual_kernels
+from kgen.emitters.cuda.schedule.builds import built_kernels
+from kgen.emitters.cuda.schedule.candidates import candidates
 from kgen.emitters.cuda.schedule.columns import with_gather
 from kgen.emitters.cuda.schedule.launches import LaunchSequence
-from kgen.emitters.cuda.schedule.machine import GpuMachine, capability
-from kgen.emitters.cuda.schedule.problem import DenseCall
+from kgen.emitters.cuda.schedule.machine import GpuMachine, usual_machine
+from kgen.emitters.cuda.schedule.passes import FusedCall, PassFacts, fused_candidates, fused_steps, takes_whole
+from kgen.emitters.cuda.schedule.problem import DenseCall, WeightFacts
 from kgen.emitters.cuda.schedule.steps import steps_for
 from kgen.emitters.cuda.schedule.strided import (
     StridedCall,
@@ -22,6 +26,7 @@ from kgen.emitters.cuda.schedule.strided import (
     strided_tolerance,
     usual_strided_kernels,
 )
+from kgen.emitters.cuda.schedule.tiles import K_BYTES, RUN
 from kgen.emitters.cuda.unpack import UnpackCall, unpack_steps
 from kgen.emitters.offsets import Folding
 from kgen.emitters.source import Source
@@ -32,8 +37,6 @@ from kgen.ir.problem import Choice, MatrixShape, Problem
 from kgen.ir.shapes import Dims
 
 ScalarArgument = Callable[[np.ndarray], float]
-
-_FIRST_WITH_FP8 = 89  # the compute capability
 
 
 class CudaFamily(Family, Protocol):
@@ -61,12 +64,12 @@ class DenseFamily:
     is_dense = True
 
     def supports(self, op: Op, constants: Collection[str], machine: str) -> bool:
-        if op.is_gemm and op.x.dtype.is_fp8 and capability(machine) < _FIRST_WITH_FP8:
+        if op.is_gemm and op.x.dtype.is_fp8 and not (op.x.blocks or usual_machine(machine).has_fp8):
             return False
         return (op.is_gemm or op.is_decode) and op.w.name in constants and matrix_form(op) is not None
 
     def sources(self, op: Op, machine: str, complete: bool) -> list[Source]:
-        return list(map(kernel_source, usual_kernels(_form(op), machine)))
+        return list(map(kernel_source, built_kernels(_form(op), machine, complete)))
 
     def pack(self, op: Op, constants: Constants) -> Packing:
         return pack_dense(_form(op), constants.as_matrices(_form(op)))
@@ -86,18 +89,63 @@ class DenseFamily:
         return float(scalar.item())
 
     def tolerance(self, op: Op, machine: GpuMachine) -> float:
-        return rounding_tolerance(op)
+        return rounding_tolerance(op, machine)
 
 
 def _form(op: Op) -> Op:
+    """FP8 by FP8 in blocks keeps its plain weights."""
     form = matrix_form(op)
     assert form is not None
-    return form
+    if not (op.is_gemm and op.x.blocks and op.w.grid):
+        return form
+    w = replace(op.w, layout=form.w.layout, encoding=replace(op.w.grid, axes=form.w.layout))
+    return replace(form, inputs=(form.x, w, *form.extras))
 
 
 def dense_call(form: Op, facts: Facts, shape: MatrixShape, machine: GpuMachine) -> DenseCall:
-    shape = shape._replace(k=facts.get("sorted_k") or shape.k)
-    return DenseCall(form, shape, machine, Folding(*facts.get("folding", ())), facts.get("fit_f16", True))
+    weights = WeightFacts(Folding(*facts.get("folding", ())), facts.get("fit_f16", True), facts.get("scales_fit", True))
+    return DenseCall(form, shape._replace(k=facts.get("sorted_k") or shape.k), machine, weights)
+
+
+def fuses(op: Op) -> bool:
+    if op.is_fused:
+        return takes_whole(op)
+    if not op.x.blocks:
+        return True
+    assert op.w.grid is not None
+    rows, columns = op.w.grid.block
+    return op.w.dtype.is_fp8 and rows % RUN == 0 and columns % K_BYTES == 0
+
+
+class FusedFamily:
+    """Contractions with experts, several weights or a prologue, on the dense family's main loops."""
+
+    name = "fused"
+    is_dense = True
+
+    def supports(self, op: Op, constants: Collection[str], machine: str) -> bool:
+        return op.is_fused
+
+    def sources(self, op: Op, machine: str, complete: bool) -> list[Source]:
+        return list(map(kernel_source, built_kernels(op, machine, complete)))
+
+    def pack(self, op: Op, constants: Constants) -> Packing:
+        return pack_fused(op, constants)
+
+    def call(self, facts: Facts, problem: Problem, machine: GpuMachine) -> FusedCall:
+        return FusedCall(problem, machine, tuple(map(PassFacts.stored, facts["passes"])))
+
+    def candidates(self, call: FusedCall, algorithms: int = 0) -> list[Choice]:
+        return fused_candidates(call, algorithms)
+
+    def launches(self, facts: Facts, problem: Problem, machine: GpuMachine, choice: Choice) -> LaunchSequence:
+        return fused_steps(call := self.call(facts, problem, machine), call.choices(choice))
+
+    def by_value(self, scalar: np.ndarray) -> float:
+        return DENSE.by_value(scalar)
+
+    def tolerance(self, op: Op, machine: GpuMachine) -> float:
+        return rounding_tolerance(op, machine)
 
 
 class StridedFamily:
@@ -107,12 +155,12 @@ class StridedFamily:
     is_dense = False
 
     def supports(self, op: Op, constants: Collection[str], machine: str) -> bool:
-        return not op.format and op.kind != "attention"
+        return not (op.format or op.is_fused or (op.is_gemm and op.w.blocks)) and op.kind != "attention"
 
     def sources(self, op: Op, machine: str, complete: bool) -> list[Source]:
         if not op.is_gemm and matrix_form(op):
             return DENSE.sources(op, machine, complete)
-        return list(map(kernel_source, usual_strided_kernels(op, machine)))
+        return list(map(kernel_source, usual_strided_kernels(op, machine, complete)))
 
     def pack(self, op: Op, constants: Constants) -> Packing:
         return pack_strided(op, constants)
@@ -166,7 +214,7 @@ class UnpackFamily:
         return 0.0
 
 
-DENSE, STRIDED, UNPACK = DenseFamily(), StridedFamily(), UnpackFamily()
+DENSE, FUSED, STRIDED, UNPACK = DenseFamily(), FusedFamily(), StridedFamily(), UnpackFamily()
 
 
 def family_for(packer: CudaFamily, shapes: Mapping[str, Dims], problem: Problem) -> CudaFamily:

@@ -1,16 +1,17 @@
 """The target "cuda"."""
 
-from kgen.emitters.cuda.families import DENSE, STRIDED, UNPACK, CudaFamily
+from kgen.emitters.cuda.families import DENSE, FUSED, STRIDED, UNPACK, CudaFamily, fuses
 from kgen.emitters.cuda.schedule import describe
 from kgen.emitters.target import Target
 
 TARGET = Target[CudaFamily](
     name="cuda",
     runs=("cuda",),
-    families=(DENSE, STRIDED, UNPACK),
+    families=(DENSE, FUSED, STRIDED, UNPACK),
     compiler="nvrtc",
     build_rules="nvrtc",
     on_gpu=True,
     can_save=True,
     describe=describe,
+    fuses=fuses,
 )

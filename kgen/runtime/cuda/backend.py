@@ -11,6 +11,7 @@ import kgen.emitters.cuda
 from kgen.emitters.cuda.families import CudaFamily, family_for
 from kgen.emitters.cuda.schedule.accuracy import error_bound
 from kgen.emitters.cuda.schedule.launches import LaunchSequence
+from kgen.emitters.cuda.schedule.passes import FusedCall
 from kgen.emitters.cuda.schedule.problem import DenseCall
 from kgen.emitters.cuda.target import TARGET
 from kgen.emitters.cuda.unpack import UnpackCall
@@ -27,7 +28,7 @@ from kgen.runtime.cuda.memory import DeviceMemory
 from kgen.runtime.cuda.model import CudaModel
 from kgen.runtime.cuda.model_choices import Chooser
 from kgen.runtime.cuda.plan import CudaPlan
-from kgen.runtime.cuda.probe import check_once, dense_fault, unpack_fault
+from kgen.runtime.cuda.probe import check_once, dense_fault, fused_fault, unpack_fault
 from kgen.runtime.cuda.resident import Resident
 from kgen.runtime.cuda.state import DeviceState
 from kgen.runtime.cuda.strided_probe import strided_fault
@@ -90,8 +91,9 @@ class CudaBackend(Backend[GpuLayer]):
         return self.family(layer, problem).call(layer.packed.facts, problem, self.device.machine)
 
     def tuning_key(self, layer: GpuLayer, op: Op) -> str:
-        facts = [layer.packed.facts.get(name) for name in ("folding", "is_packed")]
-        what = f"{op_text(op, 'F')} {op.x.dtype} {op.format!r} {facts} {code_checksum(kgen.emitters.cuda)}"
+        facts = [layer.packed.facts.get(name) for name in ("folding", "is_packed", "passes")]
+        formats = [tensor.format for tensor in op.formatted]
+        what = f"{op_text(op, 'F')} {op.x.dtype} {formats} {facts} {code_checksum(kgen.emitters.cuda)}"
         library = f" cuBLASLt {cublaslt.version()}" if layer.packed.is_dense else ""
         return f"{self.identity} {nvrtc.compiler_version()}{library} {op.name} {checksum(what.encode())[:32]}"
 
@@ -99,11 +101,12 @@ class CudaBackend(Backend[GpuLayer]):
         return TARGET.family_of(layer.packed).tolerance(op, self.device.machine)
 
     def error_bound(self, op: Op, k: int) -> float:
-        return error_bound(op, k)
+        return error_bound(op, k, self.device.machine)
 
     def candidates(self, layer: GpuLayer, problem: Problem) -> list[Choice]:
         call = self.call(layer, problem)
-        gemm = call.gemm if isinstance(call, DenseCall) else None
+        main = call.main if isinstance(call, FusedCall) else call
+        gemm = main.gemm if isinstance(main, DenseCall) else None
         return self.family(layer, problem).candidates(call, len(cublaslt.algorithms(self.device, gemm)) if gemm else 0)
 
     def launches(self, layer: GpuLayer, problem: Problem, choice: Choice) -> LaunchSequence:
@@ -114,6 +117,9 @@ class CudaBackend(Backend[GpuLayer]):
         steps = self.launches(layer, problem, choice)
         if isinstance(call, DenseCall):
             check_once(self.device, steps, partial(dense_fault, self.device, call, layer.packed.shapes, choice))
+        elif isinstance(call, FusedCall):
+            if call.main and problem.k:
+                check_once(self.device, steps, partial(fused_fault, self.device, call, layer.packed.shapes, choice))
         elif isinstance(call, UnpackCall):
             check_once(self.device, steps, partial(unpack_fault, self.device, call))
         elif problem.n and problem.k:  # a sum of nothing would vouch for nothing

@@ -2,15 +2,19 @@
 
 import math
 from collections.abc import Callable, Collection
+from dataclasses import replace
 
 import numpy as np
 
 from kgen.emitters.cuda.constants import pack_dense
-from kgen.emitters.cuda.families import DENSE, UNPACK, dense_call
+from kgen.emitters.cuda.families import DENSE, FUSED, UNPACK, dense_call
+from kgen.emitters.cuda.fused_constants import pack_fused
 from kgen.emitters.cuda.packing.weight_tiles import DEPTH
 from kgen.emitters.cuda.render import kernel_source
 from kgen.emitters.cuda.schedule.accuracy import rounding_tolerance
+from kgen.emitters.cuda.schedule.builds import fused_sizes, problem_at
 from kgen.emitters.cuda.schedule.launches import Gemm, LaunchSequence
+from kgen.emitters.cuda.schedule.passes import FusedCall, fused_steps
 from kgen.emitters.cuda.schedule.problem import DenseCall
 from kgen.emitters.cuda.schedule.steps import steps_for
 from kgen.emitters.cuda.unpack import UnpackCall, unpack_steps
@@ -18,7 +22,10 @@ from kgen.emitters.target import Constants
 from kgen.ir.axes import matrix_form
 from kgen.ir.blocks import stored_parts
 from kgen.ir.epilogue import epilogue
+from kgen.ir.fused import widths, x_slots
+from kgen.ir.op import Op
 from kgen.ir.problem import Choice, MatrixShape
+from kgen.ir.scaled_blocks import as_blocks
 from kgen.reference.compare import mismatch, poisoned
 from kgen.reference.evaluate import Arrays
 from kgen.reference.samples import sample_inputs
@@ -31,6 +38,7 @@ from kgen.toolchain import cache
 from kgen.toolchain.binaries import digest
 
 _ROWS, _COLUMNS, _DEPTH = 80, 80, 1024
+_TOKENS, _SLOTS, _EXPERTS = 16, 2, 3
 
 _verdicts: dict[str, str | None] = {}
 
@@ -63,15 +71,26 @@ def _what_runs(steps: LaunchSequence) -> list[str]:
     ]
 
 
+def _cut(size: int, most: int, unit: int = 16) -> int:
+    """By whole tiles, so that what was ragged stays so and the same kernels run."""
+    return min(size, max(most // unit, 1) * unit + size % unit)
+
+
+def _cut_k(op: Op, k: int) -> int:
+    return _cut(k, _DEPTH, math.lcm(DEPTH, *(w.format.weights for w in op.formatted if w.format)))
+
+
 def _small_shape(problem: DenseCall) -> MatrixShape:
-    """Sizes are cut by whole tiles, so that what was ragged stays so and the same kernels run."""
+    (m, n, k), rows = problem.shape, problem.op.w.blocks.get("N", 0)  # more than one scale's rows
+    return MatrixShape(_cut(m, _ROWS), _cut(n, _COLUMNS + min(rows, 256)), _cut_k(problem.op, k))
 
-    def cut(size: int, most: int, unit: int) -> int:
-        return min(size, max(most // unit, 1) * unit + size % unit)
 
-    m, n, k = problem.shape
-    block = problem.op.format.weights if problem.op.format else 1
-    return MatrixShape(cut(m, _ROWS, 16), cut(n, _COLUMNS, 16), cut(k, _DEPTH, math.lcm(block, DEPTH)))
+def _with_any_algorithm(device: Device, call: DenseCall | None, choice: Choice) -> Choice | None:
+    """None if cuBLASLt has none for the small problem."""
+    if choice.kernel != "cublaslt":
+        return choice
+    assert call and call.gemm
+    return Choice.of("cublaslt", algorithm=0) if cublaslt.algorithms(device, call.gemm) else None
 
 
 def dense_fault(device: Device, problem: DenseCall, constants: Collection[str], choice: Choice) -> str | None:
@@ -79,21 +98,47 @@ def dense_fault(device: Device, problem: DenseCall, constants: Collection[str], 
     sampled = sample_inputs(op, shape)
     arrays = dict(sampled)
     blocks = arrays.pop(op.w.name) if op.format else {}
+    if op.w.blocks and op.w.scale and (form := matrix_form(op)) and form.format:
+        blocks = as_blocks(op.w, form.format, arrays.pop(op.w.name), arrays.pop(op.w.scale.name))
     given = set(constants) & set(arrays)
     if problem.folding.wide_bias and (bias := epilogue(op).bias):
         given -= {bias.name}
     packed, facts = pack_dense(op, Constants(shape.n, shape.k, {name: arrays[name] for name in given}, blocks))
     small = dense_call(op, facts | {"fit_f16": True}, shape, problem.machine)
-    if choice.kernel == "cublaslt":
-        assert small.gemm
-        if not cublaslt.algorithms(device, small.gemm):
-            return None
-        choice = Choice.of("cublaslt", algorithm=0)
-    plan = CudaPlan(device, op, Resident(device, packed), steps_for(small, choice), DENSE.by_value)
+    if not (own := _with_any_algorithm(device, small, choice)):
+        return None
+    plan = CudaPlan(device, op, Resident(device, packed), steps_for(small, own), DENSE.by_value)
     sizes = dict(zip("MNK", shape, strict=True))
     outputs = {s.name: poisoned(tuple(sizes[axis] for axis in s.layout), s.dtype.numpy) for s in op.output_slots}
     got = run_once(device, plan, {name: array for name, array in arrays.items() if name not in given}, outputs)
-    return mismatch(op, sampled, got, tolerance=rounding_tolerance(op))
+    return mismatch(op, sampled, got, tolerance=rounding_tolerance(op, problem.machine))
+
+
+def fused_fault(device: Device, call: FusedCall, constants: Collection[str], choice: Choice) -> str | None:
+    op, (tokens, slots, _, k) = call.problem.op, call.problem.sizes
+    rows = _cut(tokens, _TOKENS if op.index else _ROWS), min(slots, _SLOTS), x_slots(call.problem)
+    k = max(facts.sorted_k for facts in call.facts) or k  # in whole blocks, as samples are
+    sizes = fused_sizes(op, rows, _EXPERTS, [_cut(n, _COLUMNS // 2) for n in widths(call.problem)], _cut_k(op, k))
+    problem, sampled = problem_at(op, sizes), sample_inputs(op, sizes)
+    shapes, arrays = dict(problem.shapes), dict(sampled)
+    formatted = {
+        w.name: {key: part.reshape(-1, part.shape[-1]) for key, part in arrays.pop(w.name).items()}
+        for w in op.formatted
+    }
+    wide = (epilogue(each.op).bias for each in call.passes if each.folding.wide_bias)
+    given = {name: arrays.pop(name) for name in set(constants) & set(arrays) - {bias.name for bias in wide if bias}}
+    packed, facts = pack_fused(op, Constants(None, 0, given, {}, shapes, formatted=formatted), call.facts)
+    small = FUSED.call(facts, problem, call.machine)
+    small = replace(small, facts=tuple(own._replace(weights=own.weights._replace(fit_f16=True)) for own in small.facts))
+    # Each GEMM keeps its choice, whatever the small sizes would make it.
+    pairs = [(each, own) for each, (_, own) in zip(small.passes, call.choices(choice), strict=True)]
+    usable = [(each, own) for each, wanted in pairs if (own := _with_any_algorithm(device, each, wanted))]
+    if len(usable) < len(pairs):
+        return None
+    plan = CudaPlan(device, op, Resident(device, packed), fused_steps(small, usable), FUSED.by_value)
+    outputs = {slot.name: poisoned(shapes[slot.name], slot.dtype.numpy) for slot in op.output_slots}
+    got = run_once(device, plan, arrays, outputs)
+    return mismatch(op, sampled, got, tolerance=rounding_tolerance(op, call.machine))
 
 
 def unpack_fault(device: Device, call: UnpackCall) -> str | None:

@@ -2,14 +2,14 @@
 
 import itertools
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator
 
 import numpy as np
 
 from kgen.emitters.cuda.packing.weight_tiles import DEPTH, LANES, ROWS, FactorGroup, WeightTileLayout
 from kgen.formats.form import WHOLE_ROW, NormalForm, Unpacked
-from kgen.formats.normal import factor_values, unpack
-from kgen.spec.format import Format
+from kgen.formats.normal import factor_values
+from kgen.spec.dtypes import BF16
 
 _WEIGHTS_AT_ONCE = 1 << 22
 _EVERY_BYTE = 0x0101010101010101
@@ -34,12 +34,22 @@ def pack_rows(w: np.ndarray) -> Iterator[np.ndarray]:
         yield chunk if chunk.shape == shape else _grown(chunk, shape)
 
 
+def bf16_plane(w: np.ndarray, plane: int) -> np.ndarray:
+    """One of the three whose sum f32 weights are. Infinity and NaN go whole into the first."""
+    is_finite = np.isfinite(w)
+    top = rest = np.where(is_finite, w, np.float32(0))
+    for _ in range(plane + 1):  # cutting bits off, unlike rounding, cannot overflow
+        top = (rest.view(np.uint32) & np.uint32(0xFFFF0000)).view(np.float32)
+        rest = rest - top
+    return (top if plane else np.where(is_finite, top, w)).astype(BF16.numpy)
+
+
 def pack_weight_tiles(
-    fmt: Format, blocks: Mapping[str, np.ndarray], n: int, k: int, layout: WeightTileLayout
+    read: Callable[[slice], Unpacked], n: int, k: int, layout: WeightTileLayout
 ) -> Iterator[tuple[np.ndarray, np.ndarray]]:
     """Consecutive chunks of the bytes [row tile, weight tile, layout.size], each with a bound on its rows' weights."""
     for rows in _row_chunks(n if k else 0, k):
-        weights = unpack(fmt, dict(blocks), rows)
+        weights = read(rows)
         yield _pack(weights, layout), _row_bounds(weights, layout.form)
 
 
@@ -50,7 +60,11 @@ def _row_bounds(weights: Unpacked, form: NormalForm) -> np.ndarray:
             abs(term.constant) * math.prod(largest[factor].astype(np.float64) for factor in term.factors)
             for term in (form.scale, *form.offsets)
         )
-        return np.asarray(scale * max(map(abs, form.levels)) + sum(offsets))
+        return np.asarray(scale * form_reach(form) + sum(offsets))
+
+
+def form_reach(form: NormalForm) -> float:
+    return max(abs(level) for level in form.levels if math.isfinite(level))
 
 
 def _grown(array: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:

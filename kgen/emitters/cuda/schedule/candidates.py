@@ -9,21 +9,17 @@ from kgen.emitters.cuda.schedule.cost import microseconds
 from kgen.emitters.cuda.schedule.format_tiles import (
     MMA_WEIGHTS_SHAPES,
     MMA_WEIGHTS_SPLITS,
+    SCALED_MMA_SHAPES,
     STREAM_K_SPLITS,
     WGMMA_WEIGHTS_SHAPES,
     WgmmaWeightsTiles,
 )
-from kgen.emitters.cuda.schedule.launches import CudaKernel, ceil_div
-from kgen.emitters.cuda.schedule.machine import usual_machine
+from kgen.emitters.cuda.schedule.launches import ceil_div
 from kgen.emitters.cuda.schedule.problem import DenseCall
-from kgen.emitters.cuda.schedule.steps import steps_for
 from kgen.emitters.cuda.schedule.stream_k import stream_k
 from kgen.emitters.cuda.schedule.tiles import K_BYTES, MMA_SHAPES, MOST_STAGES, RESERVED_BYTES, WGMMA_SHAPES
-from kgen.emitters.offsets import Folding, usual_folding
 from kgen.errors import TargetError
-from kgen.ir.op import Op
-from kgen.ir.problem import Choice, MatrixShape
-from kgen.spec.dtypes import BF16
+from kgen.ir.problem import Choice
 
 _SPLITS = (1, 2, 3, 4, 6, 8, 12, 16)
 _MOST_OF_A_KIND = 12
@@ -34,9 +30,7 @@ def candidates(problem: DenseCall, algorithms: int = 0) -> list[Choice]:
     op = problem.op
     if not op.is_gemm:
         return [Choice("decode" if op.is_decode else "dynamic" if op.is_dynamic else "stream")]
-    ranked = sorted(generated_choices(problem), key=lambda choice: microseconds(problem, choice))
-    if not ranked:
-        raise TargetError(f"the `launch` of {op.name} leaves no kernel that fits {problem.machine.arch}")
+    ranked = ranked_choices(problem)
     is_narrowed = any(target == "cuda" for target, _, _ in op.launch)  # the library has tiles of its own
     kept = [Choice.of("cublaslt", algorithm=rank) for rank in range(0 if is_narrowed else algorithms)]
     for kind in dict.fromkeys(choice.kernel for choice in ranked):
@@ -44,13 +38,22 @@ def candidates(problem: DenseCall, algorithms: int = 0) -> list[Choice]:
     return sorted(kept, key=lambda choice: microseconds(problem, choice))
 
 
+def ranked_choices(problem: DenseCall) -> list[Choice]:
+    if ranked := sorted(generated_choices(problem), key=lambda choice: microseconds(problem, choice)):
+        return ranked
+    raise TargetError(f"the `launch` of {problem.op.name} leaves no kernel that fits {problem.machine.arch}")
+
+
 def generated_choices(problem: DenseCall) -> list[Choice]:
     """All that fit the machine and the spec's `launch`."""
-    op, machine = problem.op, problem.machine
-    choices = list(_mma_weights_choices(problem)) if op.format else []
-    if op.format and (problem.can_scale_fragments or problem.can_multiply_bytes):
-        choices += _wgmma_weights_choices(problem)
-    if not op.format or problem.can_decode_first:
+    op, machine, choices = problem.op, problem.machine, list[Choice]()
+    if problem.has_weight_tiles:
+        choices += _mma_weights_choices(problem, "mma_weights", MMA_WEIGHTS_SHAPES)
+        if problem.can_scale_in_mma:
+            choices += _mma_weights_choices(problem, "scaled_mma", SCALED_MMA_SHAPES)
+        if problem.can_scale_fragments or problem.byte_type:
+            choices += _wgmma_weights_choices(problem)
+    if not problem.has_weight_tiles or problem.can_decode_first:
         choices += _dense_choices(problem, "mma", MMA_SHAPES)
         if machine.has_wgmma and problem.shape.k:
             choices += _dense_choices(problem, "wgmma", WGMMA_SHAPES)
@@ -63,13 +66,14 @@ def _splits(problem: DenseCall, tiles: int, steps: int) -> tuple[int, ...]:
     return problem.op.allowed("cuda", "split") or tuple(split for split in _SPLITS if split <= max(most, 1))
 
 
-def _mma_weights_choices(problem: DenseCall) -> Iterator[Choice]:
-    (m, n, k), machine = problem.shape, problem.machine
-    for tile_m, tile_n, warp_tiles, warps_k in MMA_WEIGHTS_SHAPES:
+def _mma_weights_choices(problem: DenseCall, kernel: str, shapes: tuple[tuple[int, ...], ...]) -> Iterator[Choice]:
+    (_, n, k), machine = problem.shape, problem.machine
+    for tile_m, tile_n, warp_tiles, warps_k in shapes:
         settings = {"tile_m": tile_m, "tile_n": tile_n, "warp_tiles": warp_tiles, "warps_k": warps_k}
-        splits = _splits(problem, ceil_div(m, tile_m) * ceil_div(n, tile_n), problem.layout.weight_tiles(k) // warps_k)
+        count = problem.usual_tiles(tile_m) * ceil_div(n, tile_n)
+        splits = _splits(problem, count, problem.layout.weight_tiles(k) // warps_k)
         for stages, split in itertools.product(problem.op.allowed("cuda", "stages") or (2,), splits):
-            choice = Choice.of("mma_weights", **settings, stages=stages, split=split)
+            choice = Choice.of(kernel, **settings, stages=stages, split=split)
             tiles = problem.mma_weights_tiles(choice)
             fits = tiles.shared_bytes(split if machine.has_clusters else 1) <= machine.shared_bytes
             if fits and tiles.fits_registers and stages >= 2 and split in MMA_WEIGHTS_SPLITS:
@@ -119,30 +123,18 @@ def _dense_choices(problem: DenseCall, kernel: str, shapes: tuple[tuple[int, int
     (m, n, _), machine = problem.shape, problem.machine
     k_tiles = ceil_div(problem.row_bytes, K_BYTES)
     for tile_m, tile_n in shapes:
-        clusters = [{}] if kernel == "mma" else [{"cluster": size} for size in (1, 2) if m > tile_m * (size - 1)]
+        sizes = (1, 2) if m > tile_m and not problem.routing else (1,)  # two experts share no weights
+        clusters = [{}] if kernel == "mma" else [{"cluster": size} for size in sizes]
         for cluster in clusters:
             fitting = []
             for stages in problem.op.allowed("cuda", "stages") or range(2, MOST_STAGES + 1):
                 settings = {"tile_m": tile_m, "tile_n": tile_n, "stages": stages, **cluster}
                 tiles = problem.dense_tiles(Choice.of(kernel, **settings))
+                if tiles.splits_w and kernel == "wgmma":
+                    return
                 if stages >= 2 and tiles.shared_bytes <= machine.shared_bytes and tiles.fits_registers:
                     fitting.append(settings)
             if not problem.op.allowed("cuda", "stages"):
                 fitting = fitting[-1:] if kernel == "wgmma" else fitting[:3][-1:]
-            splits = _splits(problem, ceil_div(m, tile_m) * ceil_div(n, tile_n), k_tiles // 2)
+            splits = _splits(problem, problem.usual_tiles(tile_m) * ceil_div(n, tile_n), k_tiles // 2)
             yield from (Choice.of(kernel, **settings, split=split) for settings in fitting for split in splits)
-
-
-def usual_kernels(op: Op, arch: str) -> list[CudaKernel]:
-    """The kernels that a layer of 4096 by 4096 runs: on one row, and for plain weights on many too."""
-    machine = usual_machine(arch)
-    if BF16 in op.x.choices:
-        op = op.with_x_dtype(BF16)
-    block = op.format.weights if op.format else 1
-    is_integer = op.is_gemm and op.x.dtype.is_integer
-    kernels: list[CudaKernel] = []
-    for m in (1, 4096) if op.is_gemm and not op.format else (1,):
-        shape = MatrixShape(m, 4096, ceil_div(4096, block) * block if op.is_gemm or op.is_decode else 1)
-        problem = DenseCall(op, shape, machine, usual_folding(op) if is_integer else Folding())
-        kernels += steps_for(problem, candidates(problem)[0]).kernels
-    return list(dict.fromkeys(kernels))

@@ -4,17 +4,15 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from kgen.emitters.cuda.schedule.launches import (
-    FIELD_KINDS,
     WORKSPACE,
     WORKSPACE_ALIGNMENT,
     Argument,
     BufferArgument,
-    CudaKernel,
     Gemm,
-    Launch,
     LaunchSequence,
     TensorMap,
     ceil_div,
+    launch_of,
     round_up,
 )
 from kgen.emitters.cuda.schedule.problem import DenseCall
@@ -55,9 +53,8 @@ def with_gather(steps: LaunchSequence, problem: DenseCall, k: int) -> LaunchSequ
     arguments: dict[str, Argument] = {"source": source, "out": out, "columns": BufferArgument(COLUMNS)}
     arguments |= {"rows": rows, "source_k": source_k, "k": out_k}
     tiles = GatherTiles(tensor.dtype.size)
-    fields = tuple((name, FIELD_KINDS[type(argument)]) for name, argument in arguments.items())
-    kernel = CudaKernel("gather_columns", problem.machine.arch, tiles, fields)
-    gather = Launch(kernel, arguments, ceil_div(ceil_div(rows, tiles.rows) * out_k, tiles.threads), tiles.threads)
+    blocks = ceil_div(ceil_div(rows, tiles.rows) * out_k, tiles.threads)
+    gather = launch_of("gather_columns", problem.machine.arch, tiles, arguments, blocks=blocks, threads=tiles.threads)
     return replace(
         steps,
         steps=(*others, gather) if is_output else (gather, *others),

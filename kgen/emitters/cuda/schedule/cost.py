@@ -1,7 +1,8 @@
 """Estimates the time of a choice, from the slowest of its resources: memory, tensor cores, issue slots or latency.
 
 The constants are a least-squares fit to the times of all candidates at Llama's layer shapes on an H100, but for those
-of `wgmma_weights`, which are estimates. tools/fit_gpu_costs.py fits those of the kernels for weight formats.
+of `wgmma_weights`, which are estimates. `scaled_mma` borrows those of `mma_weights`.
+tools/fit_gpu_costs.py fits those of the kernels for weight formats.
 """
 
 from kgen.emitters.cuda.packing.weight_tiles import DEPTH, ROWS
@@ -61,11 +62,12 @@ _STREAM_FIXUP_CYCLES = 0.1  # for each of them
 
 def microseconds(problem: DenseCall, choice: Choice) -> float:
     if choice.kernel == "wgmma_weights":
-        return _wgmma_weights(problem, choice) * (1 if problem.shape.m in _STREAM_ROWS else _STREAM_MARGIN)
-    if choice.kernel == "mma_weights":
+        rows = problem.shape.m // problem.usual_matrices
+        return _wgmma_weights(problem, choice) * (1 if rows in _STREAM_ROWS else _STREAM_MARGIN)
+    if choice.kernel in ("mma_weights", "scaled_mma"):
         return _mma_weights(problem, choice)
     time = _library(problem, choice) if choice.kernel == "cublaslt" else _dense(problem, choice)
-    if problem.op.format:
+    if problem.has_weight_tiles:
         _, n, k = problem.shape
         time += _pass_over(problem, _DECODE_SLOWDOWN * (problem.layout.packed_bytes(n, k) + 2 * n * k))
     return time
@@ -87,7 +89,13 @@ def _finishing(problem: DenseCall, k_slices: int) -> float:
 
 def _operand_time(problem: DenseCall) -> float:
     m, n, _ = problem.shape
-    return ((m + n) * problem.row_bytes + m * n * problem.op.output.dtype.size) / problem.machine.bytes_per_us
+    rows = m * problem.planes[0] + n * problem.planes[1] * problem.usual_matrices
+    return (rows * problem.row_bytes + m * n * problem.op.output.dtype.size) / problem.machine.bytes_per_us
+
+
+def _weight_tiles_time(problem: DenseCall) -> float:
+    _, n, k = problem.shape
+    return problem.layout.packed_bytes(n, k) * problem.usual_matrices / problem.machine.bytes_per_us
 
 
 def _library(problem: DenseCall, choice: Choice) -> float:
@@ -103,18 +111,18 @@ def _library(problem: DenseCall, choice: Choice) -> float:
 
 
 def _dense(problem: DenseCall, choice: Choice) -> float:
-    (m, n, _), machine, tiles = problem.shape, problem.machine, problem.dense_tiles(choice)
-    split, rows = choice["split"], min(m, tiles.tile_m)
-    steps = ceil_div(ceil_div(problem.row_bytes, K_BYTES), split)
-    tiles_m = ceil_div(m, tiles.tile_m)
+    n, machine, tiles = problem.shape.n, problem.machine, problem.dense_tiles(choice)
+    split, rows = choice["split"], problem.usual_rows(tiles.tile_m)
+    steps, tiles_m = ceil_div(problem.k_tiles(tiles), split), problem.usual_tiles(tiles.tile_m)
     if isinstance(tiles, WgmmaTiles):
         tiles_m += -tiles_m % tiles.cluster
-        rate = machine.peak_rate * (_FP8_WGMMA_SHARE if tiles.x_type.is_fp8 else _WGMMA_SHARE)
+        rate = machine.peak_rate * (_FP8_WGMMA_SHARE if tiles.promotes else _WGMMA_SHARE)
         multiplying = max(tiles.tile_m, 64) * (tiles.tile_n + _WGMMA_EXTRA_COLUMNS) * K_BYTES / 2 / rate
     else:
         area = tiles.warp_m * tiles.warp_n
         rate = machine.mma_rate * _MMA_SHARE * area / (area + 8 * (tiles.warp_m + tiles.warp_n))
-        rate /= 2 if tiles.x_type.is_fp8 and machine.capability in (90, 100) else 1  # emulated in f16
+        is_widened = tiles.x_type.is_fp8 and (machine.capability in (90, 100) or not machine.has_fp8)  # to f16
+        rate /= 2 if is_widened or tiles.splits_w else 1
         multiplying = tiles.tile_m * tiles.tile_n * K_BYTES / 2 / rate
     each = ceil_div(tiles_m * ceil_div(n, tiles.tile_n) * split, machine.multiprocessors)
     resident = max(1, machine.shared_bytes // tiles.shared_bytes)
@@ -130,21 +138,27 @@ def _dense(problem: DenseCall, choice: Choice) -> float:
 def _decoding(tiles: FormatTiles) -> float:
     """The instructions that load one weight tile and make its levels."""
     layout = tiles.layout
+    if tiles.operand.block_scales:
+        return 40 + (3 if layout.sub_block == 32 else 5) * DEPTH / 16
     return 40 + {16: 4 + 7 * len(layout.planes), 4: 18, 8: 36}[layout.cell] * DEPTH / 16
 
 
 def _wave(problem: DenseCall, tiles: MmaWeightsTiles, blocks: int, weight_tiles: int) -> float:
     """The time of `blocks` side by side on one multiprocessor, each with `weight_tiles` of K."""
     layout, operand, machine = tiles.layout, tiles.operand, problem.machine
-    rows, steps, octets = min(problem.shape.m, tiles.tile_m), DEPTH // 16, tiles.tile_m // 8
+    rows, octets = problem.usual_rows(tiles.tile_m), tiles.tile_m // 8
+    steps = DEPTH // (64 if operand.block_scales else 16)  # every mma takes about as long
     terms = 1 + bool(layout.offsets)
     mmas = steps * octets * operand.planes * (1 + bool(layout.offsets) / tiles.warp_tiles)
     scaling = layout.sub_blocks * (terms * 3 + 4 * octets * (terms + operand.scaled))
-    feeding = (60 + operand.planes * (steps / 2 * octets + 8 * rows / tiles.warps_n)) / tiles.warp_tiles
+    if operand.block_scales:
+        scaling = 2 * octets / tiles.warp_tiles
+    feeding = (60 + operand.planes * (steps / 2 * octets + steps / 2 * rows / tiles.warps_n)) / tiles.warp_tiles
     issuing = (_ISSUE_CYCLES * (_decoding(tiles) + scaling + feeding) + _MMA_CYCLES * mmas) / _SCHEDULERS
     issuing *= 1 + _IDLE_WARPS / (blocks * tiles.threads / 32)
     cycles = max(issuing, mmas * ROWS * 8 * 16 / machine.mma_rate)
-    loading = (layout.size + rows * DEPTH * 2 * operand.planes / tiles.row_tiles) / _WEIGHT_TILE_BYTES_A_CYCLE
+    x_bytes = operand.row_bytes(DEPTH) * operand.planes
+    loading = (layout.size + rows * x_bytes / tiles.row_tiles) / _WEIGHT_TILE_BYTES_A_CYCLE
     rounds = ceil_div(weight_tiles, tiles.warps_k)
     count = blocks * tiles.row_tiles * (weight_tiles + rounds * tiles.warps_k) / 2
     busy = count * _slowest(cycles, loading) / machine.cycles_per_us
@@ -153,11 +167,11 @@ def _wave(problem: DenseCall, tiles: MmaWeightsTiles, blocks: int, weight_tiles:
 
 
 def _mma_weights(problem: DenseCall, choice: Choice) -> float:
-    (m, n, k), machine, tiles = problem.shape, problem.machine, problem.mma_weights_tiles(choice)
+    (_, n, k), machine, tiles = problem.shape, problem.machine, problem.mma_weights_tiles(choice)
     split = choice["split"]
     cluster = split if machine.has_clusters else 1
     usable = int(machine.multiprocessors * (_LARGE_CLUSTER_SHARE if cluster > 2 else 1)) or 1
-    each = ceil_div(ceil_div(m, tiles.tile_m) * ceil_div(n, tiles.tile_n) * split, usable)
+    each = ceil_div(problem.usual_tiles(tiles.tile_m) * ceil_div(n, tiles.tile_n) * split, usable)
     by_registers = _REGISTERS // (tiles.threads * tiles.registers)
     resident = max(1, min(machine.shared_bytes // tiles.shared_bytes(cluster), by_registers))
 
@@ -165,7 +179,7 @@ def _mma_weights(problem: DenseCall, choice: Choice) -> float:
     waves = full * _wave(problem, tiles, resident, weight_tiles) + (
         _wave(problem, tiles, rest, weight_tiles) if rest else 0
     )
-    time = _WEIGHT_TILE_US + _slowest(waves, tiles.layout.packed_bytes(n, k) / machine.bytes_per_us)
+    time = _WEIGHT_TILE_US + _slowest(waves, _weight_tiles_time(problem))
     if split > 1:
         time += _CLUSTER_US if machine.has_clusters else _finishing(problem, split)
     return time
@@ -180,22 +194,23 @@ def _wgmma_weights_cycles(problem: DenseCall, tiles: WgmmaWeightsTiles) -> float
         instructions = _decoding(tiles) + 7 * DEPTH / 16 + layout.sub_blocks * (2 + 12 * offsets)
     issuing = _STREAM_ISSUE_CYCLES * instructions / _SCHEDULERS * (1 + _STREAM_IDLE_WARPS / tiles.warps)
     multiplying = ROWS * DEPTH * tiles.tile_m * size / 2 / (problem.machine.peak_rate * _STREAM_SHARE)
-    x_bytes = min(problem.shape.m, tiles.tile_m) * DEPTH * size / tiles.cluster
+    x_bytes = min(problem.sorted_rows(tiles.tile_m), tiles.tile_m) * DEPTH * size / tiles.cluster
     return tiles.row_tiles * _slowest(
         issuing, multiplying, (layout.size + x_bytes / tiles.row_tiles) / _STREAM_BYTES_A_CYCLE
     )
 
 
 def _wgmma_weights(problem: DenseCall, choice: Choice) -> float:
-    (m, n, k), machine, tiles = problem.shape, problem.machine, problem.wgmma_weights_tiles(choice)
+    machine, tiles = problem.machine, problem.wgmma_weights_tiles(choice)
     work = stream_k(problem, tiles, choice["split"])
     weight_tiles = work.waves * work.weight_tiles + (
         ceil_div(work.shared_tiles * work.weight_tiles, work.sharers) if work.sharers else 0
     )
-    epilogues = (work.waves + bool(work.sharers)) * min(m, tiles.tile_m) * tiles.tile_n * _STREAM_EPILOGUE_CYCLES
+    rows = problem.usual_rows(tiles.tile_m)
+    epilogues = (work.waves + bool(work.sharers)) * rows * tiles.tile_n * _STREAM_EPILOGUE_CYCLES
     busy = _STREAM_START_US + (weight_tiles * _wgmma_weights_cycles(problem, tiles) + epilogues) / machine.cycles_per_us
     if work.splits_tiles:
         k_slices = ceil_div(work.sharers, work.shared_tiles) + bool(work.sharers % work.shared_tiles)
         busy += _STREAM_FIXUP_US + k_slices * tiles.tile_m * tiles.tile_n * _STREAM_FIXUP_CYCLES / machine.cycles_per_us
-    time = _STREAM_US + _slowest(busy, tiles.layout.packed_bytes(n, k) / machine.bytes_per_us)
+    time = _STREAM_US + _slowest(busy, _weight_tiles_time(problem))
     return time + (_STREAM_COLD_US if tiles.resident == 1 else 0)

@@ -3,15 +3,24 @@
 import math
 from dataclasses import dataclass
 
+from kgen.emitters.cuda.packing.forms import BlockScales
 from kgen.emitters.cuda.packing.weight_tiles import DEPTH, ROWS, WeightTileLayout
 from kgen.emitters.cuda.schedule.tiles import K_BYTES, SWIZZLE_ALIGNMENT, WARP, most_registers
-from kgen.spec.dtypes import DType
+from kgen.ir.compute import ROW, Compute
+from kgen.ir.epilogue import epilogue
+from kgen.ir.op import Op, Slot
+from kgen.ir.reductions import PARTIAL_SUMS
+from kgen.spec.dtypes import E4M3, DType
 
 # tile_m, tile_n, warp_tiles and warps_k
 MMA_WEIGHTS_SHAPES = (
     *((8, 16, 1, 4), (8, 32, 1, 2), (8, 32, 2, 4), (8, 32, 2, 8), (8, 64, 2, 4)),
     *((16, 64, 1, 2), (16, 64, 2, 4), (16, 128, 2, 1), (16, 128, 2, 2), (16, 256, 2, 1)),
     *((32, 64, 1, 2), (32, 128, 1, 1), (64, 128, 1, 1)),
+)
+SCALED_MMA_SHAPES = (
+    *((8, 16, 1, 4), (8, 32, 2, 4), (8, 64, 2, 4), (16, 64, 2, 4), (16, 128, 2, 2)),
+    *((32, 64, 2, 2), (32, 128, 2, 1), (64, 128, 2, 1), (64, 256, 2, 1), (128, 128, 2, 1)),
 )
 MMA_WEIGHTS_SPLITS = (1, 2, 3, 4, 8)
 # tile_m, tile_n, warp_tiles and cluster
@@ -27,10 +36,15 @@ STREAM_K_SPLITS = (1, 2, 3, 4, 8, 16)
 class MmaOperand:
     """Activations as the weight tile kernel multiplies them."""
 
-    dtype: DType  # f16, bf16 or i8
+    dtype: DType  # f16, bf16, i8 or FP8; u8 for pairs of E2M1
     planes: int  # f32 is the exact sum of three bf16
-    scaled: bool  # int8 codes, with a scale for each sub-block
+    scaled: bool  # codes, with a float32 scale for each sub-block
     rounds_levels: bool  # a level that `dtype` cannot hold may be rounded to it
+    block_scales: str = ""  # the type of the scales, if the tensor cores apply them
+
+    def row_bytes(self, depth: int) -> int:
+        """Of one plane. The E2M1 codes that meet a weight tile are followed by 16 bytes for their scales."""
+        return depth // DEPTH * (DEPTH // 2 + 16) if self.block_scales else depth * self.dtype.size
 
 
 @dataclass(frozen=True)
@@ -54,9 +68,14 @@ class MmaWeightsTiles(FormatTiles):
     """For `mma.sync`."""
 
     warps_k: int
+    block_scales: BlockScales | None = None
 
-    x_pitch = DEPTH * 2 + 16  # the padding spreads the 8 rows of an ldmatrix over all banks
     sum_pitch = ROWS + 4  # floats
+
+    @property
+    def x_pitch(self) -> int:
+        """The 16 bytes after the codes spread the 8 rows of an ldmatrix over all banks."""
+        return self.operand.row_bytes(DEPTH) + (0 if self.block_scales else 16)
 
     @property
     def warps_n(self) -> int:
@@ -70,6 +89,8 @@ class MmaWeightsTiles(FormatTiles):
     def registers(self) -> int:
         """About as many as a thread takes: two weight tiles, and its sums with what feeds them."""
         octets = self.tile_m // 8
+        if self.block_scales:
+            return 16 + self.warp_tiles * (2 * self.layout.code_words + 4 * octets)
         weight_tiles = self.warp_tiles * (2 * self.layout.code_words + 8 + 8 * octets)
         return 16 + weight_tiles + 4 * octets * (self.operand.planes + bool(self.layout.offsets))
 
@@ -92,15 +113,24 @@ class MmaWeightsTiles(FormatTiles):
         return self.operand.planes * self.plane_bytes + scales
 
     @property
-    def sums_offset(self) -> int:
+    def windows_bytes(self) -> int:
         return self.stages * self.warps_k * self.window_bytes
+
+    @property
+    def overlays(self) -> bool:
+        """Whether the sums are gathered where the windows were, for want of space."""
+        return self.tile_m * self.tile_n > 64 * 128
+
+    @property
+    def sums_offset(self) -> int:
+        return 0 if self.overlays else self.windows_bytes
 
     def slots_bytes(self, cluster: int) -> int:
         slots = -(-self.row_tiles // cluster) * cluster * self.warps_k
         return slots * self.tile_m * self.sum_pitch * 4
 
     def shared_bytes(self, cluster: int) -> int:
-        return self.sums_offset + self.slots_bytes(cluster)
+        return max(self.windows_bytes, self.sums_offset + self.slots_bytes(cluster))
 
 
 @dataclass(frozen=True)
@@ -109,6 +139,10 @@ class WgmmaWeightsTiles(FormatTiles):
 
     weight_stages: int
     cluster: int  # blocks, along N, that each load a part of one tile of x for all
+
+    @property
+    def level_type(self) -> DType:
+        return E4M3 if self.operand.dtype.is_fp8 else self.operand.dtype
 
     @property
     def warps(self) -> int:
@@ -226,15 +260,38 @@ class DecodeTiles:
 
 
 @dataclass(frozen=True)
+class StagedX:
+    """A copy of the activations in the workspace, as one kind of kernel reads them."""
+
+    operand: MmaOperand
+    sub_block: int = 0  # of codes that are scaled
+    terms: int = 1  # floats for each of those: its scale, and perhaps the sum of its codes
+
+
+@dataclass(frozen=True)
 class SplitTiles:
-    """Float activations made ready for the weight tile kernel."""
+    """Float activations made ready for GEMMs."""
 
     x_type: DType
-    operand: MmaOperand
     group: int
     padded_group: int
-    sub_block: int
-    block: int  # of int8 activations, or 0
-    terms: int  # floats for each sub-block of int8 activations: its scale, and perhaps the sum of its codes
+    block: int  # of quantized activations, or 0
+    compute: Compute
+    copies: tuple[StagedX, ...]
+    prologue: Op | None
+    sorts_columns: bool
+    is_routed: bool
 
-    threads = 128
+    threads = PARTIAL_SUMS  # so that a thread has one of a reduction's
+
+    @property
+    def slots(self) -> tuple[Slot, ...]:
+        return self.prologue.input_slots if self.prologue else (Slot("source", self.x_type, ("M", "K")),)
+
+    @property
+    def needs_row_peak(self) -> bool:
+        return self.block == ROW or self.compute.row_scale
+
+    @property
+    def reads_row_twice(self) -> bool:
+        return self.needs_row_peak or bool(self.prologue and epilogue(self.prologue).stages)

@@ -2,8 +2,9 @@
 
 from collections.abc import Hashable, Mapping
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, Literal
 
+from kgen.emitters.cuda.schedule.fused import FusedEpilogue
 from kgen.emitters.offsets import Folding
 from kgen.ir.op import Op
 from kgen.spec.dtypes import DType
@@ -15,6 +16,7 @@ OFFSET = "@offset"
 FLIPPED_OFFSET = "@flipped_offset"  # for u8 activations that were shifted down to i8
 COLUMN_SUMS = "@column_sums"
 W_ZERO_POINT = "@w_zero_point"
+W_SCALES = "@w_scales"  # of plain weights that are scaled in blocks
 INDEX_FLAG = "@index_flag"  # holds the address at which a gather reports an index that is out of range
 
 WORKSPACE_ALIGNMENT = 256
@@ -25,6 +27,9 @@ LIBRARY_WORKSPACE = 32 << 20  # the most that cuBLASLt may ask for
 class BufferArgument:
     name: str | None  # None is a null pointer
     offset: int = 0
+
+
+NOTHING = BufferArgument(None)
 
 
 @dataclass(frozen=True)
@@ -59,6 +64,7 @@ class CudaKernel:
     fields: tuple[tuple[str, FieldKind], ...]  # of its one argument, widest first so that none needs padding
     op: Op | None = None  # whose epilogue it runs
     folding: Folding = Folding()  # noqa: RUF009 (frozen)
+    fused: FusedEpilogue | None = None  # the epilogues that it runs instead, of which `op`'s is the first
 
 
 @dataclass(frozen=True)
@@ -70,6 +76,16 @@ class Launch:
     shared_bytes: int = 0
     cluster: int = 1
     persistent: bool = False  # no more blocks are launched than can run at once
+
+
+def launch_of(
+    skeleton: str, arch: str, tiles: Hashable, arguments: Mapping[str, Argument], *epilogue: Any, **grid: Any
+) -> Launch:
+    """The kernel's fields follow from the arguments. `epilogue` is the rest of its record."""
+    order = list(FIELD_KINDS)
+    arguments = dict(sorted(arguments.items(), key=lambda item: order.index(type(item[1]))))
+    fields = tuple((name, FIELD_KINDS[type(value)]) for name, value in arguments.items())
+    return Launch(CudaKernel(skeleton, arch, tiles, fields, *epilogue), arguments, **grid)
 
 
 @dataclass(frozen=True)

@@ -24,6 +24,10 @@ class GpuMachine:
         return self.arch == "sm_90a"
 
     @property
+    def has_fp8(self) -> bool:
+        return self.capability >= 89
+
+    @property
     def has_scaled_mma(self) -> bool:
         """Whether `mma.sync` takes 4-bit floats with a scale for each block."""
         return self.arch in ("sm_120a", "sm_121a")

@@ -27,11 +27,16 @@ class StreamK(NamedTuple):
         return ceil_div(self.tiles_m * self.tiles_n - self.shared_tiles, self.workers)
 
 
+def can_share(workers: int, weight_tiles: int) -> bool:
+    """The kernel counts in 32 bits."""
+    return workers**2 * weight_tiles < 2**32
+
+
 def stream_k(problem: DenseCall, tiles: WgmmaWeightsTiles, split: int) -> StreamK:
-    """Each shared tile gets `split` workers, or as many as there are."""
-    (m, n, k), most = problem.shape, problem.machine.multiprocessors // tiles.cluster
-    tiles_m, tiles_n = ceil_div(m, tiles.tile_m), ceil_div(n, tiles.tile_n * tiles.cluster)
+    """Each shared tile gets `split` workers, or as many as there are. With experts the kernel works this out."""
+    (_, n, k), most = problem.shape, problem.machine.multiprocessors // tiles.cluster
+    tiles_m, tiles_n = problem.usual_tiles(tiles.tile_m), ceil_div(n, tiles.tile_n * tiles.cluster)
     weight_tiles, count = tiles.layout.weight_tiles(k), tiles_m * tiles_n
-    shared = count % most if most**2 * weight_tiles < 2**32 else 0  # the kernel counts in 32 bits
+    shared = count % most if can_share(most, weight_tiles) else 0
     sharers = min(most, shared * min(split, weight_tiles))
     return StreamK(tiles_m, tiles_n, weight_tiles, shared, sharers, max(sharers, min(most, count)))

@@ -1,6 +1,7 @@
 """How each skeleton divides its work. Templates and launches read their sizes from these records alone."""
 
-from dataclasses import dataclass
+import math
+from dataclasses import dataclass, field
 
 from kgen.spec.dtypes import DType
 
@@ -43,6 +44,29 @@ class DenseTiles:
     stages: int
     warps_m: int
     warps_n: int
+    # Floats of unlike types are sums of bf16 planes: so many for x, and for w.
+    planes: tuple[int, int] = field(default=(1, 1), kw_only=True)
+    scale_block: tuple[int, int] | None = field(default=None, kw_only=True)  # the rows and columns of w under a scale
+
+    @property
+    def products(self) -> list[tuple[int, int]]:
+        """The planes of x and w that are multiplied. Later products are below float32's last bit."""
+        return [(x, w) for w in range(self.planes[1]) for x in range(self.planes[0]) if x + w < 3]
+
+    @property
+    def splits_w(self) -> bool:
+        """Whether f16 weights become two bf16 in registers."""
+        return self.x_type.size == 2 and self.x_type != self.w_type
+
+    @property
+    def promotes(self) -> bool:
+        """Whether tensor cores make short sums only, which are then added in float32."""
+        return self.x_type.is_fp8 or self.splits_w or self.planes != (1, 1)
+
+    @property
+    def scale_span(self) -> int:
+        assert self.scale_block is not None
+        return math.gcd(self.scale_block[0], self.warp_n)
 
     @property
     def warp_m(self) -> int:
@@ -74,8 +98,8 @@ class DenseTiles:
 class MmaTiles(DenseTiles):
     @property
     def fits_registers(self) -> bool:
-        """FP8 needs partial sums besides."""
-        return self.warp_m * self.warp_n // WARP <= (64 if self.x_type.is_fp8 else 128)
+        """Promotion needs partial sums besides."""
+        return self.warp_m * self.warp_n // WARP <= (64 if self.promotes else 128)
 
     @property
     def most_registers(self) -> int:
@@ -106,8 +130,8 @@ class WgmmaTiles(DenseTiles):
 
     @property
     def fits_registers(self) -> bool:
-        """FP8 needs a second set of sums for one band."""
-        return (self.warp_m // 16 + self.x_type.is_fp8) * self.warp_n // 2 <= 192
+        """Promotion needs a second set of sums for one band."""
+        return (self.warp_m // 16 + self.promotes) * self.warp_n // 2 <= 192
 
     @property
     def register_shares(self) -> tuple[int, int]:
@@ -134,6 +158,20 @@ class RowTiles:
     run: int
     threads: int = 256
     reads_sums: bool = False
+
+
+@dataclass(frozen=True)
+class StageTiles:
+    is_routed: bool
+
+    run = 16
+    threads = 128
+
+
+@dataclass(frozen=True)
+class GroupTiles:
+    threads = 256
+    experts = 1024  # whose rows a block counts at a time
 
 
 @dataclass(frozen=True)

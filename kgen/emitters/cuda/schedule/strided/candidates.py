@@ -85,8 +85,15 @@ def _wgmma_tilings(call: StridedCall) -> Iterator[Choice]:
         yield from fitting if allowed else fitting[-1:]
 
 
-def usual_strided_kernels(op: Op, arch: str) -> list[CudaKernel]:
-    """The kernels for dense tensors with 64 elements along each axis, and windows of 3."""
+def usual_strided_kernels(op: Op, arch: str, complete: bool = False) -> list[CudaKernel]:
+    """For dense tensors with 64 elements along each axis, and windows of 3. With `complete`, every candidate's."""
+    ops = [op.with_x_dtype(dtype) for dtype in op.x.choices if complete] or [op]
+    calls = [call for each in ops for call in _usual_calls(each, arch)]
+    steps = (strided_steps(call, c) for call in calls for c in strided_candidates(call)[: None if complete else 1])
+    return list(dict.fromkeys(kernel for each in steps for kernel in each.kernels))
+
+
+def _usual_calls(op: Op, arch: str) -> list[StridedCall]:
     role = roles(op)
     attributes = read_attributes(op, {name: 3 for name in ("window", "k") if name in attribute_names(op)})
     sizes = {axis: (64,) if axis == REST else 3 if axis in role.taps else 64 for axis in axis_names(op)}
@@ -98,5 +105,4 @@ def usual_strided_kernels(op: Op, arch: str) -> list[CudaKernel]:
             tensors[slot.name] = Strided.stored(shape, summed_last(op, slot, Strided.dense(shape)) or range(len(shape)))
     is_packed = op.is_gemm and REST not in op.w.layout
     bound = bind(op, tensors, attributes, frozenset([op.w.name] * is_packed))
-    problems = [StridedCall(op, problem, usual_machine(arch), is_packed) for problem in bound]
-    return list(dict.fromkeys(k for p in problems for k in strided_steps(p, strided_candidates(p)[0]).kernels))
+    return [StridedCall(op, problem, usual_machine(arch), is_packed) for problem in bound]
