@@ -16,6 +16,7 @@ from kgen.toolchain.binaries import binary
 
 _CHAINS, _TURNS, _ROUNDS = 12, 2_000_000, 8
 _MEMORY_BYTES = 512 << 20
+_ODD_PAGES = 37 * 4096  # streams that lie a power of two apart compete for the same sets and banks
 # The least that an instruction set spends on one vector of byte products; without a dot product, pairs may saturate.
 _PRODUCTS = {
     "avx512vnni": r"vpdpbusd %zmm14, %zmm15, %zmm\\n",
@@ -35,7 +36,7 @@ uint32_t read_all(const char *data, long bytes, long streams) {
     vector seen = {0};
     for (long share = bytes / streams, at = 0; at < share; at += 256)
         for (const char *from = data + at; from < data + bytes; from += share) {
-            for (int line = 0; line < 256; line += 64) __builtin_prefetch(from + 6144 + line, 0, 2);
+            for (int line = 0; line < 256; line += 64) __builtin_prefetch(from + 1024 + line, 0, 2);
             for (int i = 0; i < 256 / VECTOR_BYTES; i++) seen |= ((const vector *)from)[i];
         }
     __asm__ volatile("" : "+m"(seen));
@@ -63,7 +64,7 @@ def limit_runners(isa: str, threads: int) -> tuple[Limit | None, Limit]:
     text = f'#define VECTOR_BYTES {size}\n#define TURNS {_TURNS}\n#define PRODUCTS "{products}"\n{_PROGRAM}'
     library = ctypes.CDLL(str(binary(Source("limits", "c", isa, text))))
     library.read_all.argtypes = (ctypes.c_void_p, ctypes.c_long, ctypes.c_long)
-    share = _MEMORY_BYTES // threads // 4096 * 4096
+    share = _MEMORY_BYTES // threads // _ODD_PAGES * _ODD_PAGES
     memory = aligned_bytes(share * threads)
     memory[:] = 1
     cores = itertools.cycle(os.sched_getaffinity(0))  # or two threads may share one for the length of a round

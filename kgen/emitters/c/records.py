@@ -176,6 +176,9 @@ class GemmWeights(ctypes.Structure):
     They go along K in steps of `kc`, or `step_bytes` of a panel. pack_rhs, unless it is null, decodes each step. Their
     columns start with the job's column tile `first_tile`.
 
+    A tile takes every `spacing`-th panel. A GEMV's are spread over the matrix, so that a thread reads each of them on
+    from task to task: a few long streams come from memory a third faster than one, or than many short ones.
+
     With experts, each row is packed alone, and those of a block are copied into tiles at `gathered` of scratch,
     `lhs_unit` at a time, or if that is 0 whole. If the weights have `has_orders`, each expert has its own `order`.
     """
@@ -185,7 +188,7 @@ class GemmWeights(ctypes.Structure):
         ("pack_rhs", function("const kgen_gemm_args *")),
         ("microkernel", function("const kgen_gemm_args *")),
         ("epilogue", _EPILOGUE),
-        *numbers("first_slot first_tile n k padded_k kc mr tile_panels panel_bytes step_bytes expert_bytes"),
+        *numbers("first_slot first_tile n k padded_k kc mr tile_panels spacing panel_bytes step_bytes expert_bytes"),
         *numbers("packs lhs x_bytes gathered lhs_unit has_orders"),
         ("order", ColumnOrder),
     )
