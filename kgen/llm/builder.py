@@ -68,6 +68,14 @@ def _scaled(x: Node, factor: float) -> Node:
     return x if factor == 1 else ops.apply("mul", x, factor)
 
 
+def _in_order_of(x: Node, columns: Node) -> Node:
+    """[T, S, K]: for each of a token's experts, the columns of x [T, K] or [T, S, K] in that expert's order."""
+    rows = x.shape[:-1]
+    starts = ops.apply("mul", ops.iota(math.prod(rows), I32), x.shape[-1])
+    places = ops.apply("add", columns, ops.reshape(starts, (*rows, 1, 1)[:3]))
+    return ops.gather(ops.reshape(x, (math.prod(x.shape),)), places)
+
+
 def _compute(weights: StoredTensor) -> str | None:
     """The 8-bit type of the activations. Their scales are found for each block at run time, so none is clipped."""
     if weights.format is None or not (blocks := compute_blocks([weights.format])):
@@ -128,6 +136,8 @@ class _PassBuilder:
             self.outputs[self.prefix + role] = x
         # A router's few rows cost nothing, and an error in them would send a token to other experts.
         w, compute = self.weights(tensor), _compute(tensor) if self.options.a8 and role != "router" else None
+        if ids is not None and tensor.columns is not None:
+            x = self.named(_in_order_of(x, ops.gather(ops.constant(tensor.columns), ids)), role)
         y = ops.linear(x, w, compute) if ids is None else ops.experts(x, w, ids, compute)
         if bias := self.tensors.get(f"{role}_bias"):
             y = ops.apply("add", y, ops.constant(bias.values()))

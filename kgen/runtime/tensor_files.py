@@ -7,8 +7,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from kgen.errors import KgenError, TensorError
+from kgen.errors import TensorError
 from kgen.runtime.gguf_file import read_gguf
+from kgen.runtime.safetensors_file import read_safetensors
 from kgen.spec.document import brief, suggest
 
 
@@ -61,19 +62,11 @@ def _npy(path: Path, name: str | None) -> Matrix:
 
 
 def _safetensors(path: Path, name: str | None) -> Matrix:
-    try:
-        import safetensors
-    except ImportError:
-        raise KgenError("reading .safetensors needs that package. Install it: pip install 'kgen[compare]'") from None
-    try:
-        with safetensors.safe_open(path, "numpy") as file:
-            slices = {key: file.get_slice(key) for key in file.keys()}  # noqa: SIM118
-            name = _chosen(path, {key: tuple(tensor.get_shape()) for key, tensor in slices.items()}, name)
-            if (kind := slices[name].get_dtype()) not in ("F64", "F32", "F16", "BF16"):
-                raise TensorError(f"{path}: {name} is {kind}; expected F32, F16 or BF16. Name another with --tensor")
-            return Matrix(name, file.get_tensor(name))
-    except safetensors.SafetensorError as error:
-        raise TensorError(f"{path} is not a whole .safetensors file: {error}") from None
+    arrays = read_safetensors(path)
+    name = _chosen(path, {key: array.shape for key, array in arrays.items()}, name)
+    if not holds_floats(values := arrays[name]) or values.itemsize == 1:
+        raise TensorError(f"{path}: {name} is {values.dtype}; expected 16 to 64-bit floats. Name another with --tensor")
+    return Matrix(name, np.require(values, requirements="A"))
 
 
 def _gguf(path: Path, name: str | None) -> Matrix:

@@ -130,7 +130,7 @@ def test_bad_requests(run, npy, tmp_path):
         ("odd.npy", [], "no format can hold odd"),
         ("objects.npy", [], "not a whole .npy file of numbers"),
         ("cut.npy", [], "not a whole .npy file"),
-        ("cut.safetensors", [], "not a whole .safetensors file"),
+        ("cut.safetensors", [], "cut.safetensors is truncated"),
         ("missing.safetensors", [], "cannot be read"),
         ("w.pt", [], ".npy, .safetensors, .gguf"),
         ("w.npy", ["--tensor", "v"], "has no tensor 'v'"),

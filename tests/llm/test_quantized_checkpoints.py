@@ -66,7 +66,9 @@ def ct_packed(bits=4, group=64, symmetric=True, act_order=False, n=20, k=192):
         arrays["weight_g_idx"] = g_idx = rng().permutation(g_idx)
         each = scales.astype(float)[:, g_idx]
     strategy = {"strategy": "group", "group_size": group} if group else {"strategy": "channel"}
-    config = compressed("pack-quantized", type="int", num_bits=bits, symmetric=symmetric, **strategy)
+    config = compressed(
+        "pack-quantized", type="int", num_bits=bits, symmetric=symmetric, actorder=act_order, **strategy
+    )
     return config, arrays, each * (q - zeros[:, g_idx])
 
 
@@ -218,7 +220,7 @@ def test_an_array_that_is_missing_or_misshapen_is_named_at_once(case, tmp_path):
         longer = np.concatenate([np.atleast_1d(array)] * 3)
         with pytest.raises(ModelError, match=LAYER):
             opened(tmp_path, config, named(arrays | {name: longer})).tensor(f"{LAYER}.weight", _.shape)
-        if not name.endswith("g_idx") and case != "modelopt":
+        if ("act-order" in case or name != "g_idx") and case != "modelopt":
             with pytest.raises(ModelError, match=LAYER):
                 rest = {key: value for key, value in arrays.items() if key != name}
                 opened(tmp_path, config, named(rest)).tensor(f"{LAYER}.weight")
@@ -339,10 +341,10 @@ def test_a_pattern_that_is_wrong_is_named(tmp_path):
 
 
 def test_experts_are_stacked_only_if_they_are_alike(tmp_path):
-    config, arrays, _ = gptq(order="act")
-    layers = named(arrays, "a") | named(arrays | {"g_idx": arrays["g_idx"][::-1]}, "b") | named(gptq(n=64)[1], "c")
+    config, arrays, _ = gptq(k=224, order="act")
+    layers = named(arrays, "a") | named(arrays | {"g_idx": arrays["g_idx"][::-1]}, "b") | named(gptq(64, 224)[1], "c")
     a, b, c = opened(tmp_path, config, layers).tensors.values()
-    with pytest.raises(ModelError, match=r"b\.weight and a\.weight have act-order columns in different orders"):
-        stack("experts", [a, b]).read()
-    with pytest.raises(ModelError, match=r"c\.weight is gptq_group64 \[64, 256\]"):
+    np.testing.assert_array_equal(stack("experts", [a, b]).values(), [a.values(), b.values()])
+    np.testing.assert_array_equal(stack("experts", [a, b]).matrix(1).values(), b.values())
+    with pytest.raises(ModelError, match=r"c\.weight is gptq_group64 \[64, 224\]"):
         stack("experts", [a, c])

@@ -12,7 +12,7 @@ from kgen.formats.definition import dequantize
 from kgen.ir.blocks import with_leading_axes
 from kgen.runtime.mapped import release_pages
 from kgen.spec.format import Blocks, Format
-from kgen.spec.format_columns import GROUPS
+from kgen.spec.format_columns import GROUPS, groups_in_order, sort_columns, with_groups
 
 Data = np.ndarray | Blocks
 
@@ -36,6 +36,9 @@ class StoredTensor:
     reader: Callable[[], Data] = field(repr=False)  # blocks have their leading axes flattened into rows
     mapped: tuple[np.ndarray, ...] = field(default=(), repr=False)  # the views of files that `reader` touches
     activations: Activations | None = None
+    group_index: np.ndarray | None = field(default=None, repr=False)  # [K], if its config declares act-order
+    # [E, K], for experts that each have an order of their own: the input's column that each column of `read` takes.
+    columns: np.ndarray | None = field(default=None, repr=False)
 
     @classmethod
     def of_array(cls, name: str, array: np.ndarray) -> "StoredTensor":
@@ -65,7 +68,8 @@ class StoredTensor:
         """float32."""
         if not isinstance(self.encoding, Format):
             return self._rows().astype(np.float32)
-        return dequantize(self.encoding, self._rows()).reshape(self.shape)
+        values = dequantize(self.encoding, self._rows()).reshape(self.shape)
+        return values if self.columns is None else np.take_along_axis(values, self.columns.argsort()[..., None, :], -1)
 
     def release(self) -> None:
         """Lets go of the file's pages. What `read` gave stays valid."""
@@ -78,7 +82,7 @@ class StoredTensor:
 
     def matrix(self, index: int) -> "StoredTensor":
         """One matrix of a stack."""
-        return self._along(0, index)
+        return replace(self._along(0, index), columns=None if self.columns is None else self.columns[index])
 
     def _along(self, axis: int, chosen: Any) -> "StoredTensor":
         shape = (*self.shape[:axis], *np.arange(self.shape[axis])[chosen].shape, *self.shape[axis + 1 :])
@@ -108,6 +112,11 @@ def stack(name: str, tensors: Sequence[StoredTensor]) -> StoredTensor:
         if other.shape != first.shape or describe(other) != describe(first) or other.format != first.format:
             raise ModelError(f"{other.name} is {describe(other)}, but {first.name} beside it is {describe(first)}")
 
+    columns = None
+    if len({None if tensor.group_index is None else tensor.group_index.tobytes() for tensor in tensors}) > 1:
+        tensors, orders = zip(*map(_sorted_by_group, tensors), strict=True)  # type: ignore[assignment]
+        columns = np.stack(orders)
+
     def reader() -> Data:
         whole: dict[str, np.ndarray] = {}
         for index, tensor in enumerate(tensors):
@@ -118,10 +127,7 @@ def stack(name: str, tensors: Sequence[StoredTensor]) -> StoredTensor:
                 whole = {key: np.empty((len(tensors), *part.shape), part.dtype) for key, part in parts.items()}
                 shared = groups
             elif not np.array_equal(groups, shared):  # type: ignore[arg-type]
-                raise ModelError(
-                    f"{tensor.name} and {first.name} have act-order columns in different orders, "
-                    "and kgen runs the experts of a layer with one order"
-                )
+                raise ModelError(f"{tensor.name} and {first.name} differ in g_idx, but the config has no desc_act")
             for key, part in parts.items():
                 whole[key][index] = part
             tensor.release()
@@ -133,7 +139,18 @@ def stack(name: str, tensors: Sequence[StoredTensor]) -> StoredTensor:
     # Each expert has a stored scale of its own for its input. The largest clips none of them.
     declared = [tensor.activations for tensor in tensors if tensor.activations]
     activations = max(declared, key=lambda each: each.scale or 0, default=None)
-    return StoredTensor(name, (len(tensors), *first.shape), first.encoding, reader, (), activations)
+    return StoredTensor(name, (len(tensors), *first.shape), first.encoding, reader, (), activations, None, columns)
+
+
+def _sorted_by_group(tensor: StoredTensor) -> tuple[StoredTensor, np.ndarray]:
+    """An act-order matrix with its groups in order, and where each of its columns was."""
+    fmt, k, groups = tensor.format, tensor.shape[-1], tensor.group_index
+    assert fmt is not None
+    in_order = groups_in_order(fmt, k)
+    if not np.array_equal(np.sort(groups := in_order if groups is None else groups), in_order):
+        raise ModelError(f"{tensor.name}: an expert with an order of its own needs groups of {fmt.weights} in g_idx")
+    ordered = replace(tensor, reader=lambda: with_groups(fmt, sort_columns(fmt, tensor._rows())[0], in_order))
+    return ordered, np.argsort(groups, kind="stable").astype(np.int32)
 
 
 def describe(tensor: StoredTensor) -> str:

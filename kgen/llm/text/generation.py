@@ -1,7 +1,7 @@
 """The loop that feeds a model its own tokens, as a stream of text."""
 
 import time
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence
 from numbers import Integral
 from typing import Any, Literal
 
@@ -55,6 +55,10 @@ class Generation(Iterator[str]):
     def __next__(self) -> str:
         return next(self._pieces)
 
+    def close(self) -> None:
+        """Ends the reply, and gives back its KV cache at once."""
+        self._pieces.close()
+
     def _sample(self, model: Any, sampler: Sampler, max_tokens: int | None, ends: set[Any]) -> Iterator[int]:
         sequence, fed = model.sequence(), self.prompt_tokens
         while len(self.tokens) != max_tokens:
@@ -74,7 +78,7 @@ class Generation(Iterator[str]):
             yield fed[0]
         self.ended_by = "max_tokens"
 
-    def _until(self, pieces: Iterator[str], stops: list[str]) -> Iterator[str]:
+    def _until(self, pieces: Iterator[str], stops: list[str]) -> Generator[str, None, None]:
         """Holds back what may be the start of a stop."""
         held = ""
         for piece in pieces:

@@ -23,6 +23,7 @@ _BYTES = ("int-quantized", "float-quantized", "naive-quantized", "mxfp8-quantize
 _LAYOUTS = ("pack-quantized", "nvfp4-pack-quantized", "mxfp4-pack-quantized", *_BYTES)
 _STRATEGIES = ("tensor", "channel", "token", "group", "tensor_group", "block")
 _STORED_AS = {"e2m1": np.uint8, "e4m3": E4M3, "i8": np.int8}
+_SCATTERED = (True, "group", "dynamic")
 _FLOATS = {8: "e4m3", 4: "e2m1"}
 
 
@@ -36,6 +37,7 @@ class _Numbers(NamedTuple):
     is_dynamic: bool
     has_global_scale: bool
     power_of_two: bool
+    act_order: bool
 
 
 class _Group(NamedTuple):
@@ -107,9 +109,11 @@ def _numbers(settings: Settings) -> _Numbers:
     is_dynamic = settings.choice("dynamic", [False, True, "local"], False) is not False
     power_of_two = settings.get("scale_dtype", str, "").endswith("uint8")
     symmetric = settings.get("symmetric", bool, True)
-    settings.finish("observer observer_kwargs actorder zp_dtype block_structure")
+    # With "weight" and "static", the columns were put back in order before they were stored.
+    act_order = settings.choice("actorder", [False, "weight", "static", *_SCATTERED], False) in _SCATTERED
+    settings.finish("observer observer_kwargs zp_dtype block_structure")
     dtype = _FLOATS[bits] if is_float else f"i{bits}"
-    return _Numbers(dtype, bits, symmetric, block, is_dynamic, strategy == "tensor_group", power_of_two)
+    return _Numbers(dtype, bits, symmetric, block, is_dynamic, strategy == "tensor_group", power_of_two, act_order)
 
 
 def _group_of(layer: Layer, groups: list[_Group], settings: Settings) -> _Group:
@@ -149,12 +153,13 @@ def _packed(layer: Layer, numbers: _Numbers, activations: Activations | None) ->
     others = {}
     if not numbers.symmetric:
         others["weight_zero_point"] = layer.take("weight_zero_point", WORDS, (words_of(n, bits), groups)).T
-    g_idx = layer.take("weight_g_idx", [np.int32], (k,)) if layer.has("weight_g_idx") else None
+    g_idx = layer.take("weight_g_idx", [np.int32], (k,)) if numbers.act_order or layer.has("weight_g_idx") else None
+    g_idx = g_idx if groups > 1 else None
 
     def arrays() -> dict[str, np.ndarray]:
         count = groups_of(block, k)
         given = {key: spread(array, count, array.shape[1]) for key, array in others.items()}
-        given |= {"weight_g_idx": g_idx} if g_idx is not None and groups > 1 else {}
+        given |= {"weight_g_idx": g_idx} if g_idx is not None else {}
         return {"weight_packed": weight, "weight_scale": spread(scales, n, count), **given}
 
-    return layer.tensor(layer.format("ct_packed", scales, group=block, bits=bits), (n, k), arrays, activations)
+    return layer.tensor(layer.format("ct_packed", scales, group=block, bits=bits), (n, k), arrays, activations, g_idx)

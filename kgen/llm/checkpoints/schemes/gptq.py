@@ -1,5 +1,6 @@
 """GPTQ and AWQ, which have the same arrays and whose configs come from the same tools."""
 
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
@@ -53,7 +54,8 @@ def gptq(settings: Settings) -> Scheme:
         if words_of(k, bits) * 32 != k * bits:
             raise layer.error(f".qweight has {len(qweight)} rows, which do not hold whole codes of {bits} bits")
         g_idx = layer.take("g_idx", [np.int32, np.int64], (k,)) if act_order or layer.has("g_idx") else None
-        return _grouped(layer, "gptq", qweight, (n, k), bits, group, g_idx, {"bits": bits, **layout})
+        tensor = _grouped(layer, "gptq", qweight, (n, k), bits, group, g_idx, {"bits": bits, **layout})
+        return replace(tensor, group_index=g_idx) if act_order and 0 < group < k else tensor
 
     return Scheme(marked_by("qweight"), read)
 

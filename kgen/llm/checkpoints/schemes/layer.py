@@ -112,6 +112,7 @@ class Layer:
         shape: tuple[int, int],
         arrays: Callable[[], dict[str, Any]],
         activations: Activations | None = None,
+        group_index: np.ndarray | None = None,
     ) -> StoredTensor:
         if shape[1] % fmt.k_multiple:
             raise self.error(f" has rows of {shape[1]} weights, and {fmt.name} needs a multiple of {fmt.k_multiple}")
@@ -122,6 +123,7 @@ class Layer:
             lambda: fmt.check_arrays("w", {"w": arrays()})[2],
             tuple(self.taken),
             activations,
+            group_index,
         )
 
     def scaled_codes(

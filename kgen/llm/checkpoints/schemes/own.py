@@ -85,7 +85,7 @@ def own(settings: Settings) -> Scheme:
         }
         if fmt.group_index and layer.has(f"{leaf}_{fmt.group_index}"):
             arrays[fmt.group_index] = layer.take(f"{leaf}_{fmt.group_index}", [np.int32], (k,))
-        tensor = layer.tensor(fmt, (n, k), dict)
+        tensor = layer.tensor(fmt, (n, k), dict, group_index=arrays.get(fmt.group_index or ""))
         return replace(
             tensor, name=name, shape=shape, reader=lambda: check_blocks(_operand(fmt, shape), {"w": arrays})[1]
         )
