@@ -10,12 +10,14 @@ if TYPE_CHECKING:
     from kgen.graph.model import compile
     from kgen.runtime.formats import load_format
     from kgen.runtime.gguf import load_gguf
+    from kgen.runtime.quantizer.hessian import Hessian
 
 __version__ = "0.1.0"
-__all__ = ["KgenError", "KgenWarning", "compile", "decompose", "load_format", "load_gguf"]
+__all__ = ["Hessian", "KgenError", "KgenWarning", "compile", "decompose", "load_format", "load_gguf"]
 
 # Imported when first asked for, so that `import kgen` does not pay for NumPy.
 _HOMES = {
+    "Hessian": "kgen.runtime.quantizer.hessian",
     "compile": "kgen.graph.model",
     "decompose": "kgen.graph.forms",
     "load_format": "kgen.runtime.formats",

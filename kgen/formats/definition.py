@@ -33,8 +33,17 @@ def dequantize(fmt: Format, blocks: Blocks) -> np.ndarray:
     return result
 
 
-def evaluate(fmt: Format, patterns: Patterns) -> np.ndarray:
-    """float64 [rows, blocks, weights]."""
+def written_blocks(fmt: Format, patterns: Patterns, n: int, k: int) -> Blocks:
+    """A field that is left out is 0."""
+    blocks = fmt.zero_blocks(n, k)
+    for field in fmt.fields if n and k else ():
+        if field.name in patterns:
+            write_field(field, fmt.region(field, blocks), patterns[field.name])
+    return blocks
+
+
+def evaluate(fmt: Format, patterns: Patterns, part: Expr | None = None) -> np.ndarray:
+    """float64 [rows, blocks, weights]; or the entries of a `part` of the value."""
     scope = fmt.scope
 
     def value(expr: Expr) -> np.ndarray:
@@ -65,7 +74,7 @@ def evaluate(fmt: Format, patterns: Patterns) -> np.ndarray:
 
     try:
         with np.errstate(all="ignore"):
-            return value(fmt.value)
+            return value(part or fmt.value)
     except SpecError as error:
         raise fmt.value_error(error, type(error)) from None
 
@@ -114,9 +123,7 @@ def random_blocks(fmt: Format, n: int, k: int, rng: np.random.Generator) -> Bloc
     # Floats multiply each other in some formats, so the size that suits them all is searched for.
     exponent = min(range(-20, 1), key=lambda trial: _oddness(fmt, sample, trial))
     patterns = _draw(fmt, drawn, k // fmt.weights, exponent, rng)
-    blocks = fmt.zero_blocks(drawn, k)
-    for field in fmt.fields:
-        write_field(field, fmt.region(field, blocks), patterns[field.name])
+    blocks = written_blocks(fmt, patterns, drawn, k)
     for part in fmt.parts:
         if part.per_tensor:
             blocks[part.key][1:] = blocks[part.key][0]

@@ -2,6 +2,7 @@
 
 import math
 import os
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -12,7 +13,7 @@ from kgen.formats.normal import normal_form
 from kgen.ir.blocks import check_blocks, largest_array
 from kgen.ir.op import Op, Tensor
 from kgen.ops.library import op_for_format
-from kgen.runtime.checks import described, host_parts
+from kgen.runtime.checks import by_name, described, host_parts
 from kgen.runtime.tensor_files import holds_floats
 from kgen.runtime.tensors import to_host
 from kgen.spec.dtypes import U8
@@ -49,19 +50,27 @@ class WeightFormat:
         """This format's op of a family, such as "linear_F_a8" or "dequantize_F", for `prepare` or `dispatch`."""
         return op_for_format(family, self._spec)
 
-    def quantize(self, values: Any) -> Any:
+    def quantize(
+        self, values: Any, *, importance: Any = None, hessian: Any = None, damping: float | None = None
+    ) -> Any:
         """Floats [N, K] as uint8 [N, bytes a row]; a split format gives a dict with an array for each layout line.
 
         Of floats [..., N, K], each matrix is quantized alone, and each array has those leading axes too.
+
+        `importance` [K] weighs each column's squared error, as the mean squares of a layer's inputs do. With a
+        `hessian` [K, K], which is `x.T @ x` or a `kgen.Hessian`, the error of the layer's output is lowered instead.
+        Either may have the leading axes of `values`. `damping` is as for `kgen.Hessian`.
         """
+        from kgen.runtime.quantizer.hessian import statistics
         from kgen.runtime.quantizer.rows import quantize
 
         array = to_host("values", values)
         if array.ndim < 2 or not holds_floats(array):
             raise TensorError(f"values is {described(array)}; expected floats [N, K] or [..., N, K]")
         batch = array.shape[:-2]
-        matrices = [array[index] for index in np.ndindex(batch)] or [np.zeros(array.shape[-2:], np.float32)]
-        stored: list[Any] = [stored_arrays(self._spec, quantize(self._spec, matrix)) for matrix in matrices]
+        pairs = zip(np.ndindex(batch), statistics(array.shape, importance, hessian, damping), strict=True)
+        stored: list[Any] = [stored_arrays(self._spec, quantize(self._spec, array[at], *own)) for at, own in pairs]
+        stored = stored or [self.quantize(np.zeros(array.shape[-2:], np.float32))]
 
         def stacked(parts: list[np.ndarray]) -> np.ndarray:
             return np.stack(parts)[: math.prod(batch)].reshape(batch + parts[0].shape) if batch else parts[0]
@@ -69,6 +78,25 @@ class WeightFormat:
         if isinstance(stored[0], dict):
             return {name: stacked([arrays[name] for arrays in stored]) for name in stored[0]}
         return stacked(stored)
+
+    def pack(self, fields: Mapping[str, Any] | None = None, /, **named: Any) -> Any:
+        """What `quantize` would give, from codes and scales that you chose, as in `pack(q=codes, d=scales)`.
+
+        Each name is a field of the layout or a `let`, and its array is [N, its entries in a row]. A field stored per
+        row is [N], and one per tensor a number. f32, f16 and bf16 are rounded; other types must hold theirs exactly.
+        """
+        from kgen.runtime.quantizer.packing import pack
+
+        given = {**by_name({} if fields is None else fields), **named}
+        return stored_arrays(
+            self._spec, pack(self._spec, {name: to_host(name, array) for name, array in given.items()})
+        )
+
+    def unpack(self, blocks: Any) -> dict[str, np.ndarray]:
+        """The inverse of `pack`: the numbers in each field of one matrix."""
+        from kgen.runtime.quantizer.packing import unpack
+
+        return unpack(self._spec, self._spec.check_arrays("blocks", {"blocks": host_parts("blocks", blocks)})[2])
 
     def dequantize(self, blocks: Any) -> np.ndarray:
         """float32 [..., N, K], from what `quantize` gives or a checkpoint holds."""

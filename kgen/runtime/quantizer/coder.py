@@ -6,6 +6,7 @@ from typing import NamedTuple, Protocol
 import numpy as np
 
 from kgen.formats.definition import Patterns
+from kgen.runtime.quantizer.hessian import ColumnRun
 
 
 @dataclass(frozen=True)
@@ -19,7 +20,7 @@ class Freedom:
 
 
 class GroupSums(NamedTuple):
-    """Over each group, [rows, groups], of the chosen levels and of the residuals that they leave."""
+    """Over each group, [rows, groups], of the chosen levels and of the residuals that they leave, by importance."""
 
     error: np.ndarray
     residual: np.ndarray
@@ -40,8 +41,28 @@ class Groups(Protocol):
         """The fields that hold the best codes."""
 
 
+class Rounder(Protocol):
+    """Picks the codes of some rows a run of columns at a time, and keeps them."""
+
+    def round(
+        self, run: ColumnRun, targets: np.ndarray, current: np.ndarray | None, scales: np.ndarray, offsets: np.ndarray
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """The values of the codes, and for each row which of the scales and offsets [trials, rows, unit] they are for.
+
+        Targets and values are [tiles, columns, rows of a tile]. The `current` values, which are of the first trial,
+        stay unless others cost less.
+        """
+
+    def patterns(self) -> Patterns: ...
+
+
 class Coder(Protocol):
     is_quick: bool  # whether many trials can be afforded
     mean_level: float
+    unit: int  # the consecutive weights whose codes are chosen together; 0 for a whole row
 
-    def groups(self, weights: np.ndarray, length: int) -> Groups: ...
+    def groups(self, weights: np.ndarray, length: int, importance: np.ndarray | None) -> Groups:
+        """`importance` [K] says how much each column's squared error counts."""
+
+    def rounder(self, rows: int, order: np.ndarray) -> Rounder:
+        """`order` has the columns as they will be rounded."""

@@ -22,7 +22,7 @@ class KnobProduct:
     knobs: tuple[Knob, ...]  # from the widest span to the narrowest
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class FormatModel:
     fmt: Format
     coder: Coder

@@ -2,38 +2,48 @@
 
 import math
 from concurrent.futures import ThreadPoolExecutor
+from typing import NamedTuple
 
 import numpy as np
 
 from kgen.errors import TensorError
-from kgen.formats.definition import Patterns, dequantize
+from kgen.formats.definition import Patterns, dequantize, written_blocks
 from kgen.formats.inverse import invert
 from kgen.formats.normal import factor_values
 from kgen.formats.recipe import run
 from kgen.runtime.c.processor import thread_count
-from kgen.runtime.quantizer.model import FormatModel, model_of
+from kgen.runtime.quantizer.feedback import Feedback
+from kgen.runtime.quantizer.hessian import Hessian, Ordering
+from kgen.runtime.quantizer.model import FormatModel, model_of, span_of
 from kgen.runtime.quantizer.search import Search, Setting
 from kgen.spec.format import Blocks, Format
-from kgen.spec.format_bits import write_field
 from kgen.spec.format_columns import groups_in_order, with_groups
 
 _WEIGHTS_AT_ONCE = 1 << 19  # with fewer, threads spend their time waiting for the GIL
 _VECTOR_WEIGHTS_AT_ONCE = 1 << 15
+_FEEDBACK_ROWS, _TILE_ROWS = 256, 32
 _NEAR_OVERFLOW = 2.0**124
 _MOST_RETREATS = 40
 _CLIPPING = 1.5  # times the error of the same weights made smaller
 _ROUNDING = 0.02  # a relative error that the rounding of a scale can explain
 
 
-def quantize(fmt: Format, values: np.ndarray) -> Blocks:
-    """`values` is [N, K] of any float type."""
+class _Calibration(NamedTuple):
+    importance: np.ndarray | None = None
+    ordering: Ordering | None = None
+
+
+def quantize(
+    fmt: Format, values: np.ndarray, importance: np.ndarray | None = None, hessian: Hessian | None = None
+) -> Blocks:
+    """`values` is [N, K] of any float type. `importance` is what `column_weights` gives, and a Hessian has its own."""
     n, k = values.shape
     if fmt.short_last_block and k % fmt.k_multiple:
         raise TensorError(
             f"a row of {k} values is not a multiple of {fmt.k_multiple}, as {fmt.name} needs. Pad the rows"
         )
     if fmt.short_last_block and k % fmt.weights:
-        blocks = quantize(fmt, np.pad(values, ((0, 0), (0, -k % fmt.weights))))
+        blocks = quantize(fmt, np.pad(values, ((0, 0), (0, -k % fmt.weights))), importance, hessian)
         return with_groups(fmt, blocks, groups_in_order(fmt, k))
     if k % fmt.weights:
         raise TensorError(
@@ -45,24 +55,36 @@ def quantize(fmt: Format, values: np.ndarray) -> Blocks:
         return blocks
     model = model_of(fmt)
     step = max(1, (_WEIGHTS_AT_ONCE if model.coder.is_quick else _VECTOR_WEIGHTS_AT_ONCE) // k)
-    chunks = [slice(start, start + step) for start in range(0, n, step)]
     lows, highs = row_ends(values)
     extreme_rows = [int(lows.argmin()), int(highs.argmax())]
     for row in dict.fromkeys(extreme_rows):
         _check_range(model, values[row : row + 1].astype(np.float32), row)
-    fixed: Setting = {}
+    calibration, fixed = _calibration(model, k, importance, hessian), Setting()
     if any(knob.per_tensor for knob in model.knobs):
-        sample = values[np.unique([*extreme_rows, *range(0, n, len(chunks))])].astype(np.float32)
+        sample = values[np.unique([*extreme_rows, *range(0, n, -(-n // step))])].astype(np.float32)
         with np.errstate(all="ignore"):
-            fixed = {knob: value for knob, value in Search(model, sample, {}).run().items() if knob.per_tensor}
+            setting = Search(model, sample, {}, calibration.importance).run()
+        fixed = {knob: value for knob, value in setting.items() if knob.per_tensor}
+    if calibration.ordering:  # each run of columns has a cost in Python, which many rows must share
+        step = min(max(step, _FEEDBACK_ROWS), -(-n // (thread_count() * _TILE_ROWS)) * _TILE_ROWS)
 
     def fill(rows: slice) -> None:
-        for key, array in _finite_rows(model, values[rows].astype(np.float32), fixed).items():
+        for key, array in _finite_rows(model, values[rows].astype(np.float32), fixed, calibration).items():
             blocks[key][rows] = array
 
     with ThreadPoolExecutor(thread_count()) as pool:
-        list(pool.map(fill, chunks))
+        list(pool.map(fill, (slice(start, start + step) for start in range(0, n, step))))
     return blocks
+
+
+def _calibration(model: FormatModel, k: int, importance: np.ndarray | None, hessian: Hessian | None) -> _Calibration:
+    """Padding counts as little as the least column. A code that a whole row shares leaves no order to round in."""
+    if (importance := hessian.importance if hessian else importance) is None:
+        return _Calibration()
+    ordering = (
+        hessian.ordering(k, span_of(model.knobs) or k, model.coder.unit) if hessian and model.coder.unit else None
+    )
+    return _Calibration(np.pad(importance, (0, k - len(importance)), "minimum"), ordering)
 
 
 def row_ends(values: np.ndarray) -> np.ndarray:
@@ -95,43 +117,43 @@ def _check_range(model: FormatModel, weights: np.ndarray, row: int) -> None:
 
 def _error(model: FormatModel, weights: np.ndarray) -> float:
     exact = weights.astype(np.float64)
-    lost = dequantize(model.fmt, _finite_rows(model, weights.copy(), {})) - exact
+    lost = dequantize(model.fmt, _finite_rows(model, weights.copy(), {}, _Calibration())) - exact
     return math.sqrt((lost**2).sum() / (exact**2).sum())
 
 
-def _finite_rows(model: FormatModel, weights: np.ndarray, fixed: Setting) -> Blocks:
+def _finite_rows(model: FormatModel, weights: np.ndarray, fixed: Setting, calibration: _Calibration) -> Blocks:
     """The nearest level to a weight at the end of float32's range may lie past it. Such weights are drawn in."""
     with np.errstate(all="ignore"):
-        found = _quantize_rows(model, weights, fixed)
+        found = _quantize_rows(model, weights, fixed, calibration)
         for _ in range(_MOST_RETREATS if max(weights.max(), -weights.min()) > _NEAR_OVERFLOW else 0):
             if not (overflowed := ~np.isfinite(dequantize(model.fmt, found))).any():
                 break
             weights[overflowed] *= 0.9
-            found = _quantize_rows(model, weights, fixed)
+            found = _quantize_rows(model, weights, fixed, calibration)
     return found
 
 
-def _quantize_rows(model: FormatModel, weights: np.ndarray, fixed: Setting) -> Blocks:
+def _quantize_rows(model: FormatModel, weights: np.ndarray, fixed: Setting, calibration: _Calibration) -> Blocks:
     fmt, (n, k) = model.fmt, weights.shape
-    search = Search(model, weights, fixed)
-    patterns: Patterns = {}
+    search = Search(model, weights, fixed, calibration.importance)
     setting = search.run()
-    for knob in model.knobs:
-        stored = knob.stored(setting[knob])
-        stored = stored.reshape(n, -1, knob.step.entries) if knob.step.entries else np.resize(stored, (n, 1, 1))
-        patterns |= invert(knob.step, stored)
+    patterns = _factor_patterns({knob: setting[knob] for knob in model.knobs}, n)
     # Where factors share a field they cannot all have what was wanted, so codes are picked for what they did get.
-    blocks = _written(fmt, patterns, n, k)
+    blocks = written_blocks(fmt, patterns, n, k)
     stored_setting = {
         knob: factor_values(knob.factor, run(knob.step, fmt, blocks, slice(None)).reshape(n, -1)).astype(float)
         for knob in model.knobs
     }
-    return _written(fmt, search.groups.encode(*search.scales_and_offsets(stored_setting)) | patterns, n, k)
+    if calibration.ordering:
+        changed, codes = Feedback(search, stored_setting, calibration.ordering).run()
+        return written_blocks(fmt, codes | patterns | _factor_patterns(changed, n), n, k)
+    return written_blocks(fmt, search.groups.encode(*search.scales_and_offsets(stored_setting)) | patterns, n, k)
 
 
-def _written(fmt: Format, patterns: Patterns, n: int, k: int) -> Blocks:
-    blocks = fmt.zero_blocks(n, k)
-    for field in fmt.fields:
-        if field.name in patterns:
-            write_field(field, fmt.region(field, blocks), patterns[field.name])
-    return blocks
+def _factor_patterns(setting: Setting, n: int) -> Patterns:
+    patterns: Patterns = {}
+    for knob, values in setting.items():
+        stored = knob.stored(values)
+        stored = stored.reshape(n, -1, knob.step.entries) if knob.step.entries else np.resize(stored, (n, 1, 1))
+        patterns |= invert(knob.step, stored)
+    return patterns

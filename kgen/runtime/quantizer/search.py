@@ -16,25 +16,33 @@ from kgen.runtime.quantizer.model import FormatModel, KnobProduct, reach, span_o
 Setting = dict[Knob, np.ndarray]
 
 _BRANCHING_LEVELS = 3
+_STRETCHES = np.geomspace(0.6, 1.1, 16)
 
 
-def _ratio(a: np.ndarray, b: np.ndarray) -> np.ndarray:
+def ratio(a: np.ndarray, b: np.ndarray) -> np.ndarray:
     return np.divide(a, b, out=np.zeros(np.broadcast_shapes(a.shape, b.shape)), where=b != 0)
 
 
 class Search:
-    def __init__(self, model: FormatModel, weights: np.ndarray, fixed: Setting) -> None:
-        self.model, self.weights, self.fixed = model, weights, fixed
+    def __init__(self, model: FormatModel, weights: np.ndarray, fixed: Setting, importance: np.ndarray | None) -> None:
+        """`importance` [K] says how much each column's squared error counts."""
+        self.model, self.weights, self.fixed, self.importance = model, weights, fixed, importance
         self.setting = dict(fixed)
         self.length = span_of(model.knobs) or weights.shape[1]
         self.shape = len(weights), weights.shape[1] // self.length
-        self.groups = model.coder.groups(weights, self.length)
+        self.groups = model.coder.groups(weights, self.length, importance)
+        each = np.ones(weights.shape[1]) if importance is None else importance
+        self.mass = np.broadcast_to(each.reshape(-1, self.length).sum(axis=1), self.shape)  # of each group
 
     def run(self) -> Setting:
         self._start()
         self.sums = self.groups.measure(*self.scales_and_offsets(self.setting))
         free = [knob for knob in self.model.knobs if knob not in self.fixed]
-        quick = self.model.coder.is_quick
+        quick, scale = self.model.coder.is_quick, self.model.scale.knobs
+        if self.importance is not None and scale and all(knob.per_tensor and knob in free for knob in scale):
+            start = self.setting[scale[0]]  # the largest of the groups' own scales, which weights scatter more
+            for stretch in _STRETCHES:
+                self._try({scale[0]: scale[0].nearest(start * stretch)})
         for thorough in (True, False) if quick else (False,):
             self._try_neighbours([knob for knob in free if not knob.is_fine], thorough)
             for knob in free:
@@ -73,7 +81,7 @@ class Search:
     def _fit(self, weights: np.ndarray, span: int, freedom: Freedom) -> list[np.ndarray]:
         length = span or weights.shape[1]
         same = weights is self.weights and length == self.length
-        found = (self.groups if same else self.model.coder.groups(weights, length)).fit(freedom)
+        found = (self.groups if same else self.model.coder.groups(weights, length, self.importance)).fit(freedom)
         return [np.broadcast_to(self._each_group(values), self.shape) for values in found]
 
     def _start(self) -> None:
@@ -89,9 +97,9 @@ class Search:
         scales, offsets = self._fit(weights, scale_span, freedom)
         if model.coder.is_quick:
             sums = self.groups.measure(scales, offsets)
-            mean_level, importance = sums.level / self.length, sums.level_squared + 1e-9
+            mean_level, importance = sums.level / self.mass, sums.level_squared + 1e-9 * self.mass / self.length
         else:
-            mean_level, importance = np.full(self.shape, model.coder.mean_level), np.ones(self.shape)
+            mean_level, importance = np.full(self.shape, model.coder.mean_level), self.mass / self.length
         if all(knob.per_tensor for knob in model.scale.knobs):
             scales = np.full(self.shape, np.abs(scales).max() * (freedom.scale_sign or 1))
         self._settle(model.scale, scales, importance)
@@ -100,7 +108,7 @@ class Search:
     def _settle_offsets(self, offsets: list[KnobProduct], target: np.ndarray) -> np.ndarray:
         taken = np.zeros(self.shape)
         for offset in sorted(offsets, key=lambda offset: not all(knob in self.setting for knob in offset.knobs)):
-            self._settle(offset, target - taken, np.ones(self.shape))
+            self._settle(offset, target - taken, self.mass / self.length)
             taken += self._product(offset, self.setting)
         return taken
 
@@ -108,7 +116,7 @@ class Search:
         """Sets those knobs of a product that have no value yet."""
         if knobs := [knob for knob in product.knobs if knob not in self.setting]:
             known = self._product(product, self.setting)
-            target, distinct = _ratio(target, known), tuple(dict.fromkeys(knobs))
+            target, distinct = ratio(target, known), tuple(dict.fromkeys(knobs))
             if len(distinct) == 1 < len(knobs):  # a power of one knob
                 target = np.sign(target) * np.abs(target) ** (1 / len(knobs))
             self.setting |= self._split(distinct, target, importance * known**2)[0]
@@ -118,13 +126,13 @@ class Search:
         knob, rest = knobs[0], knobs[1:]
         if not rest:
             alone = knob.factor.span == self.length
-            mean = target if alone else _ratio(self._under(knob, target * importance), self._under(knob, importance))
+            mean = target if alone else ratio(self._under(knob, target * importance), self._under(knob, importance))
             values = knob.nearest(mean)
             return {knob: values}, self._each_group(values)
         best: Setting = {}
         for values in self._candidates(knob, rest, target):
             spread = self._each_group(values)
-            setting, product = self._split(rest, _ratio(target, spread), importance * spread**2)
+            setting, product = self._split(rest, ratio(target, spread), importance * spread**2)
             error = self._under(knob, importance * (product * spread - target) ** 2)
             if not best:
                 best, least = setting | {knob: values}, error
@@ -178,8 +186,8 @@ class Search:
         a = self._product(model.scale, self.setting, knob) if knob in model.scale.knobs else zero
         b = sum((self._product(offset, self.setting, knob) for offset in model.offsets if knob in offset.knobs), zero)
         slope = self._under(knob, a * sums.residual_level + b * sums.residual)
-        curvature = self._under(knob, a * (a * sums.level_squared + 2 * b * sums.level) + b * b * self.length)
-        return knob.nearest(self.setting[knob] + _ratio(slope, curvature))
+        curvature = self._under(knob, a * (a * sums.level_squared + 2 * b * sums.level) + b * b * self.mass)
+        return knob.nearest(self.setting[knob] + ratio(slope, curvature))
 
     def _try(self, change: Setting) -> None:
         """Keeps a change to knobs of one span wherever it lowers the error."""
