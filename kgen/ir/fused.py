@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 from kgen.errors import TensorError
 from kgen.ir.axes import has_dense_epilogue, matrix_form, names_in, rebuilt, roles, single_outputs
-from kgen.ir.dims import assume, same_shape, volume
+from kgen.ir.dims import assume, same, same_shape, volume
 from kgen.ir.op import ACC, REST, Layout, Op, Tensor
 from kgen.ir.problem import MatrixShape, Problem, Size
 from kgen.ir.shapes import Shape
@@ -214,8 +214,9 @@ def fused_problem(op: Op, shapes: Mapping[str, Shape], packed: frozenset[str]) -
         ids, experts = shapes[op.index.name], shapes[op.w.name][0]
         count = len(ids) - len(form.slots) if REST in form.tokens else len(form.tokens)
         tokens, slots = volume(ids[:count]), volume(ids[count:])
-        fits = len(rows) >= count and same_shape(tuple(rows[:count]), ids[:count])
-        if not (fits and (volume(rows[count:]) == 1 or same_shape(tuple(rows), ids))) or len(rows) > len(ids):
+        own, y = volume(rows[count:]), shapes[op.output.name][:-1]
+        fits = count <= len(rows) <= len(ids) and same_shape(tuple(rows[:count]), ids[:count])
+        if not (fits and same((own - 1) * (own - slots), 0) and (form.sums_slots or same_shape(y, ids))):
             raise TensorError(
                 f"{op.x.name} has the shape {list(x)} and {op.index.name} {list(ids)}; "
                 f"expected a row of {op.x.name} for each token, or for each of {op.index.name}"

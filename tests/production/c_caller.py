@@ -119,7 +119,7 @@ class SampledCall:
             stored = checkpoint_arrays(tensor, shapes[name], rows)
             parts = {f"{name}_{key}": a for key, a in stored.items()} if isinstance(stored, dict) else {name: stored}
             self.arrays |= {key: np.array(array, order="C") for key, array in parts.items()}
-        self.members = {axis.lower(): size for axis, size in sizes.items()} | vars(self.attributes) | {"threads": 3}
+        self.members = vars(self.attributes) | {axis.lower(): size for axis, size in sizes.items()} | {"threads": 3}
         for tensor in (tensor for tensor in op.inputs if REST in tensor.layout):
             first, shape = tensor.layout.index(REST), shapes[tensor.name]
             own = shape[first : first + len(shape) - len(tensor.layout) + 1]

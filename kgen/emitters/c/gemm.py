@@ -43,7 +43,7 @@ class GemmFamily:
 
     def sources(self, op: Op, machine: str, complete: bool) -> list[Source]:
         isa, sources = ISAS[machine], [runtime_source()]
-        for matmul, _ in _form(op).gemms:
+        for matmul, _ in dense_form(op).gemms:
             sources += packer_kernels(matmul, isa).variants[0]().values()
         sets = [gemm_kernels(op, isa, next(_packings(op, isa)))]
         for typed in map(op.with_x_dtype, op.x.choices or [op.x.dtype]) if complete else ():
@@ -54,12 +54,12 @@ class GemmFamily:
     def pack(self, op: Op, constants: Constants, isa: Isa, run: PackerRunner) -> Packing:
         if matrix_form(op):
             return pack_matrix(op, constants, isa, run)
-        packings = [pack_fused(op, matmul, constants, isa, run) for matmul, _ in _form(op).gemms]
+        packings = [pack_fused(op, matmul, constants, isa, run) for matmul, _ in dense_form(op).gemms]
         arrays = {name: array for own, _ in packings for name, array in own.items()}
         return arrays, {name: fact for _, own in packings for name, fact in own.items()}
 
     def kernels(self, op: Op, packed: PackedLayer) -> LayerKernels:
-        packings = tuple(WeightsPacking.of(op, matmul, packed) for matmul, _ in _form(op).gemms)
+        packings = tuple(WeightsPacking.of(op, matmul, packed) for matmul, _ in dense_form(op).gemms)
         return gemm_kernels(op, isa_of(packed), packings)
 
 
@@ -68,7 +68,7 @@ def fuses(op: Op) -> bool:
     """Whatever a job has slots for. Codes of x with scales in blocks are decoded first, since pack LHS reads floats."""
     if not op.is_fused:
         return not op.x.blocks
-    form = _form(op)
+    form = dense_form(op)
     slots = sum(
         _MOST_OWN_SLOTS + len(extra_slots(matmul, next(foldings(matmul, PORTABLE)), False)) for matmul, _ in form.gemms
     )
@@ -76,7 +76,7 @@ def fuses(op: Op) -> bool:
     return len(form.gemms) <= MOST_WEIGHTS and slots <= MOST_SLOTS
 
 
-def _form(op: Op) -> FusedForm:
+def dense_form(op: Op) -> FusedForm:
     if matmul := matrix_form(op):
         return FusedForm(None, (FusedGemm(matmul, True),), {}, (), (), False)
     form = fused_form(op)
@@ -87,7 +87,7 @@ def _form(op: Op) -> FusedForm:
 @lru_cache(maxsize=1024)
 def gemm_kernels(op: Op, isa: Isa, packings: tuple[WeightsPacking, ...]) -> LayerKernels:
     """Its variants are the register tiles, and then the GEMVs. Experts have only the GEMV of one row."""
-    form, slots = _form(op), list[Slot | None]()
+    form, slots = dense_form(op), list[Slot | None]()
     gemm = GemmSet(isa.products, weight_count=len(form.gemms), may_read_in_place=not (op.index or op.prologue))
     for number, ((matmul, is_last), (folding, columns, has_orders)) in enumerate(
         zip(form.gemms, packings, strict=True)
@@ -133,7 +133,7 @@ def gemm_kernels(op: Op, isa: Isa, packings: tuple[WeightsPacking, ...]) -> Laye
 def _variant(
     op: Op, isa: Isa, packings: tuple[WeightsPacking, ...], tiles: tuple[RegisterTile, ...], is_gemv: bool
 ) -> Variant:
-    form = _form(op)
+    form = dense_form(op)
     record = GemmVariant(is_gemv, math.lcm(*(tile.rows for tile in tiles)), math.lcm(*(tile.panels for tile in tiles)))
     methods = [method_for(matmul, isa, is_gemv) for matmul, _ in form.gemms]
 
@@ -172,7 +172,7 @@ def _variant(
 
 
 def _addressing(op: Op, number: int) -> Addressing:
-    form = _form(op)
+    form = dense_form(op)
     matmul, is_last = form.gemms[number]
     earlier = itertools.takewhile(lambda gemm: not gemm.is_last, reversed(form.gemms[:number]))
     kept = [gemm.op.output.name for gemm in earlier][::-1] + [matmul.output.name] * (not is_last)
@@ -186,7 +186,7 @@ def _addressing(op: Op, number: int) -> Addressing:
 
 @lru_cache(maxsize=1024)
 def _epilogue(op: Op, number: int, isa: Isa, folding: Folding | None) -> Source:
-    matmul, is_last = _form(op).gemms[number]
+    matmul, is_last = dense_form(op).gemms[number]
     if is_last and len(op.outputs) > 1 and not matmul.output.grid:  # so that outputs which are alike share a kernel
         matmul = replace(matmul, outputs=(replace(matmul.output, name="the output"),))
     return dense_epilogue(matmul, isa, folding, _addressing(op, number))
@@ -194,7 +194,7 @@ def _epilogue(op: Op, number: int, isa: Isa, folding: Folding | None) -> Source:
 
 def _packings(op: Op, isa: Isa) -> Iterator[tuple[WeightsPacking, ...]]:
     """The usual one first. All weights see the same zero point of x, and a fused GEMM has no bias to fold."""
-    for each in zip(*(foldings(matmul, isa) for matmul, _ in _form(op).gemms), strict=False):
+    for each in zip(*(foldings(matmul, isa) for matmul, _ in dense_form(op).gemms), strict=False):
         yield tuple(map(WeightsPacking, each))
 
 

@@ -18,7 +18,9 @@ from kgen.ir.shapes import MAX_SIZE
 
 __all__ = ["core_source", "header_text", "library_records", "named_kernels", "ops_source", "tag"]
 
-_KERNEL = re.compile(r"\.(?P<kind>\w+)\.variants\[\d+\]\.(?P<role>\w+) = (?P<symbol>kernel_(?P<tag>[0-9a-f]{16}))\b")
+_KERNEL = re.compile(
+    r"\.(?P<kind>\w+)\.variants\[\d+\]\.(?P<role>[\w.\[\]]+) = (?P<symbol>kernel_(?P<tag>[0-9a-f]{16}))\b"
+)
 _COMMON = {
     "statuses": STATUSES,
     "most_axes": MOST_AXES,

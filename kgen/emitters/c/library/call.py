@@ -6,16 +6,20 @@ from dataclasses import replace
 from functools import lru_cache
 from typing import Any, NamedTuple
 
+from kgen.emitters.c.gemm import fuses
+from kgen.emitters.target import usual_constants
 from kgen.errors import TensorError
 from kgen.ir.attributes import MAX_ATTRIBUTE, Attributes, attribute_names
 from kgen.ir.axes import axis_names, matrix_form, matrix_order, roles, single_outputs
 from kgen.ir.binding import output_shapes, summed_last
 from kgen.ir.dims import Dim, assume, assuming, maximum, symbol
+from kgen.ir.fused import fuses_nothing
 from kgen.ir.op import REST, Op, Slot, Tensor, copy_op
 from kgen.ir.plan import ExecutionPlan, OpStage, op_plan
 from kgen.ir.problem import Strided
 from kgen.ir.shapes import Shape, ShapePattern, Sizes, part_shapes
-from kgen.ir.split import TEMPORARY, split
+from kgen.ir.split import TEMPORARY, objection, split
+from kgen.spec.dtypes import F32
 
 MOST_AXES = 6  # of a `...`
 _MOST_ELEMENTS = 2**48 - 1  # of a tensor, so that sums of their bytes fit in 64 bits
@@ -43,7 +47,8 @@ class LibraryCall:
         # Only the GEMM of dense matrices has a packer in C. Other weights are packed panel by panel as they are used.
         packs_bytes = op.is_gemm and matrix_form(op) is not None
         formatted = (tensor.name for tensor in op.formatted if tensor not in op.weights[1:])
-        self.constants = frozenset([*formatted, *[op.w.name] * packs_bytes])
+        self.is_fused = _is_packed_whole(op)
+        self.constants = usual_constants(op) if self.is_fused else frozenset([*formatted, *[op.w.name] * packs_bytes])
         with assuming() as assumptions:
             derived = {"Bounds": symbol("B") + 1} if op.kind == "attention" else {}
             axes = {axis: derived.get(axis) or self._axis(axis) for axis in axis_names(op) if axis != REST}
@@ -134,13 +139,18 @@ class LibraryCall:
     def is_dense(self, stage: OpStage) -> bool:
         """Whether it is a GEMM of dense matrices by packed weights."""
         op = stage.op
-        return op.is_gemm and stage.slots[op.w.name] in self.constants and matrix_form(op) is not None
+        return op.is_fused or (op.is_gemm and stage.slots[op.w.name] in self.constants and matrix_form(op) is not None)
+
+    @property
+    def packed(self) -> tuple[Tensor, ...]:
+        """The weights that pack turns into panels."""
+        return self.op.weights if self.is_fused else (self.op.w,) * any(map(self.is_dense, self.stages))
 
     def _plan(self) -> tuple[list[OpStage], ExecutionPlan]:
         written = {slot.name for slot in self.op.output_slots}
         tensors = {name: Strided.dense(shape) for name, shape in self.shapes.items() if name not in written}
         shapes, stages = dict(self.shapes), list[OpStage]()
-        for stage in split(self.op, self.constants):
+        for stage in split(self.op, self.constants, fuses if self.is_fused else fuses_nothing):
             names = dict(stage.slots)
             for slot, order in self._misplaced(stage, shapes):
                 source, names[slot.name] = names[slot.name], f"{TEMPORARY}copy {len(stages)}"
@@ -157,17 +167,22 @@ class LibraryCall:
         """The slots that its kernel cannot read as they lie, each with the order of axes to copy it in."""
         for slot in stage.op.input_slots:
             if (name := stage.slots[slot.name]) not in self.constants:
-                shape, is_dense = shapes[name], self.is_dense(stage)
+                shape, is_dense = shapes[name], self.is_dense(stage) and not self.is_fused
                 order = matrix_order(stage.op, slot, len(shape)) if is_dense else None
                 order = order or summed_last(stage.op, slot, Strided.dense(shape))
                 if order and order != tuple(sorted(order)):
                     yield slot, order
 
 
+def _is_packed_whole(op: Op) -> bool:
+    """Whether it is a fused contraction of floats that one job runs. Zero points are folded only for one matrix."""
+    return op.is_fused and op.sum_type == F32 and not objection(op, usual_constants(op)) and fuses(op)
+
+
 @lru_cache(maxsize=64)
 def library_call(op: Op) -> LibraryCall:
     """With as many axes for each `...` as the kernels have loops for. Raises TensorError if they have none."""
-    for rank in range(MOST_AXES, 0, -1):
+    for rank in range(1 if op.is_fused and op.index else MOST_AXES, 0, -1):
         try:
             return LibraryCall(op, rank)
         except TensorError:

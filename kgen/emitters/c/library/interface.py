@@ -80,19 +80,20 @@ class LibraryInterface(NamedTuple):
 
 def members(call: LibraryCall) -> tuple[list[Member], list[Member]]:
     """Those that pack takes, the weights first; and those that run takes, with the outputs last."""
-    op, packs = call.op, any(map(call.is_dense, call.stages))
+    op, packed = call.op, call.packed
+    weight_axes = {axis for w in packed for axis in w.layout}
     followers = {tensor.name for tensor in op.tensors if tensor.follows_x} | {op.x.name}
     constants, tensors = list[Member](), list[Member]()
     for tensor in op.formatted:
-        (constants if packs and tensor is op.w else tensors).extend(_stored(tensor))
+        (constants if tensor in packed else tensors).extend(_stored(tensor))
     for slot in (*op.input_slots, *op.output_slots):
         is_output = slot in op.output_slots
-        marks = {"OUTPUT": is_output, "WEIGHTS": packs and slot == op.w.slot, "SCALE": slot.role == "scale"}
+        marks = {"OUTPUT": is_output, "WEIGHTS": slot in (w.slot for w in packed), "SCALE": slot.role == "scale"}
         role = next((role for role, holds in marks.items() if holds), "INDEX" if op.owner(slot).indexes else "DATA")
         dtype = "x_type" if slot.name in followers and len(op.x.choices) > 1 else slot.dtype
         blocks = op.owner(slot).blocks if slot.role != "data" else {}
         axes = (f"{axis} / {blocks[axis]}, rounded up" if axis in blocks else axis for axis in slot.layout)
-        is_constant = packs and set(slot.layout) <= set(op.w.layout) and not (is_output or slot.name in followers)
+        is_constant = packed and set(slot.layout) <= weight_axes and not (is_output or slot.name in followers)
         (constants if is_constant else tensors).append(Member(slot, role, f"{dtype} [{', '.join(axes) or 1}]"))
     return constants, tensors
 
@@ -159,7 +160,9 @@ def interface(op: Op, is_complete: bool) -> LibraryInterface:
         if len(whole) >= 120:
             whole = f"{start}\n    {problem} problem, " + ",\n    ".join(lines) + ")"
         packs = name.startswith("pack")  # and so reads only the sizes of the weights
-        read = ["1" if packs and key not in op.w.layout else text for key, text in sizes.items()] or ["0"]
+        read = [
+            "1" if packs and all(key not in w.layout for w in call.packed) else text for key, text in sizes.items()
+        ] or ["0"]
         x_type = "KGEN_FIRST_TYPE" if packs else "problem.x_type"
         return Function(
             name, whole, f"(request){{(const int64_t[]){{{', '.join(read)}}}, problem.threads, {x_type}}}, {arguments}"

@@ -9,7 +9,7 @@ from typing import Any
 from kgen.emitters.c import epilogue as c_epilogue
 from kgen.emitters.c.attention import attention_kernels
 from kgen.emitters.c.decode import decode_kernels
-from kgen.emitters.c.gemm import built_variants, foldings, gemm_kernels
+from kgen.emitters.c.gemm import built_variants, dense_form, foldings, gemm_kernels
 from kgen.emitters.c.gemm_sources import packer_kernels
 from kgen.emitters.c.igemm import igemm_kernels
 from kgen.emitters.c.isa import Isa
@@ -22,7 +22,7 @@ from kgen.emitters.c.packing.weights import WeightsPacking
 from kgen.emitters.c.plan_records import FIRST_BUFFER, PlanWriter
 from kgen.emitters.matrices import is_wide, longest_sum, sum_limit
 from kgen.emitters.source import Source
-from kgen.ir.axes import matrix_form, roles
+from kgen.ir.axes import roles
 from kgen.ir.dims import Assumption, Symbolic, volume
 from kgen.ir.epilogue import epilogue
 from kgen.ir.op import Op, Slot, Tensor
@@ -97,7 +97,9 @@ class _RecordWriter:
         self.op, self.isa, self.is_complete, self.has_wide_bias = op, isa, is_complete, has_wide_bias
         self.call = call = library_call(op)
         self.sources: list[Source] = []
-        self.form = next((matrix_form(stage.op) for stage in call.stages if call.is_dense(stage)), None)
+        dense = next((stage.op for stage in call.stages if call.is_dense(stage)), None)
+        self.matmuls = {gemm.op.w.name: gemm.op for gemm in dense_form(dense).gemms} if dense else {}
+        self.form = next(iter(self.matmuls.values()), None)
         self.folding = next(foldings(self.form, isa)) if self.form else None
         self.constants, tensors = members(call)
         slots = c_epilogue.extra_slots(self.form, self.folding) if self.form else []
@@ -109,7 +111,7 @@ class _RecordWriter:
 
         # What the plan calls each member. Packed weights take the place of their format's first array.
         self.numbers = {_plan_name(member): number for number, member in enumerate(self.members)}
-        self.numbers |= {op.w.name: 0} if self.form and op.w.format else {}
+        self.numbers |= {w.name: self.numbers[w.parts[0].name] for w in call.packed if w.format}
         spaces = [("output" if member.role == "OUTPUT" else "input", _plan_name(member)) for member in self.members]
         self.plan = PlanWriter(call.plan, spaces)
         self.register = self.plan.program.register
@@ -158,6 +160,7 @@ class _RecordWriter:
             fields |= {"low": int(limits[0]), "high": int(limits[1])}
         if member.role == "INDEX":
             table = next(each for each in op.inputs if op.owner(slot).indexes in each.layout)
+            fields["wraps"] = op.wraps_indices
             axes = expanded(table.layout, len(shapes[table.name]))
             fields["n"] = self.register(shapes[table.name][axes.index(str(op.owner(slot).indexes))])
         shape = shapes[op.output.name][-1:] if member.role == "FOLDED" else shapes[slot.name]
@@ -166,7 +169,7 @@ class _RecordWriter:
 
     def _require_whole_blocks(self, tensor: Tensor) -> None:
         """A GEMM fills x up with zeros to a whole super-block, so a short last block may end within that."""
-        fmt, form = tensor.format, self.form if tensor is self.op.w else None
+        fmt, form = tensor.format, self.matmuls.get(tensor.name)
         assert fmt is not None
         is_filled = form and method_for(form, self.isa).super_block % fmt.weights == 0
         rest = self.call.shapes[tensor.name][-1] % (fmt.k_multiple if is_filled else fmt.weights)
@@ -178,7 +181,7 @@ class _RecordWriter:
         op, isa = stage.op, self.isa
         if self.call.is_dense(stage):
             folding = self.folding and replace(self.folding, wide_bias=self.has_wide_bias)
-            kernels = gemm_kernels(op, isa, (WeightsPacking(folding),))
+            kernels = gemm_kernels(op, isa, (WeightsPacking(folding),) * len(self.matmuls))
             return kernels, built_variants(kernels, self.is_complete)
         strided = igemm_kernels if op.is_gemm else attention_kernels if op.kind == "attention" else iterator_kernels
         kernels = decode_kernels(op, isa) if op.is_decode else strided(op, isa)
@@ -225,10 +228,9 @@ class _RecordWriter:
         return self._operands() | {"k": self.register(k), "safe_k": longest_sum(op, {}), "sum_limit": sum_limit(op)}
 
     def _packing(self, form: Op) -> Fields:
-        op, isa, shape = self.op, self.isa, self.call.shapes[self.op.w.name]
-        method, is_transposed = method_for(form, isa), op.w.layout[0] != roles(op).n
-        fields: Fields = {"packer": self.kernel_set(packer_kernels(form, isa), [0]), "lanes": isa.lanes}
-        fields |= {"is_transposed": is_transposed, "part_count": len(op.w.parts)}
+        op, isa, method = self.op, self.isa, method_for(form, self.isa)
+        weights = [self._weights(w) for w in self.call.packed]
+        fields: Fields = {"weight_count": len(weights), "lanes": isa.lanes}
         if isinstance(method, Integers):
             bias = epilogue(op).bias
             fields |= {"folds": True, "x_shift": method.x_shift, "w_shift": method.w_shift}
@@ -237,9 +239,22 @@ class _RecordWriter:
         fields |= self._operands()
         # All that decides what pack writes, but for the library's own code, whose version comes first.
         slots = [member.slot for member in (*self.constants, *self.folded)]
-        packing = f"1 {op.name} {op.w.format} {op.w.dtype} {isa.name} {fields} {slots}"
-        n, k = map(self.register, shape[::-1] if is_transposed else shape)
-        return fields | {"n": n, "k": k, "identity": f"0x{hashlib.sha256(packing.encode()).hexdigest()[:16]}u"}
+        own = [(w.format, w.dtype, w.layout, each["packer"]) for w, each in zip(self.call.packed, weights, strict=True)]
+        identity = hashlib.sha256(f"1 {op.name} {own} {isa.name} {fields} {slots}".encode()).hexdigest()[:16]
+        listed = _list("weights_record", map(_braced, weights))
+        return fields | {"k": weights[0]["k"], "weights": listed, "identity": f"0x{identity}u"}
+
+    def _weights(self, w: Tensor) -> Fields:
+        is_transposed = w.layout[-1:] != roles(self.op).summed
+        *matrices, n, k = self.call.shapes[w.name][:: -1 if is_transposed else 1]
+        sizes = {name: self.register(size) for name, size in (("count", volume(matrices)), ("n", n), ("k", k))}
+        packer = self.kernel_set(packer_kernels(self.matmuls[w.name], self.isa), [0])
+        return sizes | {
+            "packer": packer,
+            "w": self.numbers[w.name],
+            "part_count": len(w.parts),
+            "is_transposed": is_transposed,
+        }
 
 
 def _plan_name(member: Member) -> str:
