@@ -12,14 +12,14 @@ from kgen.emitters.c.decoders import shifted, stored_bits
 from kgen.emitters.c.isa import Isa
 from kgen.emitters.c.packing.formats import PanelLayout
 from kgen.emitters.literals import table
-from kgen.formats.form import Codebook
+from kgen.formats.form import Codebook, Factor
 
 _MOST_PERMUTES = 3  # that are quicker than a lookup for each lane
 _PIECE = 16  # the entries that `look_up_floats` may read
 
 
 class Lookups:
-    """The tables; the indices that are read lane by lane, as `indices[i]`; and statements that set `k_groups`."""
+    """The tables; the indices that are first stored, as `indices[i]`; and the statements that set `k_groups`."""
 
     def __init__(self, layout: PanelLayout, isa: Isa) -> None:
         self.layout, self.isa = layout, isa
@@ -47,14 +47,18 @@ class Lookups:
             words[k_group // self._places, : len(rows)] |= column << k_group % self._places * self.layout.form.bits
         return words
 
-    def _read(self, name: str, index: str) -> str:
+    def _read(self, name: str, factor: Factor, column: int) -> str:
+        index = stored_bits(self.layout, factor, column)
         if count := self._permutes[name]:
             size = self.isa.table_floats
             parts = (shifted(index, -piece * (size.bit_length() - 1)) for piece in range(count))
             return " ^ ".join(f"PICK({name} + {_PIECE * piece}, {part})" for piece, part in enumerate(parts))
+        if factor.bits == 8:
+            (fragment,) = self.layout.fragments[factor][column // factor.span]
+            return f"look_up_words({name}, super_block + {fragment.offset}, 1)"
         if index not in self.indices:
             self.indices.append(index)
-        return f"look_up_words({name}, indices[{self.indices.index(index)}])"
+        return f"look_up_words({name}, indices[{self.indices.index(index)}], 4)"
 
     def _set(self, k_group: int) -> None:
         bits, kr = self.layout.form.bits, self.layout.kr
@@ -63,8 +67,8 @@ class Lookups:
             word, place = divmod(k_group % (book.index.span // kr), self._places)
             name = f"row{number}_{k_group - place}"
             if not place:
-                index = stored_bits(self.layout, book.index, kr * k_group)
-                self.statements.append(f"const vu {name} = {self._read(f'codebook{number}_{word}', index)};")
+                words = self._read(f"codebook{number}_{word}", book.index, kr * k_group)
+                self.statements.append(f"const vu {name} = {words};")
             by_place[place, self._places > 1 and book.index.span > kr].append(name)
         terms = []
         for (place, has_others), names in by_place.items():

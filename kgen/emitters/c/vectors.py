@@ -27,11 +27,8 @@ OPERATIONS: dict[str, tuple[str, str, str]] = {
     "square_root": ("vf", "vf a", f"{_EACH} a[i] = __builtin_sqrtf(a[i]); return a;"),
     "larger_bits": ("vu", "vu a, vu b", "return choose((vi)a > (vi)b, a, b);"),
     "multiply_add": ("vf", "vf a, vf b, vf c", "return a * b + c;"),
-    "scaled_plus": (
-        "vf",
-        "vf a, vf b, vf c",
-        "return multiply_add(a, b, c);",
-    ),  # where `c` is needed again, and `a` not
+    # The same, where `a` is not needed again, and `c` is or lies in memory.
+    "scaled_plus": ("vf", "vf a, vf b, vf c", "return multiply_add(a, b, c);"),
     "byte_of": ("vu", "vu a, unsigned place", "return a >> 8 * place & 0xFF;"),
     "widen8": ("vu", "const void *p", f"vu r; {_EACH} r[i] = ((const uint8_t *)p)[i]; return r;"),
     "widen16": (
@@ -65,12 +62,6 @@ OPERATIONS: dict[str, tuple[str, str, str]] = {
         "vf",
         "const float *table, unsigned count, vu index",
         f"vf r; {_EACH} r[i] = table[index[i] & (count - 1)]; return r;",
-    ),
-    # table[index] for each lane. Gather instructions are slower than this on many processors.
-    "look_up_words": (
-        "vu",
-        "const uint32_t *table, const uint32_t *index",
-        f"vu r = {{0}}; UNROLL {_EACH} r[i] = table[index[i]]; return r;",
     ),
     # Only instruction sets that the schedule knows to have them get these.
     "dot_words": ("vu", "vu sum, vu a, vu b", ""),
