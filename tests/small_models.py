@@ -66,3 +66,11 @@ def wide_layer():
     x = net.Reshape(net.Slice(flat, np.int64([1]), np.int64([2**40])), net.Shape(x))
     x = net.DequantizeLinear(x, 2**-5, np.uint8(128))
     return Sample(net.model(net.MatMul(x, _codes(net, rng, (256, 128), 2**-9), name="wide")), _floats(256), 0)
+
+
+def recurrent():
+    """An LSTM over the batch as its steps. Its rows of 20 bytes advance to addresses that are not aligned."""
+    net, rng = Net(), np.random.default_rng(4)
+    x = net.input(np.zeros((1, 1, 4), "f4"), shape=["batch", 1, 4])
+    weights = (rng.standard_normal((1, 20, depth), "f4") for depth in (4, 5))
+    return Sample(net.model(*net.LSTM(x, *weights, hidden_size=5, outputs=3, name="lstm")), _floats(1, 4), 1e-5)

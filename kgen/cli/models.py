@@ -16,7 +16,8 @@ _MOST_LISTED = 12
 
 def heading(run: ModelRun) -> str:
     inputs = ", ".join(f"{shortened(name)} {list(shape)}" for name, shape in run.shapes.items())
-    return f"{plain(str(run.path))} on {run.target}" + (f", for {inputs}" if inputs else "")
+    stage = ". These layers are those before the first size that a run decides" if run.plan.graph.counts else ""
+    return f"{plain(str(run.path))} on {run.target}" + (f", for {inputs}" if inputs else "") + stage
 
 
 def explain_model(

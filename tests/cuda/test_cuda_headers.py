@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from gpu_bench import ON_HARDWARE
 from header_programs import NVCC, HeaderProgram, for_cuda
-from small_models import convolutional, encoder, stacked_rows, wide_layer
+from small_models import convolutional, encoder, recurrent, stacked_rows, wide_layer
 
 import kgen
 
@@ -19,6 +19,7 @@ slow = pytest.mark.skipif(not ON_HARDWARE, reason="one header of each kind is en
         pytest.param(encoder, 2, "sm_80", True, marks=slow),
         pytest.param(convolutional, 2, "sm_90a", True, marks=[slow, pytest.mark.arch("sm_90a")]),
         pytest.param(stacked_rows, 3, "sm_80", False),
+        pytest.param(recurrent, 3, "sm_80", False, marks=pytest.mark.slow),
         pytest.param(wide_layer, 300, "sm_90a", True, marks=pytest.mark.arch("sm_90a")),
     ],
 )

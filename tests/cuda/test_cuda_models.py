@@ -6,7 +6,7 @@ import gpu_model
 import numpy as np
 import pytest
 from gpu_bench import ON_HARDWARE
-from small_models import convolutional, encoder, stacked_rows, wide_layer
+from small_models import convolutional, encoder, recurrent, stacked_rows, wide_layer
 
 import kgen
 from kgen.runtime.cuda import kernels
@@ -22,7 +22,9 @@ def assert_right(sample, feed, got):
         np.testing.assert_allclose(got[name], want[name], rtol=0, atol=sample.tolerance, strict=True)
 
 
-@pytest.mark.parametrize("make", [convolutional, encoder, stacked_rows, wide_layer])
+@pytest.mark.parametrize(
+    "make", [convolutional, encoder, stacked_rows, wide_layer, pytest.param(recurrent, marks=pytest.mark.slow)]
+)
 def test_a_model_runs_at_each_batch(make):
     sample = make()
     model = kgen.compile(sample.proto, target="cuda")

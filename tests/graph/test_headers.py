@@ -11,7 +11,7 @@ import pytest
 from commands import kgen as command
 from graph_kit import Net
 from header_programs import AS_C, AS_CPP, SANITIZED, HeaderProgram
-from small_models import convolutional, encoder, stacked_rows
+from small_models import convolutional, encoder, recurrent, stacked_rows
 
 import kgen
 from kgen.emitters.c.linking import Linker
@@ -43,6 +43,7 @@ def build(folder, *arguments):
     ("make", "compiler", "options"),
     [
         (convolutional, ("cc", *AS_C, *SANITIZED), {}),
+        (recurrent, ("cc", *AS_C), {"target": "c:portable"}),
         (encoder, ("cc", *AS_C, "-march=native"), {"weights_apart": True}),
         pytest.param(stacked_rows, ("c++", *AS_CPP, "-O2", "-march=native"), {}, marks=needs("c++")),
         pytest.param(
