@@ -71,7 +71,7 @@ def _scaled(x: Node, factor: float) -> Node:
 def _in_order_of(x: Node, columns: Node) -> Node:
     """[T, S, K]: for each of a token's experts, the columns of x [T, K] or [T, S, K] in that expert's order."""
     rows = x.shape[:-1]
-    starts = ops.apply("mul", ops.iota(math.prod(rows), I32), x.shape[-1])
+    starts = ops.apply("mul", ops.iota(math.prod(rows), I32), ops.sizes(x.shape[-1], I32))
     places = ops.apply("add", columns, ops.reshape(starts, (*rows, 1, 1)[:3]))
     return ops.gather(ops.reshape(x, (math.prod(x.shape),)), places)
 

@@ -34,7 +34,7 @@ def read_imatrix(path: str | os.PathLike[str]) -> dict[str, np.ndarray]:
 
 def importance_for(model: StoredModel, path: str | os.PathLike[str]) -> dict[str, np.ndarray]:
     """[K], or [E, K] for a stack, by the names of the model's own tensors. Those that the file lacks are left out."""
-    entries, found = read_imatrix(path), {}
+    entries, found = read_imatrix(path), dict[str, np.ndarray]()
     for part, names in _gguf_names(model):
         if name := next((name for name in names if name in entries), None):
             shape = (*part.shape[:-2], part.shape[-1])

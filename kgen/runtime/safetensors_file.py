@@ -43,7 +43,9 @@ def read_safetensors(path: Path) -> dict[str, np.ndarray]:
         if start < reached:
             raise TensorError(f"{path} is damaged: {brief(name)} shares bytes with another tensor")
         reached = end
-    return {name: array_at(path, data, 8 + size + start, *rest) for name, (start, _, *rest) in places.items()}
+    return {
+        name: array_at(path, data, 8 + size + start, dtype, shape) for name, (start, _, dtype, shape) in places.items()
+    }
 
 
 def _place(path: Path, name: str, entry: Any) -> tuple[int, int, np.dtype, tuple[int, ...]]:

@@ -1,23 +1,24 @@
 """Chooses the next token from logits."""
 
 import math
-from numbers import Integral, Real
 
 import numpy as np
 
 from kgen.errors import ModelError
 from kgen.spec.document import brief
 
+_NUMBERS = (int, float, np.integer, np.floating)
+
 
 class Sampler:
     """A temperature of 0 takes the likeliest token. `top_p` keeps the fewest tokens that have that much probability."""
 
     def __init__(self, temperature: float = 0, top_p: float = 1, seed: int | None = None) -> None:
-        if not isinstance(temperature, Real) or not 0 <= temperature < math.inf:
+        if not isinstance(temperature, _NUMBERS) or not 0 <= temperature < math.inf:
             raise ModelError(f"temperature is {brief(temperature)}; expected a number from 0")
-        if not isinstance(top_p, Real) or not 0 < top_p <= 1:
+        if not isinstance(top_p, _NUMBERS) or not 0 < top_p <= 1:
             raise ModelError(f"top_p is {brief(top_p)}; expected a number above 0 and up to 1")
-        if seed is not None and (not isinstance(seed, Integral) or seed < 0):
+        if seed is not None and (not isinstance(seed, int | np.integer) or seed < 0):
             raise ModelError(f"seed is {brief(seed)}; expected a whole number from 0")
         self.temperature, self.top_p, self._random = float(temperature), float(top_p), np.random.default_rng(seed)
 

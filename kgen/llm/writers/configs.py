@@ -129,7 +129,7 @@ def _to_gguf(model: StoredModel, layout: FileLayout) -> Converted:
     keys = _keys(model, layout, computed) | {f"rope.scaling.{key}": value for key, value in rope.items()}
     name = layout.names[0]
     keys = {"general.architecture": name, **{f"{name}.{key}": value for key, value in keys.items()}}
-    return Converted(keys, read_config("gguf", keys), {role: np.float32(each) for role, each in factors.items()})  # type: ignore[misc]
+    return Converted(keys, read_config("gguf", keys), {role: np.array(each, "f4") for role, each in factors.items()})
 
 
 def _to_huggingface(model: StoredModel, layout: FileLayout) -> Converted:
