@@ -11,7 +11,18 @@ from typing import Annotated
 import typer
 
 from kgen.cli.build import DEFAULT_FOLDER
-from kgen.cli.options import Inputs, Shapes, Target, XType, are_models, named_cases, op_cases
+from kgen.cli.options import (
+    A8,
+    Inputs,
+    KvCache,
+    Shapes,
+    Target,
+    XType,
+    are_models,
+    language_models,
+    named_cases,
+    op_cases,
+)
 from kgen.cli.terminal import counted, duration, progress
 from kgen.errors import KgenError, TargetError
 from kgen.ir.op import Op
@@ -29,7 +40,7 @@ _INTERRUPTED = 130
 
 def autotune(
     names: Annotated[
-        list[str] | None, typer.Argument(help="Ops, specs, .gguf files or models. Default: a build's ops.")
+        list[str] | None, typer.Argument(help="Ops, specs, .gguf files, checkpoints or models. Default: a build's ops.")
     ] = None,
     shape: Shapes = None,
     target: Target = "c",
@@ -41,20 +52,28 @@ def autotune(
     again: Annotated[bool, typer.Option("--again", help="Measure anew what has a record.")] = False,
     isolate: Annotated[bool, typer.Option(help="Run candidates in a child process, which may be lost.")] = True,
     scheduler: Annotated[str | None, typer.Option(help="A Dask scheduler's address, to tune on its workers.")] = None,
+    kv_cache: KvCache = "f16",
+    a8: A8 = True,
 ) -> None:
     """Checks each way to run an op against the reference, times it, and stores the fastest for the dispatcher."""
     settings = Settings(_seconds("--budget", budget), _seconds("--timeout", timeout), again, isolate)
-    if are_models(names, inputs):
-        from kgen.tuning.layers import layer_tasks
-        from kgen.tuning.model_runs import ModelRun
+    from kgen.tuning.layers import layer_tasks
+    from kgen.tuning.model_runs import ModelRun
 
-        tasks = layer_tasks(ModelRun(name, target, shape or [], inputs) for name in names or ())
-        if not tasks:
-            print("There is nothing to tune: each layer has only one way to run")
-            return
-    else:
-        cases = named_cases(names, shape) if names else op_cases(_built_ops(build, target.partition(":")[0]), shape)
-        tasks = tasks_for(cases, target, dtype)
+    whole, others = language_models(names or [], shape)
+    tasks: list[Task] = []
+    if whole:
+        from kgen.tuning.language_runs import language_runs
+
+        tasks += layer_tasks(run for name in whole for run in language_runs(name, target, shape or [], kv_cache, a8))
+    if are_models(others, inputs):
+        tasks += layer_tasks(ModelRun(name, target, shape or [], inputs) for name in others)
+    elif others or not whole:
+        cases = named_cases(others, shape) if others else op_cases(_built_ops(build, target.partition(":")[0]), shape)
+        tasks += tasks_for(cases, target, dtype)
+    if not tasks:
+        print("There is nothing to tune: each layer has only one way to run")
+        return
     numbers = {id(task): f"{number} of {len(tasks)}" for number, task in enumerate(tasks, 1)}
     try:
         with progress(logged=False) as show:

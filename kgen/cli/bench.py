@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from kgen.cli.options import Inputs, Shapes, Target, XType, are_models, named_cases
+from kgen.cli.options import A8, Inputs, KvCache, Shapes, Target, XType, are_models, language_models, named_cases
 from kgen.cli.terminal import duration, print_table, progress
 from kgen.tuning.cases import Case
 from kgen.tuning.measure import Measurement, checked_error, measure
@@ -17,20 +17,30 @@ _FIGURES = ("time", "GOP/s", "GB/s", "error")
 def bench(
     names: Annotated[
         list[str] | None,
-        typer.Argument(help=f"Ops, specs, .gguf files or models. Default: {', '.join(USUAL_OPS)}."),
+        typer.Argument(help=f"Ops, specs, .gguf files, checkpoints or models. Default: {', '.join(USUAL_OPS)}."),
     ] = None,
     shape: Shapes = None,
     target: Target = "c",
     dtype: XType = None,
     inputs: Inputs = None,
+    kv_cache: KvCache = "f16",
+    a8: A8 = True,
 ) -> None:
     """Checks ops or models against the reference, and prints their error and speed."""
+    whole, names = language_models(names or USUAL_OPS, shape)
+    for path in whole:
+        from kgen.cli.language_models import bench_language_model
+        from kgen.tuning.language_runs import language_runs
+
+        bench_language_model(language_runs(path, target, shape or [], kv_cache, a8))
+    if not names:
+        return
     if are_models(names, inputs):
         from kgen.cli.models import bench_models
 
-        bench_models(names or [], target, shape or [], inputs)
+        bench_models(names, target, shape or [], inputs)
         return
-    cases = named_cases(names or USUAL_OPS, shape)
+    cases = named_cases(names, shape)
     rows, ran_on = [], target
     passes: dict[tuple[bool, int], float] = defaultdict(float)  # seconds, by int8 activations or not, and by M
     with progress(logged=False) as show:

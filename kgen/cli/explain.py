@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from kgen.cli.options import Inputs, Shapes, Target, XType, are_models, named_ops, op_cases
+from kgen.cli.options import A8, Inputs, KvCache, Shapes, Target, XType, are_models, is_checkpoint, named_ops, op_cases
 from kgen.cli.terminal import counted, print_table
 from kgen.emitters.target import check_target, target_named, targets, usual_constants
 from kgen.ir.epilogue import epilogue
@@ -34,8 +34,16 @@ def explain(
     steps: Annotated[bool, typer.Option("--steps", help="List the float32 steps of the epilogue.")] = False,
     inputs: Inputs = None,
     draw: Annotated[Path | None, typer.Option(help="Draws a model's graph in this .svg file.")] = None,
+    kv_cache: KvCache = "f16",
+    a8: A8 = True,
 ) -> None:
     """Shows what an op, a format or a model became, and why."""
+    if name.lower().endswith(".gguf") or is_checkpoint(name):
+        from kgen.cli.language_models import explain_language_model
+        from kgen.tuning.language_runs import language_runs
+
+        explain_language_model(language_runs(name, target, shape or [], kv_cache, a8), draw, steps)
+        return
     if are_models([name], inputs, draw):
         from kgen.cli.models import explain_model
 

@@ -20,16 +20,11 @@ def heading(run: ModelRun) -> str:
     return f"{plain(str(run.path))} on {run.target}" + (f", for {inputs}" if inputs else "") + stage
 
 
-def explain_model(
-    path: str, target: str, shapes: list[str], data: Path | None, drawing: Path | None, list_steps: bool
-) -> None:
-    if drawing:
-        check_drawing(drawing)
-    run = ModelRun(path, target, shapes, data)
-    plan = run.plan.sized
+def print_layers(run: ModelRun, list_steps: bool) -> tuple[list[OutlineEntry], dict[OutlineEntry, float]]:
+    """Returns the outline, and each layer's seconds."""
     entries = outline(
         run.steps,
-        plan.sizes,
+        run.plan.sized.sizes,
         {name: f"{BY_NUMPY.get(x.dtype, x.dtype)}{list(x.shape)}" for name, x in run.feed.items()},
     )
     layers = {entry.step: entry for entry in entries if entry.step}
@@ -40,7 +35,6 @@ def explain_model(
         kernels.setdefault(layers[step], str(choice or step.op.kind))
     total = sum(seconds.values()) or 1
 
-    print(f"{heading(run)}\n")
     rows = [
         (
             *(entry.number, shortened(entry.name), _numbers(entry.sources), step.layer.precision, entry.region or ""),
@@ -54,7 +48,19 @@ def explain_model(
         print()
         for step, entry in layers.items():
             print(f"{entry.number}: {step.op.output.name} = {step.op.fusion}")
+    return entries, seconds
 
+
+def explain_model(
+    path: str, target: str, shapes: list[str], data: Path | None, drawing: Path | None, list_steps: bool
+) -> None:
+    if drawing:
+        check_drawing(drawing)
+    run = ModelRun(path, target, shapes, data)
+    print(f"{heading(run)}\n")
+    entries, seconds = print_layers(run, list_steps)
+    plan, total = run.plan.sized, sum(seconds.values()) or 1
+    layers = {entry.step: entry for entry in entries if entry.step}
     reasons: dict[str, list[OutlineEntry]] = defaultdict(list)
     shares: dict[str, float] = defaultdict(float)
     for step, entry in layers.items():

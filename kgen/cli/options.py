@@ -1,15 +1,16 @@
 """The arguments that several commands take."""
 
 import os
+from contextlib import suppress
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
-from kgen.errors import KgenError
+from kgen.errors import KgenError, ModelError
 from kgen.ir.op import Op
 from kgen.ops.library import load_op, load_ops
-from kgen.spec.search import is_path, list_specs
+from kgen.spec.search import SUFFIXES, is_path, list_specs
 from kgen.tuning.cases import Case, model_cases
 from kgen.tuning.shapes import each_bucket, parse_settings, shapes_for
 
@@ -20,7 +21,8 @@ Shapes = Annotated[
     typer.Option(
         "--shape",
         help="Such as M=1,N=4096,K=4096 or M=1..512; may be repeated. Other axes take usual sizes. "
-        "For a model, an input's or a dimension's, such as x=1,3,224,224 or seq=128.",
+        "For a model, an input's or a dimension's, such as x=1,3,224,224 or seq=128. "
+        "For a language model, such as tokens=1,sequences=8,past=500.",
     ),
 ]
 ModelShapes = Annotated[
@@ -29,6 +31,42 @@ ModelShapes = Annotated[
 Inputs = Annotated[Path | None, typer.Option(help="A model's inputs, in a .npz or .npy file. Default: random ones.")]
 Target = Annotated[str, typer.Option(help="c, cuda, or one instruction set, such as c:avx2.")]
 XType = Annotated[str | None, typer.Option("--dtype", help="The type of x, for an op that takes several.")]
+KvCache = Annotated[str, typer.Option(help="For a language model: a float type or a format.")]
+A8 = Annotated[bool, typer.Option("--a8/--no-a8", help="For a language model: quantize activations to 8 bits.")]
+
+
+def language_models(names: list[str], shapes: list[str] | None) -> tuple[list[str], list[str]]:
+    """Those that are whole language models, and those that are anything else.
+
+    A GGUF file is also its matrices. The shapes say which is meant, and with none a whole model is both.
+    """
+    if not any(name.lower().endswith(".gguf") or is_checkpoint(name) for name in names):
+        return [], names
+    from kgen.llm.stored_model import open_stored
+    from kgen.tuning.language_runs import PASS_SIZES
+
+    found, others = [], []
+    is_pass = any(size in text for text in shapes or () for size in PASS_SIZES)
+    for name in names:
+        if not name.lower().endswith(".gguf"):
+            (found if is_checkpoint(name) else others).append(name)
+        elif is_pass or is_checkpoint(name):
+            found.append(name)
+        else:
+            others.append(name)
+            with suppress(ModelError):
+                if not shapes and os.path.exists(name) and open_stored(name):
+                    found.append(name)
+    return found, others
+
+
+def is_checkpoint(name: str) -> bool:
+    """Whether it is a folder with a config.json, or can only be a name on the hub."""
+    if os.path.exists(name) or name.lower().endswith((*SUFFIXES, *_MODEL_SUFFIXES)):
+        return os.path.isfile(os.path.join(name, "config.json"))
+    parts = name.split("/")
+    is_named = len(parts) > 2 if name.lower().endswith(".gguf") else len(parts) == 2
+    return is_named and bool(parts[0]) and "(" not in name and not os.path.exists(os.path.expanduser(parts[0]))
 
 
 def are_models(names: list[str] | None, *model_options: object) -> bool:

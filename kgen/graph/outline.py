@@ -8,6 +8,7 @@ from kgen.graph.ir import Node
 from kgen.graph.lowering.placement import PlacedLayer
 from kgen.graph.lowering.views import Buffer
 from kgen.ir.dims import shape_of
+from kgen.spec.dtypes import U8
 
 
 @dataclass(eq=False)
@@ -44,7 +45,8 @@ def _word(node: Node) -> str:
 
 
 def _is_code(step: PlacedLayer, slot: str) -> bool:
-    dtype = next(known.dtype for known in (*step.op.input_slots, *step.op.output_slots) if known.name == slot)
+    """A name that is no slot's is that of a tensor in a format."""
+    dtype = next((known.dtype for known in (*step.op.input_slots, *step.op.output_slots) if known.name == slot), U8)
     return dtype.is_fp8 or (dtype.is_integer and dtype.size <= 2 and dtype.high > 1)
 
 

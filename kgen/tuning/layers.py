@@ -98,7 +98,12 @@ class LayerBench:
                 }
                 got = {name: array.reshape(shapes[name]) for name, array in got.items()}
                 return mismatch(self.op, given, got, tolerance=tolerance)
-            if not self.op.format:
+            if self.op.is_decode:
+                x, rows = self.op.x, self.planned.m
+                parts = zip(x.format.parts, x.parts, strict=True) if x.format else ()
+                blocks = constants.blocks or {part.key: tensors[slot.name].reshape(rows, -1) for part, slot in parts}
+                return mismatch(self.op, {x.name: blocks}, {name: y.reshape(rows, -1) for name, y in got.items()})
+            if not (self.op.format and self.op.is_gemm):
                 return problem_mismatch(self.planned, arrays | fresh, got, tolerance=tolerance)
             arrays = {**constants.as_matrices(self.op).arrays, **tensors}
             sizes = dict(zip("MNK", self.planned.matrix or (), strict=True))
