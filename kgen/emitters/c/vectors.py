@@ -31,6 +31,7 @@ OPERATIONS: dict[str, tuple[str, str, str]] = {
     "scaled_plus": ("vf", "vf a, vf b, vf c", "return multiply_add(a, b, c);"),
     "byte_of": ("vu", "vu a, unsigned place", "return a >> 8 * place & 0xFF;"),
     "widen8": ("vu", "const void *p", f"vu r; {_EACH} r[i] = ((const uint8_t *)p)[i]; return r;"),
+    "widen8_signed": ("vu", "const void *p", "return (widen8(p) ^ 0x80) - 0x80;"),
     "widen16": (
         "vu",
         "const void *p",
@@ -39,6 +40,7 @@ OPERATIONS: dict[str, tuple[str, str, str]] = {
     "narrow8": ("void", "void *p, vu a", f"{_EACH} ((uint8_t *)p)[i] = (uint8_t)a[i];"),
     "narrow16": ("void", "void *p, vu a", f"uint16_t r[LANES]; {_EACH} r[i] = (uint16_t)a[i]; memcpy(p, r, sizeof r);"),
     "widen_half": ("vf", "const void *p", "return from_f16(widen16(p));"),
+    "half_value": ("float", "uint32_t bits", "return from_f16(splat_bits(bits))[0];"),
     "narrow_half": ("void", "void *p, vf a", "narrow16(p, to_f16(a));"),
     # Adds four products to each lane. The bytes of `a` are unsigned, unless the instruction set has a signed dot.
     "dot_bytes": (
@@ -109,8 +111,10 @@ _X86 = {
     "byte_of": "if (place % 3 == 0) return a >> 8 * place & 0xFF; "
     f"vu b; UNROLL {_EACH} b[i] = 0x80808000 + i % 4 * 4 + place; " + _x86("vpshufb", "vu"),
     "widen8": _from_memory("vpmovzxbd", "LANES"),
+    "widen8_signed": _from_memory("vpmovsxbd", "LANES"),
     "widen16": _from_memory("vpmovzxwd", "2 * LANES"),
     "widen_half": _from_memory("vcvtph2ps", "2 * LANES", "vf"),
+    "half_value": 'float r; __asm__("vcvtph2ps %1, %0" : "=v"(r) : "v"(bits)); return r;',
     "narrow_half": '__asm__("vcvtps2ph $0, %1, %0" : "=m"(BYTES(p, 2 * LANES)) : "v"(a));',
     "dot_words": _into_sum("vpmaddwd", "vpaddd", "sum"),
     "low_bytes_times": "vu b = splat_bits(n * 0x10001u); " + _x86("vpmaddubsw", "vu"),
@@ -160,6 +164,7 @@ NEON = {
     "widen8": 'vu r = splat_word(p); __asm__("uxtl %0.8h, %0.8b; uxtl %0.4s, %0.4h" : "+w"(r)); return r;',
     "narrow8": '__asm__("xtn %0.4h, %0.4s; xtn %0.8b, %0.8h" : "+w"(a)); uint32_t r = a[0]; memcpy(p, &r, 4);',
     "widen_half": 'double a; vf r; memcpy(&a, p, 8); __asm__("fcvtl %0.4s, %1.4h" : "=w"(r) : "w"(a)); return r;',
+    "half_value": 'float r; __asm__("fcvt %s0, %h1" : "=w"(r) : "w"(bits)); return r;',
     "narrow_half": 'double r; __asm__("fcvtn %0.4h, %1.4s" : "=w"(r) : "w"(a)); memcpy(p, &r, 8);',
     "dot_bytes": '__asm__("sdot %0.4s, %1.16b, %2.16b" : "+w"(sum) : "w"(a), "w"(b)); return sum;',
     "look_up_bytes": 'vu r; __asm__("tbl %0.16b, {%1.16b}, %2.16b" : "=w"(r) : "w"(load(table)), "w"(codes)); '
