@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from functools import cached_property, partial
@@ -14,6 +15,7 @@ from kgen.errors import ModelError, TensorError
 from kgen.graph.counts import stages
 from kgen.graph.execution import EvaluatedConstants, execution_plan, packed_step
 from kgen.graph.ir import Graph, Node
+from kgen.graph.lowering.placement import PlacedLayer
 from kgen.graph.lowering.statics import Statics
 from kgen.graph.program import LoweredGraph, lower
 from kgen.graph.size_graph import size_graph
@@ -23,6 +25,10 @@ from kgen.runtime.backend import Backend, Run, open_backend
 from kgen.runtime.memory import HostMemory, host_empty
 
 _GROWTH = 1.5  # of a workspace, so that sizes which creep up do not get fresh pages at each step
+
+
+def _weight_count(step: PlacedLayer) -> int:
+    return sum(math.prod(weights.shape) for weights in step.layer.weights.values())
 
 
 class LoadedGraph:
@@ -35,11 +41,13 @@ class LoadedGraph:
         self.input_dtypes = {name: node.dtype for name, node in lowered.inputs.items()}
         self.outer_dtypes, self.counts, self.tables = lowered.outer_dtypes, lowered.counts, self.program.tables
         self.plan = execution_plan(self.program, inputs, self._constants_of)
-        self.layers = []
+        loaded = {}
         with side_by_side():
-            for step in self.program.steps:
-                self.layers.append(backend.load(step.op, packed_step(step, backend)))
+            # Weights are held twice while they are packed, so the largest go first, when little else is held.
+            for step in sorted(self.program.steps, key=lambda step: -_weight_count(step)):
+                loaded[step] = backend.load(step.op, packed_step(step, backend))
                 on_packed()
+        self.layers = [loaded[step] for step in self.program.steps]
         self.executable = backend.model_executable(self.plan, self.layers)
         self._dtypes = [(name, dtype) for name, (dtype, _) in self.plan.outputs.items()]
         self._memory = HostMemory(None)
