@@ -205,11 +205,12 @@ class WeightsSet(ctypes.Structure):
 
 class GemmSet(ctypes.Structure):
     """A core does about `products` byte products in a nanosecond. Calls of up to `gemv_rows` rows for each matrix take
-    a GEMV. If `may_read_in_place`, rows of x that need no padding need no packing either. Bit s of `prologue_rows` and
-    `prologue_columns` says that the prologue's slot s varies along those."""
+    a GEMV, and if it `may_decode_twice` so do those that two GEMVs cover. If `may_read_in_place`, rows of x that need
+    no padding need no packing either. Bit s of `prologue_rows` and `prologue_columns` says that the prologue's slot s
+    varies along those."""
 
     _fields_ = (
-        *numbers("products gemv_rows may_read_in_place weight_count ids_slot y_slot"),
+        *numbers("products gemv_rows may_decode_twice may_read_in_place weight_count ids_slot y_slot"),
         *numbers("prologue_slot prologue_slots prologue_rows prologue_columns"),
         ("weights", WeightsSet * MOST_WEIGHTS),
         ("variants", GemmVariant * MOST_VARIANTS),
