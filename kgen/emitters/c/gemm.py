@@ -14,7 +14,7 @@ from kgen.emitters.c.layer_kernels import SOURCES, LayerKernels, PackerRunner, V
 from kgen.emitters.c.method import Blocks, Integers, method_for
 from kgen.emitters.c.packing.weights import WeightsPacking, own_name, pack_fused, pack_matrix
 from kgen.emitters.c.planner_records import GemmMethod, GemmSet, GemmVariant, WeightsSet, WeightsVariant
-from kgen.emitters.c.records import MOST_SLOTS, MOST_WEIGHTS, ColumnOrder
+from kgen.emitters.c.records import FETCHED_SLOTS, MOST_SLOTS, MOST_WEIGHTS, ColumnOrder, FetchedSlot
 from kgen.emitters.c.unit import runtime_source
 from kgen.emitters.offsets import Folding, usual_folding
 from kgen.emitters.source import Source
@@ -26,6 +26,7 @@ from kgen.ir.op import Op, Slot
 from kgen.ir.passes import operand_slots
 from kgen.spec.dtypes import F32, U8
 
+_SLOT_Y = 2
 _FOLDED = (OFFSET, COLUMN_SUMS, W_ZERO_POINT)
 _MOST_OWN_SLOTS = 4 + len(_FOLDED)  # of each of the weights, besides its inputs: x, the panels, y and an order
 
@@ -102,6 +103,13 @@ def gemm_kernels(op: Op, isa: Isa, packings: tuple[WeightsPacking, ...]) -> Laye
         for slot in extra_slots(matmul, folding):
             own = replace(slot, name=own_name(op, matmul, slot.name)) if slot in _FOLDED else slot
             slots.append(None if slot.name in kept else own)
+        whole = [slot for slot in extra_slots(matmul, folding) if slot.layout == ("M", "N")]
+        whole = [slot for slot in whole if slot.name not in kept and not form.reach.get(slot.name, Reach()).by_token]
+        fetched = [FetchedSlot(_SLOT_Y, matmul.output.dtype.size)] * is_last
+        fetched += (
+            FetchedSlot(slots.index(slot, facts.first_slot) - facts.first_slot, slot.dtype.size) for slot in whole
+        )
+        facts.fetched = type(facts.fetched)(*fetched[:FETCHED_SLOTS])
         if columns:
             facts.order = ColumnOrder(len(slots), *columns)
             slots.append(replace(SOURCES, name=own_name(op, matmul, SOURCES.name)))

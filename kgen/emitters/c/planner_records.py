@@ -9,10 +9,12 @@ from enum import IntEnum
 from typing import Any
 
 from kgen.emitters.c.records import (
+    FETCHED_SLOTS,
     MOST_SLOTS,
     MOST_WEIGHTS,
     AttentionJob,
     ColumnOrder,
+    FetchedSlot,
     FunctionPointer,
     GemmJob,
     GemmWeights,
@@ -200,6 +202,7 @@ class WeightsSet(ctypes.Structure):
         *numbers("method super_block first_slot is_last has_orders"),
         ("panel_bytes", _SizeTerms),
         ("order", ColumnOrder),
+        ("fetched", FetchedSlot * FETCHED_SLOTS),
     )
 
 

@@ -18,6 +18,7 @@ from kgen.ir.problem import MAX_AXES
 MOST_THREADS = 256
 MOST_SLOTS = 48  # twelve inputs and an output, each with its grid, and what `prepare` folds
 MOST_WEIGHTS = 4  # of one GEMM
+FETCHED_SLOTS = 2  # of a GEMM's epilogue: the output and a residual
 OUTER_AXES = MAX_AXES - 3  # of an implicit GEMM: all but M, N and K
 GANG = 4  # vectors that go through a tile kernel's program in step, at most
 REDUCED_ROWS = 64  # of a reduce's tile, at most
@@ -169,6 +170,12 @@ class IteratorJob(ctypes.Structure):
     )
 
 
+class FetchedSlot(ctypes.Structure):
+    """A slot of an epilogue with an element of `bytes` for each output. Its lines are fetched during the products."""
+
+    _fields_ = (*numbers("slot bytes"),)
+
+
 class GemmWeights(ctypes.Structure):
     """One of the weights of a dense GEMM. From `first_slot` on come x, their panels, y, and what the epilogue reads.
 
@@ -176,8 +183,8 @@ class GemmWeights(ctypes.Structure):
     They go along K in steps of `kc`, or `step_bytes` of a panel. pack_rhs, unless it is null, decodes each step. Their
     columns start with the job's column tile `first_tile`.
 
-    A tile takes every `spacing`-th panel. A GEMV's are spread over the matrix, so that a thread reads each of them on
-    from task to task: a few long streams come from memory a third faster than one, or than many short ones.
+    A GEMV's panels are `spacing` apart, so that a thread reads each of them on from task to task: a few long streams
+    come from memory a third faster than one, or than many short ones.
 
     With experts, each row is packed alone, and those of a block are copied into tiles at `gathered` of scratch,
     `lhs_unit` at a time, or if that is 0 whole. If the weights have `has_orders`, each expert has its own `order`.
@@ -191,6 +198,7 @@ class GemmWeights(ctypes.Structure):
         *numbers("first_slot first_tile n k padded_k kc mr tile_panels spacing panel_bytes step_bytes expert_bytes"),
         *numbers("packs lhs x_bytes gathered lhs_unit has_orders"),
         ("order", ColumnOrder),
+        ("fetched", FetchedSlot * FETCHED_SLOTS),
     )
 
 
@@ -198,8 +206,9 @@ class GemmJob(ctypes.Structure):
     """A dense GEMM of x by one or more weights.
 
     It packs `mc` rows at a time into shared memory, `pack_rows` to a task, unless x `is_in_place`. A task then takes
-    `block_rows` of those by one of `column_tiles`, which has `task_panels` panels. It keeps up to `kept_count` sums for
-    the epilogue of later weights. `rhs_block` to `sorted` are places in scratch.
+    `block_rows` of those by one of `column_tiles`, which has `task_panels` panels: in a GEMV, `stream_panels` of each
+    stream. It keeps up to `kept_count` sums for the epilogue of later weights. `rhs_block` to `sorted` are places in
+    scratch.
 
     With `experts`, a token has `slots` rows, `x_slots` rows of x and `lhs_slots` packed ones. `row_blocks` to `terms`
     are places in shared memory. Unless `y_slot` is 0, the epilogue writes terms, which sum_slots adds up into that.
@@ -210,7 +219,9 @@ class GemmJob(ctypes.Structure):
     _fields_ = (
         ("sum_slots", function("const void *terms, int64_t slots, int64_t n, void *y, int64_t token")),
         *numbers("m k x_element_bytes lanes mr mc pack_rows pack_threads is_in_place block_rows"),
-        *numbers("weight_count column_tiles task_panels kept_count rhs_block sums kept activations sorted"),
+        *numbers(
+            "weight_count column_tiles task_panels stream_panels kept_count rhs_block sums kept activations sorted"
+        ),
         *numbers("experts slots x_slots lhs_slots ids_slot id_bytes y_slot row_blocks expert_rows row_ids terms"),
         ("weights", GemmWeights * MOST_WEIGHTS),
         *numbers("prologue_slot prologue_items"),
@@ -335,7 +346,7 @@ class Job(ctypes.Structure):
 
 
 RECORDS = (
-    *(ColumnOrder, GemmWeights, GemmJob, IgemmAxis, SlotStrides, IgemmJob),
+    *(ColumnOrder, FetchedSlot, GemmWeights, GemmJob, IgemmAxis, SlotStrides, IgemmJob),
     *(IteratorWindow, IteratorOperand, IteratorJob, RowsJob, AttentionOperand, SequenceWork, AttentionJob, Job),
 )
 ENUMS = (JobKind, Way, Work, AttentionSlot, ElementType)
