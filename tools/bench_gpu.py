@@ -12,8 +12,9 @@ from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from gpu_peers import LIBRARIES, Calls, copies, peers
+from gpu_peers import LIBRARIES, Calls, copies, grouped, peers
 
+from kgen.ir.op import REST, Op
 from kgen.ir.problem import MatrixShape
 from kgen.ops.library import load_op
 from kgen.reference.samples import sample_inputs
@@ -21,12 +22,15 @@ from kgen.runtime import dispatch, prepare
 from kgen.runtime.cuda.device import open_device
 from kgen.spec.dtypes import BF16
 from kgen.tuning.campaign import tune
+from kgen.tuning.shapes import shape_for
 from kgen.tuning.workbench import Workbench, as_given
 
 LAYERS = [
     *((6144, 4096), (4096, 4096), (28672, 4096), (4096, 14336)),
     *((10240, 8192), (8192, 8192), (57344, 8192), (8192, 28672)),
 ]
+# N, K, the experts, and how many a token picks: Qwen3-30B-A3B's two layers, and Mixtral's.
+EXPERT_LAYERS = [(768, 2048, 128, 8), (2048, 768, 128, 8), (14336, 4096, 8, 2), (4096, 14336, 8, 2)]
 RACES = {
     "linear_int4_g128": (1, 16, 64, 256, 1024, 8192),
     "linear_q4_k": (1, 16, 64, 256, 1024, 8192),
@@ -35,6 +39,12 @@ RACES = {
     "linear_w8a8_dynamic": (32, 512, 4096),
     "linear_fp8_rowwise": (16, 512, 4096),
     "linear_fp8": (16, 512, 4096),
+    "linear_fp8_block": (16, 512, 4096),
+    "linear_nvfp4_a4": (1, 16, 4096),
+    "linear_mxfp4_a4": (1, 16, 4096),
+    "gated_q4_k": (1, 16, 512),
+    "experts_q4_k": (1, 8, 64, 512),
+    "experts_mxfp4": (1, 8, 64, 512),
 }
 ROUNDS = 3
 
@@ -72,29 +82,52 @@ def race(torch: Any, runners: dict[str, Calls]) -> dict[str, float]:
     return {name: statistics.median(values) for name, values in times.items()}
 
 
-def measure(torch: Any, name: str, n: int, k: int, rows: Sequence[int], libraries: Sequence[str]) -> Iterator[Result]:
-    spec = load_op(name)
+def sizes(op: Op, m: int, layer: Sequence[int]) -> dict[str, Any]:
+    if not op.index:
+        return dict(zip("MNK", (m, *layer), strict=True))
+    n, k, experts, slots = layer
+    return {"T": m, REST: (slots,), op.x.name: (), "E": experts, "N": n, "K": k}
+
+
+def measure(
+    torch: Any, name: str, layer: Sequence[int], rows: Sequence[int], libraries: Sequence[str]
+) -> Iterator[Result]:
+    spec, (n, k, *routing) = load_op(name), layer
     op = spec.with_x_dtype(BF16) if spec.x.choices else spec
-    constants, _ = as_given(op, sample_inputs(op, (1, n, k)))
+    constants, _ = as_given(op, sample_inputs(op, sizes(op, 1, layer)))
     layers = [prepare(spec, constants, target="cuda")]
     layers += [prepare(spec, constants, target="cuda") for _ in range(copies(layers[0].packed_bytes) - 1)]
     for m in rows:
         tensors = {
             key: torch.from_numpy(array.view("u1")).cuda().view(getattr(torch, array.dtype.name))
-            for key, array in as_given(op, sample_inputs(op, (m, 16, k)))[1].items()
+            for key, array in as_given(op, sample_inputs(op, sizes(op, m, (16, k, *routing))))[1].items()
         }
+        if routing:  # a router picks no expert twice
+            tensors["ids"] = torch.rand(m, routing[0], device="cuda").topk(routing[1]).indices.int()
         buffers = {
             "out": dispatch(layers[0], tensors),
             "workspace": torch.empty(layers[0].workspace_bytes(tensors), device="cuda", dtype=torch.uint8),
         }
-        ours: Calls = [partial(dispatch, layer, tensors, **buffers) for layer in layers]
         shape = MatrixShape(m, n, k)
-        times = race(torch, {"kgen": ours, **peers(torch, name, shape, libraries)})
+        if routing:  # a call reads only some experts, so calls also take turns over those
+            turns = [(tensors["ids"] + turn * routing[1]) % routing[0] for turn in range(routing[0] // routing[1])]
+            ours = [partial(dispatch, each, tensors | {"ids": ids}, **buffers) for ids in turns for each in layers]
+            weights = torch.randn(routing[0], n, k, device="cuda", dtype=torch.bfloat16)
+            others = {"grouped_mm": [grouped(torch, ids, weights) for ids in turns]}
+        else:
+            ours = [partial(dispatch, each, tensors, **buffers) for each in layers]
+            others = peers(torch, name, shape, libraries)
+        times = race(torch, {"kgen": [*ours], **others})
         yield Result(name, shape, str(layers[0].choice(tensors)), times)
 
 
-def alone(name: str, shape: MatrixShape) -> Result:
-    bench = Workbench(load_op(name), shape, "cuda", BF16)
+def op_shape(op: Op, m: int, layer: Sequence[int]) -> str:
+    return ",".join(f"{axis}={size}" for axis, size in zip("TNKES" if op.index else "MNK", (m, *layer), strict=True))
+
+
+def alone(name: str, m: int, layer: Sequence[int]) -> Result:
+    op, shape = load_op(name), MatrixShape(m, *layer[:2])
+    bench = Workbench(op, shape_for(op, op_shape(op, m, layer)), "cuda", BF16)
     choice = bench.layer.choice(bench.tensors)
     assert choice
     return Result(name, shape, str(choice), {"kgen": bench.seconds(choice) * 1e6})
@@ -122,7 +155,7 @@ def summary(results: Sequence[Result]) -> Iterator[str]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("ops", nargs="*", default=list(RACES), help="any linear_F op, or the int8 and FP8 ones")
+    parser.add_argument("ops", nargs="*", default=list(RACES), help="any linear, gated or experts op")
     parser.add_argument("--rows", type=int, nargs="+", help="values of M")
     parser.add_argument("--layers", type=int, default=len(LAYERS), help="how many to take; the first 4 are Llama 8B's")
     parser.add_argument("--peer", choices=LIBRARIES, action="append", default=[], help="a 4-bit library to race too")
@@ -136,11 +169,13 @@ def main() -> None:
     results = []
     for name in options.ops:
         rows = options.rows or ((1,) if options.rehearse else RACES.get(name, (1, 16)))
-        for n, k in [(64, 256)] if options.rehearse else LAYERS[: options.layers]:
+        op = load_op(name)
+        layers = [(64, 256, 4, 2)] if options.rehearse else (EXPERT_LAYERS if op.index else LAYERS)[: options.layers]
+        for layer in (layer[: 4 if op.index else 2] for layer in layers):
             for m in rows if options.tune else ():
-                tune(name, (m, n, k), target="cuda", dtype="bf16" if load_op(name).format else None)
-            rehearsed = (alone(name, MatrixShape(m, n, k)) for m in rows)
-            for result in measure(torch, name, n, k, rows, options.peer) if torch else rehearsed:
+                tune(name, op_shape(op, m, layer), target="cuda", dtype="bf16" if op.x.choices else None)
+            rehearsed = (alone(name, m, layer) for m in rows)
+            for result in measure(torch, name, layer, rows, options.peer) if torch else rehearsed:
                 print(line(result), flush=True)
                 results.append(result)
     print("", *summary(results), sep="\n")

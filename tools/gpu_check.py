@@ -13,6 +13,7 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 
+from bench_gpu import RACES
 from gpu_peers import LIBRARIES
 
 from kgen.errors import KgenError
@@ -23,10 +24,10 @@ from kgen.toolchain import nvrtc
 CHECKOUT = Path(__file__).resolve().parents[1]
 PYTEST = (sys.executable, "-m", "pytest", "-q", "--tb=short", "-p", "no:cacheprovider")
 SANITIZED = (
-    *("tests/cuda/test_cuda_tiles.py", "tests/cuda/test_cuda_stream_k.py"),
-    *("-k", "each_kind and sm_90a or mma_weights_tiles or narrow or stream_k"),
+    *("tests/cuda/test_cuda_tiles.py", "tests/cuda/test_cuda_stream_k.py", "tests/cuda/test_cuda_fused.py"),
+    *("-k", "each_kind and sm_90a or mma_weights_tiles or narrow or stream_k or no_rows or one_pass"),
 )
-PARTS = ("tests", "sanitizers", "matmuls", "peers", "ops", "tuning")
+PARTS = ("tests", "sanitizers", "matmuls", "experts", "scaled", "peers", "ops", "tuning")
 PART_SECONDS = 470
 
 
@@ -61,7 +62,12 @@ def parts(on_model: bool) -> dict[str, list[Stage]]:
     ops = ("linear_w8a8_dynamic",) if on_model else ("linear_q4_0", "linear_w8a8_dynamic")
     tune = (sys.executable, "-m", "kgen", "autotune", *ops, "--target=cuda", *(f"--shape={shape}" for shape in shapes))
     rehearse = ("--rehearse",) if on_model else ()
-    bench = (sys.executable, "tools/bench_gpu.py", *rehearse, *(ops if on_model else ()))
+    bench = (sys.executable, "tools/bench_gpu.py", *rehearse)
+    fused = [name for name in RACES if not name.startswith("linear_")]
+    scaled = [name for name in RACES if name.endswith(("_block", "_a4"))]
+    plain = [name for name in RACES if name not in (*fused, *scaled)]
+    if on_model:
+        plain, fused, scaled = list(ops), fused[-1:], scaled[:1]
     installed = [name for name in LIBRARIES if importlib.util.find_spec(name)]
     no_peers = "it needs a real GPU" if on_model else "" if installed else "neither Humming nor GemLite is installed"
     races = (*bench, "linear_int4_g128", "--layers=4", "--rows", "1", "16", *(f"--peer={name}" for name in installed))
@@ -71,7 +77,9 @@ def parts(on_model: bool) -> dict[str, list[Stage]]:
             Stage(f"compute-sanitizer {tool}", (*watch, "--tool", tool, *PYTEST, *SANITIZED), no_sanitizer)
             for tool in ("memcheck", "racecheck", "synccheck")
         ],
-        "matmuls": [Stage("Benchmark, untuned", bench)],
+        "matmuls": [Stage("Benchmark, untuned", (*bench, *plain))],
+        "experts": [Stage("Benchmark of experts and gated layers", (*bench, *fused, "--layers=4"))],
+        "scaled": [Stage("Benchmark of FP8 and FP4 in blocks", (*bench, *scaled, "--layers=4"))],
         "peers": [Stage("Benchmark against 4-bit libraries", races, no_peers)],
         "ops": [Stage("Benchmark of the other ops", (sys.executable, "tools/bench_gpu_ops.py", *rehearse))],
         "tuning": [Stage("Tuning", tune)],
