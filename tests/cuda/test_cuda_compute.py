@@ -60,10 +60,10 @@ def test_blackwell_multiplies_e2m1_as_it_is_stored(model, name):
 
 @slow
 @pytest.mark.arch("sm_120a")
-@pytest.mark.parametrize("shape", SCALED_MMA_SHAPES[-3:])
+@pytest.mark.parametrize("shape", SCALED_MMA_SHAPES[-2:])
 def test_large_tiles_of_e2m1(model, shape):
     model(sm_count=40, order="reverse")
-    case = Case("linear_nvfp4_a4" if shape[1] == 128 else "linear_mxfp4_a4", (shape[0] + 3, 40, 576), "bf16")
+    case = Case("linear_nvfp4_a4" if shape[1] == 256 else "linear_mxfp4_a4", (shape[0] + 3, 40, 576), "bf16")
     case.check_tiling("scaled_mma", " OMMA.SF.", tile_m=shape[0], tile_n=shape[1])
 
 

@@ -6,6 +6,7 @@ import gpu_model
 import numpy as np
 import pytest
 from gpu_bench import Case, on
+from graph import test_linear_layers as graphs
 from op_specs import op_from, spec_text
 from random_formats import draw_format
 
@@ -13,7 +14,7 @@ from kgen.emitters.cuda.schedule.builds import built_kernels
 from kgen.errors import TensorError
 from kgen.ir.axes import matrix_form
 from kgen.ops.library import load_op, op_for_format
-from kgen.runtime import dispatch
+from kgen.runtime import dispatch, load, save
 from kgen.runtime.cuda.timing import to_device, to_host
 from kgen.spec.format import read_format
 from kgen.spec.format_columns import GROUPS
@@ -143,7 +144,8 @@ def test_experts_with_plain_weights(model, arch, kernel, instruction, x, w, fusi
 @slow
 def test_weights_that_differ_in_format_and_in_their_order_of_columns():
     def shuffle(arrays):
-        arrays["gate"][GROUPS] = np.random.default_rng(0).integers(0, 3, 384).astype(np.int32)
+        groups = np.random.default_rng(0).integers(0, 3, (3, 384), np.int32)
+        arrays["gate"][GROUPS] = np.stack([groups[0], groups[1] // 2, np.arange(384, dtype=np.int32) // 128])
 
     x = 'dtype: f16, layout: [T, S, K], prologue: "layer_norm(x, 1e-5) * norm"'
     weights, y = {"gate": "format: gptq", "up": "format: q8_0"}, "dtype: i8, layout: [T, S, N], grid: per_tensor"
@@ -158,6 +160,28 @@ def test_experts_in_random_formats(seed, tmp_path):
     op = op_for_format(("experts_{format}", "experts_{format}_a8")[seed % 2], fmt)
     shape = sizes(3 + 9 * seed, n=19, k=-(-300 // fmt.weights) * fmt.weights) | ({"x": ()} if seed % 2 else {})
     Case(op, shape, ("bf16", "f32", "f16")[seed], seed=seed).check()
+
+
+def test_sums_of_nothing_and_an_output_with_no_columns():
+    case = Case(load_op(EXAMPLES / "experts_down.yaml"), sizes(slots=3, k=0))
+    assert not case.check(case.choices("mma_weights", tile_m=8, tile_n=16)[0]).any()
+    case = Case(load_op(EXAMPLES / "qkv.yaml"), {"M": 3, "Q": 5, "KV": 0, "K": 256})
+    case.check(case.choices("mma_weights", tile_m=8, tile_n=16)[0])
+
+
+def test_a_saved_layer_keeps_its_packing(tmp_path):
+    case = Case(load_op(EXAMPLES / "qkv.yaml"), {"M": 3, "Q": 37, "KV": 9, "K": 1280})
+    choice = case.choices("mma_weights", tile_m=8, tile_n=16)[-1]
+    expected = case.check(choice)
+    save(tmp_path / "layer", case.spec, case.constants, target="cuda")
+    case.layer = load(tmp_path / "layer", target="cuda")
+    np.testing.assert_array_equal(case.check(choice), expected)
+
+
+@slow
+def test_a_mixture_of_experts_in_a_model():
+    kinds = graphs.steps_of(graphs.mixture(), "cuda", x=graphs.X, ids=graphs.IDS, shares=graphs.SHARES)
+    assert [kind[:2] for kind in kinds] == [("contraction", 2), ("contraction", 1), ("reduce", 0)]
 
 
 @pytest.mark.model_only

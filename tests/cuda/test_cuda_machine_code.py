@@ -14,7 +14,7 @@ from kgen.ops.library import load_op, op_names
 pytestmark = pytest.mark.model_only
 
 ON_ALL = ("linear_q4_k", "linear_q4_k_a8", "linear_int4_g128", "dequantize_q6_k", "quantize_e4m3", "conv2d_w8a8")
-FUSED = ("gated_q4_k", "gated_q6_k_a8", "experts_mxfp4", "experts_q4_k_a8")
+FUSED = ("gated_q4_k", "gated_q6_k_a8", "experts_mxfp4", "experts_q4_k_a8", "experts_nvfp4_a4")
 STRIDED_INSTRUCTIONS = {"matmul_f32": "FFMA", "broadcast_add_u8": "STG.E.128"}
 
 
@@ -25,8 +25,9 @@ def builds():
         if op.is_fused and name not in FUSED and os.environ.get("KGEN_TEST_EVERY_ARCH") != "1":
             continue  # its main loop is that of linear_F
         is_dense = op.yaml_kind == "matmul" and not op.format
-        every = os.environ.get("KGEN_TEST_EVERY_ARCH") == "1" or is_dense or name in ON_ALL or name.endswith("_a4")
-        yield from ((name, arch) for arch in (ARCHS if every else [ARCHS[index % len(ARCHS)]]))
+        every = os.environ.get("KGEN_TEST_EVERY_ARCH") == "1" or is_dense or name in ON_ALL
+        own = "sm_120a" if name.endswith("_a4") else ARCHS[index % len(ARCHS)]
+        yield from ((name, arch) for arch in (ARCHS if every else [own]))
 
 
 def intended(op, arch):

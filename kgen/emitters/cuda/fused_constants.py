@@ -12,13 +12,14 @@ from kgen.emitters.cuda.schedule.columns import COLUMNS
 from kgen.emitters.cuda.schedule.launches import PACKED
 from kgen.emitters.cuda.schedule.passes import PassFacts, flat_form, fused_output, merged
 from kgen.emitters.cuda.schedule.problem import BF16_PLANES, WeightFacts
+from kgen.emitters.matrices import with_whole_grids
 from kgen.emitters.target import Constants, Packing
 from kgen.formats.form import Unpacked
 from kgen.formats.normal import unpack
+from kgen.ir.blocks import each_matrix
 from kgen.ir.op import Op, Tensor
-from kgen.ir.shapes import fitted
 from kgen.spec.dtypes import BF16, F32
-from kgen.spec.format_columns import GROUPS, PADDING, sort_columns
+from kgen.spec.format_columns import PADDING, sort_columns
 
 Outputs = tuple[tuple[int, ...], ...]
 
@@ -27,18 +28,14 @@ class _Weights:
     """One tensor's matrices. With act-order each may have its own order of columns, and so its own number of them."""
 
     def __init__(self, w: Tensor, constants: Constants, experts: int) -> None:
-        self.format, (self.n, self.k), self.sources = w.format, constants.shapes[w.name][-2:], None
+        shape = constants.shapes[w.name]
+        self.format, (self.n, self.k) = w.format, shape[-2:]
+        self.sources: np.ndarray | None = None
         if not w.format:
             self.plain = constants.arrays[w.name].reshape(experts, self.n, self.k)
             return
-        stored, self.blocks, orders = constants.formatted[w.name], [], []
-        for expert in range(experts):
-            own = {key: rows[expert * self.n : (expert + 1) * self.n] for key, rows in stored.items()}
-            if GROUPS in stored:
-                own[GROUPS] = np.broadcast_to(stored[GROUPS], (experts, self.k))[expert]
-            blocks, columns = sort_columns(w.format, own)
-            self.blocks.append(blocks)
-            orders += [columns.sources] if columns else []
+        pairs = [sort_columns(w.format, own) for own in each_matrix(constants.formatted[w.name], shape)]
+        self.blocks, orders = [blocks for blocks, _ in pairs], [columns.sources for _, columns in pairs if columns]
         if orders:
             self.k = max(map(len, orders))
             self.sources = np.stack([np.pad(own, (0, self.k - len(own)), constant_values=PADDING) for own in orders])
@@ -66,7 +63,9 @@ def pack_fused(op: Op, constants: Constants, like: Sequence[PassFacts] = ()) -> 
             own.sources = np.tile(np.arange(own.k, dtype=np.int32), (experts, 1))
     sources = [None if own.sources is None else own.sources.tobytes() for own in weights]
     orders = [sources.index(own) for own in sources]
-    arrays, passes = _spread(op, constants), []
+    arrays, passes = dict(with_whole_grids(op, constants).arrays), []
+    for w in op.weights:
+        arrays.pop(w.name, None)
     for number, outputs in enumerate([facts.outputs for facts in like] or merged(form, orders)):
         first, matmul = weights[outputs[0][0]], form.gemms[outputs[0][0]].op
         if has_weight_tiles(matmul):
@@ -84,18 +83,6 @@ def pack_fused(op: Op, constants: Constants, like: Sequence[PassFacts] = ()) -> 
             arrays[f"{COLUMNS}{order}"] = first.sources
         passes.append((outputs, facts.flat(), 0 if first.sources is None else first.k, order))
     return arrays, {"passes": tuple(passes)}
-
-
-def _spread(op: Op, constants: Constants) -> dict[str, np.ndarray]:
-    """The constants other than weights, with a value for each index of their axes."""
-    sizes = {axis: size for w in op.weights for axis, size in zip(w.layout, constants.shapes[w.name], strict=True)}
-    names = constants.arrays.keys() - {w.name for w in op.weights}
-    arrays = {}
-    for slot in (slot for slot in op.input_slots if slot.name in names):
-        array = constants.arrays[slot.name]
-        array = np.broadcast_to(array.reshape(fitted(slot, array.shape)), [sizes[axis] for axis in slot.layout])
-        arrays[slot.name] = array.copy()
-    return arrays
 
 
 def _by_weight_row(op: Op, matmul: Op, w: np.ndarray, arrays: dict[str, np.ndarray]) -> dict[str, np.ndarray]:

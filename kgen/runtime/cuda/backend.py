@@ -92,6 +92,7 @@ class CudaBackend(Backend[GpuLayer]):
 
     def tuning_key(self, layer: GpuLayer, op: Op) -> str:
         facts = [layer.packed.facts.get(name) for name in ("folding", "is_packed", "passes")]
+        facts += layer.packed.shapes[op.w.name][:1] if op.is_fused and op.index else ()  # the experts
         formats = [tensor.format for tensor in op.formatted]
         what = f"{op_text(op, 'F')} {op.x.dtype} {formats} {facts} {code_checksum(kgen.emitters.cuda)}"
         library = f" cuBLASLt {cublaslt.version()}" if layer.packed.is_dense else ""

@@ -20,7 +20,7 @@ MMA_WEIGHTS_SHAPES = (
 )
 SCALED_MMA_SHAPES = (
     *((8, 16, 1, 4), (8, 32, 2, 4), (8, 64, 2, 4), (16, 64, 2, 4), (16, 128, 2, 2)),
-    *((32, 64, 2, 2), (32, 128, 2, 1), (64, 128, 2, 1), (64, 256, 2, 1), (96, 128, 2, 1)),
+    *((32, 64, 2, 2), (32, 128, 2, 1), (64, 128, 2, 1), (64, 256, 2, 1)),
 )
 MMA_WEIGHTS_SPLITS = (1, 2, 3, 4, 8)
 # tile_m, tile_n, warp_tiles and cluster
@@ -183,7 +183,7 @@ class WgmmaWeightsTiles(FormatTiles):
     @property
     def shares_registers(self) -> bool:
         """Whether the loading warps must give theirs up."""
-        return self.resident == 1 and self.warps > 4 and self.registers + 16 > most_registers((self.warps + 2) * WARP)
+        return self.resident == 1 and self.warps > 4 and self.registers + 24 > most_registers((self.warps + 2) * WARP)
 
     @property
     def loader_registers(self) -> int:
