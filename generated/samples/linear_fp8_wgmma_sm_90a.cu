@@ -40,11 +40,12 @@ DEVICE void let_next_kernel_start() { asm volatile("griddepcontrol.launch_depend
 
 DEVICE u32 shared_address(const void *pointer) { return (u32)__cvta_generic_to_shared(pointer); }
 
+typedef float Sum;
 constexpr int RUN = 8;
 
 // RUN consecutive elements of SIZE bytes each.
 template <int SIZE> struct Run {
-    static constexpr int WORDS = RUN * SIZE / 4, ALIGNMENT = WORDS < 4 ? 8 : 16;
+    static constexpr int WORDS = RUN * SIZE / 4, ALIGNMENT = WORDS < 4 ? 4 * WORDS : 16;
     u32 words[WORDS];
     __device__ u32 operator[](int i) const {
         return words[i * SIZE / 4] >> (i * SIZE % 4 * 8) & 0xffffffffu >> (32 - 8 * SIZE);
@@ -111,8 +112,6 @@ DEVICE Run<2> to_bf16(const float (&v)[RUN]) {
         run.words[i] = to_bf16_pair(v[2 * i], v[2 * i + 1]);
     return run;
 }
-
-typedef float Sum;
 
 // What is the same along a row of the output, and along a column. Kernels load these early and reuse them.
 struct Row {
@@ -184,7 +183,7 @@ DEVICE Work find_work(const Args &args, u32 item) {
 
 DEVICE u32 count_items(const Args &args) { return args.tiles_m * args.tiles_n * args.split; }
 DEVICE int row_of_x(const Args &, const Work &work) { return work.m; }
-DEVICE int row_of_w(const Args &, const Work &work) { return work.n; }
+DEVICE int row_of_w(const Args &args, const Work &work) { return work.n; }
 
 // A lane's sums are pairs of columns. Trading them through a slice of shared memory, 16 rows by SLICE columns at a time,
 // gives it whole runs, and so wide stores.
@@ -369,7 +368,7 @@ DEVICE void multiply_tiles(const Args &args, Ring ring, u32 items, u8 *slice, in
     for (u32 item = blockIdx.x; item < items; item += gridDim.x) {
         const Work work = find_work(args, item);
         Sum sums[BANDS][WARP_N / 2] = {};
-        Sum partial[WARP_N / 2] = {};  // FP8 tensor cores keep about 14 bits, so each stage is added in float32
+        Sum partial[WARP_N / 2] = {};  // tensor cores keep too few bits for a long sum, so each stage is added in float32
 #pragma unroll 1
         for (int k = work.first_k; k < work.end_k; ++k, ring.advance()) {
             wait_for_stage(ring);

@@ -41,7 +41,7 @@ INLINE vu load(const void *p) {
 typedef struct {
     const uint8_t *x, *w;   /* the first row and the first panel, each from its start */
     void *rhs_block, *sums; /* sums are [rows][tile_panels] vectors, which hold what came before `first` */
-    int64_t x_bytes, panel_bytes, padded_k;
+    int64_t x_bytes, panel_bytes, padded_k; /* the first two part neighbours in the tile */
     int64_t rows, panels, first, kc;
     const uint8_t *ahead; /* packed weights that are wanted next: `ahead_bytes` of each panel */
     int64_t ahead_bytes;
@@ -186,9 +186,11 @@ INLINE void read_factors(const kgen_gemm_args *args, const uint8_t *panel, uint6
     to->offsets[7] = splat(-1.0f) * value_dmin_0 * value_m_7;
 }
 
-INLINE vu bytes_of(const uint8_t *super_block, size_t k_group, const w_folds *folds) {
-    vu bytes = codes_of(super_block, k_group);
-    (void)folds;
+/* Of K group `first + q`. With a constant q apart, the compiler finds one address for a whole chunk. */
+INLINE vu bytes_of(const uint8_t *super_block, size_t first, size_t q, const w_folds *folds) {
+    const size_t k_group = first + q;
+    vu bytes = codes_of(super_block + first / 8 * CHUNK_BYTES, first % 8 + q);
+    (void)k_group, (void)folds;
     return bytes;
 }
 
@@ -207,8 +209,7 @@ INLINE void multiply_rows(const kgen_gemm_args *args, const int rows) {
         w_folds folds[PANELS];
         const uint8_t *ahead[PANELS];
         UNROLL for (int s = 0; s < PANELS; s++) {
-            const int64_t far = (int64_t)(first / SUPER_BLOCK * SUPER_BLOCK_BYTES) + 6144;
-            ahead[s] = panel[s] + far + (far < args->panel_bytes ? 0 : (PANELS - 1) * args->panel_bytes);
+            ahead[s] = panel[s] + first / SUPER_BLOCK * SUPER_BLOCK_BYTES + 1536;
             __asm__("" : "+r"(ahead[s])); /* or the compiler keeps a counter for each line */
         }
         UNROLL for (int s = 0; s < PANELS; s++) {
@@ -230,7 +231,7 @@ INLINE void multiply_rows(const kgen_gemm_args *args, const int rows) {
                             __builtin_prefetch(ahead[s] + SUPER_BLOCK_BYTES * 4 / SUPER_BLOCK * k_group + line, 0, 2);
                     UNROLL for (size_t q = 0; q < RUN; q++) {
                         vu w[PANELS];
-                        UNROLL for (int s = 0; s < PANELS; s++) w[s] = bytes_of(super_block[s], k_group + q, &folds[s]);
+                        UNROLL for (int s = 0; s < PANELS; s++) w[s] = bytes_of(super_block[s], k_group, q, &folds[s]);
                         UNROLL for (int r = 0; r < rows; r++) UNROLL for (int s = 0; s < PANELS; s++)
                             sum[r][s] = dot_bytes(sum[r][s], w[s], splat_word(x[r].codes + 4 * (k_group + q)));
                     }
@@ -244,8 +245,10 @@ INLINE void multiply_rows(const kgen_gemm_args *args, const int rows) {
                     part[r][s] = multiply_add(factors[s].offsets[span], splat(x[r].sums[span]), part[r][s]);
             }
             IN_MEMORY(sums, sizeof part);
-            UNROLL for (int r = 0; r < rows; r++) UNROLL for (int s = 0; s < PANELS; s++)
-                sums[r][s] = multiply_add(part[r][s], splat(x[r].scales[block]), sums[r][s]);
+            UNROLL for (int r = 0; r < rows; r++) {
+                const vf scale = splat(x[r].scales[block]);
+                UNROLL for (int s = 0; s < PANELS; s++) sums[r][s] = multiply_add(part[r][s], scale, sums[r][s]);
+            }
         }
         x += ROWS;
     }

@@ -6,8 +6,9 @@
 // Then, for each of its rows: 1 x d (16 bits), 8 x sc (6 bits), 1 x dmin (16 bits), 8 x m (6 bits).
 //
 // Packed weights go from memory to registers, one weight tile ahead, and are decoded there into the A operand of mma.sync.
-// Activations are the B operand, so eight rows cost no more than one. Tensor cores see levels only; each sub-block's sum
-// is scaled in float32. K is divided among 4 warps and `split` blocks, whose sums are added in a fixed order.
+// Activations are the B operand, so eight rows cost no more than one.
+// Tensor cores see levels only; each sub-block's sum is scaled in float32.
+// K is divided among 4 warps and `split` blocks, whose sums are added in a fixed order.
 
 #pragma nv_diag_suppress declared_but_not_referenced  // skeletons share their helpers and constants
 #define DEVICE static __device__ __forceinline__
@@ -34,11 +35,12 @@ struct Args {
 DEVICE void wait_for_inputs() {}
 DEVICE void let_next_kernel_start() {}
 
+typedef float Sum;
 constexpr int RUN = 8;
 
 // RUN consecutive elements of SIZE bytes each.
 template <int SIZE> struct Run {
-    static constexpr int WORDS = RUN * SIZE / 4, ALIGNMENT = WORDS < 4 ? 8 : 16;
+    static constexpr int WORDS = RUN * SIZE / 4, ALIGNMENT = WORDS < 4 ? 4 * WORDS : 16;
     u32 words[WORDS];
     __device__ u32 operator[](int i) const {
         return words[i * SIZE / 4] >> (i * SIZE % 4 * 8) & 0xffffffffu >> (32 - 8 * SIZE);
@@ -103,8 +105,6 @@ DEVICE Run<2> to_bf16(const float (&v)[RUN]) {
         run.words[i] = to_bf16_pair(v[2 * i], v[2 * i + 1]);
     return run;
 }
-
-typedef float Sum;
 
 // What is the same along a row of the output, and along a column. Kernels load these early and reuse them.
 struct Row {
@@ -231,6 +231,41 @@ template <class T> DEVICE T of_sub_block(const T (&own)[LANE_SUB_BLOCKS][2], int
     return from_owner(own[sub_block % LANE_SUB_BLOCKS][half], sub_block);
 }
 
+DEVICE u32 shared_address(const void *pointer) { return (u32)__cvta_generic_to_shared(pointer); }
+
+// Starts copying 16 bytes to shared memory, or filling them with zeros.
+DEVICE void copy_async(u32 to, const u8 *from, bool in_bounds) {
+    asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" :: "r"(to), "l"(from), "r"(in_bounds ? 16 : 0) : "memory");
+}
+DEVICE void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
+template <int PENDING> DEVICE void wait_for_copies() { asm volatile("cp.async.wait_group %0;" :: "n"(PENDING) : "memory"); }
+
+// Four 8x16-byte matrices: lane 8j + r gives the address of row r of matrix j.
+DEVICE void load_matrices(u32 (&r)[4], u32 address) {
+    asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 { %0, %1, %2, %3 }, [%4];"
+                 : "=r"(r[0]), "=r"(r[1]), "=r"(r[2]), "=r"(r[3]) : "r"(address) : "memory");
+}
+
+constexpr int TILE_M = 8, ROW_TILES = 1, WARP_TILES = 1, OCTETS = TILE_M / 8;
+constexpr int WARPS_N = 1, WARPS_K = 4, THREADS = 128, STAGES = 2, PLANES = 1;
+constexpr int X_PITCH = 528, PLANE_BYTES = 4224, WINDOW_BYTES = 4224;
+constexpr int SUMS_OFFSET = 33792, SUM_PITCH = 20;
+
+// The activations that meet one weight tile, copied by the warps that multiply them. Rows past the end are left as they are:
+// they reach only sums that are never stored.
+DEVICE void load_window(const Args &args, u32 window, int m, int rows, int weight_tile, int warp_n, int lane) {
+    const int column = weight_tile * DEPTH + lane * 8;
+    const i64 pitch = (i64)args.depth * 2;
+    const u8 *from = args.x + (m + warp_n) * pitch + (i64)min(column, args.depth - 8) * 2;
+    const u32 to = window + warp_n * X_PITCH + lane * 16;
+#pragma unroll
+    for (int row = 0; row < TILE_M && row + warp_n < rows; row += WARPS_N, from += WARPS_N * pitch) {
+#pragma unroll
+        for (int plane = 0; plane < PLANES; ++plane)
+            copy_async(to + plane * PLANE_BYTES + row * X_PITCH, from + plane * args.m * pitch, column < args.depth);
+    }
+}
+
 constexpr int PARTS = 1;  // each level is the sum of this many bf16 values
 constexpr u32 ONES = 0x3f803f80;
 
@@ -259,47 +294,12 @@ DEVICE void decode_step(const WeightTile &weight_tile, int step, u32 (&a)[PARTS]
     }
 }
 
-DEVICE u32 shared_address(const void *pointer) { return (u32)__cvta_generic_to_shared(pointer); }
-
-// Starts copying 16 bytes to shared memory, or filling them with zeros.
-DEVICE void copy_async(u32 to, const u8 *from, bool in_bounds) {
-    asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" :: "r"(to), "l"(from), "r"(in_bounds ? 16 : 0) : "memory");
-}
-DEVICE void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
-template <int PENDING> DEVICE void wait_for_copies() { asm volatile("cp.async.wait_group %0;" :: "n"(PENDING) : "memory"); }
-
-// Four 8x16-byte matrices: lane 8j + r gives the address of row r of matrix j.
-DEVICE void load_matrices(u32 (&r)[4], u32 address) {
-    asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 { %0, %1, %2, %3 }, [%4];"
-                 : "=r"(r[0]), "=r"(r[1]), "=r"(r[2]), "=r"(r[3]) : "r"(address) : "memory");
-}
-
 // d += a * b, for a 16x8 tile and 32 bytes of K.
 DEVICE void mma(Sum *d, const u32 (&a)[4], u32 b0, u32 b1) {
     asm("mma.sync.aligned.m16n8k16.row.col.f32.bf16.bf16.f32"
         " { %0, %1, %2, %3 }, { %4, %5, %6, %7 }, { %8, %9 }, { %0, %1, %2, %3 };"
         : "+f"(d[0]), "+f"(d[1]), "+f"(d[2]), "+f"(d[3])
         : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1));
-}
-
-constexpr int TILE_M = 8, ROW_TILES = 1, WARP_TILES = 1, OCTETS = TILE_M / 8;
-constexpr int WARPS_N = 1, WARPS_K = 4, THREADS = 128, STAGES = 2, PLANES = 1;
-constexpr int X_PITCH = 528, PLANE_BYTES = 4224, WINDOW_BYTES = 4224;
-constexpr int SUMS_OFFSET = 33792, SUM_PITCH = 20;
-
-// The activations that meet one weight tile, copied by the warps that multiply them. Rows past the end are left as they are:
-// they reach only sums that are never stored.
-DEVICE void load_window(const Args &args, u32 window, int m, int weight_tile, int warp_n, int lane) {
-    const int column = weight_tile * DEPTH + lane * 8, rows = min(TILE_M, args.m - m);
-    const i64 pitch = (i64)args.depth * 2;
-    const u8 *from = args.x + (m + warp_n) * pitch + (i64)min(column, args.depth - 8) * 2;
-    const u32 to = window + warp_n * X_PITCH + lane * 16;
-#pragma unroll
-    for (int row = 0; row < TILE_M && row + warp_n < rows; row += WARPS_N, from += WARPS_N * pitch) {
-#pragma unroll
-        for (int plane = 0; plane < PLANES; ++plane)
-            copy_async(to + plane * PLANE_BYTES + row * X_PITCH, from + plane * args.m * pitch, column < args.depth);
-    }
 }
 
 // sums[tile][octet] holds weight rows g and g + 8 against activation rows 2t and 2t + 1.
@@ -354,6 +354,7 @@ DEVICE void multiply(const WeightTile (&weight_tiles)[WARP_TILES], const u8 *win
 struct WorkTile {
     u32 k_slice;
     int m, first_tile, first, end;  // weight tiles [first, end) of each row tile
+    int height;                     // the rows of x that exist
     const u8 *rows[WARP_TILES];     // this warp's; tiles past the last repeat it
 };
 
@@ -361,6 +362,7 @@ DEVICE WorkTile find_work_tile(const Args &args, int warp_n) {
     const u32 k_slice = blockIdx.x % args.split, output_tile = blockIdx.x / args.split;
     WorkTile work = {k_slice, int(output_tile % args.tiles_m * TILE_M), int(output_tile / args.tiles_m * ROW_TILES),
                    int(args.weight_tiles * k_slice / args.split), int(args.weight_tiles * (k_slice + 1) / args.split)};
+    work.height = min(TILE_M, args.m - work.m);
 #pragma unroll
     for (int tile = 0; tile < WARP_TILES; ++tile) {
         const int row_tile = min(work.first_tile + warp_n * WARP_TILES + tile, (args.n - 1) / 16);
@@ -380,7 +382,7 @@ DEVICE void load_weight_tiles(WeightTile (&weight_tiles)[WARP_TILES], const Work
 DEVICE void gather_sums(const Args &args, const float (&sums)[WARP_TILES][OCTETS][4], float *slots, const WorkTile &work,
                         int warp_n, int warp_k) {
     constexpr int SLOT = TILE_M * SUM_PITCH;
-    const int lane = threadIdx.x % 32, m = work.m, rows = min(TILE_M, args.m - m);
+    const int lane = threadIdx.x % 32, m = work.m, rows = work.height;
     constexpr u32 owners = 1, rank = 0;
 #pragma unroll
     for (int i = 0; i < WARP_TILES; ++i) {
@@ -432,7 +434,7 @@ extern "C" __global__ LIMITS void linear_q4_k_bf16_mma_weights_8x16_1x4warps_sm_
     const auto window = [&](int round) { return shared + (u32(round) % STAGES * WARPS_K + warp_k) * WINDOW_BYTES; };
     const auto load_activations = [&](int round) {
         const int weight_tile = first + round * WARPS_K + warp_k;
-        if (weight_tile < end) load_window(args, shared_address(window(round)), work.m, weight_tile, warp_n, lane);
+        if (weight_tile < end) load_window(args, shared_address(window(round)), work.m, work.height, weight_tile, warp_n, lane);
         commit_copies();
     };
 

@@ -52,6 +52,12 @@ typedef struct {
     int64_t rows, columns, panels, row_sums_pitch;
     /* In a dense GEMM, the tile starts at this row and column of an output with `width` columns. */
     int64_t row, column, width;
+    /* With experts it is of one `expert`, and has the rows that `row_ids` lists. Each token has `slot_count` rows. */
+    const int64_t *row_ids;
+    int64_t expert, slot_count;
+    /* The sums of an output's earlier weights: each row has `kept_width` bytes of each. */
+    uint8_t *kept;
+    int64_t kept_pitch, kept_width;
     /* In an implicit GEMM, each slot points at the tile, and has strides. pack_rhs may have left the other two. */
     const kgen_slot_strides *strides;
     const uint32_t *column_sums, *w_zero;

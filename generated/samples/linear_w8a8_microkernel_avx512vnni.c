@@ -35,7 +35,7 @@ typedef struct { vq half[2]; } vl; /* LANES integers of 64 bits */
 typedef struct {
     const uint8_t *x, *w;   /* the first row and the first panel, each from its start */
     void *rhs_block, *sums; /* sums are [rows][tile_panels] vectors, which hold what came before `first` */
-    int64_t x_bytes, panel_bytes, padded_k;
+    int64_t x_bytes, panel_bytes, padded_k; /* the first two part neighbours in the tile */
     int64_t rows, panels, first, kc;
     const uint8_t *ahead; /* packed weights that are wanted next: `ahead_bytes` of each panel */
     int64_t ahead_bytes;

@@ -29,7 +29,7 @@ def build(
     output: Annotated[Path, typer.Option("--output", "-o", help="The folder of the build.")] = DEFAULT_FOLDER,
     target: Annotated[str, typer.Option(help="Any of c, cuda, tpc, or instruction sets such as c:avx2.")] = "c,cuda",
     arch: Annotated[str | None, typer.Option(help="Such as sm_80,sm_90a. Default: this GPU's, else sm_80.")] = None,
-    complete: Annotated[bool, typer.Option("--complete", help="All C kernels, to run with no compiler.")] = False,
+    complete: Annotated[bool, typer.Option("--complete", help="All kernels, to run with no compiler.")] = False,
     shape: ModelShapes = None,
     jobs: Annotated[int | None, typer.Option("--jobs", "-j", min=1, help="Default: one for each core.")] = None,
 ) -> None:
