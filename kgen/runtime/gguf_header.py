@@ -22,6 +22,7 @@ NUMBER_CODES = {0: "B", 1: "b", 2: "H", 3: "h", 4: "I", 5: "i", 6: "f", 7: "?", 
 
 _MOST_AXES = 8
 _MOST_NESTING = 8
+_WINDOW, _STEPS = 1 << 17, 256  # texts are passed over by the bytes of a window, and then some one by one
 _LENGTH = struct.Struct("<Q").unpack_from
 
 
@@ -108,6 +109,20 @@ def encoded_value(value: Any) -> bytes:
     return (struct.pack("<IIQ", ARRAY, kind, array.size) if array.ndim else struct.pack("<I", kind)) + array.tobytes()
 
 
+def _short_texts(data: np.ndarray) -> np.ndarray:
+    """Where the texts at the start of `data` begin, up to the first that is empty, is long or holds a NUL.
+
+    The length of any other is a byte that is not 0 before some that are, and it leads to the next such byte.
+    """
+    is_set = data != 0
+    starts = np.flatnonzero(is_set[:-8] > is_set[1:-7])
+    if not starts.size or starts[0]:
+        return np.zeros(1, int)
+    lengths = np.ndarray(len(data) - 7, "<u8", data, strides=(1,))[starts[:-1]]
+    leads_on = np.append((np.diff(starts) - 8 == lengths) & (lengths < 256), False)
+    return starts[: leads_on.argmin() + 1]
+
+
 class _Cursor:
     def __init__(self, path: Path, data: np.ndarray, at: int) -> None:
         self.path, self.data, self.at = path, data, at
@@ -148,10 +163,15 @@ class _Cursor:
         return self.strings(count) if kind == STRING else [self.value(kind, depth + 1) for _ in range(count)]
 
     def strings(self, count: int) -> Strings:
-        end, content, length = self.at, self.data.data, _LENGTH
+        end, left, content = self.at, count, self.data.data
         try:
-            for _ in range(count):
-                end += 8 + length(content, end)[0]
+            while left:
+                starts = _short_texts(self.data[end : end + _WINDOW]) if left > _STEPS else np.zeros(1, int)
+                skipped = min(left, len(starts) - 1)
+                end, left = end + int(starts[skipped]), left - skipped
+                for _ in range(steps := min(left, _STEPS)):
+                    end += 8 + _LENGTH(content, end)[0]
+                left -= steps
         except (struct.error, OverflowError):
             raise truncated(self.path, self.data, end + 8) from None
         return Strings(self.take(end - self.at), count)

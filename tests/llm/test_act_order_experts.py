@@ -2,6 +2,7 @@
 
 import checkpoints
 import numpy as np
+import pytest
 import tiny_llms
 from model_folders import write_folder
 
@@ -9,6 +10,7 @@ import kgen.llm
 from kgen.llm.checkpoints import open_model
 
 
+@pytest.mark.slow
 def test_each_expert_takes_the_input_in_its_own_order(tmp_path):
     config = tiny_llms.CONFIG | {"model_type": "qwen3_moe", "num_hidden_layers": 1, "moe_intermediate_size": 64}
     config |= {"num_experts": 3, "num_experts_per_tok": 2}

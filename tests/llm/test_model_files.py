@@ -57,6 +57,17 @@ def test_a_split_gguf_model_has_its_first_files_metadata(tmp_path):
         files.tensor("norms.weight")
 
 
+def test_a_large_vocabulary_with_odd_tokens(tmp_path):
+    rng, odd = np.random.default_rng(0), ["\0", "x" * 256, "x" * 257, "\1" + "\0" * 7 + "a", "a\0"]
+    tokens = [odd[rng.integers(len(odd))] if rng.random() < 0.001 else "é" * rng.integers(1, 9) for _ in range(20000)]
+    path = write_gguf(tmp_path / "m.gguf", lambda writer: (writer.add_token_list(tokens), writer.add_block_count(7)))
+    config = open_model(path).config
+    assert list(config["tokenizer.ggml.tokens"]) == tokens and config["llama.block_count"] == 7
+    cut(path, 100_000)
+    with pytest.raises(ModelError, match="truncated"):
+        open_model(path)
+
+
 @pytest.mark.parametrize(
     ("key", "value"), [("prism.hadamard.transform", "sylvester"), ("vendor.clip_qkv", 8), ("general.type", "adapter")]
 )
