@@ -48,7 +48,8 @@ class LibraryCall:
         packs_bytes = op.is_gemm and matrix_form(op) is not None
         formatted = (tensor.name for tensor in op.formatted if tensor not in op.weights[1:])
         self.is_fused = _is_packed_whole(op)
-        self.constants = usual_constants(op) if self.is_fused else frozenset([*formatted, *[op.w.name] * packs_bytes])
+        has_grid = self.is_fused or (packs_bytes and op.w.blocks)
+        self.constants = usual_constants(op) if has_grid else frozenset([*formatted, *[op.w.name] * packs_bytes])
         with assuming() as assumptions:
             derived = {"Bounds": symbol("B") + 1} if op.kind == "attention" else {}
             axes = {axis: derived.get(axis) or self._axis(axis) for axis in axis_names(op) if axis != REST}
@@ -150,7 +151,7 @@ class LibraryCall:
         written = {slot.name for slot in self.op.output_slots}
         tensors = {name: Strided.dense(shape) for name, shape in self.shapes.items() if name not in written}
         shapes, stages = dict(self.shapes), list[OpStage]()
-        for stage in split(self.op, self.constants, fuses if self.is_fused else fuses_nothing):
+        for stage in split(self.op, self.constants, fuses if self.is_fused == self.op.is_fused else fuses_nothing):
             names = dict(stage.slots)
             for slot, order in self._misplaced(stage, shapes):
                 source, names[slot.name] = names[slot.name], f"{TEMPORARY}copy {len(stages)}"

@@ -27,6 +27,7 @@ from kgen.ir.dims import Assumption, Symbolic, volume
 from kgen.ir.epilogue import epilogue
 from kgen.ir.op import Op, Slot, Tensor
 from kgen.ir.plan import OpStage, PlannedCall
+from kgen.ir.scaled_blocks import rows_of_a_scale
 from kgen.ir.shapes import expanded
 from kgen.spec.dtypes import I32
 from kgen.spec.format_bits import FLOAT_DTYPES
@@ -249,6 +250,12 @@ class _RecordWriter:
         *matrices, n, k = self.call.shapes[w.name][:: -1 if is_transposed else 1]
         sizes = {name: self.register(size) for name, size in (("count", volume(matrices)), ("n", n), ("k", k))}
         packer = self.kernel_set(packer_kernels(self.matmuls[w.name], self.isa), [0])
+        if w.blocks and w.scale:
+            sizes |= {
+                "scale": self.numbers[w.scale.name],
+                "block_n": rows_of_a_scale(w),
+                "block_k": w.blocks[w.layout[1]],
+            }
         return sizes | {
             "packer": packer,
             "w": self.numbers[w.name],
