@@ -243,7 +243,7 @@ class _Splitter:
 
     def quantized(self, op: Op, reason: str) -> Tensor:
         """x as `compute: i8` makes it. Infinity times 0 gives the NaN scale of a block that is not finite."""
-        x, axis = replace(op.x, compute_block=0), roles(op).summed[-1]
+        x, axis = op.x.uncomputed, roles(op).summed[-1]
         block = tuple(op.x.compute_block if name == axis else 1 for name in x.layout)
         codes = self.temporary(x, x.layout, I8, Grid(-_CODE_LIMIT, _CODE_LIMIT, x.layout, block, symmetric=True))
         assert codes.scale is not None

@@ -76,7 +76,7 @@ def relative_error(op: Op, arrays: Inputs, got: Arrays, attributes: Attributes =
     The truth is the reference with the activations as they are, so this includes the cost of `compute: i8`.
     """
     errors = []
-    for single in single_outputs(replace(op, inputs=(replace(op.x, compute_block=0), *op.inputs[1:]))):
+    for single in single_outputs(replace(op, inputs=(op.x.uncomputed, *op.inputs[1:]))):
         case, y = ReferenceCase(single, arrays, attributes), single.output_slots[0]
         squares = np.zeros(2)
         for picks, tile in case.tiles(_sample(case, _MEASURED_ROWS)):

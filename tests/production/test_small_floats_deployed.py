@@ -1,8 +1,9 @@
 """Block-scaled FP8 and FP4 activations in the C library."""
 
 import pytest
+from c_caller import Library
 from commands import kgen
-from test_c_library import Call, Library, pytestmark  # noqa: F401
+from test_c_library import Call, pytestmark  # noqa: F401
 
 from kgen.ops.library import load_op
 

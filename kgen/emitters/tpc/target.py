@@ -68,6 +68,11 @@ def _describe_op(op: Op) -> list[str]:
     return lines
 
 
+def _fuses(op: Op) -> bool:
+    """It has no kernels for the stages either, and `routes` names the cause in the whole op."""
+    return not op.is_fused
+
+
 GAUDI = GaudiFamily()
 TARGET = Target(
     name="tpc",
@@ -76,5 +81,6 @@ TARGET = Target(
     compiler="tpc",
     build_rules="tpc",
     describe=describe,
+    fuses=_fuses,
     describe_op=_describe_op,
 )
