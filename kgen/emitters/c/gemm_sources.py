@@ -30,8 +30,9 @@ _kept = lru_cache(maxsize=1024)
 def register_tiles(op: Op, isa: Isa) -> list[tuple[RegisterTile, bool]]:
     """Of a matmul, each with whether it is that of a GEMV. Those come last, one for each count of rows from 1."""
     method = method_for(op, isa)
-    gemvs = () if isinstance(method, Integers) else range(1, isa.block_tile.rows + 1)
-    return [*((tile, False) for tile in method.tiles), *((RegisterTile(rows, _GEMV_PANELS), True) for rows in gemvs)]
+    counts = () if isinstance(method, Integers) else range(1, isa.block_tile.rows + 1)
+    gemvs = (RegisterTile(rows, isa.row_panels if rows == 1 else _GEMV_PANELS) for rows in counts)
+    return [*((tile, False) for tile in method.tiles), *((tile, True) for tile in gemvs)]
 
 
 @lru_cache(maxsize=1024)

@@ -37,6 +37,7 @@ class Isa:
     block_tile: RegisterTile  # a sum takes an integer and a float register; with few of those, the float is in memory
     float_tile: RegisterTile
     kr: int = 4  # the bytes of K that a lane takes at a step. The microkernels are written for 4
+    row_panels: int = 2  # that the GEMV of a single row reads at once. Each is a stream from memory
     has_dot: bool = False  # their products are added to a lane exactly; otherwise pairs are, in 16 bits that saturate
     signed_dot: bool = False  # both operands of that are signed; otherwise one is unsigned
     has_word_dot: bool = False  # two 16-bit products are added to a lane
@@ -72,6 +73,7 @@ _AVX2 = Isa(
     float_tile=RegisterTile(6, 2),
     has_word_dot=True,
     table_floats=8,
+    row_panels=4,
 )
 _AVX512 = Isa(
     "avx512",
