@@ -29,3 +29,10 @@ def test_the_python():
     exec(code, names)
     exact = names["x"] @ names["kgen"].load_format("q4_k").dequantize(names["blocks"]).T
     assert np.linalg.norm(names["y"] - exact) < 0.01 * np.linalg.norm(exact)
+
+
+def test_attention():
+    [code], [spec], names = blocks("attention.md", "python"), blocks("attention.md", "yaml"), {}
+    exec(code, names)
+    assert np.linalg.norm(names["close"] - names["y"]) < 0.03 * np.linalg.norm(names["y"])
+    assert op_from(spec).kind == "attention"

@@ -9,9 +9,11 @@ from graph_kit import GraphSource, assert_close, feed_for, graph_of, lowered
 from header_programs import AS_C, AS_CPP, SANITIZED, HeaderProgram
 
 from kgen.errors import ModelError
+from kgen.formats.definition import random_blocks
 from kgen.graph import ops
 from kgen.graph.evaluate import evaluate
 from kgen.ir.dims import symbol
+from kgen.spec.format import read_format
 
 B, T, S = map(symbol, "BTS")
 
@@ -37,6 +39,19 @@ def test_pages_follow_the_values_of_their_table():
     feed = {"q": rng.standard_normal((10, 6, 16), np.float32), **tables}
     feed["cache"] = rng.standard_normal((pages, 2, 8, 2, 16)).astype(np.float16)
     assert len(lowered(graph, feed)) == 1
+
+
+def test_caches_in_formats_are_not_decoded_first():
+    rng, formats = np.random.default_rng(1), [read_format("q8_0"), read_format("int8_row")]
+    feed, caches = {"q": rng.standard_normal((9, 4, 32), np.float32)}, []
+    inputs = {"q": ops.placeholder(np.float32, (T, 4, 32))}
+    for fmt in formats:
+        blocks = {f"{fmt.name} {key}": a.reshape(40, 2, -1) for key, a in random_blocks(fmt, 80, 32, rng).items()}
+        parts = {name: ops.placeholder(np.uint8, (S, *array.shape[1:])) for name, array in blocks.items()}
+        feed, inputs = feed | blocks, inputs | parts
+        caches.append(ops.decoded(fmt, list(parts.values()), 32))
+    [step] = lowered(graph_of(ops.attention(inputs["q"], *caches, a8=True), **inputs), feed)
+    assert step.layer.precision == "int8"
 
 
 def test_operands_that_do_not_fit_are_refused():

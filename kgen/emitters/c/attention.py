@@ -9,12 +9,11 @@ from typing import Any, Literal
 
 from kgen.emitters.block_decoder import BlockDecoder
 from kgen.emitters.c import printing
-from kgen.emitters.c.decoders import CONVERSIONS
+from kgen.emitters.c.attention_records import AttentionSlot, ElementType
 from kgen.emitters.c.isa import ISAS, Isa
 from kgen.emitters.c.layer_kernels import LayerKernels, PackerRunner, isa_of, size_terms
 from kgen.emitters.c.planner_records import AttentionSet, AttentionVariant
-from kgen.emitters.c.records import AttentionSlot, ElementType
-from kgen.emitters.c.stored_codes import stored_levels
+from kgen.emitters.c.stored_codes import stored_float, stored_levels, unpacked_levels
 from kgen.emitters.c.unit import kernel_unit, runtime_source
 from kgen.emitters.literals import table
 from kgen.emitters.source import Source
@@ -31,7 +30,6 @@ from kgen.spec.dtypes import F32, I8, I16, DType
 from kgen.spec.format import Format
 
 _LONGEST_RUN = 8
-_MOST_WRITTEN_OUT = 256  # weights of a block that is decoded with no loop
 
 
 class AttentionFamily:
@@ -179,27 +177,16 @@ def _read_floats(dtype: DType, isa: Isa) -> Source:
 
 @lru_cache(maxsize=512)
 def _read_blocks(fmt: Format, isa: Isa, sums: KeySums | None) -> Source:
-    decoder = BlockDecoder(fmt, _from_bits)
+    decoder = BlockDecoder(fmt, stored_float)
     levels, context = decoder.form.levels, dict[str, Any](decoder=decoder, sums=sums, parts=fmt.parts)
-    context |= {"stored_levels": None, "vector_level": None}
-    in_vectors = decoder.real == "float" and decoder.group % isa.lanes == 0
-    if sums and decoder.has_table:
+    if not sums:
+        context["vector_level"] = unpacked_levels(decoder, isa.lanes)
+    elif decoder.has_table:
         decoder.reader.tables[-1] = table("int16_t", "levels", [int(level) - sums.lowest for level in levels])
         context["code"] = "levels[u.codes[i]]"
-    elif sums:
+    else:
         context["code"] = f"u.codes[i] + {int(levels[0]) - sums.lowest}"
-    elif in_vectors and fmt.weights <= _MOST_WRITTEN_OUT and (direct := stored_levels(fmt, isa.lanes)):
-        context["stored_levels"] = direct
-    elif in_vectors and not decoder.has_nan:
-        by_table = f"look_up_floats(levels, {len(levels)}, widen8(u.codes + i))"
-        context["vector_level"] = by_table if decoder.has_table else f"to_float(widen8(u.codes + i) + {int(levels[0])})"
+    context["stored_levels"] = not sums and stored_levels(decoder, isa.lanes)
     heading = [f"Reads stored blocks of {fmt.name} into a tile of {'integer codes' if sums else 'floats'}."]
-    return kernel_unit(
-        ["attention", "pack" if sums else "read", fmt.name], heading, isa, "attention/read_blocks", **context
-    )
-
-
-def _from_bits(float_type: str, stored: str) -> str:
-    if float_type == "f16":
-        return f"half_value({stored})"
-    return f"({CONVERSIONS.get(float_type, '(vf)')}(splat_bits({stored})))[0]"
+    words = ["attention", "pack" if sums else "read", fmt.name]
+    return kernel_unit(words, heading, isa, "attention/read_blocks", **context)

@@ -4,7 +4,7 @@ from collections.abc import Collection
 from functools import lru_cache
 
 from kgen.emitters.block_decoder import BlockDecoder
-from kgen.emitters.c.decoders import CONVERSIONS, entry_count, far_offset, panel_heading, shifted
+from kgen.emitters.c.decoders import entry_count, far_offset, panel_heading, shifted
 from kgen.emitters.c.digits import digit_of
 from kgen.emitters.c.isa import ISAS, Isa
 from kgen.emitters.c.layer_kernels import (
@@ -19,8 +19,9 @@ from kgen.emitters.c.layer_kernels import (
 from kgen.emitters.c.packing.formats import PanelLayout, word_size
 from kgen.emitters.c.planner_records import RowsSet, RowsVariant
 from kgen.emitters.c.records import ColumnOrder
+from kgen.emitters.c.stored_codes import stored_float, unpacked_levels
 from kgen.emitters.c.unit import kernel_unit, runtime_source
-from kgen.emitters.literals import literal, table
+from kgen.emitters.literals import table
 from kgen.emitters.source import Source
 from kgen.emitters.stored_blocks import BlockReader
 from kgen.emitters.target import Constants, PackedLayer, Packing
@@ -105,16 +106,8 @@ def _chunk_words(layout: PanelLayout) -> list[str]:
 
 @lru_cache(maxsize=512)
 def dequantize_source(fmt: Format, dtype: DType, isa: Isa) -> Source:
-    decoder = BlockDecoder(fmt, _from_bits)
-    levels = decoder.form.levels
-    level = f"(to_float(widen8(u.codes + i)) + {literal(levels[0])})"
-    if decoder.has_table:
-        level = f"look_up_floats(levels, {len(levels)}, widen8(u.codes + i))"
-    in_vectors = decoder.real == "float" and not decoder.has_nan and decoder.group % isa.lanes == 0
-    context = {"decoder": decoder, "reader": decoder.reader, "dtype": dtype, "vector_level": in_vectors and level}
+    decoder = BlockDecoder(fmt, stored_float)
+    vector_level = unpacked_levels(decoder, isa.lanes)
+    context = {"decoder": decoder, "reader": decoder.reader, "dtype": dtype, "vector_level": vector_level}
     heading = [f"Decodes stored blocks of {fmt.name} to y: {dtype}[N, K]."]
     return kernel_unit(["decode", fmt.name, dtype], heading, isa, "dequantize", **context)
-
-
-def _from_bits(float_type: str, stored: str) -> str:
-    return f"({(CONVERSIONS | {'f16': 'from_f16'}).get(float_type, '(vf)')}(splat_bits({stored})))[0]"

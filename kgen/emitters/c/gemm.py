@@ -14,7 +14,8 @@ from kgen.emitters.c.layer_kernels import SOURCES, LayerKernels, PackerRunner, V
 from kgen.emitters.c.method import Blocks, Integers, method_for
 from kgen.emitters.c.packing.weights import WeightsPacking, own_name, pack_fused, pack_matrix
 from kgen.emitters.c.planner_records import GemmMethod, GemmSet, GemmVariant, WeightsSet, WeightsVariant
-from kgen.emitters.c.records import FETCHED_SLOTS, MOST_SLOTS, MOST_WEIGHTS, ColumnOrder, FetchedSlot
+from kgen.emitters.c.record_fields import MOST_SLOTS
+from kgen.emitters.c.records import FETCHED_SLOTS, MOST_WEIGHTS, ColumnOrder, FetchedSlot
 from kgen.emitters.c.unit import runtime_source
 from kgen.emitters.offsets import Folding, usual_folding
 from kgen.emitters.source import Source

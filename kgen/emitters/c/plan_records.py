@@ -7,7 +7,8 @@ from typing import Any
 
 from kgen.emitters.c.layer_kernels import LayerKernels
 from kgen.emitters.c.planner_records import KernelSet, Schedule, TunedSchedule
-from kgen.emitters.c.records import Job, numbers
+from kgen.emitters.c.record_fields import numbers
+from kgen.emitters.c.records import Job
 from kgen.ir.dims import Dim
 from kgen.ir.plan import STILL, ExecutionPlan, PlannedCall
 from kgen.ir.problem import Problem

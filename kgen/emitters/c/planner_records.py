@@ -8,21 +8,19 @@ import ctypes
 from enum import IntEnum
 from typing import Any
 
+from kgen.emitters.c.attention_records import AttentionJob
+from kgen.emitters.c.record_fields import MOST_SLOTS, FunctionPointer, numbers
 from kgen.emitters.c.records import (
     FETCHED_SLOTS,
-    MOST_SLOTS,
     MOST_WEIGHTS,
-    AttentionJob,
     ColumnOrder,
     FetchedSlot,
-    FunctionPointer,
     GemmJob,
     GemmWeights,
     IgemmJob,
     IteratorJob,
     JobKind,
     RowsJob,
-    numbers,
 )
 from kgen.ir.problem import MAX_AXES, Window
 

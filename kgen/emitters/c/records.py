@@ -13,10 +13,11 @@ from collections.abc import Iterator
 from enum import IntEnum
 from typing import Any
 
+from kgen.emitters.c.attention_records import AttentionJob
+from kgen.emitters.c.record_fields import MOST_SLOTS, FunctionPointer, function, numbers
 from kgen.ir.problem import MAX_AXES
 
 MOST_THREADS = 256
-MOST_SLOTS = 48  # twelve inputs and an output, each with its grid, and what `prepare` folds
 MOST_WEIGHTS = 4  # of one GEMM
 FETCHED_SLOTS = 2  # of a GEMM's epilogue: the output and a residual
 OUTER_AXES = MAX_AXES - 3  # of an implicit GEMM: all but M, N and K
@@ -24,26 +25,7 @@ GANG = 4  # vectors that go through a tile kernel's program in step, at most
 REDUCED_ROWS = 64  # of a reduce's tile, at most
 LANE128_BYTES = 16  # blocks of this many bytes a side are transposed in registers
 PARTIAL_BYTES = 128  # at the start of a tile kernel's own scratch: the results of a part of a row
-PANEL_VECTORS = 3  # of attention's rows in a register tile
-BLOCK_ROWS = 192  # of an item of attention, at most: whole panels on every instruction set
-TILE_KEYS = 128  # that are decoded at a time
-SPLIT_QUERIES = 8  # a sequence with no more has its keys split between threads
-MOST_SPLITS = 16
 ALIGNMENT = 128  # of each part of a workspace: two cache lines, since processors fetch them in pairs
-
-
-class FunctionPointer(ctypes.c_void_p):
-    """To a kernel that returns nothing."""
-
-    parameters = ""
-
-
-def function(parameters: str) -> type[FunctionPointer]:
-    return type("FunctionPointer", (FunctionPointer,), {"parameters": parameters})
-
-
-def numbers(names: str) -> list[tuple[str, Any]]:
-    return [(name, ctypes.c_int64) for name in names.split()]
 
 
 def _items_function(job: str) -> type[FunctionPointer]:
@@ -244,65 +226,6 @@ class RowsJob(ctypes.Structure):
     )
 
 
-class AttentionSlot(IntEnum):
-    """The slots of attention. The arrays of K start at the last, and those of V follow them."""
-
-    Q, Y, MASK, SINKS, KEY_LENGTHS, QUERY_OFFSETS = range(6)
-    QO_INDPTR, PAGED_KV_INDPTR, PAGED_KV_INDICES, PAGED_KV_LAST_PAGE_LEN, CACHE = range(6, 11)
-
-
-class ElementType(IntEnum):
-    """Of a slot that one kernel reads in any of several types."""
-
-    ABSENT, F32, F16, BF16, BOOL, I32, U8 = range(7)
-
-
-class AttentionOperand(ctypes.Structure):
-    """A slot's `type`, and its strides. In a paged cache, `batch` parts the pages."""
-
-    _fields_ = (*numbers("type offset batch query head key"),)
-
-
-class SequenceWork(ctypes.Structure):
-    """One sequence of a call of attention. Its first query is at `position`, and some query sees each key from
-    `first_key` to before `end_key`.
-
-    An item is one of its `splits` by `item_heads` KV heads by `block_rows` rows. `pending` counts the unfinished ones.
-    """
-
-    _fields_ = (
-        *numbers("first_query queries position first_entry first_key end_key"),
-        *numbers("first_item splits split_keys item_heads block_rows first_partial pending"),
-    )
-
-
-_READ_CACHE, _QUAD = function("const kgen_cache_args *"), function("const kgen_quad_args *")
-
-
-class AttentionJob(ctypes.Structure):
-    """Attention, whose sizes and settings are its problem's. `scale` and `softcap` are the bits of floats.
-
-    A KV head with up to `quad_rows` rows takes them four at a time, and `reads_keys` and `reads_values` in place if
-    they are floats. One with more takes panels of `panel_rows`, whose products are integers if there is a `sub_block`.
-    A thread is repaid by `thread_scores`, where a row costs as much as `row_keys` more keys. `block_queries` to
-    `value_tile` are places in scratch. Shared memory has a record for each sequence, and then the `partials`.
-    """
-
-    _fields_ = (
-        ("run", function("const struct kgen_attention_job *, void *const *slots, void *shared, int64_t item, void *")),
-        *((name, _READ_CACHE) for name in ("decode_keys", "decode_values", "pack_keys")),
-        *((name, _QUAD) for name in ("score_quad", "add_quad")),
-        ("score_panel", function("const kgen_panel_args *")),
-        *numbers("batch queries heads keys kv_heads head_size value_size entries page_count"),
-        *numbers("is_causal window scale softcap compute_block sub_block code_bytes lowest"),
-        *numbers("key_arrays value_arrays key_row_bytes value_row_bytes reads_keys reads_values"),
-        *numbers("quad_rows panel_rows thread_scores row_keys"),
-        *numbers("query_pitch panel_query_pitch output_pitch key_bytes value_bytes partial_bytes partials"),
-        *numbers("block_queries block_outputs row_query row_output scores biases addresses key_tile value_tile"),
-        ("operands", AttentionOperand * MOST_SLOTS),
-    )
-
-
 class JobKind(IntEnum):
     """Which member of a job's union it has."""
 
@@ -347,9 +270,9 @@ class Job(ctypes.Structure):
 
 RECORDS = (
     *(ColumnOrder, FetchedSlot, GemmWeights, GemmJob, IgemmAxis, SlotStrides, IgemmJob),
-    *(IteratorWindow, IteratorOperand, IteratorJob, RowsJob, AttentionOperand, SequenceWork, AttentionJob, Job),
+    *(IteratorWindow, IteratorOperand, IteratorJob, RowsJob, Job),
 )
-ENUMS = (JobKind, Way, Work, AttentionSlot, ElementType)
+ENUMS = (JobKind, Way, Work)
 
 
 def aligned(size: int) -> int:

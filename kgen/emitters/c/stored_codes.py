@@ -1,7 +1,9 @@
-"""C expressions that take a vector of levels straight from a stored block, where the format's recipe is plain enough."""
+"""C expressions that read a block as its format stores it: its floats, and its levels a vector at a time."""
 
 import numpy as np
 
+from kgen.emitters.block_decoder import BlockDecoder
+from kgen.emitters.c.decoders import CONVERSIONS
 from kgen.formats.normal import reduction
 from kgen.formats.recipe import Join, Read, Remap, Step
 from kgen.spec.format import Format
@@ -9,13 +11,35 @@ from kgen.spec.format_bits import type_values
 from kgen.spec.format_layout import Field
 
 _SIGN = 0x80
+_MOST_WRITTEN_OUT = 256  # weights of a block that is decoded with no loop
 
 
-def stored_levels(fmt: Format, lanes: int) -> list[str] | None:
-    """One `vf` for each vector of a block, whose part p starts at `at[p]`. A table of levels is called `levels`."""
-    plan = reduction(fmt)
+def stored_float(float_type: str, stored: str) -> str:
+    """As `BlockDecoder` takes it."""
+    if float_type == "f16":
+        return f"half_value({stored})"
+    return f"({CONVERSIONS.get(float_type, '(vf)')}(splat_bits({stored})))[0]"
+
+
+def _in_vectors(decoder: BlockDecoder, lanes: int) -> bool:
+    return decoder.real == "float" and decoder.group % lanes == 0
+
+
+def unpacked_levels(decoder: BlockDecoder, lanes: int) -> str | None:
+    """The `vf` from code `i` of the unpacked block `u`. None if the weights must be worked out one at a time."""
+    levels = decoder.form.levels
+    if decoder.has_nan or not _in_vectors(decoder, lanes):
+        return None
+    if decoder.has_table:
+        return f"look_up_floats(levels, {len(levels)}, widen8(u.codes + i))"
+    return f"to_float(widen8(u.codes + i) + {int(levels[0])})"
+
+
+def stored_levels(decoder: BlockDecoder, lanes: int) -> list[str] | None:
+    """A `vf` for each vector of a block, whose part p starts at `at[p]`. None if the codes must be unpacked first."""
+    fmt, plan = decoder.reader.fmt, reduction(decoder.reader.fmt)
     form, codes, firsts = plan.form, plan.codes, range(0, fmt.weights, lanes)
-    if fmt.weights % lanes or codes.entries != fmt.weights:
+    if not (_in_vectors(decoder, lanes) and codes.entries == fmt.weights <= _MOST_WRITTEN_OUT):
         return None
     source = codes.source if isinstance(codes, Remap) and codes.width == 1 else codes
     if isinstance(source, Read) and _are_bytes(source.field):

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from functools import cache
 from typing import Any
 
-from kgen.emitters.c import plan_records, planner_records, records, vectors
+from kgen.emitters.c import attention_records, plan_records, planner_records, records, vectors
 from kgen.emitters.c.isa import ISAS, Isa
 from kgen.emitters.source import Source, templates
 from kgen.ir.op import Op
@@ -17,7 +17,8 @@ _LIBRARIES = ("conversions", "longs", "lanes")
 
 
 def render(template: str, **context: Any) -> str:
-    return templates("kgen.emitters.c").get_template(f"{template}.c.j2").render(context, records=records)
+    modules = {"records": records, "attention": attention_records}
+    return templates("kgen.emitters.c").get_template(f"{template}.c.j2").render(context, **modules)
 
 
 def kernel_unit(words: Sequence[object], heading: Sequence[str], isa: Isa, template: str, **context: Any) -> Source:
@@ -70,7 +71,8 @@ def _library(isa: Isa) -> dict[str, str]:
 @cache
 def _declarations() -> dict[str, str]:
     """Each type and enum, under every name that it declares."""
-    shared = [kind for module in (records, planner_records, plan_records) for kind in (*module.RECORDS, *module.ENUMS)]
+    modules = (records, attention_records, planner_records, plan_records)
+    shared = [kind for module in modules for kind in (*module.RECORDS, *module.ENUMS)]
     texts = [*render("arguments").strip().split("\n\n"), *map(records.declaration, shared)]
     declared = re.compile(r"^} (\w+);|^enum { (.*) };", re.MULTILINE)
     return {name: text for text in texts for name in "".join(declared.findall(text)[0]).split(", ")}

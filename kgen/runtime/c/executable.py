@@ -11,10 +11,10 @@ from typing import Any
 
 import numpy as np
 
+from kgen.emitters.c.attention_records import AttentionSlot
 from kgen.emitters.c.layer_kernels import LayerKernels
 from kgen.emitters.c.plan_records import FIXED, GroupJob, PlanWriter, RunStatus
 from kgen.emitters.c.planner_records import PlanStatus, Processor
-from kgen.emitters.c.records import AttentionSlot
 from kgen.errors import TensorError, index_out_of_range, value_out_of_range
 from kgen.ir.plan import ExecutionPlan, PlannedCall
 from kgen.ir.problem import Choice
