@@ -49,7 +49,7 @@ def with_whole_grids(op: Op, constants: Constants) -> Constants:
     sizes = {axis: size for w in op.weights for axis, size in zip(w.layout, constants.shapes[w.name], strict=True)}
     arrays = dict(constants.arrays)
     for slot in op.input_slots:
-        if slot.role != "data" and slot.name in arrays and arrays[slot.name].size == 1:
+        if slot.role != "data" and slot.name in arrays and arrays[slot.name].size == 1 and not op.owner(slot).blocks:
             arrays[slot.name] = np.full([sizes[axis] for axis in slot.layout], arrays[slot.name].reshape(()))
     return replace(constants, arrays=arrays)
 

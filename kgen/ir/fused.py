@@ -15,6 +15,7 @@ from kgen.ir.axes import has_dense_epilogue, matrix_form, names_in, rebuilt, rol
 from kgen.ir.dims import assume, same, same_shape, volume
 from kgen.ir.op import ACC, REST, Layout, Op, Tensor
 from kgen.ir.problem import MatrixShape, Problem, Size
+from kgen.ir.scaled_blocks import in_format
 from kgen.ir.shapes import Shape
 from kgen.spec.dtypes import F32, FLOATS
 from kgen.spec.expr import Call, Expr, Name, substituted
@@ -104,7 +105,9 @@ class Reach(NamedTuple):
 class FusedGemm(NamedTuple):
     """One of the weights."""
 
-    op: Op  # a matmul of x [M, K] by one expert's w [N, K]. Its other slots are [M, N], [M], [N] or []
+    # A matmul of x [M, K] by one expert's w [N, K], which is in a format also if it has scales in blocks. Its other
+    # slots are [M, N], [M], [N] or [].
+    op: Op
     is_last: bool  # it writes an output. Otherwise f32 sums, which the next that does reads by their name
 
 
@@ -125,6 +128,8 @@ def fused_form(op: Op) -> FusedForm | None:
     """None unless each tensor is laid out as a dense GEMM reads it. A plain contraction may have one too."""
     if op.kind != "contraction" or len(summed := roles(op).summed) != 1 or shares_weights(op):
         return None
+    if op.is_fused:
+        op = replace(op, inputs=(op.x, *(in_format(w, op.x) or w for w in op.weights), *op.extras))
     index, singles = op.index, single_outputs(op)
     rows = index.layout if index else op.output.layout[:-1]
     tokens, slots = (rows[:-1], rows[-1:]) if index and len(rows) > 1 else (rows, ())

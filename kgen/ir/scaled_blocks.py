@@ -3,6 +3,8 @@
 Each row then has its own copy of its scales, which adds 3% to blocks of 128 columns.
 """
 
+import math
+from collections.abc import Mapping
 from dataclasses import replace
 from functools import cache
 from pathlib import Path
@@ -28,15 +30,20 @@ value: scales * codes
 
 def with_format(op: Op) -> Op | None:
     """A contraction with its weights in that format, if they are such a matrix [N, K]."""
-    w, grid = op.w, op.w.grid
-    if op.kind != "contraction" or op.is_fused or op.is_integer or not (grid and grid.symmetric):
+    if op.kind != "contraction" or op.is_fused or op.is_integer or len(op.w.layout) != 2:
         return None
-    if w.dtype not in (E4M3, E5M2, I8) or len(w.layout) != 2 or grid.axes != w.layout:
+    w = in_format(op.w, op.x)
+    return w and replace(op, inputs=(op.x, w, *op.extras))
+
+
+def in_format(w: Tensor, x: Tensor) -> Tensor | None:
+    """Weights [..., N, K] in that format, if they are scaled so, and the blocks of x's `compute` fit theirs."""
+    if not (w.grid and w.grid.symmetric and w.dtype in (E4M3, E5M2, I8) and w.grid.axes == w.layout and w.blocks):
         return None
-    length, block = w.blocks.get(w.layout[1], 1), op.x.compute_block
+    length, block = w.blocks.get(w.layout[-1], 1), x.compute_block
     if length not in _LENGTHS or (block % length and length % block):
         return None
-    return replace(op, inputs=(op.x, Tensor(w.name, U8, w.layout, _format(str(w.dtype), length)), *op.extras))
+    return Tensor(w.name, U8, w.layout, _format(str(w.dtype), length))
 
 
 @cache
@@ -45,11 +52,18 @@ def _format(codes: str, length: int) -> Format:
 
 
 def rows_of_a_scale(w: Tensor) -> int:
-    return w.blocks.get(w.layout[0], 1)
+    return w.blocks.get(w.layout[-2], 1)
 
 
 def as_blocks(w: Tensor, fmt: Format, codes: np.ndarray, scales: np.ndarray) -> Blocks:
-    """The canonical blocks of these weights, from their codes [N, K] and their scales."""
-    n, k, rows = *codes.shape, rows_of_a_scale(w)
-    scales = np.broadcast_to(scales, (-(-n // rows), -(-k // fmt.weights)))[np.arange(n) // rows]
+    """The canonical blocks of these weights, from their codes [..., N, K] and their scales."""
+    (*matrices, n, k), rows = codes.shape, rows_of_a_scale(w)
+    scales = np.broadcast_to(scales, (*matrices, -(-n // rows), -(-k // fmt.weights))).take(np.arange(n) // rows, -2)
+    codes, scales = (array.reshape(math.prod(matrices) * n, array.shape[-1]) for array in (codes, scales))
     return fmt.check_arrays(w.name, {w.name: {"codes": codes, "scales": scales}})[2]
+
+
+def scaled_weights(op: Op, arrays: Mapping[str, np.ndarray]) -> dict[str, Blocks]:
+    """The canonical blocks of those of a fused contraction's weights that are scaled so."""
+    pairs = ((w, own.format) for w in op.weights if (own := in_format(w, op.x)))
+    return {w.name: as_blocks(w, fmt, arrays[w.name], arrays[w.scale.name]) for w, fmt in pairs if fmt and w.scale}

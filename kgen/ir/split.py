@@ -170,6 +170,9 @@ class _Splitter:
             name = self.temporary(op.x, ()).name
             self.add(fused.prologue_op(op, name), f"the prologue of {op.x.name}")
             self.add(fused.without_prologue(op, name), reason)
+        elif op.x.dtype not in FLOATS and any(map(op.decodes_first, (op.x, *op.weights))):
+            values = self.moved(op.x, self.temporary(op.x, op.x.layout), f"{op.x.name} is multiplied as floats")
+            self.add(replace(op, inputs=(values, *op.inputs[1:]), yaml_kind=""), reason)
         elif len(op.outputs) > 1 and (
             not fused.shares_weights(op) or any(fused.summed_slots(op, y) for y in op.outputs)
         ):

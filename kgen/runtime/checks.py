@@ -14,7 +14,7 @@ from kgen.ir.attributes import NO_ATTRIBUTES, Attributes
 from kgen.ir.axes import matrix_form
 from kgen.ir.blocks import check_blocks, require_one_order, stored_parts
 from kgen.ir.op import Op, Slot, Tensor
-from kgen.ir.scaled_blocks import as_blocks
+from kgen.ir.scaled_blocks import as_blocks, scaled_weights
 from kgen.ir.shapes import Dims, Sizes
 from kgen.runtime.tensors import Array, adopt, to_host
 from kgen.spec.dtypes import BY_NUMPY, F32, I32, U8
@@ -171,7 +171,7 @@ def kernel_constants(op: Op, names: Mapping[str, str], given: GivenConstants, at
     arrays = {own: given.arrays[name] for own, name in names.items() if name in given.arrays}
     shapes = {own: given.shapes[name] for own, name in names.items() if name in given.shapes}
     if op.is_fused:
-        formatted = {w.name: given.blocks[names[w.name]] for w in op.formatted}
+        formatted = {w.name: given.blocks[names[w.name]] for w in op.formatted} | scaled_weights(op, arrays)
         return Constants(None, shapes[op.w.name][-1], arrays, {}, shapes, attributes, formatted)
     if op.w.format and op.w.name in shapes:
         *rows, k = shapes[op.w.name]

@@ -94,7 +94,8 @@ class LayerBench:
                 shapes = dict(self.planned.shapes)
                 given: dict[str, Any] = {s.name: arrays[s.name].reshape(shapes[s.name]) for s in self.op.input_slots}
                 given |= {
-                    name: with_leading_axes(dict(own), shapes[name][:-1]) for name, own in constants.formatted.items()
+                    w.name: with_leading_axes(dict(constants.formatted[w.name]), shapes[w.name][:-1])
+                    for w in self.op.formatted
                 }
                 got = {name: array.reshape(shapes[name]) for name, array in got.items()}
                 return mismatch(self.op, given, got, tolerance=tolerance)

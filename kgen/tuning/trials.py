@@ -11,7 +11,7 @@ from dataclasses import dataclass, replace
 from multiprocessing.connection import Connection, Pipe
 from typing import Any, NamedTuple, Self
 
-from kgen.emitters.target import target_named
+from kgen.emitters.target import HOST_TARGET, check_target, target_named
 from kgen.errors import KgenError, TargetError
 from kgen.ir.problem import Choice, Problem
 from kgen.ir.split import split
@@ -41,7 +41,8 @@ class Task:
         return Task(replace(case, shapes=[shape], matrices=first), target, dtype)
 
     def each_stage(self) -> list["Task"]:
-        count = len(split(self.case.op, frozenset(constant_names(self.case.op)), target_named(self.target).fuses))
+        check_target(target := self.target or HOST_TARGET)
+        count = len(split(self.case.op, frozenset(constant_names(self.case.op)), target_named(target).fuses))
         return [replace(self, stage=stage) for stage in range(count)] if count > 1 else [self]
 
     def __str__(self) -> str:

@@ -74,6 +74,14 @@ def test_weights_in_no_format(op):
 
 
 @pytest.mark.slow
+def test_experts_scaled_in_blocks_stay_packed():
+    w = {"dtype": "e4m3", "grid": {"per": ["E", "N", "K"], "block": [1, 16, 32]}}
+    x = {"dtype": "e4m3", "grid": {"per": ["T", "K"], "block": [1, 32]}}
+    check(experts(w), [sizes(9, 80)])
+    check(experts(w, x), [sizes(9, 80)], stages=2)
+
+
+@pytest.mark.slow
 def test_rows_shorter_than_a_vector_or_empty():
     check(mixture(FLOAT, FLOAT), [sizes(9, 3), sizes(9, 1), sizes(9, 0)])
     with pytest.raises(TensorError, match="each token needs at least one expert"):

@@ -193,3 +193,11 @@ def test_a_complete_build_has_every_default(name):
         case = Case(op, sizes(rows, n=n, k=k) | {"M": rows}, "f16" if op.x.choices else None)
         for choice in (choice for choice in case.layer.candidates(case.tensors) if choice.kernel != "cublaslt"):
             assert built.issuperset(case.steps(choice).kernels), choice
+
+
+@slow
+def test_experts_scaled_in_blocks(model):
+    op = experts_op("dtype: f32", "dtype: e4m3, grid: {per: [E, N, K], block: [1, 16, 128]}")
+    case = Case(op, sizes())
+    assert len(case.layer.stages) == 1
+    case.check(case.layer.choice(case.tensors))

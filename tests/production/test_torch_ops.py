@@ -49,7 +49,7 @@ def sampled(name):
     op = load_op(name)
     attributes = {"pool": {"window": 2}, "convolution": {"stride": 2, "padding": 1}}.get(op.kind, {})
     small = {REST: (2,), **dict.fromkeys(roles(op).taps, 3), **dict.fromkeys(roles(op).spatial, 5)}
-    sizes = {axis: small.get(axis, 32) for axis in axis_names(op)}
+    sizes = {axis: small.get(axis, max(32, op.format.weights if op.format else 0)) for axis in axis_names(op)}
     arrays = sample_inputs(op, sizes, read_attributes(op, attributes))
     constants, tensors = as_given(op, arrays)
     expected = dispatch(op, arrays, target="reference", **attributes)

@@ -25,7 +25,7 @@ from kgen.ir.epilogue import epilogue
 from kgen.ir.fused import widths, x_slots
 from kgen.ir.op import Op
 from kgen.ir.problem import Choice, MatrixShape
-from kgen.ir.scaled_blocks import as_blocks
+from kgen.ir.scaled_blocks import as_blocks, scaled_weights
 from kgen.reference.compare import mismatch, poisoned
 from kgen.reference.evaluate import Arrays
 from kgen.reference.samples import sample_inputs
@@ -124,7 +124,7 @@ def fused_fault(device: Device, call: FusedCall, constants: Collection[str], cho
     formatted = {
         w.name: {key: part.reshape(-1, part.shape[-1]) for key, part in arrays.pop(w.name).items()}
         for w in op.formatted
-    }
+    } | scaled_weights(op, arrays)
     wide = (epilogue(each.op).bias for each in call.passes if each.folding.wide_bias)
     given = {name: arrays.pop(name) for name in set(constants) & set(arrays) - {bias.name for bias in wide if bias}}
     packed, facts = pack_fused(op, Constants(None, 0, given, {}, shapes, formatted=formatted), call.facts)

@@ -177,7 +177,8 @@ class LibraryCall:
 
 def _is_packed_whole(op: Op) -> bool:
     """Whether it is a fused contraction of floats that one job runs. Zero points are folded only for one matrix."""
-    return op.is_fused and op.sum_type == F32 and not objection(op, usual_constants(op)) and fuses(op)
+    is_float = op.sum_type == F32 and not any(w.blocks for w in op.weights)
+    return op.is_fused and is_float and not objection(op, usual_constants(op)) and fuses(op)
 
 
 @lru_cache(maxsize=64)
