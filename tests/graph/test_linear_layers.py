@@ -91,6 +91,11 @@ def test_a_gated_mlp_with_its_norm_and_residual_is_two_layers():
     assert steps_of([y], x=X) == [("contraction", 2, 1, True), ("contraction", 1, 1, False)]
 
 
+def test_a_rotation_is_a_prologue_too():
+    y = ops.linear(ops.hadamard(X, 32), weights("q8_0", 8, K))
+    assert steps_of([y], "reference", x=X) == [("contraction", 1, 1, True)]
+
+
 def mixture():
     inner = gated(*(ops.experts(X, weights("q8_0", E, 32, K), IDS) for _ in range(2)))
     terms = ops.apply("mul", ops.experts(inner, weights("q8_0", E, K, 32), IDS), SHARES)

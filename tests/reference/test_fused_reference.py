@@ -8,12 +8,14 @@ from fused_ops import FLOAT, IDS, contraction, experts, mixture, projections, si
 
 from kgen.errors import SpecError, TargetError, TensorError
 from kgen.formats.definition import dequantize
+from kgen.ir.fused import fuses_nothing
 from kgen.ops.library import load_op
 from kgen.ops.serialized import op_from_specs, op_specs
 from kgen.reference.cases import run_reference
 from kgen.reference.compare import mismatch
 from kgen.reference.samples import sample_inputs
 from kgen.runtime import dispatch, prepare
+from kgen.runtime.reference.backend import ReferenceBackend
 from kgen.tuning.workbench import as_given
 
 torch = pytest.importorskip("torch")
@@ -110,6 +112,35 @@ X, W, Y = tensor("TK"), tensor("ENK"), {"y": tensor("TSN")}
 def test_a_spec_with_no_meaning_is_refused(fusion, output, inputs, message):
     with pytest.raises(SpecError, match=message):
         contraction(fusion, output, **inputs)
+
+
+ONE = tensor("NK", Q4_0)
+ROWS = {"y": tensor("TN")}
+
+
+@pytest.mark.parametrize(
+    ("fusion", "output", "inputs"),
+    [
+        ("acc", ROWS, {"x": X, "w": W, "ids": IDS | {"layout": []}}),
+        ("acc + ids", {"y": tensor("SNT")}, {"x": X, "w": tensor("NEK"), "ids": IDS}),
+        ({"y": "acc * r", "z": "relu(acc)"}, ROWS | {"z": Y["y"]}, {"x": X, "w": W, "ids": IDS, "r": tensor("TS")}),
+        ({"y": "a * b", "z": "a"}, ROWS | {"z": tensor("TN")}, {"x": tensor("TK", Q4_0), "a": ONE, "b": ONE}),
+        (
+            "a * sigmoid(b)",
+            ROWS,
+            {"x": X | {"prologue": "hadamard(x, 32)", "compute": "i8"}, "a": ONE, "b": tensor("K")},
+        ),
+    ],
+)
+def test_the_stages_of_a_target_that_fuses_nothing_mean_the_same(monkeypatch, fusion, output, inputs):
+    monkeypatch.setattr(ReferenceBackend, "fuses", staticmethod(fuses_nothing))
+    op = contraction(fusion, output, **inputs)
+    arrays = sample_inputs(op, sizes(5, 64))
+    constants, tensors = as_given(op, arrays)
+    layer = prepare(op, constants, target="reference")
+    results = dispatch(layer, tensors)
+    assert not any(stage.op.is_fused for stage in layer.stages)
+    assert mismatch(op, arrays, dict(zip(output, results if len(output) > 1 else [results], strict=True))) is None
 
 
 def test_gaudi_names_what_it_cannot_run():
