@@ -20,6 +20,8 @@ from kgen.cli.options import named_ops, op_cases
 from kgen.emitters.c.isa import ISAS
 from kgen.errors import TargetError
 from kgen.ir.op import Op
+from kgen.ir.reductions import ROW_FUNCTIONS
+from kgen.ir.rows import calls_of
 from kgen.ops.library import load_ops
 from kgen.spec.search import BUILT_IN
 from kgen.toolchain import cc
@@ -59,6 +61,9 @@ def under(sanitizer: str, arguments: list[str], **options: Any) -> subprocess.Co
 
 def edge_shapes(op: Op) -> list[str]:
     """One element, tails on each axis, and enough work for several threads."""
+    if op.output.format or calls_of(op, ROW_FUNCTIONS):
+        block = op.output.format.weights if op.output.format else 1
+        return [f"{op.x.layout[-1]}={block * count}" + ",k=1" * bool(op.output_axis) for count in (2, 8, 64)]
     block = op.format.weights if op.format else 1
     sizes = [(1, 1, 1), (3, 17, 67), (4, 200, 1024), (13, 65, 259), (131, 97, 1100)]
     return [f"M={m},N={n},K={-(-k // block) * block}" for m, n, k in sizes]

@@ -15,6 +15,7 @@ from kgen.ir.op import Op, Tensor
 from kgen.ir.printer import Dialect, render_program
 from kgen.ir.program import Program, Step
 from kgen.ir.quantize import expanded
+from kgen.ir.reductions import RowStage
 from kgen.ir.split import TEMPORARY, split
 from kgen.runtime import records
 from kgen.spec.document import read_document
@@ -122,7 +123,8 @@ def _print_fused(op: Op, list_steps: bool) -> None:
 def _print_program(op: Op, list_steps: bool) -> None:
     plan = epilogue(op)
     for number, stage in enumerate(plan.stages):
-        print(f"Stage {number}: the {stage.combine} over {', '.join(op.over)}")
+        function = stage.function if isinstance(stage, RowStage) else stage.combine
+        print(f"Stage {number}: the {function} over {', '.join(op.over)}")
         if list_steps:
             print("\n".join(f"  {line}" for line in _Listing(stage.program).lines))
     if op.is_gemm:
@@ -132,7 +134,10 @@ def _print_program(op: Op, list_steps: bool) -> None:
     if plan.program:
         each = sum(step.axes == "MN" and bool(step.arguments) for step in expanded(plan.program).steps)
         operations = counted(each, f"{'int64' if op.is_integer else 'float32'} operation")
-        print(f"Epilogue: {operations} for each element, then one conversion to {op.output.dtype}")
+        stored = (
+            f"the quick quantizer of {op.encodes[0].name}" if op.encodes else f"one conversion to {op.output.dtype}"
+        )
+        print(f"Epilogue: {operations} for each element, then {stored}")
         if list_steps:
             print("\n".join(f"  {line}" for line in _Listing(plan.program).lines))
 
@@ -142,7 +147,7 @@ def _rows(op: Op, tensor: Tensor) -> list[tuple[str, ...]]:
     if tensor.format:
         return [(tensor.name, tensor.format.name, layout, f"{tensor.format.bits_per_weight:g} bits a weight")]
     dtype = f"as {op.x.name}" if tensor.follows_x else " or ".join(map(str, tensor.choices or [tensor.dtype]))
-    notes = ["the output"] if tensor in op.outputs else []
+    notes = ["the output" + ", updated in place" * op.is_scatter] if tensor in op.outputs else []
     if tensor.indexes:
         notes.append(f"positions along {tensor.indexes}")
     if op.prologue and tensor == op.x:

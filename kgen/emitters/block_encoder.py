@@ -11,10 +11,11 @@ import numpy as np
 
 from kgen.emitters.literals import literal, table
 from kgen.emitters.stored_blocks import c_type, field_loops, step_length
-from kgen.formats.inverse import preimages, reachable
+from kgen.formats.inverse import holds_signs, preimages, reachable
 from kgen.formats.normal import reduction
 from kgen.formats.quick import QUIET_NANS, FactorRule, Ladder, quick_quantizer
 from kgen.formats.recipe import Assemble, Concat, Join, Read, Remap, Step
+from kgen.ir.op import EncodedPart
 from kgen.ir.printer import Dialect, render_program
 from kgen.ir.program import Program
 from kgen.ir.program import Step as ProgramStep
@@ -49,10 +50,11 @@ def _indented(lines: Sequence[str]) -> list[str]:
 
 
 class BlockEncoder:
-    """`statements` read the floats `x` and the statistics `row`, and fill the bytes of `places` for one part."""
+    """`statements` read the floats `x`, the statistics `row` and `peak`, and fill the bytes of `places`."""
 
-    def __init__(self, fmt: Format, part: int) -> None:
-        self.fmt, self.part, self.quick = fmt, fmt.parts[part], quick_quantizer(fmt)
+    def __init__(self, encoded: EncodedPart) -> None:
+        fmt, part, self.peak = encoded
+        self.fmt, self.part, self.quick = fmt, fmt.parts[part], quick_quantizer(fmt, self.peak is not None)
         self.tables: list[str] = []
         self.statements: list[str] = []
         self._fields: dict[str, str] = {}  # the array of each field's entries
@@ -65,13 +67,15 @@ class BlockEncoder:
         for rule in self.quick.rules:
             self._set(rule)
         self._codes(normal.codes, normal.form.group or fmt.weights)
-        self._invert(normal.codes, "codes")
+        self._invert(normal.codes, "codes", self.quick.size is not None)
         for rule in self.quick.rules:
             self._invert(normal.factors[rule.factor.name], f"stored_{rule.factor.name}")
         for field in fmt.fields:
             if field.part == self.part.name and field.name in self._fields:
                 self._write(field, self._fields[field.name])
-        self.has_row_factor = any(not rule.factor.span for rule in self.quick.rules)
+        self.has_row_factor = any(
+            not (rule.factor.span or rule.is_of_tensor) and rule.wanted.loads for rule in self.quick.rules
+        )
 
     @property
     def places(self) -> dict[str, int]:
@@ -101,6 +105,8 @@ class BlockEncoder:
         factor, name = rule.factor, rule.factor.name
         count, source = (self.fmt.weights // factor.span, f"of{factor.span}[i].") if factor.span else (1, "row->")
         statistics = {key: source + key[1:] for key in rule.wanted.loads if key[0] == "@"}
+        if rule.is_of_tensor:
+            statistics |= {"@low": "(-peak)", "@high": "peak"}
         body = self._printed(rule.wanted, "wanted", f"{factor.span} * i", statistics)
         if rule.ladder:
             body += self._climbed(rule.ladder, "wanted", f"stored_{name}[i]")
@@ -149,19 +155,25 @@ class BlockEncoder:
             *self._printed(quick.level, "level", "", terms),
             *self._climbed(quick.levels, "level", f"codes[{at} + i]"),
         ]
+        if quick.size:
+            self.statements.append(f"uint8_t weight_sizes[{self.fmt.weights}];")
+            each += [
+                *self._printed(quick.size, "size", "", {"@level": "level"}),
+                f"weight_sizes[{at} + i] = (uint8_t)size;",
+            ]
         body = self._printed(quick.offset, "offset", at, {}) if "@offset" in quick.level.loads else []
         body += [*self._printed(quick.inverse, "inverse", at, {}), f"for (int i = 0; i < {group}; i++) {{"]
         self.statements.append(f"{c_type(step)} codes[{self.fmt.weights}];")
         self._loop(self.fmt.weights // group, *body, *_indented(each), "}", counter="group")
 
-    def _pass_on(self, step: Step, *body: str) -> None:
+    def _pass_on(self, step: Step, *body: str, is_sized: bool = False) -> None:
         """`body` ends with an expression for entry i of the step."""
         name = f"step{next(self._arrays)}"
         self.statements.append(f"{c_type(step)} {name}[{max(step.entries, 1)}];")
         self._loop(max(step.entries, 1), *body[:-1], f"{name}[i] = {body[-1]};")
-        self._invert(step, name)
+        self._invert(step, name, is_sized and step.entries == self.fmt.weights)
 
-    def _invert(self, step: Step, wanted: str) -> None:
+    def _invert(self, step: Step, wanted: str, is_sized: bool = False) -> None:
         """As `kgen.formats.inverse.invert` does."""
         count = max(step.entries, 1)
         match step:
@@ -176,8 +188,8 @@ class BlockEncoder:
                     shift += share * field.bits
             case Join(low, high):
                 lower, upper = (f"{wanted}[{count // max(source.entries, 1)} * i]" for source in (low, high))
-                self._pass_on(low, f"{lower} % {low.size}u" if high.size > 1 else lower)
-                self._pass_on(high, f"{upper} / {low.size}u" if high.size > 1 else "0")
+                self._pass_on(low, f"{lower} % {low.size}u" if high.size > 1 else lower, is_sized=is_sized)
+                self._pass_on(high, f"{upper} / {low.size}u" if high.size > 1 else "0", is_sized=is_sized)
             case Concat(steps):
                 for source, start in zip(
                     steps, itertools.accumulate((s.entries for s in steps), initial=0), strict=False
@@ -185,16 +197,17 @@ class BlockEncoder:
                     entry, most = f"{wanted}[{start} + i]", source.size - 1
                     self._pass_on(source, entry if source.size >= step.size else f"{entry} < {most} ? {entry} : {most}")
             case Remap(source, width=1):
-                self._pass_on(source, self._looked_up(preimages(step), f"{wanted}[i]"))
+                self._pass_on(source, self._looked_up(preimages(step), f"{wanted}[i]"), is_sized=is_sized)
             case Remap(source, entries, _, width):
                 options = reachable(source)
                 rows = self._table(c_type(step), "rows", np.reshape(entries, (-1, width))[options].ravel().tolist())
                 error = f"{rows}[{width} * option + j] - (int){wanted}[{width} * i + j]"
+                cost = f"weight_sizes[{width} * i + j] * " * (is_sized and holds_signs(step))
                 search = [
                     "int nearest = 0; /* the first of the codebook's rows that lies nearest */",
                     f"for (int option = 0, least = 0x7FFFFFFF; option < {len(options)} && least; option++) {{",
                     "    int distance = 0;",
-                    f"    for (int j = 0; j < {width}; j++) distance += squared({error});",
+                    f"    for (int j = 0; j < {width}; j++) distance += {cost}squared({error});",
                     "    if (distance < least) nearest = option, least = distance;",
                     "}",
                 ]

@@ -43,8 +43,11 @@ def preimages(step: Remap) -> np.ndarray:
     )
 
 
-def invert(step: Step, wanted: np.ndarray) -> Patterns:
-    """The fields for which a step gives `wanted` [rows, blocks, entries], or as near as they can."""
+def invert(step: Step, wanted: np.ndarray, sizes: np.ndarray | None = None) -> Patterns:
+    """The fields for which a step gives `wanted` [rows, blocks, entries], or as near as they can.
+
+    `sizes` are small whole numbers for the same entries. If a table of signs lacks the row, the least has to change.
+    """
     match step:
         case Read(field):
             return {field.name: np.minimum(wanted, 2) if field.type == "trit" else wanted}
@@ -53,7 +56,11 @@ def invert(step: Step, wanted: np.ndarray) -> Patterns:
         case Join(low, high):
             upper = wanted // low.size if high.size > 1 else np.zeros_like(wanted)
             lower = wanted - upper * low.size if high.size > 1 else wanted
-            return invert(low, _first_of_each(lower, low)) | invert(high, _first_of_each(upper, high))
+            first, second = (
+                invert(source, _first_of_each(part, source), sizes if source.entries == step.entries else None)
+                for source, part in ((low, lower), (high, upper))
+            )
+            return first | second
         case Concat(steps):
             patterns: Patterns = {}
             ends = np.cumsum([fragment.entries for fragment in steps])
@@ -62,12 +69,20 @@ def invert(step: Step, wanted: np.ndarray) -> Patterns:
                 patterns |= invert(fragment, share if fits else np.minimum(share, fragment.size - 1))
             return patterns
     if step.width == 1:
-        return invert(step.source, preimages(step).take(wanted, mode="clip"))
+        return invert(step.source, preimages(step).take(wanted, mode="clip"), sizes)
     options = reachable(step.source)
     rows = np.reshape(step.table, (-1, step.width))[options].astype(np.float32)
     vectors = wanted.reshape(-1, step.width).astype(np.float32)
-    nearest = _nearest_rows(vectors, rows)
+    if sizes is not None and holds_signs(step):
+        costs = sizes.reshape(vectors.shape).astype(np.float32)
+        nearest = (costs @ (rows * rows).T - 2 * (costs * vectors) @ rows.T).argmin(axis=1)
+    else:
+        nearest = _nearest_rows(vectors, rows)
     return invert(step.source, options[nearest].reshape(*wanted.shape[:2], -1))
+
+
+def holds_signs(step: Remap) -> bool:
+    return len(set(step.table)) == 2
 
 
 def _nearest_rows(vectors: np.ndarray, rows: np.ndarray) -> np.ndarray:

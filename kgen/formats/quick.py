@@ -28,6 +28,7 @@ QUIET_NANS = {"f32": 0x7FC00000, "f16": 0x7E00, "bf16": 0x7FC0}  # of the floats
 
 _MANY_LEVELS = 64  # with this many, one more level on one side is not worth a sign
 _FEW_LEVELS = 4  # with this few, the largest value makes a poor scale
+_SIZES = 63  # that are told apart, to choose the weight whose sign must change
 _UE4M3_PATTERNS = 0x7F  # the rest are NaN or negative to other readers
 
 
@@ -55,6 +56,7 @@ class FactorRule:
     factor: Factor
     wanted: Program
     ladder: Ladder | None  # None for one of QUIET_NANS, which takes the nearest float, and NaN if that is not finite
+    is_of_tensor: bool = False  # then the ends that it loads are those of the whole tensor: its peak, and minus that
 
 
 @dataclass(frozen=True, eq=False)
@@ -66,11 +68,15 @@ class QuickQuantizer:
     inverse: Program  # of a group's scale; 0 if that is 0
     level: Program
     levels: Ladder
+    size: (
+        Program | None
+    )  # for a codebook, a whole number that grows with the size of `level`, which it loads as "@level"
 
 
 @lru_cache(maxsize=512)
-def quick_quantizer(fmt: Format) -> QuickQuantizer:
-    return _QuickPlanner(fmt).plan()
+def quick_quantizer(fmt: Format, knows_peak: bool = False) -> QuickQuantizer:
+    """Unless it knows the largest size in the whole tensor, a factor that the tensor shares is 1."""
+    return _QuickPlanner(fmt, knows_peak).plan()
 
 
 def _ladder(values: np.ndarray, stored: np.ndarray, rounds_outward: bool = False) -> Ladder:
@@ -121,7 +127,7 @@ def _rounded(value: Value, ladder: Ladder | None, outward: bool = False) -> Valu
 
 
 class _QuickPlanner:
-    def __init__(self, fmt: Format) -> None:
+    def __init__(self, fmt: Format, knows_peak: bool) -> None:
         self.normal = normal = reduction(fmt)
         self.form, self.builder = normal.form, Builder()
         self.low, self.high, self.count, self.sizes, self.squares = map(self.load, STATISTICS)
@@ -129,11 +135,14 @@ class _QuickPlanner:
         codes = reachable(normal.codes)
         self.levels = _ladder(np.append(self.form.levels, np.nan)[codes], codes)
 
-        # Rows are written at different times, so what the whole tensor shares is set beforehand.
         self.known: dict[Factor, Value | float] = {}
-        for factor in self.form.factors:
-            if any(fmt.part_of(field).per_tensor for field in fields_of(normal.factors[factor.name])):
-                self.fix(factor, 1)
+        self.of_tensor = [
+            f
+            for f in self.form.factors
+            if any(fmt.part_of(own).per_tensor for own in fields_of(normal.factors[f.name]))
+        ]
+        for factor in () if knows_peak else self.of_tensor:
+            self.fix(factor, 1)
         self.offset = self.fitted_offset()
         steering = {*self.form.scale.factors, *(self.offset.factors if self.offset else ())}
         shift = 0.0
@@ -220,14 +229,14 @@ class _QuickPlanner:
         size = reduce(Value.at_least, sizes, self.builder.value(0))
         return size if self.sign > 0 else size * -1
 
-    def wanted_scale(self, is_last: bool) -> Value:
+    def wanted_scale(self, may_clip: bool) -> Value:
         if self.offset and self.is_set(self.offset):
             return self.covering(self.low - (offset := self.value_of(self.offset)), self.high - offset)
         if self.offset:
             low, high = self.range()
             return _quotient(high - low, float(np.ptp(self.moved)) * self.sign)
         scale = self.covering(self.low, self.high)
-        if not (is_last and (len(self.moved) <= _FEW_LEVELS or _has_codebook(self.normal.codes))):
+        if not (may_clip and (len(self.moved) <= _FEW_LEVELS or _has_codebook(self.normal.codes))):
             return scale
         # Of values that are 0 or of one size, this mean is that size. Of normal ones it is sqrt(pi / 2) deviations.
         size = _quotient(self.squares, self.sizes) * max(_best_top(self.moved) / math.sqrt(math.pi / 2), 1)
@@ -259,7 +268,11 @@ class _QuickPlanner:
         term = scale if factor in scale.factors else offset
         assert term is not None
         is_last = all(f in self.known for f in term.factors if f != factor)
-        wanted = self.share(factor, term, self.wanted_scale(is_last) if term is scale else self.wanted_offset())
+        wanted = self.share(
+            factor,
+            term,
+            self.wanted_scale(is_last and factor not in self.of_tensor) if term is scale else self.wanted_offset(),
+        )
         if offset and term is scale and factor in offset.factors and not is_last and not offset.over(scale):
             other = abs(self.share(factor, offset, self.wanted_offset()))
             wanted = abs(wanted).if_less(other, wanted.if_less(0, other * -1, other), wanted)
@@ -272,20 +285,27 @@ class _QuickPlanner:
         self.known[factor] = self.load(factor.name)
         if factor.divides:
             wanted = self.builder.value(0).if_less(abs(wanted), 1 / wanted, wanted + 1)
-        return FactorRule(factor, self.builder.finish(wanted), ladder)
+        return FactorRule(factor, self.builder.finish(wanted), ladder, factor in self.of_tensor)
 
     def plan(self) -> QuickQuantizer:
         form, finish, number = self.form, self.builder.finish, self.builder.value
         rules = [FactorRule(f, finish(number(value)), self.ladders[f]) for f, value in self.known.items()]
 
-        def turn(factor: Factor) -> tuple[float, int]:
+        def turn(factor: Factor) -> tuple[bool, float, int]:
             """An offset goes before a scale of the same span, which then makes up for its rounding."""
             in_offset = bool(self.offset and factor in self.offset.factors)
-            return -(factor.span or math.inf), 2 - in_offset - (in_offset and factor in form.scale.factors)
+            return (
+                factor not in self.of_tensor,
+                -(factor.span or math.inf),
+                2 - in_offset - (in_offset and factor in form.scale.factors),
+            )
 
         rules += [self.rule(factor) for factor in sorted(form.factors, key=turn) if factor not in self.known]
         offset = reduce(Value.__add__, map(self.value_of, form.offsets)) if form.offsets else number(0)
         level = self.load("@x") - self.load("@offset") if form.offsets else self.load("@x")
         level = _rounded(level * self.load("@inverse"), self.levels)
         inverse = _quotient(number(1), self.value_of(form.scale))
-        return QuickQuantizer(tuple(rules), finish(offset), finish(inverse), finish(level), self.levels)
+        size = abs(self.load("@level")) * (_SIZES / float(np.abs(self.levels.values).max()))
+        size = size.if_nan(0, size.at_most(_SIZES)) + (ROUNDER + 1) - ROUNDER
+        sizes = finish(size) if _has_codebook(self.normal.codes) else None
+        return QuickQuantizer(tuple(rules), finish(offset), finish(inverse), finish(level), self.levels, sizes)

@@ -20,7 +20,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 from dataclasses import dataclass, fields, replace
 from functools import cached_property
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 from kgen.ir.compute import INT8, Compute
 from kgen.spec.dtypes import F32, FLOATS, I32, I64, U8, DType
@@ -61,6 +61,12 @@ class Grid:
 
 
 Encoding = Grid | Format | None
+
+
+class EncodedPart(NamedTuple):
+    format: Format
+    part: int
+    peak: str | None = None  # the input with the largest size in the whole tensor, if that sets a factor
 
 
 @dataclass(frozen=True)
@@ -167,7 +173,7 @@ class Op:
     yaml_kind: str = ""  # "matmul", "elementwise" or "dequantize", if an op of matrices was declared so
     weight_count: int = 1  # of a contraction. If there are several, fusions name each sum after its weights
     prologue: Expr | None = None  # of a contraction: the fusion of a reduce over K, whose result takes the place of x
-    encodes: tuple[Format, int] | None = None  # a reduce whose output is the bytes of this part of its rows in a format
+    encodes: EncodedPart | None = None  # a reduce whose output is the bytes of its rows in a format
 
     def __hash__(self) -> int:
         return self._hash

@@ -18,8 +18,8 @@ from typing import Any
 
 from kgen.errors import TensorError
 from kgen.ir.axes import rebuilt, reductions_in
-from kgen.ir.dims import Dim, assume, ceil_div, fixed, same
-from kgen.ir.op import Layout, Op, Slot, Tensor
+from kgen.ir.dims import Dim, assume, ceil_div, maximum, same
+from kgen.ir.op import EncodedPart, Layout, Op, Slot, Tensor
 from kgen.ir.reductions import ROTATIONS, SELECTIONS
 from kgen.spec.dtypes import U8
 from kgen.spec.expr import Call, Name, Number, walk
@@ -27,6 +27,7 @@ from kgen.spec.format import Format
 from kgen.spec.format_layout import Part
 
 _MOST_PLACES = 2**24  # that float32 counts
+_WHOLE_POWER = 2**31  # of the lengths that an axis may have, only the powers of two divide it
 
 
 def calls_of(op: Op, functions: tuple[str, ...]) -> list[Call]:
@@ -65,12 +66,19 @@ def unscattered(op: Op, output: Tensor) -> Op:
     return rebuilt(op, inputs, output, op.fusion)
 
 
-def encoder(op: Op, part: int) -> Op:
+def has_tensor_factor(op: Op) -> bool:
+    """Whether the output's format stores a number for the whole tensor, which the op can fit: a scatter cannot."""
+    fmt = op.output.format
+    return bool(fmt and not op.is_scatter and any(part.per_tensor for part in fmt.parts))
+
+
+def encoder(op: Op, part: int, peak: Tensor | None) -> Op:
     """The primitive op that writes one array of a format, for a map or a reduce of whole rows."""
     y = op.output
     assert y.format is not None
     stored = Tensor(y.name, U8, y.parts[part].layout)
-    return replace(op, kind="reduce", outputs=(stored,), over=y.layout[-1:], encodes=(y.format, part), yaml_kind="")
+    op = replace(op, kind="reduce", inputs=(*op.inputs, *filter(None, [peak])), outputs=(stored,), over=y.layout[-1:])
+    return replace(op, encodes=EncodedPart(y.format, part, peak and peak.name), yaml_kind="")
 
 
 def row_bytes(fmt: Format, part: Part, k: Dim, name: str) -> Dim:
@@ -92,7 +100,7 @@ def derived_sizes(op: Op, of: Mapping[str, Dim], k: Dim) -> dict[str, Dim]:
     if length is not None:
         _check_row(op, of, length, k)
         if op.encodes and op.output_axis:
-            fmt, part = op.encodes
+            fmt, part, _ = op.encodes
             found[op.output_axis] = row_bytes(fmt, fmt.parts[part], length, op.output.name)
     for y in op.outputs:
         if y.format and (columns := {**of, **found}.get(y.layout[-1])) is not None:
@@ -100,20 +108,16 @@ def derived_sizes(op: Op, of: Mapping[str, Dim], k: Dim) -> dict[str, Dim]:
     return found
 
 
-def usual_row_sizes(op: Op, sizes: Mapping[str, Any], k: Dim) -> dict[str, Any]:
-    """Sizes near these, for which its row functions and formats are defined."""
+def usual_row_sizes(op: Op, sizes: Mapping[str, Any]) -> dict[str, Any]:
+    """These sizes of its axes, raised to where its row functions and formats are defined. Tables turn whole rows."""
     found = dict(sizes)
-    if op.kind == "reduce":
-        blocks = [
-            int(n.value) for call in calls_of(op, ("hadamard",)) for n in call.arguments[1:] if isinstance(n, Number)
-        ]
-        if blocks or op.encodes:
-            found[op.over[0]] += -found[op.over[0]] % math.lcm(*blocks, op.encodes[0].weights if op.encodes else 1)
-        found |= {table.layout[-1]: found[op.over[0]] // 2 for table in tables(op)}
-    for y in op.outputs:
-        if y.format:
-            found[y.layout[-1]] += -found[y.layout[-1]] % y.format.weights
-    return found | (derived_sizes(op, found, k) if op.output_axis else {})
+    blocks = [n for call in calls_of(op, ("hadamard",)) for n in call.arguments[1:] if isinstance(n, Number)]
+    multiples = [(op.over[0], int(block.value)) for block in blocks]
+    multiples += [(op.over[0], op.encodes.format.weights)] if op.encodes else []
+    multiples += [(y.layout[-1], y.format.weights) for y in op.outputs if y.format]
+    for axis, _ in multiples:
+        found[axis] += -found[axis] % math.lcm(*(multiple for own, multiple in multiples if own == axis))
+    return found | {table.layout[-1]: found[op.over[0]] // 2 for table in tables(op)}
 
 
 def _check_row(op: Op, of: Mapping[str, Dim], length: Dim, k: Dim) -> None:
@@ -130,5 +134,5 @@ def _check_row(op: Op, of: Mapping[str, Dim], length: Dim, k: Dim) -> None:
         if isinstance(block := call.arguments[-1], Number) and len(call.arguments) > 1:
             if not same(length % int(block.value), 0):
                 raise TensorError(f"{row}, which are not whole blocks of the Hadamard rotation of {block}")
-        elif fixed(length) & (fixed(length) - 1):
+        elif not same(_WHOLE_POWER // (divisor := maximum(length, 1)) * divisor, _WHOLE_POWER):
             raise TensorError(f"{row}, but a Hadamard rotation takes a power of two")

@@ -12,7 +12,7 @@ from kgen.ir.axes import roles, single_outputs
 from kgen.ir.dims import Dim, Symbolic, assume, ceil_div, maximum, minimum, same, same_shape, size_of, symbol, volume
 from kgen.ir.op import REST, Layout, Op, Slot, Tensor, block_axis
 from kgen.ir.problem import Size, Window
-from kgen.ir.rows import calls_of, derived_sizes
+from kgen.ir.rows import derived_sizes
 
 MAX_SIZE = 2**31 - 2**16  # of an axis: kernels count rows in 32 bits, after rounding up to a tile
 
@@ -286,7 +286,6 @@ def pattern_of(op: Op, shapes: Mapping[str, Dims], constant_shapes: Mapping[str,
     fixed = {slot.layout[-1] for tensor in op.formatted for slot in (tensor.slot, *tensor.parts)}
     fixed.update(op.w.layout if op.kind == "convolution" else ())
     fixed.update(slot.layout[-1] for y in op.outputs if y.format for slot in (y.slot, *y.parts))
-    fixed.update(op.over if any(len(call.arguments) == 1 for call in calls_of(op, ("hadamard",))) else ())
     slots |= {slot.name: slot for slot in op.destinations}
 
     def long_axes(name: str, shape: Dims) -> list[str]:

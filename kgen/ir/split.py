@@ -18,7 +18,7 @@ from kgen.ir.compute import INT8, ROW
 from kgen.ir.fused import Fuses, fused_form, fuses_nothing
 from kgen.ir.op import ACC, REST, Encoding, Grid, Kind, Layout, Op, Tensor, block_axis
 from kgen.ir.plan import OpStage
-from kgen.ir.rows import encoder, unscattered, update_layout
+from kgen.ir.rows import encoder, has_tensor_factor, unscattered, update_layout
 from kgen.spec.dtypes import F32, FLOATS, I8, I16, I32, I64, U8, DType
 from kgen.spec.expr import Expr, Name, substituted, walk
 from kgen.spec.parse import parse_expression
@@ -324,12 +324,19 @@ class _Splitter:
         y, last = op.output, op.output.layout[-1:]
         has_rows = op.kind in ("map", "reduce") and op.over in ((), last) and (op.is_scatter or not op.index)
         has_rows &= set(op.x.layout) == set(update_layout(op, y)) and not any(t.blocks for t in op.inputs)
-        if not has_rows or (len(y.parts) > 1 and not op.is_move):
+        is_read_again = len(y.parts) > 1 or has_tensor_factor(op)
+        if not has_rows or (is_read_again and not op.is_move):
             values = self.temporary(y, update_layout(op, y))
             self.add(unscattered(op, values), reason)
             op, reason = self.made("map", [values, *filter(None, [op.is_scatter and op.index])], y), why
+        peak, size = None, "where(abs(x) < inf, abs(x), 0)"
+        for axis in reversed(op.x.layout) if has_tensor_factor(op) else ():
+            source, text = (peak, "amax(x)") if peak else (op.x, f"amax({size})")
+            peak = self.reduced(source, axis, 0, _formula(text, x=source), f"{y.name} has a scale for the whole tensor")
         for number, part in enumerate(y.parts):
-            self.emit(encoder(op, number), f"writes {part.name}" if len(y.parts) > 1 else reason, {y.name: part.name})
+            self.emit(
+                encoder(op, number, peak), f"writes {part.name}" if len(y.parts) > 1 else reason, {y.name: part.name}
+            )
 
     def fit_and_encode(self, op: Op, reason: str) -> None:
         """A map to a dynamic grid. The formulas are those of a reduce's own, in `kgen.ir.epilogue`."""

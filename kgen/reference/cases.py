@@ -20,7 +20,7 @@ from kgen.ir.binding import bind, output_shapes, summed_last
 from kgen.ir.blocks import check_blocks, destination_arrays, differ_in_order, each_matrix, with_leading_axes
 from kgen.ir.op import REST, Layout, Op, Slot, Tensor
 from kgen.ir.problem import Strided
-from kgen.ir.rows import unscattered, update_layout
+from kgen.ir.rows import has_tensor_factor, unscattered, update_layout
 from kgen.ir.shapes import Dims, Sizes, expanded, fitted
 from kgen.reference.activations import quantized_values
 from kgen.reference.attention import AttentionEvaluation
@@ -89,7 +89,7 @@ class ReferenceCase:
             *(a for t in op.tensors for a in t.blocks),
         }
         tied.update(set(op.output.layout) - set(grid.axes) if grid and grid.dynamic else ())
-        tied.update(op.output.layout if op.kind == "attention" or op.is_scatter else ())
+        tied.update(op.output.layout if op.kind == "attention" or op.is_scatter or has_tensor_factor(op) else ())
         tied.update(op.output.layout[-1:] if op.output.format or op.output_axis else ())
         return tied | ({str(role.n)} if self.attributes.groups > 1 else set())
 
@@ -164,9 +164,9 @@ class ReferenceCase:
     def _in_format(self, values: np.ndarray) -> Outputs:
         op, y = self.op, self.op.output
         assert y.format is not None
-        parts = dict(
-            zip(y.parts, map(quick_blocks(y.format, values).__getitem__, (p.key for p in y.format.parts)), strict=True)
-        )
+        peak = np.abs(values).max(initial=0, where=np.isfinite(values)) if has_tensor_factor(op) else None
+        blocks = quick_blocks(y.format, values, peak)
+        parts = {slot: blocks[slot.layout[-1]] for slot in y.parts}
         if not (op.is_scatter and op.index):
             return {slot.name: array for slot, array in parts.items()}
         outputs = {}

@@ -95,8 +95,9 @@ class Evaluation:
         values = self.evaluate(self.plan.program) if self.plan.program else self.read(self.op.x.name)
         if not self.op.encodes:
             return values
-        fmt, part = self.op.encodes
-        return quick_blocks(fmt, np.broadcast_to(values, self.problem.sizes))[fmt.parts[part].key]
+        fmt, part, peak = self.op.encodes
+        rows = np.broadcast_to(values, self.problem.sizes)
+        return quick_blocks(fmt, rows, self.read(peak) if peak else None)[fmt.parts[part].key]
 
     def scatter(self) -> None:
         """Rows that go to one place take turns, and a fusion that reads the output is computed again for each turn."""

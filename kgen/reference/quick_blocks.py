@@ -17,33 +17,36 @@ from kgen.spec.format_bits import FLOAT_DTYPES, unsigned, write_field
 _WEIGHTS_AT_ONCE = 1 << 18
 
 
-def quick_blocks(fmt: Format, values: np.ndarray) -> Blocks:
-    """Of float32 [..., K], with its leading axes. Zeros fill a short last block."""
+def quick_blocks(fmt: Format, values: np.ndarray, peak: np.ndarray | None = None) -> Blocks:
+    """Of float32 [..., K], with its leading axes. Zeros fill a short last block. `peak` is the tensor's largest size."""
     *leading, k = values.shape
     rows = np.pad(values.reshape(int(np.prod(leading)), k), ((0, 0), (0, -k % fmt.weights)))
     blocks, step = fmt.zero_blocks(*rows.shape), max(_WEIGHTS_AT_ONCE // max(k, 1), 1)
     for some in (slice(start, start + step) for start in range(0, len(rows) if k else 0, step)):
         with np.errstate(all="ignore"):
-            patterns = _patterns(fmt, rows[some], k)
+            patterns = _patterns(fmt, rows[some], k, peak)
         for field in fmt.fields:
             if field.name in patterns:
                 write_field(field, fmt.region(field, blocks, some), patterns[field.name])
     return {key: array.reshape(*leading, array.shape[1]) for key, array in blocks.items()}
 
 
-def _patterns(fmt: Format, rows: np.ndarray, k: int) -> Patterns:
-    quick, normal, patterns = quick_quantizer(fmt), reduction(fmt), Patterns()
+def _patterns(fmt: Format, rows: np.ndarray, k: int, peak: np.ndarray | None) -> Patterns:
+    quick, normal, patterns = quick_quantizer(fmt, peak is not None), reduction(fmt), Patterns()
     factors: dict[str, np.ndarray] = {}  # with a value for each column
     for rule in quick.rules:
         name, span = rule.factor.name, rule.factor.span or rows.shape[1]
         spans = rows.reshape(len(rows), -1, span) if rule.factor.span else rows[:, None, :k]
         known = {name: array[:, ::span] for name, array in factors.items()} | _statistics(spans)
+        if rule.is_of_tensor and peak is not None:
+            known |= {"@low": -peak.reshape(1), "@high": peak.reshape(1)}
         values, stored = _set(rule, np.broadcast_to(_run(rule.wanted, known), spans.shape[:2]))
         factors[name], step = values.repeat(span, axis=1), normal.factors[name]
         patterns |= invert(step, stored.astype(step_dtype(step)).reshape(len(rows), -1, max(step.entries, 1)))
     terms = {"@x": rows, "@offset": _run(quick.offset, factors), "@inverse": _run(quick.inverse, factors)}
-    codes = _climb(quick.levels, _run(quick.level, terms))[1].astype(step_dtype(normal.codes))
-    return invert(normal.codes, codes.reshape(len(rows), -1, normal.codes.entries)) | patterns
+    levels = _run(quick.level, terms).reshape(len(rows), -1, normal.codes.entries)
+    codes = _climb(quick.levels, levels)[1].astype(step_dtype(normal.codes))
+    return invert(normal.codes, codes, quick.size and _run(quick.size, {"@level": levels})) | patterns
 
 
 def _run(program: Program, known: Mapping[str, np.ndarray]) -> np.ndarray:

@@ -9,7 +9,7 @@ import numpy as np
 from kgen.errors import TensorError
 from kgen.ir.binding import summed_last
 from kgen.ir.blocks import checkpoint_arrays
-from kgen.ir.op import Slot
+from kgen.ir.op import Op, Slot
 from kgen.ir.problem import Strided
 from kgen.runtime import checks
 from kgen.runtime.memory import Memory, check_distinct_elements
@@ -41,7 +41,12 @@ def readable_inputs(memory: Memory, signature: Signature, arrays: Mapping[str, A
 
 
 def placed_outputs(
-    memory: Memory, signature: Signature, inputs: Mapping[str, Any], out: Any, may_stride: bool
+    memory: Memory,
+    signature: Signature,
+    inputs: Mapping[str, Any],
+    out: Any,
+    may_stride: bool,
+    is_in_place: bool = False,
 ) -> tuple[dict[str, Any], dict[str, Strided], list[tuple[Array, Array]]]:
     """For a caller's `out`: what kernels write, by slot; the places of what is not dense; the copies that follow."""
     given, outputs = out if type(out) is tuple else (out,), signature.outputs
@@ -51,7 +56,7 @@ def placed_outputs(
     checked: dict[str, Array] = {}
     places, copies = {}, []
     for number, (slot, shape, caller_shape) in enumerate(outputs):
-        array = _checked(slot, caller_shape, given[number])
+        array = _checked(slot, caller_shape, given[number], signature.op.owner(slot).name if is_in_place else "out")
         for name, earlier in checked.items():
             if share_elements(earlier, array):
                 raise TensorError(f"out has {name} and {slot.name} in the same memory; each needs its own")
@@ -83,16 +88,14 @@ def fill_destinations(
             memory.copy(old, array)
 
 
-def are_plain(signature: Signature) -> bool:
+def has_plain_outputs(op: Op) -> bool:
     """Whether a caller gets the outputs as kernels write them."""
-    return not any(
-        y.format and (len(y.parts) > 1 or y.places or y.format.parts[0].name != BLOCKS) for y in signature.op.outputs
-    )
+    return not any(y.places or [part.name for part in y.format.parts] != [BLOCKS] for y in op.outputs if y.format)
 
 
 def delivered(memory: Memory, signature: Signature, outputs: Mapping[str, Array]) -> list[Any]:
     """As the caller's kind of tensor. One in a format is laid out as a checkpoint holds it, which the host does."""
-    if are_plain(signature):
+    if has_plain_outputs(signature.op):
         return [memory.deliver(array) for array in outputs.values()]
 
     def placed(array: np.ndarray) -> Any:
@@ -113,16 +116,16 @@ def delivered(memory: Memory, signature: Signature, outputs: Mapping[str, Array]
     return results
 
 
-def _checked(slot: Slot, shape: tuple[int, ...], value: Any) -> Array:
+def _checked(slot: Slot, shape: tuple[int, ...], value: Any, name: str) -> Array:
     if isinstance(value, _NOT_ARRAYS):
-        raise TensorError(f"out is a {type(value).__name__}; expected an array")
+        raise TensorError(f"{name} is a {type(value).__name__}; expected an array")
     if is_lazy(value):
-        raise TensorError("out is a lazily negated or conjugated view, which a kernel cannot write")
-    array = adopt("out", value)
+        raise TensorError(f"{name} is a lazily negated or conjugated view, which a kernel cannot write")
+    array = adopt(name, value)
     if array.dtype != slot.dtype.numpy or array.shape != shape:
-        raise TensorError(f"out is {checks.described(array)}; {slot.name} is {slot.dtype}{list(shape)}")
+        raise TensorError(f"{name} is {checks.described(array)}; {slot.name} is {slot.dtype}{list(shape)}")
     if array.read_only if isinstance(array, DeviceArray) else not array.flags.writeable:
-        raise TensorError("out is read-only")
+        raise TensorError(f"{name} is read-only")
     if array.strides and 0 in array.strides and array.size:
-        check_distinct_elements("out", array.shape, array.strides)
+        check_distinct_elements(name, array.shape, array.strides)
     return array

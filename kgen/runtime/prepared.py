@@ -25,7 +25,7 @@ from kgen.runtime.caches import cache_parts
 from kgen.runtime.fast_call import SIZES_KEPT, FastCalls
 from kgen.runtime.layers import PackedOp
 from kgen.runtime.memory import Memory
-from kgen.runtime.operands import are_plain, delivered, fill_destinations, placed_outputs, readable_inputs
+from kgen.runtime.operands import delivered, fill_destinations, has_plain_outputs, placed_outputs, readable_inputs
 from kgen.runtime.recent import Recent
 from kgen.runtime.signature import CallPattern, Signature, call_shapes
 from kgen.runtime.stepwise import RUNS_KEPT
@@ -52,6 +52,7 @@ class Prepared:
         slots = (*op.input_slots, *parts, *op.destinations)
         self._slots = {slot.name: slot for slot in slots if slot.name not in packed.shapes}
         self._may_be_fast = packed.backend.gpu is None and not (self._formatted or packed.deferred)
+        self._may_be_fast &= has_plain_outputs(op)
         self._reads_strided = not all(layer.packed.is_dense for layer in packed.layers)
         self._forget_plans()
 
@@ -242,7 +243,8 @@ class Prepared:
             outputs = {slot.name: memory.empty(shape, slot.dtype.numpy) for slot, _, shape in signature.outputs}
             copies: list[tuple[Array, Array]] = []
         else:
-            outputs, places, copies = placed_outputs(memory, signature, inputs, out, signature.pattern.writes_strided)
+            may_stride = signature.pattern.writes_strided
+            outputs, places, copies = placed_outputs(memory, signature, inputs, out, may_stride, out is not result)
             strided = self._strided_run(signature, arrays, places) if places else run
             if workspace is None or strided.workspace_bytes <= run.workspace_bytes:
                 run = strided
@@ -253,7 +255,7 @@ class Prepared:
         if op.is_scatter:
             fill_destinations(memory, arrays, outputs, out, copies)
         run(inputs, outputs, workspace, memory)
-        if self._may_be_fast and signature.pattern.is_direct and type(like) is np.ndarray and are_plain(signature):
+        if self._may_be_fast and signature.pattern.is_direct and type(like) is np.ndarray:
             self._fast.learn(tensors, signature)
         if len(outputs) > 1:
             _fill_grids_of_nothing(memory, signature, outputs)

@@ -13,6 +13,7 @@ from kgen.ir.dims import size_of, symbol
 from kgen.ir.op import Op
 from kgen.ir.shapes import Dims, Sizes
 from kgen.runtime import checks
+from kgen.runtime.operands import has_plain_outputs
 from kgen.runtime.tensors import numpy_dtypes, torch_dtypes
 from kgen.toolchain.cache import checksum
 
@@ -61,6 +62,10 @@ def _zeros(tensor: Tensor, name: str, shape: Any) -> np.ndarray:
 
 def output_rule(op: Op, attributes: Attributes, shapes: Mapping[str, Dims]) -> OutputRule:
     """`shapes` are those of the constants. Modules that are alike share one rule, and so one compiled graph."""
+    if op.is_scatter:
+        raise KgenError(f"{op.name} updates its output in place, which a module's operator may not. Use kgen.dispatch")
+    if not has_plain_outputs(op):
+        raise KgenError(f"{op.name} gives a dict of arrays, which a module's operator cannot. Use kgen.dispatch")
     key = f"{op.name} {checksum(repr((op, attributes, sorted(shapes.items()))).encode())[:32]}"
     return _RULES.setdefault(key, OutputRule(op, attributes, shapes, key))
 

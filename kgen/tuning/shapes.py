@@ -10,6 +10,7 @@ from kgen.ir.attributes import attribute_names
 from kgen.ir.axes import axis_names, matrix_form, roles
 from kgen.ir.fused import FusedForm, fused_form
 from kgen.ir.op import REST, Op
+from kgen.ir.rows import tables, usual_row_sizes
 from kgen.ir.shapes import MAX_SIZE
 from kgen.runtime.records import LAST_BUCKET, bucket
 from kgen.spec.document import suggest
@@ -110,6 +111,9 @@ def _usual(op: Op) -> list[OpShape]:
             [role.m, role.n, *role.summed[-1:]] if op.is_gemm else (op.output if op.kind == "map" else op.x).layout[-2:]
         )
         sizes |= {axis: 256 if len(sizes) > 1 else 2**18 for axis in wide if axis}
+        if "k" in attribute_names(op):
+            sizes, attributes = {axis: size for axis, size in sizes.items() if axis != op.output_axis}, (("k", 8),)
+    sizes = usual_row_sizes(op, sizes)
     for tensor in op.inputs:
         if tensor.format:
             sizes[tensor.layout[-1]] += -sizes[tensor.layout[-1]] % tensor.format.weights
@@ -141,7 +145,9 @@ def _changed(op: Op, usual: OpShape, settings: Mapping[str, int | str]) -> OpSha
     axes = {usual.rest_name if axis == REST else axis: axis for axis in sizes}
     for key, value in settings.items():
         axis = axes.get(key) or axes.get(key.upper())
-        if axis or key.upper() in ("M", "N", "K"):
+        if "k" in attributes and not axis and key.upper() in ("K", op.output_axis):
+            attributes["k"] = value
+        elif axis or key.upper() in ("M", "N", "K"):
             if not (isinstance(value, int) and 0 < value <= MAX_SIZE) or (axis and axis in seen):
                 text = ",".join(f"{name}={setting}" for name, setting in settings.items())
                 raise KgenError(f"cannot read the shape {text!r}. Give {key} once, from 1 to {MAX_SIZE}")
@@ -152,6 +158,7 @@ def _changed(op: Op, usual: OpShape, settings: Mapping[str, int | str]) -> OpSha
         else:
             hint = suggest(key, [*axes, *attribute_names(op)])
             raise KgenError(f"{op.name} has no axis or attribute {key!r}. {hint}")
+    sizes |= {axis: sizes[op.over[0]] // 2 for table in tables(op) if (axis := table.layout[-1]) not in seen}
     if op.kind == "attention":  # unless they are given, these follow other axes
         derived = {"Dv": sizes["D"], "Entries": sizes.get("Pages", 0), "Bounds": sizes.get("B", 0) + 1}
         sizes = {axis: size or derived[axis] for axis, size in sizes.items()}

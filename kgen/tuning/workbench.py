@@ -14,9 +14,9 @@ from kgen.emitters.target import target_named
 from kgen.errors import TensorError
 from kgen.ir.attributes import Attributes, read_attributes
 from kgen.ir.axes import matrix_form
-from kgen.ir.binding import output_shapes
 from kgen.ir.op import REST, Op
 from kgen.ir.problem import Choice, Problem
+from kgen.ir.shapes import Sizes
 from kgen.ops.schema import dtype_named
 from kgen.reference.cases import Inputs
 from kgen.reference.compare import mismatch, poisoned, relative_error
@@ -94,11 +94,16 @@ class Workbench:
 
     def _tensors(self) -> dict[str, Any]:
         """A format of several arrays is made canonical on the host, so it stays there."""
-        tensors = as_given(self.op, self.arrays)[1]
+        tensors, updated, put = as_given(self.op, self.arrays)[1], dict[str, Any](), self.device.put
         for tensor in (tensor for tensor in self.op.formatted if tensor.name in tensors):
             if tensor.format and tensor.format.parts[0].name == BLOCKS and len(tensors[tensor.name]) == 1:
                 [tensors[tensor.name]] = tensors[tensor.name].values()
-        return {name: array if isinstance(array, dict) else self.device.put(array) for name, array in tensors.items()}
+        for y in (y for y in self.op.outputs if y.name in tensors):  # those of a scatter, which a call may change
+            given = tensors.pop(y.name)
+            updated[y.name] = {key: put(a.copy()) for key, a in given.items()} if y.format else put(given.copy())
+        return updated | {
+            name: array if isinstance(array, dict) else self.device.put(array) for name, array in tensors.items()
+        }
 
     def with_rows(self, m: int) -> "Workbench":
         """For the first `m` rows, with the same packed weights."""
@@ -172,6 +177,8 @@ class Workbench:
     def seconds(self, choice: Choice) -> float:
         layers = [layer.pinned(choice, self.stage) for layer in self.copies]
         call, turns = bound_call(layers[0], self.tensors, self.device), [self.tensors]
+        if self.op.is_scatter:  # in place, or it would time a copy of the whole output
+            call, turns = partial(call, out=None), [self._tensors()]
         if self.op.is_gemm and (index := self.op.index):  # other experts each time, as a model's tokens have
             (picked, count), ids = self.experts, self.arrays[index.name]
             others = ((ids + np.array(shift, ids.dtype)) % count for shift in range(1, count // picked))
@@ -208,7 +215,11 @@ def named_x_type(op: Op, dtype: str | None) -> DType | None:
 def _check_size(op: Op, shape: OpShape, attributes: Attributes) -> None:
     """The system grants more memory than it has, and then kills the process that uses it."""
     shapes = {tensor.name: sample_shape(op, tensor, tensor.slot, shape.axis_sizes, attributes) for tensor in op.inputs}
-    shapes |= output_shapes(op, shapes, attributes)
+    sizes = Sizes(op, shapes, attributes)
+    shapes |= {
+        y.name: sample_shape(op, y, y.slot, shape.axis_sizes, attributes) if op.is_scatter else sizes.shape(y.slot)
+        for y in op.outputs
+    }
     if 0 in shapes[op.output.name]:
         raise TensorError(f"{op.name} has an empty output at {shape}")
     needed = 0.0

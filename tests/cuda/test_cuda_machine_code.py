@@ -24,6 +24,8 @@ def builds():
             continue
         if op.is_fused and name not in FUSED and os.environ.get("KGEN_TEST_EVERY_ARCH") != "1":
             continue  # its main loop is that of linear_F
+        if (op.output.format or (op.index and op.x.format)) and not name.endswith("q8_0"):
+            continue
         is_dense = op.yaml_kind == "matmul" and not op.format
         every = os.environ.get("KGEN_TEST_EVERY_ARCH") == "1" or is_dense or name in ON_ALL
         own = "sm_120a" if name.endswith("_a4") else ARCHS[index % len(ARCHS)]

@@ -12,6 +12,7 @@ from kgen import KgenError
 from kgen.ir.attributes import read_attributes
 from kgen.ir.axes import axis_names, roles
 from kgen.ir.op import REST
+from kgen.ir.rows import usual_row_sizes
 from kgen.ops.library import load_op
 from kgen.reference.samples import sample_inputs
 from kgen.runtime import dispatch
@@ -22,7 +23,9 @@ torch = pytest.importorskip("torch")
 from kgen.torch import Layer  # noqa: E402
 from kgen.torch.state import copied  # noqa: E402
 
-SHIPPED = [path.stem.replace("_F", "_q8_0") for path in sorted((BUILT_IN / "ops").glob("*.yaml"))]
+SHIPPED = [
+    path.stem.replace("_F", "_q8_0") for path in sorted((BUILT_IN / "ops").glob("*.yaml")) if "scatter" not in path.stem
+]
 ADD_NORM = """
 op: add_norm
 kind: reduce
@@ -49,7 +52,9 @@ def sampled(name):
     op = load_op(name)
     attributes = {"pool": {"window": 2}, "convolution": {"stride": 2, "padding": 1}}.get(op.kind, {})
     small = {REST: (2,), **dict.fromkeys(roles(op).taps, 3), **dict.fromkeys(roles(op).spatial, 5)}
-    sizes = {axis: small.get(axis, max(32, op.format.weights if op.format else 0)) for axis in axis_names(op)}
+    attributes = {"k": 3} if op.output_axis else attributes
+    size = max(32, op.format.weights if op.format else 0)
+    sizes = usual_row_sizes(op, {axis: small.get(axis, size) for axis in axis_names(op)})
     arrays = sample_inputs(op, sizes, read_attributes(op, attributes))
     constants, tensors = as_given(op, arrays)
     expected = dispatch(op, arrays, target="reference", **attributes)
@@ -66,6 +71,12 @@ def test_on_the_meta_device_an_op_gives_the_types_and_shapes_of_its_outputs(name
     layer, inputs, expected = sampled(name)
     got = listed(layer.to("meta")(**{key: tensor.to("meta") for key, tensor in inputs.items()}))
     assert [(y.is_meta, y.dtype, y.shape) for y in got] == [(True, y.dtype, y.shape) for y in expected]
+
+
+@pytest.mark.parametrize(("name", "reason"), [("scatter", "in place"), ("quantize_gptq", "a dict of arrays")])
+def test_an_op_that_no_operator_can_stand_for_is_refused(name, reason):
+    with pytest.raises(KgenError, match=reason):
+        Layer(name, {})
 
 
 @pytest.mark.parametrize("name", ["conv2d_w8a8", "max_pool2d_u8", "embedding_i8", "matmul_f32", "dequantize_q8_0"])

@@ -100,10 +100,10 @@ def _kernel(op: Op, isa: Isa, is_pooled: bool) -> Source:
         "partial_sums": PARTIAL_SUMS,
         "row_calls": passes.row_calls,
         "rotations": dict.fromkeys(_rotation(op, call) for call in passes.row_calls if call.stage.tables),
-        "encoder": op.encodes and BlockEncoder(*op.encodes),
+        "encoder": op.encodes and BlockEncoder(op.encodes),
     }
     layouts = (f"{slot.name}: {slot.dtype}[{', '.join(slot.layout)}]" for slot in operand_slots(op))
-    words = [*dict.fromkeys([op.kind, op.name]), op.x.dtype, op.encodes[0].name if op.encodes else op.output.dtype]
+    words = [*dict.fromkeys([op.kind, op.name]), op.x.dtype, op.encodes.format.name if op.encodes else op.output.dtype]
     return kernel_unit(words, [_SUMMARIES[op.kind], *layouts], isa, f"{op.kind}_tile", **context)
 
 
@@ -234,17 +234,21 @@ class _PassRenderer:
     def kept_row(self, place: object) -> str:
         return f"(r * {self.passes.kept} + {place}) * kept_pitch + LANES"
 
+    def operand(self, name: str) -> str:
+        return f"operands[{[slot.name for slot in self.slots].index(name)}]"
+
     def row_call(self, call: RowCall) -> str:
         function, number = call.stage.function, "int64_t" if self.is_integer else "float"
         row, results = (f"({number} *)kept + {self.kept_row(place)}" for place in (call.source, call.result))
         if function == "hadamard":
             return f"hadamard_row({row}, columns, {call.stage.block or 'columns'});"
         if call.stage.tables:
-            cos, sin = (f"operands[{[slot.name for slot in self.slots].index(name)}]" for name in call.stage.tables)
+            cos, sin = map(self.operand, call.stage.tables)
             tables = f"{cos}.at + r * {cos}.pitch, {sin}.at + r * {sin}.pitch, {cos}.width"
             return f"{'_'.join(_rotation(self.op, call))}_row({row}, {tables});"
-        if function == "encode":
-            return f"encode_row({row}, columns, operands[OPERAND_Y].at + r * operands[OPERAND_Y].pitch);"
+        if function == "encode" and self.op.encodes:
+            peak = f"*(const float *){self.operand(self.op.encodes.peak)}.at" if self.op.encodes.peak else "0"
+            return f"encode_row({row}, columns, {peak}, operands[OPERAND_Y].at + r * operands[OPERAND_Y].pitch);"
         return f"{function}_row({row}, columns, {results}, operands[OPERAND_Y].width);"
 
     def keep(self, place: object, value: str = "") -> str:

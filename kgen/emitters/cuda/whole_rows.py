@@ -39,7 +39,7 @@ def whole_rows_code(op: Op) -> WholeRowsCode:
     passes = passes_of(op)
     functions = frozenset(call.stage.function for call in passes.row_calls)
     return WholeRowsCode(
-        [_pass(op, one) for one in passes.passes], passes.kept, functions, op.encodes and BlockEncoder(*op.encodes)
+        [_pass(op, one) for one in passes.passes], passes.kept, functions, op.encodes and BlockEncoder(op.encodes)
     )
 
 

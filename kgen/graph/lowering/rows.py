@@ -15,7 +15,7 @@ from kgen.graph.lowering.fusion import Fusion, call, dtype_of
 from kgen.graph.lowering.layer import Frame, FusedLayer, Result, decline
 from kgen.graph.lowering.statics import Statics
 from kgen.ir.axes import reductions_in
-from kgen.ir.op import Op, Tensor
+from kgen.ir.op import EncodedPart, Op, Tensor
 from kgen.spec.dtypes import F32, U8
 from kgen.spec.expr import Binary, Expr, Name
 
@@ -84,7 +84,7 @@ def row_layer(members: Sequence[Node], statics: Statics, stored: Container[Node]
     over = names[-1:] if encode or reductions_in(expression) else ()
     kind, output = "reduce" if over else "map", Tensor("y", dtype_of(root), layout)
     op = Op("scatter" if scatter else kind, kind, tuple(fusion.tensors), (output,), (expression,), over=over)  # type: ignore[arg-type]
-    op = replace(op, is_integer=fusion.is_integer, encodes=encode and (encode["format"], encode["part"]))
+    op = replace(op, is_integer=fusion.is_integer, encodes=encode and EncodedPart(encode["format"], encode["part"]))
     fusion.check(op)
     attributes: Mapping[str, object] = {"k": selection.shape[-1]} if selection else {}
     return described(FusedLayer(op, tuple(members), fusion.operands, {"y": Result(root, root.shape)}, attributes))

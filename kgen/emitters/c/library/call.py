@@ -52,7 +52,11 @@ class LibraryCall:
         self.constants = usual_constants(op) if has_grid else frozenset([*formatted, *[op.w.name] * packs_bytes])
         with assuming() as assumptions:
             derived = {"Bounds": symbol("B") + 1} if op.kind == "attention" else {}
-            axes = {axis: derived.get(axis) or self._axis(axis) for axis in axis_names(op) if axis != REST}
+            axes = {
+                axis: derived.get(axis) or self._axis(axis)
+                for axis in axis_names(op)
+                if axis not in (REST, op.output_axis)
+            }
             self.attributes = self._of_attention() if op.kind == "attention" else self._attributes()
             self._find_shapes(axes)
             for shape in self.shapes.values():
@@ -128,11 +132,14 @@ class LibraryCall:
             own = (self._rest(tensor) if axis == REST else [sizes[axis]] for axis in tensor.layout)
             self.shapes[tensor.name] = tuple(size for run in own for size in run)
         data = dict(self.shapes)
-        for one in (op, *single_outputs(op)):
-            known = Sizes(one, data, self.attributes)
+        for one in dict.fromkeys((op, *single_outputs(op))):
+            known, y = Sizes(one, data, self.attributes), one.output
+            if op.is_scatter and op.index:
+                known.of[str(op.index.indexes)] = axes[str(op.index.indexes)]
             for tensor in one.inputs if one is op else ():
                 self.shapes |= {slot.name: known.grid_shape(tensor) for slot in tensor.grid_slots}
-            self.shapes |= {slot.name: known.shape(slot) for slot in (one.output.slot, *one.output.grid_slots)}
+            if len(one.outputs) == 1:
+                self.shapes |= {slot.name: known.shape(slot) for slot in (y.slot, *y.grid_slots, *y.parts)}
         for tensor in op.formatted:
             shape = self.shapes[tensor.name]
             self.shapes |= part_shapes(tensor, shape) | ({tensor.places.name: shape[-1:]} if tensor.places else {})
@@ -148,7 +155,7 @@ class LibraryCall:
         return self.op.weights if self.is_fused else (self.op.w,) * any(map(self.is_dense, self.stages))
 
     def _plan(self) -> tuple[list[OpStage], ExecutionPlan]:
-        written = {slot.name for slot in self.op.output_slots}
+        written = {slot.name for slot in self.op.output_slots if slot not in self.op.destinations}
         tensors = {name: Strided.dense(shape) for name, shape in self.shapes.items() if name not in written}
         shapes, stages = dict(self.shapes), list[OpStage]()
         for stage in split(self.op, self.constants, fuses if self.is_fused == self.op.is_fused else fuses_nothing):

@@ -94,7 +94,9 @@ def members(call: LibraryCall) -> tuple[list[Member], list[Member]]:
         blocks = op.owner(slot).blocks if slot.role != "data" else {}
         axes = (f"{axis} / {blocks[axis]}, rounded up" if axis in blocks else axis for axis in slot.layout)
         is_constant = packed and set(slot.layout) <= weight_axes and not (is_output or slot.name in followers)
-        (constants if is_constant else tensors).append(Member(slot, role, f"{dtype} [{', '.join(axes) or 1}]"))
+        remark = _rows_remark(op.owner(slot), slot) if op.owner(slot).format else f"{dtype} [{', '.join(axes) or 1}]"
+        remark += ", updated in place" * (slot in op.destinations)
+        (constants if is_constant else tensors).append(Member(slot, role, remark))
     return constants, tensors
 
 
@@ -113,6 +115,17 @@ def _stored(tensor: Tensor) -> list[Member]:
         remark = f"i32 [{k}], which must be {k.lower()} / {fmt.weights}; may be left out"
         found.append(Member(slot, "GROUP_INDEX", remark, None, tensor))
     return found
+
+
+def _rows_remark(y: Tensor, slot: Slot) -> str:
+    """Of an output in a format, each of whose arrays has its rows of bytes one after another."""
+    assert y.format is not None
+    *leading, k = y.layout
+    part = y.format.parts[y.parts.index(slot)]
+    blocks = f"{k} / {y.format.weights} blocks of {part.block_bytes} bytes" + f", and {part.row_bytes(0)} more" * bool(
+        part.row_bytes(0)
+    )
+    return f"for each [{', '.join(leading) or 1}], {blocks if part.block_bytes else f'{part.row_bytes(0)} bytes'}"
 
 
 def _part_remark(part: Part, weights: int, n: str, k: str) -> str:
@@ -143,7 +156,8 @@ def _names(wanted: Iterable[str], taken: Iterable[str] = ()) -> list[str]:
 
 
 def _fields(given: list[Member]) -> list[StructField]:
-    pairs = zip(given, _names(member.slot.name for member in given), strict=True)
+    names = (member.slot.name.removesuffix(".bytes").removesuffix(f".{BLOCKS}").replace(".", "_") for member in given)
+    pairs = zip(given, _names(names), strict=True)
     return [StructField(f"kgen_{'output' if m.role == 'OUTPUT' else 'input'} {name};", m.remark) for m, name in pairs]
 
 
@@ -201,7 +215,7 @@ def built_types(op: Op, is_complete: bool) -> list[Op]:
 def _summary(op: Op, is_complete: bool) -> str:
     facts = [
         f"{op.name}: {op.kind}",
-        *(f"{tensor.name} is in {tensor.format.name}" for tensor in op.inputs if tensor.format),
+        *(f"{tensor.name} is in {tensor.format.name}" for tensor in op.tensors if tensor.format),
     ]
     if op.kind == "attention":
         facts += ["Bounds is B + 1"] * is_paged(op)

@@ -160,7 +160,7 @@ class _RecordWriter:
         if limits := member.role == "DATA" and slot.dtype.is_integer and op.limits(slot):
             fields |= {"low": int(limits[0]), "high": int(limits[1])}
         if member.role == "INDEX":
-            table = next(each for each in op.inputs if op.owner(slot).indexes in each.layout)
+            table = next(each for each in op.tensors if op.owner(slot).indexes in each.layout)
             fields["wraps"] = op.wraps_indices
             axes = expanded(table.layout, len(shapes[table.name]))
             fields["n"] = self.register(shapes[table.name][axes.index(str(op.owner(slot).indexes))])

@@ -25,7 +25,7 @@ from kgen.ir.axes import axis_names, roles
 from kgen.ir.binding import bind, summed_last
 from kgen.ir.op import REST, Op
 from kgen.ir.problem import Choice, Strided
-from kgen.ir.rows import usual_row_sizes
+from kgen.ir.rows import derived_sizes, usual_row_sizes
 from kgen.reference.samples import sample_shape
 from kgen.spec.dtypes import I64
 
@@ -97,7 +97,8 @@ def _usual_calls(op: Op, arch: str) -> list[StridedCall]:
     role = roles(op)
     attributes = read_attributes(op, {name: 3 for name in ("window", "k") if name in attribute_names(op)})
     sizes = {axis: (64,) if axis == REST else 3 if axis in role.taps else 64 for axis in axis_names(op)}
-    sizes |= usual_row_sizes(op, sizes, attributes.k)
+    sizes = usual_row_sizes(op, sizes)
+    sizes |= derived_sizes(op, sizes, attributes.k)
     tensors = {}
     for tensor in (*op.inputs, op.output):
         for slot in {*op.input_slots, *op.destinations} & {tensor.slot, *tensor.grid_slots}:

@@ -1,0 +1,8 @@
+# y[ids[t]] = x[t], in place.
+op: scatter
+kind: map
+inputs:
+  x: {dtype: [f32, f16, bf16], layout: [T, ...]}
+  ids: {dtype: i64, layout: [T], indexes: S}
+output:
+  y: {dtype: x, layout: [S, ...]}
