@@ -19,7 +19,6 @@ from kgen.ir.op import EncodedPart
 from kgen.ir.printer import Dialect, render_program
 from kgen.ir.program import Program
 from kgen.ir.program import Step as ProgramStep
-from kgen.spec.format import Format
 from kgen.spec.format_layout import TRITS_A_BYTE, Field
 
 _FLOATS = {

@@ -5,17 +5,13 @@ from unittest import mock
 
 import numpy as np
 import pytest
-from cpu.cpu_targets import EVERY_ISA, RUNNABLE, prepared, run_guarded
+from cpu.cpu_targets import RUNNABLE, prepared, run_guarded
 from random_formats import draw_format
 from row_cases import CASES, QUICK_CASES, check_case, check_format
 
-from kgen.emitters.c.target import TARGET
-from kgen.ir.problem import Choice
-from kgen.ops.library import load_op
 from kgen.runtime import dispatch, prepare
 from kgen.spec.format import read_format
 from kgen.toolchain import cc
-from kgen.toolchain.binaries import binary
 
 BEST = cc.host_isa()
 OTHERS = [isa for isa in RUNNABLE if isa != BEST]

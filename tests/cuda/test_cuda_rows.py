@@ -1,6 +1,5 @@
 """Row functions, scatters and outputs in a format, as CUDA kernels."""
 
-import gpu_model
 import numpy as np
 import pytest
 from random_formats import draw_format

@@ -8,7 +8,7 @@ from op_specs import op_from, spec_text
 from row_cases import CACHE_WRITE
 
 from kgen import load_format
-from kgen.errors import KgenError, SpecError, TensorError
+from kgen.errors import KgenError, SpecError
 from kgen.ops.library import load_op
 from kgen.ops.writer import op_text
 from kgen.runtime import dispatch
