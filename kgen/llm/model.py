@@ -14,6 +14,7 @@ from typing import Any, NoReturn
 import numpy as np
 
 from kgen.errors import KgenError, TensorError, out_of_memory
+from kgen.graph.elementwise import F32
 from kgen.llm.builder import PAGE, PassOptions
 from kgen.llm.options import KvCache, cache_encodings, checked_context
 from kgen.llm.passes import PassRunner, Progress, Span
@@ -24,7 +25,6 @@ from kgen.llm.text.sampling import Sampler
 from kgen.llm.text.tokenizer import Tokenizer
 from kgen.runtime.backend import open_backend
 from kgen.runtime.memory import host_empty
-from kgen.runtime.tensors import to_host
 from kgen.spec.document import brief
 
 CHUNK = 512  # the most tokens of one pass, which bounds the memory of activations
@@ -57,11 +57,8 @@ class LanguageModel:
     """What `load` returns. Several threads may use it, and their feeds take turns."""
 
     def __init__(self, stored: StoredModel, options: PassOptions, runner: PassRunner) -> None:
-        self.files, self.architecture, self.target = (
-            stored.files,
-            stored.config.architecture.name,
-            runner.graph.backend.target,
-        )
+        self.files, self.architecture = stored.files, stored.config.architecture.name
+        self.target = runner.graph.backend.target
         self.vocabulary, self.context = stored.vocabulary, options.context
         self.runner = runner
         self._lock = threading.RLock()
@@ -131,18 +128,21 @@ class LanguageModel:
         """
         return Generation(self, prompt, Sampler(temperature, top_p, seed), max_tokens, stop, chat)
 
-    def _checked(self, tokens: Any) -> np.ndarray:
+    def _checked(self, tokens: Any) -> list[int]:
         if isinstance(tokens, str | bytes):
             raise TensorError("feed takes the numbers of tokens, not text. For text, use `generate`")
-        array = to_host("tokens", list(tokens) if isinstance(tokens, range | abc.Iterator) else tokens)
-        if array.ndim != 1 or not array.size or array.dtype.kind not in "iu":
-            raise TensorError(f"tokens are a list of one or more integers, not {array.dtype.name}{list(array.shape)}")
-        if not 0 <= array.min() <= array.max() < self.vocabulary:
-            stray = array[(array < 0) | (array >= self.vocabulary)][0]
-            raise TensorError(f"the token {stray} is outside the vocabulary of {self.vocabulary}")
-        return array.astype(np.int32)
+        try:
+            numbers = list(map(operator.index, tokens.tolist() if hasattr(tokens, "tolist") else tokens))
+        except TypeError:
+            numbers = []
+        if not numbers:
+            raise TensorError(f"tokens are a list of one or more integers, not {brief(tokens)}")
+        for token in (min(numbers), max(numbers)):
+            if not 0 <= token < self.vocabulary:
+                raise TensorError(f"the token {brief(token)} is outside the vocabulary of {self.vocabulary}")
+        return numbers
 
-    def _feed(self, sequences: list[Sequence], lists: list[np.ndarray], all_logits: bool) -> np.ndarray:
+    def _feed(self, sequences: list[Sequence], lists: list[list[int]], all_logits: bool) -> np.ndarray:
         pairs = list(zip(sequences, lists, strict=True))
         for sequence, tokens in pairs:
             if len(sequence) + len(tokens) > self.context:
@@ -150,7 +150,7 @@ class LanguageModel:
                     f"the context of {self.context} tokens is full: the sequence holds {len(sequence)}, "
                     f"and was given {len(tokens)} more. Truncate it, or load the model with a longer `context`"
                 )
-        logits = host_empty((sum(map(len, lists)) if all_logits else len(lists), self.vocabulary), np.dtype(np.float32))
+        logits = host_empty((sum(map(len, lists)) if all_logits else len(lists), self.vocabulary), F32)
         for sequence, tokens in pairs:
             if missing := -(-(len(sequence) + len(tokens)) // PAGE) - len(sequence._pages):
                 sequence._pages += self.runner.pool.take(missing)
@@ -160,7 +160,7 @@ class LanguageModel:
             self.runner.run(rows, spans, {"logits": logits[done : done + wanted]})
             done += wanted
         for sequence, tokens in pairs:
-            sequence._tokens += tokens.tolist()
+            sequence._tokens += tokens
         return logits
 
     def _trim(self, sequence: Sequence) -> None:
@@ -197,20 +197,20 @@ class LanguageModel:
                 self._lock.release()
 
 
-def _chunks(pairs: list[tuple[Sequence, np.ndarray]], all_logits: bool) -> abc.Iterator[tuple[np.ndarray, list[Span]]]:
+def _chunks(pairs: list[tuple[Sequence, list[int]]], all_logits: bool) -> abc.Iterator[tuple[np.ndarray, list[Span]]]:
     """The fewest passes, of about one length, since a short one would read all the weights for little."""
     total = sum(len(tokens) for _, tokens in pairs)
     room = length = total and -(-total // -(-total // CHUNK))
-    rows, spans = [], []
+    rows, spans = list[int](), list[Span]()
     for sequence, tokens in pairs:
         done = 0
         while count := min(room, len(tokens) - done):
-            rows.append(tokens[done : done + count])
+            rows += tokens[done : done + count]
             wanted = count if all_logits else int(done + count == len(tokens))
             spans.append(Span(sequence._pages, len(sequence) + done, count, wanted))
             done, room, total = done + count, room - count, total - count
             if not room or not total:
-                yield np.concatenate(rows), spans
+                yield np.array(rows, np.int32), spans
                 rows, spans, room = [], [], length
 
 

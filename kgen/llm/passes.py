@@ -1,7 +1,7 @@
 """Runs the graph of a pass: its weights are packed once, and each pass is one native call."""
 
 from collections.abc import Callable, Mapping, Sequence
-from itertools import accumulate, chain
+from functools import lru_cache, partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -13,11 +13,15 @@ from kgen.ir.shapes import ShapePattern
 from kgen.llm.builder import PAGE, PassOptions, build_pass
 from kgen.llm.cache import PagePool
 from kgen.llm.checkpoints import StoredTensor
+from kgen.llm.rope import Rope
 from kgen.llm.stored_model import StoredModel, about
 from kgen.runtime import records
 from kgen.runtime.backend import Backend, Run
 
 Progress = Callable[[int, int], object]  # of the bytes of weights that are packed, and of all
+
+_INDICES = ("slots", "wanted_rows", "qo_indptr", "wanted_qo_indptr", "kv_indptr", "kv_indices", "last_page_len")
+_TABLES_KEPT = 128
 
 
 class Span(NamedTuple):
@@ -44,38 +48,40 @@ class PassRunner:
             self.graph = LoadedGraph(built.graph, pattern, backend, reader.finish)
         rows = {name: (inputs[name].dtype, shape_of(inputs[name].shape[1:], {})) for name in built.state}
         self.pool = PagePool(backend, rows)
-        self._ropes = [(rope.frequencies, rope.magnitude) for rope in built.ropes]
+        self._tables = {
+            f"{function.__name__}{number}": lru_cache(_TABLES_KEPT)(partial(_table, function, rope))
+            for number, rope in enumerate(built.ropes)
+            for function in (np.cos, np.sin)
+        }
         self._last: tuple[object, Run] | None = None
 
     def inputs(self, rows: np.ndarray, spans: Sequence[Span]) -> dict[str, Any]:
-        """`rows` are the tokens of all spans, or their hidden states."""
-        ends = list(accumulate((span.count for span in spans), initial=0))
-        page_counts = [-(-(span.start + span.count) // PAGE) for span in spans]
-        page_ends = list(accumulate(page_counts, initial=0))
-        pages = np.zeros(self.pool.capacity, np.int32)  # of one length from step to step, for one plan to serve them
-        pages[: page_ends[-1]] = list(chain(*(span.pages[:n] for span, n in zip(spans, page_counts, strict=True))))
-        # Where each row would lie if the sequences' pages were one after another.
-        places, positions, wanted = list[int](), list[int](), list[int]()
-        for span, end, first_page in zip(spans, ends[1:], page_ends, strict=False):
-            positions += range(span.start, span.start + span.count)
-            places += range(start := first_page * PAGE + span.start, start + span.count)
-            wanted += range(end - span.wanted, end)
-        page_numbers, offsets = np.divmod(np.array(places, np.int32), PAGE)
-        lists = {
-            "qo_indptr": ends,
-            "wanted_qo_indptr": list(accumulate((span.wanted for span in spans), initial=0)),
-            "wanted_rows": wanted,
-            "kv_indptr": page_ends,
-            "last_page_len": [(span.start + span.count - 1) % PAGE + 1 for span in spans],
-        }
-        inputs = {name: np.array(values, np.int32) for name, values in lists.items()}
-        inputs |= {"tokens": rows, "hidden": rows, "kv_indices": pages, "slots": pages[page_numbers] * PAGE + offsets}
-        for number, (frequencies, magnitude) in enumerate(self._ropes):
-            angles = np.multiply.outer(positions, frequencies)
-            for name, function in (("cos", np.cos), ("sin", np.sin)):
-                table = inputs[f"{name}{number}"] = (function(angles) * magnitude).astype(np.float32)
-                inputs[f"wanted_{name}{number}"] = table if len(wanted) == len(rows) else table[wanted]
-        return inputs | self.pool.arrays
+        """`rows` are the tokens of all spans, or their hidden states.
+
+        A decode step finds the caches cold, where each call of NumPy costs microseconds. So this makes few.
+        """
+        slots, wanted, pages, last_lengths = list[int](), list[int](), list[int](), list[int]()
+        row_ends, wanted_ends, page_ends, pieces = [0], [0], [0], list[tuple[int, int, int]]()
+        for own, start, count, last in spans:
+            end = start + count
+            for number in range(start // PAGE, used := -(-end // PAGE)):
+                first, stop = max(start - number * PAGE, 0), min(end - number * PAGE, PAGE)
+                slots += range(own[number] * PAGE + first, own[number] * PAGE + stop)
+                pieces.append((number, first, stop))
+            pages += own[:used]
+            wanted += range(len(slots) - last, len(slots))
+            last_lengths.append((end - 1) % PAGE + 1)
+            row_ends.append(len(slots))
+            wanted_ends.append(len(wanted))
+            page_ends.append(len(pages))
+        pages += [0] * (self.pool.capacity - len(pages))  # of one length from step to step, so one plan serves them
+        lists = slots, wanted, row_ends, wanted_ends, page_ends, pages, last_lengths
+        inputs = {name: np.array(values, np.int32) for name, values in zip(_INDICES, lists, strict=True)}
+        for name, table_of in self._tables.items():
+            parts = [table_of(number)[first:stop] for number, first, stop in pieces]
+            table = inputs[name] = parts[0] if len(parts) == 1 else np.concatenate(parts)
+            inputs[f"wanted_{name}"] = table if len(wanted) == len(slots) else table[wanted]
+        return {**inputs, "tokens": rows, "hidden": rows, **self.pool.arrays}
 
     def sizes(self, spans: Sequence[Span]) -> tuple[int, ...]:
         tokens, wanted = sum(span.count for span in spans), sum(span.wanted for span in spans)
@@ -93,6 +99,12 @@ class PassRunner:
 
     def run(self, rows: np.ndarray, spans: Sequence[Span], outputs: Mapping[str, np.ndarray]) -> None:
         self.graph.run_into(self.plan(self.sizes(spans)), self.inputs(rows, spans), outputs)
+
+
+def _table(function: np.ufunc, rope: Rope, page: int) -> np.ndarray:
+    """The cosines or the sines at the positions of a sequence's page."""
+    angles = np.multiply.outer(np.arange(page * PAGE, (page + 1) * PAGE), rope.frequencies)
+    return (function(angles) * rope.magnitude).astype(np.float32)
 
 
 class _Reader:
