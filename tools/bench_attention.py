@@ -2,8 +2,8 @@
 
     python tools/bench_attention.py [--shapes 512x4096,1x16384] [--caches f16,q8_0,q4_0] [--heads 32,8,128]
 
-A shape is queries x keys, and a ratio is ggml's time over kgen's. Both quantize the queries for a quantized cache. ggml
-takes many seconds for a prompt on one, so it gets a single call there.
+A shape is queries x keys, and a ratio is ggml's time over kgen's, in the layout of the cache that suits ggml better.
+Both quantize the queries for a quantized cache. Where ggml takes over a second, it gets a single call.
 """
 
 import argparse
@@ -12,7 +12,7 @@ from contextlib import ExitStack
 from functools import partial
 
 import numpy as np
-from bench_cpu import UNCACHED_BYTES, Bench, check_agreement
+from bench_cpu import UNCACHED_BYTES, Bench, Calls, check_agreement
 from cpu_peers import ggml
 from cpu_peers.limits import limits
 
@@ -36,14 +36,17 @@ def race(bench: Bench, cache: str, queries: int, keys: int, heads: int, kv_heads
     k, v = (cache_of(rng, cache, keys, kv_heads, size) for _ in "kv")
     copies = -(-UNCACHED_BYTES // (2 * k.nbytes)) if queries == 1 else 1
     layer = prepare("attention" if cache == "f16" else f"attention_{cache}_a8", {}, target=bench.target)
-    ours = [partial(dispatch, layer, {"q": q, "k": k.copy(), "v": v.copy()}) for _ in range(copies)]
+    ours: Calls = [partial(dispatch, layer, {"q": q, "k": k.copy(), "v": v.copy()}) for _ in range(copies)]
+    runners, seconds = {"kgen": ours}, {}
     with ExitStack() as cleanup:
-        theirs = [ggml.attention(cleanup, q, k, v, cache, bench.threads) for _ in range(copies)]
-        start = time.perf_counter()
-        first = theirs[0]()
-        once = time.perf_counter() - start
-        check_agreement({"kgen": ours, "ggml": [lambda: first]}, 0.02)
-        seconds = {"ggml": once} | bench.race({"kgen": ours} | ({"ggml": theirs} if once < 1 else {}))
+        for name, heads_first in (("ggml", False), ("ggml with heads first", True)):
+            theirs = [ggml.attention(cleanup, q, k, v, cache, bench.threads, heads_first) for _ in range(copies)]
+            start = time.perf_counter()
+            first = theirs[0]()
+            seconds[name] = time.perf_counter() - start
+            check_agreement({"kgen": ours, name: [first.copy]}, 0.02)
+            runners |= {name: theirs} if seconds[name] < 1 else {}
+        seconds |= bench.race(runners)
     scores = heads * queries * (2 * keys - queries + 1) // 2
     bench.report(f"{queries}x{keys} {cache}", seconds, 4 * scores * size, 2 * k.nbytes * (queries == 1))
 

@@ -142,11 +142,15 @@ def is_reachable(slot: str, tensor: Strided) -> bool:
     return slot == "mask" or not tensor.shape or tensor.shape[-1] in (0, 1) or tensor.strides[-1] == 1
 
 
+def _divides(part: Dim, whole: Dim) -> bool:
+    return assume(part, "!=") and same(whole // part * part, whole)
+
+
 def check_attention_sizes(op: Op, sizes: Mapping[str, Dim]) -> None:
     """Those that are known so far, by axis."""
     k = caches(op)[0].name
     heads, kv_heads = sizes.get("H"), sizes.get("Hkv")
-    if heads is not None and kv_heads is not None and not (assume(kv_heads, "!=") and same(heads % kv_heads, 0)):
+    if heads is not None and kv_heads is not None and not _divides(kv_heads, heads):
         raise TensorError(f"q has {heads} heads, which is no multiple of the {kv_heads} heads of {k}")
     if not assume(sizes.get("D", 1), "!="):
         raise TensorError(f"q and {k} have a head size of 0")

@@ -124,9 +124,9 @@ def products(
 
 
 def attention(
-    cleanup: ExitStack, q: np.ndarray, k: np.ndarray, v: np.ndarray, cache: str, threads: int
+    cleanup: ExitStack, q: np.ndarray, k: np.ndarray, v: np.ndarray, cache: str, threads: int, heads_first: bool
 ) -> Callable[[], np.ndarray]:
-    """A call of causal `flash_attn_ext`, as llama.cpp makes it, on its own copy of k and v. The arrays are kgen's."""
+    """A call of causal `flash_attn_ext` on its own copy of kgen's arrays. llama.cpp does not keep the heads first."""
     backend = _call("backend_cpu_init")
     cleanup.callback(_call, "backend_free", backend)
     _call("backend_cpu_set_n_threads", backend, threads)
@@ -134,10 +134,12 @@ def attention(
     cleanup.callback(_call, "free", context)
     (queries, _, size), keys = q.shape, len(k)
     hidden = np.triu(np.full((queries, keys), -np.inf, np.float16), keys - queries + 1)
+    k, v = (np.ascontiguousarray(array.swapaxes(0, int(heads_first))) for array in (k, v))
     pairs = ((_F32, q), (_type(cache), k), (_type(cache), v))
     tensors = [_call("new_tensor_3d", context, kind, size, array.shape[1], len(array)) for kind, array in pairs]
     mask = _call("new_tensor_2d", context, _type("f16"), keys, queries)
-    by_head = (_call("permute", context, tensor, 0, 2, 1, 3) for tensor in tensors)
+    swapped = [_call("permute", context, tensor, 0, 2, 1, 3) for tensor in tensors]
+    by_head = [swapped[0], *(tensors if heads_first else swapped)[1:]]
     y = _call("flash_attn_ext", context, *by_head, mask, *map(ctypes.c_float, (size**-0.5, 0, 0)))
     cleanup.callback(_call, "backend_buffer_free", _call("backend_alloc_ctx_tensors", context, backend))
     for tensor, array in zip((*tensors, mask), (q, k, v, hidden), strict=True):

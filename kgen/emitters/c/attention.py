@@ -94,7 +94,7 @@ def attention_kernels(op: Op, isa: Isa) -> LayerKernels:
     """The second variant, if there is one, is for heads that are not whole vectors. It reads no floats in place."""
     k, v = caches(op)
     tensors = [op.output if role == AttentionSlot.Y else named(op, role.name.lower()) for role in AttentionSlot][:-1]
-    slots = [*(tensor and tensor.slot for tensor in tensors), *stored_slots(k), *stored_slots(v)]
+    slots = [*(tensor.slot if tensor else None for tensor in tensors), *stored_slots(k), *stored_slots(v)]
     facts = AttentionSet(len(stored_slots(k)), op.x.compute_block)
     if sums := key_sums(op, isa):
         facts.sub_block, facts.code_bytes, facts.lowest = sums.sub_block, sums.code_bytes, sums.lowest
