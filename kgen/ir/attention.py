@@ -45,6 +45,7 @@ PAGED: Mapping[str, Layout] = {
 }
 PAGE_TABLE = ("qo_indptr", "paged_kv_indptr", "paged_kv_indices", "paged_kv_last_page_len")
 POSITIONS = ("key_lengths", "query_offsets")
+CHECKED_TABLES = (*PAGE_TABLE, "key_lengths")  # whose entries can be out of range
 
 
 class AttentionSizes(NamedTuple):

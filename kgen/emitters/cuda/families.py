@@ -7,10 +7,13 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from kgen.emitters.cuda.constants import pack_dense, pack_strided
+from kgen.emitters.cuda.constants import pack_dense, pack_strided, strided_arrays
 from kgen.emitters.cuda.fused_constants import pack_fused
 from kgen.emitters.cuda.render import kernel_source
 from kgen.emitters.cuda.schedule.accuracy import rounding_tolerance
+from kgen.emitters.cuda.schedule.attention.candidates import attention_candidates, built_attention_kernels, chosen_steps
+from kgen.emitters.cuda.schedule.attention.operands import attention_tolerance
+from kgen.emitters.cuda.schedule.attention.steps import AttentionCall
 from kgen.emitters.cuda.schedule.builds import built_kernels
 from kgen.emitters.cuda.schedule.candidates import candidates
 from kgen.emitters.cuda.schedule.columns import with_gather
@@ -31,6 +34,7 @@ from kgen.emitters.cuda.unpack import UnpackCall, unpack_steps
 from kgen.emitters.offsets import Folding
 from kgen.emitters.source import Source
 from kgen.emitters.target import Constants, Facts, Family, Packing
+from kgen.ir.attention import AttentionProblem
 from kgen.ir.axes import matrix_form
 from kgen.ir.op import Op
 from kgen.ir.problem import Choice, MatrixShape, Problem
@@ -155,7 +159,7 @@ class StridedFamily:
     is_dense = False
 
     def supports(self, op: Op, constants: Collection[str], machine: str) -> bool:
-        return not (op.format or op.is_fused or (op.is_gemm and op.w.blocks)) and op.kind != "attention"
+        return not (op.format or op.is_fused or (op.is_gemm and op.w.blocks))
 
     def sources(self, op: Op, machine: str, complete: bool) -> list[Source]:
         if not op.is_gemm and matrix_form(op):
@@ -214,7 +218,40 @@ class UnpackFamily:
         return 0.0
 
 
+class AttentionFamily:
+    """Dense and paged, on caches that are read where they lie."""
+
+    name = "attention"
+    is_dense = False
+
+    def supports(self, op: Op, constants: Collection[str], machine: str) -> bool:
+        return op.kind == "attention"
+
+    def sources(self, op: Op, machine: str, complete: bool) -> list[Source]:
+        return list(map(kernel_source, built_attention_kernels(op, machine, complete)))
+
+    def pack(self, op: Op, constants: Constants) -> Packing:
+        return strided_arrays(op, constants.arrays, ()), {}
+
+    def call(self, facts: Facts, problem: Problem, machine: GpuMachine) -> AttentionCall:
+        assert isinstance(problem, AttentionProblem)
+        return AttentionCall(problem, machine)
+
+    def candidates(self, call: AttentionCall, algorithms: int = 0) -> list[Choice]:
+        return attention_candidates(call)
+
+    def launches(self, facts: Facts, problem: Problem, machine: GpuMachine, choice: Choice) -> LaunchSequence:
+        return chosen_steps(self.call(facts, problem, machine), choice)
+
+    def by_value(self, scalar: np.ndarray) -> float:
+        return STRIDED.by_value(scalar)
+
+    def tolerance(self, op: Op, machine: GpuMachine) -> float:
+        return attention_tolerance(op)
+
+
 DENSE, FUSED, STRIDED, UNPACK = DenseFamily(), FusedFamily(), StridedFamily(), UnpackFamily()
+ATTENTION = AttentionFamily()
 
 
 def family_for(packer: CudaFamily, shapes: Mapping[str, Dims], problem: Problem) -> CudaFamily:

@@ -7,6 +7,7 @@ from typing import Any
 
 import jinja2
 
+from kgen.emitters.cuda.attention import attention_context
 from kgen.emitters.cuda.decoder import decoder_code
 from kgen.emitters.cuda.epilogue import epilogue_code
 from kgen.emitters.cuda.fragments import fragment_code
@@ -14,6 +15,7 @@ from kgen.emitters.cuda.literals import c_float, ptx_type
 from kgen.emitters.cuda.packing.weight_tiles import DEPTH, ROWS, WeightTileLayout
 from kgen.emitters.cuda.schedule import format_tiles
 from kgen.emitters.cuda.schedule import tiles as records
+from kgen.emitters.cuda.schedule.attention.tiles import AttentionTiles, MergeTiles
 from kgen.emitters.cuda.schedule.fused import OUTPUT_ALIGNMENT
 from kgen.emitters.cuda.schedule.launches import CudaKernel
 from kgen.emitters.cuda.schedule.machine import usual_machine
@@ -79,6 +81,8 @@ def kernel_source(kernel: CudaKernel) -> Source:
         context |= {"least_power": compute.LEAST_POWER, "least_row_scale": compute.LEAST_ROW_SCALE}
     elif isinstance(tiles, UnpackTiles):
         context["decoder"] = tiles.decoder
+    elif isinstance(tiles, AttentionTiles):
+        context |= attention_context(tiles)
     if isinstance(tiles, format_tiles.FormatTiles | format_tiles.DecodeTiles):
         heading += _layout_lines(tiles.layout)
     text = _environment().get_template(f"{kernel.skeleton}.cu.j2").render(context, heading=heading)
@@ -89,6 +93,8 @@ def _name(kernel: CudaKernel) -> str:
     tiles, op = kernel.tiles, kernel.op
     words: list[object] = [op.name, op.x.dtype, kernel.skeleton.removeprefix("strided/")] if op else [kernel.skeleton]
     match tiles:
+        case AttentionTiles() | MergeTiles():
+            words = tiles.words
         case strided_tiles.IgemmTiles():
             words += [f"{tiles.tile_m}x{tiles.tile_n}"]
         case strided_tiles.ReduceTiles():

@@ -1,13 +1,13 @@
 """The target "cuda"."""
 
-from kgen.emitters.cuda.families import DENSE, FUSED, STRIDED, UNPACK, CudaFamily, fuses
+from kgen.emitters.cuda.families import ATTENTION, DENSE, FUSED, STRIDED, UNPACK, CudaFamily, fuses
 from kgen.emitters.cuda.schedule import describe
 from kgen.emitters.target import Target
 
 TARGET = Target[CudaFamily](
     name="cuda",
     runs=("cuda",),
-    families=(DENSE, FUSED, STRIDED, UNPACK),
+    families=(ATTENTION, DENSE, FUSED, STRIDED, UNPACK),
     compiler="nvrtc",
     build_rules="nvrtc",
     on_gpu=True,

@@ -10,6 +10,7 @@ import numpy as np
 import kgen.emitters.cuda
 from kgen.emitters.cuda.families import CudaFamily, family_for
 from kgen.emitters.cuda.schedule.accuracy import error_bound
+from kgen.emitters.cuda.schedule.attention.steps import AttentionCall
 from kgen.emitters.cuda.schedule.launches import LaunchSequence
 from kgen.emitters.cuda.schedule.passes import FusedCall
 from kgen.emitters.cuda.schedule.problem import DenseCall
@@ -22,6 +23,7 @@ from kgen.ir.problem import Choice, Problem
 from kgen.ops.writer import op_text
 from kgen.runtime.backend import Backend, LoadedLayer, Unusable
 from kgen.runtime.cuda import cublaslt, timing
+from kgen.runtime.cuda.attention_probe import attention_fault
 from kgen.runtime.cuda.device import open_device
 from kgen.runtime.cuda.libraries import library_of
 from kgen.runtime.cuda.memory import DeviceMemory
@@ -123,6 +125,8 @@ class CudaBackend(Backend[GpuLayer]):
                 check_once(self.device, steps, partial(fused_fault, self.device, call, layer.packed.shapes, choice))
         elif isinstance(call, UnpackCall):
             check_once(self.device, steps, partial(unpack_fault, self.device, call))
+        elif isinstance(call, AttentionCall):
+            check_once(self.device, steps, partial(attention_fault, self.device, call, choice))
         elif problem.n and problem.k:  # a sum of nothing would vouch for nothing
             check_once(self.device, steps, partial(strided_fault, self.device, call, choice))
         return CudaPlan(self.device, problem.op, layer.resident, steps, family.by_value)

@@ -3,16 +3,17 @@
 import ctypes
 import threading
 
-from kgen.errors import index_out_of_range
+from kgen.errors import index_out_of_range, value_out_of_range
+from kgen.ir.attention import CHECKED_TABLES
 from kgen.runtime.cuda.driver import call, cu
 
 _DEFAULT_STREAMS = (0, 1, 2)  # the null, the legacy and the per-thread stream
 
 
 class _Words(ctypes.Structure):
-    """`IndexFlag` in index_flag.j2, and then its address. The flag is set if `extent` is not 0."""
+    """`IndexFlag` in index_flag.j2, and then its address. The flag is set if `extent` or `table` is not 0."""
 
-    _fields_ = (("index", ctypes.c_int64), ("extent", ctypes.c_int64), ("address", ctypes.c_uint64))
+    _fields_ = tuple((name, ctypes.c_int64) for name in ("index", "extent", "table", "low", "high", "address"))
 
 
 class IndexFlag:
@@ -24,17 +25,21 @@ class IndexFlag:
         # Kernels take the address of the address, so that one recorded graph can report to the flag of any stream.
         self.argument = self.address + _Words.address.offset
         self._words = _Words.from_address(host)
-        self._words.extent, self._words.address = 0, self.address
+        self._words.extent, self._words.table, self._words.address = 0, 0, self.address
 
     @property
     def is_set(self) -> bool:
-        return self._words.extent != 0
+        return self._words.extent != 0 or self._words.table != 0
 
     def check(self) -> None:
         """Raises once for all that was reported so far."""
-        if extent := self._words.extent:
-            self._words.extent = 0
-            raise index_out_of_range("a kernel on the GPU", self._words.index, extent)
+        if not self.is_set:
+            return
+        words, where = self._words, "a kernel on the GPU"
+        extent, table, words.extent, words.table = words.extent, words.table, 0, 0
+        if table:
+            raise value_out_of_range(where, CHECKED_TABLES[table - 1], words.index, words.low, words.high)
+        raise index_out_of_range(where, words.index, extent)
 
 
 def flag_key(stream: int) -> tuple[int, int]:

@@ -91,7 +91,7 @@ class CudaPlan:
         self.workspace_bytes = size and size + WORKSPACE_ALIGNMENT - 1
         self.output_name = op.output.name
         self.aligned_slots = steps.aligned_slots
-        self.gathers = op.index is not None
+        self.gathers = any(field == "index_flag" for kernel in steps.kernels for field, _ in kernel.fields)
 
     def run(self, tensors: Mapping[str, Any], workspace: DeviceArray | None) -> None:
         self.launch(tensors, workspace.pointer if workspace else 0, self._device.own_stream)

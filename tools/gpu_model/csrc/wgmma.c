@@ -1,4 +1,4 @@
-/* wgmma, for K-major operands. Each warp computes its 16 rows when it issues the instruction, because the PTX may copy
+/* wgmma, for a K-major A. Each warp computes its 16 rows when it issues the instruction, because the PTX may copy
  * accumulators in flight with moves that the assembler later removes. Asynchrony is modelled by checks: until the wait,
  * the shared operands must not change and nothing but a move or a wgmma may read the accumulators. */
 #include "model.h"
@@ -44,9 +44,26 @@ static u64 read_rows(Warp *w, u64 descriptor, u32 first, u32 count, u32 (*rows)[
     return checksum;
 }
 
+/* An MN-major operand of 16-bit elements: each of its 16 values of K has a row of the swizzle's width, with the stride
+ * offset between groups of eight rows and the leading offset from one such width of N to the next. */
+static u64 read_columns(Warp *w, u64 descriptor, u32 count, u32 (*rows)[ROW_WORDS], bool check_fence) {
+    if (descriptor >> 62 == 0) fault(w, 0, STATUS_NOT_SUPPORTED, "an MN-major operand with no swizzle is not modelled");
+    const u32 chunks = 16 >> (descriptor >> 62), leading = descriptor >> 16 & 0x3fff;
+    u64 checksum = 0;
+    for (u32 first = 0; first < count; first += 16) {
+        u32 by_k[16][ROW_WORDS];
+        const u64 start = descriptor + first / 8 / chunks * leading + first / 8 % chunks;
+        checksum = 3 * checksum + read_rows(w, start, 0, 16, by_k, check_fence);
+        for (u32 n = 0; n < 16 && first + n < count; n++)
+            for (u32 k = 0; k < 16; k++) memcpy((char *)rows[first + n] + 2 * k, (char *)by_k[k] + 2 * n, 2);
+    }
+    return checksum;
+}
+
 static u64 read_operands(Warp *w, const Product *product, u32 (*a)[ROW_WORDS], u32 (*b)[ROW_WORDS], bool check_fence) {
     const Instruction *in = product->in;
-    u64 checksum = read_rows(w, product->b_descriptor, 0, 2 * in->results, b, check_fence);
+    u64 checksum = HAS(TRANS) ? read_columns(w, product->b_descriptor, 2 * in->results, b, check_fence)
+                              : read_rows(w, product->b_descriptor, 0, 2 * in->results, b, check_fence);
     return HAS(A_IN_REGISTERS)
                ? checksum
                : checksum + 3 * read_rows(w, product->a_descriptor, w->index % WARPGROUP * 16, 16, a, check_fence);

@@ -167,8 +167,10 @@ class _Decoder:
             in_registers = text.count("{") == 2
             flags |= Flag.A_IN_REGISTERS.value if in_registers else 0
             transposes = operands[results + (8 if in_registers else 5) :]
-            if any(slot != self.slots.constant(0) for slot in transposes):
-                raise UnsupportedPtx("wgmma is modelled only for K-major operands")
+            is_transposed = [slot != self.slots.constant(0) for slot in transposes]
+            if any(is_transposed[:-1]):
+                raise UnsupportedPtx("wgmma is modelled only for a K-major A")
+            flags |= Flag.TRANS.value if any(is_transposed) else 0
         self._emit(form, operands, results, op, flags, guard)
 
 

@@ -1,0 +1,1 @@
+"""Attention: its tiles, its candidates with their cost, and its launches."""
