@@ -11,10 +11,10 @@ _WIDTHS = (4, 8, 16, 32)
 _MOST_JOINED_BITS = 7
 
 
-class _Part(NamedTuple):
+class _Rows(NamedTuple):
     """A step of the codes, as rows of a table that are picked by another step."""
 
-    index: Step
+    picker: Step
     rows: np.ndarray  # [indices, width]
 
 
@@ -39,7 +39,7 @@ def find_codebooks(codes: Step, weights: int, bits: int) -> tuple[Codebooks, dic
     for number, (part, shift) in enumerate(zip(parts, shifts, strict=False)):
         index = Factor(f"{number}_index", part.rows.shape[1], max(1, (len(part.rows) - 1).bit_length()))
         books.append(Codebook(index, (part.rows << shift).astype(np.uint8).tobytes()))
-        steps[index.name] = part.index
+        steps[index.name] = part.picker
     if sum(book.index.bits / book.index.span for book in books) >= bits:
         return None
     return Codebooks(tuple(books), joined), steps
@@ -61,20 +61,20 @@ def _evaluate(step: Step, given: dict[Step, np.ndarray]) -> np.ndarray:
     return np.take(step.table, _evaluate(step.source, given))
 
 
-def _part(leaf: Step, weights: int) -> _Part | None:
+def _part(leaf: Step, weights: int) -> _Rows | None:
     if not leaf.entries or leaf.size > 256:
         return None
     repeats = weights // leaf.entries
     if isinstance(leaf, Remap):
-        part = _Part(leaf.source, np.reshape(leaf.table, (-1, leaf.width)).repeat(repeats, axis=1))
+        part = _Rows(leaf.source, np.reshape(leaf.table, (-1, leaf.width)).repeat(repeats, axis=1))
     elif repeats > 1:
-        part = _Part(leaf, np.arange(leaf.size)[:, None].repeat(repeats, axis=1))
+        part = _Rows(leaf, np.arange(leaf.size)[:, None].repeat(repeats, axis=1))
     elif (
         isinstance(leaf, Read) and leaf.size in (2, 4) and weights % 8 == 0
     ):  # such as signs: a byte of them is an index
         bits = leaf.field.bits
         rows = np.arange(256)[:, None] >> np.arange(0, 8, bits) & leaf.size - 1
-        part = _Part(Assemble((leaf.field,), weights * bits // 8, 256), rows)
+        part = _Rows(Assemble((leaf.field,), weights * bits // 8, 256), rows)
     else:
         return None
-    return part if part.rows.shape[1] in _WIDTHS and part.index.entries else None
+    return part if part.rows.shape[1] in _WIDTHS and part.picker.entries else None

@@ -64,6 +64,19 @@ def test_shapes_around_each_tile(isa):
         check(load_op(name), isa, (7, 3, 0))
 
 
+@pytest.mark.parametrize("m", [1, 3, 6, 8])
+def test_panels_that_are_spread_over_the_matrix(m):
+    for n in (33, 63, 97, 130, 521):
+        check(load_op("linear_q4_0_a8"), RUNNABLE[0], (m, n, 96), seed=n)
+
+
+@pytest.mark.parametrize("dtype", ["f16", "bf16"])
+def test_plain_weights_keep_their_width(dtype):
+    op = matmul("dtype: f32", f"dtype: {dtype}", "dtype: f32")
+    check(op, RUNNABLE[0], (1, 35, 77))
+    assert prepare(op, {"w": sample_inputs(op, (1, 64, 96))["w"]}).packed_bytes == 64 * 96 * 2
+
+
 @on_every_isa
 @pytest.mark.parametrize("draw", range(6))
 def test_random_formats(isa, draw, tmp_path):
