@@ -11,7 +11,7 @@ from kgen.emitters.target import target_named
 from kgen.graph.headers import write_header
 from kgen.graph.headers.interface import usable_name
 from kgen.graph.model import _about, open_source
-from kgen.graph.shapes import input_shapes
+from kgen.graph.shapes import open_shapes
 
 _LARGE_BYTES = 32 << 20
 
@@ -30,11 +30,13 @@ def compile(
     """Writes a model as one self-contained header."""
     with _about(str(model)):
         source = open_source(model)
-        shapes = input_shapes(source.inputs, shape or [])
+        shapes, ranges = open_shapes(source.inputs, shape or [])
         name = usable_name(model.stem) if name is None else name
-        paths = write_header(source, shapes, output, name, target=target, arch=arch, weights_apart=separate_weights)
+        paths = write_header(
+            source, shapes, output, name, target=target, arch=arch, weights_apart=separate_weights, ranges=ranges
+        )
     for key, sizes in shapes.items():
-        print(f"Input {plain(key)}: {source.inputs[key].dtype.name}{list(sizes)}")
+        print(f"Input {plain(key)}: {source.inputs[key].dtype.name}{plain(str(list(sizes)))}")
     for path in paths:
         print(f"Wrote {plain(str(path))} ({size(path.stat().st_size)})")
     if paths[0].stat().st_size > _LARGE_BYTES:

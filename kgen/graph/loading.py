@@ -18,7 +18,7 @@ from kgen.graph.ir import Graph, Node
 from kgen.graph.lowering.placement import PlacedLayer
 from kgen.graph.lowering.statics import Statics
 from kgen.graph.program import LoweredGraph, lower
-from kgen.graph.size_graph import size_graph
+from kgen.graph.size_graph import fed_value, size_graph
 from kgen.ir.dims import symbol
 from kgen.ir.shapes import ShapePattern
 from kgen.runtime.backend import Backend, Run, open_backend
@@ -114,11 +114,13 @@ class _ComputedConstants(EvaluatedConstants):
 
     def __init__(self, nodes: list[Node], inputs: ShapePattern, backend: Backend) -> None:
         super().__init__(nodes, inputs)
-        graph, self._feeds = size_graph(self.following, self.statics)
+        graph, fed = size_graph(self.following, self.statics)
+        self._fixed_inputs = {name: fed_value(node, {}) for name, node in fed.items() if self.statics.is_fixed(node)}
+        self._fed = {name: node for name, node in fed.items() if name not in self._fixed_inputs}
         self._graph = LoadedGraph(graph, inputs, backend)
 
     def following_at(self, sizes: Sequence[int], values: Mapping[str, int]) -> list[np.ndarray]:
         if (run := self._graph.executable.at(sizes)) is None:
             return super().following_at(sizes, values)
-        inputs = {name: feed(values) for name, feed in self._feeds.items()}
+        inputs = self._fixed_inputs | {name: fed_value(node, values) for name, node in self._fed.items()}
         return list(self._graph.outputs(run, run.output_shapes, inputs).values())

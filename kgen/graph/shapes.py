@@ -6,8 +6,10 @@ from collections.abc import Iterator, Mapping, Sequence
 from kgen.errors import TensorError
 from kgen.graph.feeds import fits
 from kgen.graph.ports import Port
+from kgen.ir.dims import Shape, Symbolic
 from kgen.spec.document import suggest
 
+_RANGE = re.compile(r"(?P<name>[^\s,;=]+\s*)=\s*(?P<least>[0-9]{0,18})\s*\.\.\s*(?P<most>[0-9]{1,18})")
 _EXAMPLE = "such as x=1,3,224,224 or batch=8"
 
 
@@ -52,3 +54,20 @@ def _completed(name: str, port: Port, sizes: Mapping[str, int]) -> tuple[int, ..
     if port.shape is None or None in shape[1:]:
         raise TensorError(f"{name!r} is {port}, which leaves its shape open. Give it with --shape, {_EXAMPLE}")
     return tuple(1 if size is None else size for size in shape)
+
+
+def open_shapes(ports: Mapping[str, Port], texts: Sequence[str]) -> tuple[dict[str, Shape], dict[str, range]]:
+    """As `input_shapes`, but a named dimension may have a range, as in seq=1..512, and then stays a symbol."""
+    ranges: dict[str, range] = {}
+
+    def greatest(found: re.Match[str]) -> str:
+        name, values = found["name"].strip(), range(int(found["least"] or 1), int(found["most"]) + 1)
+        if not any(isinstance(size, Symbolic) and size.name == name for p in ports.values() for size in p.shape or ()):
+            raise TensorError(f"a range is for one of the model's named dimensions, and {name!r} is none")
+        if not values or ranges.setdefault(name, values) != values:
+            raise TensorError(f"{name!r} needs one range, from its least size to its greatest")
+        return f"{found['name']}={values[-1]}"
+
+    shapes = input_shapes(ports, [_RANGE.sub(greatest, text) for text in texts])
+    pairs = {name: zip(ports[name].shape or shape, shape, strict=True) for name, shape in shapes.items()}
+    return {name: tuple(own if str(own) in ranges else n for own, n in sizes) for name, sizes in pairs.items()}, ranges

@@ -4,41 +4,47 @@ They are a small graph of their own, which runs when the sizes change. Its input
 numbers of an `iota`, the sizes themselves, and fixed tensors.
 """
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
 
 import numpy as np
 
 from kgen.graph import ops
+from kgen.graph.evaluate import values_of
 from kgen.graph.ir import Graph, Node, ordered
 from kgen.graph.lowering.statics import Statics
 from kgen.ir.dims import shape_of, size_of
 
-Values = Mapping[str, int]
+
+def size_graph(results: Sequence[Node], statics: Statics) -> tuple[Graph, dict[str, Node]]:
+    """As `with_sizes_fed`. The outputs are `results`, named by their numbers."""
+    return with_sizes_fed(Graph({}, {str(number): node for number, node in enumerate(results)}), statics)
 
 
-def size_graph(results: Sequence[Node], statics: Statics) -> tuple[Graph, dict[str, Callable[[Values], np.ndarray]]]:
-    """With a function for each of its inputs. Its outputs are `results`, named by their numbers."""
-    inputs: dict[str, Node] = {}
-    feeds: dict[str, Callable[[Values], np.ndarray]] = {}
-    new: dict[Node, Node] = {}
+def with_sizes_fed(graph: Graph, statics: Statics) -> tuple[Graph, dict[str, Node]]:
+    """A graph whose kernels compute those tensors too, and the node that each of its new inputs stands for."""
+    inputs, fed = dict(graph.inputs), dict[str, Node]()
+    new = {node: node for node in inputs.values()}
 
     def as_input(node: Node) -> Node:
         name = str(len(inputs))
-        inputs[name], feeds[name] = ops.placeholder(node.dtype, node.shape), _feed(node, statics)
+        while name in inputs:
+            name += "'"
+        inputs[name], fed[name] = ops.placeholder(node.dtype, node.shape), node
         return inputs[name]
 
-    for node in ordered(results, statics.is_fixed):
+    for node in ordered(graph.outputs.values(), lambda node: node in new or statics.is_fixed(node)):
         sources = [new.get(source, source) for source in node.inputs]
         if sources and all(map(statics.is_fixed, node.inputs)):  # such as the first rows of a table
             sources[0] = as_input(sources[0])
         new[node] = node.on(sources) if sources else as_input(node)
-    return Graph(inputs, {str(number): new[node] for number, node in enumerate(results)}), feeds
+    return replace(graph, inputs=inputs, outputs={name: new.get(y, y) for name, y in graph.outputs.items()}), fed
 
 
-def _feed(node: Node, statics: Statics) -> Callable[[Values], np.ndarray]:
-    if statics.is_fixed(node):
-        array = np.require(statics.value(node), requirements=["C", "A"])
-        return lambda values: array
+def fed_value(node: Node, values: Mapping[str, int]) -> np.ndarray:
+    """Of a node that an input stands for, at these values of the symbols."""
     if node.op == "iota":
-        return lambda values: np.arange(size_of(node.shape[0], values)).astype(node.dtype, copy=False)
-    return lambda values: np.array(shape_of(node["values"], values)).astype(node.dtype, copy=False)
+        return np.arange(size_of(node.shape[0], values)).astype(node.dtype, copy=False)
+    if node.op == "sizes":
+        return np.array(shape_of(node["values"], values)).astype(node.dtype, copy=False)
+    return np.require(values_of([node], {}, {})[0], requirements=["C", "A"])

@@ -165,6 +165,17 @@ def symbols_of(sizes: object) -> Iterator[str]:
             yield from [atom] if isinstance(atom, str) else symbols_of((atom.a, atom.b))
 
 
+def renamed(size: Dim, names: Mapping[str, str]) -> Dim:
+    """With other names for its symbols."""
+
+    def factor(atom: str | Atom) -> Dim:
+        if isinstance(atom, str):
+            return symbol(names[atom])
+        return _lone(Atom(atom.operation, renamed(atom.a, names), renamed(atom.b, names)))
+
+    return sum(count * volume(map(factor, term)) for term, count in _terms(size))
+
+
 def nominal(size: Dim) -> int:
     return size_of(size, defaultdict(lambda: NOMINAL)) if isinstance(size, Symbolic) else size
 

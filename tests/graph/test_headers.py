@@ -208,3 +208,49 @@ def test_a_shape_may_be_typed_in_several_ways(texts):
 def test_a_mistake_is_named_and_writes_nothing(tmp_path, options, message):
     assert re.search(message, command("compile", saved(encoder(), tmp_path), "-o", tmp_path, *options, status=1).err)
     assert [path.name for path in tmp_path.iterdir()] == ["model.onnx"]
+
+
+@pytest.mark.parametrize(
+    ("make", "options", "flags"),
+    [
+        (encoder, ["--shape", "batch=1..5,seq=..16"], ["-march=native"]),
+        pytest.param(recurrent, ["--shape", "batch=1..40", "--target", "c:portable"], [], marks=pytest.mark.slow),
+        pytest.param(convolutional, ["--shape", "batch=1..5"], ["-march=native"], marks=pytest.mark.slow),
+    ],
+)
+def test_a_header_with_open_sizes_serves_each_and_refuses_others(tmp_path, make, options, flags):
+    sample = make()
+    command("compile", saved(sample, tmp_path), "-o", tmp_path, "--name", "net", *options)
+    build(tmp_path, "cc", *AS_C, "-O1", *flags, "-shared", "-fPIC", "net.h", "-o", "net.so")
+    run, model = ctypes.CDLL(str(tmp_path / "net.so")).net_run, kgen.compile(sample.proto, target="reference")
+    size = int(re.findall(r"#define NET_WORKSPACE_BYTES (\d+)", (tmp_path / "net.h").read_text())[0])
+
+    def status(x, outputs):
+        workspace = np.full(size + 65, 0xA5, np.uint8)
+        sizes = map(ctypes.c_size_t, x.shape[: 1 + (make is encoder)])
+        found = run(*sizes, *(array.ctypes for array in (x, *outputs, workspace[1:])), ctypes.c_size_t(size))
+        assert (workspace[size + 1 :] == 0xA5).all()
+        return found
+
+    for batch, length in ((1, 1), (5, 7), (2, 3)):
+        [(name, x)] = sample.feed(batch).items()
+        x = x[:, :length].copy() if make is encoder else x
+        wanted = list(model.run({name: x}).values())
+        assert status(x, got := [np.full_like(y, np.nan) for y in wanted]) == 0
+        for y, want in zip(got, wanted, strict=True):
+            np.testing.assert_allclose(y, want, rtol=0, atol=sample.tolerance)
+    assert status(x.repeat(30, 0), got) == 5
+    assert make is not encoder or status(x + 30, got) == 3
+
+
+@pytest.mark.parametrize(
+    ("options", "problem"),
+    [
+        (["--shape", "seq=9..2"], "needs one range"),
+        (["--shape", "length=1..4"], "'length' is none"),
+        (["--shape", "seq=1..4", "--target", "cuda"], "sizes are fixed"),
+    ],
+)
+def test_a_range_that_a_header_cannot_serve_is_refused(tmp_path, options, problem):
+    done = command("compile", saved(encoder(), tmp_path), "-o", tmp_path, *options, status=1)
+    assert re.search(problem, done.err) and not list(tmp_path.glob("*h"))

@@ -1,7 +1,7 @@
 """An `ExecutionPlan` as C reads it. A class's docstring is its comment in C."""
 
 import ctypes
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from enum import IntEnum
 from typing import Any
 
@@ -98,6 +98,11 @@ def array_of(kind: Any, items: Sequence[Any]) -> Any:
     return (kind * len(items))(*items)
 
 
+def c_list(kind: str, items: Iterable[object], apart: str = " ") -> str:
+    """A compound literal."""
+    return f"(const {kind}[]){{{apart * (apart != ' ')}" + f",{apart}".join(map(str, items)) + "}"
+
+
 class PlanWriter:
     """Collects calls, and then makes the record. A run's `buffers`, each a space and a key, follow the arena."""
 
@@ -143,3 +148,23 @@ class PlanWriter:
         counts = map(len, (self.program.symbols, steps, groups, self._calls))
         lists = array_of(SizeStep, steps), array_of(CallGroup, groups), array_of(GroupCall, self._calls)
         return Plan(*counts, self._arena.bytes, checks_indices, *lists)
+
+    def initializer(self, kernel_set: Callable[[LayerKernels], str], *, checks_indices: bool) -> str:
+        """The record in C. `kernel_set` gives the address of one."""
+        plan, groups, calls = self.record(checks_indices=checks_indices), [], []
+        for (kernels, _), group in zip(self.groups, plan.groups, strict=False):
+            loops = c_list("int64_t", group.loops[: group.loop_words])
+            groups.append(f"{{{kernel_set(kernels)}, {loops}, {group.loop_words}}}")
+        for call in plan.calls[: plan.call_count]:
+            slots = call.slots[: len(self.groups[call.group][0].slots)]
+            addresses = c_list("kgen_slot_address", map(_numbers, slots))
+            calls.append(f"{{{call.group}, {addresses}, {call.loop_calls}, {call.loop_count}}}")
+        fields = {name: value for name, *_ in plan._fields_ if isinstance(value := getattr(plan, name), int) and value}
+        lists = {"steps": c_list("kgen_size_step", map(_numbers, plan.steps[: plan.step_count]))}
+        for name, kind, items in (("groups", "kgen_call_group", groups), ("calls", "kgen_group_call", calls)):
+            lists |= {name: c_list(kind, items, "\n        ")} if items else {}
+        return "{" + ", ".join(f".{name} = {value}" for name, value in (fields | lists).items()) + "}"
+
+
+def _numbers(record: ctypes.Structure) -> str:
+    return "{" + ", ".join(str(getattr(record, name)) for name, *_ in record._fields_) + "}"

@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 import math
 import re
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -13,12 +14,13 @@ import numpy as np
 import kgen
 from kgen.emitters.source import templates
 from kgen.errors import KgenError
+from kgen.graph.ir import Node
 from kgen.graph.lowering.layer import FusedLayer
 from kgen.graph.lowering.placement import PlacedLayer
 from kgen.graph.ports import ModelSource
 from kgen.graph.program import LoweredGraph
-from kgen.ir.dims import shape_of, size_of
-from kgen.ir.plan import BufferSlice, SizedPlan
+from kgen.ir.dims import Dim, renamed, shape_of, size_of
+from kgen.ir.plan import BufferSlice, ExecutionPlan, SizedPlan
 
 _LONGEST_NAME = 60
 _NAME = re.compile(r"[A-Za-z][A-Za-z0-9]*(_[A-Za-z0-9]+)*")
@@ -66,13 +68,10 @@ class Parameter(NamedTuple):
     key: str
     name: str
     dtype: np.dtype
-    shape: tuple[int, ...]
+    shape: list[Dim]  # with the parameters' names for open sizes
+    size: int  # the most elements
     meaning: np.dtype  # the model's own type, which is held as `dtype`
     table: int | None  # the length of the shortest table that it indexes
-
-    @property
-    def size(self) -> int:
-        return math.prod(self.shape)
 
     @property
     def c_type(self) -> str:
@@ -88,7 +87,15 @@ class Parameter(NamedTuple):
     def summary(self) -> str:
         held = f", held as {self.dtype.name}" if self.meaning != self.dtype else ""
         held += ", as bits" if self.dtype.kind not in "iub" and self.dtype != np.float32 else ""
-        return f"{self.space} {quoted(self.key)}, {self.meaning.name}{list(self.shape)}{held}"
+        return f"{self.space} {quoted(self.key)}, {self.meaning.name}{self.shape}{held}"
+
+
+class OpenSizes(NamedTuple):
+    """The dimensions that a header's caller gives with each run."""
+
+    ranges: Mapping[str, range]
+    plan: ExecutionPlan
+    fed: Mapping[str, Node]  # what the inputs that are not the model's stand for
 
 
 @dataclass(frozen=True)
@@ -97,36 +104,56 @@ class HeaderInterface:
     parameters: tuple[Parameter, ...]  # inputs, then outputs
     weights_apart: bool
     steps: tuple[PlacedLayer, ...]  # by the number of a call's layer
-    plan: SizedPlan
+    plan: SizedPlan  # if sizes are open, at their greatest
+    opened: OpenSizes | None = None
+    dimensions: tuple[tuple[str, range], ...] = ()  # the open ones, as parameters, in the order of the plan's symbols
 
     @staticmethod
     def of(
-        name: str, source: ModelSource, program: LoweredGraph, plan: SizedPlan, weights_apart: bool
+        name: str,
+        source: ModelSource,
+        program: LoweredGraph,
+        plan: SizedPlan,
+        weights_apart: bool,
+        opened: OpenSizes | None = None,
     ) -> HeaderInterface:
         parameters: list[Parameter] = []
-        taken = set(_RESERVED)
+        taken = {*_RESERVED, *["sizes"] * bool(opened)}
 
-        def add(space: str, key: str, dtype: np.dtype, shape: tuple[int, ...], meaning: np.dtype) -> None:
+        def unique(space: str, key: str) -> str:
             word = usable_name(key, space).lower()
             if word.endswith("_t") or word.startswith((f"{name.lower()}_", "st_", "sa_", "si_")):
                 word = f"{space}_{word}_data"
             while word in taken:
                 word = f"{word}_{len(parameters)}"
             taken.add(word)
-            lengths = [size_of(length, {}) for index, length in program.tables if (space, key) == ("input", index)]
-            parameters.append(Parameter(space, key, word, dtype, shape, meaning, min(lengths, default=None)))
+            return word
+
+        words = {symbol: unique("size", symbol) for symbol in plan.sizes}
+
+        def add(space: str, key: str, node: Node, meaning: np.dtype) -> None:
+            tables = () if opened else program.tables  # the plan then checks each gather
+            lengths = [size_of(length, {}) for index, length in tables if (space, key) == ("input", index)]
+            shape, shown = shape_of(node.shape, plan.sizes), [renamed(size, words) for size in node.shape]
+            word, table = unique(space, key), min(lengths, default=None)
+            parameters.append(Parameter(space, key, word, node.dtype, shown, math.prod(shape), meaning, table))
 
         for key, port in source.inputs.items():
-            node = program.graph.inputs[key]
-            add("input", key, node.dtype, shape_of(node.shape, {}), port.dtype)
-        for key, (dtype, shape) in plan.outputs.items():
-            add("output", key, dtype, shape, program.graph.outer_dtypes.get(key, dtype))
-        return HeaderInterface(name, tuple(parameters), weights_apart, program.steps, plan)
+            add("input", key, program.graph.inputs[key], port.dtype)
+        for key, (dtype, _) in plan.outputs.items():
+            add("output", key, program.graph.outputs[key], program.graph.outer_dtypes.get(key, dtype))
+        dimensions = tuple((word, opened.ranges[symbol]) for symbol, word in words.items()) if opened else ()
+        return HeaderInterface(name, tuple(parameters), weights_apart, program.steps, plan, opened, dimensions)
 
     def number(self, space: str, key: str | int) -> int:
         return next(number for number, found in enumerate(self.parameters) if found[:2] == (space, key))
 
     def render(self, template: str, **context: Any) -> bytes:
         names = {"name": self.name, "NAME": self.name.upper(), "version": kgen.__version__}
-        own = {"parameters": self.parameters, "weights_apart": self.weights_apart, "runs": list(self.plan.runs())}
+        own = {
+            "parameters": self.parameters,
+            "weights_apart": self.weights_apart,
+            "runs": list(self.plan.runs()),
+            "dimensions": self.dimensions,
+        }
         return templates("kgen.graph.headers").get_template(template).render(names | own | context).encode()

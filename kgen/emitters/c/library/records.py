@@ -1,9 +1,8 @@
 """An op as the library's own code sees it: the numbers that plan its jobs, and the kernels that run them."""
 
 import hashlib
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from functools import partial
 from typing import Any
 
 from kgen.emitters.c import epilogue as c_epilogue
@@ -19,7 +18,7 @@ from kgen.emitters.c.library.call import library_call
 from kgen.emitters.c.library.interface import X_TYPES, Member, built_types, members
 from kgen.emitters.c.method import Integers, method_for
 from kgen.emitters.c.packing.weights import WeightsPacking
-from kgen.emitters.c.plan_records import FIRST_BUFFER, PlanWriter
+from kgen.emitters.c.plan_records import FIRST_BUFFER, PlanWriter, c_list
 from kgen.emitters.matrices import is_wide, longest_sum, sum_limit
 from kgen.emitters.source import Source
 from kgen.ir.axes import roles
@@ -67,10 +66,6 @@ def _number(value: Any) -> Any:
     return int(value) if isinstance(value, bool) else value
 
 
-def _list(kind: str, items: Iterable[object], apart: str = " ") -> str:
-    return f"(const {kind}[]){{{apart * (apart != ' ')}" + f",{apart}".join(map(str, items)) + "}"
-
-
 def _part(part: Part, is_short: bool) -> str:
     bits = TYPE_BITS[part.element] if part.element else 8
     is_whole = part.name == BLOCKS
@@ -88,7 +83,7 @@ def _part(part: Part, is_short: bool) -> str:
             "less": part.less,
             "borrows": part.borrows,
             "order_count": len(part.order),
-            "places": part.order and _list("int", map(part.order.index, range(len(part.order)))),
+            "places": part.order and c_list("int", map(part.order.index, range(len(part.order)))),
         }
     )
 
@@ -140,10 +135,10 @@ class _RecordWriter:
             "given_count": self.given_count,
             "tensor_count": len(self.members),
             "spatial_count": len(spatial),
-            "output_sizes": spatial and _list("int64_t", spatial),
+            "output_sizes": spatial and c_list("int64_t", spatial),
             **(self._packing(self.form) if self.form else self._sum_check()),
         }
-        tensors = _list("tensor_record", map(self._tensor, self.members), "\n        ")
+        tensors = c_list("tensor_record", map(self._tensor, self.members), "\n        ")
         # The plan comes last, when all the registers of the others are in its size program.
         lines = [_braced(fields)[1:-1], f".tensors = {tensors}", f".plan = {self._plan()}"]
         return "&(const op_record){\n" + "".join(f"    {line},\n" for line in lines) + "},"
@@ -200,20 +195,7 @@ class _RecordWriter:
         for call in self.call.plan.calls:
             kernels, variants[kernels] = self._kernels(stages[call.layer])
             self.plan.add(call, kernels, constant)
-        plan, listed = self.plan.record(checks_indices=False), partial(_list, apart="\n        ")
-        groups = []
-        for (kernels, _), group in zip(self.plan.groups, plan.groups, strict=False):
-            loops = _list("int64_t", group.loops[: group.loop_words])
-            groups.append(f"{{{self.kernel_set(kernels, variants[kernels])}, {loops}, {group.loop_words}}}")
-        calls = []
-        for call in plan.calls[: plan.call_count]:
-            slots = call.slots[: len(self.plan.groups[call.group][0].slots)]
-            addresses = _list("kgen_slot_address", (f"{{{at.buffer}, {at.start}, {at.offset}}}" for at in slots))
-            calls.append(f"{{{call.group}, {addresses}}}")
-        steps = (f"{{{step.operation}, {step.a}, {step.b}}}" for step in plan.steps[: plan.step_count])
-        counts = {name: getattr(plan, name) for name, *_ in plan._fields_ if isinstance(getattr(plan, name), int)}
-        lists = {"groups": listed("kgen_call_group", groups), "calls": listed("kgen_group_call", calls)}
-        return _braced(counts | {"steps": _list("kgen_size_step", steps)} | lists)
+        return self.plan.initializer(lambda kernels: self.kernel_set(kernels, variants[kernels]), checks_indices=False)
 
     def _operands(self) -> Fields:
         x, w = self.op.x, self.op.w
@@ -242,7 +224,7 @@ class _RecordWriter:
         slots = [member.slot for member in (*self.constants, *self.folded)]
         own = [(w.format, w.dtype, w.layout, each["packer"]) for w, each in zip(self.call.packed, weights, strict=True)]
         identity = hashlib.sha256(f"1 {op.name} {own} {isa.name} {fields} {slots}".encode()).hexdigest()[:16]
-        listed = _list("weights_record", map(_braced, weights))
+        listed = c_list("weights_record", map(_braced, weights))
         return fields | {"k": weights[0]["k"], "weights": listed, "identity": f"0x{identity}u"}
 
     def _weights(self, w: Tensor) -> Fields:
