@@ -45,7 +45,7 @@ def language_models(names: list[str], shapes: list[str] | None) -> tuple[list[st
     from kgen.llm.stored_model import open_stored
     from kgen.tuning.language_runs import PASS_SIZES
 
-    found, others = [], []
+    found, others = list[str](), list[str]()
     is_pass = any(size in text for text in shapes or () for size in PASS_SIZES)
     for name in names:
         if not name.lower().endswith(".gguf"):

@@ -17,7 +17,7 @@ from kgen.spec.document import brief
 
 # config.json also holds notes of the tools that wrote it. An unknown key with one of these in its name is no note.
 _ARITHMETIC = re.compile(
-    "attention|attn|qk|kv|head|window|alibi|rope|rotary|position|norm|eps|scal|multiplier|factor|clip|clamp|softcap|"
+    "attention|attn|qk|kv|head|window|alibi|rope|rotary|position|norm|_eps|scal|multiplier|factor|clip|clamp|softcap|"
     "bias|expert|rout|moe|gat(e|ing)|mlp|ffn|activation|_act|glu|residual|embed|logit|hidden|layer|parallel|spars",
     re.IGNORECASE,
 )
@@ -85,8 +85,8 @@ def _settings(layout: FileLayout, keys: Mapping[str, Any]) -> Settings:
         for name, text in layout.settings.items():
             value = formula(text)(keys)
             values[name] = value[keys[LAYER]] if isinstance(value, list) and len(value) > keys[LAYER] else value
-    except ValueError as error:
-        raise ModelError(str(error)) from None
+    except ValueError as failure:
+        raise ModelError(str(failure)) from None
     try:
         return Settings.model_validate(values)
     except pydantic.ValidationError as failure:

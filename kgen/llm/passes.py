@@ -29,7 +29,7 @@ class Span(NamedTuple):
 
     pages: Sequence[int]  # enough for all its tokens, with these
     start: int  # the position of the first
-    count: int
+    length: int
     wanted: int  # of the last rows, whose logits are computed
 
 
@@ -84,7 +84,7 @@ class PassRunner:
         return {**inputs, "tokens": rows, "hidden": rows, **self.pool.arrays}
 
     def sizes(self, spans: Sequence[Span]) -> tuple[int, ...]:
-        tokens, wanted = sum(span.count for span in spans), sum(span.wanted for span in spans)
+        tokens, wanted = sum(span.length for span in spans), sum(span.wanted for span in spans)
         sizes = {"tokens": tokens, "sequences": len(spans), "wanted": wanted, "pages": self.pool.capacity}
         return tuple(sizes[name] for name in self.graph.plan.inputs.symbols)
 

@@ -27,8 +27,9 @@ huggingface:
   requires: [is_causal != False]
   ignored_keys: [
     _*, "*_token_id", "*_token_index", "*_version", "*drop*", "*dtype", "*quantization*", "output_*", "*_length",
-    architectures, auto_map, attn_implementation, initializer_range, pretraining_tp, router_aux_loss_coef,
-    router_jitter_noise, num_beam*, num_return_sequences, "*_penalty", temperature, top_k, top_p, typical_p,
+    architectures, auto_map, attn_implementation, "*flash_att*", initializer_*, pretraining_tp, "*logits_to_keep",
+    router_aux_loss_coef, router_jitter_noise, num_beam*, num_return_sequences, "*_penalty", temperature,
+    top_k, top_p, typical_p,
   ]
   tensors:
     embedding: model.embed_tokens
@@ -67,7 +68,8 @@ gguf:
     expert_width: expert_feed_forward_length
   requires:
     - attention.causal != False
-    - attention.value_length == attention.key_length
+    - attention.value_length in (None, attention.key_length or embedding_length // attention.head_count)
+  ignored_keys: [tensor_data_layout, use_parallel_residual]  # early converters wrote them, and nothing reads them
   tensors:
     embedding: token_embd
     rope_factors: rope_freqs

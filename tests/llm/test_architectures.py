@@ -108,8 +108,8 @@ def test_what_tools_leave_in_a_checkpoint_changes_nothing(tmp_path):
     assert model.tensors["head"] is model.tensors["embedding"] and "up_bias" not in model.layers[1]
     weights["lm_head.weight"][-1, -1] += 1
     assert open_stored(write_checkpoint(tmp_path / "other", weights)).tensors["head"].name == "lm_head.weight"
-    with pytest.warns(KgenWarning, match="'epochs', which is 3"):
-        read_config("huggingface", CONFIG | {"epochs": 3})
+    with pytest.warns(KgenWarning, match="'steps', which is 3"):
+        read_config("huggingface", CONFIG | {"steps": 3})
 
 
 def test_gguf_and_config_json_give_the_same_rope(tmp_path):
