@@ -47,7 +47,7 @@ def peers(torch: Any, op: str, shape: MatrixShape, libraries: Sequence[str] = ()
     if op.startswith("gated_"):  # one matmul for both, as vLLM has them
         gate = torch.compile(lambda sums: torch.nn.functional.silu(sums[:, :n]) * sums[:, n:], dynamic=True)
         weights = [normal(2 * n, k).T for _ in range(copies(4 * n * k))]
-        return {"bf16": [lambda w=w: gate(torch.mm(x, w)) for w in weights]}
+        return {"bf16": [partial(lambda w: gate(torch.mm(x, w)), w) for w in weights]}
     found: dict[str, Calls] = {"bf16": [partial(torch.mm, x, normal(n, k).T) for _ in range(copies(2 * n * k))]}
     if op.endswith("_a4"):
         if torch.cuda.get_device_capability() >= _FIRST_WITH_FP4:

@@ -33,6 +33,11 @@ def on(arch, *values):
     return pytest.param(*values, marks=marks, id="-".join(map(str, (arch, *values))))
 
 
+def only_on(arch, *values, marks=()):
+    """A parameter set that a real GPU runs only if it is of this architecture."""
+    return pytest.param(*values, marks=[pytest.mark.arch(arch), *marks], id="-".join(map(str, (arch, *values))))
+
+
 def machine_code(cubin):
     command = [find_nvidia_binary_utility("nvdisasm"), "-c", cubin]
     return subprocess.run(command, capture_output=True, text=True, check=True).stdout

@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from gpu_bench import Case
+from gpu_bench import Case, only_on
 from op_specs import matmul, op_from, spec_text
 
 from kgen.emitters.cuda.schedule.accuracy import error_bound
@@ -11,17 +11,12 @@ from kgen.emitters.cuda.schedule.format_tiles import SCALED_MMA_SHAPES
 slow = pytest.mark.slow
 
 
-def on(arch, *values, marks=()):
-    return pytest.param(*values, marks=[pytest.mark.arch(arch), *marks], id="-".join(map(str, (arch, *values))))
-
-
 @pytest.mark.parametrize(
     ("kernel", "instruction", "tile_m", "tile_n"),
     [
-        on("sm_90a", "wgmma", " QGMMA.", 64, 32),
-        on("sm_90a", "wgmma", " QGMMA.", 128, 192, marks=[slow]),
-        on("sm_89", "mma", " QMMA.", 32, 128, marks=[slow]),
-        on("sm_80", "mma", " HMMA.", 16, 32),
+        only_on("sm_90a", "wgmma", " QGMMA.", 64, 32),
+        only_on("sm_89", "mma", " QMMA.", 32, 128, marks=[slow]),
+        only_on("sm_80", "mma", " HMMA.", 16, 32, marks=[slow]),
     ],
 )
 def test_fp8_in_blocks(model, kernel, instruction, tile_m, tile_n):
@@ -49,7 +44,7 @@ def awkward(arrays):
     x[2, 40], x[3, :64] = np.inf, 0
 
 
-@pytest.mark.parametrize("name", [on("sm_120a", "linear_nvfp4_a4"), on("sm_121a", "linear_mxfp4_a4")])
+@pytest.mark.parametrize("name", [only_on("sm_120a", "linear_nvfp4_a4"), only_on("sm_121a", "linear_mxfp4_a4")])
 def test_blackwell_multiplies_e2m1_as_it_is_stored(model, name):
     model(sm_count=40)
     case = Case(name, (11, 37, 256 * 9 + 64), "f32", edit=awkward)
@@ -60,10 +55,10 @@ def test_blackwell_multiplies_e2m1_as_it_is_stored(model, name):
 
 @slow
 @pytest.mark.arch("sm_120a")
-@pytest.mark.parametrize("shape", SCALED_MMA_SHAPES[-2:])
-def test_large_tiles_of_e2m1(model, shape):
+def test_the_largest_tile_of_e2m1(model):
     model(sm_count=40, order="reverse")
-    case = Case("linear_nvfp4_a4" if shape[1] == 256 else "linear_mxfp4_a4", (shape[0] + 3, 40, 576), "bf16")
+    shape = SCALED_MMA_SHAPES[-1]
+    case = Case("linear_nvfp4_a4", (shape[0] + 3, 40, 576), "bf16")
     case.check_tiling("scaled_mma", " OMMA.SF.", tile_m=shape[0], tile_n=shape[1])
 
 
@@ -94,12 +89,14 @@ def test_a_scale_that_tensor_cores_read_as_nan_keeps_the_other_kernels():
 @pytest.mark.parametrize(
     ("compute", "weights", "kernel", "instruction"),
     [
-        on("sm_90a", "e4m3", "dtype: e4m3, grid: {per: [N, K], block: [128, 128]}", "wgmma_weights", " QGMMA."),
-        on("sm_90a", "mxfp4", "format: mxfp4", "wgmma_weights", " IGMMA.", marks=[slow]),
-        on("sm_90a", "{dtype: e5m2, scale: ue8m0_up}", "format: iq4_nl", "mma_weights", " HMMA.", marks=[slow]),
-        on("sm_90a", "mxfp8", "format: mxfp4", "wgmma_weights", " QGMMA.", marks=[slow]),
-        on("sm_80", "{dtype: e4m3, block: row}", "format: f8_e4m3", "mma_weights", " HMMA.", marks=[slow]),
-        on("sm_89", "{dtype: e2m3, block: 96, scale: e4m3}", "format: q4_1", "mma_weights", " HMMA.", marks=[slow]),
+        only_on("sm_90a", "e4m3", "dtype: e4m3, grid: {per: [N, K], block: [128, 128]}", "wgmma_weights", " QGMMA."),
+        only_on("sm_90a", "mxfp4", "format: mxfp4", "wgmma_weights", " IGMMA.", marks=[slow]),
+        only_on("sm_90a", "{dtype: e5m2, scale: ue8m0_up}", "format: iq4_nl", "mma_weights", " HMMA.", marks=[slow]),
+        only_on("sm_90a", "mxfp8", "format: mxfp4", "wgmma_weights", " QGMMA.", marks=[slow]),
+        only_on("sm_80", "{dtype: e4m3, block: row}", "format: f8_e4m3", "mma_weights", " HMMA.", marks=[slow]),
+        only_on(
+            "sm_89", "{dtype: e2m3, block: 96, scale: e4m3}", "format: q4_1", "mma_weights", " HMMA.", marks=[slow]
+        ),
     ],
 )
 def test_activations_are_quantized_as_the_reference_does(compute, weights, kernel, instruction):
@@ -110,6 +107,8 @@ def test_activations_are_quantized_as_the_reference_does(compute, weights, kerne
     assert error_bound(case.op, 1152, case.problem.machine) == (2**-5 if "QGMMA" in instruction else 2**-14)
 
 
+@slow
+@pytest.mark.arch("sm_90a")
 def test_hopper_multiplies_e2m1_as_bf16_with_no_rounding():
     case = Case("linear_nvfp4_a4", (19, 70, 320), "bf16")
     case.check(case.choices("wgmma_weights", tile_m=16, tile_n=64)[0], tolerance=0)

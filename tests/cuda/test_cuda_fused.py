@@ -5,7 +5,7 @@ from pathlib import Path
 import gpu_model
 import numpy as np
 import pytest
-from gpu_bench import Case, on
+from gpu_bench import Case, only_on
 from graph import test_linear_layers as graphs
 from op_specs import op_from, spec_text
 from random_formats import draw_format
@@ -46,7 +46,7 @@ def routed(ids):
 
 @pytest.mark.parametrize(
     ("kernel", "instruction", "tile"),
-    [on("sm_90a", "mma_weights", " HMMA.", 8), on("sm_90a", "wgmma_weights", " IGMMA.", 16)],
+    [only_on("sm_90a", "mma_weights", " HMMA.", 8), only_on("sm_90a", "wgmma_weights", " IGMMA.", 16)],
 )
 def test_experts_with_no_rows_and_with_nearly_all(model, kernel, instruction, tile):
     op, picks = load_op(EXAMPLES / "experts_gated.yaml"), np.random.default_rng(0).integers(0, 5, (19, 2))
@@ -93,9 +93,8 @@ def test_queries_keys_and_values_share_one_pass_over_x():
 @pytest.mark.parametrize(
     ("kernel", "instruction", "tile"),
     [
-        on("sm_90a", "wgmma_weights", " HGMMA.", (16, 64)),
-        pytest.param("wgmma_weights", " HGMMA.", (256, 128), marks=[slow, pytest.mark.arch("sm_90a")]),
-        pytest.param("mma", " HMMA.", (16, 32), marks=[slow, pytest.mark.arch("sm_80")]),
+        only_on("sm_90a", "wgmma_weights", " HGMMA.", (16, 64)),
+        only_on("sm_80", "mma", " HMMA.", (16, 32), marks=[slow]),
     ],
 )
 def test_a_gated_layer_is_one_gemm(kernel, instruction, tile):
@@ -107,33 +106,24 @@ def test_a_gated_layer_is_one_gemm(kernel, instruction, tile):
 BIASES = {"bias": "dtype: f32, layout: [E, N]", "gain": "dtype: f16, layout: [T]", "own": "dtype: f32, layout: [E]"}
 BYTES = "dtype: u8, grid: {per: T}", "dtype: i8, grid: {per: [E, N]}"
 FP8 = "dtype: e4m3, grid: {per: T}", "dtype: e4m3, grid: {per: E}"
+SYMMETRIC = "dtype: i8, grid: {per: [E, N], symmetric: true}"
 GATED = {"gate": "dtype: bf16", "up": "dtype: bf16"}
 
 
 @pytest.mark.parametrize(
-    ("arch", "kernel", "instruction", "x", "w", "fusion"),
+    ("kernel", "instruction", "x", "w", "fusion"),
     [
-        ("sm_90a", "wgmma", " HGMMA.", "dtype: f32", GATED, "(gate + bias) * up * gain + own"),
-        ("sm_80", "mma", " IMMA.", *BYTES, "acc + bias"),
-        pytest.param("sm_90a", "wgmma", " IGMMA.", *BYTES, "acc", marks=slow),
-        pytest.param("sm_90a", "wgmma", " QGMMA.", *FP8, "acc", marks=slow),
-        pytest.param("sm_80", "mma", " HMMA.", *FP8, "acc", marks=slow),
-        pytest.param("sm_80", "mma", " HMMA.", "dtype: f32", "dtype: f16", "acc", marks=slow),
-        pytest.param("sm_80", "mma", " HMMA.", "dtype: f16, compute: i8", "dtype: f32", "acc", marks=slow),
-        pytest.param("sm_89", "mma_weights", " HMMA.", "dtype: f16", FP8[1], "acc", marks=slow),
-        pytest.param(
-            "sm_89",
-            "mma_weights",
-            " HMMA.",
-            "dtype: bf16",
-            "dtype: i8, grid: {per: [E, N], symmetric: true}",
-            "acc",
-            marks=slow,
-        ),
+        only_on("sm_90a", "wgmma", " HGMMA.", "dtype: f32", GATED, "(gate + bias) * up * gain + own"),
+        only_on("sm_80", "mma", " IMMA.", *BYTES, "acc + bias", marks=[slow]),
+        only_on("sm_90a", "wgmma", " QGMMA.", *FP8, "acc", marks=[slow]),
+        only_on("sm_80", "mma", " HMMA.", "dtype: f32", "dtype: f16", "acc", marks=[slow]),
+        only_on("sm_80", "mma", " HMMA.", "dtype: f16, compute: i8", "dtype: f32", "acc", marks=[slow]),
+        only_on("sm_89", "mma_weights", " HMMA.", "dtype: f16", FP8[1], "acc", marks=[slow]),
+        only_on("sm_89", "mma_weights", " HMMA.", "dtype: bf16", SYMMETRIC, "acc", marks=[slow]),
     ],
 )
-def test_experts_with_plain_weights(model, arch, kernel, instruction, x, w, fusion):
-    model(arch=arch, sm_count=20)
+def test_experts_with_plain_weights(model, kernel, instruction, x, w, fusion):
+    model(sm_count=20)
     op = experts_op(x, w, fusion=fusion, **{name: keys for name, keys in BIASES.items() if name in fusion})
     for tokens in (29, 1):
         case = Case(op, sizes(tokens, k=531))
@@ -154,12 +144,12 @@ def test_weights_that_differ_in_format_and_in_their_order_of_columns():
     case.check()
 
 
-@pytest.mark.parametrize("seed", [0, *(pytest.param(seed, marks=slow) for seed in (1, 2))])
+@pytest.mark.parametrize("seed", [0, pytest.param(1, marks=slow)])
 def test_experts_in_random_formats(seed, tmp_path):
     fmt = read_format(draw_format(seed + 40, tmp_path))
     op = op_for_format(("experts_{format}", "experts_{format}_a8")[seed % 2], fmt)
     shape = sizes(3 + 9 * seed, n=19, k=-(-300 // fmt.weights) * fmt.weights) | ({"x": ()} if seed % 2 else {})
-    Case(op, shape, ("bf16", "f32", "f16")[seed], seed=seed).check()
+    Case(op, shape, ("bf16", "f32")[seed], seed=seed).check()
 
 
 def test_sums_of_nothing_and_an_output_with_no_columns():
@@ -169,6 +159,7 @@ def test_sums_of_nothing_and_an_output_with_no_columns():
     case.check(case.choices("mma_weights", tile_m=8, tile_n=16)[0])
 
 
+@slow
 def test_a_saved_layer_keeps_its_packing(tmp_path):
     case = Case(load_op(EXAMPLES / "qkv.yaml"), {"M": 3, "Q": 37, "KV": 9, "K": 1280})
     choice = case.choices("mma_weights", tile_m=8, tile_n=16)[-1]

@@ -63,9 +63,9 @@ def pack_fused(op: Op, constants: Constants, like: Sequence[PassFacts] = ()) -> 
             own.sources = np.tile(np.arange(own.k, dtype=np.int32), (experts, 1))
     sources = [None if own.sources is None else own.sources.tobytes() for own in weights]
     orders = [sources.index(own) for own in sources]
-    arrays, passes = dict(with_whole_grids(op, constants).arrays), []
-    for w in op.weights:
-        arrays.pop(w.name, None)
+    held = {w.name for w in op.weights} | {w.scale.name for w in op.weights if w.scale and w.blocks}
+    arrays = {name: array for name, array in with_whole_grids(op, constants).arrays.items() if name not in held}
+    passes = []
     for number, outputs in enumerate([facts.outputs for facts in like] or merged(form, orders)):
         first, matmul = weights[outputs[0][0]], form.gemms[outputs[0][0]].op
         if has_weight_tiles(matmul):

@@ -12,8 +12,8 @@ from kgen.emitters.cuda.fused_constants import pack_fused
 from kgen.emitters.cuda.packing.weight_tiles import DEPTH
 from kgen.emitters.cuda.render import kernel_source
 from kgen.emitters.cuda.schedule.accuracy import rounding_tolerance
-from kgen.emitters.cuda.schedule.builds import fused_sizes, problem_at
-from kgen.emitters.cuda.schedule.launches import Gemm, LaunchSequence
+from kgen.emitters.cuda.schedule.builds import fused_sizes, problem_at, whole_blocks
+from kgen.emitters.cuda.schedule.launches import Gemm, LaunchSequence, round_up
 from kgen.emitters.cuda.schedule.passes import FusedCall, fused_steps
 from kgen.emitters.cuda.schedule.problem import DenseCall
 from kgen.emitters.cuda.schedule.steps import steps_for
@@ -77,7 +77,7 @@ def _cut(size: int, most: int, unit: int = 16) -> int:
 
 
 def _cut_k(op: Op, k: int) -> int:
-    return _cut(k, _DEPTH, math.lcm(DEPTH, *(w.format.weights for w in op.formatted if w.format)))
+    return _cut(k, _DEPTH, math.lcm(DEPTH, whole_blocks(op)))
 
 
 def _small_shape(problem: DenseCall) -> MatrixShape:
@@ -117,7 +117,7 @@ def dense_fault(device: Device, problem: DenseCall, constants: Collection[str], 
 def fused_fault(device: Device, call: FusedCall, constants: Collection[str], choice: Choice) -> str | None:
     op, (tokens, slots, _, k) = call.problem.op, call.problem.sizes
     rows = _cut(tokens, _TOKENS if op.index else _ROWS), min(slots, _SLOTS), x_slots(call.problem)
-    k = max(facts.sorted_k for facts in call.facts) or k  # in whole blocks, as samples are
+    k = round_up(k, whole_blocks(op))  # as samples are
     sizes = fused_sizes(op, rows, _EXPERTS, [_cut(n, _COLUMNS // 2) for n in widths(call.problem)], _cut_k(op, k))
     problem, sampled = problem_at(op, sizes), sample_inputs(op, sizes)
     shapes, arrays = dict(problem.shapes), dict(sampled)

@@ -36,7 +36,7 @@ class _Pass(NamedTuple):
     tile_m: int  # of sorted rows, or 0
 
 
-class Activations:
+class Staging:
     def __init__(self, writer: LaunchWriter) -> None:
         self._writer = writer
         self._launches: list[Launch] = []
@@ -125,7 +125,7 @@ class Activations:
 
     def _split_launch(self, key: _Pass, problem: DenseCall, copies: dict[tuple[StagedX, int], Arguments]) -> Launch:
         x, fused, tables = problem.op.x, problem.fused, self._tables(problem, key.tile_m)
-        prologue, staged = fused and fused.prologue, tuple(copy for copy, _ in copies)
+        prologue, staged = fused.prologue if fused else None, tuple(copy for copy, _ in copies)
         geometry = (key.group, key.padded_group, x.compute_block, x.compute)
         tiles = SplitTiles(x.dtype, *geometry, staged, prologue, bool(key.columns), bool(tables))
         # Where experts sort their columns differently, each slot has a row of its own.

@@ -1,5 +1,6 @@
 """The kernels that a build holds for an op on dense matrices: a usual layer's, or all that any shape can pick."""
 
+import math
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -26,7 +27,7 @@ _SLOTS, _EXPERTS = 2, 8
 def built_kernels(op: Op, arch: str, complete: bool) -> list[CudaKernel]:
     """`op` is fused, or in its matrix form. A usual layer is 4096 by 4096, on one row or with plain weights on many."""
     types = op.x.choices if complete else [dtype for dtype in op.x.choices if dtype == BF16]
-    block = max((w.format.weights for w in op.formatted if w.format), default=1)
+    block = whole_blocks(op)
     k, machine = round_up(_SIDE, block) if op.is_gemm or op.is_decode else 1, usual_machine(arch)
     if complete and op.is_gemm:  # rows of x that are not aligned need a copy
         shapes = [MatrixShape(m, _NARROW, k + more) for m, more in ((1, 0), (_SIDE, 0), (_SIDE, block))]
@@ -36,6 +37,12 @@ def built_kernels(op: Op, arch: str, complete: bool) -> list[CudaKernel]:
     ops = [op.with_x_dtype(dtype) for dtype in types] or [op]
     found = (steps for each in ops for shape in shapes for steps in sequences(each, shape, machine, complete))
     return list(dict.fromkeys(kernel for steps in found for kernel in steps.kernels))
+
+
+def whole_blocks(op: Op) -> int:
+    """The least K that is whole blocks of all its weights."""
+    ops = [gemm.op for gemm in flat_form(op).gemms] if op.is_fused else [op]
+    return math.lcm(*(each.format.weights for each in ops if each.format))
 
 
 def _usual_facts(op: Op) -> WeightFacts:
@@ -59,7 +66,7 @@ def _fused(op: Op, shape: MatrixShape, machine: GpuMachine, complete: bool) -> I
     form = flat_form(op)
     sizes = fused_sizes(op, (shape.m, _SLOTS, 1), _EXPERTS, [shape.n] * len(form.gemms), shape.k)
     problem = problem_at(op, sizes)
-    for sorted_k in (0, shape.k) if complete and any(w.places for w in op.weights) else (0,):
+    for sorted_k in (0, shape.k) if complete and any(gemm.op.w.places for gemm in form.gemms) else (0,):
         groups = merged(form, [0] * len(form.gemms))
         facts = (PassFacts(outputs, _usual_facts(form.gemms[outputs[0][0]].op), sorted_k) for outputs in groups)
         call = FusedCall(problem, machine, tuple(facts))

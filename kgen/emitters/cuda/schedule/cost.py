@@ -150,7 +150,7 @@ def _wave(problem: DenseCall, tiles: MmaWeightsTiles, blocks: int, weight_tiles:
     steps = DEPTH // (64 if operand.block_scales else 16)  # every mma takes about as long
     terms = 1 + bool(layout.offsets)
     mmas = steps * octets * operand.planes * (1 + bool(layout.offsets) / tiles.warp_tiles)
-    scaling = layout.sub_blocks * (terms * 3 + 4 * octets * (terms + operand.scaled))
+    scaling: float = layout.sub_blocks * (terms * 3 + 4 * octets * (terms + operand.scaled))
     if operand.block_scales:
         scaling = 2 * octets / tiles.warp_tiles
     feeding = (60 + operand.planes * (steps / 2 * octets + steps / 2 * rows / tiles.warps_n)) / tiles.warp_tiles

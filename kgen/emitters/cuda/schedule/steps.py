@@ -7,7 +7,7 @@ from typing import Any
 from kgen.emitters.cuda.packing.dense import padded
 from kgen.emitters.cuda.packing.weight_tiles import ROWS
 from kgen.emitters.cuda.schedule import launches as names
-from kgen.emitters.cuda.schedule.activations import Activations, Arguments
+from kgen.emitters.cuda.schedule.activations import Arguments, Staging
 from kgen.emitters.cuda.schedule.format_tiles import DecodeTiles
 from kgen.emitters.cuda.schedule.fused import FusedOutput
 from kgen.emitters.cuda.schedule.launches import (
@@ -56,7 +56,7 @@ class DenseWriter(LaunchWriter):
 
     def __init__(self) -> None:
         super().__init__()
-        self.activations = Activations(self)
+        self.activations = Staging(self)
         self.buffers: dict[str, BufferArgument] = {}  # for the slots that lie in the workspace
 
     def start(self, problem: DenseCall, tile_m: int = 1) -> None:
