@@ -15,7 +15,7 @@ from bench_cpu import UNCACHED_BYTES, Bench, Calls, check_agreement
 from cpu_peers import ggml
 from cpu_peers.limits import limits
 
-from kgen.runtime import dispatch, prepare
+from kgen.runtime import Prepared, dispatch, prepare
 from kgen.runtime.c.processor import thread_count
 from kgen.toolchain.cc import host_isa
 
@@ -46,7 +46,7 @@ def main() -> None:
     some = ggml.quantized(rng.standard_normal((127, k), np.float32), fmt)
     w = some[np.arange(experts * n) % len(some)].reshape(experts, n, -1)
     print(f"experts_{fmt}_a8, {experts} experts of {n} x {k}, {options.slots} a token, {bench.threads} threads")
-    layers = []
+    layers: list[Prepared] = []
     for tokens in map(int, options.tokens.split(",")):
         each = routes(rng, tokens, options.slots, experts, options.skew)
         is_cold = len(each) > 1

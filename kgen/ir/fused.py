@@ -140,7 +140,7 @@ def fused_form(op: Op) -> FusedForm | None:
         return None
     if index and index.name in names_in(*op.fusions, op.prologue or ACC):
         return None
-    prologue = op.prologue and _flat_prologue(prologue_op(op))
+    prologue = _flat_prologue(prologue_op(op)) if op.prologue else None
     if op.prologue and not prologue:
         return None
     reach: dict[str, Reach] = {}
@@ -214,7 +214,8 @@ def fused_problem(op: Op, shapes: Mapping[str, Shape], packed: frozenset[str]) -
     form = fused_form(op)
     assert form is not None
     *rows, k = x = shapes[op.x.name]
-    tokens, slots, experts = volume(rows), 1, 0
+    slots: Size = 1
+    tokens, experts = volume(rows), 0
     if op.index:
         ids, experts = shapes[op.index.name], shapes[op.w.name][0]
         count = len(ids) - len(form.slots) if REST in form.tokens else len(form.tokens)
@@ -232,8 +233,8 @@ def fused_problem(op: Op, shapes: Mapping[str, Shape], packed: frozenset[str]) -
             raise TensorError(f"{op.name}: {op.index.indexes} is empty, so no index can lie in it")
     n = sum(shapes[w.name][-2] for w in op.weights)
     slots_of = (*op.input_slots, *(tensor.slot for tensor in op.formatted), *op.output_slots)
-    own = tuple((slot.name, shapes[slot.name]) for slot in slots_of)
-    return Problem(op, (tokens, slots, n, k), (), (), experts, packed, MatrixShape(tokens * slots, n, k), own)
+    named = tuple((slot.name, shapes[slot.name]) for slot in slots_of)
+    return Problem(op, (tokens, slots, n, k), (), (), experts, packed, MatrixShape(tokens * slots, n, k), named)
 
 
 def x_slots(problem: Problem) -> Size:

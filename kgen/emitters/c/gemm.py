@@ -91,41 +91,18 @@ def gemm_kernels(op: Op, isa: Isa, packings: tuple[WeightsPacking, ...]) -> Laye
     """Its variants are the register tiles, and then the GEMVs. Experts have only the GEMV of one row."""
     form, slots = dense_form(op), list[Slot | None]()
     gemm = GemmSet(isa.products, weight_count=len(form.gemms), may_read_in_place=not (op.index or op.prologue))
-    for number, ((matmul, is_last), (folding, columns, has_orders)) in enumerate(
-        zip(form.gemms, packings, strict=True)
-    ):
-        method, kept = method_for(matmul, isa), _addressing(op, number).kept
-        facts = WeightsSet(
-            GemmMethod[type(method).__name__.upper()], method.super_block, len(slots), is_last, has_orders
-        )
-        facts.panel_bytes = size_terms(method.panel_terms)
-        y = matmul.output.slot if is_last and not form.sums_slots else None
-        slots += op.x.slot, Slot(matmul.w.name, U8, ()), y
-        for slot in extra_slots(matmul, folding):
-            own = replace(slot, name=own_name(op, matmul, slot.name)) if slot in _FOLDED else slot
-            slots.append(None if slot.name in kept else own)
-        whole = [slot for slot in extra_slots(matmul, folding) if slot.layout == ("M", "N")]
-        whole = [slot for slot in whole if slot.name not in kept and not form.reach.get(slot.name, Reach()).by_token]
-        fetched = [FetchedSlot(_SLOT_Y, matmul.output.dtype.size)] * is_last
-        fetched += (
-            FetchedSlot(slots.index(slot, facts.first_slot) - facts.first_slot, slot.dtype.size) for slot in whole
-        )
-        facts.fetched = type(facts.fetched)(*fetched[:FETCHED_SLOTS])
-        if columns:
-            facts.order = ColumnOrder(len(slots), *columns)
-            slots.append(replace(SOURCES, name=own_name(op, matmul, SOURCES.name)))
-        is_ready = (
-            isinstance(method, Integers) and isa.has_dot and not (method.x_shift or (folding and folding.row_sums))
-        )
-        gemm.may_read_in_place &= is_ready
-        gemm.weights[number] = facts
+    for number, ((matmul, _), packing) in enumerate(zip(form.gemms, packings, strict=True)):
+        gemm.weights[number], own_slots = _weights_set(op, number, isa, packing, len(slots))
+        slots += own_slots
+        method, has_row_sums = method_for(matmul, isa), packing.folding and packing.folding.row_sums
+        gemm.may_read_in_place &= isinstance(method, Integers) and isa.has_dot and not (method.x_shift or has_row_sums)
     if form.prologue:
-        own_slots = operand_slots(form.prologue)
-        gemm.prologue_slot, gemm.prologue_slots = len(slots), len(own_slots)
+        operands = operand_slots(form.prologue)
+        gemm.prologue_slot, gemm.prologue_slots = len(slots), len(operands)
         gemm.prologue_rows, gemm.prologue_columns = (
-            sum(1 << place for place, slot in enumerate(own_slots) if axis in slot.layout) for axis in "MK"
+            sum(1 << place for place, slot in enumerate(operands) if axis in slot.layout) for axis in "MK"
         )
-        slots += (replace(slot, name="") if slot == form.prologue.output.slot else slot for slot in own_slots)
+        slots += (replace(slot, name="") if slot == form.prologue.output.slot else slot for slot in operands)
     if op.index:
         gemm.ids_slot, gemm.y_slot = len(slots), form.sums_slots * (len(slots) + 1)
         slots += op.index.slot, *[op.output.slot] * form.sums_slots
@@ -140,6 +117,33 @@ def gemm_kernels(op: Op, isa: Isa, packings: tuple[WeightsPacking, ...]) -> Laye
     is_bytes = all(isinstance(method_for(matmul, isa), Blocks) for matmul, _ in form.gemms)
     gemm.may_decode_twice = is_bytes and not (isa.has_dot or op.index)
     return LayerKernels(op, isa, slots, variants, gemm=gemm)
+
+
+def _weights_set(
+    op: Op, number: int, isa: Isa, packing: WeightsPacking, first_slot: int
+) -> tuple[WeightsSet, list[Slot | None]]:
+    """What the planner knows of one of the weights, and its slots. Those that the job fills itself are None."""
+    form = dense_form(op)
+    matmul, is_last = form.gemms[number]
+    method, kept = method_for(matmul, isa), _addressing(op, number).kept
+    kind = GemmMethod[type(method).__name__.upper()]
+    facts = WeightsSet(kind, method.super_block, first_slot, is_last, packing.has_orders)
+    facts.panel_bytes = size_terms(method.panel_terms)
+    y = matmul.output.slot if is_last and not form.sums_slots else None
+    slots = [op.x.slot, Slot(matmul.w.name, U8, ()), y]
+    fetched = [FetchedSlot(_SLOT_Y, matmul.output.dtype.size)] * is_last
+    for slot in extra_slots(matmul, packing.folding):
+        if slot.name in kept:
+            slots.append(None)
+            continue
+        if slot.layout == ("M", "N") and not form.reach.get(slot.name, Reach()).by_token:
+            fetched.append(FetchedSlot(len(slots), slot.dtype.size))
+        slots.append(replace(slot, name=own_name(op, matmul, slot.name)) if slot in _FOLDED else slot)
+    facts.fetched = type(facts.fetched)(*fetched[:FETCHED_SLOTS])
+    if packing.columns:
+        facts.order = ColumnOrder(first_slot + len(slots), *packing.columns)
+        slots.append(replace(SOURCES, name=own_name(op, matmul, SOURCES.name)))
+    return facts, slots
 
 
 def _variant(

@@ -1,10 +1,10 @@
 """Joins linear layers that read one x, such as Q, K and V, and then takes in the norm before them as a prologue."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import lru_cache
-from typing import Any
+from typing import Any, TypeVar
 
 from kgen.graph import ops
 from kgen.graph.ir import Graph, Node, ordered
@@ -18,6 +18,8 @@ from kgen.ops.rules import Refusal, check_primitive
 from kgen.ops.schema import MAX_INPUTS
 from kgen.spec.dtypes import F32
 from kgen.spec.expr import Name, substituted
+
+T = TypeVar("T")
 
 
 def joined(layers: Sequence[Any], graph: Graph, statics: Statics, fuses: Fuses) -> list[Any]:
@@ -106,14 +108,12 @@ def _side_by_side(first: FusedLayer, second: FusedLayer, fuses: Fuses) -> FusedL
     if not (found := _joined_op(first.op, second.op, fuses)):
         return None
     op, slots = found
-    operands, results, weights = (
-        {slots[name]: value for name, value in new.items()} | dict(old)
-        for old, new in (
-            (first.operands, second.operands),
-            (first.results, second.results),
-            (first.weights, second.weights),
-        )
-    )
+
+    def merged(old: Mapping[str, T], new: Mapping[str, T]) -> dict[str, T]:
+        return {slots[name]: value for name, value in new.items()} | dict(old)
+
+    operands, weights = merged(first.operands, second.operands), merged(first.weights, second.weights)
+    results = merged(first.results, second.results)
     results = {slot.name: results[slot.name] for slot in op.output_slots}
     nodes, precision = (*first.nodes, *second.nodes), described(weights[w.name] for w in op.weights)
     return replace(first, op=op, nodes=nodes, operands=operands, results=results, weights=weights, precision=precision)

@@ -39,8 +39,8 @@ class PlacedLayer:
     @property
     def constant_shapes(self) -> dict[str, Shape]:
         """Weights in a format have their shape in values. A matrix takes the sizes, or symbols, of x and y."""
-        constants = (*self.constants.items(), *self.layer.weights.items())
-        shapes: dict[str, Shape] = {name: constant.shape for name, constant in constants}
+        shapes: dict[str, Shape] = {name: constant.shape for name, constant in self.constants.items()}
+        shapes |= {name: weights.shape for name, weights in self.layer.weights.items()}
         if self.op.is_gemm and self.layer.weights and not self.op.is_fused:
             shapes[self.op.w.name] = self.views[self.op.output.name].shape[1], self.views[self.op.x.name].shape[1]
         return shapes
