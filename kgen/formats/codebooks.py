@@ -27,7 +27,7 @@ def find_codebooks(codes: Step, weights: int, bits: int) -> tuple[Codebooks, dic
     shifts = np.cumsum([0, *((leaf.size - 1).bit_length() for leaf in leaves)]).tolist()
     joined: tuple[int, ...] = ()
     if codes not in leaves:
-        if shifts[-1] > _MOST_JOINED_BITS:
+        if not 0 < shifts[-1] <= _MOST_JOINED_BITS:
             return None
         every = np.arange(1 << shifts[-1])
         given = {

@@ -184,7 +184,7 @@ def _products(isa: Isa, reach: tuple[int, int], span: int, is_gemv: bool) -> Byt
     """One pair of bytes must not saturate. Sums of pairs may wrap on the way, as long as that of the levels fits."""
 
     def run_for(activation: int) -> int:
-        safe = min(_I16_MAX // (2 * activation * int(_size(reach))), _LONGEST_RUN)
+        safe = min(_I16_MAX // (2 * activation * int(_size(reach) or 1)), _LONGEST_RUN)
         return max((run for run in range(1, safe + 1) if span // isa.kr % run == 0), default=0)
 
     if isa.has_dot:
