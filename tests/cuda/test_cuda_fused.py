@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 from gpu_bench import Case, only_on
 from graph import test_linear_layers as graphs
-from op_specs import op_from, spec_text
+from op_specs import matmul, op_from, spec_text
 from random_formats import draw_format
 
 from kgen.emitters.cuda.schedule.builds import built_kernels
@@ -192,3 +192,11 @@ def test_experts_scaled_in_blocks(model):
     case = Case(op, sizes())
     assert len(case.layer.stages) == 1
     case.check(case.layer.choice(case.tensors))
+
+
+@slow
+def test_a_rotation_runs_before_the_gemm():
+    op = matmul('dtype: f32, compute: i8, prologue: "hadamard(x, 64)"', "format: q8_0", "dtype: f32")
+    case = Case(op, (2, 9, 128))
+    assert [stage.op.kind for stage in case.layer.stages] == ["reduce", "contraction"]
+    assert case.fault({"y": to_host(dispatch(case.layer, case.tensors))}, tolerance=0) is None
