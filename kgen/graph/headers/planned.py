@@ -64,7 +64,7 @@ def planned_path(
     sizes = {name: list(map(register, node["values"])) for name, node in opened.fed.items() if node.op == "sizes"}
     workspace_bytes, most, variants, state_bytes = _survey(writer, backend, opened)
 
-    buffers, fills, constants = [], [], plan.constants(())
+    buffers, fills, constants = list[str](), list[str](), plan.constants(())
     for space, key in keys:
         node = opened.fed.get(str(key)) if space == "input" else None
         if space == "constant":

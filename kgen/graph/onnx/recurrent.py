@@ -38,7 +38,7 @@ def _activations(call: OnnxCall, kind: str, directions: int) -> list[list[Functi
     count = len(_USUAL_ACTIVATIONS[kind])
     names = call.get("activations", _USUAL_ACTIVATIONS[kind] * directions)
     ops.require(len(names) >= count * directions, f"it needs {count * directions} activations, not {len(names)}")
-    given, functions = [iter(call.get(f"activation_{key}", ())) for key in ("alpha", "beta")], []
+    given, functions = [iter(call.get(f"activation_{key}", ())) for key in ("alpha", "beta")], list[Function]()
     for name in (name.decode() if isinstance(name, bytes) else name for name in names):
         if name.lower() not in _ACTIVATIONS:
             raise UnsupportedOnnx(f"the activation {name!r} is not supported")
