@@ -27,7 +27,7 @@ PACKING_VERSION = 1
 
 COLUMNS = ("@sources", "@places")  # the arrays of `Columns`, for weights whose columns were sorted
 
-Facts = dict[str, Any]  # numbers, texts, bools, and tuples of those
+Facts = dict[str, Any]  # numbers, texts, bools, and tuples of those, in any layer that can be saved
 Packing = tuple[dict[str, np.ndarray], Facts]
 
 

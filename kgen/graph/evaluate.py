@@ -91,7 +91,7 @@ def move(op: str, operands: Sequence[np.ndarray], attrs: Mapping[str, Any], shap
             return np.concatenate(operands, attrs["axis"])
         case "pad":
             return _padded(operands[0], operands[1], attrs["padding"], [gap + 1 for gap in attrs["holes"]])
-        case "gather":
+        case "gather" | "shared_rows":
             table, indices = operands
             check_indices("a gather", indices, table.shape[attrs["axis"]])
             return np.take(table, indices, attrs["axis"])

@@ -16,6 +16,7 @@ from kgen.graph.lowering.statics import Statics
 from kgen.graph.lowering.views import Buffer
 from kgen.graph.program import LoweredGraph
 from kgen.graph.state import is_state
+from kgen.graph.weights import LazyWeights
 from kgen.ir.attributes import read_attributes
 from kgen.ir.dims import Dim, assume, assuming
 from kgen.ir.plan import Advance, BufferSlice, CallLoop, ExecutionPlan, PlannedCall, bind_within_limits, span
@@ -112,7 +113,8 @@ def _check_sum_length(step: PlacedLayer, problem: Problem) -> None:
 def checked_constants(step: PlacedLayer) -> Constants:
     """As a backend or the reference takes them."""
     with _in(step, ModelError):
-        given = step.constants | {name: weights.load() for name, weights in step.layer.weights.items()}
+        read = LazyWeights.values if step.layer.shares_rows else lambda weights: weights.load()
+        given = step.constants | {name: read(weights) for name, weights in step.layer.weights.items()}
         return check_constants(step.op, given, read_attributes(step.op, step.attributes()))
 
 

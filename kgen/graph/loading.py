@@ -21,7 +21,7 @@ from kgen.graph.program import LoweredGraph, lower
 from kgen.graph.size_graph import fed_value, size_graph
 from kgen.ir.dims import symbol
 from kgen.ir.shapes import ShapePattern
-from kgen.runtime.backend import Backend, Run, open_backend
+from kgen.runtime.backend import Backend, LoadedLayer, Run, open_backend
 from kgen.runtime.memory import HostMemory, host_empty
 
 _GROWTH = 1.5  # of a workspace, so that sizes which creep up do not get fresh pages at each step
@@ -29,6 +29,15 @@ _GROWTH = 1.5  # of a workspace, so that sizes which creep up do not get fresh p
 
 def _weight_count(step: PlacedLayer) -> int:
     return sum(math.prod(weights.shape) for weights in step.layer.weights.values())
+
+
+def _sharing(step: PlacedLayer, loaded: Mapping[PlacedLayer, LoadedLayer], backend: Backend) -> LoadedLayer | None:
+    """For a gather from weights that a GEMM has packed, if the backend can read them there."""
+    if not step.layer.shares_rows:
+        return None
+    weights = list(step.layer.weights.values())
+    owners = (layer for own, layer in loaded.items() if own.op.is_gemm and list(own.layer.weights.values()) == weights)
+    return next(filter(None, (backend.shared_rows(step.op, layer) for layer in owners)), None)
 
 
 class LoadedGraph:
@@ -41,11 +50,11 @@ class LoadedGraph:
         self.input_dtypes = {name: node.dtype for name, node in lowered.inputs.items()}
         self.outer_dtypes, self.counts, self.tables = lowered.outer_dtypes, lowered.counts, self.program.tables
         self.plan = execution_plan(self.program, inputs, self._constants_of)
-        loaded = {}
+        loaded: dict[PlacedLayer, LoadedLayer] = {}
         with side_by_side():
             # Weights are held twice while they are packed, so the largest go first, when little else is held.
-            for step in sorted(self.program.steps, key=lambda step: -_weight_count(step)):
-                loaded[step] = backend.load(step.op, packed_step(step, backend))
+            for step in sorted(self.program.steps, key=lambda step: (step.layer.shares_rows, -_weight_count(step))):
+                loaded[step] = _sharing(step, loaded, backend) or backend.load(step.op, packed_step(step, backend))
                 on_packed()
         self.layers = [loaded[step] for step in self.program.steps]
         self.executable = backend.model_executable(self.plan, self.layers)

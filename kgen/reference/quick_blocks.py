@@ -18,7 +18,7 @@ _WEIGHTS_AT_ONCE = 1 << 18
 
 
 def quick_blocks(fmt: Format, values: np.ndarray, peak: np.ndarray | None = None) -> Blocks:
-    """Of float32 [..., K], with its leading axes. Zeros fill a short last block. `peak` is the tensor's largest size."""
+    """Of float32 [..., K], with its leading axes. Zeros fill a short block. `peak` is the tensor's largest size."""
     *leading, k = values.shape
     rows = np.pad(values.reshape(int(np.prod(leading)), k), ((0, 0), (0, -k % fmt.weights)))
     blocks, step = fmt.zero_blocks(*rows.shape), max(_WEIGHTS_AT_ONCE // max(k, 1), 1)

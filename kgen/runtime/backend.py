@@ -104,6 +104,13 @@ class Backend(ABC, Generic[LayerT]):
     def load(self, op: Op, packed: PackedLayer) -> LoadedLayer:
         return LoadedLayer(op, packed, sum(array.nbytes for array in packed.arrays.values()))
 
+    def shared_rows(self, op: Op, gemm: LayerT) -> LayerT | None:
+        """A layer for a gather from the one matrix of `gemm`, which reads that as it is packed. None if it cannot.
+
+        Its indices are i32, and from 0 to the last row. Its tensors are dense.
+        """
+        return None
+
     def unload(self, layer: LayerT) -> PackedLayer:
         return layer.packed
 

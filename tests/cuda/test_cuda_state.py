@@ -47,3 +47,12 @@ def test_top_k_of_integers_at_any_k():
 
 def test_an_embedding_decodes_its_rows():
     state_graphs.check_an_embedding_decodes_its_rows("cuda", "q8_0", 64)
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [("q4_0", None, True), *(pytest.param(own, marks=pytest.mark.slow) for own in [("f16",), ("bf16", None, True)])],
+    ids=str,
+)
+def test_a_tied_embedding_is_held_once(settings):
+    state_graphs.check_a_tied_embedding_is_held_once("cuda", *settings)

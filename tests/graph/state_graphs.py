@@ -4,12 +4,13 @@ import numpy as np
 from graph.graph_kit import GraphSource, assert_close, graph_of, lowered
 
 from kgen import load_format
-from kgen.formats.definition import dequantize
+from kgen.formats.definition import dequantize, random_blocks
 from kgen.graph import ops
 from kgen.graph.evaluate import evaluate
 from kgen.graph.ir import Graph
 from kgen.graph.model import Model
 from kgen.ir.dims import assuming, symbol
+from kgen.spec.dtypes import DTYPES
 from kgen.spec.format import read_format
 
 T, S = symbol("T"), symbol("S")
@@ -125,3 +126,29 @@ def check_an_embedding_decodes_its_rows(target, name, columns):
         graph = graph_of(ops.gather(table, ids), ids=ids)
     steps = lowered(graph, {"ids": np.array([7, -1, 7], np.int32)}, 0, [target])
     return stored, steps
+
+
+def tied_graph(name, compute=None, has_norm=False):
+    fmt, shape = None if name in DTYPES else read_format(name), (37, 72)
+    if fmt:
+        shape = 37, 3 * fmt.weights
+        stored = random_blocks(fmt, *shape, np.random.default_rng(0))
+    else:
+        stored = normal(*shape).astype(DTYPES[name].numpy)
+    table, ids = ops.weights(fmt or stored.dtype, shape, lambda: stored), ops.placeholder("i8", (T,))
+    with assuming():
+        x = ops.placeholder("f4", (1, shape[1]))
+        head = ops.linear(ops.norm("rms", x, [1], 1e-6) if has_norm else x, table, compute)
+        return graph_of(ops.gather(table, ids), head, ids=ids, x=x)
+
+
+def check_a_tied_embedding_is_held_once(target, *settings):
+    graph = tied_graph(*settings)
+    model, x = Model(GraphSource(graph), target), normal(*graph.inputs["x"].shape)
+    for ids in ([36], [], [7, -1, 7, 16, 0]):
+        feed = {"ids": np.array(ids, np.int64), "x": x}
+        (got, _), (want, _) = model.run(feed).values(), evaluate(graph, feed).values()
+        np.testing.assert_array_equal(got, want)
+    loaded = model.plan({"ids": (1,), "x": x.shape}).graph
+    pairs = zip(loaded.program.steps, loaded.layers, strict=True)
+    assert [layer.bytes for step, layer in pairs if step.layer.shares_rows] == [0]

@@ -48,6 +48,25 @@ def test_an_embedding_decodes_its_rows_and_copies_no_table(target, name, columns
     assert isinstance(stored, dict) or np.shares_memory(steps[0].constants["x"], stored)
 
 
+@pytest.mark.parametrize(
+    "settings",
+    [
+        ("q6_k", "i8", True),
+        ("f16",),
+        *(pytest.param((name, "i8"), marks=pytest.mark.slow) for name in ("tq1_0", "iq2_xs", "int8_row")),
+    ],
+    ids=str,
+)
+def test_a_tied_embedding_is_held_once(settings):
+    state_graphs.check_a_tied_embedding_is_held_once("c", *settings)
+
+
+def test_a_token_past_a_tied_embedding_is_refused_though_its_panel_has_room():
+    model = Model(GraphSource(state_graphs.tied_graph("f16")), "c")
+    with pytest.raises(TensorError, match="37"):
+        model.run({"ids": np.array([37]), "x": np.zeros((1, 72), np.float32)})
+
+
 def test_a_slot_out_of_range_is_refused_before_anything_is_written():
     graph = cache_graph("f2")
     feed = cache_feed(graph, [0, 7])

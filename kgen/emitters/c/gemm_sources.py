@@ -148,6 +148,23 @@ def _is_spread(method: Blocks | Floats, tile: RegisterTile, is_gemv: bool) -> bo
     return bool(method.layout.codebooks) or (method.layout.digits is not None and is_long)
 
 
+def _weights_context(method: Blocks | Floats, is_spread: bool) -> dict[str, Any]:
+    context: dict[str, Any] = {"layout": method.layout, "is_spread": is_spread}
+    if method.layout.digits:
+        context["carries"] = carries(method.layout.digits, method.isa)
+    if method.layout.codebooks:
+        context["lookups"] = Lookups(method.layout, method.isa)
+    return context
+
+
+@_kept
+def picked_rows_source(method: Floats, label: str) -> Source:
+    heading = [f"Decodes rows of {label} to f32, each from its lane of a panel.", panel_heading(method.layout)]
+    context = _weights_context(method, _is_spread(method, method.tiles[0], False))
+    words = ["picked_rows", label]
+    return kernel_unit(words, heading, method.isa, "picked_rows", decoder=float_decoder(method), is_gemv=False, **context)
+
+
 @_kept
 def _weights(method: Blocks | Floats, label: str, tile: RegisterTile, is_gemv: bool) -> Source:
     """A kernel that reads packed weights: into an RHS block, or straight into the products of a few rows."""
@@ -155,12 +172,7 @@ def _weights(method: Blocks | Floats, label: str, tile: RegisterTile, is_gemv: b
     words = ["gemv" if is_gemv else "pack_rhs", label, kind, _size(tile, isa)]
     summary = f"Decodes {label} to {kind}{', and multiplies it at once' if is_gemv else ', into an RHS block'}."
     heading = [summary, panel_heading(method.layout)]
-    context = {"tile": tile, "layout": method.layout, "is_gemv": is_gemv}
-    context["is_spread"] = _is_spread(method, tile, is_gemv)
-    if method.layout.digits:
-        context["carries"] = carries(method.layout.digits, method.isa)
-    if method.layout.codebooks:
-        context["lookups"] = Lookups(method.layout, isa)
+    context = {"tile": tile, "is_gemv": is_gemv} | _weights_context(method, _is_spread(method, tile, is_gemv))
     if isinstance(method, Floats):
         template, chains = "float_gemv" if is_gemv else "float_pack_rhs", min(4, 8 // tile.rows)
         return kernel_unit(

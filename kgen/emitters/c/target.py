@@ -10,6 +10,7 @@ from kgen.emitters.c.igemm import IgemmFamily
 from kgen.emitters.c.isa import ISAS, Isa
 from kgen.emitters.c.iterator import IteratorFamily
 from kgen.emitters.c.layer_kernels import LayerKernels, PackerRunner
+from kgen.emitters.c.shared_rows import SharedRowsFamily
 from kgen.emitters.target import Constants, Family, PackedLayer, Packing, Target
 from kgen.ir.op import Op
 
@@ -25,7 +26,7 @@ class CFamily(Family, Protocol):
 TARGET = Target[CFamily](
     name="c",
     runs=("c", *(f"c:{isa}" for isa in ISAS)),
-    families=(GemmFamily(), IgemmFamily(), DecodeFamily(), IteratorFamily(), AttentionFamily()),
+    families=(GemmFamily(), IgemmFamily(), DecodeFamily(), IteratorFamily(), AttentionFamily(), SharedRowsFamily()),
     compiler="cc",
     build_rules="c_library",
     can_save=True,

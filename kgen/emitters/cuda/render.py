@@ -112,7 +112,9 @@ def _name(kernel: CudaKernel) -> str:
         case format_tiles.WgmmaWeightsTiles():
             words += [f"{tiles.tile_m}x{tiles.tile_n}", f"{tiles.warps}warps"]
         case format_tiles.DecodeTiles():
-            words += [f"{tiles.layout.form.bits}bit", "to", tiles.dtype]
+            words += [f"{tiles.layout.form.bits}bit", "to", tiles.dtype, *["picked"] * tiles.picks]
+        case format_tiles.PickedRowTiles():
+            words += [tiles.dtype]
         case UnpackTiles():
             words += [tiles.format.name, "to", tiles.dtype]
         case format_tiles.SplitTiles():

@@ -2,12 +2,13 @@
 
 from kgen.emitters.cuda.families import ATTENTION, DENSE, FUSED, STRIDED, UNPACK, CudaFamily, fuses
 from kgen.emitters.cuda.schedule import describe
+from kgen.emitters.cuda.shared_rows import SharedRowsFamily
 from kgen.emitters.target import Target
 
 TARGET = Target[CudaFamily](
     name="cuda",
     runs=("cuda",),
-    families=(ATTENTION, DENSE, FUSED, STRIDED, UNPACK),
+    families=(ATTENTION, DENSE, FUSED, STRIDED, UNPACK, SharedRowsFamily()),
     compiler="nvrtc",
     build_rules="nvrtc",
     on_gpu=True,

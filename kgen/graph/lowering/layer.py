@@ -31,6 +31,11 @@ class FusedLayer:
     reason: str = ""  # why that is in float
 
     @property
+    def shares_rows(self) -> bool:
+        """Whether it gathers from the weights of a GEMM."""
+        return self.nodes[-1].op == "shared_rows" if self.nodes else False
+
+    @property
     def name(self) -> str:
         """That of the model's node which its GEMM, or else its anchor or its first node, came from."""
         anchors = [node for node in self.nodes if node.op not in ELEMENTWISE]

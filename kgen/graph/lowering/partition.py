@@ -39,7 +39,7 @@ MAX_LOOKUP_KERNELS = 32  # beyond these, a lookup is cut shorter before it gets 
 _BUILDERS = {
     **dict.fromkeys(("reduce", "softmax", "norm"), anchors.reduce_layer),
     **{"pool": anchors.pool_layer, "gather": anchors.gather_layer, "attention": attention_layer},
-    "decode": rows.decode_layer,
+    **{"decode": rows.decode_layer, "shared_rows": rows.shared_rows_layer},
 }
 
 

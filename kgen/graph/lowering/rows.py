@@ -16,7 +16,7 @@ from kgen.graph.lowering.layer import Frame, FusedLayer, Result, decline
 from kgen.graph.lowering.statics import Statics
 from kgen.ir.axes import reductions_in
 from kgen.ir.op import EncodedPart, Op, Tensor
-from kgen.spec.dtypes import F32, U8
+from kgen.spec.dtypes import F32, I32, U8
 from kgen.spec.expr import Binary, Expr, Name
 
 SELECTIONS = ("top_k", "arg_top_k")
@@ -111,3 +111,15 @@ def decode_layer(members: Sequence[Node], statics: Statics, stored: Container[No
     operands = {slot.name: ops.reshape(x, (rows, x.shape[-1])) for slot, x in zip(w.parts, node.inputs, strict=True)}
     op, results = Op("decode", "map", (w,), (y,), (Name(w.name),)), {"y": Result(node, (rows, columns))}
     return FusedLayer(op, (node,), operands, results, is_dense=True, precision="codes")
+
+
+def shared_rows_layer(members: Sequence[Node], statics: Statics, stored: Container[Node]) -> FusedLayer:
+    """Its op is a gather from the values of the weights, which a backend need not hold."""
+    node, *followers = members
+    if followers:
+        raise decline("a gather from packed weights has no fusion")
+    table, rows = node.inputs
+    inputs = Tensor("x", F32, ("V", "K")), Tensor("rows", I32, ("M",), indexes="V")
+    op = Op("shared_rows", "map", inputs, (Tensor("y", F32, ("M", "K")),), (Name("x"),))
+    results, weights = {"y": Result(node, node.shape)}, {"x": table["weights"]}
+    return FusedLayer(op, (node,), {"rows": rows}, results, weights=weights, is_dense=True, precision="codes")

@@ -8,6 +8,7 @@ import numpy as np
 from kgen.emitters.c.isa import ISAS, Isa
 from kgen.emitters.c.layer_kernels import LayerKernels
 from kgen.emitters.c.planner_records import Processor
+from kgen.emitters.c.shared_rows import shared_rows
 from kgen.emitters.c.target import TARGET
 from kgen.emitters.matrices import with_whole_grids
 from kgen.emitters.target import Constants, PackedLayer, packed_layer
@@ -51,6 +52,10 @@ class CBackend(Backend[LoadedLayer]):
         constants, columns = constants.in_whole_blocks(op)
         arrays, facts = family.pack(op, constants, self.isa, self._run_packer)
         return packed_layer(self.machine, family, constants, (kept | columns | arrays, facts))
+
+    def shared_rows(self, op: Op, gemm: LoadedLayer) -> LoadedLayer | None:
+        packed = shared_rows(op, gemm.op, gemm.packed)
+        return packed and LoadedLayer(op, packed, 0)
 
     def _run_packer(self, kernels: LayerKernels, shape: MatrixShape, arrays: Mapping[str, np.ndarray]) -> None:
         CpuPlan(self.bind, self._job_call(kernels, shape, None, {})).run(arrays, None)

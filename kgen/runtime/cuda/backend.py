@@ -14,6 +14,8 @@ from kgen.emitters.cuda.schedule.attention.steps import AttentionCall
 from kgen.emitters.cuda.schedule.launches import LaunchSequence
 from kgen.emitters.cuda.schedule.passes import FusedCall
 from kgen.emitters.cuda.schedule.problem import DenseCall
+from kgen.emitters.cuda.schedule.strided.problem import StridedCall
+from kgen.emitters.cuda.shared_rows import shared_rows
 from kgen.emitters.cuda.target import TARGET
 from kgen.emitters.cuda.unpack import UnpackCall
 from kgen.emitters.target import Constants, PackedLayer, packed_layer
@@ -83,6 +85,10 @@ class CudaBackend(Backend[GpuLayer]):
         resident = Resident(self.device, packed.arrays)
         return GpuLayer(op, replace(packed, arrays={}), resident.allocation.size, resident)
 
+    def shared_rows(self, op: Op, gemm: GpuLayer) -> GpuLayer | None:
+        packed = shared_rows(op, gemm.op, gemm.packed)
+        return packed and GpuLayer(op, packed, 0, gemm.resident)
+
     def unload(self, layer: GpuLayer) -> PackedLayer:
         return replace(layer.packed, arrays=layer.resident.read())
 
@@ -127,7 +133,7 @@ class CudaBackend(Backend[GpuLayer]):
             check_once(self.device, steps, partial(unpack_fault, self.device, call))
         elif isinstance(call, AttentionCall):
             check_once(self.device, steps, partial(attention_fault, self.device, call, choice))
-        elif problem.n and problem.k:  # a sum of nothing would vouch for nothing
+        elif isinstance(call, StridedCall) and problem.n and problem.k:  # a sum of nothing would vouch for nothing
             check_once(self.device, steps, partial(strided_fault, self.device, call, choice))
         return CudaPlan(self.device, problem.op, layer.resident, steps, family.by_value)
 

@@ -10,7 +10,7 @@ from kgen.ir.compute import ROW, Compute
 from kgen.ir.epilogue import epilogue
 from kgen.ir.op import Op, Slot
 from kgen.ir.reductions import PARTIAL_SUMS
-from kgen.spec.dtypes import E4M3, DType
+from kgen.spec.dtypes import E4M3, F32, DType
 
 # tile_m, tile_n, warp_tiles and warps_k
 MMA_WEIGHTS_SHAPES = (
@@ -250,10 +250,19 @@ class DecodeTiles:
     layout: WeightTileLayout
     dtype: DType
     exact: bool  # each weight is rounded once, as `dequantize` promises
+    picks: bool = False  # whether it writes only the rows whose numbers it is given
 
     warps = 4
     threads = warps * WARP
     columns = 64  # that a warp turns from fragments into rows at a time
+
+
+@dataclass(frozen=True)
+class PickedRowTiles:
+    dtype: DType  # of weights in no format
+
+    output = F32
+    threads = 128
 
 
 @dataclass(frozen=True)
