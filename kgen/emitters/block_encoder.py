@@ -23,8 +23,9 @@ from kgen.spec.format_layout import TRITS_A_BYTE, Field
 
 _FLOATS = {
     **{"add": "{} + {}", "sub": "{} - {}", "mul": "product({}, {})", "div": "{} / {}", "sqrt": "root({})"},
-    **{"min": "{0} < {1} ? {0} : {1}", "max": "{0} > {1} ? {0} : {1}", "abs": "float_of(bits_of({}) & 0x7FFFFFFF)"},
-    **{"if_less": "{} < {} ? {} : {}", "if_nan": "{0} != {0} ? {1} : {2}"},
+    **{"min": "either({0} < {1}, {0}, {1})", "max": "either({0} > {1}, {0}, {1})"},
+    **{"if_less": "either({} < {}, {}, {})", "if_nan": "either({0} != {0}, {1}, {2})"},
+    "abs": "float_of(bits_of({}) & 0x7FFFFFFF)",
 }
 _DIALECT = Dialect(_FLOATS, {}, literal)
 _MOST_COMPARED = 32  # thresholds, each of which is tested. More are searched by halves
@@ -108,7 +109,8 @@ class BlockEncoder:
             statistics |= {"@low": "(-peak)", "@high": "peak"}
         body = self._printed(rule.wanted, "wanted", f"{factor.span} * i", statistics)
         if rule.ladder:
-            body += self._climbed(rule.ladder, "wanted", f"stored_{name}[i]")
+            body += self._place(rule.ladder, "wanted")
+            body.append(f"stored_{name}[i] = {self._stored(rule.ladder, 'wanted', 'place')};")
             values = "rung" if rule.ladder.is_even else self._floats("values", rule.ladder.values) + "[place]"
             body.append(f"value_{name}[i] = {values};")
         else:
@@ -122,9 +124,9 @@ class BlockEncoder:
     def _floats(self, name: str, values: np.ndarray) -> str:
         return self._table("float", name, list(map(literal, values)))
 
-    def _climbed(self, ladder: Ladder, value: str, into: str) -> list[str]:
-        """Statements that find the `place` of a value, and what is stored for it."""
-        lines = [f"const float rung = {value} == {value} ? {value} : {literal(ladder.values[ladder.zero_place])};"]
+    def _place(self, ladder: Ladder, value: str) -> list[str]:
+        """Statements that find the `place` of a value."""
+        lines = [f"const float rung = either({value} == {value}, {value}, {literal(ladder.values[ladder.zero_place])});"]
         if ladder.is_even:
             lines.append(f"const int place = (int)rung - {int(ladder.values[0])};".replace("- -", "+ "))
         elif len(ladder.thresholds) <= _MOST_COMPARED:
@@ -135,9 +137,12 @@ class BlockEncoder:
             largest = np.finfo(np.float32).max
             name = self._floats("thresholds", np.append(ladder.thresholds, [largest] * (size - len(ladder.thresholds))))
             lines.append(f"const int place = count_below({name}, {size}, {len(ladder.thresholds)}, rung);")
-        stored = self._looked_up(ladder.stored, "place")
+        return lines
+
+    def _stored(self, ladder: Ladder, value: str, place: str) -> str:
+        stored = self._looked_up(ladder.stored, place)
         is_plain = ladder.for_nan == ladder.stored[ladder.zero_place]
-        return [*lines, f"{into} = {stored if is_plain else f'{value} == {value} ? {stored} : {ladder.for_nan}'};"]
+        return stored if is_plain else f"{value} == {value} ? {stored} : {ladder.for_nan}"
 
     def _looked_up(self, entries: np.ndarray, index: str) -> str:
         places, first = np.arange(len(entries)), int(entries[0])
@@ -150,10 +155,10 @@ class BlockEncoder:
     def _codes(self, step: Step, group: int) -> None:
         quick, at = self.quick, f"{group} * group"
         terms = {"@x": f"x[{at} + i]", "@offset": "offset", "@inverse": "inverse"}
-        each = [
-            *self._printed(quick.level, "level", "", terms),
-            *self._climbed(quick.levels, "level", f"codes[{at} + i]"),
-        ]
+        each = [*self._printed(quick.level, "level", "", terms), *self._place(quick.levels, "level")]
+        code = self._stored(quick.levels, "level", "place")
+        is_looked_up = code.endswith("[place]")  # in a loop of its own, so that the search is vector code
+        each.append(f"codes[{at} + i] = {'place' if is_looked_up else code};")
         if quick.size:
             self.statements.append(f"uint8_t weight_sizes[{self.fmt.weights}];")
             each += [
@@ -164,6 +169,8 @@ class BlockEncoder:
         body += [*self._printed(quick.inverse, "inverse", at, {}), f"for (int i = 0; i < {group}; i++) {{"]
         self.statements.append(f"{c_type(step)} codes[{self.fmt.weights}];")
         self._loop(self.fmt.weights // group, *body, *_indented(each), "}", counter="group")
+        if is_looked_up:
+            self._loop(self.fmt.weights, f"codes[i] = {code.replace('[place]', '[codes[i]]')};")
 
     def _pass_on(self, step: Step, *body: str, is_sized: bool = False) -> None:
         """`body` ends with an expression for entry i of the step."""
