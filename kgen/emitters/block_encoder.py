@@ -126,7 +126,8 @@ class BlockEncoder:
 
     def _place(self, ladder: Ladder, value: str) -> list[str]:
         """Statements that find the `place` of a value."""
-        lines = [f"const float rung = either({value} == {value}, {value}, {literal(ladder.values[ladder.zero_place])});"]
+        zero = literal(ladder.values[ladder.zero_place])
+        lines = [f"const float rung = either({value} == {value}, {value}, {zero});"]
         if ladder.is_even:
             lines.append(f"const int place = (int)rung - {int(ladder.values[0])};".replace("- -", "+ "))
         elif len(ladder.thresholds) <= _MOST_COMPARED:

@@ -162,7 +162,9 @@ def picked_rows_source(method: Floats, label: str) -> Source:
     heading = [f"Decodes rows of {label} to f32, each from its lane of a panel.", panel_heading(method.layout)]
     context = _weights_context(method, _is_spread(method, method.tiles[0], False))
     words = ["picked_rows", label]
-    return kernel_unit(words, heading, method.isa, "picked_rows", decoder=float_decoder(method), is_gemv=False, **context)
+    return kernel_unit(
+        words, heading, method.isa, "picked_rows", decoder=float_decoder(method), is_gemv=False, **context
+    )
 
 
 @_kept

@@ -1,7 +1,6 @@
 """Rows of a matrix, read from the weights that a GEMM has packed. So a tied embedding is held once."""
 
 from collections.abc import Collection
-from typing import NamedTuple
 
 import numpy as np
 
