@@ -111,9 +111,9 @@ class AttentionTiles:
     def _staged_bytes(self, product: Product) -> int:
         if not product.format:
             return self.plane_bytes(product, self.tile_n) * product.is_direct
-        # The last piece of a row is decoded whole, so reads may pass the last row's end.
+        # A row's last span is read whole, and in words, so reads may pass the last row's end.
         beyond = max(part.row_bytes(product.span // product.format.weights) for part in product.format.parts)
-        return self.tile_n * sum(product.pitches(self.width)) + round_up(beyond, 16)
+        return self.tile_n * sum(product.pitches(self.width)) + round_up(beyond + 8, 16)
 
     @cached_property
     def in_stage(self) -> dict[str, int]:
