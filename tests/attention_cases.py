@@ -2,11 +2,26 @@
 
 import numpy as np
 
+from kgen.formats.definition import random_blocks
+from kgen.ir.attention import caches
+from kgen.ir.blocks import with_leading_axes
 from kgen.ops.assembly import assemble
 from kgen.ops.schema import OpSpec
 from kgen.spec.format import Format, read_format
 
 FLOATS = ["f16", "f32", "bf16"]
+# For sequences of 7 and 3 keys in pages of 4, with 2 queries and 1: a table, a place, its bad value, and the message.
+BAD_TABLES = [
+    ("paged_kv_indices", 1, 5, "5; expected 0 to 4"),
+    ("paged_kv_indices", 2, -1, "-1; expected 0 to 4"),
+    ("paged_kv_last_page_len", 0, 0, "0; expected 1 to 4"),
+    ("paged_kv_last_page_len", 1, 5, "5; expected 1 to 4"),
+    ("paged_kv_indptr", 2, 9, "9; expected 2 to 4"),
+    ("paged_kv_indptr", 0, -1, "-1; expected 0 to 4"),
+    ("qo_indptr", 0, 1, "1; expected 0"),
+    ("qo_indptr", 1, 4, "4; expected 0 to 3"),
+    ("qo_indptr", 2, 2, "2; expected 3"),
+]
 
 
 def attention_op(k=FLOATS, v=FLOATS, *, paged=False, a8=False, q=("f32", "f16", "bf16"), axes="T H S Hkv", **more):
@@ -52,6 +67,33 @@ def rows_of(tables, sequence, page):
     first, end = tables["paged_kv_indptr"][sequence : sequence + 2]
     length = (end - first - 1) * page + tables["paged_kv_last_page_len"][sequence] if end > first else 0
     return tables["paged_kv_indices"][first + np.arange(length) // page], np.arange(length) % page
+
+
+def cache_of(tensor, shape, rng):
+    if not tensor.format:
+        return rng.standard_normal(shape, np.float32).astype(tensor.dtype.numpy)
+    return with_leading_axes(random_blocks(tensor.format, np.prod(shape[:-1]), shape[-1], rng), shape[:-1])
+
+
+def some_settings(rng):
+    options = {"causal": False, "window": int(rng.integers(1, 200)), "scale": 0.3, "softcap": 2.0}
+    return {name: value for name, value in options.items() if rng.random() < 0.35}
+
+
+def ragged_pages(op, rng, sizes, queries, lengths, group, q_type=np.float32, page_sizes=(1, 5, 16, 64)):
+    """Every row that no sequence has is full of bytes that are NaN in any float type."""
+    page, kv_heads = int(rng.choice(page_sizes)), int(rng.integers(1, 4))
+    tensors, pages = page_table(queries, lengths, page, rng)
+    unused = np.ones((pages, page), bool)
+    for sequence in range(len(queries)):
+        unused[rows_of(tensors, sequence, page)] = False
+    for tensor, size in zip(caches(op), sizes, strict=True):
+        tensors[tensor.name] = cache = cache_of(tensor, (pages, page, kv_heads, size), rng)
+        for array in cache.values() if tensor.format else [cache]:
+            array.view(np.uint8)[unused] = 0xFF
+    size = 8 if caches(op)[0].format else 1  # random blocks hold small values
+    tensors["q"] = (size * rng.standard_normal((sum(queries), kv_heads * group, sizes[0]))).astype(q_type)
+    return tensors
 
 
 def in_torch(q, k, v, *, causal=True, window=0, scale=None, softcap=0, mask=None, sinks=None, offset=None):

@@ -6,7 +6,7 @@ import tracemalloc
 import ml_dtypes
 import numpy as np
 import pytest
-from attention_cases import attention_op, page_table, rows_of
+from attention_cases import BAD_TABLES, attention_op, page_table, ragged_pages, some_settings
 from cpu_targets import RUNNABLE, prepared, run_guarded
 from random_formats import draw_format
 
@@ -14,10 +14,8 @@ import kgen
 from kgen.emitters.c.isa import ISAS
 from kgen.emitters.c.target import TARGET
 from kgen.errors import TensorError
-from kgen.formats.definition import random_blocks
 from kgen.ir.attention import caches
 from kgen.ir.attributes import read_attributes
-from kgen.ir.blocks import with_leading_axes
 from kgen.ops.library import load_op
 from kgen.reference.compare import mismatch
 from kgen.runtime import dispatch, prepare
@@ -31,39 +29,12 @@ TYPES = {"f32": np.float32, "f16": np.float16, "bf16": ml_dtypes.bfloat16}
 OTHERS_ARE_SLOW = [pytest.param(isa, marks=[pytest.mark.slow] * (isa != BEST)) for isa in RUNNABLE]
 
 
-def cache_of(tensor, shape, rng):
-    if not tensor.format:
-        return rng.standard_normal(shape, np.float32).astype(tensor.dtype.numpy)
-    return with_leading_axes(random_blocks(tensor.format, np.prod(shape[:-1]), shape[-1], rng), shape[:-1])
-
-
 def check(op, isa, tensors, **settings):
     y = run_guarded(prepared(op, {}, isa, **settings), tensors)
     typed = op.with_dtypes({"q": BY_NUMPY[tensors["q"].dtype]})
     fault = mismatch(typed, tensors, y, read_attributes(op, settings))
     assert fault is None, fault
     return y["y"]
-
-
-def some_settings(rng):
-    options = {"causal": False, "window": int(rng.integers(1, 200)), "scale": 0.3, "softcap": 2.0}
-    return {name: value for name, value in options.items() if rng.random() < 0.35}
-
-
-def ragged_pages(op, rng, sizes, queries, lengths, group, q_type=np.float32):
-    """Every row that no sequence has is full of bytes that are NaN in any float type."""
-    page, kv_heads = int(rng.choice([1, 5, 16, 64])), int(rng.integers(1, 4))
-    tensors, pages = page_table(queries, lengths, page, rng)
-    unused = np.ones((pages, page), bool)
-    for sequence in range(len(queries)):
-        unused[rows_of(tensors, sequence, page)] = False
-    for tensor, size in zip(caches(op), sizes, strict=True):
-        tensors[tensor.name] = cache = cache_of(tensor, (pages, page, kv_heads, size), rng)
-        for array in cache.values() if tensor.format else [cache]:
-            array.view(np.uint8)[unused] = 0xFF
-    size = 8 if caches(op)[0].format else 1  # random blocks hold small values
-    tensors["q"] = (size * rng.standard_normal((sum(queries), kv_heads * group, sizes[0]))).astype(q_type)
-    return tensors
 
 
 def check_ragged(op, isa, rng, sizes, q_type=np.float32):
@@ -238,20 +209,7 @@ def test_other_layouts_and_constant_caches_give_the_same_result():
 
 
 @pytest.mark.parametrize("target", ["c", "reference"])
-@pytest.mark.parametrize(
-    ("name", "place", "value", "message"),
-    [
-        ("paged_kv_indices", 1, 5, "5; expected 0 to 4"),
-        ("paged_kv_indices", 2, -1, "-1; expected 0 to 4"),
-        ("paged_kv_last_page_len", 0, 0, "0; expected 1 to 4"),
-        ("paged_kv_last_page_len", 1, 5, "5; expected 1 to 4"),
-        ("paged_kv_indptr", 2, 9, "9; expected 2 to 4"),
-        ("paged_kv_indptr", 0, -1, "-1; expected 0 to 4"),
-        ("qo_indptr", 0, 1, "1; expected 0"),
-        ("qo_indptr", 1, 4, "4; expected 0 to 3"),
-        ("qo_indptr", 2, 2, "2; expected 3"),
-    ],
-)
+@pytest.mark.parametrize(("name", "place", "value", "message"), BAD_TABLES)
 def test_a_table_out_of_range_is_refused_by_name(target, name, place, value, message):
     tensors, pages = page_table((2, 1), (7, 3), 4, np.random.default_rng(9))
     cache, layer = np.ones((pages, 4, 1, 16), np.float16), prepare("paged_attention", {}, target=target)
