@@ -142,7 +142,7 @@ def stored_parts(tensor: Tensor, shape: tuple[int, ...], blocks: Blocks) -> dict
 
 def destination_arrays(op: Op, given: Mapping[str, Any]) -> dict[str, Any]:
     """By slot, the outputs that a scatter updates. A format of several arrays is given as a dict of canonical ones."""
-    found = {}
+    found: dict[str, Any] = {}
     for y in op.outputs if op.is_scatter else ():
         if y.name not in given:
             raise TensorError(f"{op.name} needs {y.name}, which it updates in place")

@@ -88,7 +88,7 @@ def passes_of(op: Op) -> Passes:
 
     def fetched(step: Step, arguments: Sequence[Value]) -> Value | None:
         call = calls.get(cast(int, step.detail)) if step.primitive == "reduced" else None
-        return call and builder.step(Step("kept", detail=call.result, axes=step.axes))
+        return builder.step(Step("kept", detail=call.result, axes=step.axes)) if call else None
 
     results = [[value for program in some for value in builder.add(program, fetched)] for some in programs]
 

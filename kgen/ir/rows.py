@@ -78,7 +78,7 @@ def encoder(op: Op, part: int, peak: Tensor | None) -> Op:
     assert y.format is not None
     stored = Tensor(y.name, U8, y.parts[part].layout)
     op = replace(op, kind="reduce", inputs=(*op.inputs, *filter(None, [peak])), outputs=(stored,), over=y.layout[-1:])
-    return replace(op, encodes=EncodedPart(y.format, part, peak and peak.name), yaml_kind="")
+    return replace(op, encodes=EncodedPart(y.format, part, peak.name if peak else None), yaml_kind="")
 
 
 def row_bytes(fmt: Format, part: Part, k: Dim, name: str) -> Dim:

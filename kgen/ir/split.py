@@ -328,7 +328,7 @@ class _Splitter:
         if not has_rows or (is_read_again and not op.is_move):
             values = self.temporary(y, update_layout(op, y))
             self.add(unscattered(op, values), reason)
-            op, reason = self.made("map", [values, *filter(None, [op.is_scatter and op.index])], y), why
+            op, reason = self.made("map", [values, op.index] if op.is_scatter and op.index else [values], y), why
         peak, size = None, "where(abs(x) < inf, abs(x), 0)"
         for axis in reversed(op.x.layout) if has_tensor_factor(op) else ():
             source, text = (peak, "amax(x)") if peak else (op.x, f"amax({size})")

@@ -169,7 +169,7 @@ class ReferenceCase:
         parts = {slot: blocks[slot.layout[-1]] for slot in y.parts}
         if not (op.is_scatter and op.index):
             return {slot.name: array for slot, array in parts.items()}
-        outputs = {}
+        outputs: dict[str, np.ndarray] = {}
         for slot, array in parts.items():
             stored = Tensor(slot.name, U8, slot.layout)
             rows = Tensor("_rows", U8, update_layout(op, stored))

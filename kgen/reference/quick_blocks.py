@@ -46,7 +46,7 @@ def _patterns(fmt: Format, rows: np.ndarray, k: int, peak: np.ndarray | None) ->
     terms = {"@x": rows, "@offset": _run(quick.offset, factors), "@inverse": _run(quick.inverse, factors)}
     levels = _run(quick.level, terms).reshape(len(rows), -1, normal.codes.entries)
     codes = _climb(quick.levels, levels)[1].astype(step_dtype(normal.codes))
-    return invert(normal.codes, codes, quick.size and _run(quick.size, {"@level": levels})) | patterns
+    return invert(normal.codes, codes, _run(quick.size, {"@level": levels}) if quick.size else None) | patterns
 
 
 def _run(program: Program, known: Mapping[str, np.ndarray]) -> np.ndarray:

@@ -63,7 +63,7 @@ def sample_inputs(
 
 def sample_shape(op: Op, tensor: Tensor, slot: Slot, sizes: AxisSizes, attributes: Attributes) -> tuple[int, ...]:
     """Of the tensor's own slot, or one of its grid."""
-    own, role = {op.output_axis: attributes.k, **sizes}, roles(op)
+    own, role = {op.output_axis or "": attributes.k, **sizes}, roles(op)
     if op.kind == "convolution" and tensor is op.w and (slot == tensor.slot or op.decodes_first(tensor)):
         own[(role.n or "") if op.transposed else role.summed[0]] //= attributes.groups
     if tensor is not op.x:

@@ -111,7 +111,11 @@ class SampledCall:
             if not isinstance(value, dict):
                 shapes[name], self.arrays[name] = value.shape, np.array(value, order="C")
                 continue
-            tensor = next(tensor for tensor in op.inputs if tensor.name == name)
+            tensor = next(tensor for tensor in op.tensors if tensor.name == name)
+            if tensor in op.outputs:
+                self.arrays |= {f"{name}.{key}": part for key, part in value.items()}
+                shapes |= {f"{name}.{key}": part.shape for key, part in value.items()}
+                continue
             shapes[name] = shape_in_values(tensor, {f"{name}.{key}": part.shape for key, part in value.items()})
             rows = {
                 key: part.reshape(np.prod(part.shape[:-1], dtype=int), part.shape[-1]) for key, part in value.items()
@@ -133,10 +137,13 @@ class SampledCall:
         """The status and the outputs."""
         library, op, problem, arrays = self.library, self.op, self.problem(), self.arrays | changed
         outputs = {s.name: buffer(int(np.prod(self.shapes[s.name])) * s.dtype.size, 8) for s in op.output_slots}
+        for slot in op.destinations:
+            outputs[slot.name][:] = arrays[slot.name].reshape(-1).view(np.uint8)
         status, size = library.sizes(op, "workspace_bytes", problem)
         assert status == "OK"
         workspace = buffer(size, 1)
-        status = library.run(op, problem, library.packed(op, problem, arrays), arrays | outputs, workspace)
+        members = {name.partition(".")[0]: array for name, array in outputs.items()}  # of formats with one array
+        status = library.run(op, problem, library.packed(op, problem, arrays), arrays | members, workspace)
         assert all(map(has_guards, [workspace, *outputs.values()]))
         return status, {
             s.name: outputs[s.name].view(s.dtype.numpy).reshape(self.shapes[s.name]) for s in op.output_slots

@@ -89,6 +89,7 @@ USUAL = [
 ]
 IMAGES = {"B": 2, "H": 10, "W": 9, "C": 12}
 ANY_RANK = ["conv2d_w8a8", "max_pool2d_u8", "matmul_f32", "broadcast_add_u8", "softmax_u8", "embedding_i8"]
+ANY_RANK += ["route", "scatter_q8_0"]
 COMPLETE = ["linear_w8a8", "linear_q4_0_a8"]
 
 
@@ -262,6 +263,8 @@ def test_constants_are_checked(usual, folder, name, status, changed):
         ("broadcast_add_u8", {"...": (0, 3), "a": (0, 1), "b": (3,)}, {}),
         ("softmax_u8", {"...": (2, 3), "N": 50}, {}),
         ("embedding_i8", {"...": (2, 3), "V": 11, "D": 40}, {}),
+        ("route", {"...": (2, 3), "E": 40}, {"k": 3}),
+        ("scatter_q8_0", {"...": (2,), "T": 9, "S": 4, "D": 64}, {}),
         ("experts", {"E": 3, "M": 2, "N": 24, "K": 256}, {}),
         ("dot", {"K": 70}, {}),
         ("columns", {"T": 9, "N": 24, "K": 64}, {}),
@@ -271,7 +274,7 @@ def test_every_kind_of_op(usual, folder, name, sizes, settings):
     call = SampledCall(usual, load_op(folder / f"{name}.yaml" if name in SPECS else name), sizes, settings)
     status, got = call.run()
     assert (status, mismatch(call.op, call.inputs, got, call.attributes)) == ("OK", None)
-    if settings:
+    if call.op.kind in ("convolution", "pool"):
         found = (ctypes.c_int64 * 2)()
         assert not getattr(usual.native, f"kgen_{name}_output_sizes")(call.problem(), found)
         assert tuple(found) == got["y"].shape[1:3]

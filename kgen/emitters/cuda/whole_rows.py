@@ -21,6 +21,11 @@ class RowPassCode:
     row_outputs: list[tuple[Slot, Statements]]
     row_calls: tuple[RowCall, ...]
 
+    @property
+    def statements(self) -> list[Statements]:
+        written = [code for _, code in (*self.outputs, *self.row_outputs)]
+        return [*(code for _, _, code in self.totals), *(code for _, code in self.stored), *written]
+
 
 @dataclass(frozen=True)
 class WholeRowsCode:
@@ -31,8 +36,7 @@ class WholeRowsCode:
 
     @property
     def primitives(self) -> frozenset[str]:
-        parts = (part for one in self.passes for part in (*one.totals, *one.stored, *one.outputs, *one.row_outputs))
-        return frozenset(name for part in parts for name in part[-1].primitives)
+        return frozenset(name for one in self.passes for code in one.statements for name in code.primitives)
 
 
 def whole_rows_code(op: Op) -> WholeRowsCode:

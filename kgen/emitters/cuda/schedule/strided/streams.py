@@ -29,7 +29,7 @@ from kgen.ir.axes import roles
 from kgen.ir.epilogue import epilogue
 from kgen.ir.op import Op, Tensor
 from kgen.ir.problem import MAX_AXES, Choice, Problem
-from kgen.ir.reductions import PARTIAL_SUMS, levels_of
+from kgen.ir.reductions import PARTIAL_SUMS, Stage, levels_of
 
 _FEW_LOOPS = 4  # one kernel serves all problems with so many, so a batch of 1 needs none of its own
 _LEAST_TRANSPOSED = 8  # elements along x's closest axis
@@ -146,7 +146,8 @@ def _scopes(call: StridedCall) -> list[str]:
         return ["warps", "lanes"]
     if problem.n <= _MOST_FOR_LANES:
         return ["lanes", "block"]
-    has_order = not op.is_integer and any(stage.combine == "sum" for stage in epilogue(op).stages)
+    has_sum = any(isinstance(stage, Stage) and stage.combine == "sum" for stage in epilogue(op).stages)
+    has_order = has_sum and not op.is_integer
     leaves_idle = problem.n > _MOST_FOR_A_BLOCK and 2 * problem.m <= call.machine.multiprocessors
     return ["blocks", "block"] if leaves_idle and not has_order else ["block", "lanes"]
 
