@@ -55,7 +55,7 @@ class CBackend(Backend[LoadedLayer]):
 
     def shared_rows(self, op: Op, gemm: LoadedLayer) -> LoadedLayer | None:
         packed = shared_rows(op, gemm.op, gemm.packed)
-        return packed and LoadedLayer(op, packed, 0)
+        return LoadedLayer(op, packed, 0) if packed else None
 
     def _run_packer(self, kernels: LayerKernels, shape: MatrixShape, arrays: Mapping[str, np.ndarray]) -> None:
         CpuPlan(self.bind, self._job_call(kernels, shape, None, {})).run(arrays, None)

@@ -87,7 +87,7 @@ class CudaBackend(Backend[GpuLayer]):
 
     def shared_rows(self, op: Op, gemm: GpuLayer) -> GpuLayer | None:
         packed = shared_rows(op, gemm.op, gemm.packed)
-        return packed and GpuLayer(op, packed, 0, gemm.resident)
+        return GpuLayer(op, packed, 0, gemm.resident) if packed else None
 
     def unload(self, layer: GpuLayer) -> PackedLayer:
         return replace(layer.packed, arrays=layer.resident.read())
