@@ -1,3 +1,4 @@
+import importlib
 import os
 import sys
 import tempfile
@@ -7,6 +8,9 @@ import hypothesis
 _cache = tempfile.TemporaryDirectory(prefix="kgen-tests-")
 os.environ["KGEN_CACHE"] = os.environ.setdefault("KGEN_TEST_CACHE", _cache.name)
 os.environ.pop("KGEN_PATH", None)
+
+if os.environ.get("KGEN_TEST_ISA"):
+    importlib.import_module("cpu_targets")
 
 collect_ignore = [] if sys.platform == "linux" else ["cuda", "gpu_model"]  # they need NVIDIA's packages
 

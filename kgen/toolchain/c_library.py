@@ -14,7 +14,7 @@ from kgen.emitters.c.isa import ISAS
 from kgen.emitters.source import Source
 from kgen.errors import TargetError
 from kgen.ir.op import Op
-from kgen.toolchain import binaries, cache, cc
+from kgen.toolchain import binaries, cache, cc, features
 from kgen.toolchain.build_rules import BuildMachine, BuildRules, BuildState, Unit, compile_unit
 from kgen.toolchain.manifest import Manifest
 
@@ -79,7 +79,7 @@ class CBuildRules(BuildRules):
     def machines(self, named: Sequence[str]) -> list[str]:
         """A build may be for a processor other than this one, but not for another architecture."""
         for isa in named:
-            if cc.missing_features(isa) and ISAS[isa].architecture != platform.machine().replace("arm64", "aarch64"):
+            if cc.missing_features(isa) and ISAS[isa].architecture != features.architecture():
                 raise TargetError(
                     f"c:{isa} is not for {platform.machine()}. Build it on a machine of its own architecture"
                 )

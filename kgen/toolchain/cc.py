@@ -7,17 +7,18 @@ import shlex
 import shutil
 import subprocess
 import sys
-from functools import cache
+import tempfile
+from functools import cache, partial
 from importlib.util import find_spec
 from pathlib import Path
-
-from numpy._core._multiarray_umath import __cpu_features__
 
 from kgen.emitters.c.isa import ISAS
 from kgen.emitters.source import Source
 from kgen.errors import TargetError
+from kgen.toolchain import features
 from kgen.toolchain.manifest import Manifest
 from kgen.toolchain.unsafe_flags import check_compiler, without_unsafe
+from kgen.toolchain.verdicts import fault_once
 
 SOURCE_SUFFIX = ".c"
 BINARY_SUFFIX = ".so"
@@ -34,12 +35,32 @@ def missing_features(isa: str) -> list[str]:
     """What `isa` needs and this processor, or its operating system, lacks."""
     if isa not in ISAS:
         raise TargetError(f"there is no target 'c:{isa}'. The C targets are c, c:{', c:'.join(ISAS)}")
-    return [feature.numpy_name for feature in ISAS[isa].features if not __cpu_features__.get(feature.numpy_name)]
+    return [feature.name for feature in ISAS[isa].features if feature.name not in features.present()]
 
 
 def host_isa() -> str:
-    """The best instruction set that this processor runs."""
-    return next(isa for isa in ISAS if not missing_features(isa))
+    """The best instruction set that this processor runs, and that the compiler is not too old for."""
+    return next(isa for isa in ISAS if not (missing_features(isa) or compiler_fault(isa)))
+
+
+def compiler_fault(isa: str) -> str | None:
+    """What the compiler says, if it or its assembler lacks `isa`. None too if there is no compiler to ask."""
+    recent = [feature.recent_instruction for feature in ISAS[isa].features if feature.recent_instruction]
+    try:
+        return fault_once([compiler_version(), isa], partial(_trial, isa, recent)) if recent else None
+    except TargetError:
+        return None
+
+
+def _trial(isa: str, instructions: list[str]) -> str | None:
+    escaped = re.sub("[%{}]", r"%\g<0>", "; ".join(instructions))
+    source = Source("trial", "c", isa, f'void trial(void) {{ __asm__ volatile("{escaped}" :); }}\n')
+    try:
+        with tempfile.TemporaryDirectory(prefix="kgen-") as folder:
+            compile_into(source, Path(folder))
+    except (OSError, TargetError) as error:
+        return str(error)
+    return None
 
 
 def host() -> str:
@@ -63,6 +84,11 @@ def flags(source: Source) -> list[str]:
     return [*_COMMON, *(feature.flag for feature in ISAS[source.machine].features)]
 
 
+def flags_for_zig(source: Source) -> list[str]:
+    """It builds for this very processor unless told otherwise."""
+    return ["-mcpu=baseline", *_COMMON, *(each.zig_flag or each.flag for each in ISAS[source.machine].features)]
+
+
 def compiler_version() -> str:
     return _version(_compiler())
 
@@ -78,10 +104,8 @@ def compile_into(source: Source, folder: Path) -> Path:
 def invoke(source: Source, arguments: list[str], failure: str) -> None:
     """Runs the compiler with the source's flags."""
     check_compiler(_compiler(), _COMMON, "CC")
-    options = [option for option in flags(source) if option != "-shared" or "-c" not in arguments]
-    if re.search(r"\bzig(lang)?\b.* cc\b", _compiler()):  # it builds for this very processor unless told otherwise
-        for_zig = {feature.flag: feature.zig_flag for feature in ISAS[source.machine].features}
-        options = ["-mcpu=baseline", *(for_zig.get(option) or option for option in options)]
+    own = flags_for_zig(source) if re.search(r"\bzig(lang)?\b.* cc\b", _compiler()) else flags(source)
+    options = [option for option in own if option != "-shared" or "-c" not in arguments]
     _run(_compiler(), [*options, *arguments], failure)
 
 

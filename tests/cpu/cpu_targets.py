@@ -1,15 +1,21 @@
-"""Runs ops on each instruction set, inside guarded buffers. NEON runs under qemu where the processor is not Arm."""
+"""Runs ops on each instruction set, inside guarded buffers.
 
+Where the processor lacks one, Arm's run under qemu, and x86's on `x86_model`. Tests of every instruction set take the
+usual ones. With KGEN_TEST_ISA they take only the one that it names, and if that is modelled, so does target="c".
+"""
+
+import os
 import shutil
 import struct
 import subprocess
 import tempfile
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 from unittest import mock
 
 import numpy as np
 import pytest
+import x86_model
 
 from kgen.emitters.c.isa import ISAS
 from kgen.emitters.c.records import Job, set_function
@@ -17,42 +23,65 @@ from kgen.emitters.c.unit import runtime_source
 from kgen.reference.compare import mismatch, poisoned
 from kgen.reference.samples import sample_inputs
 from kgen.runtime import dispatch, prepare
+from kgen.runtime.c import native
 from kgen.runtime.c.backend import CBackend
+from kgen.runtime.quantizer import native as quantizer
 from kgen.runtime.stepwise import Stepwise
-from kgen.toolchain import cc
+from kgen.toolchain import cc, features
+from kgen.toolchain.binaries import binary, digest
+from kgen.toolchain.cache import entry
 from kgen.tuning.workbench import as_given
 
 CROSS_COMPILER, EMULATOR = "aarch64-linux-gnu-gcc", "qemu-aarch64"
+_EMULATED_PROCESSORS = {"i8mm": "max", "neon": "neoverse-n1", "armv8": "cortex-a53"}  # the last two have no more
 _GUARD = 256
 _folder = tempfile.TemporaryDirectory(prefix="kgen-neon-")
+_USUAL = ("avx512vnni", "avx512", "avx2", "neon", "portable")
+_LACKED = [isa for isa in ISAS if cc.missing_features(isa)]
+_HAS_EMULATOR = shutil.which(CROSS_COMPILER) and shutil.which(EMULATOR)
+EMULATED = [isa for isa in _LACKED if ISAS[isa].architecture == "aarch64" and _HAS_EMULATOR]
+MODELLED = [isa for isa in _LACKED if ISAS[isa].architecture == "x86_64" and "avx2" not in _LACKED]
+POSSIBLE = [isa for isa in ISAS if isa not in _LACKED or isa in EMULATED + MODELLED]
+
+_asked = os.environ.get("KGEN_TEST_ISA")
+_wanted = [_asked] if _asked else [cc.host_isa(), *(isa for isa in _USUAL if isa not in MODELLED)]
+RUNNABLE = [isa for isa in POSSIBLE if isa in _wanted]
+EVERY_ISA = [pytest.param(isa) for isa in RUNNABLE]
 
 
-def _is_emulated(isa):
-    return isa == "neon" and bool(cc.missing_features(isa) and shutil.which(CROSS_COMPILER) and shutil.which(EMULATOR))
+def _binary(source):
+    return binary(x86_model.modelled(source) if source.machine in MODELLED else source)
 
 
-RUNNABLE = [isa for isa in ISAS if not cc.missing_features(isa) or _is_emulated(isa)]
-EVERY_ISA = [pytest.param(isa, marks=pytest.mark.skipif(isa not in RUNNABLE, reason="cannot run here")) for isa in ISAS]
+def pretend_to_have(isa):
+    """From now on, this process finds the features of a modelled instruction set in its processor."""
+    features.present().update(feature.name for feature in ISAS[isa].features)
+
+
+native.binary = quantizer.binary = _binary
+if _asked in MODELLED:
+    pretend_to_have(_asked)
 
 
 @cache
 def _cross_compiled(source):
-    path = Path(tempfile.mkdtemp(dir=_folder.name), f"{source.name}.so")
-    command = [CROSS_COMPILER, *cc.flags(source), "-x", "c", "-", "-o", path]
-    subprocess.run(command, input=source.text, text=True, check=True)
-    return str(path)
+    def fill(folder):
+        command = [CROSS_COMPILER, *cc.flags(source), "-x", "c", "-", "-o", folder / "kernel.so"]
+        subprocess.run(command, input=source.text, text=True, check=True)
+
+    return str(entry(f"cross-{digest(source)}", fill) / "kernel.so")
 
 
 @cache
-def _replayer():
+def _replayer(isa):
     path = Path(_folder.name, "replay")
     subprocess.run([CROSS_COMPILER, "-O1", Path(__file__).with_name("replay.c"), "-o", path, "-ldl"], check=True)
     library = subprocess.check_output([CROSS_COMPILER, "-print-file-name=libc.so.6"], text=True)
-    return [EMULATOR, "-cpu", "max", "-L", Path(library.strip()).resolve().parents[1], path]
+    return [EMULATOR, "-cpu", _EMULATED_PROCESSORS[isa], "-L", Path(library.strip()).resolve().parents[1], path]
 
 
-def _bind_in_emulator(job, sources, slots):
-    command = [*_replayer(), _cross_compiled(runtime_source())]
+def _bind_in_emulator(isa, job, sources, slots):
+    command = [*_replayer(isa), _cross_compiled(runtime_source())]
     for role, source in sources.items():
         marked = Job()
         set_function(getattr(marked, job.member), role, 1)
@@ -78,11 +107,13 @@ class _Emulated(CBackend):
 
 
 def emulated(isa):
-    return _Emulated(ISAS[isa], _bind_in_emulator)
+    return (
+        _Emulated(ISAS[isa], partial(_bind_in_emulator, isa)) if isa in EMULATED else CBackend(ISAS[isa], native.bind)
+    )
 
 
 def prepared(op, constants, isa, **attributes):
-    if not _is_emulated(isa):
+    if not cc.missing_features(isa):
         return prepare(op, constants, target=f"c:{isa}", **attributes)
     with mock.patch("kgen.runtime.c.backend.open_backend", return_value=emulated(isa)):
         return prepare(op, constants, target=f"c:{isa}", **attributes)

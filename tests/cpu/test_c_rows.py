@@ -5,7 +5,7 @@ from unittest import mock
 
 import numpy as np
 import pytest
-from cpu.cpu_targets import RUNNABLE, prepared, run_guarded
+from cpu_targets import RUNNABLE, prepared, run_guarded
 from random_formats import draw_format
 from row_cases import CASES, QUICK_CASES, check_case, check_format
 
@@ -18,7 +18,7 @@ OTHERS = [isa for isa in RUNNABLE if isa != BEST]
 
 
 def runner(isa, op, **attributes):
-    with mock.patch("cpu.cpu_targets.prepare", partial(prepare, **attributes)):
+    with mock.patch("cpu_targets.prepare", partial(prepare, **attributes)):
         return partial(run_guarded, prepared(op, {}, isa))
 
 

@@ -29,8 +29,8 @@ def refuse_writes(event, arguments):
     if event in ("os.mkdir", "os.rename") or (event == "open" and arguments[2] & (os.O_WRONLY | os.O_RDWR)):
         raise SystemExit(f"it wrote: {event} {arguments}")
 
-for feature in cc.__cpu_features__:
-    cc.__cpu_features__[feature] &= not feature.startswith(os.environ.get("WITHOUT", "-"))
+present = cc.features.present()
+present -= {feature for feature in present if feature.startswith(os.environ.get("WITHOUT", "-"))}
 if sys.argv[2:]:
     sys.addaudithook(refuse_writes)
 sample = Sample(sys.argv[1], (40, 100, 128))

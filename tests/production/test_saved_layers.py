@@ -73,7 +73,7 @@ def test_another_processor_packs_again(path, monkeypatch):
     save(path, sample.op, sample.constants, target=(best := sample.prepare().target))
     if best == "c:portable":
         pytest.skip("there is no lesser instruction set")
-    monkeypatch.setattr("kgen.toolchain.cc.__cpu_features__", {})
+    monkeypatch.setattr("kgen.toolchain.features.present", set)
     with pytest.warns(kgen.KgenWarning, match=f"for {best}, not c:portable"):
         np.testing.assert_array_equal(dispatch(load(path), sample.tensors), sample.expected)
 

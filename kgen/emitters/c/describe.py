@@ -5,7 +5,7 @@ from kgen.emitters.c.packing.formats import CHUNK, panel_layout
 from kgen.emitters.c.strategy import Strategy, integer_strategy
 from kgen.formats.form import NormalForm
 
-_ALSO = {"avx512vnni": "avx512vnni", "avx2": "avx2 and avx512", "neon": "neon"}
+_ALSO = {"avx512vnni": "avx512vnni and avxvnni", "avx2": "avx2 and avx512", "neon": "i8mm, neon and armv8"}
 
 
 def describe(form: NormalForm) -> list[str]:

@@ -30,7 +30,7 @@ _kept = lru_cache(maxsize=1024)
 def register_tiles(op: Op, isa: Isa) -> list[tuple[RegisterTile, bool]]:
     """Of a matmul, each with whether it is that of a GEMV. Those come last, one for each count of rows from 1."""
     method = method_for(op, isa)
-    counts = () if isinstance(method, Integers) else range(1, isa.block_tile.rows + 1)
+    counts = () if isinstance(method, Integers) else range(1, isa.gemv_rows + 1)
     gemvs = (RegisterTile(rows, isa.row_panels if rows == 1 else _GEMV_PANELS) for rows in counts)
     return [*((tile, False) for tile in method.tiles), *((tile, True) for tile in gemvs)]
 
@@ -45,14 +45,14 @@ def packer_kernels(op: Op, isa: Isa) -> LayerKernels:
         rows.unpacked_bytes = size_terms([(1, 1), *((factor.span, 4) for factor in method.layout.stored)])
         source = partial(pack_source, op.format, method.layout, isa)
     else:
-        source = partial(_plain_packer, isa, op.w.dtype.size, isinstance(method, Integers) and bool(method.w_shift))
+        kr = method.super_block if isinstance(method, Integers) else isa.kr if op.w.dtype.size == 1 else 1
+        source = partial(_plain_packer, isa, op.w.dtype.size, kr, isinstance(method, Integers) and bool(method.w_shift))
     slots = PANELS, HAS_NAN, *(op.w.parts or [op.w.slot])
     return LayerKernels(None, isa, slots, [(RowsVariant(), lambda: {"run": source()})], rows=rows)
 
 
 @_kept
-def _plain_packer(isa: Isa, size: int, flip: bool) -> Source:
-    kr = isa.kr if size == 1 else 1
+def _plain_packer(isa: Isa, size: int, kr: int, flip: bool) -> Source:
     heading = [f"Packs w: [N, K] of {8 * size} bits each, into [panel][K group][{isa.lanes} columns][{kr}]."]
     words = ["pack", f"{8 * size}bit", *["flipped"] * flip]
     return kernel_unit(words, heading, isa, "pack_bytes", size=size, kr=kr, flip=flip)
@@ -75,7 +75,7 @@ def product_sources(op: Op, isa: Isa, tile: RegisterTile, is_gemv: bool) -> dict
     """By the job's name for each function."""
     method = method_for(op, isa, is_gemv)
     if isinstance(method, Integers):
-        return {"microkernel": _integer_microkernel(isa, tile)}
+        return {"microkernel": _integer_microkernel(isa, tile, method.x_element)}
     label = op.format.name if op.format else op.w.dtype.name
     if is_gemv:
         return {"microkernel": _weights(method, label, tile, is_gemv=True)}
@@ -93,6 +93,7 @@ def _pack_lhs(method: Method, dtype: DType, block: int, compute: Compute, tile: 
     isa = method.isa
     if isinstance(method, Integers):
         flags = {"flip": bool(method.x_shift), "widens": not isa.has_dot, "row_sums": row_sums}
+        flags["is_signed"] = method.x_element == I8
         heading = [f"Packs rows of x: {dtype}[M, K]."]
         return kernel_unit(["pack_lhs", dtype, *["sums"] * row_sums], heading, isa, "integer_pack_lhs", **flags)
     context: dict[str, Any] = {"dtype": dtype, "block": block, "tile": tile, "compute": compute != INT8 and compute}
@@ -105,14 +106,15 @@ def _pack_lhs(method: Method, dtype: DType, block: int, compute: Compute, tile: 
 
 
 @_kept
-def _integer_microkernel(isa: Isa, tile: RegisterTile) -> Source:
-    x_type = I8 if isa.signed_dot else U8
+def _integer_microkernel(isa: Isa, tile: RegisterTile, x_type: DType) -> Source:
     heading = [
         "Multiplies bytes exactly, into 32-bit sums.",
         f"x: rows of {x_type}{'' if isa.has_dot else ', widened to 16 bits'}",
-        f"w: i8[panel][K group][{isa.lanes} columns][{isa.kr}]",
+        f"w: i8[panel][K group][{isa.lanes} columns][{isa.byte_step.kr}]",
     ]
     context = {"loader": "strided", "tile": tile, "products": "bytes" if isa.has_dot else "words"}
+    if isa.byte_step.rows > 1:
+        context["products"] = "matrix_bytes" if x_type == I8 else "matrix_mixed_bytes"
     return kernel_unit(["gemm", f"{x_type}i8", _size(tile, isa)], heading, isa, "microkernel", **context)
 
 

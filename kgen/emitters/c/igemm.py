@@ -133,9 +133,9 @@ def _operand(arithmetic: IgemmArithmetic, dtype: DType, element: DType, shift: i
 
 
 @_kept
-def _loops(isa: Isa, k_group_bytes: int, kr: int, summed: DType | None, transposes: bool) -> Source:
+def _loops(isa: Isa, sum_bytes: int, kr: int, summed: DType | None, transposes: bool) -> Source:
     words = ["igemm_loops", f"kr{kr}", *["row_sums"] * bool(summed), *["transposing"] * transposes]
-    context = {"k_group_bytes": k_group_bytes, "kr": kr, "summed": summed and _c_type(summed), "transposes": transposes}
+    context = {"sum_bytes": sum_bytes, "kr": kr, "summed": summed and _c_type(summed), "transposes": transposes}
     heading = ["The loops around the kernels of an implicit GEMM."]
     return kernel_unit(words, heading, isa, "igemm_each", outer_axes=OUTER_AXES, tile_rows=TILE_ROWS[0], **context)
 
@@ -152,8 +152,8 @@ def _microkernel(arithmetic: IgemmArithmetic) -> Source:
     context = {
         "loader": "indirect",
         "arithmetic": arithmetic,
-        "products": {4: "bytes", 2: "words"}.get(kr, arithmetic.kind),
-        "tile": RegisterTile(TILE_ROWS[0], arithmetic.most_panels * arithmetic.k_group_bytes // 4),
+        "products": {8: "matrix_bytes", 4: "bytes", 2: "words"}.get(kr, arithmetic.kind),
+        "tile": RegisterTile(TILE_ROWS[0], arithmetic.most_panels * arithmetic.sum_bytes // 4),
         "tile_rows": TILE_ROWS,
         "order": arithmetic.channel_lanes if arithmetic.is_depthwise and not arithmetic.is_centred else None,
     }
@@ -181,11 +181,11 @@ def _sources(
     x_shift = None if arithmetic.is_centred else arithmetic.x_shift(op.x.dtype)
     summed = arithmetic.x_element if folding.row_sums else None
     sources = {
-        "run": _loops(isa, arithmetic.k_group_bytes, arithmetic.kr, summed, transposes),
+        "run": _loops(isa, arithmetic.sum_bytes, arithmetic.kr, summed, transposes),
         "microkernel": _microkernel(arithmetic),
         "epilogue": strided_epilogue(epilogue_form(op), isa, folding, is_folded, x_shift, arithmetic.kind == "longs"),
     }
-    plain = replace(arithmetic, is_depthwise=False, has_half_weights=False, slide=None)
+    plain = replace(arithmetic, is_depthwise=False, has_half_weights=False, slide=None, pairs_rows=False)
     sources["pack_lhs"] = _packer("pack_lhs", plain, op.x.dtype)
     if not is_packed:
         sources["pack_rhs"] = _packer("pack_rhs", plain, op.w.dtype)

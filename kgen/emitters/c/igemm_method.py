@@ -4,7 +4,7 @@ A *K group* is the `kr` elements of K that one lane multiplies at a step. K is c
 neighbours in x, and a run's last K group is filled up with weights of 0.
 
 | kind   | a K group  | zero points                       |
-| bytes  | 4 bytes    | are corrected for after the sum   |
+| bytes  | 4 or 8     | are corrected for after the sum   |
 | pairs  | 2 of int16 | likewise                          |
 | ints   | 1 int32    | are taken off before the products |
 | longs  | 1 int64    | likewise                          |
@@ -46,6 +46,7 @@ class IgemmArithmetic:
     is_depthwise: bool = False  # the lanes are groups, so each has its own K group of x
     has_half_weights: bool = False  # packed floats are bf16, which holds any byte or FP8 exactly
     slide: SlidingWindow | None = None
+    pairs_rows: bool = False  # bytes are multiplied by a matrix instruction, which has a K group of its own
 
     @property
     def x_element(self) -> DType:
@@ -58,7 +59,11 @@ class IgemmArithmetic:
 
     @property
     def k_group_bytes(self) -> int:
-        return max(self.isa.kr, self.x_element.size)
+        return self.isa.byte_step.kr if self.pairs_rows else self.sum_bytes
+
+    @property
+    def sum_bytes(self) -> int:
+        return max(4, self.x_element.size)
 
     @property
     def kr(self) -> int:
@@ -80,7 +85,7 @@ class IgemmArithmetic:
 
     @property
     def most_panels(self) -> int:
-        return max(1, (4 if self.isa.registers == 32 else 2) * 4 // self.k_group_bytes)
+        return max(1, (4 if self.isa.registers == 32 else 2) * 4 // self.sum_bytes)
 
     @property
     def steps_a_nanosecond(self) -> float:
@@ -163,7 +168,7 @@ def arithmetic_for(op: Op, isa: Isa, is_packed: bool, is_depthwise: bool) -> Ige
     # Depthwise bytes need weights that are spread out beforehand, and have no sums of x for a zero point to meet.
     if is_depthwise and (op.w.zero_point or arithmetic.w_shift(op.w.dtype) or not is_packed):
         return IgemmArithmetic(isa, "ints", is_depthwise)
-    return arithmetic
+    return replace(arithmetic, pairs_rows=isa.byte_step.rows > 1 and is_packed and not is_depthwise)
 
 
 def epilogue_slots(op: Op, folding: Folding, is_folded: bool) -> tuple[Slot, ...]:

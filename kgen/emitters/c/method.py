@@ -22,13 +22,16 @@ class Integers:
 
     @property
     def super_block(self) -> int:
-        return self.isa.kr
+        return self.isa.byte_step.kr
+
+    @property
+    def x_element(self) -> DType:
+        """The signedness that the products want."""
+        return I8 if self.isa.signed_dot and (self.x_dtype.low or not self.isa.has_mixed_dot) else U8
 
     @property
     def x_shift(self) -> int:
-        """What brings activations to the signedness that the products want."""
-        wanted = I8 if self.isa.signed_dot else U8
-        return int(wanted.low - self.x_dtype.low)
+        return int(self.x_element.low - self.x_dtype.low)
 
     @property
     def w_shift(self) -> int:
@@ -41,12 +44,12 @@ class Integers:
     @property
     def lhs_bytes(self) -> int:
         """Of a super-block in a packed row of x."""
-        return self.isa.kr * (1 if self.isa.has_dot else 2)
+        return self.super_block * (1 if self.isa.has_dot else 2)
 
     @property
     def rhs_bytes(self) -> int:
         """Of a super-block of one panel, as the microkernel reads it."""
-        return self.isa.kr * self.isa.lanes
+        return self.super_block * self.isa.lanes
 
     @property
     def lhs_unit(self) -> int:

@@ -23,10 +23,13 @@ class ByteProducts:
 
     dot: by the instruction for it. pairs: in 16 bits, which are proved to hold the sum of `run` K groups.
     nibbles: likewise, with each half of the activations' bytes apart. words: both sides are widened to 16 bits first.
+    A matrix instruction is a dot that takes several `rows`, and a `run` of K groups.
     """
 
     kind: Literal["dot", "pairs", "nibbles", "words"]
     run: int = 1
+    rows: int = 1
+    is_mixed: bool = False  # by the dot for unsigned weights, where the usual one is signed
 
     @property
     def planes(self) -> int:
@@ -152,12 +155,13 @@ def integer_strategy(form: NormalForm, activation_block: int, isa: Isa, is_gemv:
     if isa.has_dot and not is_gemv and _fits_a_byte(widened := _product_range(reach, narrow)):
         assert widened
         reach, folded = widened, narrow
-    products = _products(isa, reach, math.gcd(block, *(factor.span for factor in narrow)), is_gemv)
     multiplied = narrow if not isa.has_dot and _can_multiply(reach, narrow, block) else ()
     scale = Term(form.scale.constant, tuple(f for f in form.scale.factors if f not in (*folded, *multiplied)))
     sub_block = math.gcd(block, *(factor.span for factor in scale.factors))
 
-    flipped = isa.signed_dot and reach[1] - reach[0] > 127
+    alike = sub_block if isa.has_dot else math.gcd(block, *(factor.span for factor in narrow))
+    products = _products(isa, reach, alike, is_gemv)
+    flipped = isa.signed_dot and reach[1] - reach[0] > 127 and not products.is_mixed
     lowest = reach[0] + 128 * flipped
     span = math.gcd(block, *(factor.span for term in offsets for factor in term.factors)) if offsets else 0
     integer_offsets = isa.has_word_dot and _are_words(offsets, block, span)
@@ -187,8 +191,10 @@ def _products(isa: Isa, reach: tuple[int, int], span: int, is_gemv: bool) -> Byt
         safe = min(_I16_MAX // (2 * activation * int(_size(reach) or 1)), _LONGEST_RUN)
         return max((run for run in range(1, safe + 1) if span // isa.kr % run == 0), default=0)
 
+    if isa.has_dot and (is_gemv or span % isa.byte_step.kr):  # a GEMV would flip each weight for only a few rows
+        return ByteProducts("dot", is_mixed=isa.has_mixed_dot and reach[1] - reach[0] > 127)
     if isa.has_dot:
-        return ByteProducts("dot")
+        return ByteProducts("dot", isa.byte_step.kr // isa.kr, isa.byte_step.rows)
     if 2 * (reach[1] - reach[0]) * CODE_LIMIT <= _I16_MAX and (run := run_for(CODE_LIMIT)):
         return ByteProducts("pairs", run)
     # Widening is repaid by the rows that share it.

@@ -76,6 +76,11 @@ OPERATIONS: dict[str, tuple[str, str, str]] = {
     # (a + b) * (c + d) in 16 bits, with two products added to each lane.
     "dot_word_sums": ("vu", "vu sum, vu a, vu b, vu c, vu d", ""),
     "low_word_twice": ("vu", "vu a", ""),
+    "dot_mixed_bytes": ("vu", "vu sum, vu a, vu b", ""),
+    # `a` has 8 bytes of two rows, and `b` of two columns. Lane 2 * row + column gains their 8 products.
+    "matrix_bytes": ("vu", "vu sum, vu a, vu b", ""),
+    "matrix_mixed_bytes": ("vu", "vu sum, vu a, vu b", ""),
+    "load_halves": ("vu", "const void *low, const void *high", ""),
 }
 
 
@@ -95,6 +100,10 @@ def _into_sum(multiply: str, add: str, total: str) -> str:
 def _blend(predicate: int, second: str) -> str:
     code = f'"vcmpps ${predicate}, %2, %1, %%k1; vblendmps %3, %4, %0%{{%%k1%}}"'
     return f'vf r; __asm__({code} : "=v"(r) : "v"(a), "v"({second}), "v"(p), "v"(q) : "k1"); return r;'
+
+
+def _arm_products(instruction: str) -> str:
+    return f'__asm__("{instruction} %0.4s, %1.16b, %2.16b" : "+w"(sum) : "w"(a), "w"(b)); return sum;'
 
 
 def _permute(table: str, into: str) -> str:
@@ -141,6 +150,11 @@ AVX2 = _X86 | {
     f"{_permute('table', 'r')} if (count <= 8) return r; {_permute('table + 8', 'high')} "
     "return (vf)choose((vi)(index << 28), (vu)high, (vu)r);",
 }
+# Without the prefix, an assembler takes the encoding of AVX-512.
+AVX_VNNI = AVX2 | {
+    name: f'__asm__("%{{vex%}} {instruction} %2, %1, %0" : "+x"(sum) : "x"(a), "x"(b)); return sum;'
+    for name, instruction in (("dot_bytes", "vpdpbusd"), ("dot_words", "vpdpwssd"))
+}
 AVX512 = _X86 | {
     "repeat_quarter": _from_memory("vbroadcasti32x4", "16"),
     "repeat_half": _from_memory("vbroadcasti64x4", "32"),
@@ -158,7 +172,7 @@ AVX512_VNNI = AVX512 | {
     "dot_bytes": '__asm__("vpdpbusd %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b)); return sum;',
     "dot_words": '__asm__("vpdpwssd %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b)); return sum;',
 }
-NEON = {
+ARMV8 = {
     "square_root": '__asm__("fsqrt %0.4s, %0.4s" : "+w"(a)); return a;',
     "multiply_add": '__asm__("fmla %0.4s, %1.4s, %2.4s" : "+w"(c) : "w"(a), "w"(b)); return c;',
     "widen8": 'vu r = splat_word(p); __asm__("uxtl %0.8h, %0.8b; uxtl %0.4s, %0.4h" : "+w"(r)); return r;',
@@ -166,9 +180,22 @@ NEON = {
     "widen_half": 'double a; vf r; memcpy(&a, p, 8); __asm__("fcvtl %0.4s, %1.4h" : "=w"(r) : "w"(a)); return r;',
     "half_value": 'float r; __asm__("fcvt %s0, %h1" : "=w"(r) : "w"(bits)); return r;',
     "narrow_half": 'double r; __asm__("fcvtn %0.4h, %1.4s" : "=w"(r) : "w"(a)); memcpy(p, &r, 8);',
-    "dot_bytes": '__asm__("sdot %0.4s, %1.16b, %2.16b" : "+w"(sum) : "w"(a), "w"(b)); return sum;',
+    # Each product has 16 bits to itself. With the even bytes in one half, the pairs that are added belong to one lane.
+    "dot_bytes": "const vb order = {0, 2, 4, 6, 8, 10, 12, 14, 1, 3, 5, 7, 9, 11, 13, 15}; vu t; "
+    + "".join(f'__asm__("tbl %0.16b, {{%1.16b}}, %2.16b" : "=w"({v}) : "w"({v}), "w"(order)); ' for v in "ab")
+    + '__asm__("smull %1.8h, %2.8b, %3.8b; sadalp %0.4s, %1.8h; smull2 %1.8h, %2.16b, %3.16b; sadalp %0.4s, %1.8h" '
+    ': "+w"(sum), "=&w"(t) : "w"(a), "w"(b)); return sum;',
     "look_up_bytes": 'vu r; __asm__("tbl %0.16b, {%1.16b}, %2.16b" : "=w"(r) : "w"(load(table)), "w"(codes)); '
     "return r;",
+}
+NEON = ARMV8 | {"dot_bytes": _arm_products("sdot")}
+I8MM = NEON | {
+    "dot_mixed_bytes": _arm_products("usdot"),
+    "matrix_bytes": _arm_products("smmla"),
+    "matrix_mixed_bytes": _arm_products("usmmla"),
+    "repeat_half": "uint64_t a; memcpy(&a, p, 8); return (vu)(a + (vuq){0});",
+    "load_halves": 'vu r; __asm__("ldr %d0, %1; ld1 {%0.d}[1], %2" '
+    ': "=w"(r) : "m"(BYTES(low, 8)), "Q"(BYTES(high, 8))); return r;',
 }
 
 
