@@ -46,6 +46,8 @@ class PassRunner:
             inputs = built.graph.inputs
             pattern = ShapePattern({name: node.shape for name, node in inputs.items()})
             self.graph = LoadedGraph(built.graph, pattern, backend, reader.finish)
+        for tensor in model.files.tensors.values():  # touching a page of a file maps its neighbours too
+            tensor.release()
         rows = {name: (inputs[name].dtype, shape_of(inputs[name].shape[1:], {})) for name in built.state}
         self.pool = PagePool(backend, rows)
         self._tables = {
