@@ -25,9 +25,11 @@ CHECKOUT = Path(__file__).resolve().parents[1]
 PYTEST = (sys.executable, "-m", "pytest", "-q", "--tb=short", "-p", "no:cacheprovider")
 SANITIZED = (
     *("tests/cuda/test_cuda_tiles.py", "tests/cuda/test_cuda_stream_k.py", "tests/cuda/test_cuda_fused.py"),
-    *("-k", "each_kind and sm_90a or mma_weights_tiles or narrow or stream_k or no_rows or one_pass"),
+    *("tests/cuda/test_cuda_attention.py", "-k"),
+    "each_kind and sm_90a or mma_weights_tiles or narrow or stream_k or no_rows or one_pass "
+    "or ragged_pages or integer_products or UTMALDG",
 )
-PARTS = ("tests", "sanitizers", "matmuls", "experts", "scaled", "peers", "ops", "tuning")
+PARTS = ("tests", "sanitizers", "matmuls", "experts", "scaled", "peers", "ops", "attention", "model", "tuning")
 PART_SECONDS = 470
 
 
@@ -68,6 +70,7 @@ def parts(on_model: bool) -> dict[str, list[Stage]]:
     plain = [name for name in RACES if name not in (*fused, *scaled)]
     if on_model:
         plain, fused, scaled = list(ops), fused[-1:], scaled[:1]
+    caches = ("q8_0", *rehearse) if on_model else ()
     installed = [name for name in LIBRARIES if importlib.util.find_spec(name)]
     no_peers = "it needs a real GPU" if on_model else "" if installed else "neither Humming nor GemLite is installed"
     races = (*bench, "linear_int4_g128", "--layers=4", "--rows", "1", "16", *(f"--peer={name}" for name in installed))
@@ -82,6 +85,8 @@ def parts(on_model: bool) -> dict[str, list[Stage]]:
         "scaled": [Stage("Benchmark of FP8 and FP4 in blocks", (*bench, *scaled, "--layers=4"))],
         "peers": [Stage("Benchmark against 4-bit libraries", races, no_peers)],
         "ops": [Stage("Benchmark of the other ops", (sys.executable, "tools/bench_gpu_ops.py", *rehearse))],
+        "attention": [Stage("Benchmark of attention", (sys.executable, "tools/bench_gpu_attention.py", *caches))],
+        "model": [Stage("Benchmark of a language model", (sys.executable, "tools/bench_gpu_llm.py", *rehearse))],
         "tuning": [Stage("Tuning", tune)],
     }
 

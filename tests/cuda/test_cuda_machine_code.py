@@ -14,16 +14,27 @@ from kgen.ops.library import load_op, op_names
 pytestmark = pytest.mark.model_only
 
 ON_ALL = ("linear_q4_k", "linear_q4_k_a8", "linear_int4_g128", "dequantize_q6_k", "quantize_e4m3", "conv2d_w8a8")
-FUSED = ("gated_q4_k", "gated_q6_k_a8", "experts_mxfp4", "experts_q4_k_a8", "experts_nvfp4_a4")
+SOME = (
+    "attention",
+    "paged_attention_q4_0_a8",
+    "gated_q4_k",
+    "gated_q6_k_a8",
+    "experts_mxfp4",
+    "experts_q4_k_a8",
+    "experts_nvfp4_a4",
+)
 STRIDED_INSTRUCTIONS = {"matmul_f32": "FFMA", "broadcast_add_u8": "STG.E.128"}
 
 
 def builds():
     for index, name in enumerate(op_names()):
-        if (op := load_op(name)).kind == "attention":
-            continue
-        if op.is_fused and name not in FUSED and os.environ.get("KGEN_TEST_EVERY_ARCH") != "1":
-            continue  # its main loop is that of linear_F
+        op = load_op(name)
+        if (
+            (op.is_fused or op.kind == "attention")
+            and name not in SOME
+            and os.environ.get("KGEN_TEST_EVERY_ARCH") != "1"
+        ):
+            continue  # its main loop is that of linear_F, or of one of SOME
         if (op.output.format or (op.index and op.x.format)) and not name.endswith("q8_0"):
             continue
         is_dense = op.yaml_kind == "matmul" and not op.format
@@ -33,6 +44,8 @@ def builds():
 
 
 def intended(op, arch):
+    if op.kind == "attention":
+        return " HMMA."
     if op.yaml_kind != "matmul" and not op.is_fused and op.name != "conv2d_w8a8":
         return STRIDED_INSTRUCTIONS.get(op.name)
     if op.format:

@@ -159,6 +159,38 @@ def test_wgmma_with_narrower_swizzles(width):
     np.testing.assert_array_equal(*run_wgmma("s8", "s8", width, False))
 
 
+@pytest.mark.parametrize("width", [32, 128])
+def test_wgmma_with_b_transposed(width):
+    """CuTe's MN-major layout is ((8, W / 16, m), (8, k)) : ((1, 8, LBO), (W / 2, SBO)) in halves, then swizzled."""
+    a, b, stride, leading = matrix("f16", 64, 64, 16), matrix("f16", 72, 72, 16), 1024, 2048
+    n, k = np.indices(b.shape)
+    address = n % (width // 2) * 2 + n // (width // 2) * leading + k % 8 * width + k // 8 * stride
+    image = np.zeros(5 * leading // 2, np.float16)
+    image[(address ^ (address >> 7 & width // 16 - 1) << 4) // 2] = b
+    fields = leading // 16 << 16 | stride // 16 << 32 | {128: 1, 32: 3}[width] << 62
+    kernel = load(f"""KERNEL kernel(u32 *out, u8 *image, uint4 *a) {{
+        __shared__ __align__(1024) u8 tile[{image.nbytes}];
+        for (int i = threadIdx.x; i < {image.nbytes}; i += 128) tile[i] = image[i];
+        asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
+        __syncthreads();
+        u32 d[36] = {{}};
+        uint4 x = a[threadIdx.x];
+        asm volatile("wgmma.fence.sync.aligned;"
+            "wgmma.mma_async.sync.aligned.m64n72k16.f32.f16.f16 {registers(0, 36)}, "
+            "{registers(37, 4)}, %36, 1, 1, 1, 1;"
+            "wgmma.commit_group.sync.aligned; wgmma.wait_group.sync.aligned 0;"
+            : {", ".join(f'"+r"(d[{i}])' for i in range(36))}
+            : "l"({fields}ull + shared_address(tile) / 16), "r"(x.x), "r"(x.y), "r"(x.z), "r"(x.w) : "memory");
+        for (int i = 0; i < 36; i++) out[threadIdx.x * 36 + i] = d[i];
+    }}""")
+    a_fragments = np.concatenate([fragments(rows, ATOMS[2].a_layout) for rows in np.split(a, 4)])
+    got, want = (
+        run(kernel, (128, 36), np.float32, image, a_fragments, block=128),
+        product(a, b, np.zeros((64, 72), "f4")),
+    )
+    np.testing.assert_array_equal(got, fragments(want, atoms_nv.gmma_c_layout(72), 128))
+
+
 def test_wgmma_needs_a_proxy_fence_after_ordinary_stores():
     with pytest.raises(DriverError, match=r"no fence\.proxy\.async"):
         run_wgmma("s8", "s8", 128, False, fence=False)

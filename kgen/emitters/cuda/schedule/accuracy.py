@@ -5,6 +5,7 @@ errors its errors have one sign, and they add up where the products have one sig
 """
 
 from kgen.emitters.cuda.packing.forms import block_scales, e4m3_levels, has_weight_tiles, weight_layout
+from kgen.emitters.cuda.schedule.attention.operands import attention_tolerance
 from kgen.emitters.cuda.schedule.machine import GpuMachine, usual_machine
 from kgen.ir.axes import matrix_form
 from kgen.ir.fused import fused_form
@@ -64,6 +65,8 @@ def rounding_tolerance(op: Op, machine: GpuMachine) -> float:
 
 def error_bound(op: Op, k: int, machine: GpuMachine = _HOPPER) -> float:
     """For any inputs, with k products in a sum."""
+    if op.kind == "attention":  # for an f32 output, tensor cores add no more than a head's or a tile's products
+        return attention_tolerance(op) + (_LOSS_OF_A_SUB_BLOCK if op.output.dtype.size == 4 else k * _LOSS_OF_A_PRODUCT)
     if not op.is_gemm or op.sum_type.is_integer:
         return 0.0
     if _has_fp8_sums(op, machine):

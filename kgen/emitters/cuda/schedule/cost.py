@@ -13,11 +13,11 @@ from kgen.emitters.cuda.schedule.stream_k import stream_k
 from kgen.emitters.cuda.schedule.tiles import K_BYTES, WgmmaTiles
 from kgen.ir.problem import Choice
 
-_SCHEDULERS = 4
-_REGISTERS = 65536
+SCHEDULERS = 4
+REGISTERS = 65536
 _LARGE_CLUSTER_SHARE = 0.9  # of the multiprocessors, which clusters of more than two blocks can be placed on
 
-_LAUNCH_US = 1.7  # to fill and drain the machine
+LAUNCH_US = 1.7  # to fill and drain the machine
 _SUM_BYTES = 6.76  # the cost of leaving a sum for a later kernel, in bytes of device memory
 _DECODE_SLOWDOWN = 0.817  # of decoding all weights, against the speed of memory
 
@@ -27,8 +27,8 @@ _LIBRARY_SLOWDOWN = 1.1  # against the speed of memory
 _LIBRARY_EXTRA_ROWS = 18.7  # what its partly filled waves come to
 _VECTOR_SCALE_SLOWDOWN = 1.14
 
-_DENSE_LATENCY_US = 0.873
-_DENSE_BYTES_A_CYCLE = 57.4  # from the second-level cache into one multiprocessor, when all are reading
+DENSE_LATENCY_US = 0.873
+DENSE_BYTES_A_CYCLE = 57.4  # from the second-level cache into one multiprocessor, when all are reading
 _WGMMA_SHARE = 1.05
 _FP8_WGMMA_SHARE = 0.904  # which waits for each stage's sums
 _WGMMA_EXTRA_COLUMNS = 15.2  # shared memory feeds 64 rows of x to every instruction, which holds narrow tiles back
@@ -73,13 +73,13 @@ def microseconds(problem: DenseCall, choice: Choice) -> float:
     return time
 
 
-def _slowest(*times: float) -> float:
+def slowest(*times: float) -> float:
     """Resources that are all nearly full get in each other's way, so this is a little more than the maximum."""
     return sum(time**4 for time in times) ** (1 / 4)
 
 
 def _pass_over(problem: DenseCall, size: float) -> float:
-    return _LAUNCH_US + size / problem.machine.bytes_per_us
+    return LAUNCH_US + size / problem.machine.bytes_per_us
 
 
 def _finishing(problem: DenseCall, k_slices: int) -> float:
@@ -102,7 +102,7 @@ def _library(problem: DenseCall, choice: Choice) -> float:
     (m, n, _), machine, gemm = problem.shape, problem.machine, problem.gemm
     rate = machine.peak_rate * _LIBRARY_SHARE * machine.multiprocessors * machine.cycles_per_us
     multiplying = (max(m, 64) + _LIBRARY_EXTRA_ROWS) * n * problem.row_bytes / 2 / rate
-    time = _LIBRARY_US + _slowest(multiplying, _LIBRARY_SLOWDOWN * _operand_time(problem))
+    time = _LIBRARY_US + slowest(multiplying, _LIBRARY_SLOWDOWN * _operand_time(problem))
     if gemm and gemm.vector_scales:
         time *= _VECTOR_SCALE_SLOWDOWN
     if not problem.library_finishes:
@@ -126,11 +126,11 @@ def _dense(problem: DenseCall, choice: Choice) -> float:
         multiplying = tiles.tile_m * tiles.tile_n * K_BYTES / 2 / rate
     each = ceil_div(tiles_m * ceil_div(n, tiles.tile_n) * split, machine.multiprocessors)
     resident = max(1, machine.shared_bytes // tiles.shared_bytes)
-    loading = (rows + tiles.tile_n) * K_BYTES / _DENSE_BYTES_A_CYCLE
+    loading = (rows + tiles.tile_n) * K_BYTES / DENSE_BYTES_A_CYCLE
     epilogue = rows * tiles.tile_n * _EPILOGUE_CYCLES
-    busy = each * (steps * _slowest(multiplying, loading) + epilogue) / machine.cycles_per_us
-    waiting = ceil_div(each, resident) * (steps / (tiles.stages - 1) + 1) * _DENSE_LATENCY_US
-    time = _LAUNCH_US + _slowest(busy, waiting, _operand_time(problem))
+    busy = each * (steps * slowest(multiplying, loading) + epilogue) / machine.cycles_per_us
+    waiting = ceil_div(each, resident) * (steps / (tiles.stages - 1) + 1) * DENSE_LATENCY_US
+    time = LAUNCH_US + slowest(busy, waiting, _operand_time(problem))
     time *= 1.01 if isinstance(tiles, WgmmaTiles) and tiles.cluster > 1 else 1  # it wins as often as it loses
     return time + (_finishing(problem, split) if split > 1 else 0)
 
@@ -154,16 +154,16 @@ def _wave(problem: DenseCall, tiles: MmaWeightsTiles, blocks: int, weight_tiles:
     if operand.block_scales:
         scaling = 2 * octets / tiles.warp_tiles
     feeding = (60 + operand.planes * (steps / 2 * octets + steps / 2 * rows / tiles.warps_n)) / tiles.warp_tiles
-    issuing = (_ISSUE_CYCLES * (_decoding(tiles) + scaling + feeding) + _MMA_CYCLES * mmas) / _SCHEDULERS
+    issuing = (_ISSUE_CYCLES * (_decoding(tiles) + scaling + feeding) + _MMA_CYCLES * mmas) / SCHEDULERS
     issuing *= 1 + _IDLE_WARPS / (blocks * tiles.threads / 32)
     cycles = max(issuing, mmas * ROWS * 8 * 16 / machine.mma_rate)
     x_bytes = operand.row_bytes(DEPTH) * operand.planes
     loading = (layout.size + rows * x_bytes / tiles.row_tiles) / _WEIGHT_TILE_BYTES_A_CYCLE
     rounds = ceil_div(weight_tiles, tiles.warps_k)
     count = blocks * tiles.row_tiles * (weight_tiles + rounds * tiles.warps_k) / 2
-    busy = count * _slowest(cycles, loading) / machine.cycles_per_us
+    busy = count * slowest(cycles, loading) / machine.cycles_per_us
     gathering = blocks * rows * tiles.tile_n * tiles.warps_k * _GATHER_CYCLES / machine.cycles_per_us
-    return _BLOCK_US + gathering + _slowest(busy, rounds * _WEIGHT_TILE_LATENCY_US)
+    return _BLOCK_US + gathering + slowest(busy, rounds * _WEIGHT_TILE_LATENCY_US)
 
 
 def _mma_weights(problem: DenseCall, choice: Choice) -> float:
@@ -172,14 +172,14 @@ def _mma_weights(problem: DenseCall, choice: Choice) -> float:
     cluster = split if machine.has_clusters else 1
     usable = int(machine.multiprocessors * (_LARGE_CLUSTER_SHARE if cluster > 2 else 1)) or 1
     each = ceil_div(problem.usual_tiles(tiles.tile_m) * ceil_div(n, tiles.tile_n) * split, usable)
-    by_registers = _REGISTERS // (tiles.threads * tiles.registers)
+    by_registers = REGISTERS // (tiles.threads * tiles.registers)
     resident = max(1, min(machine.shared_bytes // tiles.shared_bytes(cluster), by_registers))
 
     weight_tiles, (full, rest) = ceil_div(tiles.layout.weight_tiles(k), split), divmod(each, resident)
     waves = full * _wave(problem, tiles, resident, weight_tiles) + (
         _wave(problem, tiles, rest, weight_tiles) if rest else 0
     )
-    time = _WEIGHT_TILE_US + _slowest(waves, _weight_tiles_time(problem))
+    time = _WEIGHT_TILE_US + slowest(waves, _weight_tiles_time(problem))
     if split > 1:
         time += _CLUSTER_US if machine.has_clusters else _finishing(problem, split)
     return time
@@ -192,10 +192,10 @@ def _wgmma_weights_cycles(problem: DenseCall, tiles: WgmmaWeightsTiles) -> float
         instructions = 0.6 * _decoding(tiles) + layout.sub_blocks * (20 + tiles.sums * (3.1 + 1.1 * offsets))
     else:
         instructions = _decoding(tiles) + 7 * DEPTH / 16 + layout.sub_blocks * (2 + 12 * offsets)
-    issuing = _STREAM_ISSUE_CYCLES * instructions / _SCHEDULERS * (1 + _STREAM_IDLE_WARPS / tiles.warps)
+    issuing = _STREAM_ISSUE_CYCLES * instructions / SCHEDULERS * (1 + _STREAM_IDLE_WARPS / tiles.warps)
     multiplying = ROWS * DEPTH * tiles.tile_m * size / 2 / (problem.machine.peak_rate * _STREAM_SHARE)
     x_bytes = min(problem.sorted_rows(tiles.tile_m), tiles.tile_m) * DEPTH * size / tiles.cluster
-    return tiles.row_tiles * _slowest(
+    return tiles.row_tiles * slowest(
         issuing, multiplying, (layout.size + x_bytes / tiles.row_tiles) / _STREAM_BYTES_A_CYCLE
     )
 
@@ -212,5 +212,5 @@ def _wgmma_weights(problem: DenseCall, choice: Choice) -> float:
     if work.splits_tiles:
         k_slices = ceil_div(work.sharers, work.shared_tiles) + bool(work.sharers % work.shared_tiles)
         busy += _STREAM_FIXUP_US + k_slices * tiles.tile_m * tiles.tile_n * _STREAM_FIXUP_CYCLES / machine.cycles_per_us
-    time = _STREAM_US + _slowest(busy, _weight_tiles_time(problem))
+    time = _STREAM_US + slowest(busy, _weight_tiles_time(problem))
     return time + (_STREAM_COLD_US if tiles.resident == 1 else 0)

@@ -57,9 +57,9 @@ def _step_cycles(call: AttentionCall, tiles: AttentionTiles) -> float:
         each = _DECODE_INSTRUCTIONS * bool(product.format) + _PLANE_INSTRUCTIONS * product.cache_planes
         instructions += tiles.tile_n * tiles.width * each * (not product.is_direct)
         instructions += scores * tiles.width // SUB_BLOCK * _SCALING_INSTRUCTIONS * product.dtype.is_integer
-    loading = tiles.tile_n * _key_bytes(call, tiles) / cost._DENSE_BYTES_A_CYCLE
-    issuing = instructions / (cost._SCHEDULERS * min(WARP, tiles.threads / cost._SCHEDULERS))
-    return cost._slowest(multiplying + issuing / 2, issuing, shared_bytes / _SHARED_BYTES_A_CYCLE, loading)
+    loading = tiles.tile_n * _key_bytes(call, tiles) / cost.DENSE_BYTES_A_CYCLE
+    issuing = instructions / (cost.SCHEDULERS * min(WARP, tiles.threads / cost.SCHEDULERS))
+    return cost.slowest(multiplying + issuing / 2, issuing, shared_bytes / _SHARED_BYTES_A_CYCLE, loading)
 
 
 def microseconds(call: AttentionCall, tiles: AttentionTiles, split: int) -> float:
@@ -67,10 +67,10 @@ def microseconds(call: AttentionCall, tiles: AttentionTiles, split: int) -> floa
     each = ceil_div(usual_row_tiles(call, tiles) * shape.kv_heads * split, machine.multiprocessors)
     steps = ceil_div(ceil_div(keys, tiles.tile_n), split) + _EDGE_STEPS
     by_memory = (machine.shared_bytes + RESERVED_BYTES) // (tiles.shared_bytes + RESERVED_BYTES)
-    resident = max(min(by_memory, cost._REGISTERS // (tiles.threads * tiles.registers)), 1)
+    resident = max(min(by_memory, cost.REGISTERS // (tiles.threads * tiles.registers)), 1)
     busy = each * steps * _step_cycles(call, tiles) / machine.cycles_per_us
-    waiting = ceil_div(each, resident) * steps * cost._DENSE_LATENCY_US
+    waiting = ceil_div(each, resident) * steps * cost.DENSE_LATENCY_US
     reading = shape.batch * shape.kv_heads * keys * _key_bytes(call, tiles) / machine.bytes_per_us
     records = 2 * call.problem.m * shape.heads * split * tiles.results.record_floats * 4
-    merging = cost._LAUNCH_US + records / machine.bytes_per_us
-    return cost._LAUNCH_US + cost._slowest(busy, waiting, reading) + merging * (split > 1)
+    merging = cost.LAUNCH_US + records / machine.bytes_per_us
+    return cost.LAUNCH_US + cost.slowest(busy, waiting, reading) + merging * (split > 1)
