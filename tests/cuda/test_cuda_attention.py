@@ -47,7 +47,7 @@ def run(op, tensors, tiling, split=1, instruction=None, **settings):
     """On one tiling, also if the cost model would never offer it. The output and the workspace start as NaN."""
     layer = prepare(op, {}, target="cuda", **settings)
     signature, offered = layer.signature(tensors), layer.candidates(tensors)
-    found = next(each for each in offered if each.kernel == tiling[0] and each["tile_m"] in (tiling[1], tiling[1] // 2))
+    found = next(each for each in offered if (each.kernel, each["tile_m"]) == tiling)
     choice = Choice.of(found.kernel, tile_m=found["tile_m"], tile_n=found["tile_n"], split=split)
     out = to_device(poisoned(signature.outputs[0].caller_shape, op.output.dtype.numpy))
     with mock.patch.object(layer.backend, "candidates", return_value=[choice]), warnings.catch_warnings():
@@ -94,7 +94,7 @@ def test_decoding_on_ragged_pages(sizes, model):
         slow(on("sm_90a", *HOPPER, "f32 f16 f16", 128, 256, "HGMMA UTMALDG")),
         slow(on("sm_90a", *HOPPER, "bf16 bf16 bf16", 200, 16, "HGMMA")),
         slow(on("sm_80", *WIDE, "bf16 f16 bf16", 80, 5, "HMMA")),
-        slow(on("sm_89", *PREFILL, "f32 f32 f32", 256, 16, "HMMA")),
+        slow(on("sm_89", "mma", 32, "f32 f32 f32", 256, 16, "HMMA")),
         slow(on("sm_120a", *DECODE, "f16 bf16 f32", 130, 1, "HMMA")),
     ],
 )
@@ -109,7 +109,7 @@ def test_tilings_and_types(kernel, tile_m, types, size, page, instruction, model
     [
         on("sm_80", *DECODE, "f32", "q8_0", "q4_0", 32, "IMMA HMMA"),
         on("sm_90a", *HOPPER, "bf16", "q5_1", "f16", 64, "IMMA HGMMA"),
-        slow(on("sm_100a", *PREFILL, "f16", "int8_row", "f8_e4m3", 72, "IMMA")),
+        slow(on("sm_100a", *PREFILL, "f16", "int8_row", "f8_e4m3", 96, "IMMA")),
         slow(on("sm_90a", *DECODE, "bf16", "q4_k", "iq4_nl", 256, "IMMA")),
     ],
 )
