@@ -5,7 +5,7 @@
 
 race   Tokens a second for a prompt of 512 and then 32 single tokens, after PAST tokens in a cache of that type.
 batch  Tokens a second of eight sequences that decode together, over those of one.
-load   Seconds to the first logits with an empty and a warm kernel cache, and the peak memory, each in a new process.
+load   Seconds from `load` to the first logits with an empty and a warm kernel cache, and the peak memory, each in a new process.
 """
 
 import argparse
@@ -29,8 +29,8 @@ PROMPT, REPLY, BATCH = 512, 32, 8
 _SILENCE = ctypes.CFUNCTYPE(None, ctypes.c_int, ctypes.c_char_p, ctypes.c_void_p)(lambda *message: None)
 _LOAD = """
 import sys, time
-start = time.perf_counter()
 import kgen.llm
+start = time.perf_counter()
 lm = kgen.llm.load(sys.argv[1], kv_cache=sys.argv[2])
 (sequence := lm.sequence()).feed([1])
 seconds = time.perf_counter() - start

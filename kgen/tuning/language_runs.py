@@ -1,6 +1,5 @@
 """One pass of a language model, for looking into and timing."""
 
-import os
 import statistics
 import time
 from collections.abc import Iterator, Mapping, Sequence
@@ -39,9 +38,9 @@ class LanguageRun(ModelRun):
     """Its tokens are random. Its feed has a copy of the KV cache, on the host."""
 
     def __init__(
-        self, model: kgen.llm.LanguageModel, path: str | os.PathLike[str], sizes: Mapping[str, int], load_seconds: float
+        self, model: kgen.llm.LanguageModel, path: str, target: str, sizes: Mapping[str, int], load_seconds: float
     ) -> None:
-        self.path, self.target, self.load_seconds = path, model.target, load_seconds
+        self.path, self.target, self.load_seconds = path, target, load_seconds
         self.language_model, self.sizes, runner = model, sizes, model.runner
         count, past = sizes["tokens"], sizes["past"]
         if past + count > model.context:
@@ -73,4 +72,4 @@ def language_runs(path: str, target: str, shapes: Sequence[str], kv_cache: str, 
     model = kgen.llm.load(path, target, a8, kv_cache)
     seconds, past = time.perf_counter() - start, min(CHUNK, model.context - 1)
     for sizes in wanted or [PASS_SIZES | {"tokens": max(past, 1)}, PASS_SIZES | {"past": past}]:
-        yield LanguageRun(model, path, sizes, seconds)
+        yield LanguageRun(model, path, target, sizes, seconds)

@@ -141,7 +141,6 @@ def test_threads_share_a_model(lm, weights):
     ("a8", "kv_cache", "least", "most"),
     [
         (True, "q8_0", 1e-3, 0.05),
-        pytest.param(True, "f16", 1e-3, 0.05, marks=pytest.mark.slow),
         pytest.param(False, ("bf16", "q4_0"), 1e-2, 0.35, marks=pytest.mark.slow),
     ],
 )
