@@ -5,7 +5,7 @@
 
 race   Tokens a second for a prompt of 512 and then 32 single tokens, after PAST tokens in a cache of that type.
 batch  Tokens a second of eight sequences that decode together, over those of one.
-load   Seconds from `load` to the first logits with an empty and a warm kernel cache, and the peak memory, each in a new process.
+load   In new processes: seconds to the first logits with an empty and a warm kernel cache, and the peak memory.
 """
 
 import argparse

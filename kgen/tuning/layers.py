@@ -14,13 +14,14 @@ import numpy as np
 from kgen.emitters.aligned import aligned_bytes, aligned_copy
 from kgen.emitters.target import Constants
 from kgen.graph.execution import checked_constants
+from kgen.graph.lowering.placement import PlacedLayer
 from kgen.ir.blocks import with_leading_axes
 from kgen.ir.op import Op
 from kgen.ir.plan import PlannedCall
 from kgen.ir.problem import Choice, Problem
 from kgen.reference.compare import mismatch, poisoned, problem_mismatch
 from kgen.runtime import Prepared, records
-from kgen.runtime.backend import open_backend
+from kgen.runtime.backend import LoadedLayer, open_backend
 from kgen.runtime.layers import PackedOp
 from kgen.runtime.memory import Launcher
 from kgen.runtime.selection import select
@@ -49,10 +50,10 @@ class LayerCase:
 class LayerBench:
     """It offers what the trials of a search ask of a workbench."""
 
-    def __init__(self, case: LayerCase, target: str | None) -> None:
+    def __init__(self, case: LayerCase, target: str | None, layer: LoadedLayer | None = None) -> None:
         self.case, self.op, self.planned = case, case.op, case.shape
         backend, op, constants = open_backend(target), case.op, case.checked
-        layer = backend.load(op, backend.pack(op, constants, strided=not case.is_dense))
+        layer = layer or backend.load(op, backend.pack(op, constants, strided=not case.is_dense))
         self.layer = Prepared(op, PackedOp(backend, constants.attributes, (layer,), constants.shapes, {}, {}))
         self.device = self.layer.backend.timer
         self._written = [slot.name for slot in case.op.output_slots]
@@ -116,6 +117,23 @@ class LayerBench:
         return self.device.time_calls([self._bound(choice, {})])
 
 
+class SharedRowsBench(LayerBench):
+    """A gather from the weights that another layer has packed. It runs as the model has it, and is not tuned."""
+
+    def __init__(self, run: ModelRun, call: PlannedCall, step: PlacedLayer, tensors: Mapping[str, np.ndarray]) -> None:
+        [self._table], layer = step.layer.weights.values(), run.plan.graph.layers[call.layer]
+        constants = Constants(None, 0, {}, {}, {step.op.x.name: self._table.shape})
+        super().__init__(LayerCase(step.layer.name, step.op, constants, True, call.problem, tensors), run.target, layer)
+
+    @property
+    def candidates(self) -> list[Choice]:
+        return super().candidates[:1]
+
+    def mismatch(self, choice: Choice | None) -> str | None:
+        [got], rows = self.run(choice).values(), self.case.tensors[self.op.extras[0].name]
+        return None if np.array_equal(got, self._table.values()[rows].ravel(), equal_nan=True) else "its rows differ"
+
+
 class Trace:
     """Makes a run's calls with the target's kernels, while the tensors between them are kept on the host."""
 
@@ -131,15 +149,18 @@ class Trace:
         for number, call in plan.sized.unrolled():
             arrays, step, choice = self.arrays(call), steps[number], choices[number]
             before = {name: array.copy() for name, array in arrays.items()}
-            case = LayerCase(
-                step.layer.name, step.op, checked_constants(step), step.layer.is_dense, call.problem, before
-            )
-            bench = LayerBench(case, self.run.target)
+            bench = self._bench(call, step, before)
             for name, array in bench.run(choice).items():
                 arrays[name][...] = array
             if number == made:
                 made += 1
                 yield call, bench, choice
+
+    def _bench(self, call: PlannedCall, step: PlacedLayer, tensors: Mapping[str, np.ndarray]) -> LayerBench:
+        if step.layer.shares_rows:
+            return SharedRowsBench(self.run, call, step, tensors)
+        case = LayerCase(step.layer.name, step.op, checked_constants(step), step.layer.is_dense, call.problem, tensors)
+        return LayerBench(case, self.run.target)
 
     def arrays(self, call: PlannedCall) -> dict[str, np.ndarray]:
         return {name: found.within(self._spaces[found.space][found.key]) for name, found in call.slices.items()}
