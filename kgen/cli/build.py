@@ -4,13 +4,13 @@ import re
 import time
 from collections import defaultdict
 from contextlib import suppress
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
-from kgen.cli.options import ModelShapes, are_models, named_ops
+from kgen.cli.options import A8, KvCache, ModelShapes, are_models, is_checkpoint, named_ops
 from kgen.cli.terminal import counted, progress
 from kgen.emitters.target import BuiltLayer, target_named, targets
 from kgen.errors import KgenError, TargetError
@@ -31,18 +31,22 @@ def build(
     arch: Annotated[str | None, typer.Option(help="Such as sm_80,sm_90a. Default: this GPU's, else sm_80.")] = None,
     complete: Annotated[bool, typer.Option("--complete", help="All kernels, to run with no compiler.")] = False,
     shape: ModelShapes = None,
+    kv_cache: KvCache = "f16",
+    a8: A8 = True,
     jobs: Annotated[int | None, typer.Option("--jobs", "-j", min=1, help="Default: one for each core.")] = None,
 ) -> None:
     """Checks specs, emits C, CUDA or TPC-C, compiles them, and writes manifest.json."""
     from kgen.runtime.c.processor import thread_count
 
-    start, given = time.perf_counter(), specs
+    start = time.perf_counter()
     machines = _machines(target, arch, complete)
-    models = {Path(path).name: _layers_of(path, shape or []) for path in specs if are_models([path])}
-    specs = [spec for spec in specs if not are_models([spec])]
-    if shape and not models:
-        raise KgenError("--shape is for a model. An op's kernels serve every shape")
-    if len(models) + len(specs) < len(set(given)):
+    graphs = {path: _layers_of(path, shape or []) for path in specs if are_models([path])}
+    if shape and not graphs:
+        raise KgenError("--shape is for an ONNX or StableHLO model. Other kernels serve every shape")
+    language = (path for path in specs if path.lower().endswith(".gguf") or is_checkpoint(path))
+    graphs |= {path: partial(_language_layers, path, a8, kv_cache) for path in language}
+    models, specs = {Path(path).name: graphs[path] for path in graphs}, [spec for spec in specs if spec not in graphs]
+    if len(models) < len(graphs):
         raise KgenError("two of the models have the same file name. Give each a folder of its own with -o")
     paths = [spec for spec in specs if is_path(spec) or Path(spec).is_dir()]
     named = named_ops([spec for spec in specs if spec not in paths])
@@ -77,6 +81,19 @@ def _layers_of(path: str, shapes: list[str]) -> ModelLayers:
             return model_layers(source, [input_shapes(source.inputs, shapes)] if shapes else [], target_named(target))
 
     return layers
+
+
+def _language_layers(path: str, a8: bool, kv_cache: str, target: str) -> list[BuiltLayer]:
+    from kgen.graph.building import graph_layers
+    from kgen.llm.builder import PassOptions, build_pass
+    from kgen.llm.options import cache_encodings
+    from kgen.llm.stored_model import about, open_stored
+
+    model = open_stored(path)
+    options = PassOptions(a8, cache_encodings(kv_cache), model.trained_context, range(len(model.layers)))
+    with about(model.files):
+        graph = build_pass(model, options, lambda tensor: tensor.read()).graph
+        return list(dict.fromkeys(graph_layers(graph, target_named(target))))
 
 
 def _items(text: str) -> list[str]:

@@ -9,6 +9,7 @@ import subprocess
 import numpy as np
 import onnx
 import pytest
+import tiny_llms
 from commands import ROOT, finish, kgen, start
 from graph.graph_kit import Net
 
@@ -110,3 +111,17 @@ def test_a_built_model_serves_any_shape_with_no_compiler_and_writes_nothing(tmp_
     assert "Built 1 model" in kgen("build", path, "-o", tmp_path / "build", "--target", "c", "-j", 1).out
     alone = {"KGEN_PATH": tmp_path / "build", "KGEN_CACHE": tmp_path / "none", "PATH": "", "CC": "/none"}
     assert finish(start("-B", "-c", SERVE_MODEL, path, **alone)) == "served\n"
+
+
+@pytest.mark.slow
+def test_a_built_language_model_runs_with_no_compiler(tmp_path):
+    weights = tiny_llms.random_weights()
+    tiny_llms.write_gguf(path := tmp_path / "m.gguf", weights)
+    kgen("build", path, "-o", tmp_path / "build", "--target", "c", "--kv-cache", "q8_0", "-j", 1)
+    script = """
+import sys, kgen.llm
+sequence = kgen.llm.load(sys.argv[1], kv_cache="q8_0").sequence()
+print([sequence.feed([1] * count, all_logits=True).shape[0] for count in (70, 1, 3)])
+"""
+    alone = {"KGEN_PATH": tmp_path / "build", "KGEN_CACHE": tmp_path / "none", "PATH": "", "CC": "/none"}
+    assert finish(start("-B", "-c", script, path, **alone)) == "[70, 1, 3]\n"
