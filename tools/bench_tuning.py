@@ -17,7 +17,7 @@ from bench_cpu import FORMATS, INT8_SHAPES, SIZE
 from kgen.cli.options import named_cases
 from kgen.cli.terminal import duration
 from kgen.runtime import records
-from kgen.tuning.campaign import Settings, tasks_for, tune_tasks
+from kgen.tuning.campaign import CampaignSettings, tasks_for, tune_tasks
 from kgen.tuning.search import Tuned
 from kgen.tuning.trials import Task
 
@@ -48,7 +48,7 @@ def main() -> None:
     ratios, waits = [], []
     with tempfile.TemporaryDirectory() as folder, mock.patch.object(records, "folder", lambda: Path(folder)):
         start = time.monotonic()
-        for task, tuned in tune_tasks(tasks_for(cases, options.target, None), Settings(again=True)):
+        for task, tuned in tune_tasks(tasks_for(cases, options.target, None), CampaignSettings(again=True)):
             if not isinstance(tuned, Tuned):
                 raise SystemExit(f"{task}: {tuned}")
             waits.append(time.monotonic() - start)

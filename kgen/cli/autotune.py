@@ -29,7 +29,7 @@ from kgen.ir.op import Op
 from kgen.ops.library import load_op
 from kgen.spec.search import RESOLVED, kgen_path
 from kgen.toolchain.manifest import read_manifest
-from kgen.tuning.campaign import Outcome, Settings, tasks_for, tune_tasks
+from kgen.tuning.campaign import CampaignSettings, Outcome, tasks_for, tune_tasks
 from kgen.tuning.cluster import tune_on_cluster
 from kgen.tuning.search import Tuned
 from kgen.tuning.trials import Task
@@ -56,7 +56,7 @@ def autotune(
     a8: A8 = True,
 ) -> None:
     """Checks each way to run an op against the reference, times it, and stores the fastest for the dispatcher."""
-    settings = Settings(_seconds("--budget", budget), _seconds("--timeout", timeout), again, isolate)
+    settings = CampaignSettings(_seconds("--budget", budget), _seconds("--timeout", timeout), again, isolate)
     from kgen.tuning.layers import layer_tasks
     from kgen.tuning.model_runs import ModelRun
 

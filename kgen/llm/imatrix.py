@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 
 from kgen.errors import ModelError, TensorError
-from kgen.llm.roles import Part
+from kgen.llm.roles import StoredRole
 from kgen.llm.stored_model import StoredModel, joined_rows
 from kgen.runtime.gguf_file import read_gguf
 from kgen.runtime.gguf_header import MAGIC
@@ -51,7 +51,7 @@ def importance_for(model: StoredModel, path: str | os.PathLike[str]) -> dict[str
     return found
 
 
-def _gguf_names(model: StoredModel) -> Iterator[tuple[Part, list[str]]]:
+def _gguf_names(model: StoredModel) -> Iterator[tuple[StoredRole, list[str]]]:
     """Each matrix, with the names of those that have its input."""
     layout = model.config.architecture.layouts.get("gguf")
     declared: Mapping[str, list[str]] = layout.tensors if layout else {}

@@ -15,7 +15,7 @@ Shape = tuple[int, ...]
 _MOST_NAMED = 3
 
 
-class Part(NamedTuple):
+class StoredRole(NamedTuple):
     """The tensors of one role, by their names in the file."""
 
     names: tuple[str, ...]  # one; or one for each expert, if they are stored apart
@@ -27,9 +27,9 @@ class Part(NamedTuple):
         return self.names[0]
 
 
-class Roles(NamedTuple):
-    model: Mapping[str, Part]  # it has no head if that is the embedding
-    layers: tuple[Mapping[str, Part], ...]
+class StoredRoles(NamedTuple):
+    model: Mapping[str, StoredRole]  # it has no head if that is the embedding
+    layers: tuple[Mapping[str, StoredRole], ...]
     zero_biases: tuple[str, ...]  # that the config rules out. Some quantizers write them all the same, as zeros
 
     @property
@@ -37,7 +37,7 @@ class Roles(NamedTuple):
         return self.model["embedding"].shape[0]
 
 
-def find_roles(config: ModelConfig, shapes: Mapping[str, Shape]) -> Roles:
+def find_roles(config: ModelConfig, shapes: Mapping[str, Shape]) -> StoredRoles:
     """`shapes` has every tensor of the file, in NumPy's order and counted in weights."""
     finder, whole = _Finder(config, shapes), config.whole
     vocabulary = whole.vocabulary or next(iter(finder.shape_of("embedding")), 0)
@@ -54,7 +54,7 @@ def find_roles(config: ModelConfig, shapes: Mapping[str, Shape]) -> Roles:
             f"has tensors with no place in {len(layers)} layers of {config.architecture.name}: "
             f"{', '.join(map(brief, left[:_MOST_NAMED]))}{more}"
         )
-    return Roles(model, layers, tuple(finder.zero_biases))
+    return StoredRoles(model, layers, tuple(finder.zero_biases))
 
 
 class _Finder:
@@ -65,7 +65,7 @@ class _Finder:
         for prefix, replacement in config.layout.prefixes.items():
             self.own_names |= {replacement + name[len(prefix) :]: name for name in shapes if name.startswith(prefix)}
 
-    def layer(self, number: int, settings: Settings) -> dict[str, Part]:
+    def layer(self, number: int, settings: Settings) -> dict[str, StoredRole]:
         self.number, hidden, head = number, settings.hidden, settings.head_size
         q, kv = settings.heads * head, settings.kv_heads * head
         norms = {"q_norm": (head,), "k_norm": (head,)}
@@ -83,13 +83,13 @@ class _Finder:
 
     def apart_or_joined(
         self, rows: Mapping[str, int], joined: str, others: Shape, bias: bool | None = False
-    ) -> dict[str, Part]:
+    ) -> dict[str, StoredRole]:
         """Matrices that read one input, or the one that holds their rows in order."""
         if self.has(joined) or not self.declared.get(next(iter(rows))):
             rows = {joined: sum(rows.values())}
         return self.parts({role: (*others[:-1], count, others[-1]) for role, count in rows.items()}, bias)
 
-    def parts(self, shapes: Mapping[str, Shape], bias: bool | None = False) -> dict[str, Part]:
+    def parts(self, shapes: Mapping[str, Shape], bias: bool | None = False) -> dict[str, StoredRole]:
         """`bias` is None where the file decides."""
         parts = {}
         for role, shape in shapes.items():
@@ -103,7 +103,7 @@ class _Finder:
             biases = [f"{each}.bias" for each in stems if bias or f"{each}.bias" in self.own_names]
             biases = [self.take(name, own[:-1]) for name in biases if len(own) > 1]
             self.zero_biases += biases if bias is False else []
-            parts[role] = Part(names, shape, biases[0] if biases and bias is not False else None)
+            parts[role] = StoredRole(names, shape, biases[0] if biases and bias is not False else None)
         return parts
 
     def take(self, name: str, shape: Shape) -> str:

@@ -11,7 +11,7 @@ import numpy as np
 from kgen.errors import ModelError
 from kgen.llm.checkpoints import ModelFiles, StoredTensor, open_model, stack
 from kgen.llm.config import ModelConfig, read_config
-from kgen.llm.roles import Part, Roles, find_roles
+from kgen.llm.roles import StoredRole, StoredRoles, find_roles
 from kgen.llm.rope import Rope, rope_of, trained_context
 from kgen.llm.settings import Settings
 
@@ -24,7 +24,7 @@ class StoredModel:
 
     files: ModelFiles
     config: ModelConfig
-    roles: Roles  # the tensors as the file has them
+    roles: StoredRoles  # the tensors as the file has them
     tensors: Tensors  # outside the layers. A tied head is the very embedding
     layers: tuple[Tensors, ...]
 
@@ -81,7 +81,7 @@ def joined_rows(settings: Settings) -> dict[str, dict[str, int]]:
     }
 
 
-def _by_role(parts: Mapping[str, Part], held: Tensors, settings: Settings) -> dict[str, StoredTensor]:
+def _by_role(parts: Mapping[str, StoredRole], held: Tensors, settings: Settings) -> dict[str, StoredTensor]:
     joined, tensors = joined_rows(settings), {}
     for role, part in parts.items():
         is_apart = len(held[part.name].shape) < len(part.shape)

@@ -25,7 +25,7 @@ Outcomes = Generator[tuple[Task, Outcome], None, None]
 
 
 @dataclass(frozen=True)
-class Settings:
+class CampaignSettings:
     budget: float | None = None  # seconds, for all shapes together
     timeout: float | None = None  # seconds, after which a candidate is taken to hang
     again: bool = False  # whatever was measured before
@@ -66,7 +66,7 @@ def tune(
     tasks = Task(Case(record, [shape_for(record, shape)]), target, dtype).each_stage()
     show = (lambda _, done, total: progress(done, total)) if progress else None
     results = []
-    for task, outcome in tune_tasks(tasks, Settings(budget, None, again, isolate), show):
+    for task, outcome in tune_tasks(tasks, CampaignSettings(budget, None, again, isolate), show):
         if not isinstance(outcome, Tuned):
             raise outcome or TargetError(f"the budget of {budget} s ended before a candidate for {task} had been timed")
         results.append(outcome)
@@ -92,7 +92,7 @@ def share(deadline: float, shapes_left: float) -> float:
 
 
 def tune_tasks(
-    tasks: list[Task], settings: Settings, progress: Callable[[Task, int, int], None] | None = None
+    tasks: list[Task], settings: CampaignSettings, progress: Callable[[Task, int, int], None] | None = None
 ) -> Outcomes:
     """On this machine, one after another."""
     with settings.trials() as trials:

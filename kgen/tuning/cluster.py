@@ -13,7 +13,7 @@ import kgen
 from kgen.errors import KgenError, TargetError
 from kgen.runtime import records
 from kgen.runtime.records import TuningRecord
-from kgen.tuning.campaign import Outcome, Outcomes, Settings, attempt, share
+from kgen.tuning.campaign import CampaignSettings, Outcome, Outcomes, attempt, share
 from kgen.tuning.search import Tuned
 from kgen.tuning.trials import Task
 
@@ -27,7 +27,7 @@ _GRACE_SECONDS = 5.0  # for results that are on their way when the budget ends
 _one_at_a_time = threading.Lock()  # on a worker: two searches would disturb each other's timings
 
 
-def tune_on_cluster(tasks: list[Task], settings: Settings, address: str) -> Outcomes:
+def tune_on_cluster(tasks: list[Task], settings: CampaignSettings, address: str) -> Outcomes:
     """In the order in which they finish. Dask gives a lost worker's task to another."""
     try:
         import distributed
@@ -45,7 +45,7 @@ def tune_on_cluster(tasks: list[Task], settings: Settings, address: str) -> Outc
             client.close(timeout=_GRACE_SECONDS)
 
 
-def _spread(client: Any, tasks: list[Task], settings: Settings, deadline: float) -> Outcomes:
+def _spread(client: Any, tasks: list[Task], settings: CampaignSettings, deadline: float) -> Outcomes:
     known = defaultdict(list)
     for record in records.every_record():
         known[record.label].append(record)
@@ -109,7 +109,9 @@ def _collected(future: Any) -> Outcome:
 class _Job:
     """What a worker runs. It is one object, since Dask looks inside a call's arguments for tasks of its own."""
 
-    def __init__(self, task: Task, settings: Settings, seconds: float, left: float, known: list[TuningRecord]) -> None:
+    def __init__(
+        self, task: Task, settings: CampaignSettings, seconds: float, left: float, known: list[TuningRecord]
+    ) -> None:
         self.task, self.settings, self.seconds, self.left, self.known = task, settings, seconds, left, known
         self.version = kgen.__version__
 

@@ -218,7 +218,7 @@ class UnpackFamily:
         return 0.0
 
 
-class AttentionFamily:
+class CudaAttentionFamily:
     """Dense and paged, on caches that are read where they lie."""
 
     name = "attention"
@@ -251,7 +251,7 @@ class AttentionFamily:
 
 
 DENSE, FUSED, STRIDED, UNPACK = DenseFamily(), FusedFamily(), StridedFamily(), UnpackFamily()
-ATTENTION = AttentionFamily()
+ATTENTION = CudaAttentionFamily()
 
 
 def family_for(packer: CudaFamily, shapes: Mapping[str, Dims], problem: Problem) -> CudaFamily:

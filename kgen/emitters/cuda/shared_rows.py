@@ -26,7 +26,7 @@ from kgen.ir.problem import Choice, Problem
 from kgen.spec.dtypes import F32
 
 
-class SharedRowsFamily:
+class CudaSharedRowsFamily:
     """It packs nothing. Its layers come from `shared_rows`."""
 
     name = "shared_rows"
@@ -82,4 +82,6 @@ def shared_rows(op: Op, gemm: Op, packed: PackedLayer) -> PackedLayer | None:
         facts = {"matmul": gemm, "weights": gemm.w.name}
     else:
         return None
-    return PackedLayer(packed.machine, SharedRowsFamily.name, {}, facts, {op.x.name: packed.shapes[gemm.w.name]}, True)
+    return PackedLayer(
+        packed.machine, CudaSharedRowsFamily.name, {}, facts, {op.x.name: packed.shapes[gemm.w.name]}, True
+    )

@@ -13,7 +13,7 @@ def render(template: str, variables: dict[str, Any], most_characters: int) -> st
     import jinja2.ext
     import jinja2.sandbox
 
-    class Generation(jinja2.ext.Extension):
+    class GenerationTag(jinja2.ext.Extension):
         """It marks the assistant's words for training, and changes no text."""
 
         tags = {"generation"}  # noqa: RUF012
@@ -26,7 +26,7 @@ def render(template: str, variables: dict[str, Any], most_characters: int) -> st
         raise jinja2.TemplateError(str(message))
 
     environment = jinja2.sandbox.ImmutableSandboxedEnvironment(
-        trim_blocks=True, lstrip_blocks=True, extensions=[Generation, jinja2.ext.loopcontrols]
+        trim_blocks=True, lstrip_blocks=True, extensions=[GenerationTag, jinja2.ext.loopcontrols]
     )
     environment.filters["tojson"] = lambda value, ensure_ascii=False, **options: json.dumps(
         value, ensure_ascii=ensure_ascii, **options

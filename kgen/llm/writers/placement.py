@@ -8,7 +8,7 @@ import numpy as np
 from kgen.errors import ModelError
 from kgen.llm.checkpoints import StoredTensor
 from kgen.llm.config import ModelConfig
-from kgen.llm.roles import Part
+from kgen.llm.roles import StoredRole
 from kgen.llm.rope import rope_width
 from kgen.llm.settings import Settings
 from kgen.llm.stored_model import StoredModel, joined_rows
@@ -52,7 +52,7 @@ class _Layer:
         self.held, self.number, self.declared = model.files.tensors, number, config.layout.tensors
         self.ours, self.theirs = model.config.layers[number], config.layers[number]
 
-    def placements(self, parts: Mapping[str, Part]) -> Iterator[Placement]:
+    def placements(self, parts: Mapping[str, StoredRole]) -> Iterator[Placement]:
         joined = joined_rows(self.ours)
         for role, part in parts.items():
             count = part.shape[-2:][0]
@@ -71,7 +71,7 @@ class _Layer:
             return order
         return (order[:: self.ours.head_size, None] + _pairing(self.ours)).ravel()
 
-    def _placed(self, role: str, part: Part, rows: np.ndarray | None) -> Iterator[Placement]:
+    def _placed(self, role: str, part: StoredRole, rows: np.ndarray | None) -> Iterator[Placement]:
         if not self.declared.get(role):
             raise ModelError(f"that kind of file has no name for a tensor such as {part.name}")
         stem = self.declared[role][0].replace("{layer}", str(self.number))

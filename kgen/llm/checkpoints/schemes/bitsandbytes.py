@@ -6,8 +6,8 @@ from collections.abc import Callable
 
 import numpy as np
 
-from kgen.llm.checkpoints.schemes.layer import FLOATS, Layer, Scheme, groups_of, marked_by
-from kgen.llm.checkpoints.schemes.settings import Settings
+from kgen.llm.checkpoints.schemes.layer import FLOATS, QuantizedLayer, Scheme, groups_of, marked_by
+from kgen.llm.checkpoints.schemes.settings import SchemeSettings
 from kgen.llm.checkpoints.tensors import StoredTensor
 
 _LEVELS = ("nf4", "fp4")
@@ -17,14 +17,14 @@ _HARMLESS = """
 """
 
 
-def bitsandbytes(settings: Settings) -> Scheme:
+def bitsandbytes(settings: SchemeSettings) -> Scheme:
     settings.refuse("load_in_8bit")
     levels = settings.choice("bnb_4bit_quant_type", _LEVELS, "fp4")
     settings.finish(_HARMLESS)
     return Scheme(marked_by("weight.absmax"), lambda layer: _read(layer, levels))
 
 
-def _read(layer: Layer, levels: str) -> StoredTensor:
+def _read(layer: QuantizedLayer, levels: str) -> StoredTensor:
     state = _state(layer, f"weight.quant_state.bitsandbytes__{levels}")
     (n, k), size = state.block_shape("shape"), state.group_size("blocksize") or 1
     weight = layer.take("weight", [np.uint8, *FLOATS.values()]).reshape(-1).view(np.uint8)
@@ -43,17 +43,17 @@ def _read(layer: Layer, levels: str) -> StoredTensor:
     return layer.tensor(fmt, (n, k), arrays)
 
 
-def _state(layer: Layer, suffix: str) -> Settings:
+def _state(layer: QuantizedLayer, suffix: str) -> SchemeSettings:
     try:
         state = json.loads(layer.take(suffix, [np.uint8], (None,)).tobytes())
     except (ValueError, RecursionError):
         state = None
     if not isinstance(state, dict):
         raise layer.error(f".{suffix} is not a JSON object")
-    return Settings(f"{layer.folder}: {layer.name}.{suffix}: ", state)
+    return SchemeSettings(f"{layer.folder}: {layer.name}.{suffix}: ", state)
 
 
-def _scales(layer: Layer, state: Settings, count: int) -> Callable[[], np.ndarray]:
+def _scales(layer: QuantizedLayer, state: SchemeSettings, count: int) -> Callable[[], np.ndarray]:
     """Scales that are quantized again are a sum, and no factor of a format can be. They become the float32 that
     bitsandbytes makes of them."""
     if "nested_blocksize" not in state.values:

@@ -8,7 +8,7 @@ import numpy as np
 from kgen.llm.checkpoints.schemes.layer import (
     E4M3,
     WORDS,
-    Layer,
+    QuantizedLayer,
     Scheme,
     block_for,
     groups_of,
@@ -16,7 +16,7 @@ from kgen.llm.checkpoints.schemes.layer import (
     spread,
     words_of,
 )
-from kgen.llm.checkpoints.schemes.settings import Settings
+from kgen.llm.checkpoints.schemes.settings import SchemeSettings
 from kgen.llm.checkpoints.tensors import Activations, StoredTensor
 
 _BYTES = ("int-quantized", "float-quantized", "naive-quantized", "mxfp8-quantized")
@@ -47,7 +47,7 @@ class _Group(NamedTuple):
     inputs: _Numbers | None
 
 
-def compressed_tensors(settings: Settings) -> Scheme:
+def compressed_tensors(settings: SchemeSettings) -> Scheme:
     settings.refuse("kv_cache_scheme", "transform_config", "transforms_config", "moe_sparsity_config")
     settings.section("sparsity_config").choice("format", ["dense"], "dense")
     settings.choice("quantization_status", ["compressed", "frozen"], "compressed")
@@ -57,7 +57,7 @@ def compressed_tensors(settings: Settings) -> Scheme:
     groups = [_group(sections.section(name), layout) for name in sections.values]
     settings.finish("quant_method version ignore global_compression_ratio run_compressed dequantize")
 
-    def read(layer: Layer) -> StoredTensor:
+    def read(layer: QuantizedLayer) -> StoredTensor:
         group = _group_of(layer, groups, sections)
         activations = _activations(layer, group.inputs)
         if group.layout == "pack-quantized":
@@ -76,7 +76,7 @@ def compressed_tensors(settings: Settings) -> Scheme:
     return Scheme(marked_by("weight_scale"), read)
 
 
-def _group(settings: Settings, layout: str) -> _Group:
+def _group(settings: SchemeSettings, layout: str) -> _Group:
     settings.refuse("output_activations")
     layout = settings.choice("format", _LAYOUTS, None if layout == "mixed-precision" else layout)
     section, inputs = settings.section("weights"), settings.section("input_activations")
@@ -96,7 +96,7 @@ def _group(settings: Settings, layout: str) -> _Group:
     return group
 
 
-def _numbers(settings: Settings) -> _Numbers:
+def _numbers(settings: SchemeSettings) -> _Numbers:
     is_float = settings.choice("type", ["int", "float"], "int") == "float"
     bits = settings.choice("num_bits", _FLOATS if is_float else range(2, 9), 8)
     size = settings.get("group_size", int, None)
@@ -116,7 +116,7 @@ def _numbers(settings: Settings) -> _Numbers:
     return _Numbers(dtype, bits, symmetric, block, is_dynamic, strategy == "tensor_group", power_of_two, act_order)
 
 
-def _group_of(layer: Layer, groups: list[_Group], settings: Settings) -> _Group:
+def _group_of(layer: QuantizedLayer, groups: list[_Group], settings: SchemeSettings) -> _Group:
     """A layer's name wins over a pattern, and that over its class."""
     if len(groups) == 1:
         return groups[0]
@@ -131,7 +131,7 @@ def _group_of(layer: Layer, groups: list[_Group], settings: Settings) -> _Group:
     raise layer.error(" is quantized, but is among the targets of none of config_groups")
 
 
-def _activations(layer: Layer, inputs: _Numbers | None) -> Activations | None:
+def _activations(layer: QuantizedLayer, inputs: _Numbers | None) -> Activations | None:
     if inputs is None:
         return None
     layer.arrays.pop(f"{layer.name}.input_zero_point", None)
@@ -142,7 +142,7 @@ def _activations(layer: Layer, inputs: _Numbers | None) -> Activations | None:
     return declared if inputs.is_dynamic else replace(declared, group=None, scale=layer.input_scale("input_scale"))
 
 
-def _packed(layer: Layer, numbers: _Numbers, activations: Activations | None) -> StoredTensor:
+def _packed(layer: QuantizedLayer, numbers: _Numbers, activations: Activations | None) -> StoredTensor:
     n, k = layer.take("weight_shape", [np.int64, np.int32], (2,)).tolist()
     bits, (rows, group) = numbers.bits, numbers.block
     weight = layer.take("weight_packed", WORDS, (n, words_of(k, bits)))

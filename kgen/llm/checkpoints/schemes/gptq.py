@@ -5,8 +5,17 @@ from typing import NamedTuple
 
 import numpy as np
 
-from kgen.llm.checkpoints.schemes.layer import WORDS, Layer, Scheme, block_for, groups_of, marked_by, spread, words_of
-from kgen.llm.checkpoints.schemes.settings import Settings
+from kgen.llm.checkpoints.schemes.layer import (
+    WORDS,
+    QuantizedLayer,
+    Scheme,
+    block_for,
+    groups_of,
+    marked_by,
+    spread,
+    words_of,
+)
+from kgen.llm.checkpoints.schemes.settings import SchemeSettings
 from kgen.llm.checkpoints.tensors import StoredTensor
 
 _LAYOUTS = {"gptq": {}, "gptq_v2": {"zero_shift": 0}, "gptq_p": {"zero_shift": 0, "planes_from": 3}}
@@ -22,22 +31,22 @@ _HARMLESS = """
 """
 
 
-class _Grid(NamedTuple):
+class _GptqGrid(NamedTuple):
     bits: int
     group: int
     act_order: bool
 
 
-def _grid(settings: Settings, base: _Grid | None = None) -> _Grid:
+def _grid(settings: SchemeSettings, base: _GptqGrid | None = None) -> _GptqGrid:
     bits = settings.choice("bits", range(2, 9), base and base.bits)
     group = settings.group_size("group_size", base.group or -1 if base else 128)
     act_order = settings.get("desc_act", bool, bool(base and base.act_order))
     settings.refuse("rotation", "adapter", "is_marlin_format")
     settings.choice("pack_dtype", ["int32"], "int32")
-    return _Grid(bits, group, act_order)
+    return _GptqGrid(bits, group, act_order)
 
 
-def gptq(settings: Settings) -> Scheme:
+def gptq(settings: SchemeSettings) -> Scheme:
     base, dynamic = _grid(settings), settings.section("dynamic")
     layout = _LAYOUTS[settings.choice(settings.spelling("checkpoint_format", "format"), _LAYOUTS, "gptq")]
     settings.finish(_HARMLESS)
@@ -47,7 +56,7 @@ def gptq(settings: Settings) -> Scheme:
             overrides[pattern.removeprefix("+:")] = _grid(section := dynamic.section(pattern), base)
             section.finish(_HARMLESS)
 
-    def read(layer: Layer) -> StoredTensor:
+    def read(layer: QuantizedLayer) -> StoredTensor:
         bits, group, act_order = next((own for at, own in overrides.items() if dynamic.matches(at, layer.name)), base)
         qweight = layer.take("qweight", WORDS, (None, None))
         n, k = qweight.shape[1], len(qweight) * 32 // bits
@@ -60,7 +69,7 @@ def gptq(settings: Settings) -> Scheme:
     return Scheme(marked_by("qweight"), read)
 
 
-def awq(settings: Settings) -> Scheme:
+def awq(settings: SchemeSettings) -> Scheme:
     settings.choice(settings.spelling("bits", "w_bit"), [4], 4)
     group = settings.group_size(settings.spelling("group_size", "q_group_size"), 128)
     for key in ("version", "format", "checkpoint_format"):
@@ -70,7 +79,7 @@ def awq(settings: Settings) -> Scheme:
     settings.choice("pack_dtype", ["int32"], "int32")
     settings.finish(f"{_HARMLESS} zero_point")  # without zero points, qzeros holds the middle code
 
-    def read(layer: Layer) -> StoredTensor:
+    def read(layer: QuantizedLayer) -> StoredTensor:
         qweight = layer.take("qweight", WORDS, (None, None))
         return _grouped(layer, "awq", qweight, (8 * qweight.shape[1], len(qweight)), 4, group, None, {})
 
@@ -78,7 +87,7 @@ def awq(settings: Settings) -> Scheme:
 
 
 def _grouped(
-    layer: Layer,
+    layer: QuantizedLayer,
     name: str,
     qweight: np.ndarray,
     shape: tuple[int, int],

@@ -25,7 +25,7 @@ Shape = tuple[int | None, ...]  # None stands for any length
 
 class Scheme(NamedTuple):
     layer_of: Callable[[str], str | None]  # the layer that an array's name shows to be quantized
-    read: Callable[["Layer"], StoredTensor]
+    read: Callable[["QuantizedLayer"], StoredTensor]
 
 
 def marked_by(*suffixes: str) -> Callable[[str], str | None]:
@@ -56,7 +56,7 @@ def shipped_format(name: str, **arguments: Any) -> Format:
     return read_format(BUILT_IN / "formats" / f"{name}.yaml", None, **arguments)
 
 
-class Layer:
+class QuantizedLayer:
     """Takes its arrays out of those of the checkpoint."""
 
     def __init__(self, folder: Path, name: str, arrays: dict[str, np.ndarray]) -> None:

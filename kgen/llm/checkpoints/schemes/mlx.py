@@ -6,8 +6,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from kgen.llm.checkpoints.schemes.layer import WORDS, Layer, Scheme, marked_by
-from kgen.llm.checkpoints.schemes.settings import Settings
+from kgen.llm.checkpoints.schemes.layer import WORDS, QuantizedLayer, Scheme, marked_by
+from kgen.llm.checkpoints.schemes.settings import SchemeSettings
 from kgen.llm.checkpoints.tensors import StoredTensor
 
 # The group and bits that each mode has by default. Only those of "affine" can be chosen.
@@ -17,13 +17,13 @@ _MIXTRAL = {"gate_proj": "w1", "down_proj": "w2", "up_proj": "w3"}
 _EXPERT = re.compile(r"\.experts\.[0-9]+\.(\w+)$")
 
 
-class _Grid(NamedTuple):
+class _MlxGrid(NamedTuple):
     mode: str
     group: int
     bits: int
 
 
-def mlx(settings: Settings) -> Scheme:
+def mlx(settings: SchemeSettings) -> Scheme:
     base = _grid(settings)
     overrides = {}
     for name, value in settings.values.items():
@@ -34,7 +34,7 @@ def mlx(settings: Settings) -> Scheme:
                 section.finish()
     settings.finish(" ".join(["quant_method", *overrides]))
 
-    def read(layer: Layer) -> StoredTensor:
+    def read(layer: QuantizedLayer) -> StoredTensor:
         mode, group, bits = overrides.get(_EXPERT.sub(_stack_name, layer.name), base)
         if mode == "nvfp4":
             return layer.nvfp4("nvfp4_modelopt", "weight", "scales", 1, None)
@@ -49,11 +49,11 @@ def mlx(settings: Settings) -> Scheme:
     return Scheme(marked_by("scales"), read)
 
 
-def _grid(settings: Settings) -> _Grid:
+def _grid(settings: SchemeSettings) -> _MlxGrid:
     mode = settings.choice("mode", _MODES, "affine")
     group, bits = _MODES[mode]
     groups, widths = ((32, 64, 128), (2, 3, 4, 5, 6, 8)) if mode == "affine" else ((group,), (bits,))
-    return _Grid(mode, settings.choice("group_size", groups, group), settings.choice("bits", widths, bits))
+    return _MlxGrid(mode, settings.choice("group_size", groups, group), settings.choice("bits", widths, bits))
 
 
 def _stack_name(expert: re.Match[str]) -> str:

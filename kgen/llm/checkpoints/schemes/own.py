@@ -15,8 +15,8 @@ from kgen.errors import ModelError, SpecError
 from kgen.formats.normal import normal_form
 from kgen.ir.blocks import check_blocks, checkpoint_arrays
 from kgen.ir.op import Tensor
-from kgen.llm.checkpoints.schemes.layer import Layer, Scheme
-from kgen.llm.checkpoints.schemes.settings import Settings
+from kgen.llm.checkpoints.schemes.layer import QuantizedLayer, Scheme
+from kgen.llm.checkpoints.schemes.settings import SchemeSettings
 from kgen.llm.checkpoints.tensors import StoredTensor
 from kgen.ops.serialized import format_text
 from kgen.spec.dtypes import U8
@@ -43,7 +43,7 @@ def quantization_config(tensors: Mapping[str, tuple[Format, Shape]]) -> dict[str
     }
 
 
-def declared_tensors(settings: Settings) -> dict[str, tuple[Format, Shape]]:
+def declared_tensors(settings: SchemeSettings) -> dict[str, tuple[Format, Shape]]:
     """The inverse of `quantization_config`."""
     if settings.get("version", int) != VERSION:
         raise settings.unsupported("version", f"This kgen reads version {VERSION}, so upgrade it")
@@ -69,11 +69,11 @@ def stored_arrays_of(name: str, fmt: Format, shape: Shape, blocks: Blocks) -> di
     return {f"{name}_{part}": array for part, array in arrays.items()}
 
 
-def own(settings: Settings) -> Scheme:
+def own(settings: SchemeSettings) -> Scheme:
     declared = declared_tensors(settings)
     leads = {f"{name}_{fmt.parts[0].name}": name for name, (fmt, _) in declared.items()}
 
-    def read(layer: Layer) -> StoredTensor:
+    def read(layer: QuantizedLayer) -> StoredTensor:
         name = layer.name
         (fmt, shape), (layer.name, _, leaf) = declared[name], name.rpartition(".")
         *stack, n, k = shape
@@ -93,7 +93,7 @@ def own(settings: Settings) -> Scheme:
     return Scheme(leads.get, read)
 
 
-def _format(settings: Settings) -> Format:
+def _format(settings: SchemeSettings) -> Format:
     arguments = tuple((key, str(value)) for key, value in settings.get("arguments", dict, {}).items())
     try:
         fmt = parse_format(Path("spec"), settings.get("spec", str).encode(errors="replace"), arguments)

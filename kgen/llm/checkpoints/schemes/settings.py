@@ -20,7 +20,7 @@ _KINDS: dict[type, str] = {
 _MATCH_SECONDS = 1
 
 
-class Settings:
+class SchemeSettings:
     def __init__(self, where: str, values: Mapping[str, Any]) -> None:
         self.where, self.values = where, values
         self._read: set[str] = set()
@@ -62,8 +62,8 @@ class Settings:
         self._read.update(keys)
         return next((key for key in keys if self.values.get(key) is not None), keys[0])
 
-    def section(self, key: str) -> "Settings":
-        return Settings(f"{self.where}{key}.", self.get(key, dict, {}))
+    def section(self, key: str) -> "SchemeSettings":
+        return SchemeSettings(f"{self.where}{key}.", self.get(key, dict, {}))
 
     def unsupported(self, key: str, advice: str = "") -> ModelError:
         return ModelError(

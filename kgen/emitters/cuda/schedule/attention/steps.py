@@ -83,7 +83,7 @@ class AttentionCall:
         return ceil_div(rows, tile_m) if shape.batch == 1 else rows // tile_m + shape.batch
 
 
-class _Arguments:
+class _AttentionArguments:
     def __init__(self, call: AttentionCall) -> None:
         self.call, self.problem = call, call.problem
         self.fields: dict[FieldKind, dict[str, Argument]] = {kind: {} for kind in get_args(FieldKind)}
@@ -130,8 +130,8 @@ def _bits(value: float) -> int:
     return int(np.float32(value).view(np.int32))
 
 
-def _main_arguments(call: AttentionCall, tiles: AttentionTiles) -> _Arguments:
-    arguments, problem, shape, op = _Arguments(call), call.problem, call.problem.shape, call.problem.op
+def _main_arguments(call: AttentionCall, tiles: AttentionTiles) -> _AttentionArguments:
+    arguments, problem, shape, op = _AttentionArguments(call), call.problem, call.problem.shape, call.problem.op
     arguments.tensor("q", op.x.slot, ("batch", "query", "head"))
     for name, tensor, size in zip(tiles.sides, caches(op), shape[5:7], strict=True):
         if tiles.uses_tma:
@@ -163,7 +163,7 @@ def attention_steps(call: AttentionCall, tiles: AttentionTiles, split: int) -> L
         raise TensorError(f"{problem.op.name} has too many queries or keys for one call on a GPU")
     records = writer.reserve(rows * split * tiles.results.record_floats * 4) if split > 1 else NOTHING
     kernels = [("attention/attend", tiles, _main_arguments(call, tiles), blocks, tiles.shared_bytes)]
-    merge = [("attention/merge", tiles.results, _Arguments(call), rows, 0)]
+    merge = [("attention/merge", tiles.results, _AttentionArguments(call), rows, 0)]
     for skeleton, own, arguments, count, shared_bytes in (*kernels, *merge * (split > 1)):
         arguments.add("pointer", {"records": records})
         arguments.add("int", {"splits": split})
