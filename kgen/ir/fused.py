@@ -126,7 +126,7 @@ class FusedForm:
 @lru_cache(maxsize=1024)
 def fused_form(op: Op) -> FusedForm | None:
     """None unless each tensor is laid out as a dense GEMM reads it. A plain contraction may have one too."""
-    if op.kind != "contraction" or len(summed := roles(op).summed) != 1 or shares_weights(op):
+    if op.kind != "contraction" or op.is_integer or len(summed := roles(op).summed) != 1 or shares_weights(op):
         return None
     if op.is_fused:
         op = replace(op, inputs=(op.x, *(in_format(w, op.x) or w for w in op.weights), *op.extras))
