@@ -80,11 +80,12 @@ class PackedLayer:
 
 
 class BuiltLayer(NamedTuple):
-    """A model's layer, as far as that decides its kernels. The fields are what `Target.family` asks."""
+    """A model's layer, as far as that decides its kernels."""
 
     op: Op
     constants: frozenset[str]
     strided: bool
+    owners: tuple[Op, ...] = ()  # of a gather: the GEMMs in whose packed weights it may read its rows
 
 
 class Family(Protocol):
@@ -115,6 +116,12 @@ class Target(Generic[FamilyT]):
     describe: Callable[[NormalForm], list[str]] | None = None  # how its kernels decode a format
     describe_op: Callable[[Op], list[str]] | None = None  # how it runs an op, where its bare name is none of `runs`
     fuses: Fuses = fuses_nothing  # any other fused contraction runs in stages
+    shared_rows_sources: Callable[[Op, Op, str], list[Source]] = lambda op, gemm, machine: []
+
+    def layer_sources(self, layer: BuiltLayer, machine: str) -> list[Source]:
+        """All that any call of a model's layer can need."""
+        own = self.family(layer.op, layer.constants, machine, layer.strided).sources(layer.op, machine, True)
+        return own + [source for gemm in layer.owners for source in self.shared_rows_sources(layer.op, gemm, machine)]
 
     def family(self, op: Op, constants: Collection[str], machine: str, strided: bool = False) -> FamilyT:
         """With `strided`, one for dense matrices only if there is no other."""

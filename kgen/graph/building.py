@@ -59,7 +59,8 @@ def graph_layers(graph: Graph, target: Target) -> Iterator[BuiltLayer]:
     """With those that compute its masks and positions on the host."""
     program = _lowered(graph, target)
     for step in program.steps:
-        yield BuiltLayer(step.op, frozenset(step.constant_shapes), not step.layer.is_dense)
+        owners = tuple(owner.op for owner in step.owners(program.steps))
+        yield BuiltLayer(step.op, frozenset(step.constant_shapes), not step.layer.is_dense, owners)
     statics, read = Statics(), (view.buffer.content for step in program.steps for view in step.views.values())
     if not target.on_gpu and (
         following := [node for node in dict.fromkeys(read) if node and not statics.is_fixed(node)]

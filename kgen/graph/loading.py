@@ -33,11 +33,7 @@ def _weight_count(step: PlacedLayer) -> int:
 
 def _sharing(step: PlacedLayer, loaded: Mapping[PlacedLayer, LoadedLayer], backend: Backend) -> LoadedLayer | None:
     """For a gather from weights that a GEMM has packed, if the backend can read them there."""
-    if not step.layer.shares_rows:
-        return None
-    weights = list(step.layer.weights.values())
-    owners = (layer for own, layer in loaded.items() if own.op.is_gemm and list(own.layer.weights.values()) == weights)
-    return next(filter(None, (backend.shared_rows(step.op, layer) for layer in owners)), None)
+    return next(filter(None, (backend.shared_rows(step.op, loaded[owner]) for owner in step.owners(loaded))), None)
 
 
 class LoadedGraph:

@@ -137,9 +137,8 @@ class _Build:
             variant = self.new.models.setdefault(name, {})[str(machine)] = Variant(inputs="")
             layers = layers_of(target.name)
             try:
-                for done, (op, constants, strided) in enumerate(layers, 1):
-                    found = target.family(op, constants, machine.name, strided).sources(op, machine.name, True)
-                    own |= {binaries.digest(source): source for source in found}
+                for done, layer in enumerate(layers, 1):
+                    own |= {binaries.digest(source): source for source in target.layer_sources(layer, machine.name)}
                     self.progress("Emitting", done, len(layers))
             except TargetError as reason:
                 variant.skipped = str(reason)

@@ -6,7 +6,7 @@ from typing import Any
 
 from kgen.emitters.c.gemm import GemmFamily, dense_form
 from kgen.emitters.c.gemm_sources import picked_rows_source
-from kgen.emitters.c.isa import Isa
+from kgen.emitters.c.isa import ISAS, Isa
 from kgen.emitters.c.layer_kernels import LayerKernels, PackerRunner, isa_of, size_terms
 from kgen.emitters.c.method import Floats, Integers, method_for
 from kgen.emitters.c.packing.weights import WeightsPacking
@@ -48,6 +48,13 @@ def shared_rows(op: Op, gemm: Op, packed: PackedLayer) -> PackedLayer | None:
         return None
     arrays, shapes = {op.x.name: packed.arrays[matmul.w.name]}, {op.x.name: packed.shapes[gemm.w.name]}
     return PackedLayer(packed.machine, SharedRowsFamily.name, arrays, {"matmul": matmul}, shapes, True)
+
+
+def shared_rows_sources(op: Op, gemm: Op, machine: str) -> list[Source]:
+    """Those that a layer from `shared_rows` would need."""
+    if not GemmFamily().supports(gemm, [slot.name for slot in (gemm.w.slot, *gemm.w.grid_slots)], machine):
+        return []
+    return list(_kernels(op, dense_form(gemm).gemms[0].op, ISAS[machine]).variants[0]().values())
 
 
 class _PickingKernels(LayerKernels):

@@ -10,7 +10,7 @@ from kgen.emitters.c.igemm import IgemmFamily
 from kgen.emitters.c.isa import ISAS, Isa
 from kgen.emitters.c.iterator import IteratorFamily
 from kgen.emitters.c.layer_kernels import LayerKernels, PackerRunner
-from kgen.emitters.c.shared_rows import SharedRowsFamily
+from kgen.emitters.c.shared_rows import SharedRowsFamily, shared_rows_sources
 from kgen.emitters.target import Constants, Family, PackedLayer, Packing, Target
 from kgen.ir.op import Op
 
@@ -31,5 +31,6 @@ TARGET = Target[CFamily](
     build_rules="c_library",
     can_save=True,
     describe=describe,
+    shared_rows_sources=shared_rows_sources,
     fuses=fuses,
 )

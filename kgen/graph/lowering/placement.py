@@ -5,7 +5,7 @@ is pointed there if nothing else reads it. Only otherwise is there a copy.
 """
 
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -44,6 +44,12 @@ class PlacedLayer:
         if self.op.is_gemm and self.layer.weights and not self.op.is_fused:
             shapes[self.op.w.name] = self.views[self.op.output.name].shape[1], self.views[self.op.x.name].shape[1]
         return shapes
+
+    def owners(self, steps: Iterable["PlacedLayer"]) -> list["PlacedLayer"]:
+        """Of a gather from weights: those of `steps` that pack the same weights for a GEMM."""
+        weights = list(self.layer.weights.values())
+        gemms = (step for step in steps if step.op.is_gemm) if self.layer.shares_rows else ()
+        return [step for step in gemms if list(step.layer.weights.values()) == weights]
 
     def attributes(self) -> dict[str, Any]:
         """As `prepare` takes them: a symbolic padding, on which no packing depends, is left out."""
