@@ -17,10 +17,12 @@ import numpy as np
 import kgen
 from kgen.emitters.target import HOST_TARGET, check_target
 from kgen.errors import KgenError, KgenWarning, ModelError, TensorError, out_of_memory
+from kgen.graph.caches import PAST_LENGTH, InPlace, length_input
 from kgen.graph.feeds import fits, read_feeds
 from kgen.graph.loading import LoadedGraph, StagedGraph
 from kgen.graph.ports import ModelSource, Port
 from kgen.graph.program import LoweredGraph
+from kgen.graph.state import is_state
 from kgen.ir.dims import NeedsSizes, Shape, size_of
 from kgen.ir.plan import SizedPlan
 from kgen.ir.shapes import ShapePattern
@@ -35,14 +37,19 @@ _DENSE = 0x101  # NumPy's flags for an array that is C-contiguous and aligned
 PROGRAMS_KEPT = 8  # of those that are built for one set of shapes, each with its own packed weights
 
 
-def compile(model: Any, *, target: str | None = None) -> Model:
-    """Compiles a model: an ONNX or StableHLO file, ONNX's bytes or `ModelProto`, or what `decompose` gives."""
+def compile(model: Any, *, target: str | None = None, in_place: Mapping[str, str] | None = None) -> Model:
+    """Compiles a model: an ONNX or StableHLO file, ONNX's bytes or `ModelProto`, or what `decompose` gives.
+
+    `in_place` names inputs, such as past keys, each with the output that a run leaves in that input's own buffer.
+    A `*` stands for the same text in both names.
+    """
     target = HOST_TARGET if target is None else target
     check_target(target)
     subject = os.fspath(model) if isinstance(model, str | os.PathLike) else getattr(model, "subject", "the model")
     with _about(subject):
-        compiled = Model(source := open_source(model), target, subject)
-    if source is not model and compiled._outputs:  # most runs then need no other graph
+        source = open_source(model)
+        compiled = Model(InPlace(source, in_place) if in_place else source, target, subject)
+    if source is not model and compiled._general:  # most runs then need no other graph
         getattr(source, "release_weights", lambda: None)()
     return_freed_memory()
     return compiled
@@ -159,7 +166,8 @@ class Model:
 
     def __init__(self, source: ModelSource, target: str, subject: str = "the model") -> None:
         self.target = target
-        self.inputs: Mapping[str, Port] = source.inputs
+        self._ports = source.inputs
+        self.inputs: Mapping[str, Port] = {name: port for name, port in self._ports.items() if name != PAST_LENGTH}
         self._source, self._subject, self._backend = source, subject, open_backend(target)
         self._lock = threading.Lock()
         self._for_shapes = lru_cache(PROGRAMS_KEPT)(self._load)
@@ -186,8 +194,15 @@ class Model:
     def __repr__(self) -> str:
         return f"<model of {', '.join(f'{name}: {port}' for name, port in self.inputs.items())} on {self.target}>"
 
-    def run(self, inputs: Mapping[str, Any]) -> dict[str, Any]:
-        """The outputs by name, as new arrays. On the target cuda, inputs on the GPU give tensors of their kind."""
+    def run(self, inputs: Mapping[str, Any], *, past_length: int | None = None) -> dict[str, Any]:
+        """The outputs by name, as new arrays. On the target cuda, inputs on the GPU give tensors of their kind.
+
+        `past_length` is how many positions are filled, in the buffers that are kept in place and that a run appends to.
+        """
+        if PAST_LENGTH in self._ports and isinstance(inputs, Mapping):
+            inputs = {**inputs, PAST_LENGTH: length_input(past_length)}
+        elif past_length is not None and not isinstance(self._source, InPlace):
+            raise TensorError("past_length is for a model that was compiled with in_place")
         try:
             plan = None if (shapes := self._plain_shapes(inputs)) is None else self._quick_plan(shapes)
             if plan and type(plan.graph) is LoadedGraph:
@@ -210,7 +225,10 @@ class Model:
         return shapes
 
     def _run_any(self, inputs: Mapping[str, Any]) -> dict[str, Any]:
-        arrays = read_feeds(self.inputs, inputs, keep_on_gpu=self._backend.gpu is not None)
+        arrays = read_feeds(self._ports, inputs, keep_on_gpu=self._backend.gpu is not None)
+        for name in self._source.pairs if isinstance(self._source, InPlace) else ():
+            if isinstance(inputs[name], list | tuple):
+                raise TensorError(f"{name!r} is updated in place, so it must be an array")
         plan = self.plan({name: array.shape for name, array in arrays.items()})
         while isinstance(plan.graph, StagedGraph):
             outputs, counts = _run_stages(plan, plan.graph, arrays, inputs)
@@ -221,17 +239,17 @@ class Model:
 
     def plan(self, shapes: Shapes) -> ModelPlan:
         """For these input shapes. Only the last is kept."""
-        for name, port in self.inputs.items():
+        for name, port in self._ports.items():
             if name not in shapes or not fits(port, shapes[name]):
                 raise TensorError(f"{name!r} needs a shape that fits {port}")
-        if plan := self._quick_plan(shapes := {name: tuple(shapes[name]) for name in self.inputs}):
+        if plan := self._quick_plan(shapes := {name: tuple(shapes[name]) for name in self._ports}):
             return plan
         return self._own_plan(shapes)
 
     def _counted_plan(self, shapes: Shapes) -> ModelPlan:
         """Of a graph that has numbers for the counts among `shapes`."""
         with self._lock, _about(self._subject):
-            graph = self._for_counts(tuple(pair for pair in shapes.items() if pair[0] not in self.inputs))
+            graph = self._for_counts(tuple(pair for pair in shapes.items() if pair[0] not in self._ports))
         return (graph and self._plan_in(graph, shapes)) or self._own_plan(shapes)
 
     def _own_plan(self, shapes: Shapes) -> ModelPlan:
@@ -257,8 +275,8 @@ class Model:
 
     def _load_general(self, counts: tuple[tuple[str, Shape], ...]) -> LoadedGraph | None:
         """For all the shapes that the inputs declare, if one graph can serve them."""
-        shapes = [(name, port.shape) for name, port in self.inputs.items() if port.shape is not None]
-        if len(shapes) == len(self.inputs):
+        shapes = [(name, port.shape) for name, port in self._ports.items() if port.shape is not None]
+        if len(shapes) == len(self._ports):
             with suppress(NeedsSizes, TensorError):  # loops that are too many for all sizes may merge at some
                 return self._load((*shapes, *counts))
         return None
@@ -269,16 +287,17 @@ class Model:
         try:
             graph = load(self._backend)
         except MissingKernel as error:
-            if not built_machines("") or named == {n: port.shape for n, port in self.inputs.items()}:
+            if not built_machines("") or named == {n: port.shape for n, port in self._ports.items()}:
                 raise
             advice = "These shapes run in NumPy, far more slowly. Add them to the model's build with --shape"
             warnings.warn(f"{self._subject}, for {named}: {error}\n{advice}", KgenWarning, stacklevel=1)
             graph = load(open_backend("reference"))
         graph.release_weights(partial(self._source.graph, named))
-        if graph.input_dtypes == {name: port.dtype for name, port in self.inputs.items()}:
+        if graph.input_dtypes == {name: port.dtype for name, port in self._ports.items()}:
             self._plain_dtypes = graph.input_dtypes
-        if named == {name: port.shape for name, port in self.inputs.items()}:
+        if named == {name: port.shape for name, port in self._ports.items()}:
             results = {name: node for name, node in read.outputs.items() if name not in read.counts}
+            results = {name: node for name, node in results.items() if not is_state(read.inputs.get(name))}
             self._outputs = {name: Port(read.outer_dtypes.get(name, y.dtype), y.shape) for name, y in results.items()}
         return graph
 

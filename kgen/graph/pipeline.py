@@ -4,6 +4,7 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from kgen.graph.ir import Graph
+from kgen.graph.passes.attention import fuse_attention
 from kgen.graph.passes.elide import elide
 from kgen.graph.passes.exact_sums import exact_sums
 from kgen.graph.passes.fold import fold_constants
@@ -14,16 +15,19 @@ from kgen.graph.passes.recognize import recognize
 from kgen.graph.passes.scale_sums import scale_sums
 from kgen.graph.passes.share import share_duplicates
 from kgen.graph.passes.simplify import simplify
-from kgen.graph.passes.tables import gather_stored_rows
+from kgen.graph.passes.stored import read_stored_weights
+from kgen.graph.passes.tables import gather_stored_rows, settle_decodes
 from kgen.ir import dims
 
 PASSES: tuple[Callable[[Graph], Graph], ...] = (
     to_qdq,
     gather_stored_rows,
+    read_stored_weights,
     fold_constants,
     simplify,
     share_duplicates,
     recognize,
+    fuse_attention,
     choose_layouts,
     scale_sums,
     share_duplicates,
@@ -34,6 +38,7 @@ PASSES: tuple[Callable[[Graph], Graph], ...] = (
     exact_sums,
     elide,
     share_duplicates,
+    settle_decodes,
 )
 
 

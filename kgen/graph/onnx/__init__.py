@@ -2,7 +2,9 @@
 
 from kgen.graph.onnx import (  # noqa: F401
     arithmetic,
+    attention,
     control,
+    experts,
     fused,
     indexing,
     layers,
@@ -14,9 +16,11 @@ from kgen.graph.onnx import (  # noqa: F401
     recurrent,
     reductions,
     resize,
+    rotary,
     sampling,
     scatters,
     selection,
+    stored,
 )
 from kgen.graph.onnx.reader import OnnxSource
 

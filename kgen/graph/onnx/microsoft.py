@@ -9,12 +9,14 @@ import numpy as np
 from kgen.graph import ops
 from kgen.graph.elementwise import F32, U8, is_float
 from kgen.graph.ir import Node
-from kgen.graph.onnx.call import OnnxCall, UnsupportedOnnx, axis_in, converts
+from kgen.graph.onnx.call import OnnxCall, axis_in, converts
 from kgen.graph.onnx.layers import channels_first, channels_last, matmul
 from kgen.graph.onnx.quantized import MICROSOFT, accumulator_bias, decoded, encoded, in_blocks, laid, zero_point_of
+from kgen.graph.onnx.stored import GROUPS, int8_compute, nbits_weights, packed_bytes
 from kgen.graph.ops import apply
 from kgen.ir import dims
 from kgen.ir.dims import fixed
+from kgen.spec.dtypes import BY_NUMPY
 
 DOMAINS = (MICROSOFT,)
 _WIDTHS = (2, 4, 8)  # of packed codes, in bits
@@ -103,14 +105,28 @@ def _quick_gelu(call: OnnxCall) -> Node:
     return ops.narrowed(apply("mul", x, apply("sigmoid", apply("mul", x, call.get("alpha", 1.702)))), call[0].dtype)
 
 
-def _unpacked(call: OnnxCall, index: int, bits: int, shape: tuple[int, ...]) -> Node:
+def _packed(call: OnnxCall, index: int, bits: int, shape: tuple[int, ...]) -> np.ndarray:
     """Codes that are packed low bits first, with each row of `shape` padded to whole bytes."""
-    if (packed := call.value(call[index])) is None:
-        raise UnsupportedOnnx(f"input {index} holds packed codes, and must be a constant")
-    rows = math.prod(shape[:-1])
-    is_whole = packed.size == rows * -(-shape[-1] * bits // 8)
+    packed, width = packed_bytes(call, index), -(-shape[-1] * bits // 8)
+    is_whole = packed.size == math.prod(shape[:-1]) * width
     ops.require(is_whole, f"input {index}, {call[index].type}, does not hold {list(shape)} codes of {bits} bits")
-    packed = packed.reshape(*shape[:-1], -1, 1)
+    return packed.reshape(*shape[:-1], width)
+
+
+def _stored(call: OnnxCall, codes: np.ndarray, bits: int, block: int, depth: int) -> Node | None:
+    """As weights in a format, if one has their blocks. The scales are input 2, and any packed zero points input 3."""
+    shape, scales, zeros = (len(codes), -(-depth // block)), call.value(call[2]), call.optional(3)
+    if block not in GROUPS or scales is None or scales.dtype not in BY_NUMPY or (zeros and call.dtype(zeros) != U8):
+        return None
+    if not 0 < scales.size == math.prod(shape) == codes.size * 8 // (bits * block):
+        return None
+    arrays = codes.reshape(*shape, -1), scales, zeros and _packed(call, 3, bits, shape)
+    key = (*(array.ctypes.data for array in arrays if array is not None), shape, bits, block, depth)
+    return call.stored.setdefault(key, nbits_weights(*arrays, bits, depth))  # so a tied embedding is held once
+
+
+def _unpacked(call: OnnxCall, index: int, bits: int, shape: tuple[int, ...]) -> Node:
+    packed = _packed(call, index, bits, shape)[..., None]
     codes = (packed >> np.arange(0, 8, bits, dtype=U8)) & np.uint8(2**bits - 1)
     return ops.constant(codes.reshape(*shape[:-1], -1)[..., : shape[-1]].reshape(shape))
 
@@ -124,6 +140,9 @@ def _matmul_nbits(call: OnnxCall) -> Node:
         call.ignore(2, 3, 4)
         return _biased(ops.broadcast(ops.constant(0, x.dtype), (*x.shape[:-1], count)), call.optional(5))
     shape = (count, -(-depth // block))
+    packed = _packed(call, 1, bits, (count, shape[1] * block))
+    if not call.optional(4) and (w := _stored(call, packed, bits, block, depth)):
+        return _biased(ops.linear(x, w, int8_compute(w) if accuracy == _INT8_ACTIVATIONS else None), call.optional(5))
     codes = ops.narrow(_unpacked(call, 1, bits, (count, shape[1] * block)), 1, 0, depth)
     scale, given = ops.reshape(ops.cast(call[2], F32), shape), call.optional(3)
     if given is None:
@@ -150,6 +169,9 @@ def _gather_blocks(call: OnnxCall) -> Node:
     codes, scale, zero_point = call[0], call[2], zero_point_of(call, 3, call[0])
     axis = axis_in(call.get("quantize_axis", 1), codes.rank)
     call.ignore("bits")  # any other type than uint8 has its own width
+    picked = axis_in(call.get("gather_axis", 0), codes.rank)
+    if (codes.rank, axis, picked) == (2, 1, 0) and (table := _stored_table(call)):
+        return ops.narrowed(ops.gather(table, call[1]), scale.dtype)
     if call.dtype(codes) == U8:
         bits, (*outer, width) = call.choice("bits", _WIDTHS, 4), map(fixed, codes.shape)
         codes = _unpacked(call, 0, bits, (*outer, width * 8 // bits))
@@ -163,4 +185,18 @@ def _gather_blocks(call: OnnxCall) -> Node:
         return ops.dequantize(codes, ops.cast(step, F32), zero_point, scale.dtype)
 
     table = in_blocks(dequantize, codes, axis, block, scale, zero_point)
-    return ops.gather(table, call[1], axis_in(call.get("gather_axis", 0), table.rank))
+    return ops.gather(table, call[1], picked)
+
+
+def _stored_table(call: OnnxCall) -> Node | None:
+    """An embedding in as few bytes as its file has. Signed codes move up by half their range."""
+    codes, block, dtype = call.value(call[0]), call.get("block_size", 128), call.dtype(call[0])
+    if codes is None or block not in GROUPS:
+        return None
+    if dtype == U8:
+        bits = call.choice("bits", _WIDTHS, 4)
+        return _stored(call, codes, bits, block, codes.shape[1] * 8 // bits)
+    if dtype.name != "int4" or codes.shape[1] % block:
+        return None
+    lifted = (codes + np.int8(8)).view(U8)
+    return _stored(call, lifted[:, ::2] | (lifted[:, 1::2] << 4), 4, block, codes.shape[1])

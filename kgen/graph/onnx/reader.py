@@ -238,7 +238,7 @@ class _OnnxReader:
         if converter:
             values = {key: self.setting(attribute) for key, attribute in given.items()}
             shared, name = self.blank, scope.prefix + next(filter(None, node.output), "")
-            parts = (shared.known, shared.narrow, shared.counts, name, partial(self.subgraph, inner))
+            parts = (shared.known, shared.narrow, shared.counts, name, partial(self.subgraph, inner), shared.stored)
             call = OnnxCall(node.op_type, inputs, values, node.output, scope.opset, *parts)
             made = converter(call)
             made = [made] if isinstance(made, Node) else made

@@ -1,4 +1,4 @@
-"""Finds the layer norms, RMS norms, softmaxes and GELUs that exporters expand into small ops."""
+"""Finds the layer norms, RMS norms, softmaxes, GELUs and rotary embeddings that exporters expand into small ops."""
 
 from collections.abc import Iterator
 
@@ -9,6 +9,7 @@ from kgen.graph.elementwise import FUNCTIONS, is_float
 from kgen.graph.evaluate import values_of
 from kgen.graph.grids import number
 from kgen.graph.ir import Graph, Node
+from kgen.graph.passes.rotary import rotary
 from kgen.graph.rewrite import rewrite
 
 _SMOOTH = ("add", "mul", "div", "pow", "erf", "tanh")
@@ -18,6 +19,8 @@ _PROBES = np.linspace(-6, 6, 49, dtype=np.float32)
 
 def recognize(graph: Graph) -> Graph:
     def rule(node: Node) -> Node | None:
+        if node.op in ("add", "concat"):
+            return rotary(node)
         if node.op not in ("mul", "div", "sub") or not is_float(node.dtype):
             return None
         found = _log_softmax(node) if node.op == "sub" else _norm(node) or _softmax(node) or _gelu(node)

@@ -23,6 +23,11 @@ def gather_stored_rows(graph: Graph) -> Graph:
     return rewrite(graph, partial(_rule, {node.inputs[1]["weights"] for node in linears}))
 
 
+def settle_decodes(graph: Graph) -> Graph:
+    """Puts a view after each decode. A layer that reshapes its operand then gets the values, not another decode."""
+    return rewrite(graph, lambda x: Node("reshape", (x,), x.dtype, x.shape) if x.op == "decode" else None)
+
+
 def _can_share(weights: LazyWeights) -> bool:
     """Packing may cut float32 into pieces, and sort or pad the columns of a format."""
     tensor = weights.tensor("w", ("N", "K"))
