@@ -122,11 +122,11 @@ class InPlace:
                 places = apply("add", ops.counting(rows.shape[: axis + 1], axis), ops.sizes(start))
                 following[name] = label(written(states[name], axis, rows, places), old.name)
                 return _first_rows(following[name], axis, node.shape[axis])
-            if node.op == "pad" and (name := names.get(old.inputs[0])) and name not in self._axes:
-                if _is_written_in(graph.outputs[self.pairs[name]], old):  # a buffer that has room needs no more
-                    for capacity, needed in zip(states[name].shape, node.shape, strict=True):
-                        _require_room(name, capacity, needed)
-                    return ops.reshape(states[name], node.shape)
+            name = names.get(old.inputs[0]) if old.op == "pad" else None
+            if name and _is_written_in(graph.outputs[self.pairs[name]], old):  # a buffer with room needs no more
+                for capacity, needed in zip(states[name].shape, node.shape, strict=True):
+                    _require_room(name, capacity, needed)
+                return ops.reshape(states[name], node.shape)
             return None
 
         outputs = dict(rewrite(graph, rule).outputs)

@@ -23,6 +23,7 @@ PASSES: tuple[Callable[[Graph], Graph], ...] = (
     to_qdq,
     gather_stored_rows,
     read_stored_weights,
+    share_duplicates,  # while a large constant is still a small formula
     fold_constants,
     simplify,
     share_duplicates,

@@ -250,7 +250,7 @@ LIVE_SECOND = (
     "MatMul",
     "Einsum",
 )
-FLOAT_SETTINGS = ("Range", "Resize", "Upsample")  # floats that decide a shape
+FLOAT_SETTINGS = ("Range", "Resize", "Upsample", "MatMulBnb4", "QMoE")  # floats that decide a shape, or are packed
 RECIPES = []
 
 

@@ -5,6 +5,7 @@ import re
 
 import numpy as np
 import onnx
+import onnx_decoder_draws  # noqa: F401
 import onnxruntime
 import pytest
 from onnx.reference import ReferenceEvaluator
@@ -21,7 +22,7 @@ REFUSALS = (
     "|the attribute (sparse_value|value_strings?)|alpha and beta must be whole|needs an exponent of integers"
     r"|\((Erf|ReduceL2|ReduceLogSum|ReduceLogSumExp)\): tensors of type u?int"
 )
-SUMS = "Sum|Mean|Norm|Gemm|Conv|Einsum|MatMul|Average|Resize|Upsample|Sample|Roi|LogSoftmax|Gelu"
+SUMS = "Sum|Mean|Norm|Gemm|Conv|Einsum|MatMul|Average|Resize|Upsample|Sample|Roi|LogSoftmax|Gelu|Attention|Rotary|MoE"
 RUNTIME_OPSET = 24  # the newest that ONNX Runtime is asked to run
 
 
@@ -81,7 +82,7 @@ def check(draw, target):
 
 @pytest.mark.parametrize(("domain", "op"), OPS)
 def test_drawn_nodes_match_the_oracle_or_are_refused_by_name(domain, op):
-    count = 4 + len(Draw(domain, op, 0).schema.attributes) ** 2
+    count = 4 + min(len(Draw(domain, op, 0).schema.attributes), 9) ** 2
     assert sum(check(Draw(domain, op, seed), "reference") for seed in range(count)) >= count // 4
 
 

@@ -263,12 +263,14 @@ def _rotary_positions(call: OnnxCall, own: Node, total: Dim) -> Node:
 
 def _updated(past: Node | None, rows: Node, positions: Node, total: Dim) -> Node:
     """The past with these rows in it. It grows only if it has no room for `total`."""
-    zero = ops.constant(0, rows.dtype)
+    zero, shape = ops.constant(0, rows.dtype), (rows.shape[0], rows.shape[2], total, rows.shape[3])
     if past:
-        ops.require(past.rank == 4 and past.dtype == rows.dtype, f"{past.type} is no cache for {rows.type}")
+        fits = past.dtype == rows.dtype and dims.same_shape(ops.put(past.shape, 2, total), shape)
+        ops.require(fits, f"{past.type} is no cache for {rows.type}")
         cache = ops.pad(past, zero, ops.put([(0, 0)] * 4, 2, (0, dims.maximum(total - past.shape[2], 0))))
+        cache = ops.reshape(cache, ops.put(shape, 2, cache.shape[2]))
     else:
-        cache = ops.broadcast(zero, (rows.shape[0], rows.shape[2], total, rows.shape[3]))
+        cache = ops.broadcast(zero, shape)
     if rows.shape[1] == 0:  # a layer that reads another's cache
         return cache
     places = ops.reshape(within(positions, cache.shape[2]), (*positions.shape, 1))

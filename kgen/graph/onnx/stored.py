@@ -23,7 +23,7 @@ from kgen.spec.format_columns import groups_in_order, with_groups
 GROUPS = (256, 128, 64, 32, 16)  # the lengths of blocks that get a format
 _GGUF = "q1_0 q2_0 q4_0 q4_1 q5_0 q5_1 q8_0 q2_k q3_k q4_k q5_k q6_k iq1_s iq1_m iq2_xxs iq2_xs iq2_s iq3_xxs iq3_s"
 _GGUF += " iq4_nl iq4_xs tq1_0 tq2_0 mxfp4 nvfp4"
-# ggml's formats for activations: the values in a block, the type of its scale, and the bytes before and after its codes.
+# ggml's formats for activations: a block's values, its scale's type, and the bytes before and after its codes.
 _WITH_SUMS = {"q8_1": (32, np.float16, 4, 0), "q8_k": (256, np.float32, 4, 32)}
 _SYMMETRIC = """
 format: matmul_nbits_symmetric

@@ -111,7 +111,9 @@ class _Match:
             return _Scores(x, shapes=(x.shape,))
 
         def before(source: Node) -> _Scores | None:
-            is_whole = source.rank == x.rank and all(a != 1 or b == 1 for a, b in zip(source.shape, x.shape))  # noqa: B905
+            is_whole = source.rank == x.rank and all(
+                a != 1 or b == 1 for a, b in zip(source.shape, x.shape, strict=True)
+            )
             return self.scores(source, depth + 1) if is_whole else None
 
         if _keeps_matrices(x) and (found := self.scores(x.inputs[0], depth + 1)):
@@ -153,7 +155,9 @@ class _Match:
         if axes[-1] in q_axes:
             q, k, q_axes, k_axes = k, q, k_axes, q_axes
         d, n = ("".join(sorted({*own} - {*whole})) for own, whole in ((q_axes, axes), (right, left)))
-        fits = len(d) == len(n) == 1 and sorted(q_axes) == sorted(axes[:-1] + d) and sorted(out) == sorted(left[:-1] + n)
+        fits = (
+            len(d) == len(n) == 1 and sorted(q_axes) == sorted(axes[:-1] + d) and sorted(out) == sorted(left[:-1] + n)
+        )
         fits = fits and {axes[-1], d} <= {*k_axes} <= {*axes[:-2], axes[-1], d}
         if not (fits and left[-1] in right and left[-2] not in right):
             return None
@@ -201,7 +205,7 @@ def _attention(q: Node, k: Node, v: Node, scores: _Scores, is_guarded: bool) -> 
     y = ops.attention(*(ops.transpose(x, _SWAP) for x in (q, k, v)), mask=_mask(steps) if steps else None, **settings)
     hides = any(fill is not None for _, fill in steps)
     if is_guarded or hides:
-        y = _with_all_values(y, v, is_guarded)
+        y = _with_all_values(y, v, is_guarded, hides)
     return ops.transpose(y, _SWAP)
 
 
@@ -222,12 +226,12 @@ def _mask(steps: list[tuple[Node, float | None]]) -> Node:
     return mask
 
 
-def _with_all_values(y: Node, v: Node, is_guarded: bool) -> Node:
+def _with_all_values(y: Node, v: Node, is_guarded: bool, hides: bool) -> Node:
     """A weight of 0 still spreads the NaN of a value. A guard has turned a row of weights that are NaN into zeros."""
     (batch, queries, heads, size), kv_heads = y.shape, v.shape[1]
     zeros = ops.reduce("sum", apply("mul", ops.widened(v), 0), [2])
     zeros = ops.reshape(zeros, (batch, 1, kv_heads, 1, size))
     x = ops.widened(ops.reshape(y, (batch, queries, kv_heads, heads // kv_heads, size)))
-    x = apply("where", apply("not_equal", x, x), 0, x) if is_guarded else x
-    x = apply("where", apply("equal", apply("abs", x), np.inf), x, apply("add", x, zeros))
+    x = apply("where", apply("not_equal", x, x), zeros, x) if is_guarded else x
+    x = apply("where", apply("equal", apply("abs", x), np.inf), x, apply("add", x, zeros)) if hides else x
     return ops.reshape(ops.narrowed(x, y.dtype), y.shape)

@@ -17,9 +17,9 @@ def rotary(node: Node) -> Node | None:
     if not (is_float(node.dtype) and node.rank > 1 and isinstance(node.shape[-1], int) and node.shape[-1] % 2 == 0):
         return None
     for x, cos, sin in _of_whole_rows(node) if node.op == "add" else _of_halves(node):
-        if x.shape == node.shape and cos.rank == sin.rank == x.rank and cos.shape == sin.shape:
-            if 2 * cos.shape[-1] == x.shape[-1]:
-                return ops.rope(x, cos, sin)
+        fits = x.shape == node.shape and cos.rank == x.rank and cos.shape == sin.shape
+        if fits and 2 * cos.shape[-1] == x.shape[-1]:
+            return ops.rope(x, cos, sin)
     return None
 
 
