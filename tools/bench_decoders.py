@@ -32,7 +32,7 @@ def megabytes(field: str) -> float:
 
 def buffers(model: Model, length: int, head_size: int) -> dict[str, np.ndarray]:
     ports = {name: port for name, port in model.inputs.items() if name.startswith(PAST)}
-    return {name: np.zeros((1, port.shape[1], length, head_size), port.dtype) for name, port in ports.items()}
+    return {name: np.ones((1, port.shape[1], length, head_size), port.dtype) for name, port in ports.items()}
 
 
 def peer(path: Path, empty: Mapping[str, np.ndarray], whole: Mapping[str, np.ndarray]) -> Step:
@@ -102,7 +102,7 @@ def main() -> None:
         return outputs["logits"]
 
     decode(model, ours, 1, 8)
-    held = megabytes("VmRSS") - before
+    held = megabytes("VmRSS") - before - sum(array.nbytes for array in cache.values()) / 1e6
     print(f"file {size:.0f} MB, ready in {ready:.1f} s; memory {held / size:.2f}x the file, at most {peak / size:.2f}x")
     runners = {"kgen": ours, "ONNX Runtime": peer(path, empty, buffers(model, sum(lengths), options.head_size))}
     results: dict[str, list] = {name: [] for name in runners}

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import os
 import sys
 import threading
@@ -51,6 +52,7 @@ def compile(model: Any, *, target: str | None = None, in_place: Mapping[str, str
         compiled = Model(InPlace(source, in_place) if in_place else source, target, subject)
     if source is not model and compiled._general:  # most runs then need no other graph
         getattr(source, "release_weights", lambda: None)()
+    gc.collect()  # graphs hold cycles
     return_freed_memory()
     return compiled
 

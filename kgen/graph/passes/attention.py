@@ -201,16 +201,20 @@ def _attention(q: Node, k: Node, v: Node, scores: _Scores, is_guarded: bool) -> 
     heads = next((x.shape[1] for x in (k, v) if x.shape[1] != 1), 1)
     k, v = (ops.broadcast(x, (lead[0], heads, *x.shape[2:])) for x in (k, v))
     steps = [(with_heads(x), fill) for x, fill in scores.steps]
+    kept = [x for x, fill in steps if fill is not None]
+    is_finite = any(fill is not None and math.isfinite(fill) for _, fill in steps)
+    if is_finite and len(steps) > 1:  # a row that is all filled would have weights that no mask can give
+        return None
+    mask = kept[0] if is_finite else _mask(steps) if steps else None
     settings = {"causal": False, "scale": scores.scale, "softcap": scores.softcap}
-    y = ops.attention(*(ops.transpose(x, _SWAP) for x in (q, k, v)), mask=_mask(steps) if steps else None, **settings)
-    hides = any(fill is not None for _, fill in steps)
-    if is_guarded or hides:
-        y = _with_all_values(y, v, is_guarded, hides)
+    y = ops.attention(*(ops.transpose(x, _SWAP) for x in (q, k, v)), mask=mask, **settings)
+    if is_guarded or kept:
+        y = _with_all_values(y, v, is_guarded, bool(kept), kept[0] if is_finite else None)
     return ops.transpose(y, _SWAP)
 
 
 def _mask(steps: list[tuple[Node, float | None]]) -> Node:
-    """One to add. It is -inf where a fill replaces the score, and otherwise only where no other number would do."""
+    """One to add. It is -inf where that replaces the score, and otherwise only where no other number would do."""
     total = ops.constant(np.zeros((1, 1, 1, 1), F32))
     for number, (x, fill) in enumerate(steps):
         if fill is None:
@@ -218,20 +222,30 @@ def _mask(steps: list[tuple[Node, float | None]]) -> Node:
         else:
             total = apply("where", x, total, fill)
     top = ops.reduce("max", total, [3])
-    is_usual = apply("greater", top, _HIDING / 2)
-    least = apply("where", is_usual, _LOWEST, apply("where", apply("equal", top, -np.inf), np.nan, -np.inf))
+    hidden = apply("where", apply("equal", top, -np.inf), np.nan, -np.inf)
+    least = apply("where", apply("greater", top, _LOWEST / 2), _LOWEST, hidden)
     mask = apply("where", apply("equal", total, -np.inf), least, total)
-    if kept := [x for x, fill in steps if fill is not None]:
-        mask = apply("where", apply("or", reduce(partial(apply, "and"), kept), apply("not", is_usual)), mask, -np.inf)
-    return mask
+    kept = [x for x, fill in steps if fill is not None]
+    return apply("where", reduce(partial(apply, "and"), kept), mask, hidden) if kept else mask
 
 
-def _with_all_values(y: Node, v: Node, is_guarded: bool, hides: bool) -> Node:
-    """A weight of 0 still spreads the NaN of a value. A guard has turned a row of weights that are NaN into zeros."""
+def _with_all_values(y: Node, v: Node, is_guarded: bool, hides: bool, kept: Node | None) -> Node:
+    """A weight of 0 still spreads the NaN of a value, and a guard has turned weights that are NaN into zeros.
+
+    `kept` is the condition of a finite fill, under which a row with no key left weighs all values alike.
+    """
     (batch, queries, heads, size), kv_heads = y.shape, v.shape[1]
-    zeros = ops.reduce("sum", apply("mul", ops.widened(v), 0), [2])
-    zeros = ops.reshape(zeros, (batch, 1, kv_heads, 1, size))
-    x = ops.widened(ops.reshape(y, (batch, queries, kv_heads, heads // kv_heads, size)))
+    groups = (kv_heads, heads // kv_heads)
+
+    def over_keys(kind: str, values: Node) -> Node:
+        return ops.reshape(ops.reduce(kind, values, [2]), (batch, 1, kv_heads, 1, size))
+
+    zeros = over_keys("sum", apply("mul", ops.widened(v), 0))
+    x = ops.widened(ops.reshape(y, (batch, queries, *groups, size)))
     x = apply("where", apply("not_equal", x, x), zeros, x) if is_guarded else x
     x = apply("where", apply("equal", apply("abs", x), np.inf), x, apply("add", x, zeros)) if hides else x
+    if kept:
+        sees = ops.transpose(ops.reduce("max", ops.cast(ops.with_rank(kept, 4), F32), [3]), _SWAP)
+        sees = ops.reshape(sees, (*sees.shape[:2], *((1, 1) if sees.shape[2] == 1 else groups), 1))
+        x = apply("where", apply("greater", sees, 0), x, over_keys("mean", ops.widened(v)))
     return ops.reshape(ops.narrowed(x, y.dtype), y.shape)
