@@ -28,6 +28,7 @@ from kgen.spec.search import (
 __all__ = ["find_spec", "is_built_in", "list_specs", "load_op", "load_ops", "op_for_format", "op_names"]
 
 FORMAT_FAMILIES = ("linear_{format}", "linear_{format}_a8", "dequantize_{format}")
+_SAMPLE_FORMAT = "q8_0"  # it suits weights and caches alike
 
 _loaded: dict[tuple[str, str], tuple[Op, list[tuple[str, Stamp]]]] = {}
 
@@ -60,7 +61,11 @@ def op_for_format(pattern: str, weights: Format) -> Op:
 
 
 def load_ops(*paths: str | os.PathLike[str]) -> list[Op]:
-    """Every op in these files and folders. A format's file stands for its three standard ops."""
+    """Every op in these files and folders. A format's file stands for its three standard ops.
+
+    In a folder, kgen's other families stand for their op in one format. All of them would be hundreds of ops.
+    """
+    named = {given_path(path) for path in paths}
     files = list(dict.fromkeys(file for path in paths for file in _spec_files(given_path(path))))
     documents = [d for d in map(read_document, files) if "model" not in d.data or {"op", "format"} & set(d.data)]
     files = [document.path for document in documents]
@@ -76,7 +81,9 @@ def load_ops(*paths: str | os.PathLike[str]) -> list[Op]:
 
     for path in files:
         if path not in format_files:
-            for op in _members(_op_file(path), formats):
+            file = _op_file(path)
+            is_sampled = path not in named and file.spec.op not in FORMAT_FAMILIES and _is_shipped_family(file)
+            for op in [file.op(read_format(_SAMPLE_FORMAT))] if is_sampled else _members(file, formats):
                 add(op, path)
     declared = set(ops)
     for path, weights in zip(format_files, formats, strict=True):
@@ -108,6 +115,10 @@ def is_built_in(op: Op) -> bool:
         and file.op(weights) == op
         for file in _built_in_files()
     )
+
+
+def _is_shipped_family(file: OpFile) -> bool:
+    return ANY_FORMAT in file.formats and any(own.spec == file.spec for own in _built_in_files())
 
 
 @cache

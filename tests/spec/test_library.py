@@ -16,7 +16,7 @@ def own(tmp_path):
 
 
 def test_every_format_has_three_ops_and_each_loads_by_its_name():
-    ops = {op.name: op for op in load_ops(ROOT / "specs")}
+    ops = {op.name: op for op in load_ops(ROOT / "specs", *(ROOT / "specs/ops").glob("*_F*"))}
     assert sorted(ops) == sorted(op_names())
     for name in list_specs("format"):
         assert {f"linear_{name}", f"linear_{name}_a8", f"dequantize_{name}"} <= set(ops)
@@ -99,3 +99,11 @@ def test_two_different_ops_may_not_share_a_name(own):
 def test_an_op_that_is_not_there(name, message):
     with pytest.raises(SpecError, match=message):
         load_op(name)
+
+
+def test_a_folder_has_the_shipped_families_of_language_models_in_one_format():
+    def experts(path):
+        return [op.name for op in load_ops(path) if op.name.startswith("experts_q") and not op.name.endswith("a8")]
+
+    assert experts(ROOT / "specs") == ["experts_q8_0"]
+    assert {"experts_q4_k", "experts_q8_0"} < set(experts(ROOT / "specs/ops/experts_F.yaml"))

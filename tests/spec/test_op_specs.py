@@ -101,7 +101,7 @@ def test_launch_narrows_settings():
 
 
 def test_every_op_reads_back_from_its_text():
-    ops = [op for op in load_ops(ROOT / "specs/ops") if not op.format or op.format.name == "q4_k"]
+    ops = [op for op in load_ops(ROOT / "specs/ops") if not op.format or op.format.name == "q8_0"]
     ops += [load_op(ROOT / "examples/residual_gelu.yaml"), load_op("linear_gptq(group=64)_a8")]
     ops.append(elementwise("dtype: u8, grid: {bits: 4, rounding: floor, zero_point: before_rounding}", "-x - (x - 2)"))
     for op in ops:
