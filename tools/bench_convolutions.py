@@ -2,7 +2,8 @@
 
     python tools/bench_convolutions.py [mixed] [resnet] [mobilenet] [floats] [--target c:avx2]
 
-A ratio is the peer's time over kgen's. The peer always uses the best instructions that it was built for.
+A ratio is the peer's time over kgen's. The peer is held to the target's instruction set. Winograd's convolution
+saves multiplications, so its share of the limit can pass 100%.
 """
 
 import argparse
@@ -12,6 +13,7 @@ from typing import NamedTuple
 
 import numpy as np
 from bench_cpu import Bench, Calls, check_agreement, summarize
+from cpu_peers.instruction_sets import hold_peers
 from cpu_peers.limits import limits
 
 from kgen.runtime import dispatch, prepare
@@ -80,7 +82,7 @@ def race_convolutions(bench: Bench, shapes: Sequence[Convolution]) -> None:
         ours = partial(dispatch, prepare("conv2d_w8a8", layer, target=bench.target, **shape.attributes), {"x": x})
         runners: dict[str, Calls] = {"kgen": [ours], "oneDNN": [in_onednn(layer, x, bench.threads, **shape.attributes)]}
         check_agreement(runners, 0.01)
-        ratios.append(bench.report(str(shape), bench.race(runners), 2 * ours().size * layer["w"][0].size))
+        ratios.append(bench.race_with_limit(str(shape), runners, 2 * ours().size * layer["w"][0].size))
     summarize(ratios)
 
 
@@ -105,7 +107,7 @@ def race_floats(bench: Bench) -> None:
         theirs = partial(torch.matmul, torch.from_numpy(x), torch.from_numpy(w))
         runners: dict[str, Calls] = {"kgen": [ours], "PyTorch": [lambda: theirs().numpy()]}  # noqa: B023
         check_agreement(runners, 1e-5)
-        ratios.append(bench.report(label, bench.race(runners), 8 * ours().size * x.shape[-1]))
+        ratios.append(bench.race_with_limit(label, runners, 8 * ours().size * x.shape[-1]))
     summarize(ratios)
 
 
@@ -118,6 +120,7 @@ def main() -> None:
     if unknown := set(options.parts) - {*CONVOLUTIONS, "floats"}:
         parser.error(f"there is no part {unknown.pop()!r}")
 
+    hold_peers(options.target)
     isa, threads = options.target.partition(":")[2] or host_isa(), thread_count()
     bench = Bench(options.target, threads, options.rounds, *limits(isa, threads))
     print(f"{isa} on {threads} threads. Percentages are of the most int8 operations that this machine does")

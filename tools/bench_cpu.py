@@ -2,8 +2,9 @@
 
     python tools/bench_cpu.py [int8] [formats] [packing] [--target c:avx2] [--formats q4_k,q6_k] [--rows 1,16]
 
-A ratio is the faster peer's time over kgen's. Peers use the best instructions that they were built for; to race
-another build of ggml, name the folder of its libraries in GGML_LIBRARIES.
+A ratio is the faster peer's time over kgen's. oneDNN is held to the target's instruction set. ONNX Runtime cannot be,
+so it is left out if the processor has a better one. To race another build of ggml, name the folder of its libraries in
+GGML_LIBRARIES. With --weights MODEL.onnx, the int8 weights are that model's, repeated to fill each shape.
 """
 
 import argparse
@@ -18,6 +19,7 @@ from typing import NamedTuple
 
 import numpy as np
 from cpu_peers import ggml
+from cpu_peers.instruction_sets import hold_peers
 from cpu_peers.limits import limit_runners, limits
 
 from kgen.formats.definition import random_blocks
@@ -27,7 +29,8 @@ from kgen.runtime.c.processor import thread_count
 from kgen.spec.format import read_format
 from kgen.toolchain.cc import host_isa
 
-INT8_SHAPES = ((1, 64, 64), (16, 1024, 1024), (128, 1536, 384), (128, 768, 3072), (512, 4096, 4096))
+CALL_SHAPE = (1, 64, 64)  # which times only the call, and so is left out of the mean
+INT8_SHAPES = ((16, 1024, 1024), (128, 1536, 384), (128, 768, 3072), (512, 4096, 4096))
 FORMATS = "q4_0,q8_0,q2_k,q3_k,q4_k,q5_k,q6_k,iq4_nl,iq4_xs,mxfp4"
 SIZE = 4096  # N and K, for formats
 UNCACHED_BYTES = 256 << 20  # one row takes turns over this much weight, as a model's layers do
@@ -90,15 +93,26 @@ def check_agreement(runners: Mapping[str, Calls], tolerance: float) -> None:
             print(f"  {name} differs from kgen by {error:.1%} below")
 
 
-def race_int8(bench: Bench) -> dict[str, float]:
+def int8_weights(model: Path) -> np.ndarray:
+    """Of all its matmuls and convolutions, one output's after another's."""
+    import onnx
+
+    arrays = [array for array in map(onnx.numpy_helper.to_array, onnx.load(model).graph.initializer) if array.ndim > 1]
+    rows = [array.T if array.ndim == 2 else np.moveaxis(array, 1, -1) for array in arrays if array.dtype == np.int8]
+    if not rows:
+        raise SystemExit(f"{model} has no int8 weights")
+    return np.concatenate([array.ravel() for array in rows])
+
+
+def race_int8(bench: Bench, real: np.ndarray | None, has_onnx_runtime: bool) -> dict[str, float]:
     from cpu_peers import int8
 
     print("linear_w8a8, M x N x K")
     rng, ratios = np.random.default_rng(0), {}
-    for m, n, k in INT8_SHAPES:
+    for m, n, k in (CALL_SHAPE, *INT8_SHAPES):
         x = rng.integers(256, size=(m, k), dtype=np.uint8)
         layer = {
-            "w": rng.integers(-127, 128, (n, k), np.int8),
+            "w": rng.integers(-127, 128, (n, k), np.int8) if real is None else np.resize(real, (n, k)),
             "w_scale": rng.uniform(1e-3, 3e-3, n).astype(np.float32),
             "bias": rng.integers(-10_000, 10_000, n, np.int32),
             "x_scale": np.array(0.02, np.float32),
@@ -108,12 +122,14 @@ def race_int8(bench: Bench) -> dict[str, float]:
         }
         runners: dict[str, Calls] = {
             "kgen": [partial(dispatch, prepare("linear_w8a8", layer, target=bench.target), {"x": x})],
-            "ONNX Runtime": [int8.in_onnx_runtime(layer, x, bench.threads)],
             "oneDNN": [int8.in_onednn(layer, x, bench.threads)],
         }
+        if has_onnx_runtime:
+            runners["ONNX Runtime"] = [int8.in_onnx_runtime(layer, x, bench.threads)]
         check_agreement(runners, 0.01)
         label = f"{m}x{n}x{k}"
         ratios[label] = bench.race_with_limit(label, runners, 2 * m * n * k)
+    del ratios["x".join(map(str, CALL_SHAPE))]
     summarize(list(ratios.values()))
     return ratios
 
@@ -162,12 +178,14 @@ def main() -> None:
     parser.add_argument("--formats", default=FORMATS)
     parser.add_argument("--rows", default="512,16,1")
     parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--weights", type=Path, help="an ONNX model whose int8 weights replace the random ones")
     parser.add_argument("--plot", type=Path, help="also draw the ratios in this image file")
     options = parser.parse_args()
     parts, formats = options.parts or ["int8", "formats", "packing"], options.formats.split(",")
     if unknown := set(parts) - {"int8", "formats", "packing"}:
         parser.error(f"there is no part {unknown.pop()!r}")
 
+    has_onnx_runtime = hold_peers(options.target)
     isa, threads = options.target.partition(":")[2] or host_isa(), thread_count()
     bench = Bench(options.target, threads, options.rounds, *limits(isa, threads))
     most = f"{bench.operations_limit / 1e12:.2f} int8 TOP/s and " if bench.operations_limit else ""
@@ -176,7 +194,8 @@ def main() -> None:
     )
     races = {}
     if "int8" in parts:
-        races["int8, over ONNX Runtime or oneDNN"] = race_int8(bench)
+        real = int8_weights(options.weights) if options.weights else None
+        races["int8, over ONNX Runtime or oneDNN"] = race_int8(bench, real, has_onnx_runtime)
     if "formats" in parts:
         for m in map(int, options.rows.split(",")):
             races[f"{m} row{'s' * (m > 1)}, over ggml"] = race_formats(bench, formats, m)

@@ -16,6 +16,7 @@ from functools import partial
 from typing import Any
 
 import numpy as np
+from cpu_peers.instruction_sets import hold_peers
 
 from kgen.emitters.aligned import aligned_copy
 from kgen.ir.attributes import read_attributes
@@ -136,6 +137,12 @@ def layers() -> Iterator[tuple[str, Op, dict[str, Any], dict[str, Any], str, dic
     yield "max pool f32 64x112x112", op, image, window, "MaxPool", theirs
     op, image = op_of("reduce", "u8 BC", "mean(x)", "HW", x="u8 BHWC"), {"B": 1, "H": 7, "W": 7, "C": 512}
     yield "global average u8 7x7x512", op, image, {}, "QLinearGlobalAveragePool", {"channels_last": 1}
+    for label, name, fusion, axis in (
+        ("add a row", "Add", "x + b", "N"),
+        ("multiply by a column", "Mul", "x * b", "M"),
+    ):
+        op = op_of("map", "u8 MN", fusion, x="u8 MN", b=f"u8 {axis}")
+        yield f"{label} u8 784x256", op, {"M": 784, "N": 256}, {}, f"QLinear{name}", {}
     op = op_of("reduce", "f32 BC", "mean(x)", "HW", x="f32 BCHW")
     yield "global average f32 512x7x7", op, image, {}, "GlobalAveragePool", {}
 
@@ -165,11 +172,14 @@ def in_onnx_runtime(name: str, attributes: Mapping[str, Any], arrays: Mapping[st
 
 def race_layers(target: str, only: str) -> None:
     print("against ONNX Runtime")
+    hold_peers(target)
     idle = race({"": in_onnx_runtime("Relu", {}, {"x": np.ones(1, np.float32)}, 1)})[""]
     for label, op, sizes, attributes, name, theirs in (layer for layer in layers() if only in layer[0]):
         arrays = sample_inputs(op, sizes, read_attributes(op, attributes))
         ours, _ = kernel(op, arrays, target, **attributes)
         inputs = {slot.name: arrays[slot.name] for slot in op.input_slots[: 1 if op.kind == "pool" else None]}
+        if "b" in inputs and op.inputs[1].layout == ("M",):
+            inputs["b"] = inputs["b"][:, None]
         peer = in_onnx_runtime(name, theirs, inputs, thread_count())
         seconds = race({"kgen": ours, "peer": peer}, rest=0.1)
         mine, other = seconds["kgen"] * 1e6, (seconds["peer"] - idle) * 1e6

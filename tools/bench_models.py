@@ -13,6 +13,7 @@ from pathlib import Path
 
 import numpy as np
 import onnxruntime
+from cpu_peers.instruction_sets import hold_peers
 
 import kgen
 from kgen.graph.model import Model
@@ -104,6 +105,7 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=7)
     parser.add_argument("--calls", action="store_true", help="print the time of each call")
     options = parser.parse_args()
+    hold_peers(options.target)
     ratios = [bench(path / "model.onnx" if path.is_dir() else path, options) for path in options.models]
     print(f"geometric mean {statistics.geometric_mean(ratios):.2f}x, least {min(ratios):.2f}x")
 

@@ -189,3 +189,19 @@ def test_the_sources_are_strict_c99_and_cpp(language, tmp_path):
     strict = [standard, "-Wall", "-Wextra", "-Werror", "-fsyntax-only", "-x", name]
     done = subprocess.run([compiler, *machine, *strict, *tmp_path.iterdir()], capture_output=True, text=True)
     assert done.stderr == ""
+
+
+@pytest.mark.skipif(bool(cc.missing_features("avx2")), reason="Winograd's convolution is for x86 without a dot product")
+@pytest.mark.parametrize(
+    ("height", "width", "channels", "filters"), [(8, 8, 64, 16), (9, 14, 18, 27), (7, 5, 520, 9), (30, 41, 66, 40)]
+)
+def test_winograds_convolution_is_exact_at_the_ends_of_every_range(height, width, channels, filters):
+    op, rng = op_of("convolution", f"i32 {Y}", x=f"u8 {X}", w=f"i8 {W}"), np.random.default_rng(0)
+    x = rng.choice(np.array([0, 255], np.uint8), (4, height, width, channels))
+    w = rng.choice(np.array([-128, 127], np.int8), (filters, 3, 3, channels))
+    x[0], x[1], w[0], w[1] = 0, 255, -128, 127
+    x[2] = 255 * (np.add.outer(np.arange(height) // 2, np.arange(width) // 2) % 2)[..., None]
+    padded = np.pad(x, ((0, 0), (1, 1), (1, 1), (0, 0))).astype(np.float64)
+    windows = np.lib.stride_tricks.sliding_window_view(padded, (3, 3), (1, 2))
+    layer = prepare(op, {"w": w}, target="c:avx2", padding=1)
+    assert np.array_equal(dispatch(layer, {"x": x}), np.tensordot(windows, w, ((4, 5, 3), (1, 2, 3))))

@@ -10,7 +10,7 @@ from kgen.emitters.c.decoders import byte_decoder, float_decoder, panel_heading
 from kgen.emitters.c.digits import carries
 from kgen.emitters.c.isa import Isa, RegisterTile
 from kgen.emitters.c.layer_kernels import LayerKernels, size_terms
-from kgen.emitters.c.method import Blocks, Floats, Integers, Method, method_for
+from kgen.emitters.c.method import PAIRS_KC, Blocks, Floats, Integers, Method, Pairs, method_for
 from kgen.emitters.c.packing.formats import CHUNK
 from kgen.emitters.c.planner_records import RowsSet, RowsVariant
 from kgen.emitters.c.strategy import BlockSums
@@ -30,7 +30,8 @@ _kept = lru_cache(maxsize=1024)
 def register_tiles(op: Op, isa: Isa) -> list[tuple[RegisterTile, bool]]:
     """Of a matmul, each with whether it is that of a GEMV. Those come last, one for each count of rows from 1."""
     method = method_for(op, isa)
-    counts = () if isinstance(method, Integers) else range(1, isa.gemv_rows + 1)
+    most = 1 if isinstance(method, Pairs) else 0 if isinstance(method, Integers) else isa.gemv_rows
+    counts = range(1, most + 1)
     gemvs = (RegisterTile(rows, isa.row_panels if rows == 1 else _GEMV_PANELS) for rows in counts)
     return [*((tile, False) for tile in method.tiles), *((tile, True) for tile in gemvs)]
 
@@ -45,17 +46,19 @@ def packer_kernels(op: Op, isa: Isa) -> LayerKernels:
         rows.unpacked_bytes = size_terms([(1, 1), *((factor.span, 4) for factor in method.layout.stored)])
         source = partial(pack_source, op.format, method.layout, isa)
     else:
-        kr = method.super_block if isinstance(method, Integers) else isa.kr if op.w.dtype.size == 1 else 1
-        source = partial(_plain_packer, isa, op.w.dtype.size, kr, isinstance(method, Integers) and bool(method.w_shift))
+        is_integer, is_pairs = isinstance(method, Integers), isinstance(method, Pairs)
+        kr = method.super_block if is_integer and not is_pairs else isa.kr if op.w.dtype.size == 1 else 1
+        flip = isinstance(method, Integers) and bool(method.w_shift)
+        source = partial(_plain_packer, isa, op.w.dtype.size, kr, flip, is_pairs)
     slots = PANELS, HAS_NAN, *(op.w.parts or [op.w.slot])
     return LayerKernels(None, isa, slots, [(RowsVariant(), lambda: {"run": source()})], rows=rows)
 
 
 @_kept
-def _plain_packer(isa: Isa, size: int, kr: int, flip: bool) -> Source:
+def _plain_packer(isa: Isa, size: int, kr: int, flip: bool, has_head: bool) -> Source:
     heading = [f"Packs w: [N, K] of {8 * size} bits each, into [panel][K group][{isa.lanes} columns][{kr}]."]
-    words = ["pack", f"{8 * size}bit", *["flipped"] * flip]
-    return kernel_unit(words, heading, isa, "pack_bytes", size=size, kr=kr, flip=flip)
+    words = ["pack", f"{8 * size}bit", *["flipped"] * flip, *["pairs"] * has_head]
+    return kernel_unit(words, heading, isa, "pack_bytes", size=size, kr=kr, flip=flip, has_head=has_head)
 
 
 @_kept
@@ -67,6 +70,8 @@ def sum_slots_source(dtype: DType, isa: Isa) -> Source:
 def lhs_source(op: Op, isa: Isa, tile: RegisterTile, is_gemv: bool, folding: Folding | None) -> Source:
     """`folding` is None unless the operands are integers."""
     method = method_for(op, isa, is_gemv)
+    if is_gemv and isinstance(method, Pairs):  # which reads plain bytes
+        method = Integers(isa, method.x_dtype, method.w_dtype)
     return _pack_lhs(method, op.x.dtype, op.x.compute_block, op.x.compute, tile, bool(folding and folding.row_sums))
 
 
@@ -74,6 +79,8 @@ def lhs_source(op: Op, isa: Isa, tile: RegisterTile, is_gemv: bool, folding: Fol
 def product_sources(op: Op, isa: Isa, tile: RegisterTile, is_gemv: bool) -> dict[str, Source]:
     """By the job's name for each function."""
     method = method_for(op, isa, is_gemv)
+    if isinstance(method, Pairs):
+        return _pairs_kernels(isa, tile, is_gemv)
     if isinstance(method, Integers):
         return {"microkernel": _integer_microkernel(isa, tile, method.x_element)}
     label = op.format.name if op.format else op.w.dtype.name
@@ -92,9 +99,10 @@ def _size(tile: RegisterTile, isa: Isa) -> str:
 def _pack_lhs(method: Method, dtype: DType, block: int, compute: Compute, tile: RegisterTile, row_sums: bool) -> Source:
     isa = method.isa
     if isinstance(method, Integers):
-        flags = {"flip": bool(method.x_shift), "widens": not isa.has_dot, "row_sums": row_sums}
-        flags["is_signed"] = method.x_element == I8
+        flags = {"flip": bool(method.x_shift), "row_sums": row_sums, "is_signed": method.x_element == I8}
         heading = [f"Packs rows of x: {dtype}[M, K]."]
+        if isinstance(method, Pairs):
+            return kernel_unit(["pack_lhs", dtype, "pairs"], heading, isa, "pairs/pack_lhs", tile=tile, **flags)
         return kernel_unit(["pack_lhs", dtype, *["sums"] * row_sums], heading, isa, "integer_pack_lhs", **flags)
     context: dict[str, Any] = {"dtype": dtype, "block": block, "tile": tile, "compute": compute != INT8 and compute}
     words = ["pack_lhs", dtype, *compute.words, *["rows" if block == ROW else f"block{block}"] * bool(block)]
@@ -109,13 +117,27 @@ def _pack_lhs(method: Method, dtype: DType, block: int, compute: Compute, tile: 
 def _integer_microkernel(isa: Isa, tile: RegisterTile, x_type: DType) -> Source:
     heading = [
         "Multiplies bytes exactly, into 32-bit sums.",
-        f"x: rows of {x_type}{'' if isa.has_dot else ', widened to 16 bits'}",
+        f"x: rows of {x_type}",
         f"w: i8[panel][K group][{isa.lanes} columns][{isa.byte_step.kr}]",
     ]
-    context = {"loader": "strided", "tile": tile, "products": "bytes" if isa.has_dot else "words"}
+    context = {"loader": "strided", "tile": tile, "products": "bytes"}
     if isa.byte_step.rows > 1:
         context["products"] = "matrix_bytes" if x_type == I8 else "matrix_mixed_bytes"
     return kernel_unit(["gemm", f"{x_type}i8", _size(tile, isa)], heading, isa, "microkernel", **context)
+
+
+@_kept
+def _pairs_kernels(isa: Isa, tile: RegisterTile, is_gemv: bool) -> dict[str, Source]:
+    def kernel(name: str, template: str, summary: str) -> Source:
+        heading = [summary, f"w: a head, and then i8[K group][{isa.lanes} columns][{isa.kr}], for each panel"]
+        return kernel_unit([name, "u8i8", _size(tile, isa)], heading, isa, f"pairs/{template}", tile=tile, kc=PAIRS_KC)
+
+    if is_gemv:
+        return {"microkernel": kernel("gemv", "gemv", "Multiplies one row of bytes exactly, into 32-bit sums.")}
+    return {
+        "pack_rhs": kernel("pack_rhs", "pack_rhs", "Sorts the steps of an RHS block by the instructions they need."),
+        "microkernel": kernel("gemm", "microkernel", "Multiplies bytes exactly, into 32-bit sums."),
+    }
 
 
 @_kept

@@ -13,14 +13,19 @@ from kgen.emitters.c.epilogue import COLUMN_SUMS, OFFSET, W_ZERO_POINT, strided_
 from kgen.emitters.c.igemm_method import (
     SLIDES,
     TILE_ROWS,
+    WINOGRAD_CHUNK,
+    WINOGRAD_SIDE,
     IgemmArithmetic,
     SlidingWindow,
     arithmetic_for,
     epilogue_slots,
     unfolded,
+    winograd,
+    with_packed_rows,
 )
 from kgen.emitters.c.isa import ISAS, Isa, RegisterTile
 from kgen.emitters.c.layer_kernels import LayerKernels, PackerRunner, Variant, isa_of
+from kgen.emitters.c.method import PAIRS_KC
 from kgen.emitters.c.packing.panels import PackedWeights, pack_weights
 from kgen.emitters.c.planner_records import IgemmSet, IgemmVariant
 from kgen.emitters.c.records import OUTER_AXES
@@ -62,7 +67,9 @@ def igemm_kernels(op: Op, isa: Isa, weights: PackedWeights | None = None) -> Lay
     if weights:
         slide = weights.slide and SlidingWindow(*weights.slide)
         arithmetics = [replace(arithmetic_for(op, isa, True, weights.is_depthwise), slide=slide)]
-        foldings = [Folding(*weights.folding)]
+        first = arithmetics[0]
+        arithmetics = with_packed_rows(op, first) if weights.packs_rows else [first, *winograd(op, first)]
+        foldings = [Folding(*weights.folding)] * len(arithmetics)
         igemm.is_packed, igemm.phases, igemm.groups_together = True, weights.phases, weights.groups_together
         igemm.run_taps, igemm.rhs_block_panels = weights.run_taps, weights.rhs_block_panels
     else:
@@ -90,6 +97,9 @@ def _variant(op: Op, arithmetic: IgemmArithmetic, folding: Folding, is_packed: b
         most_panels=arithmetic.most_panels,
         sliding_taps=arithmetic.slide.taps if arithmetic.slide else 0,
         interleaved_lines=arithmetic.interleaved_lines,
+        winograd_side=WINOGRAD_SIDE * arithmetic.is_winograd,
+        winograd_chunk=WINOGRAD_CHUNK * arithmetic.is_winograd,
+        packed_rows_kc=PAIRS_KC * arithmetic.packs_rows,
         steps_a_nanosecond=arithmetic.steps_a_nanosecond,
     )
     return record, partial(_sources, op, arithmetic, folding, is_packed, transposes)
@@ -119,7 +129,7 @@ def _operand(arithmetic: IgemmArithmetic, dtype: DType, element: DType, shift: i
         )
     if kind == "pairs":
         vector = "((widen8(p) ^ 0x80) - 0x80) & 0xFFFF" if dtype.low else "widen8(p)"
-        return _IgemmOperand(stored, wanted, "vu", vector, f"({wanted})%s")
+        return _IgemmOperand(stored, wanted, "vu", vector, f"({wanted})(%s - {-shift})" if shift else f"({wanted})%s")
     scalar = f"({wanted})(%s - zero)" if dtype.size < 4 else f"({wanted})(int64_t)((uint64_t)%s - (uint64_t)zero)"
     if kind == "longs" or dtype.size > 2:
         vector = f"long_sub(long_read_{dtype}(p, 0, LANES), long_read_{dtype}(zeros, 0, LANES))"
@@ -133,9 +143,12 @@ def _operand(arithmetic: IgemmArithmetic, dtype: DType, element: DType, shift: i
 
 
 @_kept
-def _loops(isa: Isa, sum_bytes: int, kr: int, summed: DType | None, transposes: bool) -> Source:
+def _loops(isa: Isa, sum_bytes: int, kr: int, summed: DType | None, transposes: bool, whole_tiles: str) -> Source:
+    """`whole_tiles` names the microkernel, if that takes a whole output tile and keeps scratch of its own."""
     words = ["igemm_loops", f"kr{kr}", *["row_sums"] * bool(summed), *["transposing"] * transposes]
+    words += [whole_tiles] * bool(whole_tiles)
     context = {"sum_bytes": sum_bytes, "kr": kr, "summed": summed and _c_type(summed), "transposes": transposes}
+    context |= {"whole_tiles": whole_tiles, "winograd_side": WINOGRAD_SIDE * (whole_tiles == "winograd")}
     heading = ["The loops around the kernels of an implicit GEMM."]
     return kernel_unit(words, heading, isa, "igemm_each", outer_axes=OUTER_AXES, tile_rows=TILE_ROWS[0], **context)
 
@@ -149,6 +162,18 @@ def _microkernel(arithmetic: IgemmArithmetic) -> Source:
         words = ["dwconv", types, f"taps{slide.taps}", f"stride{slide.stride}", f"1x{nr}"]
         heading = ["Slides a depthwise window along x.", layout]
         return kernel_unit(words, heading, isa, "igemm_slide", arithmetic=arithmetic)
+    if arithmetic.packs_rows:
+        heading = [
+            f"Packs the windows of x: {arithmetic.x_element} as rows, and multiplies them by an RHS block.",
+            layout,
+        ]
+        return kernel_unit(["igemm", types, f"1x{nr}"], heading, isa, "pairs/igemm", arithmetic=arithmetic, kc=PAIRS_KC)
+    if arithmetic.is_winograd:
+        heading = [f"Convolves x: {arithmetic.x_element} with 3 x 3 taps.", layout]
+        sizes = {"side": WINOGRAD_SIDE, "chunk": WINOGRAD_CHUNK}
+        return kernel_unit(
+            ["winograd", types, f"nr{nr}"], heading, isa, "igemm_winograd", arithmetic=arithmetic, **sizes
+        )
     context = {
         "loader": "indirect",
         "arithmetic": arithmetic,
@@ -180,12 +205,13 @@ def _sources(
     isa, is_folded = arithmetic.isa, is_packed and not arithmetic.is_centred
     x_shift = None if arithmetic.is_centred else arithmetic.x_shift(op.x.dtype)
     summed = arithmetic.x_element if folding.row_sums else None
+    whole_tiles = "winograd" if arithmetic.is_winograd else "packed_rows" * arithmetic.packs_rows
     sources = {
-        "run": _loops(isa, arithmetic.sum_bytes, arithmetic.kr, summed, transposes),
+        "run": _loops(isa, arithmetic.sum_bytes, arithmetic.kr, summed, transposes, whole_tiles),
         "microkernel": _microkernel(arithmetic),
         "epilogue": strided_epilogue(epilogue_form(op), isa, folding, is_folded, x_shift, arithmetic.kind == "longs"),
     }
-    plain = replace(arithmetic, is_depthwise=False, has_half_weights=False, slide=None, pairs_rows=False)
+    plain = replace(arithmetic, is_depthwise=False, slide=None, pairs_rows=False, is_winograd=False)
     sources["pack_lhs"] = _packer("pack_lhs", plain, op.x.dtype)
     if not is_packed:
         sources["pack_rhs"] = _packer("pack_rhs", plain, op.w.dtype)
@@ -204,16 +230,22 @@ def _foldings(op: Op, arithmetic: IgemmArithmetic, is_packed: bool) -> Iterator[
     )
 
 
+def _alternatives(op: Op, arithmetic: IgemmArithmetic) -> list[IgemmArithmetic]:
+    return [arithmetic, *winograd(op, arithmetic), *with_packed_rows(op, arithmetic)]
+
+
 def _usual_sources(op: Op, isa: Isa) -> list[Source]:
     """For constant weights. Kernels for weights that come with a call, and depthwise ones, are left to first use."""
     arithmetic = arithmetic_for(op, isa, True, False)
-    return list(_sources(op, arithmetic, next(_foldings(op, arithmetic, True)), True).values())
+    folding, arithmetics = next(_foldings(op, arithmetic, True)), _alternatives(op, arithmetic)
+    return list(dict.fromkeys(source for one in arithmetics for source in _sources(op, one, folding, True).values()))
 
 
 def every_source(op: Op, isa: Isa) -> Iterator[Source]:
     for is_packed, is_depthwise in itertools.product((True, False), {False, op.kind == "convolution"}):
         arithmetic = arithmetic_for(op, isa, is_packed, is_depthwise)
         for folding, transposes in itertools.product(_foldings(op, arithmetic, is_packed), (False, True)):
-            yield from _sources(op, arithmetic, folding, is_packed, transposes).values()
+            for one in _alternatives(op, arithmetic):
+                yield from _sources(op, one, folding, is_packed, transposes).values()
         if is_depthwise and not arithmetic.is_centred:
             yield from (_microkernel(replace(arithmetic, slide=slide)) for slide in SLIDES)

@@ -18,6 +18,7 @@ from typing import Literal, NamedTuple
 
 from kgen.emitters.c.epilogue import extra_slots
 from kgen.emitters.c.isa import Isa
+from kgen.emitters.c.method import PAIRS_TILE
 from kgen.emitters.offsets import Folding
 from kgen.ir.attributes import Attributes
 from kgen.ir.axes import epilogue_form
@@ -26,6 +27,8 @@ from kgen.ir.op import Op, Slot
 from kgen.spec.dtypes import BF16, F32, I8, I16, I32, I64, U8, DType
 
 TILE_ROWS = (6, 5, 2)  # most counts of rows are a sum of the first two, so no tile works in vain
+WINOGRAD_SIDE, WINOGRAD_CHUNK = 4, 64  # the outputs along a square, and the channels that are multiplied at a time
+_PACKED_ROW_K, _PACKED_ROW_N = 64, 32  # the least that repay packing a row
 _SLIDING_LINES = range(2, 33)  # of taps. One fills no K group, and more would need several passes along K
 
 
@@ -44,9 +47,10 @@ class IgemmArithmetic:
     isa: Isa
     kind: Literal["bytes", "pairs", "ints", "longs", "floats"]
     is_depthwise: bool = False  # the lanes are groups, so each has its own K group of x
-    has_half_weights: bool = False  # packed floats are bf16, which holds any byte or FP8 exactly
+    has_half_weights: bool = False  # packed pairs are bytes, and floats are bf16, which holds any byte or FP8 exactly
     slide: SlidingWindow | None = None
     pairs_rows: bool = False  # bytes are multiplied by a matrix instruction, which has a K group of its own
+    is_winograd: bool = False
 
     @property
     def x_element(self) -> DType:
@@ -55,7 +59,9 @@ class IgemmArithmetic:
 
     @property
     def w_element(self) -> DType:
-        return BF16 if self.has_half_weights else I8 if self.kind == "bytes" else self.x_element
+        if self.has_half_weights:
+            return I8 if self.kind == "pairs" else BF16
+        return I8 if self.kind == "bytes" else self.x_element
 
     @property
     def k_group_bytes(self) -> int:
@@ -84,7 +90,14 @@ class IgemmArithmetic:
         return self.isa.lanes * self.kr * self.w_element.size
 
     @property
+    def packs_rows(self) -> bool:
+        """Whether each window is copied to a row, which is packed and multiplied as those of a dense GEMM are."""
+        return self.kind == "bytes" and not self.isa.has_dot
+
+    @property
     def most_panels(self) -> int:
+        if self.packs_rows:
+            return PAIRS_TILE.panels
         return max(1, (4 if self.isa.registers == 32 else 2) * 4 // self.sum_bytes)
 
     @property
@@ -101,11 +114,12 @@ class IgemmArithmetic:
         return tuple(channel % parts * (lanes // parts) + channel // parts for channel in range(lanes))
 
     def x_shift(self, dtype: DType) -> int:
-        """What brings x to the signedness that the products want."""
-        return int(self.x_element.low - dtype.low) if self.kind == "bytes" else 0
+        """What brings x to the signedness that the products want. Winograd's sums have less room if it is unsigned."""
+        wanted = self.x_element if self.kind == "bytes" else I8
+        return int(wanted.low - dtype.low) if self.w_element == I8 else 0
 
     def w_shift(self, dtype: DType) -> int:
-        return int(I8.low - dtype.low) if self.kind == "bytes" else 0
+        return int(I8.low - dtype.low) if self.w_element == I8 else 0
 
     def rhs_block_panels(self, columns: int) -> int:
         """Of each RHS block but the last, so that the RHS blocks are few and about equal."""
@@ -159,12 +173,37 @@ def sliding(op: Op, arithmetic: IgemmArithmetic, attributes: Attributes, taps: S
     return replace(arithmetic, slide=slide) if slide in SLIDES else arithmetic
 
 
+def winograd(op: Op, arithmetic: IgemmArithmetic) -> list[IgemmArithmetic]:
+    """What else may run the same packed weights. The planner takes it for 3 x 3 windows, where it saves time."""
+    applies = op.kind == "convolution" and arithmetic.kind == "pairs" and arithmetic.has_half_weights
+    return [replace(arithmetic, is_winograd=True)] * applies
+
+
+def with_packed_rows(op: Op, arithmetic: IgemmArithmetic) -> list[IgemmArithmetic]:
+    """What `suits_packed_rows` may choose instead, where Winograd's could run."""
+    return [IgemmArithmetic(arithmetic.isa, "bytes") for _ in winograd(op, arithmetic)]
+
+
+def suits_packed_rows(
+    attributes: Attributes, taps: Sequence[int], phases: Sequence[int], n: int, channels: int
+) -> bool:
+    """For a group's `n` and `channels`. The channels must be whole steps. Winograd's is faster where it applies."""
+    own = [-(-count // step) for count, step in zip(taps, phases, strict=True)]
+    is_even = max(phases) > 1 or max(*attributes.stride[-2:], *attributes.dilation[-2:]) == 1
+    if own == [1, 3, 3] and is_even:
+        return False
+    return channels % 8 == 0 and n >= _PACKED_ROW_N and channels * math.prod(own) >= _PACKED_ROW_K
+
+
 def arithmetic_for(op: Op, isa: Isa, is_packed: bool, is_depthwise: bool) -> IgemmArithmetic:
     if op.sum_type == F32:
         return IgemmArithmetic(isa, "floats", is_depthwise, is_packed and (op.w.dtype.size == 1 or op.w.dtype == BF16))
     if op.sum_type == I64:
         return IgemmArithmetic(isa, "longs", is_depthwise)
-    arithmetic = IgemmArithmetic(isa, "bytes" if isa.has_dot else "pairs", is_depthwise)
+    if isa.has_dot:
+        arithmetic = IgemmArithmetic(isa, "bytes", is_depthwise)
+    else:
+        arithmetic = IgemmArithmetic(isa, "pairs", is_depthwise, is_packed and not is_depthwise)
     # Depthwise bytes need weights that are spread out beforehand, and have no sums of x for a zero point to meet.
     if is_depthwise and (op.w.zero_point or arithmetic.w_shift(op.w.dtype) or not is_packed):
         return IgemmArithmetic(isa, "ints", is_depthwise)

@@ -11,6 +11,9 @@ from kgen.formats.normal import normal_form
 from kgen.ir.op import Op
 from kgen.spec.dtypes import I8, U8, DType
 
+PAIRS_TILE = RegisterTile(8, 4)  # its rows are multiplied one by one
+PAIRS_KC = 192  # columns of K, whose four forms of the weights fit the first-level cache
+
 
 @dataclass(frozen=True)
 class Integers:
@@ -44,7 +47,7 @@ class Integers:
     @property
     def lhs_bytes(self) -> int:
         """Of a super-block in a packed row of x."""
-        return self.super_block * (1 if self.isa.has_dot else 2)
+        return self.super_block
 
     @property
     def rhs_bytes(self) -> int:
@@ -59,6 +62,35 @@ class Integers:
     @property
     def panel_terms(self) -> list[tuple[int, int]]:
         return [(1, self.isa.lanes)]
+
+
+@dataclass(frozen=True)
+class Pairs(Integers):
+    """The same where products are added in pairs that may saturate. The kernels go by the ranges of x and the weights.
+
+    templates/pairs has the layouts of a row and of a panel.
+    """
+
+    @property
+    def tiles(self) -> tuple[RegisterTile, ...]:
+        return (PAIRS_TILE,)
+
+    @property
+    def super_block(self) -> int:
+        return 2 * self.isa.kr
+
+    @property
+    def lhs_bytes(self) -> int:
+        return 4 * self.super_block
+
+    @property
+    def rhs_bytes(self) -> int:
+        return 4 * self.super_block * self.isa.lanes
+
+    @property
+    def panel_terms(self) -> list[tuple[int, int]]:
+        vector = self.isa.vector_bytes
+        return [(0, 2 * vector), (self.super_block * vector, vector), (1, self.isa.lanes)]
 
 
 @dataclass(frozen=True)
@@ -133,6 +165,6 @@ def method_for(op: Op, isa: Isa, is_gemv: bool = False) -> Method:
             return Blocks(isa, strategy.layout, strategy)
         return Floats(isa, panel_layout(form, isa))
     if op.w.dtype.is_integer and op.x.dtype.is_integer:
-        return Integers(isa, op.x.dtype, op.w.dtype)
+        return (Integers if isa.has_dot else Pairs)(isa, op.x.dtype, op.w.dtype)
     form = NormalForm(1, 8 * op.w.dtype.size, (), "float_table", Term(1.0, ()), ())  # the type stands for the levels
     return Floats(isa, PanelLayout(form, isa.lanes, isa.kr, CHUNK), op.w.dtype)

@@ -107,12 +107,14 @@ class IgemmVariant(ctypes.Structure):
     A lane takes `kr` elements of K at a step: `k_group_bytes` of packed x, and `panel_bytes` of weights for all lanes.
     A core does `steps_a_nanosecond` such vectors. If `is_x_ready`, x needs no conversion. In a depthwise variant the
     lanes are groups; if its window slides, it is `sliding_taps` wide, and `interleaved_lines` lines of taps share a
-    step. A variant that `transposes` passes channels-first tensors through scratch.
+    step. A variant that `transposes` passes channels-first tensors through scratch. One with a `winograd_side` computes
+    squares of so many outputs a side, from `winograd_chunk` channels at a time. One with a `packed_rows_kc` packs each
+    window as a row, and multiplies so many columns at a time.
     """
 
     _fields_ = (
         *numbers("is_depthwise transposes is_x_ready kr k_group_bytes panel_bytes most_panels"),
-        *numbers("sliding_taps interleaved_lines"),
+        *numbers("sliding_taps interleaved_lines winograd_side winograd_chunk packed_rows_kc"),
         ("steps_a_nanosecond", ctypes.c_double),
         *_functions(IgemmJob),
     )
@@ -170,6 +172,7 @@ class GemmMethod(IntEnum):
     INTEGERS = 0
     BLOCKS = 1
     FLOATS = 2
+    PAIRS = 3  # one exact sum too, but from products that are added in 16 bits
 
 
 class WeightsVariant(ctypes.Structure):

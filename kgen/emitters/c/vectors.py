@@ -75,7 +75,12 @@ OPERATIONS: dict[str, tuple[str, str, str]] = {
     "word_products": ("vu", "vu a, vu b", ""),
     # (a + b) * (c + d) in 16 bits, with two products added to each lane.
     "dot_word_sums": ("vu", "vu sum, vu a, vu b, vu c, vu d", ""),
+    # The pair products of a and the bytes at p, plus those of b and q, must fit 16 bits. Each lane gains two such sums.
+    "dot_pair_sums": ("vu", "vu sum, vu a, const void *p, vu b, const void *q", ""),
+    # Each lane gains two pair products of a and the bytes at p, each times 16 bits of `factors`.
+    "dot_pairs": ("vu", "vu sum, vu a, const void *p, vu factors", ""),
     "low_word_twice": ("vu", "vu a", ""),
+    "signed_words": ("vu", "const void *p", ""),  # from bytes
     "dot_mixed_bytes": ("vu", "vu sum, vu a, vu b", ""),
     # `a` has 8 bytes of two rows, and `b` of two columns. Lane 2 * row + column gains their 8 products.
     "matrix_bytes": ("vu", "vu sum, vu a, vu b", ""),
@@ -133,6 +138,12 @@ _X86 = {
     "word_products": _x86("vpmaddwd", "vu"),
     "dot_word_sums": 'vu t, u; __asm__("vpaddw %4, %3, %1; vpaddw %6, %5, %2; vpmaddwd %2, %1, %1; vpaddd %1, %0, %0" '
     ': "+v"(sum), "=&v"(t), "=&v"(u) : "v"(a), "v"(b), "v"(c), "v"(d)); return sum;',
+    "dot_pair_sums": 'vu t, u; __asm__("vpmaddubsw %4, %3, %1; vpmaddubsw %6, %5, %2; vpaddw %2, %1, %1; '
+    'vpmaddwd %7, %1, %1; vpaddd %1, %0, %0" : "+v"(sum), "=&v"(t), "=&v"(u) '
+    ': "v"(a), "m"(BYTES(p, 4 * LANES)), "v"(b), "m"(BYTES(q, 4 * LANES)), "v"(splat_bits(0x10001))); return sum;',
+    "dot_pairs": 'vu t; __asm__("vpmaddubsw %3, %2, %1; vpmaddwd %4, %1, %1; vpaddd %1, %0, %0" '
+    ': "+v"(sum), "=&v"(t) : "v"(a), "m"(BYTES(p, 4 * LANES)), "v"(factors)); return sum;',
+    "signed_words": _from_memory("vpmovsxbw", "2 * LANES"),
     "low_word_twice": f"vu b; UNROLL {_EACH} b[i] = 0x01000100 + i % 4 * 0x04040404; " + _x86("vpshufb", "vu"),
 }
 _SHUFFLE = (

@@ -18,7 +18,9 @@ from kgen.emitters.c.igemm_method import (
     run_taps,
     sliding,
     suits_depthwise,
+    suits_packed_rows,
     unfolded,
+    with_packed_rows,
 )
 from kgen.emitters.c.isa import Isa
 from kgen.emitters.matrices import Arrays, by_weight_row, fold_igemm
@@ -33,7 +35,7 @@ _ELEMENTS_AT_ONCE = 1 << 20
 
 
 class PackedWeights(NamedTuple):
-    """What packing decided: a layer's facts. `IgemmSet` says what the last four mean."""
+    """What packing decided: a layer's facts. `IgemmSet` says what `phases` and the next three mean."""
 
     is_depthwise: bool
     slide: tuple[int, int] | None
@@ -42,6 +44,7 @@ class PackedWeights(NamedTuple):
     groups_together: int
     run_taps: int
     rhs_block_panels: int
+    packs_rows: bool = False
 
 
 def pack_weights(op: Op, constants: Constants, isa: Isa) -> Packing:
@@ -59,6 +62,10 @@ def pack_weights(op: Op, constants: Constants, isa: Isa) -> Packing:
         arrays = _in_phases(op, arrays, shape, taps, phases)
     arithmetic = arithmetic_for(op, isa, True, suits_depthwise(op, isa, groups, n, channels))
     arithmetic = sliding(op, arithmetic, constants.attributes, taps)
+    if (instead := with_packed_rows(op, arithmetic)) and suits_packed_rows(
+        constants.attributes, taps, phases, n, channels
+    ):
+        [arithmetic] = instead
     folding, w = unfolded(op, arithmetic), arrays[op.w.name]
     minus = np.full(len(w) * n, -arithmetic.w_shift(op.w.dtype))
     packed: dict[str, np.ndarray] = {}
@@ -84,6 +91,7 @@ def pack_weights(op: Op, constants: Constants, isa: Isa) -> Packing:
         groups_together=together,
         run_taps=run_taps(arithmetic, channels, -(-taps[2] // phases[2]), dilation),
         rhs_block_panels=arithmetic.rhs_block_panels(w.shape[1]),
+        packs_rows=arithmetic.packs_rows,
     )
     packed[op.w.name] = _panels(
         w,
