@@ -9,6 +9,7 @@ from typing import Any, Generic, Protocol, TypeVar
 import numpy as np
 
 from kgen.emitters.target import GPU_TARGET, HOST_TARGET, Constants, PackedLayer, check_target, target_named
+from kgen.ir.attributes import Attributes
 from kgen.ir.fused import Fuses
 from kgen.ir.op import Op
 from kgen.ir.plan import ExecutionPlan
@@ -100,6 +101,9 @@ class Backend(ABC, Generic[LayerT]):
     @abstractmethod
     def pack(self, op: Op, constants: Constants, strided: bool = False) -> PackedLayer:
         """`op` is primitive. With `strided`, it avoids the families that need contiguous tensors."""
+
+    def check(self, op: Op, packed: PackedLayer, attributes: Attributes) -> None:
+        """Raises Unusable if the kernels of a layer that was packed elsewhere are wrong here."""
 
     def load(self, op: Op, packed: PackedLayer) -> LoadedLayer:
         return LoadedLayer(op, packed, sum(array.nbytes for array in packed.arrays.values()))

@@ -46,6 +46,8 @@ class PackedOp:
         groups |= {f"packed{stage or ''}": each.arrays for stage, each in enumerate(packed)}
         arrays = {f"{group} {name}": array for group, own in groups.items() for name, array in own.items()}
         stages = [{"family": p.family, "facts": p.facts, "shapes": p.shapes, "is_dense": p.is_dense} for p in packed]
+        for stage, each in zip(stages, packed, strict=True):
+            stage |= {"machine": each.machine} if each.machine != self.backend.machine else {}
         return {"version": 2, "shapes": self.shapes, "stages": stages}, arrays
 
     @staticmethod
@@ -59,11 +61,12 @@ class PackedOp:
 
         state = _with_tuples(state)
         pairs = enumerate(zip(split(op, frozenset(state["shapes"]), backend.fuses), state["stages"], strict=True))
-        layers = tuple(
-            backend.load(stage.op, PackedLayer(backend.machine, arrays=group(f"packed{number or ''}"), **packed))
-            for number, (stage, packed) in pairs
-        )
-        return PackedOp(backend, attributes, layers, state["shapes"], *map(group, _GROUPS))
+        layers = []
+        for number, (stage, own) in pairs:
+            packed = PackedLayer(arrays=group(f"packed{number or ''}"), **{"machine": backend.machine, **own})
+            backend.check(stage.op, packed, attributes)
+            layers.append(backend.load(stage.op, packed))
+        return PackedOp(backend, attributes, tuple(layers), state["shapes"], *map(group, _GROUPS))
 
 
 def _with_tuples(value: Any) -> Any:

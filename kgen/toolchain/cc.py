@@ -38,9 +38,10 @@ def missing_features(isa: str) -> list[str]:
     return [feature.name for feature in ISAS[isa].features if feature.name not in features.present()]
 
 
-def host_isa() -> str:
-    """The best instruction set that this processor runs, and that the compiler is not too old for."""
-    return next(isa for isa in ISAS if not (missing_features(isa) or compiler_fault(isa)))
+def host_isa(after: str = "") -> str:
+    """The best instruction set that this processor runs and the compiler knows; or the next best `after` one."""
+    names = list(ISAS)[list(ISAS).index(after) + 1 if after else 0 :]
+    return next(isa for isa in names if not (missing_features(isa) or compiler_fault(isa)))
 
 
 def compiler_fault(isa: str) -> str | None:

@@ -16,6 +16,7 @@ from kgen.emitters.cuda.render import kernel_source
 from kgen.errors import TargetError, TensorError
 from kgen.runtime import dispatch, prepare
 from kgen.runtime.cuda import buffers, cublaslt, kernels, probe
+from kgen.toolchain import verdicts
 from kgen.runtime.cuda.device import open_device
 from kgen.runtime.cuda.driver import call, cu
 from kgen.runtime.cuda.timing import to_device, to_host
@@ -33,7 +34,7 @@ def case():
 @pytest.fixture
 def fresh_cache(tmp_path, monkeypatch):
     monkeypatch.setenv("KGEN_CACHE", str(tmp_path))
-    monkeypatch.setattr(probe, "_verdicts", {})
+    monkeypatch.setattr(verdicts, "_verdicts", {})
     cublaslt.algorithms.cache_clear()
 
 
@@ -197,7 +198,7 @@ def test_a_wrong_kernel_gives_way_with_a_warning(case, fresh_cache, monkeypatch)
 def test_a_kernel_is_probed_only_once(case, fresh_cache):
     launches = []
     for _ in range(2):
-        probe._verdicts.clear()
+        verdicts._verdicts.clear()
         gpu_model.counters.reset()
         prepare("linear_w8a8", case.constants, target="cuda").workspace_bytes(case.tensors)
         launches.append(len(gpu_model.counters.launches))

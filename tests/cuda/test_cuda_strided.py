@@ -26,6 +26,7 @@ from kgen.reference.compare import poisoned
 from kgen.reference.samples import sample_inputs
 from kgen.runtime import dispatch, prepare
 from kgen.runtime.cuda import probe, strided_probe
+from kgen.toolchain import verdicts
 from kgen.runtime.cuda.timing import to_device, to_host
 from kgen.runtime.tensors import DeviceArray
 
@@ -293,7 +294,7 @@ def test_a_large_batch_needs_no_workspace():
 
 def test_the_probe_stops_a_kernel_that_is_wrong(monkeypatch):
     op = op_of("map", "f32 [N]", "x * 17 + 4", x="f32 [N]")
-    monkeypatch.setattr(probe, "_verdicts", {})
+    monkeypatch.setattr(verdicts, "_verdicts", {})
     monkeypatch.setattr("kgen.runtime.cuda.plan.CudaPlan.run", lambda *arguments: None)
     with pytest.warns(KgenWarning, match="fails a check"), pytest.raises(TargetError, match="cannot run"):
         dispatch(op, {"x": np.ones(9, np.float32)}, target="cuda")

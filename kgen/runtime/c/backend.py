@@ -1,24 +1,26 @@
 """Runs ops on this processor, with one of its instruction sets."""
 
+import warnings
 from collections.abc import Collection, Mapping, Sequence
 from functools import lru_cache
 
 import numpy as np
 
 from kgen.emitters.c.isa import ISAS, Isa
-from kgen.emitters.c.layer_kernels import LayerKernels
+from kgen.emitters.c.layer_kernels import LayerKernels, isa_of
 from kgen.emitters.c.planner_records import Processor
 from kgen.emitters.c.shared_rows import shared_rows
 from kgen.emitters.c.target import TARGET
 from kgen.emitters.matrices import with_whole_grids
 from kgen.emitters.target import Constants, PackedLayer, packed_layer
-from kgen.errors import TargetError
+from kgen.errors import KgenWarning, TargetError
+from kgen.ir.attributes import Attributes
 from kgen.ir.axes import matrix_form
 from kgen.ir.op import Op
 from kgen.ir.plan import ExecutionPlan
 from kgen.ir.problem import Choice, MatrixShape, Problem
-from kgen.runtime.backend import Backend, LoadedLayer
-from kgen.runtime.c import native, planner, processor
+from kgen.runtime.backend import Backend, LoadedLayer, Unusable
+from kgen.runtime.c import native, planner, probe, processor
 from kgen.runtime.c.executable import NativeExecutable
 from kgen.runtime.c.plan import CpuPlan, JobCall
 from kgen.runtime.memory import Launcher
@@ -64,7 +66,7 @@ class CBackend(Backend[LoadedLayer]):
         return TARGET.family_of(layer.packed).kernels(op, layer.packed)
 
     def tuning_key(self, layer: LoadedLayer, op: Op) -> str:
-        kernels = _kernels_key(op, layer.packed.family, self.isa.name)
+        kernels = _kernels_key(op, layer.packed.family, isa_of(layer.packed).name)
         caches = f"caches of {self.processor.level1_bytes} and {self.processor.level2_bytes} bytes"
         return f"{self.target}; {self.identity}, {caches}; {kernels}"
 
@@ -101,6 +103,44 @@ class CBackend(Backend[LoadedLayer]):
         return executable
 
 
+class _TrialBackend(CBackend):
+    """Gives an op to the same family as it did the layer that is being checked."""
+
+    def __init__(self, packed: PackedLayer, bind: native.Binder) -> None:
+        super().__init__(isa_of(packed), bind)
+        self._is_strided = not packed.is_dense
+
+    def takes_dense(self, op: Op, constants: Collection[str], strided: bool = False) -> bool:
+        return super().takes_dense(op, constants, self._is_strided)
+
+    def pack(self, op: Op, constants: Constants, strided: bool = False) -> PackedLayer:
+        return super().pack(op, constants, self._is_strided)
+
+
+class CheckingBackend(CBackend):
+    """For an instruction set that has never run on hardware. A layer that fails its check takes the next one."""
+
+    def pack(self, op: Op, constants: Constants, strided: bool = False) -> PackedLayer:
+        packed = super().pack(op, constants, strided)
+        try:
+            self.check(op, packed, constants.attributes)
+        except Unusable as reason:
+            backend = _backend_for(cc.host_isa(after=self.isa.name), self.bind)
+            warnings.warn(f"{op.name} takes {backend.target}, since {reason}", KgenWarning, stacklevel=2)
+            return backend.pack(op, constants, strided)
+        return packed
+
+    def check(self, op: Op, packed: PackedLayer, attributes: Attributes) -> None:
+        if isa_of(packed).has_run:
+            return
+        if fault := probe.layer_fault(_TrialBackend(packed, self.bind), op, packed, attributes):
+            raise Unusable(f"with {packed.machine} on this processor {fault}")
+
+
+def _backend_for(isa: str, bind: native.Binder) -> CBackend:
+    return (CBackend if ISAS[isa].has_run else CheckingBackend)(ISAS[isa], bind)
+
+
 @lru_cache(maxsize=1024)
 def _kernels_key(op: Op, family: str, isa: str) -> str:
     sources = next(each for each in TARGET.families if each.name == family).sources(op, isa, False)
@@ -112,7 +152,10 @@ def open_backend(machine: str, gpu: int | None, op_name: str) -> CBackend:
     """With no `machine`, for the best instruction set that this processor has."""
     if machine and (missing := cc.missing_features(machine)):
         raise TargetError(f'this processor cannot run c:{machine}: it lacks {", ".join(missing)}. Use target="c"')
-    return CBackend(ISAS[machine or _built_isa(op_name) or cc.host_isa()], native.bind)
+    if machine and f"c:{machine}" not in binaries.built_machines(op_name) and (fault := cc.compiler_fault(machine)):
+        asked, machine = machine, cc.host_isa(after=machine)
+        warnings.warn(f"c:{machine} stands in for c:{asked}, since {fault}", KgenWarning, stacklevel=2)
+    return _backend_for(machine or _built_isa(op_name) or cc.host_isa(), native.bind)
 
 
 def _built_isa(op_name: str) -> str | None:

@@ -3,6 +3,7 @@
 import math
 import os
 import platform
+import sys
 from collections.abc import Iterator
 from functools import cache
 from pathlib import Path
@@ -10,6 +11,7 @@ from pathlib import Path
 from kgen.emitters.c.planner_records import Processor
 from kgen.emitters.c.records import MOST_THREADS
 from kgen.errors import TargetError
+from kgen.toolchain.features import sysctl, sysctl_number
 
 
 def this_processor() -> Processor:
@@ -17,11 +19,16 @@ def this_processor() -> Processor:
 
 
 def thread_count() -> int:
-    """KGEN_NUM_THREADS, or else the lesser of the affinity mask and the control group's quota."""
+    """KGEN_NUM_THREADS, or else the lesser of the affinity mask and the control group's quota.
+
+    On macOS, the performance cores.
+    """
     if text := os.environ.get("KGEN_NUM_THREADS", "").strip():
         if not (text.isascii() and text.isdigit() and len(text) < 10 and int(text)):
             raise TargetError(f"KGEN_NUM_THREADS is {text[:40]!r}; expected a whole number from 1 up")
         return min(int(text), MOST_THREADS)
+    if sys.platform == "darwin":  # a job would wait for whatever ran on an efficiency core
+        return min(sysctl_number("hw.perflevel0.physicalcpu") or sysctl_number("hw.activecpu") or 1, MOST_THREADS)
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     return min(cores, quota(), MOST_THREADS)
 
@@ -57,6 +64,9 @@ def _read(path: Path) -> str:
 
 @cache
 def _cache_bytes(level: int, otherwise: int) -> int:
+    if sys.platform == "darwin":  # on Arm, a cluster of cores shares the second level
+        name, sharers = ("l1dcachesize", 1) if level == 1 else ("l2cachesize", sysctl_number("hw.perflevel0.cpusperl2"))
+        return (sysctl_number(f"hw.perflevel0.{name}") or sysctl_number(f"hw.{name}")) // (sharers or 1) or otherwise
     for folder in sorted(Path("/sys/devices/system/cpu/cpu0/cache").glob("index*")):
         size = _read(folder / "size").removesuffix("K")
         if _read(folder / "level") == str(level) and _read(folder / "type") != "Instruction" and size.isdigit():
@@ -67,6 +77,8 @@ def _cache_bytes(level: int, otherwise: int) -> int:
 @cache
 def model() -> str:
     """What tells this kind of processor from others."""
+    if sys.platform == "darwin":
+        return " ".join([platform.machine(), sysctl("machdep.cpu.brand_string").rstrip(b"\0").decode(errors="replace")])
     first = _read(Path("/proc/cpuinfo")).partition("\n\n")[0].splitlines()
     facts = (line.partition(":")[2].strip() for line in first if line.startswith(("model", "cpu family", "CPU part")))
     return " ".join([platform.machine(), *facts])

@@ -34,24 +34,16 @@ from kgen.runtime.cuda import buffers, cublaslt
 from kgen.runtime.cuda.device import Device
 from kgen.runtime.cuda.plan import CudaPlan
 from kgen.runtime.cuda.resident import Resident
-from kgen.toolchain import cache
 from kgen.toolchain.binaries import digest
+from kgen.toolchain.verdicts import fault_once
 
 _ROWS, _COLUMNS, _DEPTH = 80, 80, 1024
 _TOKENS, _SLOTS, _EXPERTS = 16, 2, 3
 
-_verdicts: dict[str, str | None] = {}
-
 
 def check_once(device: Device, steps: LaunchSequence, find_fault: Callable[[], str | None]) -> None:
-    """Raises Unusable if `find_fault` finds one. Only a pass is remembered on disk."""
-    key = cache.checksum(" ".join([device.identity, *_what_runs(steps)]).encode())[:32]
-    if key not in _verdicts:
-        mark = cache.cache_folder() / "probes" / key
-        _verdicts[key] = None if mark.exists() else find_fault()
-        if _verdicts[key] is None and not mark.exists():
-            cache.write_if_possible(mark, b"")
-    if fault := _verdicts[key]:
+    """Raises Unusable if `find_fault` finds one."""
+    if fault := fault_once([device.identity, *_what_runs(steps)], find_fault):
         raise Unusable(f"on {device.name} it fails a check against the reference: {fault}")
 
 
