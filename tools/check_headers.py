@@ -17,7 +17,7 @@ from header_programs import AS_C, AS_CPP, SANITIZED, HeaderProgram, for_cuda
 from kgen import KgenError
 
 _AVX2 = ("-mavx2", "-mfma", "-mf16c")
-_NEON = ("aarch64-linux-gnu-gcc", "-march=armv8.2-a+dotprod", "-static")
+_ARM = {"i8mm": "armv8.2-a+dotprod+i8mm", "neon": "armv8.2-a+dotprod", "armv8": "armv8-a"}
 # The command that builds, and the one that runs.
 BUILDS: dict[str, tuple[tuple[str, ...], tuple[str, ...]]] = {
     "plain": (("cc", *AS_C), ()),
@@ -28,7 +28,10 @@ BUILDS: dict[str, tuple[tuple[str, ...], tuple[str, ...]]] = {
     "gnu": (("cc", "-x", "c", "-Wall", "-Wextra", "-Werror", "-O3", *_AVX2), ()),
     "clang": (("clang", *AS_C, "-O2", "-march=native"), ()),
     "clang++": (("clang++", *AS_CPP, "-O2"), ()),
-    "neon": ((*_NEON, *AS_C, "-O2"), ("qemu-aarch64",)),
+    **{
+        isa: (("aarch64-linux-gnu-gcc", f"-march={arch}", "-static", *AS_C, "-O2"), ("qemu-aarch64",))
+        for isa, arch in _ARM.items()
+    },
     "arm32": (("arm-linux-gnueabihf-gcc", "-static", *AS_C, "-O2"), ("qemu-arm",)),
     **{f"cuda-{arch}": for_cuda(arch, False) for arch in ("sm_80", "sm_90a")},
     **{f"cuda-model-{arch}": for_cuda(arch, True) for arch in ("sm_80", "sm_90a")},

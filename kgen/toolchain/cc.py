@@ -82,7 +82,8 @@ def for_other_processors(builds: list[Manifest]) -> str | None:
 
 
 def flags(source: Source) -> list[str]:
-    return [*_COMMON, *(feature.flag for feature in ISAS[source.machine].features)]
+    isa = ISAS[source.machine]
+    return [*_COMMON, *isa.tuning_flags, *(feature.flag for feature in isa.features)]
 
 
 def flags_for_zig(source: Source) -> list[str]:

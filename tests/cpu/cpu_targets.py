@@ -53,14 +53,9 @@ def _binary(source):
     return binary(x86_model.modelled(source) if source.machine in MODELLED else source)
 
 
-def pretend_to_have(isa):
-    """From now on, this process finds the features of a modelled instruction set in its processor."""
-    features.present().update(feature.name for feature in ISAS[isa].features)
-
-
 native.binary = quantizer.binary = _binary
 if _asked in MODELLED:
-    pretend_to_have(_asked)
+    features.present().update(feature.name for feature in ISAS[_asked].features)
 
 
 @cache

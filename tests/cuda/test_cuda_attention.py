@@ -268,7 +268,7 @@ def test_one_cuda_graph_serves_every_length():
 def test_a_kernel_that_fails_its_probe_gives_way(monkeypatch, tmp_path):
     tensors = ragged_pages(HALVES, np.random.default_rng(8), (16, 16), [1], [9], 1)
     layer = prepare(HALVES, {}, target="cuda")
-    monkeypatch.setattr(probe, "_verdicts", {})
+    monkeypatch.setattr("kgen.toolchain.verdicts._verdicts", {})
     monkeypatch.setattr(probe.cache, "cache_folder", lambda: tmp_path)
     monkeypatch.setattr(backend, "attention_fault", lambda *given: "a planted fault")
     with pytest.warns(KgenWarning, match="planted"), pytest.raises(TargetError, match="planted"):

@@ -15,12 +15,12 @@ from kgen import KgenWarning
 from kgen.emitters.cuda.render import kernel_source
 from kgen.errors import TargetError, TensorError
 from kgen.runtime import dispatch, prepare
-from kgen.runtime.cuda import buffers, cublaslt, kernels, probe
-from kgen.toolchain import verdicts
+from kgen.runtime.cuda import buffers, cublaslt, kernels
 from kgen.runtime.cuda.device import open_device
 from kgen.runtime.cuda.driver import call, cu
 from kgen.runtime.cuda.timing import to_device, to_host
 from kgen.runtime.tensors import DeviceArray
+from kgen.toolchain import verdicts
 from kgen.tuning import tune
 
 SHAPE = (21, 48, 272)

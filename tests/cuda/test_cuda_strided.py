@@ -25,10 +25,10 @@ from kgen.ops.library import load_op
 from kgen.reference.compare import poisoned
 from kgen.reference.samples import sample_inputs
 from kgen.runtime import dispatch, prepare
-from kgen.runtime.cuda import probe, strided_probe
-from kgen.toolchain import verdicts
+from kgen.runtime.cuda import strided_probe
 from kgen.runtime.cuda.timing import to_device, to_host
 from kgen.runtime.tensors import DeviceArray
+from kgen.toolchain import verdicts
 
 pytestmark = pytest.mark.filterwarnings("error::kgen.errors.KgenWarning")
 

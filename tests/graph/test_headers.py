@@ -54,7 +54,7 @@ def build(folder, *arguments):
         ),
         pytest.param(
             stacked_rows,
-            ("aarch64-linux-gnu-gcc", *AS_C, "-march=armv8.2-a+dotprod", "-static"),
+            ("aarch64-linux-gnu-gcc", *AS_C, "-march=armv8.2-a+dotprod+i8mm", "-static"),
             {},
             marks=[needs("aarch64-linux-gnu-gcc"), needs("qemu-aarch64")],
         ),

@@ -22,7 +22,9 @@ _PRODUCTS = {
     "avx512vnni": r"vpdpbusd %zmm14, %zmm15, %zmm\\n",
     "avx512": r"vpmaddubsw %zmm14, %zmm15, %zmm13; vpaddw %zmm13, %zmm\\n, %zmm\\n",
     "avx2": r"vpmaddubsw %ymm14, %ymm15, %ymm13; vpaddw %ymm13, %ymm\\n, %ymm\\n",
+    "avxvnni": r"{vex} vpdpbusd %ymm14, %ymm15, %ymm\\n",
     "neon": r"sdot v2\\n\\().4s, v0.16b, v1.16b",
+    "i8mm": r"smmla v2\\n\\().4s, v0.16b, v1.16b",
 }
 _PROGRAM = """
 #include <stdint.h>
@@ -59,7 +61,9 @@ class Limit(NamedTuple):
 def limit_runners(isa: str, threads: int) -> tuple[Limit | None, Limit]:
     """For operations, or None for portable C; and for memory, in as many streams as it reads fastest."""
     size = ISAS[isa].vector_bytes
-    chains = range(2, 10) if isa == "neon" else range(_CHAINS)  # registers that a callee may overwrite
+    chains = (
+        range(2, 10) if ISAS[isa].architecture == "aarch64" else range(_CHAINS)
+    )  # registers that a callee may overwrite
     products = f".irp n,{','.join(map(str, chains))}; {_PRODUCTS.get(isa, '')}; .endr"
     text = f'#define VECTOR_BYTES {size}\n#define TURNS {_TURNS}\n#define PRODUCTS "{products}"\n{_PROGRAM}'
     library = ctypes.CDLL(str(binary(Source("limits", "c", isa, text))))
@@ -76,7 +80,7 @@ def limit_runners(isa: str, threads: int) -> tuple[Limit | None, Limit]:
     def read(streams: int, thread: int) -> None:
         library.read_all(memory.ctypes.data + thread * share, share, streams)
 
-    multiplying = on_all(lambda thread: library.multiply(), 2 * size * len(chains) * _TURNS)
+    multiplying = on_all(lambda thread: library.multiply(), 2 * size * ISAS[isa].byte_step.rows * len(chains) * _TURNS)
     reading = max((on_all(partial(read, streams), share) for streams in (1, 2, 4, 8)), key=Limit.best_rate)
     return multiplying if isa in _PRODUCTS else None, reading
 

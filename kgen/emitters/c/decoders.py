@@ -159,7 +159,7 @@ def byte_decoder(strategy: Strategy) -> CDecoder:
     _set_offsets(factors, strategy)
 
     # byte = (code + least - zero) * folded - lowest
-    least, lowest = int(min(layout.form.levels)), strategy.lowest - 128 * strategy.flipped
+    least, lowest = int(min(layout.form.levels)), strategy.lowest - strategy.moved
     adds = bool(strategy.zero or (strategy.folded and (least or lowest)))
     for index, column in enumerate(range(0, sums.super_block, layout.group)):
         times = factors.product(strategy.folded, column)

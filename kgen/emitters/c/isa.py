@@ -56,6 +56,7 @@ class Isa:
     has_word_dot: bool = False  # two 16-bit products are added to a lane
     has_byte_table: bool = True  # a table of 16 bytes is read by one instruction
     table_floats: int = 0  # and so is a table of this many floats
+    tuning_flags: tuple[str, ...] = ()
     in_headers: bool = True  # a header has it unless one instruction set is asked for
     has_run: bool = True  # on hardware. Otherwise its kernels are checked on each machine before they are trusted
 
@@ -78,7 +79,7 @@ def _arm(name: str, macro: str, extensions: str, hwcap: tuple[int, int], sysctl:
     """A compiler heeds only the last of these flags, so `extensions` has those of the features before it too."""
     flag, zig_flag = (f"-march=armv8.2-a{extensions}", f"-mcpu=baseline+v8_2a{extensions}")
     flags = (flag, zig_flag) if extensions else ("-march=armv8-a", "-mcpu=baseline")
-    return Feature(name, flags[0], macro, f'has_feature({hwcap[0]}, {hwcap[1]}, "{sysctl}")', flags[1], hwcap, sysctl)
+    return Feature(name, flags[0], macro, f"(getauxval({hwcap[0]}) >> {hwcap[1]} & 1)", flags[1], hwcap, sysctl)
 
 
 _AVX2 = Isa(
@@ -156,6 +157,7 @@ _ARMV8 = Isa(
     gemv_rows=4,
     has_dot=True,  # of four instructions
     signed_dot=True,
+    tuning_flags=("-fno-schedule-insns",),  # or GCC moves a tile's loads to the front, and spills its sums
     has_run=False,
 )
 _DOT_PRODUCT = _arm("ASIMDDP", "__ARM_FEATURE_DOTPROD", "+dotprod", (_HWCAP, 20), "hw.optional.arm.FEAT_DotProd")

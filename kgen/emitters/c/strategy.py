@@ -10,6 +10,7 @@ from kgen.emitters.c.isa import Isa
 from kgen.emitters.c.packing.formats import PanelLayout, panel_layout
 from kgen.formats.form import Factor, NormalForm, Term
 from kgen.reference.activations import CODE_LIMIT
+from kgen.spec.dtypes import I8
 
 _I16_MAX = 2**15 - 1
 _I32_MAX = 2**31 - 1
@@ -95,7 +96,7 @@ class Strategy:
     zero: Factor | None
     offsets: tuple[Term, ...]
     lowest: int
-    flipped: bool  # bytes are worked out as unsigned, and then moved by 128 for a signed dot product
+    moved: int  # bytes are worked out as unsigned, and this is then taken off them for a signed dot product
 
 
 def whole_range(factor: Factor) -> tuple[int, int] | None:
@@ -161,15 +162,22 @@ def integer_strategy(form: NormalForm, activation_block: int, isa: Isa, is_gemv:
 
     alike = sub_block if isa.has_dot else math.gcd(block, *(factor.span for factor in narrow))
     products = _products(isa, reach, alike, is_gemv)
-    flipped = isa.signed_dot and reach[1] - reach[0] > 127 and not products.is_mixed
-    lowest = reach[0] + 128 * flipped
+    moved = _moved(reach, is_gemv) if isa.signed_dot and not products.is_mixed else 0
+    lowest = reach[0] + moved
     span = math.gcd(block, *(factor.span for term in offsets for factor in term.factors)) if offsets else 0
     integer_offsets = isa.has_word_dot and _are_words(offsets, block, span)
     biased = lowest != 0 and products.kind != "words"
     sums = BlockSums(isa.kr, layout.super_block, block, sub_block, products, biased, span, integer_offsets)
     if multiplied and products.kind != "words":
         sums = replace(sums, multiplier_span=math.gcd(block, *(factor.span for factor in multiplied)))
-    return Strategy(layout, sums, scale, folded, multiplied, zero, offsets, lowest, flipped)
+    return Strategy(layout, sums, scale, folded, multiplied, zero, offsets, lowest, moved)
+
+
+def _moved(reach: tuple[int, int], is_gemv: bool) -> int:
+    """Where many rows share the work, bytes become the levels themselves, so that sums start from 0."""
+    if not is_gemv and I8.low <= reach[0] <= 0 and reach[1] <= I8.high:
+        return -reach[0]
+    return 128 * (reach[1] - reach[0] > I8.high)
 
 
 def _can_multiply(reach: tuple[int, int], factors: tuple[Factor, ...], block: int) -> bool:
@@ -191,7 +199,7 @@ def _products(isa: Isa, reach: tuple[int, int], span: int, is_gemv: bool) -> Byt
         safe = min(_I16_MAX // (2 * activation * int(_size(reach) or 1)), _LONGEST_RUN)
         return max((run for run in range(1, safe + 1) if span // isa.kr % run == 0), default=0)
 
-    if isa.has_dot and (is_gemv or span % isa.byte_step.kr):  # a GEMV would flip each weight for only a few rows
+    if isa.has_dot and (is_gemv or span % isa.byte_step.kr):  # a GEMV would move each weight for only a few rows
         return ByteProducts("dot", is_mixed=isa.has_mixed_dot and reach[1] - reach[0] > 127)
     if isa.has_dot:
         return ByteProducts("dot", isa.byte_step.kr // isa.kr, isa.byte_step.rows)

@@ -86,6 +86,7 @@ OPERATIONS: dict[str, tuple[str, str, str]] = {
     "matrix_bytes": ("vu", "vu sum, vu a, vu b", ""),
     "matrix_mixed_bytes": ("vu", "vu sum, vu a, vu b", ""),
     "load_halves": ("vu", "const void *low, const void *high", ""),
+    "splat_rows": ("vu", "const void *first, const void *second", ""),  # a word of each, in the lanes of its row
 }
 
 
@@ -207,6 +208,8 @@ I8MM = NEON | {
     "repeat_half": "uint64_t a; memcpy(&a, p, 8); return (vu)(a + (vuq){0});",
     "load_halves": 'vu r; __asm__("ldr %d0, %1; ld1 {%0.d}[1], %2" '
     ': "=w"(r) : "m"(BYTES(low, 8)), "Q"(BYTES(high, 8))); return r;',
+    "splat_rows": 'vu r; __asm__("ldr %s0, %1; ld1 {%0.s}[1], %2; zip1 %0.4s, %0.4s, %0.4s" '
+    ': "=w"(r) : "m"(BYTES(first, 4)), "Q"(BYTES(second, 4))); return r;',
 }
 
 

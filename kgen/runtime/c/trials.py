@@ -48,7 +48,10 @@ def _whole(op: Op, sizes: Mapping[str, int]) -> dict[str, int]:
     block = math.lcm(*(tensor.format.weights for tensor in op.formatted if tensor.format))
     for axis in {tensor.layout[-1] for tensor in op.formatted}:
         found[axis] += -found[axis] % block
-    return usual_row_sizes(op, found)
+    found = usual_row_sizes(op, found)
+    if op.encodes and op.output_axis:
+        found[op.output_axis] = op.encodes.format.parts[op.encodes.part].row_bytes(found[op.over[0]])
+    return found
 
 
 def _of_contraction(op: Op, isa: Isa) -> _Sizes:
