@@ -27,7 +27,7 @@ from kgen.ir.problem import Choice
 from kgen.ops.library import load_op
 from kgen.reference.compare import mismatch, poisoned
 from kgen.runtime import dispatch, prepare
-from kgen.runtime.cuda import backend, probe
+from kgen.runtime.cuda import backend
 from kgen.runtime.cuda.timing import to_device, to_host
 from kgen.runtime.tensors import DeviceArray
 from kgen.spec.dtypes import BF16
@@ -269,7 +269,7 @@ def test_a_kernel_that_fails_its_probe_gives_way(monkeypatch, tmp_path):
     tensors = ragged_pages(HALVES, np.random.default_rng(8), (16, 16), [1], [9], 1)
     layer = prepare(HALVES, {}, target="cuda")
     monkeypatch.setattr("kgen.toolchain.verdicts._verdicts", {})
-    monkeypatch.setattr(probe.cache, "cache_folder", lambda: tmp_path)
+    monkeypatch.setattr("kgen.toolchain.cache.cache_folder", lambda: tmp_path)
     monkeypatch.setattr(backend, "attention_fault", lambda *given: "a planted fault")
     with pytest.warns(KgenWarning, match="planted"), pytest.raises(TargetError, match="planted"):
         dispatch(layer, tensors)
