@@ -130,6 +130,15 @@ class CheckingBackend(CBackend):
             return backend.pack(op, constants, strided)
         return packed
 
+    def shared_rows(self, op: Op, gemm: LoadedLayer) -> LoadedLayer | None:
+        layer = super().shared_rows(op, gemm)
+        is_new = layer and not isa_of(gemm.packed).has_run
+        if is_new and (fault := probe.shared_rows_fault(_TrialBackend(gemm.packed, self.bind), op, gemm)):
+            message = f"an embedding is held twice, since {gemm.packed.machine} reads it wrongly from panels: {fault}"
+            warnings.warn(message, KgenWarning, stacklevel=2)
+            return None
+        return layer
+
     def check(self, op: Op, packed: PackedLayer, attributes: Attributes) -> None:
         if isa_of(packed).has_run:
             return

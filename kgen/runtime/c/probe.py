@@ -1,6 +1,6 @@
 """Checks a layer's kernels against the reference, once on each machine, if their instruction set has never run."""
 
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from functools import lru_cache, partial
 from typing import Any, NamedTuple
 
@@ -10,11 +10,14 @@ import kgen
 from kgen.emitters.c.layer_kernels import isa_of
 from kgen.emitters.target import PackedLayer
 from kgen.errors import KgenError
-from kgen.ir.attributes import Attributes
+from kgen.formats.definition import dequantize
+from kgen.ir.attributes import NO_ATTRIBUTES, Attributes
+from kgen.ir.binding import bind
 from kgen.ir.op import Op
+from kgen.ir.problem import Strided
 from kgen.reference.compare import mismatch, poisoned
 from kgen.reference.samples import sample_inputs
-from kgen.runtime.backend import Backend
+from kgen.runtime.backend import Backend, LoadedLayer
 from kgen.runtime.c import native, processor
 from kgen.runtime.c.trials import Trial, trials
 from kgen.runtime.layers import pack_op
@@ -40,8 +43,32 @@ def layer_fault(backend: Backend, op: Op, packed: PackedLayer, attributes: Attri
     zeros = (s.name for s in op.input_slots if s.role == "zero_point" and s.name in arrays and not arrays[s.name].any())
     own = trials(op, isa, packed.shapes, attributes)
     layer = _Checked(op, packed.machine, tuple(sorted(packed.shapes)), tuple(zeros), packed.is_dense, own)
-    subject = processor.model(), binaries.c_compiler_for(op.name, isa.name), cache.code_checksum(kgen), _text(layer)
-    return fault_once(subject, partial(_find_fault, backend, layer))
+    return _once(layer, "layer", partial(_find_fault, backend, layer))
+
+
+def shared_rows_fault(backend: Backend, op: Op, gemm: LoadedLayer) -> str | None:
+    """For `op`, a gather from the panels of that layer."""
+    [*_, trial] = trials(gemm.op, isa_of(gemm.packed), gemm.packed.shapes, NO_ATTRIBUTES)
+    layer = _Checked(gemm.op, gemm.packed.machine, tuple(sorted(gemm.packed.shapes)), (), True, (trial,))
+
+    def find_fault() -> str | None:
+        w, arrays = gemm.op.w, sample_inputs(gemm.op, dict(trial.sizes))
+        [small] = pack_op(backend, gemm.op, _among(arrays, layer.constants, True), NO_ATTRIBUTES).layers
+        table = dequantize(w.format, arrays[w.name]) if w.format else arrays[w.name].astype(np.float32)
+        picking, y = backend.shared_rows(op, small), {op.output.name: poisoned(table.shape, table.dtype)}
+        assert picking and op.index
+        given = {op.x.name: table, op.index.name: np.arange(len(table), dtype=np.int32)[::-1].copy()}
+        tensors = {name: Strided.dense(array.shape) for name, array in given.items()}
+        [problem] = bind(op, tensors, NO_ATTRIBUTES, frozenset([op.x.name]))
+        backend.launcher(picking, problem, backend.candidates(picking, problem)[0]).run(given | y, None)
+        return mismatch(op, given, y)
+
+    return _once(layer, op.name, find_fault)
+
+
+def _once(layer: _Checked, subject: str, find_fault: Callable[[], str | None]) -> str | None:
+    compiler = binaries.c_compiler_for(layer.op.name, layer.machine.partition(":")[2])
+    return fault_once([processor.model(), compiler, cache.code_checksum(kgen), subject, _text(layer)], find_fault)
 
 
 @lru_cache(maxsize=1024)

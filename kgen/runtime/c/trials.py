@@ -50,7 +50,8 @@ def _whole(op: Op, sizes: Mapping[str, int]) -> dict[str, int]:
         found[axis] += -found[axis] % block
     found = usual_row_sizes(op, found)
     if op.encodes and op.output_axis:
-        found[op.output_axis] = op.encodes.format.parts[op.encodes.part].row_bytes(found[op.over[0]])
+        fmt, part, _ = op.encodes
+        found[op.output_axis] = fmt.parts[part].row_bytes(found[op.over[0]] // fmt.weights)
     return found
 
 
