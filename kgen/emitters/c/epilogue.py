@@ -85,7 +85,7 @@ class _EpilogueLines:
         self.sizes: set[int] = set()  # of the elements that are read or written as vectors
 
     def unit(self, isa: Isa, folding: Folding | None, gang: int) -> Source:
-        self.finish(bool(folding and folding.wide_bias))
+        self.finish(bool(folding and folding.wide_bias), "narrow8_rows" in isa.operations)
         op, kind = self.op, "epilogue" if self.is_dense else "igemm_epilogue"
         layouts = (f"{slot.name}: {slot.dtype}[{', '.join(slot.layout)}]" for slot in (op.output.slot, *self.slots))
         gang = printing.gang_for(filter(None, [epilogue(op).program]), gang)
@@ -158,7 +158,7 @@ class _EpilogueLines:
             self.pointers.append("const int64_t row_sums_pitch = args->row_sums_pitch;")
             self.each_row.append(f"EACH sum[g] -= {w_zero} * splat_word(row_sums + (m + g) * row_sums_pitch);")
 
-    def finish(self, has_wide_bias: bool) -> None:
+    def finish(self, has_wide_bias: bool, narrows_rows: bool) -> None:
         op, plan = self.op, epilogue(self.op)
         bias = self.integers("bias", plan.bias.slot) if has_wide_bias and plan.bias else None
         if self.is_integer or self.is_long:
@@ -180,6 +180,15 @@ class _EpilogueLines:
         if shorter == plan.program:
             self.write(result, op.output.dtype)
         else:
+            if narrows_rows and op.output.dtype.size == 1:
+                address, column = self.address(op.output.slot)
+                self.each_element += [
+                    f"if (gang == 4 && {column} == 1 && count == LANES) {{",
+                    f"    uint8_t *to[4]; vu codes[4]; EACH to[g] = {address}, codes[g] = (vu){result};",
+                    "    narrow8_rows(to, codes);",
+                    "    continue;",
+                    "}",
+                ]
             self.store(f"narrow{8 * op.output.dtype.size}(to, (vu){result});")
 
     def code_in_low_bits(self, step: Step, arguments: Sequence[Value]) -> Value | None:

@@ -80,6 +80,7 @@ OPERATIONS: dict[str, tuple[str, str, str]] = {
     # Each lane gains two pair products of a and the bytes at p, each times 16 bits of `factors`.
     "dot_pairs": ("vu", "vu sum, vu a, const void *p, vu factors", ""),
     "low_word_twice": ("vu", "vu a", ""),
+    "narrow8_rows": ("void", "uint8_t *const *rows, const vu *a", ""),  # four of them, where that saves instructions
     "signed_words": ("vu", "const void *p", ""),  # from bytes
     "dot_mixed_bytes": ("vu", "vu sum, vu a, vu b", ""),
     # `a` has 8 bytes of two rows, and `b` of two columns. Lane 2 * row + column gains their 8 products.
@@ -155,6 +156,11 @@ AVX2 = _X86 | {
     "choose": 'vu r; __asm__("vblendvps %1, %2, %3, %0" : "=x"(r) : "x"(mask), "x"(p), "x"(q)); return r;',
     "narrow8": 'vu t; a &= 0xFF; __asm__("vextracti128 $1, %1, %x2; vpackusdw %x2, %x1, %x1; vpackuswb %x1, %x1, %x1; '
     'vmovq %x1, %0" : "=m"(BYTES(p, 8)), "+x"(a), "=&x"(t));',
+    "narrow8_rows": "vu ab = a[0] & 0xFF, cd = a[2] & 0xFF, t; "
+    '__asm__("vpackusdw %7, %4, %4; vpackusdw %8, %5, %5; vpackuswb %5, %4, %4; vextracti128 $1, %4, %x5; '
+    "vpunpckldq %x5, %x4, %x6; vpunpckhdq %x5, %x4, %x4; vmovq %x6, %0; vmovhps %x6, %1; vmovq %x4, %2; "
+    'vmovhps %x4, %3" : "=m"(BYTES(rows[0], 8)), "=m"(BYTES(rows[1], 8)), "=m"(BYTES(rows[2], 8)), '
+    '"=m"(BYTES(rows[3], 8)), "+&x"(ab), "+&x"(cd), "=x"(t) : "x"(a[1] & 0xFF), "x"(a[3] & 0xFF));',
     "narrow16": 'vu t; a &= 0xFFFF; __asm__("vextracti128 $1, %1, %x2; vpackusdw %x2, %x1, %x1; vmovdqu %x1, %0" '
     ': "=m"(BYTES(p, 16)), "+x"(a), "=&x"(t));',
     "look_up_bytes": _SHUFFLE.format("vbroadcasti128"),
