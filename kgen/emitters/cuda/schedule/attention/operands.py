@@ -7,6 +7,7 @@ and K are bytes instead, if K's levels are.
 import math
 from dataclasses import dataclass
 
+from kgen.emitters.cuda.schedule.tiles import RUN
 from kgen.formats.normal import reduction
 from kgen.ir.attention import caches
 from kgen.ir.op import Op, Tensor
@@ -49,12 +50,12 @@ class Product:
     def span(self) -> int:
         """The columns after which blocks and pieces start together again."""
         weights = self.format.weights if self.format else 1
-        return math.lcm(weights, SUB_BLOCK if SUB_BLOCK % weights == 0 else 8)
+        return SUB_BLOCK if SUB_BLOCK % weights == 0 else weights
 
     @property
     def piece(self) -> int:
-        """The columns of a format that a thread decodes at once."""
-        return math.gcd(self.span, SUB_BLOCK)
+        """The columns of a format that a thread decodes at once: whole runs, or else a whole block."""
+        return self.span if self.span % RUN else math.gcd(self.span, SUB_BLOCK)
 
     def pitches(self, width: int) -> list[int]:
         """Of the rows of a format's arrays in shared memory. Odd multiples of a copy's unit spread over the banks."""
