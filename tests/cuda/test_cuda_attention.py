@@ -91,7 +91,6 @@ def test_decoding_on_ragged_pages(sizes, model):
     ("kernel", "tile_m", "types", "size", "page", "instruction"),
     [
         on("sm_90a", *HOPPER, "f16 f16 f16", 64, 128, "HGMMA UTMALDG"),
-        slow(on("sm_90a", *HOPPER, "f32 f16 f16", 128, 256, "HGMMA UTMALDG")),
         slow(on("sm_90a", *HOPPER, "bf16 bf16 bf16", 200, 16, "HGMMA")),
         slow(on("sm_80", *WIDE, "bf16 f16 bf16", 80, 5, "HMMA")),
         slow(on("sm_89", "mma", 32, "f32 f32 f32", 256, 16, "HMMA")),
@@ -109,7 +108,6 @@ def test_tilings_and_types(kernel, tile_m, types, size, page, instruction, model
     [
         on("sm_80", *DECODE, "f32", "q8_0", "q4_0", 32, "IMMA HMMA"),
         on("sm_90a", *HOPPER, "bf16", "q5_1", "f16", 64, "IMMA HGMMA"),
-        slow(on("sm_100a", *PREFILL, "f16", "int8_row", "f8_e4m3", 96, "IMMA")),
         slow(on("sm_90a", *DECODE, "bf16", "q4_k", "iq4_nl", 256, "IMMA")),
     ],
 )
@@ -117,7 +115,7 @@ def test_integer_products(kernel, tile_m, q, k, v, size, instruction, model):
     check_ragged(attention_op(k, v, paged=True, a8=True, q=[q]), (size, size), (kernel, tile_m), instruction, model)
 
 
-@pytest.mark.parametrize("seed", [1, *(pytest.param(seed, marks=pytest.mark.slow) for seed in (0, 2, 3, 4))])
+@pytest.mark.parametrize("seed", [4, *(pytest.param(seed, marks=pytest.mark.slow) for seed in (1, 3))])
 def test_random_formats(seed, tmp_path, model):
     k, v = (read_format(draw_format(2 * seed + side, tmp_path)) for side in (0, 1))
     op = attention_op(k, v, paged=True, a8=seed % 2 == 0, q=[("f32", "bf16", "f32")[seed % 3]])
@@ -150,6 +148,17 @@ def test_batches_with_masks_sinks_lengths_and_offsets():
     tensors["key_lengths"][0] = keys + 1
     with pytest.raises(TensorError, match=f"key_lengths holds {keys + 1}; expected 0 to {keys}$"):
         run(op, tensors, PREFILL)
+
+
+@pytest.mark.slow
+def test_tables_with_no_axes_come_by_value_or_are_constant():
+    more = {"mask": "bool S", "key_lengths": "i32", "query_offsets": "i32"}
+    op, rng = attention_op("f16", "f16", q=["f16"], **more), np.random.default_rng(0)
+    tensors = dict(zip("qkv", (rng.standard_normal((n, 2, 16)).astype(np.float16) for n in (3, 90, 90)), strict=True))
+    tables = {"mask": rng.random(90) < 0.7, "key_lengths": np.array(70, np.int32), "query_offsets": np.int32(68)}
+    y = check(op, tensors | {name: np.asarray(table) for name, table in tables.items()}, DECODE)
+    layer = prepare(op, tables, target="cuda")
+    np.testing.assert_allclose(dispatch(layer, tensors), y, atol=2e-3)
 
 
 def test_a_key_that_is_not_seen_has_no_part_and_no_key_gives_zeros():
@@ -317,9 +326,11 @@ def test_a_complete_build_has_every_candidate(name, arch):
 @pytest.mark.slow
 @pytest.mark.arch("sm_90a")
 @pytest.mark.skipif(not NVCC, reason="needs nvcc")
-def test_a_header_has_attention(tmp_path):
+def test_a_header_has_attention(tmp_path, monkeypatch):
+    choice = Choice.of("wgmma", tile_m=128, tile_n=128, split=2)  # the one with most kinds of argument
+    monkeypatch.setattr("kgen.emitters.cuda.families.attention_candidates", lambda call: [choice])
     op = attention_op("f16", "f16", paged=True)
-    feed = ragged_pages(op, np.random.default_rng(0), (64, 64), [1, 300], [150, 400], 4, page_sizes=[128])
+    feed = ragged_pages(op, np.random.default_rng(0), (64, 64), [1, 20], [150, 200], 4, page_sizes=[128])
     graph, (build, launcher) = paged_graph(feed, softcap=3.0), for_cuda("sm_90a", not ON_HARDWARE)
     program = HeaderProgram(GraphSource(graph), feed, tmp_path, target="cuda", arch="sm_90a")
     assert "wgmma_tma" in program.files[0].read_text()

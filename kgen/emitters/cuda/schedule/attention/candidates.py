@@ -87,7 +87,7 @@ def chosen_steps(call: AttentionCall, choice: Choice) -> LaunchSequence:
 
 def dense_problem(op: Op, sizes: Mapping[str, int], attributes: Attributes = NO_ATTRIBUTES) -> AttentionProblem:
     """On contiguous tensors. `sizes` has every axis that attention knows."""
-    tensors = {}
+    tensors: dict[str, Strided] = {}
     for tensor in op.tensors:
         shape, fmt = [sizes[axis] for axis in tensor.layout], tensor.format
         shapes = [[*shape[:-1], part.row_bytes(shape[-1] // fmt.weights)] for part in fmt.parts] if fmt else [shape]

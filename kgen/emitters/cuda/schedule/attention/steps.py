@@ -141,7 +141,7 @@ def _main_arguments(call: AttentionCall, tiles: AttentionTiles) -> _AttentionArg
         else:
             for number, (slot, part) in enumerate(zip(stored_slots(tensor), fmt.parts, strict=True)):
                 arguments.cache(f"{name}{number}", slot, part.row_bytes(size // fmt.weights))
-    for tensor in (tensor for name in ("mask", *tiles.tables) if (tensor := named(op, name))):
+    for tensor in filter(None, (named(op, name) for name in ("mask", *tiles.tables))):
         arguments.tensor(tensor.name, tensor.slot, ("batch", "query", "head", "key") * (tensor.name == "mask"))
         if not tiles.is_paged:  # it may have no axes, and come by value
             arguments.add("long", {f"{tensor.name}_bits": Scalar(tensor.name)})
@@ -162,11 +162,12 @@ def attention_steps(call: AttentionCall, tiles: AttentionTiles, split: int) -> L
     if max(rows, blocks, problem.k) > MOST_ITEMS:
         raise TensorError(f"{problem.op.name} has too many queries or keys for one call on a GPU")
     records = writer.reserve(rows * split * tiles.results.record_floats * 4) if split > 1 else NOTHING
-    kernels = [("attention/attend", tiles, _main_arguments(call, tiles), blocks, tiles.shared_bytes)]
-    merge = [("attention/merge", tiles.results, _AttentionArguments(call), rows, 0)]
-    for skeleton, own, arguments, count, shared_bytes in (*kernels, *merge * (split > 1)):
+    main, merge = _main_arguments(call, tiles), _AttentionArguments(call)
+    for arguments in (main, merge):
         arguments.add("pointer", {"records": records})
         arguments.add("int", {"splits": split})
-        writer.steps.append(arguments.launch(skeleton, own, blocks=count, shared_bytes=shared_bytes))
+    writer.steps.append(main.launch("attention/attend", tiles, blocks=blocks, shared_bytes=tiles.shared_bytes))
+    if split > 1:
+        writer.steps.append(merge.launch("attention/merge", tiles.results, blocks=rows))
     aligned = tuple(tensor.name for tensor in caches(problem.op) if tiles.uses_tma)
     return replace(writer.sequence(), aligned_slots=aligned)
