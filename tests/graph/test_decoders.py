@@ -1,6 +1,9 @@
 """Attention and RoPE that an exporter spelled out, caches that stay in place, and weights that stay packed."""
 
+import pickle
+
 import numpy as np
+import onnx
 import onnxruntime
 import pytest
 from graph_kit import Net, assert_close
@@ -161,6 +164,21 @@ def test_nbits_weights_stay_as_they_are_stored_and_join_their_norm():
     [step] = model.plan({"x": (2, 3, 64)}).program.steps
     assert step.op.prologue and [len(w.format.parts) for w in step.op.weights] == [2, 2, 2]
     assert_close(model.run(net.feed), runtime(proto, net.feed), 1e-4)
+
+
+@pytest.mark.parametrize("is_external", [False, True])
+def test_a_tied_embedding_in_a_file_is_packed_once(is_external, tmp_path):
+    net, settings = Net(), {"block_size": 32, "domain": MICROSOFT}
+    codes, scales = net.tensor(rng.integers(0, 256, (40, 2, 16), np.uint8)), net.tensor(normal(40, 2))
+    ids = net.input(np.int64([[3, 39, 0]]))
+    x = net.GatherBlockQuantized(net.Reshape(codes, np.int64([40, 32])), ids, scales, **settings)
+    proto = net.model(net.MatMulNBits(x, codes, scales, K=64, N=40, **settings))
+    want = runtime(proto, net.feed)
+    onnx.save(proto, path := tmp_path / "model.onnx", save_as_external_data=is_external, size_threshold=100)
+    model = kgen.compile(path)
+    path.unlink()
+    assert "shared_rows" in kinds(model, net.feed)
+    assert_close(pickle.loads(pickle.dumps(model)).run(net.feed), want, 1e-3)
 
 
 def test_bnb4_weights_can_be_multiplied_untransposed():

@@ -40,7 +40,7 @@ class OnnxCall:
     name: str = ""  # of the node's first output, with the functions and steps that lead to it
     # The outputs of the graph in an attribute, for these inputs. The text goes before the names of its nodes.
     read_graph: Callable[[Any, Sequence[Node], str], list[Node]] | None = None
-    stored: dict[Hashable, Node] = field(default_factory=dict)  # weights in formats, by the arrays that hold them
+    stored: dict[Hashable, Node] = field(default_factory=dict)  # weights in formats, by the digests of their arrays
     read_attributes: set[str] = field(default_factory=set)
     read_inputs: set[int] = field(default_factory=set)
 

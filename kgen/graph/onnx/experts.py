@@ -66,7 +66,7 @@ def _quantized_weights(call: OnnxCall, number: int, rows: slice) -> Node:
         zeros = np.bitwise_or.reduce(zeros.reshape(*zeros.shape[:2], -1, len(shifts)) << shifts, -1)
     codes, missing = codes[:, rows], blocks * group * bits // 8 - width
     codes = np.pad(codes, ((0, 0), (0, 0), (0, missing))) if missing else codes
-    return nbits_weights(codes.reshape(*codes.shape[:2], blocks, -1), scales[..., owners], zeros, bits, depth)
+    return nbits_weights(ops.constant(codes), scales[..., owners], zeros, bits, depth)
 
 
 def _swiglu(call: OnnxCall, gate: Node, up: Node) -> Node:

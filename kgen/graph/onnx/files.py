@@ -1,8 +1,12 @@
 """Reads an ONNX file and its tensors."""
 
+import copy
 import os
 import weakref
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import suppress
+from functools import partial
+from mmap import ACCESS_READ, mmap
 from pathlib import Path
 
 import ml_dtypes
@@ -13,6 +17,7 @@ from google.protobuf.message import DecodeError
 from onnx import helper, numpy_helper
 
 from kgen.errors import ModelError
+from kgen.graph.onnx.wire import Spans, without_raw_data
 
 _MOST_OPEN = 16  # files of one model
 
@@ -49,13 +54,29 @@ class ModelFile:
         self.path, self.can_read_again = path, True
         self._descriptors: dict[str | None, int] = {}  # by location; None is the model's own file
         self._digests: dict[tuple[str | None, int, int], int] = {}
+        self._spans: Spans = {}
         self.close = weakref.finalize(self, _close, self._descriptors)
 
     def model(self) -> onnx.ModelProto:
+        """Its initializers may lack their data, which `initializer` reads."""
         try:
+            descriptor = self._descriptor(None)
+            # A pipe cannot be mapped, and the parser has the words for a file that is not whole.
+            with suppress(OSError, ValueError, LookupError), mmap(descriptor, 0, access=ACCESS_READ) as content:
+                rest, spans = without_raw_data(content)
+                proto, self._spans = parsed(self._unchanged((None, 0, -1), rest)), spans
+                return proto
             return parsed(self._read(None, 0, None))
         except OSError as error:
             raise ModelError(f"cannot be read: {error.strerror}") from error
+
+    def initializer(self, number: int, tensor: onnx.TensorProto) -> np.ndarray:
+        if number not in self._spans or tensor.data_location == onnx.TensorProto.EXTERNAL:
+            return array_of(tensor, self)
+        try:
+            return _decoded(tensor, self._read(None, *self._spans[number]))
+        except (OSError, _Unreadable) as error:
+            raise ModelError(f"the data of tensor {tensor.name!r} cannot be read: {error}") from error
 
     def external(self, tensor: onnx.TensorProto) -> bytes:
         fields = {entry.key: entry.value for entry in tensor.external_data}
@@ -79,13 +100,16 @@ class ModelFile:
             raise _Unreadable("is missing")
         return path
 
-    def _read(self, location: str | None, offset: int, length: int | None) -> bytes:
+    def _descriptor(self, location: str | None) -> int:
         if location not in self._descriptors:
             if len(self._descriptors) == _MOST_OPEN:
                 self.can_read_again = False
                 _close(self._descriptors)
             self._descriptors[location] = os.open(self._located(location), os.O_RDONLY)
-        with open(self._descriptors[location], "rb", closefd=False) as file:
+        return self._descriptors[location]
+
+    def _read(self, location: str | None, offset: int, length: int | None) -> bytes:
+        with open(self._descriptor(location), "rb", closefd=False) as file:
             if not file.seekable():  # a pipe
                 self.can_read_again = False
                 return file.read()
@@ -94,11 +118,35 @@ class ModelFile:
             if key not in self._digests and (min(offset, length) < 0 or offset + length > size):
                 raise _Unreadable("is cut short")
             file.seek(offset)
-            content = file.read(max(length, 0))
+            return self._unchanged(key, file.read(max(length, 0)))
+
+    def _unchanged(self, key: tuple[str | None, int, int], content: bytes) -> bytes:
         digest = xxhash.xxh3_128_intdigest(content)
         if self._digests.setdefault(key, digest) != digest:
             raise ModelError("was overwritten after it was compiled, and its weights are needed again. Compile it anew")
         return content
+
+
+class Deferred(Mapping[str, np.ndarray]):
+    """The attributes of a constant that stays in its file. Its value is read again once nothing holds it."""
+
+    def __init__(self, tensor: onnx.TensorProto, read: Callable[[onnx.TensorProto], np.ndarray]) -> None:
+        self.shape, self._read = tuple(tensor.dims), partial(read, copy.deepcopy(tensor))
+        self._held: Callable[[], np.ndarray | None] = lambda: None
+
+    def __getitem__(self, key: str) -> np.ndarray:
+        if key != "value":
+            raise KeyError(key)
+        if (array := self._held()) is None:
+            array = self._read().copy()  # so that views of it keep it alive
+            self._held = weakref.ref(array)
+        return array
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(["value"])
+
+    def __len__(self) -> int:
+        return 1
 
 
 class _Unreadable(Exception):
@@ -118,18 +166,25 @@ def parsed(content: bytes) -> onnx.ModelProto:
 
 
 def array_of(tensor: onnx.TensorProto, model: ModelFile | None) -> np.ndarray:
-    dtype_of(tensor.data_type)
     if tensor.data_location == onnx.TensorProto.EXTERNAL:
         if model is None:
             location = next((entry.value for entry in tensor.external_data if entry.key == "location"), "")
             subject = f"the data of tensor {tensor.name!r} is in {location!r}"
             raise ModelError(f"{subject}, which is not loaded; pass the model's path")
-        tensor = onnx.TensorProto(
-            name=tensor.name, dims=tensor.dims, data_type=tensor.data_type, raw_data=model.external(tensor)
-        )
+        return _decoded(tensor, model.external(tensor))
+    return _decoded(tensor, None)
+
+
+def _decoded(tensor: onnx.TensorProto, data: bytes | None) -> np.ndarray:
+    """From `data` in place of its own."""
+    dtype = dtype_of(tensor.data_type)
     try:
         if min(tensor.dims, default=0) < 0:
             raise ValueError
+        if data is not None and dtype.kind in "iuf" and dtype.isbuiltin == 1:
+            return np.frombuffer(data, dtype).reshape(tuple(tensor.dims))
+        if data is not None:
+            tensor = onnx.TensorProto(name=tensor.name, dims=tensor.dims, data_type=tensor.data_type, raw_data=data)
         return numpy_helper.to_array(tensor)
     except (ValueError, TypeError) as error:
         raise ModelError(f"the data of tensor {tensor.name!r} does not fit its shape {list(tensor.dims)}") from error

@@ -5,6 +5,7 @@ from dataclasses import replace
 from functools import partial, reduce
 
 import numpy as np
+import xxhash
 
 from kgen.graph import ops
 from kgen.graph.elementwise import F32, U8, is_float
@@ -120,9 +121,11 @@ def _stored(call: OnnxCall, codes: np.ndarray, bits: int, block: int, depth: int
         return None
     if not 0 < scales.size == math.prod(shape) == codes.size * 8 // (bits * block):
         return None
-    arrays = codes.reshape(*shape, -1), scales, zeros and _packed(call, 3, bits, shape)
-    key = (*(array.ctypes.data for array in arrays if array is not None), shape, bits, block, depth)
-    return call.stored.setdefault(key, nbits_weights(*arrays, bits, depth))  # so a tied embedding is held once
+    grid = scales.reshape(shape), zeros and _packed(call, 3, bits, shape)
+    arrays = (np.ascontiguousarray(array) for array in (codes, *grid) if array is not None)
+    key = (*map(xxhash.xxh3_128_intdigest, (array.view(U8) for array in arrays)), scales.dtype, shape, bits, depth)
+    source = call[1] if call.op == "MatMulNBits" and call[1].is_constant else ops.constant(codes)
+    return call.stored.setdefault(key, nbits_weights(source, *grid, bits, depth))  # so a tied embedding is held once
 
 
 def _unpacked(call: OnnxCall, index: int, bits: int, shape: tuple[int, ...]) -> Node:
@@ -198,5 +201,5 @@ def _stored_table(call: OnnxCall) -> Node | None:
         return _stored(call, codes, bits, block, codes.shape[1] * 8 // bits)
     if dtype.name != "int4" or codes.shape[1] % block:
         return None
-    lifted = (codes + np.int8(8)).view(U8)
-    return _stored(call, lifted[:, ::2] | (lifted[:, 1::2] << 4), 4, block, codes.shape[1])
+    low, high = codes[:, ::2].view(U8), codes[:, 1::2].view(U8)
+    return _stored(call, (low & 15 | high << 4) ^ 0x88, 4, block, codes.shape[1])

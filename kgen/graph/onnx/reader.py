@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import graphlib
+import math
 from collections import ChainMap
 from collections.abc import Iterable, Iterator, Mapping, MutableMapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -17,7 +18,7 @@ from onnx import AttributeProto, FunctionProto, GraphProto, NodeProto, defs, hel
 from kgen.errors import KgenError, ModelError
 from kgen.graph import ops
 from kgen.graph.counts import Counts, NeedsCounts
-from kgen.graph.elementwise import MOVEMENT
+from kgen.graph.elementwise import MOVEMENT, U8
 from kgen.graph.ir import Graph, Node, label
 from kgen.graph.known import Known
 from kgen.graph.onnx import files
@@ -35,6 +36,7 @@ KEPT_BYTES = 4 << 20  # of weights that are not worth an open file
 _SUMMING = ("NegativeLogLikelihoodLoss", "SoftmaxCrossEntropyLoss")
 
 Tensors = MutableMapping[str, Node | None]  # None: comes from an unsupported node
+Weights = dict[str, np.ndarray | files.Deferred]
 
 
 class OnnxSource:
@@ -55,10 +57,10 @@ class OnnxSource:
         ports = (*graph.input, *graph.output)
         ops.require(all(isinstance(info.name, str) for info in ports), "has an input or output whose name is not text")
         arrays = self._initializers(graph)
-        self._arrays: dict[str, np.ndarray] | None = arrays
+        self._arrays: Weights | None = arrays
         ops.require(len(arrays) == len(graph.initializer), "has two initializers of one name")
         # A copy without the weights, so that they are held once and the caller may change the original.
-        self.body = GraphProto(node=graph.node, output=graph.output)
+        self._body = GraphProto(node=graph.node, output=graph.output).SerializeToString()
         self.functions = {
             (function.domain, function.name, function.overload): FunctionProto.FromString(function.SerializeToString())
             for function in proto.functions
@@ -67,12 +69,21 @@ class OnnxSource:
         self.outputs = {info.name: _declared(info) for info in graph.output}
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_file": None, "_arrays": self._weights()}
+        return {**vars(self), "_file": None, "_arrays": _in_memory(self._weights())}
 
-    def _initializers(self, graph: GraphProto) -> dict[str, np.ndarray]:
-        return {tensor.name: files.array_of(tensor, self._file) for tensor in graph.initializer}
+    def _initializers(self, graph: GraphProto) -> Weights:
+        """Most of a language model is the codes of MatMulNBits. Those are read again when their layer is packed."""
+        if not (file := self._file):
+            return {tensor.name: files.array_of(tensor, None) for tensor in graph.initializer}
+        codes = {name for node in graph.node if node.op_type == "MatMulNBits" for name in node.input[1:2]}
+        return {
+            tensor.name: files.Deferred(tensor, partial(file.initializer, number))
+            if tensor.name in codes and tensor.data_type == tensor.UINT8
+            else file.initializer(number, tensor)
+            for number, tensor in enumerate(graph.initializer)
+        }
 
-    def _weights(self) -> dict[str, np.ndarray]:
+    def _weights(self) -> Weights:
         return (
             self._initializers(self._file.model().graph) if self._arrays is None and self._file else self._arrays or {}
         )
@@ -80,21 +91,23 @@ class OnnxSource:
     def release_weights(self) -> None:
         """If they are many, and in a file. Each later graph reads them from there."""
         if self._file and self._arrays is not None:
-            if self._file.can_read_again and sum(array.nbytes for array in self._arrays.values()) > KEPT_BYTES:
+            sizes = (math.prod(x.shape) if isinstance(x, files.Deferred) else x.nbytes for x in self._arrays.values())
+            if self._file.can_read_again and sum(sizes) > KEPT_BYTES:
                 self._arrays = None
             else:
+                self._arrays = _in_memory(self._arrays)
                 self._file.close()
                 self._file = None
 
     def graph(self, shapes: Mapping[str, Shape]) -> Graph:
-        reader = _OnnxReader(self, Counts(shapes))
+        reader, body = _OnnxReader(self, Counts(shapes)), GraphProto.FromString(self._body)
         with dims.assuming() as assumptions:
             inputs = {name: ops.placeholder(files.held(port.dtype), shapes[name]) for name, port in self.inputs.items()}
             for name, node in inputs.items():
                 reader.blank.holding(label(node, name), self.inputs[name].dtype)
-            weights = {name: label(reader.blank.constant(array), name) for name, array in self._weights().items()}
+            weights = {name: label(reader.initializer(array), name) for name, array in self._weights().items()}
             scope = _Scope({**weights, **inputs}, self.opset)
-            results = reader.block(self.body.node, [info.name for info in self.body.output], scope)
+            results = reader.block(body.node, [info.name for info in body.output], scope)
         if reader.unsupported:
             raise UnsupportedOnnx(refusal(reader.unsupported))
         counts = reader.blank.counts.nodes
@@ -104,15 +117,19 @@ class OnnxSource:
             if counts and (is_sized or isinstance(reader.needs_sizes, NeedsCounts)):
                 return counting
             raise reader.needs_sizes
-        outputs = {info.name: node for info, node in zip(self.body.output, results, strict=True) if node}
+        outputs = {info.name: node for info, node in zip(body.output, results, strict=True) if node}
         narrow = reader.blank.narrow
-        for info in self.body.output:
+        for info in body.output:
             code, found = info.type.tensor_type.elem_type, reader.blank.dtype(outputs[info.name])
             if code and (declared := files.dtype_of(code)) != found:
                 raise ModelError(f"declares output {info.name!r} as {declared.name}, but computes {found.name}")
         outer = {name: narrow[node] for name, node in outputs.items() if node in narrow}
         ops.require(not counts.keys() & outputs, "has an output with a name that kgen needs for a size")
         return replace(counting, outputs=outputs | counts, outer_dtypes=outer)
+
+
+def _in_memory(weights: Weights) -> Weights:
+    return {name: x["value"] if isinstance(x, files.Deferred) else x for name, x in weights.items()}
 
 
 def _port(info: onnx.ValueInfoProto) -> Port:
@@ -190,6 +207,11 @@ class _OnnxReader:
         self.op_types: dict[str, str] = {}
         self.needs_sizes: NeedsSizes | None = None
         self.count = 0
+
+    def initializer(self, data: np.ndarray | files.Deferred) -> Node:
+        if isinstance(data, files.Deferred):
+            return Node("constant", (), U8, data.shape, data)
+        return self.blank.constant(data)
 
     def block(self, nodes: Iterable[NodeProto], results: Sequence[str], scope: _Scope) -> list[Node | None]:
         ops.require(scope.depth <= MAX_NESTING, f"functions or branches are nested more than {MAX_NESTING} deep")

@@ -14,7 +14,7 @@ from kgen.graph.onnx.files import dtype_of
 from kgen.graph.onnx.layers import matmul
 from kgen.graph.onnx.quantized import MICROSOFT
 from kgen.ir.blocks import check_blocks, with_leading_axes
-from kgen.ir.dims import same_shape
+from kgen.ir.dims import fixed, same_shape, volume
 from kgen.ir.op import Tensor
 from kgen.spec.dtypes import BY_NUMPY
 from kgen.spec.format import Blocks, Format, parse_format, read_format
@@ -46,13 +46,14 @@ def _nbits_format(bits: int, group: int, scale: str, has_zero_points: bool) -> F
     return parse_format(Path("matmul_nbits_symmetric"), text.encode(), tuple(arguments.items()))
 
 
-def nbits_weights(codes: np.ndarray, scales: np.ndarray, zeros: np.ndarray | None, bits: int, depth: int) -> Node:
-    """[..., N, depth], from MatMulNBits' arrays with any leading axes. The codes are [..., N, blocks, bytes]."""
-    fmt = _nbits_format(bits, codes.shape[-1] * 8 // bits, BY_NUMPY[scales.dtype].name, zeros is not None)
-    leading, rows = codes.shape[:-2], math.prod(codes.shape[:-2])
+def nbits_weights(codes: Node, scales: np.ndarray, zeros: np.ndarray | None, bits: int, depth: int) -> Node:
+    """[..., N, depth], from the arrays of MatMulNBits. The scales are [..., N, blocks], and the codes a constant."""
+    group = fixed(volume(codes.shape)) * 8 // (bits * scales.size)
+    fmt = _nbits_format(bits, group, BY_NUMPY[scales.dtype].name, zeros is not None)
+    leading, rows = scales.shape[:-1], math.prod(scales.shape[:-1])
 
     def load() -> Blocks:
-        arrays = {"B": codes.reshape(rows, *codes.shape[-2:]), "scales": scales.reshape(rows, -1)}
+        arrays = {"B": codes.value.reshape(rows, scales.shape[-1], -1), "scales": scales.reshape(rows, -1)}
         arrays |= {} if zeros is None else {"zero_points": zeros.reshape(rows, -1)}
         blocks = check_blocks(Tensor("w", BY_NUMPY[U8], ("N", "K"), fmt), {"w": arrays})[1]
         return with_leading_axes(with_groups(fmt, blocks, groups_in_order(fmt, depth)), leading)
@@ -66,7 +67,7 @@ def int8_compute(w: Node) -> tuple[tuple[str, object], ...]:
 
 
 def packed_bytes(call: OnnxCall, index: int) -> np.ndarray:
-    if (packed := call.value(call[index])) is None:
+    if (packed := call[index].value if call[index].is_constant else call.value(call[index])) is None:
         raise UnsupportedOnnx(f"input {index} holds packed codes, and must be a constant")
     ops.require(packed.dtype == U8, f"input {index} holds packed codes, but is {call[index].type}")
     return packed
