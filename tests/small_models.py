@@ -74,3 +74,26 @@ def recurrent():
     x = net.input(np.zeros((1, 1, 4), "f4"), shape=["batch", 1, 4])
     weights = (rng.standard_normal((1, 20, depth), "f4") for depth in (4, 5))
     return Sample(net.model(*net.LSTM(x, *weights, hidden_size=5, outputs=3, name="lstm")), _floats(1, 4), 1e-5)
+
+
+def decoder():
+    """4-bit weights, GroupQueryAttention, attention that is spelled out, and experts. One row is all masked."""
+    net, rng, contrib = Net(23), np.random.default_rng(5), {"domain": "com.microsoft"}
+
+    def floats(*shape, size=1):
+        return rng.standard_normal(shape, "f4") * np.float32(size)
+
+    def codes(*shape):
+        return rng.integers(0, 256, shape, np.uint8)
+
+    x = net.input(np.zeros((1, 4, 32), "f4"), shape=["batch", 4, 32])
+    normed = net.RMSNormalization(x, floats(32))
+    qkv = net.MatMulNBits(normed, codes(64, 1, 16), floats(64, 1, size=0.03), K=32, N=64, block_size=32, **contrib)
+    inputs = qkv, *[None] * 4, net.Expand(np.int32(3), net.Shape(x, end=1)), np.int32(4), floats(4, 8), floats(4, 8)
+    x, *_ = net.GroupQueryAttention(*inputs, num_heads=2, kv_num_heads=1, do_rotary=1, outputs=3, **contrib)
+    mask = np.triu(np.full((4, 4), -np.inf, "f4"), 1)
+    mask[2] = np.finfo("f4").min
+    x = net.MatMul(net.Softmax(net.Add(net.MatMul(x, net.Transpose(x, perm=[0, 2, 1])), mask), axis=-1), x)
+    router = net.Reshape(net.MatMul(x, floats(32, 3)), np.int64([-1, 3]))
+    weights = [part for _ in "12" for part in (codes(3, 32, 16), floats(3, 32, size=0.03), None)]
+    return Sample(net.model(net.QMoE(x, router, *weights, k=2, **contrib)), _floats(4, 32), 2e-4)

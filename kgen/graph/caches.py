@@ -21,6 +21,8 @@ from kgen.spec.document import suggest
 
 # An empty input [length, 0]. A plan follows the shapes of its inputs, so that is how it learns this length.
 PAST_LENGTH = "the past's length"
+# Labels a count up to which a cache grows. One that is kept in place cannot, and its writes are checked instead.
+LEAST_CAPACITY = "(the least capacity)"
 _CAPACITY = dims.symbol("capacity")
 
 
@@ -77,6 +79,8 @@ class InPlace:
             if len(declared) < len(source.inputs):
                 raise NeedsSizes
             graph = source.graph(declared)
+            self._counts: dict[str, Shape] = {name: (0,) for name in graph.counts if name.endswith(LEAST_CAPACITY)}
+            graph = source.graph(declared | self._counts) if self._counts else graph
         except NeedsSizes:
             raise ModelError("needs another graph for each shape, so none of its inputs can be kept in place") from None
         ops.require(not graph.counts, "has sizes that only a run decides, so none of its inputs can be kept in place")
@@ -97,7 +101,7 @@ class InPlace:
         own = {name: shape for name, shape in shapes.items() if name != PAST_LENGTH}
         own |= {name: ops.put(own[name], axis, shapes[PAST_LENGTH][0]) for name, axis in self._axes.items()}
         first, self._first = self._first, None
-        graph = first[1] if first and first[0] == own else self._source.graph(own)
+        graph = first[1] if first and first[0] == own else self._source.graph(own | self._counts)
         with dims.assuming() as assumptions:
             graph = self._with_state(graph, shapes)
         return replace(graph, assumptions=graph.assumptions | assumptions)

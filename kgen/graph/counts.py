@@ -24,11 +24,12 @@ class Counts:
 
     def __init__(self, shapes: Mapping[str, Shape]) -> None:
         self._shapes = shapes
+        self._names: dict[Node, str] = {}  # all layers of a decoder read one length
         self.nodes: dict[str, Node] = {}
 
     def size(self, source: str, number: Node) -> Dim:
         """A negative number counts as 0."""
-        if (name := f"count of {source}") in self._shapes:
+        if (name := self._names.setdefault(number, f"count of {source}")) in self._shapes:
             return self._shapes[name][0]
         self.nodes[name] = ops.apply("max", ops.cast(ops.reshape(number, ()), I64), 0)
         return symbol(name)

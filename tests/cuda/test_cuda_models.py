@@ -6,7 +6,7 @@ import gpu_model
 import numpy as np
 import pytest
 from gpu_bench import ON_HARDWARE
-from small_models import convolutional, encoder, recurrent, stacked_rows, wide_layer
+from small_models import convolutional, decoder, encoder, recurrent, stacked_rows, wide_layer
 
 import kgen
 from kgen.runtime.cuda import kernels
@@ -23,7 +23,9 @@ def assert_right(sample, feed, got):
 
 
 @pytest.mark.parametrize(
-    "make", [convolutional, encoder, stacked_rows, wide_layer, pytest.param(recurrent, marks=pytest.mark.slow)]
+    "make",
+    [convolutional, encoder, stacked_rows, wide_layer]
+    + [pytest.param(make, marks=pytest.mark.slow) for make in (recurrent, decoder)],
 )
 def test_a_model_runs_at_each_batch(make):
     sample = make()

@@ -92,8 +92,9 @@ def cached_layer(form):
     lengths = net.input(np.int32([0]), "lengths", ["batch"])
     if form == "appended":
         y, *presents = net.Attention(x, x, net.Neg(x), None, *pasts, q_num_heads=2, kv_num_heads=2, outputs=3)
-    elif form == "grouped":
+    elif form.startswith("grouped"):
         total = net.Cast(net.Shape(net.input(np.int32([0]), "mask", ["total"])), to=6)
+        total = net.ReduceMax(lengths) if form == "grouped by value" else total
         settings = {"num_heads": 2, "kv_num_heads": 2, "do_rotary": 1, "domain": MICROSOFT, "outputs": 3}
         inputs = x, x, net.Neg(x), *pasts, net.Sub(lengths, np.int32(1)), total, normal(9, 8), normal(9, 8)
         y, *presents = net.GroupQueryAttention(*inputs, **settings)
@@ -115,7 +116,7 @@ def step_feed(model, start, end):
 
 
 @pytest.mark.parametrize("target", ["reference", "c"])
-@pytest.mark.parametrize("form", ["appended", "grouped", "scattered"])
+@pytest.mark.parametrize("form", ["appended", "grouped", "grouped by value", "scattered"])
 def test_a_cache_in_place_is_written_with_no_copy_at_every_length(form, target):
     proto, y = cached_layer(form)
     model = kgen.compile(proto, target=target, in_place={"past.*": "present.*"})
@@ -152,6 +153,15 @@ def test_in_place_says_what_does_not_fit():
         model.run(feed)
     with pytest.raises(kgen.KgenError, match=r"'past\.k' is updated in place"):
         model.run(feed | {"past.k": normal(1, 2, 8, 16)[:, :, :4]}, past_length=0)
+
+
+def test_a_slice_of_the_last_few_rows_serves_every_length():
+    net = Net()
+    x, new = net.input(normal(7), shape=["all"]), net.input(normal(3), "new", ["new"])
+    y = net.Add(net.Slice(x, net.Neg(net.Shape(new)), np.int64([2**62])), new)
+    model = kgen.compile(net.model(y), target="reference")
+    assert_close(model.run(net.feed), {y: net.feed["x"][-3:] + net.feed["new"]})
+    assert model._last.graph is model._general
 
 
 def test_nbits_weights_stay_as_they_are_stored_and_join_their_norm():

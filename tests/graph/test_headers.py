@@ -11,7 +11,7 @@ import pytest
 from commands import kgen as command
 from graph_kit import Net
 from header_programs import AS_C, AS_CPP, SANITIZED, HeaderProgram
-from small_models import convolutional, encoder, recurrent, stacked_rows
+from small_models import convolutional, decoder, encoder, recurrent, stacked_rows
 
 import kgen
 from kgen.emitters.c.linking import Linker
@@ -216,6 +216,7 @@ def test_a_mistake_is_named_and_writes_nothing(tmp_path, options, message):
         (encoder, ["--shape", "batch=1..5,seq=..16"], ["-march=native"]),
         pytest.param(recurrent, ["--shape", "batch=1..40", "--target", "c:portable"], [], marks=pytest.mark.slow),
         pytest.param(convolutional, ["--shape", "batch=1..5"], ["-march=native"], marks=pytest.mark.slow),
+        pytest.param(decoder, ["--shape", "batch=1..5", "--target", "c:portable"], [], marks=pytest.mark.slow),
     ],
 )
 def test_a_header_with_open_sizes_serves_each_and_refuses_others(tmp_path, make, options, flags):

@@ -8,7 +8,7 @@ from itertools import accumulate
 import numpy as np
 
 from kgen.graph import ops
-from kgen.graph.caches import written
+from kgen.graph.caches import LEAST_CAPACITY, written
 from kgen.graph.elementwise import BOOL, F32, I64
 from kgen.graph.ir import Node
 from kgen.graph.onnx.call import OnnxCall, UnsupportedOnnx, converts
@@ -222,7 +222,7 @@ def _grouped(call: OnnxCall) -> list[Node]:
     else:
         q, k, v = _parts(split_heads(call[0], heads + 2 * kv_heads), (heads, kv_heads, kv_heads), 2)
     batch, queries = q.shape[:2]
-    lengths, total = apply("add", ops.reshape(call[5], (batch,)), 1), call.count(call[6])
+    lengths, total = apply("add", ops.reshape(call[5], (batch,)), 1), call.count(call[6], LEAST_CAPACITY)
     new = call.optional(16) or ops.sizes(queries, lengths.dtype)
     first = ops.cast(apply("max", apply("sub", lengths, new), 0), I64)
     positions = apply("add", ops.reshape(first, (batch, 1)), ops.counting((1, queries), 1))
@@ -230,13 +230,13 @@ def _grouped(call: OnnxCall) -> list[Node]:
     interleaved = bool(call.get("rotary_interleaved", 0))
     call.ignore(7, 8, 9)
     if call.get("do_rotary", 0):
-        cos, sin = angles_at(_rotary_positions(call, positions, total), call[7], call[8])
+        cos, sin = angles_at(_rotary_positions(call, positions), call[7], call[8])
         q, k = (ops.rope(x, cos, sin, interleaved) if x.shape[1] != 0 else x for x in (q, k))
     presents = [_updated(call.optional(index), x, positions, total) for index, x in ((3, k), (4, v))]
     k, v = map(swap_heads, presents)
     if bias := call.optional(10):  # a buffer may be longer
-        k, v = (ops.narrow(x, 1, 0, total) for x in (k, v))
-        bias = ops.narrow(bias, 3, 0, total)
+        keys = dims.minimum(bias.shape[-1], k.shape[1])
+        k, v, bias = (ops.narrow(x, axis, 0, keys) for x, axis in ((k, 1), (v, 1), (bias, 3)))
     smooth = ops.broadcast(ops.constant(0, F32), (heads,)) if call.get("smooth_softmax", 0) == 1 else None
     window, softcap = max(call.get("local_window_size", -1), 0), call.get("softcap", 0.0)
     if call.get("local_window_size", -1) == 0:
@@ -251,14 +251,15 @@ def _normed(call: OnnxCall, x: Node, name: str, index: int) -> Node:
     return apply("mul", ops.norm("rms", x, [3], epsilon), weight) if weight else x
 
 
-def _rotary_positions(call: OnnxCall, own: Node, total: Dim) -> Node:
+def _rotary_positions(call: OnnxCall, own: Node) -> Node:
     """Of a first prompt's position ids only the first counts."""
     if (given := call.optional(9)) is None:
         return own
     if call.optional(16):
         return given
     counted = apply("add", ops.narrow(ops.narrow(given, 0, 0, 1), 1, 0, 1), ops.counting(own.shape, 1))
-    return apply("where", apply("equal", ops.sizes(total - own.shape[1]), 0), counted, given)
+    is_first = apply("equal", ops.reshape(call[6], ()), ops.sizes(own.shape[1], call[6].dtype))
+    return apply("where", is_first, counted, given)
 
 
 def _updated(past: Node | None, rows: Node, positions: Node, total: Dim) -> Node:

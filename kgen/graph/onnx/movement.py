@@ -126,7 +126,8 @@ def _place(index: Dim, size: Dim, low: int, high: Dim) -> Dim:
     """A slice's bound, counted from the start and clamped. If it is symbolic it is assumed to need no clamp."""
     if isinstance(index, int) and abs(index) >= _ENDLESS:
         return high if index > 0 else low
-    index = index if dims.at_most(0, index) else index + size
+    is_negated = dims.nominal(index) < 0 and dims.assume(-1 - index, ">=")  # as in x[-length:]
+    index = index if not is_negated and dims.at_most(0, index) else index + size
     if not dims.assume(index - low, ">="):
         return low
     return index if dims.assume(high - index, ">=") else high

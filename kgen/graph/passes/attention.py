@@ -207,7 +207,10 @@ def _attention(q: Node, k: Node, v: Node, scores: _Scores, is_guarded: bool) -> 
         return None
     mask = kept[0] if is_finite else _mask(steps) if steps else None
     settings = {"causal": False, "scale": scores.scale, "softcap": scores.softcap}
-    y = ops.attention(*(ops.transpose(x, _SWAP) for x in (q, k, v)), mask=mask, **settings)
+    try:
+        y = ops.attention(*(ops.transpose(x, _SWAP) for x in (q, k, v)), mask=mask, **settings)
+    except ModelError:  # such as a scale that float32 cannot hold
+        return None
     if is_guarded or kept:
         y = _with_all_values(y, v, is_guarded, bool(kept), kept[0] if is_finite else None)
     return ops.transpose(y, _SWAP)
