@@ -193,7 +193,7 @@ def test_the_sources_are_strict_c99_and_cpp(language, tmp_path):
 
 @pytest.mark.skipif(bool(cc.missing_features("avx2")), reason="Winograd's convolution is for x86 without a dot product")
 @pytest.mark.parametrize(
-    ("height", "width", "channels", "filters"), [(8, 8, 64, 16), (9, 14, 18, 27), (7, 5, 520, 9), (30, 41, 66, 40)]
+    ("height", "width", "channels", "filters"), [(8, 8, 64, 16), (9, 14, 18, 27), (8, 7, 520, 24), (30, 41, 66, 40)]
 )
 def test_winograds_convolution_is_exact_at_the_ends_of_every_range(height, width, channels, filters):
     op, rng = op_of("convolution", f"i32 {Y}", x=f"u8 {X}", w=f"i8 {W}"), np.random.default_rng(0)
@@ -205,3 +205,10 @@ def test_winograds_convolution_is_exact_at_the_ends_of_every_range(height, width
     windows = np.lib.stride_tricks.sliding_window_view(padded, (3, 3), (1, 2))
     layer = prepare(op, {"w": w}, target="c:avx2", padding=1)
     assert np.array_equal(dispatch(layer, {"x": x}), np.tensordot(windows, w, ((4, 5, 3), (1, 2, 3))))
+
+
+@pytest.mark.parametrize("op", CONVOLUTIONS[:4], ids=["nhwc", "nchw", "transposed", "zero points"])
+@pytest.mark.parametrize(("taps", "stride"), [(3, 1), (2, 2), (6, 2)])
+def test_layers_that_are_wide_enough_for_winograd_or_packed_rows(op, taps, stride):
+    shape = sizes(B=2, H=11, W=14, KH=taps, KW=taps, C=2 * 72, O=2 * 36)
+    check(Case("wide", op, shape, {"stride": stride, "padding": 1, "groups": 2}), "c", every_choice=True, extreme=True)

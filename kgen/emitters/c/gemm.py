@@ -11,7 +11,7 @@ from kgen.emitters.c.gemm_sources import lhs_source, packer_kernels, product_sou
 from kgen.emitters.c.isa import ISAS, PORTABLE, Isa, RegisterTile
 from kgen.emitters.c.iterator import iterator_kernels
 from kgen.emitters.c.layer_kernels import SOURCES, LayerKernels, PackerRunner, Variant, isa_of, size_terms
-from kgen.emitters.c.method import Blocks, Integers, Pairs, method_for
+from kgen.emitters.c.method import Blocks, Integers, method_for
 from kgen.emitters.c.packing.weights import WeightsPacking, own_name, pack_fused, pack_matrix
 from kgen.emitters.c.planner_records import GemmMethod, GemmSet, GemmVariant, WeightsSet, WeightsVariant
 from kgen.emitters.c.record_fields import MOST_SLOTS
@@ -114,7 +114,7 @@ def gemm_kernels(op: Op, isa: Isa, packings: tuple[WeightsPacking, ...]) -> Laye
         variants += (_variant(op, isa, packings, own, is_gemv) for own in tiles)
         gemm.gemv_rows = len(tiles) * is_gemv
     # Where products cost more than decoding does, that is quicker than a pass through an RHS block.
-    is_bytes = all(isinstance(method_for(matmul, isa), Blocks | Pairs) for matmul, _ in form.gemms)
+    is_bytes = all(isinstance(method_for(matmul, isa), Blocks) for matmul, _ in form.gemms)
     gemm.may_decode_twice = is_bytes and not (isa.has_dot or op.index)
     return LayerKernels(op, isa, slots, variants, gemm=gemm)
 

@@ -10,7 +10,7 @@ from kgen.emitters.c.decoders import byte_decoder, float_decoder, panel_heading
 from kgen.emitters.c.digits import carries
 from kgen.emitters.c.isa import Isa, RegisterTile
 from kgen.emitters.c.layer_kernels import LayerKernels, size_terms
-from kgen.emitters.c.method import PAIRS_KC, Blocks, Floats, Integers, Method, Pairs, method_for
+from kgen.emitters.c.method import PAIRS_KC, PAIRS_TILE, Blocks, Floats, Integers, Method, Pairs, method_for
 from kgen.emitters.c.packing.formats import CHUNK
 from kgen.emitters.c.planner_records import RowsSet, RowsVariant
 from kgen.emitters.c.strategy import BlockSums
@@ -30,8 +30,9 @@ _kept = lru_cache(maxsize=1024)
 def register_tiles(op: Op, isa: Isa) -> list[tuple[RegisterTile, bool]]:
     """Of a matmul, each with whether it is that of a GEMV. Those come last, one for each count of rows from 1."""
     method = method_for(op, isa)
-    most = 1 if isinstance(method, Pairs) else 0 if isinstance(method, Integers) else isa.gemv_rows
-    counts = range(1, most + 1)
+    if isinstance(method, Pairs):  # one packed row serves both
+        return [(PAIRS_TILE, False), (PAIRS_TILE._replace(rows=1), True)]
+    counts = () if isinstance(method, Integers) else range(1, isa.gemv_rows + 1)
     gemvs = (RegisterTile(rows, isa.row_panels if rows == 1 else _GEMV_PANELS) for rows in counts)
     return [*((tile, False) for tile in method.tiles), *((tile, True) for tile in gemvs)]
 
@@ -70,8 +71,6 @@ def sum_slots_source(dtype: DType, isa: Isa) -> Source:
 def lhs_source(op: Op, isa: Isa, tile: RegisterTile, is_gemv: bool, folding: Folding | None) -> Source:
     """`folding` is None unless the operands are integers."""
     method = method_for(op, isa, is_gemv)
-    if is_gemv and isinstance(method, Pairs):  # which reads plain bytes
-        method = Integers(isa, method.x_dtype, method.w_dtype)
     return _pack_lhs(method, op.x.dtype, op.x.compute_block, op.x.compute, tile, bool(folding and folding.row_sums))
 
 
