@@ -237,7 +237,8 @@ def test_a_header_with_open_sizes_serves_each_and_refuses_others(tmp_path, make,
         [(name, x)] = sample.feed(batch).items()
         x = x[:, :length].copy() if make is encoder else x
         wanted = list(model.run({name: x}).values())
-        assert status(x, got := [np.full_like(y, np.nan) for y in wanted]) == 0
+        got = [np.full_like(y, np.nan) for y in wanted]
+        assert status(x, got) == 0
         for y, want in zip(got, wanted, strict=True):
             np.testing.assert_allclose(y, want, rtol=0, atol=sample.tolerance)
     assert status(x.repeat(30, 0), got) == 5

@@ -31,7 +31,8 @@ def test_greedy_and_sampled_replies(folder):
     assert "".join(lm.generate("Why does steel", 6, chat=False)) == greedy("Why does steel", 6)
     first, again, other = ("".join(lm.generate("Why?", 9, temperature=2, top_p=0.9, seed=seed)) for seed in (1, 1, 2))
     assert first == again != other
-    assert next(reply := lm.generate("Why?")) and lm.cache_bytes
+    reply = lm.generate("Why?")
+    assert next(reply) and lm.cache_bytes
     reply.close()
     assert not lm.cache_bytes
 

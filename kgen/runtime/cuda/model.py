@@ -1,7 +1,8 @@
 """Runs an execution plan on a GPU as one CUDA graph for each set of sizes.
 
 A graph has its addresses built in, so the inputs and outputs have places beside the arena and are copied to and from
-them. The graphs of all sizes share that memory. State is used where it lies, so a graph is recorded again if that moves.
+them. The graphs of all sizes share that memory. State is used where it lies, so a graph is recorded again if that
+moves.
 """
 
 import math

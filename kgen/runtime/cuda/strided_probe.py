@@ -82,7 +82,8 @@ def _small(call: StridedCall) -> tuple[Problem, dict[str, int]]:
 
 def _shape(op: Op, problem: Problem, name: str) -> list[int]:
     """Of a slot, along the problem's axes and then along a gather's."""
-    shape = [*problem.sizes[:-1], dict(problem.widths).get(name, problem.sizes[-1]), problem.extent]
+    widths: dict[str, int] = dict(problem.widths)
+    shape: list[int] = [*problem.sizes[:-1], widths.get(name, int(problem.sizes[-1])), problem.extent]
     if name == op.x.name or (op.is_gemm and name == op.w.name):
         for axis, window in enumerate(problem.windows, problem.n_axis - 3):
             shape[axis] = window.size if name == op.x.name else window.taps

@@ -1,6 +1,7 @@
 """The legal ways to run a strided op, the likeliest to win first."""
 
 from collections.abc import Iterator
+from typing import Any
 
 from kgen.emitters.cuda.schedule.launches import CudaKernel
 from kgen.emitters.cuda.schedule.machine import usual_machine
@@ -96,8 +97,8 @@ def usual_strided_kernels(op: Op, arch: str, complete: bool = False) -> list[Cud
 def _usual_calls(op: Op, arch: str) -> list[StridedCall]:
     role = roles(op)
     attributes = read_attributes(op, {name: 3 for name in ("window", "k") if name in attribute_names(op)})
-    sizes = {axis: (64,) if axis == REST else 3 if axis in role.taps else 64 for axis in axis_names(op)}
-    sizes = usual_row_sizes(op, sizes)
+    usual = {axis: (64,) if axis == REST else 3 if axis in role.taps else 64 for axis in axis_names(op)}
+    sizes: dict[str, Any] = usual_row_sizes(op, usual)
     sizes |= derived_sizes(op, sizes, attributes.k)
     tensors = {}
     for tensor in (*op.inputs, op.output):
