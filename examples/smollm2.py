@@ -72,7 +72,7 @@ def main() -> None:
     original = AutoModelForCausalLM.from_pretrained(arguments.model, dtype=torch.float32).to(arguments.device).eval()
     quantized = copy.deepcopy(original)
     replaced = replace_linears(quantized, weights, a8=not arguments.float_x, skip=arguments.skip)
-    print(f"{len(replaced)} linears are now {weights.name}, at {weights.bits_per_weight:g} bits a weight")
+    print(f"{len(replaced)} linears are now {weights.name}, at {replaced.bits_per_weight:.2f} bits a weight")
 
     prompt = arguments.prompt
     if tokenizer.chat_template:

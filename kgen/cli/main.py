@@ -11,6 +11,8 @@ import kgen
 # Each is in the module of its name: a function, or a group of them.
 COMMANDS = (
     "generate",
+    "quantize",
+    "evaluate",
     "build",
     "compile",
     "autotune",

@@ -35,7 +35,8 @@ class PassOptions:
     layers: range
     embeds: bool = True  # whether its input is "tokens", and not "hidden"
     predicts: bool = True  # whether its output is "logits" of the wanted rows, and not "hidden" of all
-    taps: bool = False  # whether each linear layer's input is an output too, as "<layer>.<role>"
+    # If there are any, only these are computed: "<layer>.<role>" is a linear layer's input. See `LayerRange`.
+    taps: tuple[str, ...] = ()
 
 
 class PassGraph(NamedTuple):
@@ -60,7 +61,10 @@ def build_pass(model: StoredModel, options: PassOptions, read: Callable[[StoredT
         x = _scaled(builder.linear("head", builder.norm("final_norm", x)), whole.logit_scale)
         if cap := whole.logit_softcap:
             x = ops.apply("mul", ops.apply("tanh", ops.apply("div", x, cap)), cap)
-    outputs = {"logits" if options.predicts else "hidden_out": label(x, "head"), **builder.outputs}
+    last = "logits" if options.predicts else "hidden"
+    found = {last: label(x, "head"), **builder.taps}
+    outputs = {"hidden_out" if name == "hidden" else name: found[name] for name in options.taps or [last]}
+    outputs |= builder.outputs
     return PassGraph(Graph(builder.inputs, outputs), list(builder.ropes), builder.state, list(builder.matrices))
 
 
@@ -89,6 +93,7 @@ class _PassBuilder:
         self.model, self.options, self.read, self.layer_ropes = model, options, read, model.ropes(options.context)
         self.inputs: dict[str, Node] = {}
         self.outputs: dict[str, Node] = {}
+        self.taps: dict[str, Node] = {}
         self.state: list[str] = []
         self.ropes: dict[Rope, int] = {}
         self.matrices: dict[StoredTensor, Node] = {}
@@ -119,7 +124,7 @@ class _PassBuilder:
             normed = self.norm("attention_norm", x)
         q = self.turned("q", self.heads("q", normed), rope, rows)
         x = self.added(x, "output", self.linear("output", self.attention(q, k, v, rows)))
-        normed = self.norm("mlp_norm", x)
+        self.taps[f"{self.prefix}attended"], normed = x, self.norm("mlp_norm", x)
         return self.added(x, "down", self.experts(normed) if self.settings.experts else self.mlp(normed))
 
     def added(self, residual: Node, role: str, x: Node) -> Node:
@@ -131,9 +136,7 @@ class _PassBuilder:
         return self.named(ops.apply("mul", ops.norm("rms", x, [x.rank - 1], self.settings.epsilon), weight), role)
 
     def linear(self, role: str, x: Node, ids: Node | None = None) -> Node:
-        tensor = self.tensors[role]
-        if self.options.taps:
-            self.outputs[self.prefix + role] = x
+        tensor, self.taps[self.prefix + role] = self.tensors[role], x
         # A router's few rows cost nothing, and an error in them would send a token to other experts.
         w, compute = self.weights(tensor), _compute(tensor) if self.options.a8 and role != "router" else None
         if ids is not None and tensor.columns is not None:
@@ -212,8 +215,7 @@ class _PassBuilder:
     def experts(self, x: Node) -> Node:
         shares, ids = ops.route(self.linear("router", x), self.settings.active_experts, self.settings.renormalize)
         self.named(ids, "route")
-        if self.options.taps:
-            self.outputs |= {f"{self.prefix}experts": ids, f"{self.prefix}shares": shares}
+        self.taps |= {f"{self.prefix}experts": ids, f"{self.prefix}shares": shares}
         inner = self.gated(self.linear("expert_gate", x, ids), self.linear("expert_up", x, ids))
         shares = self.named(ops.reshape(shares, (*ids.shape, 1)), "route")
         terms = ops.apply("mul", self.linear("expert_down", inner, ids), shares)

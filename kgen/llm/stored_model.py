@@ -63,8 +63,8 @@ def open_stored(model: str | os.PathLike[str] | ModelFiles) -> StoredModel:
         for name in roles.zero_biases:
             if held[name].values().any():
                 raise ModelError(f"has the tensor {name!r}, but by its config that layer has no bias")
-        tensors = _by_role(roles.model, held, config.whole)
-        layers = tuple(_by_role(parts, held, own) for parts, own in zip(roles.layers, config.layers, strict=True))
+        tensors = by_role(roles.model, held, config.whole)
+        layers = tuple(by_role(parts, held, own) for parts, own in zip(roles.layers, config.layers, strict=True))
     # Some files hold a tied head all the same. As in transformers, one that differs from the embedding is used.
     if "head" not in tensors or (config.whole.tied and _are_equal(tensors["head"], tensors["embedding"])):
         tensors["head"] = tensors["embedding"]
@@ -81,7 +81,7 @@ def joined_rows(settings: Settings) -> dict[str, dict[str, int]]:
     }
 
 
-def _by_role(parts: Mapping[str, StoredRole], held: Tensors, settings: Settings) -> dict[str, StoredTensor]:
+def by_role(parts: Mapping[str, StoredRole], held: Tensors, settings: Settings) -> dict[str, StoredTensor]:
     joined, tensors = joined_rows(settings), {}
     for role, part in parts.items():
         is_apart = len(held[part.name].shape) < len(part.shape)

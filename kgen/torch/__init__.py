@@ -7,6 +7,9 @@ if find_spec("torch") is None:
 
 from kgen.torch.layer import Layer
 from kgen.torch.linear import Linear
+from kgen.torch.pretrained import register_with_transformers
 from kgen.torch.replace import replace_linears
 
 __all__ = ["Layer", "Linear", "replace_linears"]
+
+register_with_transformers()

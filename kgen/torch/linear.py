@@ -1,7 +1,6 @@
 """A module that stands in for `torch.nn.Linear`, with its weights in any format."""
 
 import copy
-import os
 from collections.abc import Callable, Collection
 from typing import Any, Self
 
@@ -10,6 +9,7 @@ from torch import Tensor
 
 from kgen.errors import KgenError, TensorError
 from kgen.formats.normal import zero_weights
+from kgen.runtime.format_rules import FormatLike
 from kgen.runtime.formats import WeightFormat, load_format
 from kgen.spec.document import brief
 from kgen.torch import floats
@@ -17,8 +17,6 @@ from kgen.torch.layer import Layer
 from kgen.torch.ops import autocast, can_bypass, uncompiled
 from kgen.torch.stored import Stored
 from kgen.torch.weight import Weight
-
-FormatLike = str | os.PathLike[str] | WeightFormat
 
 # The parameter that the weights are quantized from, whenever it changes. Only a module that was given one has it.
 SOURCE = "float_weight"

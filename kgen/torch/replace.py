@@ -4,16 +4,21 @@ import warnings
 from collections import defaultdict
 from collections.abc import Iterable
 from fnmatch import fnmatchcase
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn.utils.parametrize import type_before_parametrizations
 
 from kgen.errors import KgenError, KgenWarning, TensorError
-from kgen.runtime.formats import WeightFormat, load_format
+from kgen.runtime.format_rules import Formats, by_pattern, read_rules
+from kgen.runtime.formats import WeightFormat
 from kgen.spec.document import brief, suggest
 from kgen.torch import floats
-from kgen.torch.linear import SOURCE, FormatLike, Linear
+from kgen.torch.calibration import calibrate
+from kgen.torch.linear import SOURCE, Linear
+from kgen.torch.state import DESCRIPTION
+from kgen.torch.stored import Stored
 from kgen.torch.watched import can_watch
 
 _SKIPPED, _EMBEDDING = "it is skipped", "it is an embedding"
@@ -21,17 +26,24 @@ _MOST_NAMED = 3
 
 
 class Replaced(list[str]):
-    """The names of the linears that were replaced. `left` has the weights that are still floats, each with why."""
+    """The names of the linears that were replaced. `left` has the weights that are still floats, each with why.
+
+    `bits_per_weight` is what the replaced weights take, with their scales and any padding.
+    """
 
     def __init__(self, names: Iterable[str] = ()) -> None:
         super().__init__(names)
         self.left: dict[str, str] = {}
+        self.bits_per_weight = 0.0
 
 
 def replace_linears(
-    model: nn.Module, format: FormatLike, *, a8: bool = False, skip: str | Iterable[str] = ()
+    model: nn.Module, format: Formats, *, a8: bool = False, skip: str | Iterable[str] = (), calibration: Any = None
 ) -> Replaced:
     """Quantizes every `torch.nn.Linear` inside `model`, in place, and returns their names.
+
+    `format` is one for all, or a mapping from patterns of names to formats, in which "*" is the default. `calibration`
+    has inputs that the model is run on, so that each linear is quantized for what reaches it.
 
     `skip` has patterns of names to leave, such as "lm_head" or "*.gate". Subclasses of `torch.nn.Linear` are left too,
     since they may compute something else. If one module cannot be quantized, none is replaced. A warning says how much
@@ -39,9 +51,10 @@ def replace_linears(
     """
     if not isinstance(model, nn.Module) or type_before_parametrizations(model) is nn.Linear:
         raise KgenError("replace_linears changes the modules inside a model. For one alone, use Linear.from_float")
-    weights = format if isinstance(format, WeightFormat) else load_format(format)
     modules = dict(model.named_modules(remove_duplicate=False))
     skipped = _skipped(model, [skip] if isinstance(skip, str) else skip)
+    formats = _formats(format, [name for name, module in modules.items() if isinstance(module, nn.Linear)])
+    skipped |= {name for name, weights in formats.items() if not isinstance(weights, WeightFormat)}
     linears = {name: m for name, m in modules.items() if isinstance(m, nn.Linear) and name not in skipped}
     ties = _Ties(model)
     reasons = {name: reason for name, linear in linears.items() if (reason := _reason_to_leave(linear, ties))}
@@ -52,9 +65,16 @@ def replace_linears(
     for name, linear in linears.items():
         try:
             if linear not in made:
-                made[linear] = _stand_in(linear, weights, a8, ties, linears, by_weight)
+                made[linear] = _stand_in(linear, formats[name], a8, ties, linears, by_weight)
         except TensorError as error:
             raise TensorError(f"{name}: {error}") from None
+    users: dict[Stored, dict[nn.Linear, str]] = defaultdict(dict)
+    for name, linear in linears.items():
+        users[made[linear]._packed.stored].setdefault(linear, name)
+    if calibration is not None and (unreached := calibrate(model, users, calibration)):
+        more = f" and {len(unreached) - 1} more" * (len(unreached) > 1)
+        message = f"no calibration input reached {unreached[0]}{more}, so there every column counted alike"
+        warnings.warn(message, KgenWarning, stacklevel=2)
     for linear, module in made.items():
         floats.hand_over_hooks(linear, module)
     for name, linear in linears.items():
@@ -64,8 +84,19 @@ def replace_linears(
     replaced = Replaced(linears)
     left = _float_weights(model)
     replaced.left = {name: _why_left(name, modules, skipped, reasons) for name in left}
-    _warn(replaced.left, left, sum(module.in_features * module.out_features for module in by_weight.values()))
+    quantized = sum(module.in_features * module.out_features for module in by_weight.values())
+    size = sum(tensor.nbytes for stored in users for key, tensor in stored.tensors.items() if key != DESCRIPTION)
+    replaced.bits_per_weight = 8 * size / max(quantized, 1)
+    _warn(replaced.left, left, quantized)
     return replaced
+
+
+def _formats(given: Formats, names: list[str]) -> dict[str, Any]:
+    """For each linear its format, or anything else if it stays in float."""
+    rules = read_rules(given)
+    if len(defaults := [rule.encoding for rule in rules if rule.pattern is None]) > 1 or not rules:
+        raise KgenError("replace_linears takes one format, or a mapping from patterns of names to formats")
+    return dict.fromkeys(names, defaults[0] if defaults else None) | by_pattern(rules, names, "linear of the model")
 
 
 def _skipped(model: nn.Module, patterns: Iterable[str]) -> set[str]:

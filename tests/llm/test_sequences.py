@@ -163,7 +163,7 @@ def test_layers_run_one_at_a_time_with_other_weights(file, weights):
     changed = weights | {name: np.float32(weights[name][::-1])}
     stored = with_tensors(open_stored(file[0]), 1, {"up": StoredTensor.of_array(name, changed[name])})
     hidden = LayerRange(stored, range(1), embeds=True)(tokens)["hidden"]
-    found = LayerRange(stored, range(1, 2), taps=True)(hidden)
+    found = LayerRange(stored, range(1, 2), taps=["hidden", "1.k", "1.output", "1.up", "1.down"])(hidden)
     logits = LayerRange(stored, range(0), predicts=True)(found["hidden"])["logits"]
     assert error(logits[1], forward(changed, tokens[1], seen)) < EXACT
     for role, own in {"k": "self_attn.k", "output": "self_attn.o", "up": "mlp.up", "down": "mlp.down"}.items():

@@ -20,6 +20,18 @@ def is_gguf(out: Path) -> bool:
     return out.suffix.lower() == ".gguf"
 
 
+def check_destination(out: Path, source: ModelFiles) -> None:
+    """Raises now what `replacing` would, for a caller with long work to do before it writes."""
+    try:
+        _check(Path(os.path.realpath(out)), is_gguf(out), source)
+    except OSError as error:
+        raise _unwritable(out, error) from None
+
+
+def _unwritable(out: Path, error: OSError) -> ModelError:
+    return ModelError(f"{out}: cannot be written: {error.strerror or error}")
+
+
 @contextmanager
 def replacing(out: Path, source: ModelFiles) -> Iterator[Path]:
     """Gives a path beside `out`, which takes its place if the block ends well."""
@@ -34,7 +46,7 @@ def replacing(out: Path, source: ModelFiles) -> Iterator[Path]:
             out.rename(old)
         aside.replace(out)
     except OSError as error:
-        raise ModelError(f"{out}: cannot be written: {error.strerror or error}") from None
+        raise _unwritable(out, error) from None
     finally:
         if old.exists() and not out.exists():
             old.rename(out)

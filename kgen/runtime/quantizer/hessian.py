@@ -96,6 +96,7 @@ class Hessian:
         self._orderings: dict[tuple[int, int, int], Ordering] = {}
         self._lock = threading.Lock()
         unit, sizes = diagonal.max(initial=0) or 1, np.sqrt(diagonal)
+        self._unit = unit
         for start in range(0, len(given), LONGEST_RUN):
             rows = slice(start, start + LONGEST_RUN)
             upper, lower = given[rows].astype(np.float64), given[:, rows].T.astype(np.float64)
@@ -105,6 +106,14 @@ class Hessian:
 
     def __repr__(self) -> str:
         return f"<Hessian of {self.columns} columns, with damping {self.damping:g}>"
+
+    def divided(self, rows: np.ndarray) -> np.ndarray:
+        """`rows` [N, K] times the inverse of the damped matrix, or zeros if that is all zero."""
+        if self.importance is None:
+            return np.zeros_like(rows)
+        matrix = self._matrix.astype(np.float64)
+        np.fill_diagonal(matrix, _damped(matrix.diagonal(), self.damping))
+        return (np.linalg.solve(matrix, rows.T).T / self._unit).astype(np.float32)
 
     def ordering(self, k: int, group: int, unit: int) -> Ordering:
         """For rows padded to `k`, with a scale for each `group`, whose codes are chosen `unit` at a time."""

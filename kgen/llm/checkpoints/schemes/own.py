@@ -3,6 +3,7 @@
 The arrays of a tensor NAME are NAME_ARRAY, for each array that the format's `quantize` gives.
 """
 
+import math
 from collections.abc import Mapping
 from dataclasses import replace
 from functools import lru_cache
@@ -27,6 +28,7 @@ from kgen.spec.format_layout import BLOCKS
 
 METHOD = "kgen"
 VERSION = 1
+A8 = "a8"  # for all tensors or in one's entry: whether PyTorch's modules quantize their inputs to 8 bits
 
 Shape = tuple[int, ...]
 
@@ -48,7 +50,7 @@ def declared_tensors(settings: SchemeSettings) -> dict[str, tuple[Format, Shape]
     if settings.get("version", int) != VERSION:
         raise settings.unsupported("version", f"This kgen reads version {VERSION}, so upgrade it")
     specs, entries = settings.section("formats"), settings.section("tensors")
-    settings.finish("quant_method")
+    settings.finish(f"quant_method {A8}")
     formats = {key: _format(specs.section(key)) for key in specs.values}
     declared = {}
     for name in entries.values:
@@ -67,6 +69,14 @@ def stored_arrays_of(name: str, fmt: Format, shape: Shape, blocks: Blocks) -> di
     rows = {key: array if key == GROUPS else array.reshape(-1, array.shape[-1]) for key, array in blocks.items()}
     arrays = _named(checkpoint_arrays(_operand(fmt, shape), shape, rows))
     return {f"{name}_{part}": array for part, array in arrays.items()}
+
+
+def stored_bytes(encoding: Format | np.dtype, shape: Shape) -> int:
+    """What a matrix, or a stack of them, takes in a file."""
+    if not isinstance(encoding, Format):
+        return math.prod(shape) * encoding.itemsize
+    arrays = _matrix_arrays(encoding, *shape[-2:])
+    return math.prod(shape[:-2]) * sum(dtype.itemsize * math.prod(own_shape) for _, dtype, own_shape in arrays)
 
 
 def own(settings: SchemeSettings) -> Scheme:

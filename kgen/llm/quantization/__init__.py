@@ -1,0 +1,1 @@
+"""Quantizes a whole model, layer by layer."""
