@@ -54,7 +54,7 @@ def test_a_folder_loads_runs_and_is_saved_again(tmp_path, model_type, formats):
     torch.testing.assert_close(logits(model), logits(floats), atol=2e-4, rtol=2e-4)
     if isinstance(formats, str):
         assert not [name for name, each in model.named_parameters() if each.ndim > 1 and ".gate.w" not in name]
-        torch.testing.assert_close(model.get_input_embeddings().weight, floats.get_input_embeddings().weight)
+        assert torch.equal(model.get_input_embeddings().weight, floats.get_input_embeddings().weight)
     model.tie_weights()
     model.save_pretrained(tmp_path / "again", max_shard_size="60KB")
     assert torch.equal(logits(loaded(tmp_path / "again")), logits(model))

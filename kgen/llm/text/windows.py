@@ -3,7 +3,7 @@
 import io
 import json
 import os
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -19,6 +19,7 @@ Text = str | os.PathLike[str] | Sequence[int] | np.ndarray  # the path of a file
 WINDOW = 512
 
 _CHARACTERS_A_TOKEN = 6  # more than in most texts. More are read if they turn out too few
+_LONGEST_SHOWN = 200  # of a path, which may be a whole text that was given in its place
 
 
 def text_windows(model: StoredModel, text: Text, most: int, fewest: int, window: int = WINDOW) -> np.ndarray:
@@ -27,9 +28,10 @@ def text_windows(model: StoredModel, text: Text, most: int, fewest: int, window:
         if not isinstance(count, int | np.integer) or count < least:
             raise KgenError(f"{name} is {brief(count)}; expected a whole number from {least} up")
     if isinstance(text, str | os.PathLike):
-        tokenizer, wanted = load_tokenizer(model.files), most * _CHARACTERS_A_TOKEN
-        while len(found := tokenizer.encode(read := _read(text, wanted), bos=False)) <= most and len(read) == wanted:
-            wanted *= 2
+        tokenizer, found = load_tokenizer(model.files), list[int]()
+        for start in _starts(text, most * _CHARACTERS_A_TOKEN):
+            if len(found := tokenizer.encode(start, bos=False)) > most:
+                break
         first, where = tokenizer.first_tokens, os.fspath(text)
         found = found[len(first) :] if tuple(found[: len(first)]) == first else found
     else:
@@ -54,18 +56,19 @@ def _checked(given: Any, where: str, vocabulary: int) -> np.ndarray:
     return tokens.astype(np.int32)
 
 
-def _read(path: str | os.PathLike[str], characters: int) -> str:
-    """The start of a file in UTF-8, UTF-16 or UTF-32, with any system's line ends."""
-    shown = os.fspath(path)
+def _starts(path: str | os.PathLike[str], characters: int) -> Iterator[str]:
+    """Longer and longer starts of a file in UTF-8, UTF-16 or UTF-32, with any system's line ends."""
+    shown, first, text = os.fspath(path), b"", ""
     try:
-        with open(os.path.expanduser(path), "rb") as file:
-            start = file.peek(4)[:4]
-            text = io.TextIOWrapper(file, json.detect_encoding(start)).read(characters)
+        with open(os.path.expanduser(path), "rb") as raw:
+            first = raw.peek(4)[:4]
+            file = io.TextIOWrapper(raw, json.detect_encoding(first))
+            while more := file.read(characters + len(text)):
+                if "\0" in more:
+                    raise UnicodeError
+                yield (text := text + more)
     except OSError as error:
-        raise KgenError(f"cannot read the text file {brief(shown)}: {error.strerror}") from None
-    except ValueError:
-        text = "\0"
-    if "\0" in text:
-        hint = "For an importance matrix, use imatrix" if start == MAGIC or b"\0" in start else "Save it as UTF-8"
-        raise KgenError(f"{shown} is not text in UTF-8 or UTF-16. {hint}")
-    return text
+        raise KgenError(f"cannot read the text file {shown[:_LONGEST_SHOWN]!r}: {error.strerror}") from None
+    except UnicodeError:
+        hint = "For an importance matrix, use imatrix" if first == MAGIC or b"\0" in first else "Save it as UTF-8"
+        raise KgenError(f"{shown} is not text in UTF-8 or UTF-16. {hint}") from None

@@ -3,6 +3,7 @@
 import re
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
+from itertools import product
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +12,7 @@ from torch import nn
 from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import WeightConverter, WeightRenaming, dot_natural_key, rename_source_key
 
-from kgen.errors import ModelError, SpecError
+from kgen.errors import ModelError
 from kgen.ir.op import Op
 from kgen.llm.checkpoints import StoredTensor, stack
 from kgen.llm.checkpoints.schemes import stored_tensors
@@ -52,9 +53,7 @@ class QuantizedPlaces:
         for target, source in self._ties.items():
             if source in self._pieces and target not in found:
                 self._pieces[target] = self._pieces[source]
-        for owner in model.modules():
-            for ties in {"all_tied_weights_keys", "_tied_weights_keys"} & {*vars(owner), *vars(type(owner))}:
-                self._untie(model, owner, ties)
+        self._untie(model)
         for name in self._pieces:
             path, _, leaf = name.rpartition(".")
             module = model.get_submodule(path)
@@ -62,15 +61,17 @@ class QuantizedPlaces:
         if strays := modules - {name.rpartition(".")[0] for name in self._pieces}:
             raise ModelError(f"{min(strays)} is quantized, but is no linear, embedding or experts that kgen can run")
         parts = {part for tensor in tensors.values() if tensor.format for part in array_order(tensor.format)}
-        ignored = [rf"{re.escape(name)}(_({'|'.join(map(re.escape, parts))}))?$" for name in self._pieces]
+        leaves = "|".join(["weight", *_EXPERTS])
+        ignored = [rf"\.({leaves})_{re.escape(part)}$" for part in parts]
+        ignored += [f"{re.escape(name)}$" for name in self._pieces]  # floats beside quantized experts
         model._keys_to_ignore_on_load_unexpected = {*(model._keys_to_ignore_on_load_unexpected or ()), *ignored}
 
-    def _untie(self, model: Any, owner: nn.Module, member: str) -> None:
+    def _untie(self, model: Any) -> None:
         """transformers can tie only parameters. A head shares a quantized embedding's arrays instead."""
-        if isinstance(ties := getattr(owner, member), dict):
-            prefix = next(f"{name}." * bool(name) for name, module in model.named_modules() if module is owner)
-            kept = {a: b for a, b in ties.items() if not {f"{prefix}{a}", f"{prefix}{b}"} & self._pieces.keys()}
-            setattr(owner, member, kept)
+        for (path, owner), member in product(model.named_modules(), ("all_tied_weights_keys", "_tied_weights_keys")):
+            if isinstance(ties := getattr(owner, member, None), dict):
+                hidden = {name.removeprefix(f"{path}.") for name in self._pieces}
+                setattr(owner, member, dict(pair for pair in ties.items() if hidden.isdisjoint(pair)))
 
     def fill(self, model: Any) -> None:
         if len(set(getattr(model, "hf_device_map", {}).values())) > 1:
@@ -78,11 +79,7 @@ class QuantizedPlaces:
         placement = {"device": model.device, "dtype": model.config.dtype}
         for path in dict.fromkeys(name.rpartition(".")[0] for name in self._pieces):
             old = model.get_submodule(path)
-            try:
-                new = self._experts(path, old, placement) if f"{path}.weight" not in self._pieces else None
-                new = new or self._matrix(path, old, placement)
-            except SpecError as error:
-                raise ModelError(f"{path}: {error}") from None
+            new = (self._matrix if f"{path}.weight" in self._pieces else self._experts)(path, old, placement)
             model.set_submodule(path, new.train(old.training))
         for target, source in self._ties.items():
             head, table = (model.get_submodule(name.rpartition(".")[0]) for name in (target, source))

@@ -1,10 +1,11 @@
 """The `quantization_config` and the tensors with which a transformers model that has kgen's modules is saved."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
+import torch
 from torch import Tensor, nn
 
 from kgen.errors import KgenError
@@ -19,25 +20,16 @@ from kgen.torch.state import copied
 
 def checkpoint_of(model: Any) -> tuple[dict[str, Any], dict[str, Tensor]]:
     state, tensors, with_a8 = model.state_dict(), dict[str, StoredTensor](), list[str]()
-    for path, module in _stand_ins(model):
-        owned = ("matrices.",) if isinstance(module, GatedExperts) else tuple(module._packed.stored.tensors)
-        state = {
-            key: each for key, each in state.items() if not key.startswith(tuple(f"{path}.{own}" for own in owned))
-        }
-        groups = (
-            [(module, [f"{path}.weight"])]
-            if isinstance(module, Layer)
-            else zip(module.matrices, module.names, strict=True)
-        )
-        for matrix, names in groups:
-            if not isinstance(matrix, Layer):
-                state |= zip(names, [each.clone() for each in _unstacked(matrix.weight.detach(), names)], strict=True)
-            elif not _is_the_embedding(model, matrix):
-                whole = _tensor_of(matrix)
-                tensors |= zip(
-                    names, map(whole.matrix, range(len(names))) if _is_apart(names) else [whole], strict=True
-                )
-                with_a8 += names if matrix._packed.stored.op.x.compute_block else []
+    for path, module, names in _stand_ins(model):
+        for key in module._packed.stored.tensors if isinstance(module, Layer) else ["weight"]:
+            del state[f"{path}.{key}"]
+        if not isinstance(module, Layer):
+            weight = module.weight.detach()
+            state |= zip(names, map(torch.clone, weight) if len(names) > 1 else [weight], strict=True)
+        elif not _is_the_embedding(model, module):
+            whole = _tensor_of(module)
+            tensors |= zip(names, map(whole.matrix, range(len(names))) if len(names) > 1 else [whole], strict=True)
+            with_a8 += names if module._packed.stored.op.x.compute_block else []
     keys = quantization_config({name: (each.format, each.shape) for name, each in tensors.items() if each.format})
     for name in with_a8:
         keys["tensors"][name][A8] = True
@@ -48,24 +40,18 @@ def checkpoint_of(model: Any) -> tuple[dict[str, Any], dict[str, Tensor]]:
     return keys, state
 
 
-def _stand_ins(module: nn.Module, prefix: str = "") -> Iterator[tuple[str, Any]]:
+def _stand_ins(module: nn.Module, prefix: str = "") -> Iterator[tuple[str, Any, Sequence[str]]]:
+    """Each with its place in the model, and the name of its tensor in the checkpoint or those of its experts."""
     for name, child in module._modules.items():
-        if isinstance(child, Linear | Embedding | GatedExperts):
-            yield prefix + name, child
+        path = prefix + name
+        if isinstance(child, Linear | Embedding):
+            yield path, child, [f"{path}.weight"]
+        elif isinstance(child, GatedExperts):
+            yield from ((f"{path}.matrices.{at}", each, child.names[at]) for at, each in enumerate(child.matrices))
         elif isinstance(child, Layer):
-            raise KgenError(
-                f"{prefix}{name} is a kgen.torch.Layer, which from_pretrained could not build. Use torch.save"
-            )
+            raise KgenError(f"{path} is a kgen.torch.Layer, which from_pretrained could not build. Use torch.save")
         elif child is not None:
-            yield from _stand_ins(child, f"{prefix}{name}.")
-
-
-def _is_apart(names: list[str]) -> bool:
-    return len(names) > 1 or ".experts.0." in names[0]
-
-
-def _unstacked(weight: Tensor, names: list[str]) -> list[Tensor]:
-    return list(weight) if _is_apart(names) else [weight]
+            yield from _stand_ins(child, f"{path}.")
 
 
 def _is_the_embedding(model: Any, module: Layer) -> bool:
