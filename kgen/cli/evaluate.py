@@ -55,11 +55,11 @@ def evaluate(
     print(f"The plot is in {plain(str(plot))}" if plot else "For a plot, add --plot FILE.png")
 
 
-def _is_untimed(results: list[evaluation.Evaluation]) -> bool:
+def _is_untimed(results: list[evaluation.ModelScore]) -> bool:
     return any(result.decode_speed is None for result in results)
 
 
-def _row(result: evaluation.Evaluation) -> tuple[str, ...]:
+def _row(result: evaluation.ModelScore) -> tuple[str, ...]:
     quality = f"{result.perplexity:,.3f}", f"{result.kl_divergence:.4f}", f"{result.agreement:.1%}"
     speeds = ("" if rate is None else f"{rate:,.1f}" for rate in (result.prompt_speed, result.decode_speed))
     return result.name, size(result.bytes), f"{result.bits_per_weight:.2f}", *quality, *speeds

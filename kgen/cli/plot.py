@@ -9,7 +9,7 @@ from kgen.errors import KgenError
 from kgen.tuning.formats import Trial
 
 if TYPE_CHECKING:
-    from kgen.llm.evaluation import Evaluation
+    from kgen.llm.evaluation import ModelScore
 
 _SUFFIXES = (".png", ".svg", ".pdf")
 _COLOUR = "#3b6ea5"
@@ -47,7 +47,7 @@ def draw_trials(trials: Sequence[Trial], title: str, rows: int, path: Path) -> N
     _save(figure, path)
 
 
-def draw_evaluations(results: Sequence["Evaluation"], title: str, path: Path) -> None:
+def draw_evaluations(results: Sequence["ModelScore"], title: str, path: Path) -> None:
     """Divergence against size and against speed. The base, which is last, has none, so it is a line."""
     from matplotlib.figure import Figure
     from matplotlib.ticker import FuncFormatter, LogLocator, NullFormatter

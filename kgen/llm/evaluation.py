@@ -26,7 +26,7 @@ _REPLY, _ROUNDS = 32, 3
 _MEMORY_SHARE = 0.75  # that a model may take and still be loaded whole to be timed
 
 
-class Evaluation(NamedTuple):
+class ModelScore(NamedTuple):
     name: str
     bytes: int  # of its files of weights
     bits_per_weight: float
@@ -60,7 +60,7 @@ def evaluate(
     target: str | None = None,
     a8: bool = True,
     progress: StageProgress | None = None,
-) -> list[Evaluation]:
+) -> list[ModelScore]:
     """One for each model, in order, and last for the base. `text` is the path of a file, or a list of tokens.
 
     Models are scored a layer at a time. With `speed`, each that fits in memory is then loaded whole and timed.
@@ -85,7 +85,7 @@ def evaluate(
         exact, results = predictions(names[-1], base), []
         for name, model in zip(names, (*others, base), strict=True):
             scores = _scores(exact if model is base else predictions(name, model), exact, windows, model, show)
-            results.append(Evaluation(name, model.files.nbytes, _bits_per_weight(model), windows.size, *scores))
+            results.append(ModelScore(name, model.files.nbytes, _bits_per_weight(model), windows.size, *scores))
         del exact
         for index, model in enumerate((*others, base) if speed else ()):
             if model.files.nbytes < _MEMORY_SHARE * os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"):

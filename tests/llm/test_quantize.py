@@ -1,6 +1,7 @@
 """`kgen quantize` and `kgen evaluate` on tiny models, judged by a NumPy forward pass over the decoded weights."""
 
 import json
+import re
 import struct
 
 import gguf
@@ -175,6 +176,13 @@ def test_evaluate_agrees_with_numpy(source, tmp_path):
     assert (base.kl_divergence, base.agreement, base.bits_per_weight) == (0, 1, 32)
     with pytest.raises(KgenError, match="has 320 tokens, and the base 77"):
         kgen.llm.evaluate(checkpoint(tmp_path / "other"), source, tokens)
+
+
+@pytest.mark.slow
+def test_speeds_are_measured_and_drawn(with_text, tmp_path):
+    (folder, text), plot = with_text, tmp_path / "plot.svg"
+    shown = command("evaluate", folder, "--against", folder, "--text", text, "--tokens", 64, "--plot", plot).out
+    assert len(re.findall(r"100\.0% +[\d,.]+ +[\d,.]+", shown)) == 2 and "tokens a second" in plot.read_text()
 
 
 @pytest.mark.slow
