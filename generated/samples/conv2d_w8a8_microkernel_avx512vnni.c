@@ -38,6 +38,9 @@ typedef struct {
     int64_t rows, panels, kc, is_first;
     /* For a window that slides: its lines of taps, the rows in a line of outputs, and those that the first has left. */
     int64_t tap_lines, line_rows, line_rest;
+    /* For a microkernel that takes whole output tiles: scratch, in which x is kept from one RHS block to the next. */
+    uint8_t *transformed;
+    int64_t is_new_tile, run_groups;
 } kgen_igemm_args;
 
 INLINE vu load(const void *p) {

@@ -103,6 +103,11 @@ INLINE vu to_integer(vf a) {
     return (vu)__builtin_convertvector(a, vi);
 }
 
+INLINE void narrow8_rows(uint8_t *const *rows, const vu *a) {
+    vu ab = a[0] & 0xFF, cd = a[2] & 0xFF, t;
+    __asm__("vpackusdw %7, %4, %4; vpackusdw %8, %5, %5; vpackuswb %5, %4, %4; vextracti128 $1, %4, %x5; vpunpckldq %x5, %x4, %x6; vpunpckhdq %x5, %x4, %x4; vmovq %x6, %0; vmovhps %x6, %1; vmovq %x4, %2; vmovhps %x4, %3" : "=m"(BYTES(rows[0], 8)), "=m"(BYTES(rows[1], 8)), "=m"(BYTES(rows[2], 8)), "=m"(BYTES(rows[3], 8)), "+&x"(ab), "+&x"(cd), "=x"(t) : "x"(a[1] & 0xFF), "x"(a[3] & 0xFF));
+}
+
 INLINE void narrow8(void *p, vu a) {
     vu t;
     a &= 0xFF;
@@ -173,6 +178,11 @@ INLINE void finish_columns(const kgen_epilogue_args *args, int64_t n, int64_t co
         vf t13[GANG]; EACH t13[g] = minimum(t12, t10[g]);
         vf t15[GANG]; EACH t15[g] = t13[g] + splat(12582912.0f);
         vf t16[GANG]; EACH t16[g] = (vf)((vu)t15[g] + to_integer(t6));
+        if (gang == 4 && y_column == 1 && count == LANES) {
+            uint8_t *to[4]; vu codes[4]; EACH to[g] = y + (m + g) * y_row + n * y_column, codes[g] = (vu)t16[g];
+            narrow8_rows(to, codes);
+            continue;
+        }
         EACH {
             uint8_t *const at = y + (m + g) * y_row + n * y_column, *const to = y_column == 1 && count == LANES ? at : spare;
             narrow8(to, (vu)t16[g]);
