@@ -31,7 +31,7 @@ OPS = ["linear_w8a8", "linear_q4_k_a8", "linear_q8_0_a8", "conv2d_w8a8", "attent
 ON_ONE_ISA = ["attention", "linear_iq2_xxs_a8", "linear_tq1_0_a8", "linear_nf4", "linear_mxfp4_a4", "dequantize_q4_0"]
 ON_ONE_ISA += ["quantize_q8_0", "quantize_u8", "softmax_u8", "max_pool2d_u8", "rope", "top_k", "hadamard"]
 # The C library is for Linux, a header's plan is made of a whole model, and the rest are for x86 alone.
-NOT_FOR_MACOS = re.compile("library/|serial_plan|pairs_|winograd")
+NOT_FOR_MACOS = re.compile("library/|serial_plan|pairs/|winograd")
 
 
 def units(isa: Isa, is_first: bool) -> Iterator[Source]:
