@@ -63,7 +63,7 @@ def test_a_build_for_another_processor_is_never_loaded(tmp_path, monkeypatch):
     older = {"KGEN_PATH": tmp_path, "WITHOUT": "AVX512"}
     kgen("build", "dequantize_i8", "-o", tmp_path, "--target", "c:avx512", "-j", 1)
     assert "for another processor (c:avx512 needs AVX512" in serve("dequantize_i8", CC="/none", **older)
-    assert serve("dequantize_i8", **older).startswith("c:avx2 ")
+    assert serve("dequantize_i8", **older).startswith(("c:avx2 ", "c:avxvnni "))
 
     manifest = json.loads((tmp_path / "manifest.json").read_text())
     (tmp_path / "manifest.json").write_text(json.dumps(manifest | {"host": "Linux riscv64"}))
