@@ -54,6 +54,7 @@ def test_bench_on_real_weights():
         assert rows(out, f"linear_{name}")[0][0] < 1e-5 and rows(out, f"linear_{name}_a8")[0][0] < 1e-2
 
 
+@pytest.mark.slow
 def test_autotune_takes_a_model_or_the_last_build(model, tmp_path, monkeypatch):
     monkeypatch.setenv("KGEN_CACHE", str(tmp_path / "cache"))
     assert "Stored 4 records" in kgen("autotune", model, "--shape", "M=2", "--target", "reference", "--again").out

@@ -113,6 +113,7 @@ def test_dilated_inputs_run_by_phase(seed):
     check(case, "c", every_choice=True, seed=seed)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("slide", SLIDES, ids=str)
 def test_every_sliding_window(slide):
     for seed, op in enumerate(CONVOLUTIONS[:2] * 4):

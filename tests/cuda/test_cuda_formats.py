@@ -25,6 +25,7 @@ def whole_blocks(op, least):
     return -(-least // op.format.weights) * op.format.weights
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("index", "name"), [on("sm_90a", *pair) for pair in enumerate(FORMATS)])
 def test_shipped_format(index, name):
     k = whole_blocks(load_op(f"linear_{name}"), 600)
@@ -33,6 +34,7 @@ def test_shipped_format(index, name):
     Case(f"linear_{name}_a8", (5, 37, k), TYPES[(index + 1) % 3], extreme=True).check()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", [on(ARCHS[seed % 5], seed) for seed in range(24)])
 def test_random_format(seed, tmp_path):
     fmt = read_format(draw_format(seed, tmp_path))

@@ -1,6 +1,7 @@
 """Shipped ops compile to the intended instructions, with no spills.
 
-Ops that share their skeleton with many others take the architectures in turn, unless KGEN_TEST_EVERY_ARCH=1.
+Ops that share their skeleton with many others take the architectures and the formats in turn, unless
+KGEN_TEST_EVERY_ARCH=1.
 """
 
 import os
@@ -9,7 +10,7 @@ import pytest
 from gpu_bench import ARCHS, check_machine_code
 
 from kgen.emitters.cuda.target import TARGET
-from kgen.ops.library import load_op, op_names
+from kgen.ops.library import list_specs, load_op, op_names
 
 pytestmark = pytest.mark.model_only
 
@@ -26,21 +27,26 @@ SOME = (
 STRIDED_INSTRUCTIONS = {"matmul_f32": "FFMA", "broadcast_add_u8": "STG.E.128"}
 
 
+def is_sampled(op):
+    """A family's ops share their main loop, and all ops of a format share its decoder. So the formats take turns."""
+    if op.name in (*SOME, *ON_ALL) or op.name.endswith("_a4"):
+        return True
+    if op.is_fused or op.kind == "attention":
+        return False
+    if op.output.format or (op.index and op.x.format):
+        return op.name.endswith("q8_0")
+    if not op.format:
+        return True
+    families = ("linear_{}", "linear_{}_a8", "dequantize_{}", "linear_{}")
+    return op.name == families[sorted(list_specs("format")).index(op.format.name) % 4].format(op.format.name)
+
+
 def builds():
-    for index, name in enumerate(op_names()):
-        op = load_op(name)
-        if (
-            (op.is_fused or op.kind == "attention")
-            and name not in SOME
-            and os.environ.get("KGEN_TEST_EVERY_ARCH") != "1"
-        ):
-            continue  # its main loop is that of linear_F, or of one of SOME
-        if (op.output.format or (op.index and op.x.format)) and not name.endswith("q8_0"):
-            continue
-        is_dense = op.yaml_kind == "matmul" and not op.format
-        every = os.environ.get("KGEN_TEST_EVERY_ARCH") == "1" or is_dense or name in ON_ALL
-        own = "sm_120a" if name.endswith("_a4") else ARCHS[index % len(ARCHS)]
-        yield from ((name, arch) for arch in (ARCHS if every else [own]))
+    is_whole = os.environ.get("KGEN_TEST_EVERY_ARCH") == "1"
+    for index, op in enumerate(op for op in map(load_op, op_names()) if is_whole or is_sampled(op)):
+        every = is_whole or (op.yaml_kind == "matmul" and not op.format) or op.name in ON_ALL
+        own = "sm_120a" if op.name.endswith("_a4") else ARCHS[index % len(ARCHS)]
+        yield from ((op.name, arch) for arch in (ARCHS if every else [own]))
 
 
 def intended(op, arch):
@@ -57,6 +63,7 @@ def intended(op, arch):
     return {"sm_80": " FFMA ", "sm_90a": " QGMMA.", "sm_100a": " HMMA."}.get(arch, " QMMA.")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("name", "arch"), list(builds()))
 def test_shipped_op(name, arch):
     op = load_op(name)

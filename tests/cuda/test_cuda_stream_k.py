@@ -39,6 +39,7 @@ def assert_compiles_cleanly(case, choice, instruction):
     assert choice["tile_m"] != 16 or instruction in machine_code(cubin)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("index", "shape"), list(enumerate(WGMMA_WEIGHTS_SHAPES)))
 def test_tiles_lose_little_more_than_the_outputs_rounding(model, index, shape):
     model(sm_count=14)

@@ -83,6 +83,7 @@ def test_pitfall(row):
     row("cuda")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("shape", TENSOR_SHAPES, ids=str)
 def test_tensor_tiles(shape, model):
     choices = [Choice.of("tensor", tile_m=shape[0], tile_n=shape[1], split=split) for split in (1, 3)]
@@ -101,6 +102,7 @@ def on_wgmma(shape=WGMMA_SHAPES[0]):
 LOADS = [(80, 3, 1), (24, 5, 2), (20, 3, 1), (400, 1, 0), (3, 7, 3)]
 
 
+@pytest.mark.slow
 @pytest.mark.arch("sm_90a")
 @pytest.mark.parametrize(("shape", "load"), list(zip(WGMMA_SHAPES, itertools.cycle(LOADS))), ids=str)
 def test_wgmma_tiles(shape, load, model):

@@ -23,6 +23,7 @@ def ends(choices):
     return list(dict.fromkeys(choice for splits in by_kernel.values() for choice in (splits[0], splits[-1])))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("kernel", "tile_m", "tile_n"), DENSE)
 def test_int8_tiles_give_the_bits_of_the_c_kernels(model, kernel, tile_m, tile_n):
     model(sm_count=6)
@@ -44,6 +45,7 @@ def test_fp8_tiles(kernel, tile_m, tile_n):
     case.check(ends(case.choices(kernel, tile_m=tile_m, tile_n=tile_n))[-1])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("tile_m", "tile_n", "warp_tiles", "warps_k"),
     [on(("sm_90a", "sm_80")[index % 2], *shape) for index, shape in enumerate(MMA_WEIGHTS_SHAPES)],

@@ -23,6 +23,7 @@ def rehearsed(path, parts):
     return report
 
 
+@pytest.mark.slow
 @pytest.mark.model_only
 def test_a_rehearsal_on_the_model(tmp_path):
     report = rehearsed(tmp_path / "report.md", [part for part in PARTS if part not in SLOW_PARTS])
