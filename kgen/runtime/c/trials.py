@@ -104,7 +104,7 @@ def _of_rows(op: Op, attributes: Attributes) -> _Sizes:
     wide = [roles(op).n or ""] if spatial else op.over[-1:] or op.output.layout[-1:]
     for length in _POWERS_OF_TWO if calls_of(op, ("hadamard",)) else (_LONG_ROW, _SHORT_ROW):
         sizes = dict.fromkeys(spatial, _SHORT_ROW) | dict.fromkeys(wide, length)
-        yield sizes | ({op.output_axis: _FEW} if small.k else {}), small
+        yield sizes | ({op.output_axis: _FEW} if small.k and op.output_axis else {}), small
 
 
 def _of_attention(op: Op) -> _Sizes:
