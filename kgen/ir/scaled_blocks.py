@@ -33,7 +33,7 @@ def with_format(op: Op) -> Op | None:
     if op.kind != "contraction" or op.is_fused or op.is_integer or len(op.w.layout) != 2:
         return None
     w = in_format(op.w, op.x)
-    return w and replace(op, inputs=(op.x, w, *op.extras))
+    return replace(op, inputs=(op.x, w, *op.extras)) if w else None
 
 
 def in_format(w: Tensor, x: Tensor) -> Tensor | None:
