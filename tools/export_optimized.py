@@ -25,12 +25,12 @@ def minilm(source: Path, out: Path) -> None:
 
 
 def lstm(out: Path, width: int = 256, hidden: int = 512) -> None:
-    rng, weights = np.random.default_rng(0), [numpy_helper.from_array(np.int64([1]), "axes")]
+    rng, weights = np.random.default_rng(0), [numpy_helper.from_array(np.array([1], np.int64), "axes")]
     nodes = [helper.make_node("Transpose", ["x"], ["h0"], perm=[1, 0, 2])]
     for layer, size in enumerate((width, hidden)):
         shapes = {f"w{layer}": (4 * hidden, size), f"r{layer}": (4 * hidden, hidden), f"b{layer}": (8 * hidden,)}
         for name, shape in shapes.items():
-            weights.append(numpy_helper.from_array(np.float32(rng.uniform(-1, 1, (1, *shape)) / hidden**0.5), name))
+            weights.append(numpy_helper.from_array((rng.uniform(-1, 1, (1, *shape)) / hidden**0.5).astype("f4"), name))
         nodes.append(
             helper.make_node("LSTM", [f"h{layer}", *shapes], [f"y{layer}"], f"lstm{layer}", hidden_size=hidden)
         )

@@ -31,6 +31,7 @@ def build(
     arch: Annotated[str | None, typer.Option(help="Such as sm_80,sm_90a. Default: this GPU's, else sm_80.")] = None,
     complete: Annotated[bool, typer.Option("--complete", help="All kernels, to run with no compiler.")] = False,
     shape: ModelShapes = None,
+    in_place: Annotated[list[str] | None, typer.Option(help="INPUT=OUTPUT, as kgen.compile will be given.")] = None,
     kv_cache: KvCache = "f16",
     a8: A8 = True,
     jobs: Annotated[int | None, typer.Option("--jobs", "-j", min=1, help="Default: one for each core.")] = None,
@@ -40,9 +41,11 @@ def build(
 
     start = time.perf_counter()
     machines = _machines(target, arch, complete)
-    graphs = {path: _layers_of(path, shape or []) for path in specs if are_models([path])}
+    graphs = {path: _layers_of(path, shape or [], in_place or []) for path in specs if are_models([path])}
     if shape and not graphs:
         raise KgenError("--shape is for an ONNX or StableHLO model. Other kernels serve every shape")
+    if in_place and not graphs:
+        raise KgenError("--in-place is for an ONNX or StableHLO model")
     language = (path for path in specs if path.lower().endswith(".gguf") or is_checkpoint(path))
     graphs |= {path: partial(_language_layers, path, a8, kv_cache) for path in language}
     models, specs = {Path(path).name: graphs[path] for path in graphs}, [spec for spec in specs if spec not in graphs]
@@ -69,8 +72,9 @@ def build(
     )
 
 
-def _layers_of(path: str, shapes: list[str]) -> ModelLayers:
+def _layers_of(path: str, shapes: list[str], in_place: list[str]) -> ModelLayers:
     from kgen.graph.building import model_layers
+    from kgen.graph.caches import InPlace
     from kgen.graph.model import _about, open_source
     from kgen.graph.shapes import input_shapes
 
@@ -78,7 +82,10 @@ def _layers_of(path: str, shapes: list[str]) -> ModelLayers:
     def layers(target: str) -> list[BuiltLayer]:
         with _about(path):
             source = open_source(path)
-            return model_layers(source, [input_shapes(source.inputs, shapes)] if shapes else [], target_named(target))
+            found = model_layers(source, [input_shapes(source.inputs, shapes)] if shapes else [], target_named(target))
+            if pairs := dict(pair.partition("=")[::2] for pair in in_place):
+                found += model_layers(InPlace(source, pairs), [], target_named(target))
+            return list(dict.fromkeys(found))
 
     return layers
 

@@ -49,6 +49,7 @@ def length_input(length: object) -> np.ndarray:
 
 def _paired(source: ModelSource, patterns: Mapping[str, str]) -> dict[str, str]:
     """Each input's output."""
+    ops.require(isinstance(patterns, Mapping), "in_place is a dict from inputs' names to outputs' names")
     pairs = {}
     for past, present in patterns.items():
         if not (isinstance(past, str) and isinstance(present, str)) or past.count("*") != present.count("*"):

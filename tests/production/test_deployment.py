@@ -114,6 +114,23 @@ def test_a_built_model_serves_any_shape_with_no_compiler_and_writes_nothing(tmp_
 
 
 @pytest.mark.slow
+def test_a_built_decoder_keeps_its_past_in_place_with_no_compiler(tmp_path):
+    net = Net()
+    past, new = (net.input(np.ones((1, 4), "f4"), name, [name, 4]) for name in ("past", "new"))
+    present = net.Concat(past, net.Neg(new), axis=0)
+    onnx.save(net.model(net.Abs(present), present), path := tmp_path / "m.onnx")
+    kgen("build", path, "-o", tmp_path / "build", "--target", "c", "--in-place", f"past={present}", "-j", 1)
+    script = f"""
+import sys, numpy as np, kgen
+model, past = kgen.compile(sys.argv[1], in_place={{"past": "{present}"}}), np.zeros((9, 4), "f4")
+model.run({{"past": past, "new": np.ones((3, 4), "f4")}}, past_length=5)
+print(past[4:, 0].tolist())
+"""
+    alone = {"KGEN_PATH": tmp_path / "build", "KGEN_CACHE": tmp_path / "none", "PATH": "", "CC": "/none"}
+    assert finish(start("-B", "-c", script, path, **alone)) == "[0.0, -1.0, -1.0, -1.0, 0.0]\n"
+
+
+@pytest.mark.slow
 def test_a_built_language_model_runs_with_no_compiler(tmp_path):
     weights = tiny_llms.random_weights()
     tiny_llms.write_gguf(path := tmp_path / "m.gguf", weights)
