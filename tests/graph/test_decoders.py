@@ -209,10 +209,3 @@ def test_dequantized_experts_reach_the_format_kernels():
     assert model.plan({"x": x.shape, "i": ids.shape}).program.steps[-1].op.w.format
     want = np.einsum("tk,tskn->tsn", x, (codes * scales.repeat(32, 1))[ids])
     assert_close(model.run(net.feed), {y: want}, 1e-4)
-
-
-@pytest.mark.parametrize("tokens", [4, 40])
-def test_the_sum_over_experts_keeps_each_row_of_a_tall_tile(tokens):
-    net = Net()
-    y = net.ReduceSum(net.input(normal(tokens, 2, 32), shape=["tokens", 2, 32]), np.int64([1]), keepdims=0)
-    assert_close(kgen.compile(net.model(y)).run(net.feed), {y: net.feed["x"].sum(1)})

@@ -12,7 +12,7 @@ from kgen.emitters.c.layer_kernels import LayerKernels
 from kgen.emitters.c.linking import Linker
 from kgen.emitters.c.plan_records import FIRST_BUFFER, GroupJob, PlanWriter, RunStatus
 from kgen.emitters.c.planner_records import PlanStatus
-from kgen.emitters.c.records import ALIGNMENT, aligned
+from kgen.emitters.c.records import ALIGNMENT, JobKind, aligned
 from kgen.emitters.c.unit import runtime_source, unit
 from kgen.errors import TensorError
 from kgen.graph.execution import packed_step
@@ -117,4 +117,6 @@ def _survey(
         for (kernels, _), planned in zip(writer.groups, jobs, strict=True):
             if planned.status != PlanStatus.EMPTY:
                 variants[kernels].add(planned.job.variant)
+                if kernels.kernel_set.kind == JobKind.ITERATOR:  # the planner knows its variants by their places
+                    variants[kernels].add(0)
     return int(most[-1]), most, variants, aligned(state.nbytes)
