@@ -46,6 +46,14 @@ def naming(matrices: Sequence[ModelMatrix]) -> Iterator[None]:
         raise ModelError(f"{' or '.join(matrix.name for matrix in matrices)}: {error}") from None
 
 
+def _for_other_texts(damping: float) -> float:
+    """Held-out tokens are of the calibration text's kind. Their best damping is too little for any other kind.
+
+    Three times as much adds a few percent to their error, and takes a tenth to a third off that of source code.
+    """
+    return 3 * max(damping, DAMPING)
+
+
 def uncalibrated(matrix: ModelMatrix, encoding: Encoding, importance: np.ndarray | None = None) -> Result:
     """`importance` is [experts, K]."""
     pieces: list[Blocks | np.ndarray] = []
@@ -151,7 +159,7 @@ class LayerWalk:
     def _damping(self, number: int, name: str, inputs: InputStatistics, goals: Sequence[Goal]) -> float:
         if name not in self._dampings or number < _SEARCHED_LAYERS or not number % _SEARCHED_LAYERS:
             self._dampings[name] = best_damping(inputs, goals, self._dampings.get(name, DAMPING))
-        return self._dampings[name]
+        return _for_other_texts(self._dampings[name])
 
     def _fitted(
         self, number: int, group: Sequence[ModelMatrix], x: np.ndarray, wanted: np.ndarray | None = None
@@ -191,7 +199,7 @@ class LayerWalk:
         damping = self._damping(number, name, inputs_of(typical), goals)
         pieces = []
         for expert, count in enumerate(counts):
-            own = min(damping * max(counts[typical] / max(count, 1), 1), DAMPINGS[-1])  # more for fewer tokens
+            own = max(damping, min(damping * counts[typical] / max(count, 1), DAMPINGS[-1]))  # more for fewer tokens
             pieces.append(list(calibrated(inputs_of(expert), [self._goal(matrix, expert) for matrix in group], own)))
         for matrix, blocks in zip(group, zip(*pieces, strict=True), strict=True):
             yield matrix, list(matrix.stored(self.encodings[matrix], blocks))
@@ -204,6 +212,5 @@ class LayerWalk:
             return uncalibrated(matrix, fmt, np.square(x).mean(0, keepdims=True))
         with naming([matrix]):
             inputs, goals = InputStatistics.of(x), [self._goal(matrix)]
-            # A tied head's rows are also read one by one, where error feedback only adds error.
-            damping = max(best_damping(inputs, goals), DAMPING * is_tied(self.model))
+            damping = _for_other_texts(best_damping(inputs, goals))
             return matrix, list(matrix.stored(fmt, list(calibrated(inputs, goals, damping))))
