@@ -77,9 +77,13 @@ def for_types_of(op: Op, arrays: Mapping[str, Array]) -> Op:
 
 
 def is_converted(op: Op, slot: Slot, dtype: np.dtype) -> bool:
-    """Whether a host array of this type has its values checked and converted: a grid's, a scalar, or a bias."""
+    """Whether a host array of this type has its values checked and converted: a grid's, a scalar, a bias or indices."""
     is_vector = len(slot.layout) == 1 and slot.name in (tensor.name for tensor in op.extras)
-    return slot.role != "data" or not slot.layout or (is_vector and dtype != slot.dtype.numpy)
+    return slot.role != "data" or not slot.layout or ((is_vector or _is_index(op, slot)) and dtype != slot.dtype.numpy)
+
+
+def _is_index(op: Op, slot: Slot) -> bool:
+    return op.index is not None and slot.name == op.index.name
 
 
 def fit_values(op: Op, slot: Slot, array: np.ndarray) -> np.ndarray:
@@ -156,7 +160,7 @@ def check_given(op: Op, given: Mapping[str, Any], attributes: Attributes) -> Giv
     Sizes(op, checked.shapes, attributes)
     for name, array in arrays.items():
         slot = slots[name]
-        if array.dtype != slot.dtype.numpy and slot.role == "data" and len(slot.layout) > 1:
+        if array.dtype != slot.dtype.numpy and slot.role == "data" and len(slot.layout) > 1 and not _is_index(op, slot):
             raise wrong_type(slot, array)
         array = fit_values(op, slot, array).reshape(checked.shapes[name] if slot.layout else ())
         checked.arrays[name] = np.require(array, requirements=("C", "A"))

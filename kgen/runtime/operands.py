@@ -19,7 +19,7 @@ from kgen.runtime.views import address, is_dense, share_elements, spanned, sprea
 from kgen.spec.format_columns import groups_in_order, with_groups
 from kgen.spec.format_layout import BLOCKS
 
-_NOT_ARRAYS = (list, np.generic, float, int)
+_NOT_ARRAYS = (list, tuple, np.generic, float, int)
 
 
 def readable_inputs(memory: Memory, signature: Signature, arrays: Mapping[str, Any]) -> dict[str, Any]:

@@ -148,6 +148,7 @@ def test_a_spec_reads_back_from_its_text():
         ("scatter", {}, {"x": normal(2, 3), "ids": [0, 1], "y": np.zeros((4, 3), "f2")}, "y is f16.*expected f32"),
         ("scatter", {}, {"x": normal(1, 3), "ids": [0], "y": np.broadcast_to(normal(3), (4, 3))}, "y is read-only"),
         ("scatter", {}, {"x": normal(1, 3), "ids": [0], "y": [[0.0] * 3]}, "y is"),
+        ("scatter", {}, {"x": normal(1, 3), "ids": [0], "y": tuple(normal(4, 3))}, "y is a tuple; expected an array"),
         ("scatter_gptq", {}, {"x": normal(1, 128), "ids": [0], "y": np.zeros((4, 64), "u1")}, "a dict of uint8 rows"),
         ("quantize_q4_0", {}, {"x": normal(2, 40)}, "rows of 40 values, which are not whole blocks of q4_0"),
         ("hadamard", {}, {"x": normal(2, 48)}, "48 values, but a Hadamard rotation takes a power of two"),

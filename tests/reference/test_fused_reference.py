@@ -88,6 +88,17 @@ def test_an_id_out_of_range_is_refused_by_name(stray):
         dispatch(op, arrays, target="reference")
 
 
+@pytest.mark.parametrize("convert", [np.int64, np.uint8, np.ndarray.tolist, lambda ids: torch.tensor(ids).long()])
+def test_ids_may_be_any_integers(convert):
+    op = experts(Q4_0)
+    arrays = sample_inputs(op, sizes(2, 32))
+    expected, ids = dispatch(op, arrays, target="reference"), {"ids": convert(arrays.pop("ids"))}
+    np.testing.assert_array_equal(dispatch(op, arrays | ids, target="reference"), expected)
+    np.testing.assert_array_equal(dispatch(prepare(op, ids, target="reference"), arrays), expected)
+    with pytest.raises(TensorError, match="ids holds 4294967296"):
+        dispatch(op, arrays | {"ids": np.full((2, 3), 2**32)}, target="reference")
+
+
 def test_specs_read_back_as_they_were_written():
     for op in (mixture(Q4_0, FLOAT, compute="i8"), *map(load_op, (EXAMPLES / "qkv.yaml", "gated_q6_k_a8"))):
         assert op_from_specs(*op_specs(op)) == op
