@@ -47,7 +47,7 @@ def stages(graph: Graph) -> list[Graph]:
 
     nodes = graph.with_outputs({**counted, **graph.outputs}).nodes  # each count comes before what it sizes
     for node in nodes:
-        own = first_with((node.shape, tuple(node.attrs.values())))
+        own = first_with(_sizes_in(node))
         stage_of[node] = max([own, *(stage_of[source] for source in node.inputs)])
 
     names = {node: name for name, node in graph.inputs.items()}
@@ -81,6 +81,12 @@ def stages(graph: Graph) -> list[Graph]:
         for stage in range(last + 2)
         if stage <= last or any(first_with(each.size) > last for each in graph.assumptions)
     ]
+
+
+def _sizes_in(node: Node) -> tuple:
+    """Its shape and attributes, and for a loop those of all in its body."""
+    body = node["body"].graph.nodes if node.op == "loop" else ()
+    return node.shape, *node.attrs.values(), *map(_sizes_in, body)
 
 
 def _unused_names(taken: set[str]) -> Iterator[str]:

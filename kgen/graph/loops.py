@@ -38,6 +38,8 @@ def loop(count: Dim, carried: Sequence[Node], sliced: Sequence[Node], step: Step
     states = [ops.placeholder(x.dtype, x.shape) for x in carried]
     rows = [ops.placeholder(x.dtype, x.shape[1:]) for x in sliced]
     results = list(step(states, rows))
+    if count == 0:  # so what no step could do, such as to pick from an empty table, is no error
+        return [*carried, *(ops.broadcast(ops.constant(0, y.dtype), (0, *y.shape)) for y in results[len(states) :])]
     for number, (before, after) in enumerate(zip(states, results, strict=False)):
         if before.dtype != after.dtype or not same_shape(before.shape, after.shape):
             raise StepsDiffer(f"a step turns {before.type} into {after.type}")

@@ -9,7 +9,7 @@ from kgen.errors import TensorError
 from kgen.ir.attention import attention_problem, is_reachable
 from kgen.ir.attributes import Attributes
 from kgen.ir.axes import matrix_form, matrix_order, reductions_in, roles
-from kgen.ir.dims import Dim, Symbolic, assume, ceil_div, maximum, minimum, nominal, same_shape, volume
+from kgen.ir.dims import Dim, Symbolic, assume, ceil_div, maximum, minimum, nominal, same, same_shape, volume
 from kgen.ir.fused import fused_problem
 from kgen.ir.op import REST, Op, Slot, block_axis
 from kgen.ir.problem import MAX_AXES, MatrixShape, Problem, Strided, View, Window
@@ -52,6 +52,9 @@ def bind(
         return ()
     if op.is_fused:
         return (fused_problem(op, {**sizes.shapes, **{name: y.shape for name, y in outputs.items()}}, packed),)
+    # An empty table takes no indices. If their number is symbolic, it is thereby assumed to be 0.
+    if op.index and sizes.of[op.index.indexes or ""] == 0 and same(volume(sizes.shape(op.index.slot)), 0):
+        return ()
     if op.kind == "attention":
         return (attention_problem(op, sizes.of, {**outputs, **tensors}, attributes, packed),)
     return tuple(getattr(_Binder(op, sizes, {**outputs, **tensors}, packed), op.kind)())

@@ -128,6 +128,34 @@ def test_loop(case, is_counted_by_a_value):
     assert_close(kgen.compile(model, target="reference").run(net.feed), runtime(model, net.feed))
 
 
+def looped(net, count, start, *nodes):
+    return net.Loop(count, None, start, outputs=2, body=body("i go a", [GO, *nodes, ("Neg", "b", "y")], "on b y"))
+
+
+AFTER_A_COUNT = {
+    "a number in a body": lambda net, x, kept: looped(
+        net, np.int64(3), x, ("Add", f"a {net.Cast(net.Size(kept), to=TensorProto.FLOAT)}", "b")
+    ),
+    "a shape in a body": lambda net, x, kept: looped(
+        net, np.int64(3), net.ReduceSum(x), ("Expand", f"a {net.Shape(kept)}", "wide"), ("ReduceSum", "wide", "b")
+    ),
+    "a step for each": lambda net, x, kept: looped(
+        net, net.Size(kept), net.ReduceSum(x), ("Gather", f"{kept} i", "row"), ("Add", "a row", "b")
+    )[:1],
+    "another count": lambda net, x, kept: [net.Compress(kept, net.Greater(kept, 0.5), axis=0)],
+}
+
+
+@pytest.mark.parametrize("case", AFTER_A_COUNT)
+def test_what_follows_a_count_also_when_it_is_0(case):
+    net = Net()
+    x = net.input(normal(3), shape=["T"])
+    model = net.model(*AFTER_A_COUNT[case](net, x, net.Compress(x, net.Greater(x, 0.0), axis=0)))
+    compiled = kgen.compile(model, target="reference")
+    for values in ([1, -1, 0.25], [-1, -2], []):
+        assert_close(compiled.run({"x": np.float32(values)}), runtime(model, {"x": np.float32(values)}))
+
+
 def test_a_loop_that_values_end_is_refused():
     net = Net()
     nodes = [("Sin", "a", "b"), ("Less", "b a", "on")]
