@@ -1,5 +1,6 @@
 """`kgen generate`."""
 
+import codecs
 import re
 import sys
 from typing import Annotated
@@ -41,7 +42,7 @@ def generate(
     sampler = Sampler(temperature, top_p, seed)
     if system is not None and chat is False:
         raise KgenError("--system is a message of a chat, so it does not go with --no-chat")
-    text = sys.stdin.read() if prompt == "-" else prompt
+    text = _standard_input() if prompt == "-" else prompt
     given: Prompt = (
         text if system is None else [{"role": "system", "content": system}, {"role": "user", "content": text}]
     )
@@ -60,6 +61,16 @@ def generate(
     finally:
         print(flush=True)
     print(_speeds(reply), file=sys.stderr)
+
+
+def _standard_input() -> str:
+    """A file gives the same text whichever editor saved it."""
+    data = sys.stdin.buffer.read()
+    try:
+        text = data.decode("utf-16" if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig")
+    except UnicodeDecodeError as error:
+        raise KgenError(f"standard input is not UTF-8 text: {error.reason} at byte {error.start}") from None
+    return text.replace("\r\n", "\n")
 
 
 def _speeds(reply: Generation) -> str:

@@ -44,6 +44,8 @@ def load(
     pair of those for K and V. `context` is the most tokens that a sequence holds, by default as many as the model was
     trained for. `progress` is called with the bytes of weights that are loaded, and those of all.
     """
+    if progress is not None and not callable(progress):
+        raise KgenError(f"progress is a function of two numbers of bytes, or None; not {brief(progress)}")
     backend, encodings = open_backend(target), cache_encodings(kv_cache)
     stored = path if isinstance(path, StoredModel) else open_stored(path)
     options = PassOptions(bool(a8), encodings, checked_context(context, stored), range(len(stored.layers)))

@@ -1,5 +1,6 @@
 """Tokenizers, chat templates, sampling and streaming. A scripted model stands in, so that no kernel is compiled."""
 
+import array
 import json
 from types import SimpleNamespace
 
@@ -90,6 +91,12 @@ def test_a_folders_settings(tmp_path):
     (tmp_path / "tokenizer.json").write_text("{")
     with pytest.raises(ModelError, match="its tokenizer is damaged"):
         load_tokenizer(open_model(tmp_path))
+
+
+def test_only_tokens_are_decoded(tokenizer):
+    for mistaken in (7, [-100], ["a"]):
+        with pytest.raises(ModelError, match="expected a list of tokens"):
+            tokenizer.decode(mistaken)
 
 
 def test_a_stream_has_whole_characters_and_every_space(tokenizer):
@@ -194,7 +201,7 @@ def test_how_a_reply_ends(tokenizer):
 def test_kinds_of_prompt(tokenizer):
     assert replied(tokenizer, USER)[1].prompt_tokens == replied(tokenizer)[1].prompt_tokens
     tokens = tokenizer.encode("Why?")
-    for prompt in ("Why?", tokens, np.array(tokens)):
+    for prompt in ("Why?", tokens, np.array(tokens), array.array("i", tokens)):
         text, reply = replied(tokenizer, prompt, chat=False)
         assert reply.prompt_tokens == tokens and "Why?" + text == tokenizer.decode(tokens + reply.tokens)
     for options in ({"prompt": None}, {"prompt": []}, {"context": 2}, {"max_tokens": -1}, {"stop": ""}):

@@ -30,7 +30,7 @@ def open_model(source: str | os.PathLike[str]) -> ModelFiles:
 
 
 def _open_path(path: Path) -> ModelFiles:
-    if path.suffix in (".safetensors", ".json"):
+    if path.suffix.lower() in (".safetensors", ".json") and not path.is_dir():
         raise ModelError(f"{path} is a part of a checkpoint. Name its folder")
     files = open_folder(path) if path.is_dir() else open_gguf(path)
     _ = files.weights  # a missing shard is reported now
@@ -39,7 +39,7 @@ def _open_path(path: Path) -> ModelFiles:
 
 def _open_hub(source: str | os.PathLike[str]) -> ModelFiles:
     named = _HUB_NAME.fullmatch(source) if isinstance(source, str) else None
-    if not named or named["repository"].endswith(".gguf") or os.path.exists(named["repository"]):
+    if not named or named["repository"].lower().endswith(".gguf") or os.path.exists(named["repository"]):
         raise ModelError(f"{os.fspath(source)}: no such file or folder")
     repository = named["repository"]
     if file := named["file"]:

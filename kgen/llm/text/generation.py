@@ -104,8 +104,8 @@ def _prompt_tokens(tokenizer: Tokenizer, prompt: Prompt, chat: bool | None) -> t
         if tokenizer.chat_template is not None if chat is None else chat:
             return tokenizer.encode_chat([{"role": "user", "content": prompt}]), True
         return tokenizer.encode(prompt), False
-    items: Any = prompt.tolist() if isinstance(prompt, np.ndarray) else prompt
-    if isinstance(items, list | tuple) and all(isinstance(item, Integral) for item in items):
+    items: Any = prompt.tolist() if hasattr(prompt, "tolist") else prompt
+    if isinstance(items, list | tuple | range) and all(isinstance(item, Integral) for item in items):
         return [int(item) for item in items], False
     if isinstance(items, list | tuple) and all(isinstance(item, Mapping) and "role" in item for item in items):
         return tokenizer.encode_chat([dict(item) for item in items]), True

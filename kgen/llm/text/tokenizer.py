@@ -1,5 +1,6 @@
 """A model's tokenizer and chat template, whichever kind of file they came from."""
 
+import operator
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -40,7 +41,10 @@ class Tokenizer:
 
     def decode(self, tokens: Iterable[int]) -> str:
         """Control tokens are left out."""
-        return str(self.backend.decode([int(token) for token in tokens], skip_special_tokens=True))
+        try:
+            return str(self.backend.decode([*map(operator.index, tokens)], skip_special_tokens=True))
+        except (TypeError, OverflowError):
+            raise ModelError(f"expected a list of tokens, which are numbers from 0, not {brief(tokens)}") from None
 
     def stream(self, tokens: Iterable[int], continues: bool = False) -> Iterator[str]:
         """The text of tokens as they come, in whole characters. `continues` says that a text goes before it."""
