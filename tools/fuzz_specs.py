@@ -27,6 +27,7 @@ from kgen.emitters.target import target_named
 from kgen.ir.attributes import read_attributes
 from kgen.ir.axes import axis_names
 from kgen.ir.op import REST
+from kgen.llm.architecture import read_architecture
 from kgen.ops.json_schema import spec_schema
 from kgen.ops.library import load_ops
 from kgen.ops.serialized import op_from_specs, op_specs
@@ -145,6 +146,8 @@ def _validator() -> jsonschema.Draft202012Validator:
 
 def is_accepted(path: Path, emits: bool) -> bool:
     try:
+        if "model" in read_document(path).data:
+            return bool(read_architecture(path))
         ops = load_ops(path)
     except kgen.KgenError as error:
         assert len(str(error).encode(errors="replace")) < 1500, "the message is too long to read"

@@ -68,6 +68,8 @@ def load_ops(*paths: str | os.PathLike[str]) -> list[Op]:
     named = {given_path(path) for path in paths}
     files = list(dict.fromkeys(file for path in paths for file in _spec_files(given_path(path))))
     documents = [d for d in map(read_document, files) if "model" not in d.data or {"op", "format"} & set(d.data)]
+    if files and not documents:
+        raise SpecError(f"{files[0]}: this declares a language model's architecture, and no op or format")
     files = [document.path for document in documents]
     format_files = [d.path for d in documents if "format" in d.data and "op" not in d.data]
     formats = [read_format(path) for path in format_files]

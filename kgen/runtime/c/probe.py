@@ -19,7 +19,7 @@ from kgen.reference.compare import mismatch, poisoned
 from kgen.reference.samples import sample_inputs
 from kgen.runtime.backend import Backend, LoadedLayer
 from kgen.runtime.c import native, processor
-from kgen.runtime.c.trials import Trial, trials
+from kgen.runtime.c.trials import IsaTrial, trials
 from kgen.runtime.layers import pack_op
 from kgen.runtime.prepared import Prepared
 from kgen.toolchain import binaries, cache
@@ -34,7 +34,7 @@ class _Checked(NamedTuple):
     constants: tuple[str, ...]
     zeros: tuple[str, ...]  # zero points that are 0, which packing folds away
     is_dense: bool
-    trials: tuple[Trial, ...]
+    trials: tuple[IsaTrial, ...]
 
 
 def layer_fault(backend: Backend, op: Op, packed: PackedLayer, attributes: Attributes) -> str | None:
@@ -92,7 +92,7 @@ def _find_fault(backend: Backend, layer: _Checked) -> str | None:
     return None
 
 
-def _trial_fault(backend: Backend, layer: _Checked, op: Op, trial: Trial) -> str | None:
+def _trial_fault(backend: Backend, layer: _Checked, op: Op, trial: IsaTrial) -> str | None:
     arrays = sample_inputs(op, dict(trial.sizes), trial.attributes)
     arrays |= {name: np.zeros_like(arrays[name]) for name in layer.zeros}
     constants, tensors = (_among(arrays, layer.constants, is_in) for is_in in (True, False))

@@ -20,12 +20,12 @@ _POWERS_OF_TWO = 128, 4
 _OUTPUTS, _MOST_STEP, _MOST_TAPS, _MOST_GROUPS = 4, 3, 8, 20  # no kernel tells larger ones apart
 
 
-class Trial(NamedTuple):
+class IsaTrial(NamedTuple):
     sizes: tuple[tuple[str, Any], ...]  # as `sample_inputs` takes them
     attributes: Attributes
 
 
-def trials(op: Op, isa: Isa, constants: Shapes, attributes: Attributes) -> tuple[Trial, ...]:
+def trials(op: Op, isa: Isa, constants: Shapes, attributes: Attributes) -> tuple[IsaTrial, ...]:
     """Layers that differ only in what no kernel depends on have the same ones."""
     if op.kind == "attention":
         found = _of_attention(op)
@@ -34,7 +34,7 @@ def trials(op: Op, isa: Isa, constants: Shapes, attributes: Attributes) -> tuple
     else:
         found = _of_contraction(op, isa) if op.is_gemm else _of_rows(op, attributes)
     return tuple(
-        Trial(tuple((axis, (size,) if axis == REST else size) for axis, size in _whole(op, sizes).items()), own)
+        IsaTrial(tuple((axis, (size,) if axis == REST else size) for axis, size in _whole(op, sizes).items()), own)
         for sizes, own in found
     )
 
