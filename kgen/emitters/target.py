@@ -23,7 +23,7 @@ REGISTRY = ("c", "cuda", "tpc", "reference")
 HOST_TARGET, GPU_TARGET = "c", "cuda"  # where an op runs if the caller names no target
 
 # Raised whenever a packed layer of one release would mean something else to another, or an op is split otherwise.
-PACKING_VERSION = 1
+PACKING_VERSION = 2
 
 COLUMNS = ("@sources", "@places")  # the arrays of `Columns`, for weights whose columns were sorted
 

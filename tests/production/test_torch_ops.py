@@ -58,7 +58,7 @@ def sampled(name):
     arrays = sample_inputs(op, sizes, read_attributes(op, attributes))
     constants, tensors = as_given(op, arrays)
     expected = dispatch(op, arrays, target="reference", **attributes)
-    inputs = {key: copied(array) for key, array in tensors.items()}
+    inputs = {key: copied(*given.values() if isinstance(given, dict) else [given]) for key, given in tensors.items()}
     return Layer(op, constants, **attributes), inputs, list(map(copied, listed(expected)))
 
 
