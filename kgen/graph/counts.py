@@ -6,11 +6,13 @@ the next is planned for it as for any other size.
 
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import replace
 
 from kgen.graph import ops
 from kgen.graph.elementwise import I64
 from kgen.graph.ir import Graph, Node
+from kgen.graph.loops import StepsDiffer
 from kgen.graph.lowering.statics import Statics
 from kgen.ir.dims import Dim, NeedsSizes, Shape, symbol, symbols_of
 
@@ -26,9 +28,23 @@ class Counts:
         self._shapes = shapes
         self._names: dict[Node, str] = {}  # all layers of a decoder read one length
         self.nodes: dict[str, Node] = {}
+        self._steps: Dim | None = None  # of the loop whose one body is being read
+
+    @contextmanager
+    def in_body(self, steps: Dim) -> Iterator[None]:
+        """A new count may differ from step to step there, so the loop must be unrolled. With no steps it is 0."""
+        outer, self._steps = self._steps, steps
+        try:
+            yield
+        finally:
+            self._steps = outer
 
     def size(self, source: str, number: Node) -> Dim:
         """A negative number counts as 0."""
+        if self._steps is not None and number not in self._names:
+            if self._steps == 0:
+                return 0
+            raise StepsDiffer(f"a step decides the size of {source}")
         if (name := self._names.setdefault(number, f"count of {source}")) in self._shapes:
             return self._shapes[name][0]
         self.nodes[name] = ops.apply("max", ops.cast(ops.reshape(number, ()), I64), 0)

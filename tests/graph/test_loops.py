@@ -109,10 +109,12 @@ def test_the_memory_of_a_carried_tensor_does_not_grow_with_the_steps():
 
 GO = ("Identity", "go", "on")
 INNER = body("j more p", [("Identity", "more", "still"), ("Sin", "p", "sine")], "still sine")
+BRANCHES = {key: body("", [(op, "a", op)], op) for key, op in (("then_branch", "Neg"), ("else_branch", "Exp"))}
 BODIES = {
     "indexed": [GO, ("Gather", "x i", "row"), ("Add", "a row", "b"), ("Neg", "b", "y")],
     "growing": [GO, ("Concat", "a a", "b", {"axis": 0}), ("ReduceSum", "a", "y")],
     "ended by its condition": [("Less", "i c0", "on"), ("Cos", "a", "b"), ("Identity", "a", "y")],
+    "branching": [GO, ("Less", "i c0", "early"), ("If", "early", "b", BRANCHES), ("Abs", "b", "y")],
     "nested": [GO, ("Loop", "c0 go a", "b", {"body": INNER}), ("Abs", "b", "y")],
 }
 
@@ -141,6 +143,9 @@ AFTER_A_COUNT = {
     ),
     "a step for each": lambda net, x, kept: looped(
         net, net.Size(kept), net.ReduceSum(x), ("Gather", f"{kept} i", "row"), ("Add", "a row", "b")
+    )[:1],
+    "a count in each step": lambda net, x, kept: looped(
+        net, net.Size(kept), net.ReduceSum(x), ("Compress", f"x {net.Less(x, 0.0)}", "few"), ("ReduceSum", "few", "b")
     )[:1],
     "another count": lambda net, x, kept: [net.Compress(kept, net.Greater(kept, 0.5), axis=0)],
 }

@@ -34,18 +34,18 @@ def _if(call: OnnxCall) -> list[Node]:
 
 def _run(call: OnnxCall, count: Dim, carried: Sequence[Node], sliced: Sequence[Node], body: _Body) -> list[Node]:
     """As one body for all steps if it can be. It is unrolled if its shapes or its condition depend on the step."""
-    counts = dict(call.counts.nodes)
 
     def step(states: Sequence[Node], rows: Sequence[Node]) -> list[Node]:
-        condition, *results = body(states, rows, "")
-        if len(call.counts.nodes) > len(counts) or (count != 0 and not call.value(condition)):
+        with call.counts.in_body(count):
+            condition, *results = body(states, rows, "")
+        if count != 0 and not call.value(condition):
             raise loops.StepsDiffer
         return results
 
     with suppress(loops.StepsDiffer, DependsOnValues):
         if not isinstance(count, int) or count < _ENDLESS:
             return loops.loop(count, carried, sliced, step)
-    call.counts.nodes, stacks = counts, []
+    stacks = []
     for index in range(fixed(count)):
         if index == MAX_UNROLLED:
             raise UnsupportedOnnx(f"its steps differ, or its condition ends it, and it takes over {index} of them")
