@@ -157,7 +157,7 @@ class _Placer:
         is_alone = all(self.reads[node] <= 1 for node in chain)
         is_whole = all(node.op in ("reshape", "transpose") for node in chain[:-1])
         whole = next((own for own in self.state.values() if own.buffer is view.buffer), None)
-        is_own = chain[-1].op == "scatter" or (chain[-1].op == "pad" and self.statics.is_live(chain[-1]))
+        is_own = chain[-1].op in ("scatter", "pad") and self.statics.is_live(chain[-1])  # a constant outlasts the run
         if not (is_whole and (whole or (is_alone and is_own))):
             return self.moved(table, BufferView.fresh(table))
         if whole and not is_alone:  # any later reader of the old value gets a copy
