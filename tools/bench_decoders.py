@@ -19,6 +19,7 @@ import onnxruntime
 import kgen
 import kgen.graph.onnx  # so that imports are not counted as the model's memory
 from kgen.graph.model import Model
+from kgen.ir.dims import fixed
 from kgen.runtime.c.processor import thread_count
 
 PAST, PRESENT = "past_key_values", "present"
@@ -31,8 +32,11 @@ def megabytes(field: str) -> float:
 
 
 def buffers(model: Model, length: int, head_size: int) -> dict[str, np.ndarray]:
-    ports = {name: port for name, port in model.inputs.items() if name.startswith(PAST)}
-    return {name: np.ones((1, port.shape[1], length, head_size), port.dtype) for name, port in ports.items()}
+    return {
+        name: np.ones((1, fixed(port.shape[1]), length, head_size), port.dtype)
+        for name, port in model.inputs.items()
+        if name.startswith(PAST) and port.shape
+    }
 
 
 def peer(path: Path, empty: Mapping[str, np.ndarray], whole: Mapping[str, np.ndarray]) -> Step:
@@ -55,10 +59,11 @@ def peer(path: Path, empty: Mapping[str, np.ndarray], whole: Mapping[str, np.nda
             return binding.get_outputs()[0].numpy()
 
         return in_place
-    names, past = ["logits", *(name.replace(PAST, PRESENT) for name in empty)], {}
+    names = ["logits", *(name.replace(PAST, PRESENT) for name in empty)]
+    past: dict[str, np.ndarray] = {}
 
     def handed_back(feed: dict[str, np.ndarray], length: int) -> np.ndarray:
-        logits, *presents = session.run(names, feed | (past if length else empty))
+        logits, *presents = session.run(names, {**feed, **(past if length else empty)})
         past.update(zip(empty, presents, strict=True))
         return logits
 

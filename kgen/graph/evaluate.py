@@ -96,7 +96,7 @@ def move(op: str, operands: Sequence[np.ndarray], attrs: Mapping[str, Any], shap
             check_indices("a gather", indices, table.shape[attrs["axis"]])
             return np.take(table, indices, attrs["axis"])
         case "scatter":
-            return _scattered(*operands, attrs["reduction"])
+            return _scattered(attrs["reduction"], *operands)
         case "decode":
             fmt, rows = attrs["format"], math.prod(shape[:-1])
             pairs = zip(fmt.parts, operands, strict=True)
@@ -118,7 +118,7 @@ def _looped(operands: Sequence[np.ndarray], attrs: Mapping[str, Any], sizes: Siz
     return carried[number] if number < body.carried else np.array(stack)
 
 
-def _scattered(updates: np.ndarray, indices: np.ndarray, table: np.ndarray, reduction: str | None) -> np.ndarray:
+def _scattered(reduction: str | None, updates: np.ndarray, indices: np.ndarray, table: np.ndarray) -> np.ndarray:
     check_indices("a scatter", indices, len(table))
     result, rows = table.copy(), updates.reshape(indices.size, *table.shape[1:])
     for turn in turns(places := indices.ravel() % max(len(table), 1)):

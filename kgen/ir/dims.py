@@ -67,6 +67,9 @@ class Symbolic:
     def __mod__(self, other: Dim) -> Dim:
         return self - self // other * other
 
+    def __rmod__(self, other: Dim) -> Dim:
+        return other - other // self * self
+
     @property
     def name(self) -> str:
         """Of the symbol, if the size is just one; otherwise ""."""

@@ -86,7 +86,7 @@ class CallPattern:
     ) -> None:
         self.op = op = checks.for_types_of(op, arrays)
         self.packed, self.pinned, self.stages = packed, pinned, packed.stages(op)
-        self.slots = slots = slots | {
+        self.slots = slots = dict(slots) | {
             slot.name: slot for slot in (*op.input_slots, *op.destinations) if slot.name in slots
         }  # type: ignore[operator]
         flat = call_shapes(op, slots, arrays).flat

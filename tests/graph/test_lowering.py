@@ -89,7 +89,7 @@ def test_attention_reads_and_writes_its_heads_in_place():
     mixed = ops.transpose(ops.dot(ops.softmax(scores, 3), heads(3), "abmk,abkn->abmn"), (0, 2, 1, 3))
     y = ops.dot(dynamic(ops.reshape(mixed, ROWS.shape)), weights((64, 64), 2**-9), LINEAR)
     steps = lowered(graph_of(apply("mul", ops.norm("layer", apply("add", y, ROWS), [2], 1e-5), 2), x=ROWS), None, 1e-2)
-    assert sorted(step.op.name for step in steps) == ["contraction"] * 2 + ["matmul"] * 4 + ["reduce"] * 4
+    assert sorted(step.op.name for step in steps) == ["attention"] + ["matmul"] * 4 + ["reduce"] * 3
 
 
 def test_the_parts_of_a_concat_are_written_where_they_belong():

@@ -247,7 +247,7 @@ def test_a_moved_build_runs_with_no_specs_no_compiler_and_no_cache(specs, out, t
 
     for path in files_of(moved, "twice"):
         os.truncate(path, 100)
-    assert run("twice", **alone).startswith(f"TargetError no C compiler: cannot run '{NO_COMPILER}'")
+    assert run("twice", **alone).startswith(f"MissingKernel no C compiler: cannot run '{NO_COMPILER}'")
     assert run("twice", "c:portable", KGEN_PATH=moved) == "[[2.0, -4.0]] c:portable"
 
 

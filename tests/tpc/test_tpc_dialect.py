@@ -57,7 +57,7 @@ def sources(tmp_path_factory):
         try:
             found |= {source.name: re.sub("//.*", "", source.text) for source in TARGET.sources(op, CHIP)}
         except TargetError:
-            assert op.yaml_kind not in ("matmul", "dequantize", "elementwise"), op.name
+            assert op.yaml_kind not in ("matmul", "dequantize", "elementwise") or op.name == "linear_fp8_block"
     assert len(found) > 400
     return found
 

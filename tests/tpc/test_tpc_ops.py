@@ -14,6 +14,7 @@ from kgen.runtime import dispatch, prepare
 from kgen.spec.dtypes import DTYPES
 
 SHIPPED = [op for op in load_ops(ROOT / "specs" / "ops") if not op.format and op.yaml_kind in ("matmul", "elementwise")]
+SHIPPED.remove(FP8_BLOCK := load_op(ROOT / "specs" / "ops" / "linear_fp8_block.yaml"))
 
 
 @pytest.mark.parametrize("op", [*SHIPPED, load_op(ROOT / "examples" / "residual_gelu.yaml")], ids=lambda op: op.name)
@@ -134,3 +135,5 @@ def test_what_gaudi_cannot_run_is_named():
         prepare(elementwise(fusion="x + a + b + c + d + e", **extras), {}, target=TARGET)
     with pytest.raises(kgen.KgenError, match="no Gaudi kernel for this pool"):
         routes(load_op("max_pool2d_u8"))
+    with pytest.raises(kgen.KgenError, match="no Gaudi kernel for w's scales in blocks"):
+        routes(FP8_BLOCK)

@@ -84,7 +84,8 @@ def row_layer(members: Sequence[Node], statics: Statics, stored: Container[Node]
     over = names[-1:] if encode or reductions_in(expression) else ()
     kind, output = "reduce" if over else "map", Tensor("y", dtype_of(root), layout)
     op = Op("scatter" if scatter else kind, kind, tuple(fusion.tensors), (output,), (expression,), over=over)  # type: ignore[arg-type]
-    op = replace(op, is_integer=fusion.is_integer, encodes=encode and EncodedPart(encode["format"], encode["part"]))
+    encodes = EncodedPart(encode["format"], encode["part"]) if encode else None
+    op = replace(op, is_integer=fusion.is_integer, encodes=encodes)
     fusion.check(op)
     attributes: Mapping[str, object] = {"k": selection.shape[-1]} if selection else {}
     return described(FusedLayer(op, tuple(members), fusion.operands, {"y": Result(root, root.shape)}, attributes))

@@ -75,8 +75,16 @@ class _Attention:
     def result(self) -> Node:
         offsets = ops.broadcast(self.first, self.shape[:1]) if self.causal or self.window else None
         tensors = {"mask": self.mask, "sinks": self.sinks, "key_lengths": self.lengths, "query_offsets": offsets}
-        settings = {"causal": self.causal, "window": self.window, "scale": self.scale, "softcap": self.softcap}
-        return ops.attention(self.q, self.k, self.v, **tensors, **settings)
+        return ops.attention(
+            self.q,
+            self.k,
+            self.v,
+            **tensors,
+            causal=self.causal,
+            window=self.window,
+            scale=self.scale,
+            softcap=self.softcap,
+        )
 
     def ahead(self) -> Node:
         """How far each key lies after each query."""

@@ -121,11 +121,18 @@ def _stored(call: OnnxCall, codes: np.ndarray, bits: int, block: int, depth: int
         return None
     if not 0 < scales.size == math.prod(shape) == codes.size * 8 // (bits * block):
         return None
-    grid = scales.reshape(shape), zeros and _packed(call, 3, bits, shape)
-    arrays = (np.ascontiguousarray(array) for array in (codes, *grid) if array is not None)
-    key = (*map(xxhash.xxh3_128_intdigest, (array.view(U8) for array in arrays)), scales.dtype, shape, bits, depth)
+    scales, points = scales.reshape(shape), _packed(call, 3, bits, shape) if zeros else None
+    arrays = (np.ascontiguousarray(array) for array in (codes, scales, points) if array is not None)
+    key = (
+        *(xxhash.xxh3_128_intdigest(array.view(np.uint8).data) for array in arrays),
+        scales.dtype,
+        shape,
+        bits,
+        depth,
+    )
     source = call[1] if call.op == "MatMulNBits" and call[1].is_constant else ops.constant(codes)
-    return call.stored.setdefault(key, nbits_weights(source, *grid, bits, depth))  # so a tied embedding is held once
+    # A tied embedding is held once.
+    return call.stored.setdefault(key, nbits_weights(source, scales, points, bits, depth))
 
 
 def _unpacked(call: OnnxCall, index: int, bits: int, shape: tuple[int, ...]) -> Node:
@@ -201,5 +208,5 @@ def _stored_table(call: OnnxCall) -> Node | None:
         return _stored(call, codes, bits, block, codes.shape[1] * 8 // bits)
     if dtype.name != "int4" or codes.shape[1] % block:
         return None
-    low, high = codes[:, ::2].view(U8), codes[:, 1::2].view(U8)
+    low, high = codes[:, ::2].view(np.uint8), codes[:, 1::2].view(np.uint8)
     return _stored(call, (low & 15 | high << 4) ^ 0x88, 4, block, codes.shape[1])

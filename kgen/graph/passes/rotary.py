@@ -71,7 +71,8 @@ def _repeats(table: Node, depth: int = 0) -> bool:
     if table.shape[-1:] in ((), (1,)):
         return True
     if table.is_constant:
-        return np.array_equal(*np.split(table.value, 2, -1))
+        first, second = np.split(table.value, 2, -1)
+        return np.array_equal(first, second)
     if halves := _halves(table):
         return halves[0] is halves[1]
     last, x = table.rank - 1, table.inputs[0] if table.inputs else table

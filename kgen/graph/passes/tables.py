@@ -15,7 +15,7 @@ from kgen.graph.lowering.linear import is_linear
 from kgen.graph.rewrite import rewrite
 from kgen.graph.weights import LazyWeights
 from kgen.ir.blocks import check_blocks, stored_parts
-from kgen.ir.dims import volume
+from kgen.ir.dims import fixed, volume
 
 
 def gather_stored_rows(graph: Graph) -> Graph:
@@ -39,7 +39,7 @@ def _can_share(weights: LazyWeights) -> bool:
 def _shared_rows(table: Node, indices: Node) -> Node:
     """The gather from all the numbers of the rows checks the indices, and counts negative ones from the end."""
     (count, k), picked = table.shape, volume(indices.shape)
-    rows = ops.gather(ops.constant(np.arange(count, dtype=np.int32)), indices, 0)
+    rows = ops.gather(ops.constant(np.arange(fixed(count), dtype=np.int32)), indices, 0)
     shared = Node("shared_rows", (table, ops.reshape(rows, (picked,))), F32, (picked, k), {"axis": 0})
     return ops.reshape(shared, (*indices.shape, k))
 

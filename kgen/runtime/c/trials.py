@@ -101,9 +101,9 @@ def _of_rows(op: Op, attributes: Attributes) -> _Sizes:
     if rank := len(spatial):
         slides = {"window": (3,) * rank, "stride": (2,) * rank, "dilation": (1,) * rank, "padding": ((1, 1),) * rank}
         small = replace(attributes, **slides)  # type: ignore[arg-type]
-    wide = [roles(op).n or ""] if spatial else op.over[-1:] or op.output.layout[-1:]
+    wide = [roles(op).n] if spatial else op.over[-1:] or op.output.layout[-1:]
     for length in _POWERS_OF_TWO if calls_of(op, ("hadamard",)) else (_LONG_ROW, _SHORT_ROW):
-        sizes = dict.fromkeys(spatial, _SHORT_ROW) | dict.fromkeys(wide, length)
+        sizes = dict.fromkeys(spatial, _SHORT_ROW) | {axis: length for axis in wide if axis}
         yield sizes | ({op.output_axis: _FEW} if small.k and op.output_axis else {}), small
 
 
