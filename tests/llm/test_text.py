@@ -76,6 +76,14 @@ def test_an_unknown_vocabulary_is_refused(changed, message):
         gguf_tokenizer({f"tokenizer.ggml.{k}": v for k, v in ({"model": "gpt2", "tokens": ["a"]} | changed).items()})
 
 
+def test_a_generation_config_with_no_end_leaves_the_configs(tmp_path):
+    write_tokenizer(write_folder(tmp_path, {}), sentencepiece())
+    config = json.loads((tmp_path / "config.json").read_text())
+    (tmp_path / "config.json").write_text(json.dumps(config | {"eos_token_id": 7}))
+    (tmp_path / "generation_config.json").write_text(json.dumps({"eos_token_id": None}))
+    assert 7 in load_tokenizer(open_model(tmp_path)).stop_tokens
+
+
 def test_a_folders_settings(tmp_path):
     backend = sentencepiece()
     backend.enable_truncation(4)

@@ -50,7 +50,8 @@ def _folder_tokenizer(files: ModelFiles) -> Tokenizer:
     first = sample.ids[: [*sample.special_tokens_mask, 0].index(0)]
     if settings.get("add_bos_token") is not None and ids.get("bos_token") is not None:
         first = [ids["bos_token"]] * bool(settings["add_bos_token"])
-    ends = read_json(folder / "generation_config.json").get("eos_token_id", files.config.get("eos_token_id"))
+    ends = read_json(folder / "generation_config.json").get("eos_token_id")
+    ends = files.config.get("eos_token_id") if ends is None else ends
     stops: set[Any] = {*(ends if isinstance(ends, list) else [ends]), ids.get("eos_token")} - {None}
     return Tokenizer(backend, tuple(first), frozenset(stops), special, _chat_template(folder, settings))
 
