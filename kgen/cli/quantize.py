@@ -1,6 +1,8 @@
 """`kgen quantize`."""
 
 import math
+import signal
+import sys
 from collections import defaultdict
 from pathlib import Path
 from typing import Annotated
@@ -32,9 +34,14 @@ def quantize(
     window: Annotated[int, typer.Option(help="The most tokens that the model sees at once.")] = WINDOW,
 ) -> None:
     """Quantizes a language model, and writes it as a GGUF file or a checkpoint."""
-    with progress() as show:
-        options = {"calibrate": calibrate, "imatrix": imatrix, "bits": bits, "tokens": tokens, "window": window}
-        report = whole.quantize(model, out, format or (), progress=show, **options)  # type: ignore[arg-type]
+    # An exit removes the unfinished file, which the signal's own action would leave.
+    before = signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+    try:
+        with progress() as show:
+            options = {"calibrate": calibrate, "imatrix": imatrix, "bits": bits, "tokens": tokens, "window": window}
+            report = whole.quantize(model, out, format or (), progress=show, **options)  # type: ignore[arg-type]
+    finally:
+        signal.signal(signal.SIGTERM, before)
     groups = defaultdict(list)
     for matrix in report.matrices:
         groups[matrix.role, matrix.format].append(matrix)

@@ -65,7 +65,8 @@ def evaluate(
 
     Models are scored a layer at a time. With `speed`, each that fits in memory is then loaded whole and timed.
     """
-    names = [*map(os.fspath, [models] if isinstance(models, str | os.PathLike) else models), os.fspath(against)]
+    given = [models] if isinstance(models, str | os.PathLike) else list(models)
+    names = [str(os.fspath(name)) for name in (*given, against)]
     *others, base = map(open_stored, names)
     windows, show = text_windows(base, text, tokens, _FEWEST_TOKENS, window), progress or (lambda *_: None)
     for name, model in zip(names, others, strict=False):
@@ -89,7 +90,8 @@ def evaluate(
         del exact
         for index, model in enumerate((*others, base) if speed else ()):
             if model.files.nbytes < _MEMORY_SHARE * os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"):
-                results[index] = results[index]._replace(**_speeds(model, windows[0], target, a8))
+                prompt, decode = _speeds(model, windows[0], target, a8)
+                results[index] = results[index]._replace(prompt_speed=prompt, decode_speed=decode)
             show("Timing models", index + 1, len(results))
     except MemoryError as error:
         raise out_of_memory("evaluating these models", error) from None
@@ -145,7 +147,7 @@ def _scores(
     return perplexity, max(float(divergence), 0) / windows.size, agreed / windows.size
 
 
-def _speeds(model: StoredModel, window: np.ndarray, target: str | None, a8: bool) -> dict[str, float]:
+def _speeds(model: StoredModel, window: np.ndarray, target: str | None, a8: bool) -> list[float]:
     """The end of a window is fed token by token. The first round, which plans and compiles, is not counted."""
     sequence, rates = load(model, target, a8).sequence(), []
     prompt, reply = np.split(window, [len(window) - min(_REPLY, len(window) // 2)])
@@ -157,6 +159,4 @@ def _speeds(model: StoredModel, window: np.ndarray, target: str | None, a8: bool
         for token in reply[:, None]:
             sequence.feed(token)
         rates.append((len(prompt) / (middle - start), len(reply) / (time.perf_counter() - middle)))
-    return dict(
-        zip(("prompt_speed", "decode_speed"), map(statistics.median, zip(*rates[1:], strict=True)), strict=True)
-    )
+    return [statistics.median(each) for each in zip(*rates[1:], strict=True)]

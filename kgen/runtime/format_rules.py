@@ -48,7 +48,7 @@ def _encoding(given: Any) -> WeightFormat | np.dtype:
 
 def by_pattern(rules: Iterable[FormatRule], names: Collection[str], kind: str) -> dict[str, WeightFormat | np.dtype]:
     """For the names that a pattern matches, or lie in a module that one matches. A later pattern wins."""
-    chosen = {}
+    chosen: dict[str, WeightFormat | np.dtype] = {}
     for pattern, encoding in rules:
         if pattern is None:
             continue

@@ -83,12 +83,12 @@ def _collected(model: nn.Module, users: Users, batches: Sequence[Any]) -> dict[S
     """In evaluation mode. Positions that an `attention_mask` marks as padding are left out."""
     collectors = {stored: _Collector(stored.in_features) for stored in users}
     by_linear = {linear: collectors[stored] for stored, linears in users.items() for linear in linears}
-    mask = None
+    mask: Any = None
 
     def collect(linear: nn.Linear, arguments: tuple, keywords: dict) -> None:
         x = arguments[0] if arguments else keywords["input"]
         is_masked = isinstance(mask, Tensor) and mask.shape == x.shape[:-1]
-        by_linear[linear].add(x[mask.bool()] if is_masked else x.reshape(-1, x.shape[-1]))  # type: ignore[union-attr]
+        by_linear[linear].add(x[mask.bool()] if is_masked else x.reshape(-1, x.shape[-1]))
 
     with ExitStack() as undo:
         for module in model.modules():

@@ -94,11 +94,12 @@ class QuantizedPlaces:
 
     def _matrix(self, path: str, old: Any, placement: Mapping[str, Any]) -> nn.Module:
         (tensor, *others), *more = self._pieces[f"{path}.weight"]
-        fmt, (*_, n, k) = tensor.format, (0, *old.weight.shape)
+        fmt = tensor.format
         is_linear = isinstance(old, nn.Linear) and type(old).forward is nn.Linear.forward
         is_table = isinstance(old, nn.Embedding) and (type(old) is nn.Embedding or hasattr(old, "embed_scale"))
         if fmt is None or others or more or not (is_linear or is_table):
             raise ModelError(f"{tensor.name} is quantized, but kgen has no stand-in for a {type(old).__name__}")
+        n, k = old.weight.shape
         if tensor.shape not in ((n, k), (n, k + is_linear * (-k % fmt.weights))):
             raise ModelError(f"{tensor.name} is {list(tensor.shape)}, but the config makes it {[n, k]}")
         new: Layer
@@ -140,9 +141,8 @@ class QuantizedPlaces:
 def _by_parameter(model: Any, tensors: Mapping[str, StoredTensor]) -> dict[str, Pieces]:
     """By transformers' own rules for renaming and stacking. Those that the model has no use for are left out."""
     rules, wanted = get_model_conversion_mapping(model), model.state_dict()
-    renamings, converters = (
-        [rule for rule in rules if isinstance(rule, kind)] for kind in (WeightRenaming, WeightConverter)
-    )
+    renamings = [rule for rule in rules if isinstance(rule, WeightRenaming)]
+    converters = [rule for rule in rules if isinstance(rule, WeightConverter)]
     order = [pattern for converter in converters for pattern in converter.source_patterns]
     found: dict[str, dict[int, list[StoredTensor]]] = defaultdict(lambda: defaultdict(list))
     for name in sorted(tensors, key=dot_natural_key):

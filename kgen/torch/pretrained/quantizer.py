@@ -61,7 +61,7 @@ def saving(model: Any) -> Iterator[None]:
     quantizer = KgenQuantizer(config := KgenConfig(**keys))
     quantizer.state = state
     # With no conversions, the tensors keep the names that the config gives them.
-    changes = (model, "hf_quantizer", quantizer), (model, "_weight_conversions", [])
+    changes: list[tuple[Any, str, Any]] = [(model, "hf_quantizer", quantizer), (model, "_weight_conversions", [])]
     with ExitStack() as undo:
         for owner, name, value in (*changes, (model.config, "quantization_config", config)):
             members = vars(owner)
