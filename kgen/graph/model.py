@@ -35,6 +35,7 @@ from kgen.toolchain.binaries import MissingKernel, built_machines
 Shapes = Mapping[str, tuple[int, ...]]
 
 _DENSE = 0x101  # NumPy's flags for an array that is C-contiguous and aligned
+_BYTES_WORTH_COLLECTING = 1 << 20  # a full collection takes tenths of a second in a process with large libraries
 PROGRAMS_KEPT = 8  # of those that are built for one set of shapes, each with its own packed weights
 
 
@@ -52,8 +53,9 @@ def compile(model: Any, *, target: str | None = None, in_place: Mapping[str, str
         compiled = Model(InPlace(source, in_place) if in_place else source, target, subject)
     if source is not model and compiled._general:  # most runs then need no other graph
         getattr(source, "release_weights", lambda: None)()
-    gc.collect()  # graphs hold cycles
-    return_freed_memory()
+    if compiled._constant_bytes > _BYTES_WORTH_COLLECTING:
+        gc.collect()  # graphs hold cycles
+        return_freed_memory()
     return compiled
 
 
@@ -177,6 +179,7 @@ class Model:
         self._last: ModelPlan | None = None
         self._plain_dtypes: dict[str, np.dtype] | None = None  # if inputs of the declared types need no conversion
         self._outputs: Mapping[str, Port] = {}  # if one graph computes them for all shapes
+        self._constant_bytes = 0  # of the last graph that was read
         self._general = self._load_general(())
 
     @property
@@ -285,6 +288,7 @@ class Model:
 
     def _load(self, shapes: tuple[tuple[str, Shape], ...]) -> LoadedGraph:
         read = self._source.graph(named := dict(shapes))
+        self._constant_bytes = sum(node.value.nbytes for node in read.nodes if node.is_constant)
         load = partial(StagedGraph if read.counts else LoadedGraph, read, ShapePattern(named))
         try:
             graph = load(self._backend)

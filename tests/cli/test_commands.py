@@ -103,7 +103,7 @@ output:
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
-        (("build", "nowhere/"), "nowhere: no such file or folder"),
+        (("build", "nowhere/"), "nowhere/: no such file or folder"),
         (("build", "linear_w8a8", "--target", "metal"), "there is no target 'metal'"),
         (("build", "linear_w8a8", "--target", "c:sse"), "there is no target 'c:sse'"),
         (("build", "linear_w8a8", "--arch", "ampere"), "'ampere' is not a CUDA architecture"),
