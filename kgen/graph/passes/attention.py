@@ -206,9 +206,9 @@ def _attention(q: Node, k: Node, v: Node, scores: _Scores, is_guarded: bool) -> 
     if is_finite and len(steps) > 1:  # a row that is all filled would have weights that no mask can give
         return None
     mask = kept[0] if is_finite else _mask(steps) if steps else None
-    q, k, v = (ops.transpose(x, _SWAP) for x in (q, k, v))
+    queries, keys, values = (ops.transpose(x, _SWAP) for x in (q, k, v))
     try:
-        y = ops.attention(q, k, v, mask=mask, causal=False, scale=scores.scale, softcap=scores.softcap)
+        y = ops.attention(queries, keys, values, mask=mask, causal=False, scale=scores.scale, softcap=scores.softcap)
     except ModelError:  # such as a scale that float32 cannot hold
         return None
     if is_guarded or kept:
