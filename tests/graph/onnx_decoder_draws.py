@@ -130,7 +130,8 @@ def mixture(draw):
     is_gated = attributes.setdefault("activation_type", "swiglu") == "swiglu"
     attributes |= {"k": draw.pick(1, 2), "swiglu_fusion": int(is_gated), "activation_alpha": 1.7}
     x, shapes = draw.tame(0, draw.pick([6, hidden], [2, 3, hidden])), [(inner << is_gated, hidden), (hidden, inner)]
-    inputs, zeros = [x, draw.tame(0, [6, experts])], []
+    logits = (draw.rng.permutation(6 * experts).reshape(6, experts) - 12) / 8  # runtimes disagree on ties
+    inputs, zeros = [x, logits.astype(x.dtype)], []
     if draw.op == "MoE":
         return inputs + [part for n, k in shapes for part in (draw.tame(0, [experts, n, k], 0.2), draw.tame(0, [4, n]))]
     bits, block = attributes.get("expert_weight_bits", 4), attributes.pop("block_size", 0)

@@ -106,12 +106,11 @@ def test_unsupported_ops_are_listed_together(tmp_path):
         f"%y = stablehlo.popcnt %2 : {kind}",
     ]
     listed = refused(saved(tmp_path, program([kind], lines, kind))).split("\n  ")[1:]
-    assert listed[:3] == [
+    assert listed == [
         "stablehlo.popcnt (line 2, line 6)",
         "stablehlo.custom_call @mine (line 3)",
         "tfl.relu (line 4)",
     ]
-    assert listed[3].startswith("stablehlo.xor (line 5): on integers")
 
 
 def doubling(depth):
