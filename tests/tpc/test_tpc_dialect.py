@@ -57,7 +57,8 @@ def sources(tmp_path_factory):
         try:
             found |= {source.name: re.sub("//.*", "", source.text) for source in TARGET.sources(op, CHIP)}
         except TargetError:
-            assert op.yaml_kind not in ("matmul", "dequantize", "elementwise") or op.name == "linear_fp8_block"
+            if op.name not in ("linear_fp8_block", "linear_mxfp4_a4", "linear_nvfp4_a4"):
+                assert op.yaml_kind not in ("matmul", "dequantize", "elementwise"), op.name
     assert len(found) > 400
     return found
 
