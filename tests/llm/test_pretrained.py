@@ -88,6 +88,7 @@ def test_other_classes_types_and_a8(tmp_path):
     bare = transformers.AutoModel.from_pretrained(folder)
     assert torch.equal(bare(TOKENS).last_hidden_state, exact.model(TOKENS).last_hidden_state)
     config.quantization_config["a8"] = True
+    pytest.importorskip("accelerate")  # for `device_map`
     quick = loaded(folder, config=config, dtype=torch.bfloat16, device_map="cpu")
     assert "linear_q4_0_a8" in repr(quick.lm_head) and quick(TOKENS).logits.dtype == torch.bfloat16
     assert (logits(quick) - logits(exact)).norm() < 0.05 * logits(exact).norm()
